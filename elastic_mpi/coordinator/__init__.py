@@ -1,0 +1,1 @@
+"""Wires the scheduler, membership, keeper and fleet into one process."""

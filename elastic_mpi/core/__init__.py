@@ -1,0 +1,1 @@
+"""Pure decisions: events and the time in, instructions out. Standard library only."""

@@ -1,0 +1,33 @@
+"""The record of one run of a task that did not give a result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Verdict(StrEnum):
+    RAISED = "raised"  # costs one of Dask's own retries
+    CRASHED = "crashed"  # costs one of allowed-failures
+    BYSTANDER = "bystander"  # its worker crashed, but it was not running alone: free
+    CANCELLED = "cancelled"  # free
+    LOST = "lost"  # counts towards --max-losses only
+
+
+@dataclass(frozen=True)
+class Place:
+    section: str
+    rank: int | None  # None for a worker that no rank supervises
+    host: str
+    job: str | None = None
+    log: str | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    place: Place
+    seconds: float
+    verdict: Verdict
+    cause: str  # in words: "SIGSEGV (segmentation fault)", "exit code 7"
+    stack: str = ""
+    stderr: str = ""

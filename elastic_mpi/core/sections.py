@@ -1,0 +1,86 @@
+"""What the coordinator knows of a section and its ranks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from elastic_mpi.core.attempts import Place
+from elastic_mpi.core.messages import Hello, Launch
+
+
+class State(StrEnum):
+    STARTING = "starting"  # a rank has joined, no worker yet
+    ACTIVE = "active"
+    DRAINING = "draining"
+    LEFT = "left"  # it drained or was stopped, and said goodbye
+    CANCELLED = "cancelled"  # it was killed, and a signal or the batch system said why
+    LOST = "lost"  # it vanished or fell silent, unexplained
+    FAILED = "failed"  # its workers could not start
+
+
+ENDED = frozenset({State.LEFT, State.CANCELLED, State.LOST, State.FAILED})
+
+MOVES: dict[State, frozenset[State]] = {
+    State.STARTING: ENDED | {State.ACTIVE, State.DRAINING},
+    State.ACTIVE: ENDED | {State.DRAINING},
+    State.DRAINING: ENDED - {State.LOST},
+    State.LOST: frozenset({State.CANCELLED}),  # the batch system's word can come late
+    State.LEFT: frozenset(),
+    State.CANCELLED: frozenset(),
+    State.FAILED: frozenset(),
+}
+
+
+@dataclass(eq=False)
+class Section:
+    """One incarnation of a launch. Times are on the coordinator's monotonic clock."""
+
+    id: str  # unique in the pool: the name, then "name#2" and so on
+    launch: Launch
+    joined_at: float
+    name_is_taken: bool = False
+    state: State = State.STARTING
+    reason: str | None = None  # why it drains or has ended
+    ranks: dict[str, Rank] = field(default_factory=dict)  # the live ones, by peer
+    hosts: set[str] = field(default_factory=set)
+    ends_at: float | None = None
+    ended_at: float | None = None
+    idle_exit: float | None = None
+    busy_at: float = 0.0  # when it last had a task
+    warned: bool = False  # its end has an explanation that is no task's fault
+    swept: bool = False
+    disturbed_at: float = float("-inf")  # the last death or signal in it
+    vanished_at: float | None = None  # when a rank last went without a goodbye
+    benched: bool = False  # it gets no tasks until its ranks have answered
+    failure: str | None = None
+
+    @property
+    def live(self) -> bool:
+        return self.state not in ENDED
+
+    def move(self, state: State, reason: str | None = None) -> None:
+        if state not in MOVES[self.state]:
+            raise ValueError(f"section {self.id} cannot go from {self.state} to {state} ({reason})")
+        self.state, self.reason = state, reason
+
+
+@dataclass(eq=False)
+class Rank:
+    peer: str
+    section: Section
+    hello: Hello
+    heard_at: float
+    gone: bool = False
+    said_goodbye: bool = False
+    worker: int | None = None  # the serial number of its connected worker
+    probe: int = 0
+    probed_at: float = float("-inf")
+    answered_at: float = float("-inf")  # when the newest probe that it has answered was sent
+    leave: str | None = None
+    replace_worker: int | None = None
+
+    @property
+    def place(self) -> Place:
+        launch = self.section.launch
+        return Place(self.section.id, self.hello.rank, self.hello.host, launch.job, launch.log)

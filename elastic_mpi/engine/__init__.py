@@ -1,0 +1,1 @@
+"""Every subclass, plugin and private attribute of Dask that the pool touches."""

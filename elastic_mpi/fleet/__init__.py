@@ -1,0 +1,1 @@
+"""Keeps the wanted number of sections submitted, on Slurm or on this machine."""

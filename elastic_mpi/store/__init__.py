@@ -1,0 +1,1 @@
+"""What a pool keeps on disk: the journal and kept results."""
