@@ -1,0 +1,129 @@
+"""Turn settings into flags, and lay out `--help` in groups."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from elastic_mpi import values
+from elastic_mpi.settings import (
+    DEFINITIONS,
+    Settings,
+    default_in_words,
+    flag_of,
+    opposite_of,
+    read,
+)
+
+Callback = Callable[..., Any]
+
+_LISTENING = ("interface", "host", "protocol", "tls_ca_file", "tls_cert", "tls_key")
+
+COORDINATOR = (
+    "scheduler_file",
+    *_LISTENING,
+    *("scheduler_port", "dashboard", "dashboard_address"),
+    *("lost_after", "max_losses", "idle_timeout"),
+    *("keep", "keep_limit", "state_dir", "resume"),
+)
+WORKER = (
+    *_LISTENING,
+    "worker_port",
+    *("nthreads", "memory_limit", "local_directory", "resources", "preload"),
+    *("nanny", "worker_class", "worker_options"),
+    *("death_timeout", "walltime", "grace", "idle_exit"),
+)
+
+
+class SettingOption(click.Option):
+    """The flag for one setting. Its value stays raw, or `None`, for `Settings.load` to read."""
+
+    def __init__(self, declarations: list[str], *, group: str, **attributes: Any) -> None:
+        super().__init__(declarations, **attributes)
+        self.group = group
+
+
+class GroupedCommand(click.Command):
+    """Lists flags under their settings' headings."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        write_grouped_options(self, ctx, formatter)
+
+
+def write_grouped_options(
+    command: click.Command, ctx: click.Context, formatter: click.HelpFormatter
+) -> None:
+    parameters = command.get_params(ctx)
+    settings = sum(isinstance(parameter, SettingOption) for parameter in parameters)
+    groups: dict[str, list[tuple[str, str]]] = {"Options": []}
+    for parameter in parameters:
+        if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+            grouped = isinstance(parameter, SettingOption) and settings > 5
+            heading = parameter.group if grouped else "Options"  # type: ignore[attr-defined]
+            groups.setdefault(heading, []).append(record)
+    for heading, records in groups.items():
+        with formatter.section(heading):
+            formatter.write_dl(records)
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    """The type of a flag that is no setting, but is written like one."""
+
+    def __init__(self, kind: values.Kind) -> None:
+        self.kind, self.name = kind, kind.metavar
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return read(self.kind, param.opts[0] if param else self.name, value)
+
+
+def settings_options(*names: str, default_file: bool = True) -> Callable[[Callback], Callback]:
+    """Give a command the flags of these settings, and pass it `settings` in their place.
+
+    `default_file=False` leaves `settings.scheduler_file` as `None` if the user named none.
+    """
+    chosen = [name for name in DEFINITIONS if name in names]
+    if unknown := set(names) - set(chosen):
+        raise KeyError(f"not settings: {sorted(unknown)}")
+
+    def decorate(callback: Callback) -> Callback:
+        @functools.wraps(callback)
+        def with_settings(*args: Any, **kwargs: Any) -> Any:
+            given = {name: kwargs.pop(name) for name in chosen}
+            settings = Settings.load(**{name: raw for name, raw in given.items() if raw != ()})
+            if default_file and "scheduler_file" in chosen:
+                settings = with_default_file(settings)
+            return callback(*args, settings=settings, **kwargs)
+
+        for name in reversed(chosen):
+            _option(name)(with_settings)
+        return with_settings
+
+    return decorate
+
+
+def with_default_file(settings: Settings) -> Settings:
+    path = settings.scheduler_file or Path("scheduler.json").absolute()
+    return dataclasses.replace(settings, scheduler_file=path)
+
+
+def _option(name: str) -> Callable[[Callback], Callback]:
+    definition = DEFINITIONS[name]
+    if name == "scheduler_address":
+        return click.argument(name, metavar="[ADDRESS]", required=False)
+    default = default_in_words(name)
+    common: dict[str, Any] = {
+        "cls": SettingOption,
+        "group": definition.group,
+        "help": definition.help + (f"  [default: {default}]" if default else ""),
+    }
+    if definition.kind is values.SWITCH:
+        return click.option(f"{flag_of(name)}/{opposite_of(name)}", name, default=None, **common)
+    repeats = definition.kind is values.PRELOADS
+    return click.option(
+        flag_of(name), name, metavar=definition.kind.metavar, multiple=repeats, **common
+    )
