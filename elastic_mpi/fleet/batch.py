@@ -1,0 +1,75 @@
+"""The batch job that this process runs in. Every rank imports this, so it stays light."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import time
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str  # as squeue or qstat shows it
+    system: str  # "slurm" or "pbs"
+    node: str | None = None
+    ends_in: float | None = None
+
+
+def current_job() -> Job | None:
+    """Read the job from the environment. Asks the batch system nothing."""
+    environ = os.environ
+    if job_id := environ.get("SLURM_JOB_ID"):
+        array, index = environ.get("SLURM_ARRAY_JOB_ID"), environ.get("SLURM_ARRAY_TASK_ID")
+        end = environ.get("SLURM_JOB_END_TIME", "")  # Slurm 23.02 and later
+        ends_in = int(end) - time.time() if end.isdecimal() else 0
+        return Job(
+            id=f"{array}_{index}" if array and index else job_id,
+            system="slurm",
+            node=environ.get("SLURMD_NODENAME"),
+            # The variable is not updated, so a date in the past means an extended time limit.
+            ends_in=ends_in if ends_in > 0 else None,
+        )
+    if job_id := environ.get("PBS_JOBID"):
+        return Job(job_id, "pbs")
+    return None
+
+
+def query_environment() -> dict[str, str]:
+    """For squeue, scontrol and scancel: dates in epoch seconds, and none of the user's filters."""
+    personal = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_JSON", "SLURM_YAML")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(personal)}
+    return kept | {"SLURM_TIME_FORMAT": "%s"}
+
+
+def ask_slurm(*command: str, timeout: float = 10) -> str | None:
+    """The output of a Slurm command, or None if it is missing, fails or is too slow."""
+    try:
+        return subprocess.run(
+            command,
+            env=query_environment(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+            check=True,
+        ).stdout.strip()
+    except (OSError, subprocess.SubprocessError):
+        return None
+
+
+def job_fields(job: Job, *fields: str) -> list[str] | None:
+    """Some of squeue's `--Format` fields for one job, or None if they cannot be had."""
+    if job.system != "slurm":
+        return None
+    columns = ",".join(f"{field}:|" for field in fields)
+    row = ask_slurm("squeue", "--noheader", "--states=all", f"--jobs={job.id}", "-O", columns)
+    values = (row or "").split("|")[:-1]
+    return values if len(values) == len(fields) else None
+
+
+def submitted_at(job: Job) -> float | None:
+    """When the job entered the queue, in epoch seconds, if the batch system will say."""
+    fields = job_fields(job, "SubmitTime")
+    return float(fields[0]) if fields and fields[0].isdecimal() else None
