@@ -1,0 +1,227 @@
+"""A task's function and arguments as one short line.
+
+This runs inside the scheduler, so it calls none of the user's code: a `__repr__` or a property
+can be slow, huge, or the very thing that crashes. Objects are shown by their stored attributes.
+"""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import logging
+import pathlib
+import types
+from collections.abc import Callable, Iterable
+from enum import Enum
+from itertools import chain, islice
+from typing import Any
+
+from dask._task_spec import (
+    Alias,
+    DataNode,
+    Dict,
+    NestedContainer,
+    Task,
+    TaskRef,
+    _execute_subgraph,
+)
+from dask.utils import apply
+
+from elastic_mpi.core.text import one_line, shorten
+
+logger = logging.getLogger(__name__)
+
+MAX_LENGTH = 600
+MAX_VALUES = 100
+MAX_DEPTH = 5
+MAX_ARGUMENTS = 16
+MAX_ITEMS = 6
+MAX_STRING = 100
+
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
+_SHORT_REPR = (bool, float, complex, types.NoneType, types.EllipsisType)
+_DATES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta)
+
+_Item = tuple[str, Any]  # a label such as "size=", and the value
+
+
+def describe_call(run_spec: object) -> str:
+    """Such as `simulate(17, grid=<ndarray (64, 64) float64>)`. It never raises."""
+    try:
+        return shorten(one_line(_Describer().value(run_spec, 0)), MAX_LENGTH)
+    except Exception:
+        logger.debug("Cannot describe a task", exc_info=True)
+        return "<a call that cannot be shown>"
+
+
+class _Describer:
+    """Tests `type(value)` throughout, because `isinstance` asks the object for its `__class__`."""
+
+    def __init__(self) -> None:
+        self._values_left = MAX_VALUES
+
+    def value(self, value: Any, depth: int) -> str:
+        self._values_left -= 1
+        if self._values_left < 0 or depth > MAX_DEPTH:
+            return "..."
+        return (
+            _scalar(value)
+            or self._graph_node(value, depth)
+            or self._container(value, depth)
+            or _array(value)
+            or self._object(value, depth)
+        )
+
+    def _graph_node(self, node: Any, depth: int) -> str | None:
+        kind = type(node)
+        if issubclass(kind, DataNode):
+            return self.value(node.value, depth)
+        if issubclass(kind, Alias | TaskRef):
+            key = node.target if issubclass(kind, Alias) else node.key
+            return f"<result of {self.value(key, 1)}>"
+        if issubclass(kind, Dict):
+            return self._mapping(zip(node.args[::2], node.args[1::2], strict=True), depth)
+        if issubclass(kind, NestedContainer):
+            return self._sequence(node.args, _BRACKETS.get(node.klass, "[]"), depth)
+        if issubclass(kind, Task):
+            return self._call(node.func, node.args, node.kwargs, depth)
+        return None
+
+    def _call(self, function: Any, args: Any, kwargs: Any, depth: int) -> str:
+        if function is _execute_subgraph:  # tasks that were fused into one
+            steps = (task for task in args[0].values() if type(task) is Task)
+            return self._items(_unlabelled(steps), MAX_ITEMS, depth - 1, separator="; ")
+        if function is apply and len(args) > 1 and type(args[1]) in (list, tuple):
+            function, args, kwargs = args[0], args[1], args[2] if len(args) > 2 else {}
+        keywords = _keywords(kwargs) if type(kwargs) is dict else [("**", kwargs)]
+        if type(function) is functools.partial:
+            args = chain(function.args, args)
+            keywords = chain(_keywords(function.keywords), keywords)
+            function = function.func
+        arguments = self._items(chain(_unlabelled(args), keywords), MAX_ARGUMENTS, depth)
+        return f"{self.value(function, depth + 1)}({arguments})"
+
+    def _container(self, value: Any, depth: int) -> str | None:
+        kind = type(value)
+        if issubclass(kind, dict):
+            return self._mapping(dict.items(value), depth)
+        if issubclass(kind, tuple) and type(names := _static(kind, "_fields")) is tuple:
+            items = zip(map(_label, names), tuple.__iter__(value), strict=False)
+            return f"{_name(kind)}({self._items(items, MAX_ARGUMENTS, depth)})"
+        for base, brackets in _BRACKETS.items():
+            if issubclass(kind, base):
+                iterate: Callable[[Any], Iterable[Any]] = vars(base)["__iter__"]
+                return self._sequence(iterate(value), brackets, depth)
+        if kind is slice:
+            return "slice" + self._sequence((value.start, value.stop, value.step), "()", depth)
+        if kind is range:
+            return "range" + self._sequence((value.start, value.stop, value.step), "()", depth)
+        return None
+
+    def _object(self, value: Any, depth: int) -> str:
+        name, attributes = _name(type(value)), _attributes(value)
+        if issubclass(type(value), Enum):
+            return f"{name}.{_label(attributes.get('_name_'))[:-1]}"
+        public = [item for item in _keywords(attributes) if not item[0].startswith("_")]
+        return f"{name}({self._items(public, MAX_ARGUMENTS, depth)})" if public else f"<{name}>"
+
+    def _sequence(self, values: Iterable[Any], brackets: str, depth: int) -> str:
+        return brackets[0] + self._items(_unlabelled(values), MAX_ITEMS, depth) + brackets[1]
+
+    def _mapping(self, pairs: Iterable[tuple[Any, Any]], depth: int) -> str:
+        items = ((f"{self.value(key, depth + 1)}: ", value) for key, value in pairs)
+        return "{" + self._items(items, MAX_ARGUMENTS, depth) + "}"
+
+    def _items(self, items: Iterable[_Item], limit: int, depth: int, separator: str = ", ") -> str:
+        shown: list[str] = []
+        for label, value in items:
+            if len(shown) == limit or self._values_left <= 0:
+                shown.append("...")
+                break
+            shown.append(label + self.value(value, depth + 1))
+        return separator.join(shown)
+
+
+def _scalar(value: Any) -> str | None:
+    kind = type(value)
+    if _is_one_of(kind, *_SHORT_REPR):
+        return repr(value)
+    if kind is int:
+        return repr(value) if value.bit_length() < 256 else f"<int of {value.bit_length()} bits>"
+    if kind is str:
+        return repr(shorten(value, MAX_STRING))
+    if _is_one_of(kind, bytes, bytearray):
+        return repr(value) if len(value) <= 20 else f"<{len(value):,} bytes>"
+    if kind is pathlib.PosixPath:
+        return f"Path({shorten(str(value), MAX_STRING)!r})"
+    if _is_one_of(kind, *_DATES):  # a time zone can be the user's object
+        return str(value.replace(tzinfo=None) if hasattr(value, "tzinfo") else value)
+    if _is_one_of(kind, types.FunctionType, types.BuiltinFunctionType):
+        return shorten(value.__qualname__.rpartition("<locals>.")[2], MAX_STRING)
+    if kind is types.MethodType:
+        return _scalar(value.__func__)
+    return _name(value) if issubclass(kind, type) else None
+
+
+def _array(value: Any) -> str | None:
+    """NumPy's and pandas's own types, without importing either."""
+    kind = type(value)
+    package = str(vars(type)["__module__"].__get__(kind)).partition(".")[0]
+    if package == "pandas" and _name(kind) in ("DataFrame", "Series"):
+        return f"<{_name(kind)} {value.shape}>"
+    if package != "numpy":
+        return None
+    if _name(kind) == "ufunc":
+        return str(value.__name__)
+    if not hasattr(kind, "dtype"):
+        return None
+    if value.size <= MAX_ITEMS and value.ndim <= 1 and value.dtype.kind in "biufcmM":
+        return f"array({value.tolist()})" if value.ndim else str(value)
+    if _name(kind) == "str_":
+        return _scalar(str(value))
+    return f"<{_name(kind)} {value.shape} {value.dtype.name}>"
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """What the object stores, read through the interpreter's own descriptors only."""
+    kind = type(value)
+    stored = _static(kind, "__dict__")
+    if type(stored) is types.GetSetDescriptorType:
+        return dict(islice(dict.items(stored.__get__(value)), MAX_VALUES))
+    attributes = {}
+    slots = _static(kind, "__slots__")
+    for name in slots[:MAX_VALUES] if type(slots) is tuple else ():
+        if type(slot := _static(kind, name)) is types.MemberDescriptorType:
+            try:
+                attributes[name] = slot.__get__(value)
+            except AttributeError:  # the slot is empty
+                continue
+    return attributes
+
+
+def _static(kind: type, name: str) -> Any:
+    """A class's attribute as it is stored, so that no descriptor or metaclass runs."""
+    for base in vars(type)["__mro__"].__get__(kind):
+        if name in (stored := vars(type)["__dict__"].__get__(base)):
+            return stored[name]
+    return None
+
+
+def _is_one_of(kind: type, *kinds: type) -> bool:
+    return any(kind is other for other in kinds)  # `in` would ask a metaclass for `==`
+
+
+def _name(kind: type) -> str:
+    return shorten(vars(type)["__name__"].__get__(kind), MAX_STRING)
+
+
+def _label(name: object) -> str:
+    return f"{shorten(name, MAX_STRING) if type(name) is str else '?'}="
+
+
+def _keywords(kwargs: dict[str, Any]) -> Iterable[_Item]:
+    return ((_label(name), value) for name, value in kwargs.items())
+
+
+def _unlabelled(values: Iterable[Any]) -> Iterable[_Item]:
+    return (("", value) for value in values)

@@ -1,0 +1,54 @@
+import pytest
+
+from elastic_mpi.core.attempts import Attempt, Place, Verdict
+from elastic_mpi.core.diagnosis import explain_crashes, explain_losses
+from elastic_mpi.core.text import plain, shorten
+
+PLACE = Place("scavenger#2", 3, "node17", "4711", "/logs/slurm-4711.out")
+
+
+def test_a_crash_gives_the_call_each_attempt_and_the_evidence():
+    attempts = [
+        Attempt(PLACE, 12.0, Verdict.CRASHED, "SIGSEGV", 'File "m.py", line 9 in f', "bad mesh"),
+        Attempt(Place("stock", None, "node2"), 1.0, Verdict.CANCELLED, "SIGTERM"),
+    ]
+    text = explain_crashes("f(7)", attempts)
+    assert text.startswith("This task killed 1 worker:\n    f(7)\n")
+    for expected in (
+        "1. section scavenger#2, rank 3, host node17, job 4711: crashed after 12.0 s: SIGSEGV",
+        "2. section stock, host node2: cancelled after 1.0 s",
+        'File "m.py", line 9 in f',
+        "bad mesh",
+        "Log: /logs/slurm-4711.out",
+        "future.retry()",
+    ):
+        assert expected in text
+
+
+@pytest.mark.parametrize(
+    ("cause", "advice"),
+    [
+        ("SIGSEGV (segmentation fault)", "faulthandler"),
+        ("exit code 7", "os._exit"),
+        ("memory limit of 1 GB (peak 1.2 GB)", "--memory-limit"),
+        ("SIGKILL, from the kernel (out of memory) or someone else", "dmesg"),
+        ("something new", "outside the pool"),
+    ],
+)
+def test_the_advice_follows_the_cause(cause, advice):
+    assert advice in explain_crashes("f()", [Attempt(PLACE, 1.0, Verdict.CRASHED, cause)])
+
+
+def test_losses_name_the_flag_and_stay_short():
+    noisy = Attempt(PLACE, 5.0, Verdict.LOST, "fell silent", "frame\n" * 999, "\x1b[2Jx" * 9999)
+    text = explain_losses("f(7)", [noisy] * 500, 500)
+    assert "--max-losses is 500" in text
+    assert "490 earlier attempts not shown" in text
+    assert "\x1b" not in text
+    assert len(text) < 4000
+
+
+def test_plain_text_loses_only_what_a_terminal_acts_on():
+    text = "é\x1b[1;31m[red]\x1b]0;title\x07\x9b\x00\u202e\tb\r\nc\udcff"
+    assert plain(text) == "é[red]\tb\nc\\udcff"
+    assert shorten("0123456789", 7) == "01...89"

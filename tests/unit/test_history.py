@@ -1,0 +1,123 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elastic_mpi.core import history as limits
+from elastic_mpi.core.history import History
+from elastic_mpi.core.history_timeline import MAX_BINS
+
+START = 1_000_000.0
+
+
+def fold(*events, history=None):
+    history = history or History()
+    history.apply({"t": START, "kind": "alive"})
+    for offset, event in events:
+        history.apply({"t": START + offset, **event})
+    return history
+
+
+def section(name, state, **fields):
+    return {"kind": "section", "section": name, "name": name, "state": state, **fields}
+
+
+def attempt(key, name, verdict, seconds, **fields):
+    place = {"section": name, "rank": 0, "host": "node", "cause": "why"}
+    return {"kind": "attempt", "key": key, "verdict": verdict, "seconds": seconds} | place | fields
+
+
+def work(since, name, tasks, seconds):
+    return {"kind": "work", "since": START + since, "sections": {name: [tasks, seconds]}}
+
+
+def test_compute_is_split_by_what_came_of_it():
+    history = fold(
+        (0, section("a", "active", workers=2, threads=2)),
+        (10, work(8, "a", 3, 12.0)),
+        (11, attempt("bad", "a", "crashed", 1.0)),
+        (12, section("a", "lost", workers=2, threads=2)),
+        (13, attempt("x", "a", "lost", 2.0)),
+        (13, attempt("y", "a", "cancelled", 1.0)),
+        (20, section("a", "cancelled", reason="preempted")),
+    )
+    assert vars(history.compute) == {"useful": 12.0, "lost": 3.0, "failed": 1.0}
+    assert (history.goodput, history.lost_seconds, history.interrupted) == (0.75, 3.0, 2)
+    assert history.capacity(START + 100) == 24.0
+    record = history.sections["a"]
+    assert (record.ended_at, record.workers, record.peak_workers) == (START + 12, 0, 2)
+    assert [step["state"] for step in record.steps] == ["active", "lost", "cancelled"]
+
+
+def test_a_long_task_is_spread_over_the_time_that_it_ran():
+    history = fold((0, section("a", "active", threads=1)), (40, work(38, "a", 1, 30.0)))
+    useful, width = history.timeline.lanes["a"]["useful"], history.timeline.width
+    assert (useful[int(5 / width)], useful[int(15 / width)]) == (0, width)
+
+
+def test_a_retried_task_is_no_longer_a_failure():
+    failure = {"kind": "task-failed", "key": "k", "call": "f(1)", "error": "Boom", "text": "..."}
+    history = fold((1, attempt("k", "a", "crashed", 1.0)), (2, failure))
+    assert [story.key for story in history.failed] == ["k"]
+    fold((3, {"kind": "task-finished", "key": "k", "section": "a"}), history=history)
+    (story,) = history.troubled
+    assert (story.outcome, story.call, list(history.failed)) == ("finished", "f(1)", [])
+
+
+def test_a_long_stormy_run_stays_bounded_with_exact_totals():
+    history = fold((0, {"kind": "task-failed", "key": "first", "error": "Boom"}))
+    sections = 3 * limits.MAX_ENDED
+    for n in range(sections):
+        name, t = f"s{n}", 100.0 * n
+        fold(
+            (t, {"kind": "job", "ticket": name, "state": "pending"}),
+            (t, section(name, "active", threads=1, ticket=name)),
+            (t + 50, work(t, name, 400, 50.0)),
+            (t + 60, attempt(f"k{n}", name, "crashed", 1.0, stack="s" * 4000, stderr="e" * 4000)),
+            (t + 90, attempt("unlucky", name, "cancelled", 2.0)),
+            (t + 90, section(name, "cancelled")),
+            (t + 90, {"kind": "job", "ticket": name, "state": "cancelled"}),
+            (t + 90, {"kind": "note", "level": "info", "text": name}),
+            history=history,
+        )
+    assert len(json.dumps(history.to_dict())) < 3_000_000
+    assert len(history.sections) == len(history.jobs) == limits.MAX_ENDED
+    assert history.section_counts == {"cancelled": sections}
+    assert history.lost_seconds == 2.0 * sections
+    assert history.capacity(START) == 90.0 * sections
+    stories = {story.key: story for story in history.stories}
+    assert stories["first"].outcome == "failed"
+    assert stories["unlucky"].omitted + len(stories["unlucky"].steps) == sections
+
+
+names = st.sampled_from("abc")
+seconds = st.floats(0, 1e4)
+events = st.one_of(
+    st.builds(section, names, st.sampled_from(["active", "lost"]), threads=st.integers(0, 9)),
+    st.builds(attempt, names, names, st.sampled_from(["lost", "crashed"]), seconds),
+    st.builds(work, seconds, names, st.integers(0, 9), seconds),
+    st.builds(dict, kind=st.just("task-failed"), key=names, error=st.text()),
+    st.builds(dict, kind=st.just("job"), ticket=names, state=st.sampled_from(["pending", "left"])),
+)
+runs = st.lists(st.tuples(st.floats(-10, 1e6), events), max_size=20)
+
+
+@given(runs, runs)
+def test_a_snapshot_can_stand_in_for_the_events_before_it(before, after):
+    whole = fold(*before)
+    snapshot = whole.to_dict()
+    frozen = json.dumps(snapshot)
+    resumed = fold(*after, history=History.from_dict(json.loads(frozen)))
+    assert fold(*after, history=whole).to_dict() == resumed.to_dict()
+    assert json.dumps(snapshot) == frozen
+
+
+@given(runs)
+def test_the_timeline_holds_all_of_a_sections_compute(run):
+    history = fold(*run)
+    for name, lane in history.timeline.lanes.items():
+        for kind, series in lane.items():
+            spent = getattr(history.sections[name].compute, kind)
+            assert sum(series.values) == pytest.approx(spent, abs=1, rel=1e-3)
+            assert series.first + len(series.values) <= MAX_BINS
