@@ -1,0 +1,232 @@
+"""The control plane: ranks and commands talk to the coordinator over ZeroMQ.
+
+Both CURVE key pairs come from the user's key, and neither public half is published. The
+handshake proves the coordinator to a peer and encrypts the connection. The peer proves itself
+by knowing whom to encrypt for, and again by a secret that starts each of its messages.
+
+That secret stands in for a ZAP handler. A handler in Python needs the GIL a dozen times for each
+connection, which a busy scheduler grants every 5 ms; without one, a burst of thousands of ranks
+connects in ZeroMQ's own thread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import secrets
+import socket
+import time
+from typing import Any
+
+import zmq
+from zmq.utils import z85
+
+from elastic_mpi.core.messages import Message, Reply, Request
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.transport import codec
+from elastic_mpi.transport.keys import derive
+from elastic_mpi.transport.refusals import Refusals
+from elastic_mpi.transport.scheduler_file import Contact, host_and_port, key_for
+from elastic_mpi.transport.schema import Malformed
+
+MAX_MESSAGE_BYTES = 2**20  # to the coordinator
+MAX_REPLY_BYTES = 2**28  # from it: a status reply holds the pool's history
+MAX_QUEUED_MESSAGES = 1000  # for each peer and direction
+HANDSHAKE_SECONDS = 30
+
+_CURVE_OVERHEAD = 64
+
+
+class Unreachable(ElasticMPIError):
+    """No coordinator answered."""
+
+
+class ControlServer:
+    """The coordinator's end. No method but `close` blocks."""
+
+    def __init__(self, host: str, key: bytes) -> None:
+        self._password = _password(key)
+        self._refusals = Refusals()
+        self._socket = _open(zmq.ROUTER, MAX_MESSAGE_BYTES + _CURVE_OVERHEAD)
+        self._socket.curve_secretkey = _secret_key(key, "coordinator")
+        self._socket.curve_server = True
+        self._socket.router_mandatory = True
+        self._socket.router_handover = True
+        self._socket.backlog = socket.SOMAXCONN
+        try:
+            ip = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
+            self._socket.ipv6 = ":" in ip
+            self._socket.bind(f"tcp://[{ip}]:*" if ":" in ip else f"tcp://{ip}:*")
+        except (OSError, zmq.ZMQError) as error:
+            self.close()
+            raise ElasticMPIError(
+                f"Cannot listen for sections on {host}: {error.strerror}. "
+                "Check --interface and --host."
+            ) from None
+        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def fileno(self) -> int:
+        """Edge-triggered: `receive` until nothing is left when it fires, and after any `send`."""
+        return self._socket.fileno()
+
+    def receive(self, limit: int = 1000) -> list[tuple[str, Message]]:
+        """Waiting messages and their senders. Fewer than `limit` means that none is left."""
+        received: list[tuple[str, Message]] = []
+        while len(received) < limit:
+            try:
+                sender, *frames = self._socket.recv_multipart(zmq.NOBLOCK)
+            except zmq.Again:
+                break
+            peer = sender.decode("latin-1")
+            try:
+                received.append((peer, self._unwrap(frames)))
+            except Malformed as error:
+                self._refusals.report(f"Ignored a control message: {error}")
+                if isinstance(error, codec.WrongVersion):
+                    # The peer cannot read this, but learns our version from it and gives up.
+                    self.send(peer, Reply(error=str(error)))
+        return received
+
+    def _unwrap(self, frames: list[bytes]) -> Message:
+        size = len(self._password)
+        if len(frames) != 1 or not hmac.compare_digest(frames[0][:size], self._password):
+            raise Malformed("its sender did not prove that it has the key")
+        return codec.decode(frames[0][size:])
+
+    def send(self, peer: str, message: Message) -> bool:
+        """False if that peer is not connected. One that has stopped reading misses messages."""
+        try:
+            self._socket.send(peer.encode("latin-1"), zmq.NOBLOCK | zmq.SNDMORE)
+        except zmq.Again:
+            return True
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            return False
+        body = b""  # a message that has begun must be ended, or the next one would join it
+        try:
+            body = codec.encode(message)
+        finally:
+            self._socket.send(body, zmq.NOBLOCK)
+        return True
+
+    def close(self, linger: float = 0.5) -> None:
+        _close(self._socket, linger)
+
+
+class ControlClient:
+    """A rank's or a command's end. It connects, and reconnects, in the background."""
+
+    def __init__(self, address: str, key: bytes) -> None:
+        self.address = address
+        self.peer = secrets.token_hex(12)
+        self._password = _password(key)
+        self._refusals = Refusals()
+        secret = _secret_key(key, "peer")
+        self.socket = _open(zmq.DEALER, MAX_REPLY_BYTES)
+        self.socket.curve_secretkey = secret
+        self.socket.curve_publickey = zmq.curve_public(secret)
+        self.socket.curve_serverkey = zmq.curve_public(_secret_key(key, "coordinator"))
+        self.socket.routing_id = self.peer.encode()
+        self.socket.reconnect_ivl_max = 2000
+        self.socket.ipv6 = "[" in address
+        try:
+            self.socket.connect(address)
+        except zmq.ZMQError as error:
+            self.close()
+            raise Unreachable(f"{address} is not a control address: {error.strerror}") from None
+
+    def send(self, message: Message) -> None:
+        """Queue a message. If the queue is full the coordinator is long gone, and it is dropped."""
+        data = self._password + codec.encode(message)
+        if len(data) > MAX_MESSAGE_BYTES:
+            raise ElasticMPIError(
+                f"A {type(message).__name__} message of {len(data)} bytes is over the "
+                f"coordinator's limit of {MAX_MESSAGE_BYTES}."
+            )
+        with contextlib.suppress(zmq.Again):
+            self.socket.send(data, zmq.NOBLOCK)
+
+    def receive(self) -> list[Message]:
+        received: list[Message] = []
+        while True:
+            try:
+                received.append(codec.decode(self.socket.recv(zmq.NOBLOCK)))
+            except zmq.Again:
+                return received
+            except codec.WrongVersion as error:
+                raise ElasticMPIError(
+                    f"The coordinator at {self.address} speaks {error}. "
+                    "Use the same release of elastic-mpi for the whole pool."
+                ) from None
+            except Malformed as error:
+                self._refusals.report(f"Ignored a message from the coordinator: {error}")
+
+    def close(self, linger: float = 0.0) -> None:
+        """Give unsent messages up to `linger` seconds to leave."""
+        _close(self.socket, linger)
+
+
+def request(contact: Contact, verb: str, *, timeout: float = 10, **args: Any) -> dict[str, Any]:
+    """Ask the coordinator one thing and wait for its answer."""
+    if contact.control is None:
+        raise ElasticMPIError(
+            f"The scheduler at {contact.address} is a stock Dask scheduler, not a pool's "
+            "coordinator. Start the pool with elastic-mpi."
+        )
+    key = key_for(contact)
+    deadline = time.monotonic() + timeout
+    try:
+        # ZeroMQ would redial in silence until the deadline; a plain socket says why it fails.
+        socket.create_connection(host_and_port(contact.control), timeout).close()
+    except OSError as error:
+        raise Unreachable(
+            f"No coordinator answers at {contact.control} ({error.strerror or error}). "
+            "The pool has ended, or this host cannot reach it."
+        ) from None
+    with contextlib.closing(ControlClient(contact.control, key)) as client:
+        client.send(Request(verb, args))
+        while (left := deadline - time.monotonic()) > 0:
+            client.socket.poll(int(left * 1000) + 1)
+            for message in client.receive():
+                if isinstance(message, Reply):
+                    if message.error is not None:
+                        raise ElasticMPIError(message.error)
+                    return message.result
+    raise Unreachable(
+        f"The coordinator at {contact.control} (process {contact.pid} on {contact.host}) did not "
+        f"answer within {timeout:g} s. It is very busy or suspended."
+    )
+
+
+def _secret_key(key: bytes, role: str) -> bytes:
+    secret: bytes = z85.encode(derive(key, f"curve {role}"))
+    return secret
+
+
+def _password(key: bytes) -> bytes:
+    return derive(key, "control password")[:16]
+
+
+def _open(kind: int, max_bytes: int) -> zmq.Socket[bytes]:
+    if not zmq.has("curve"):
+        raise ElasticMPIError(
+            "This pyzmq was built without CURVE, which protects the pool. "
+            "Install the wheel: pip install --force-reinstall --only-binary :all: pyzmq"
+        )
+    opened: zmq.Socket[bytes] = zmq.Context().socket(kind)
+    opened.linger = 0
+    opened.maxmsgsize = max_bytes
+    opened.hwm = MAX_QUEUED_MESSAGES
+    opened.handshake_ivl = HANDSHAKE_SECONDS * 1000
+    # A host that vanishes closes nothing, so let the kernel find its connections.
+    opened.tcp_keepalive = 1
+    opened.tcp_keepalive_idle = 60
+    opened.tcp_keepalive_intvl = 20
+    return opened
+
+
+def _close(opened: zmq.Socket[bytes], linger: float) -> None:
+    if not opened.closed:
+        opened.close(linger=int(linger * 1000))
+        opened.context.term()

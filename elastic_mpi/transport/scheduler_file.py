@@ -1,0 +1,154 @@
+"""The scheduler file, through which everything finds a pool, and the stop marker beside it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.transport import keys
+from elastic_mpi.transport.atomic import replace_text
+from elastic_mpi.transport.schema import Malformed, build
+
+FORMAT = 1
+BLOCK = "elastic-mpi"
+MAX_FILE_BYTES = 16 * 2**20
+
+
+class NotReady(ElasticMPIError):
+    """The scheduler file names no pool now, but may a moment later."""
+
+
+@dataclass(frozen=True)
+class Contact:
+    """Where a pool is. Nothing here is secret."""
+
+    address: str
+    control: str | None = None  # None for a stock Dask scheduler
+    pool: str | None = None
+    host: str = ""
+    pid: int = 0
+    started: float = 0.0
+    state_dir: str | None = None
+    key_id: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        ours = dataclasses.asdict(self)
+        return {"address": ours.pop("address"), BLOCK: {"format": FORMAT, **ours}}
+
+    @classmethod
+    def from_json(cls, data: Any) -> Contact:
+        """Raises `Malformed`, or `ElasticMPIError` for a newer format."""
+        if not isinstance(data, dict) or not isinstance(data.get("address"), str):
+            raise Malformed("it has no address")
+        address = data["address"]
+        if BLOCK not in data:
+            return cls(address, host=host_and_port(address)[0])
+        ours = data[BLOCK]
+        if not isinstance(ours, dict) or not isinstance(ours.get("format"), int):
+            raise Malformed(f"its {BLOCK} entry has no format")
+        if ours["format"] > FORMAT:
+            raise ElasticMPIError(
+                f"The pool's scheduler file has format {ours['format']}, and this release of "
+                f"elastic-mpi reads up to {FORMAT}. Use the coordinator's release here too."
+            )
+        known = {f.name: ours[f.name] for f in dataclasses.fields(cls) if f.name in ours}
+        contact = build(cls, {**known, "address": address})
+        host_and_port(address)
+        if contact.control is not None:
+            host_and_port(contact.control)
+        return contact
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    """Split `scheme://host:port` or `host:port`. Raises `Malformed`."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port
+        if host and port and address.isprintable():
+            host.encode("idna")  # as the socket module will
+            return host, port
+    except ValueError as error:
+        raise Malformed(f"{address[:80]!r} is not an address") from error
+    raise Malformed(f"{address[:80]!r} is not an address")
+
+
+def read_contact(path: Path) -> Contact:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES)
+    except FileNotFoundError:
+        raise NotReady(f"the scheduler file {path} does not exist") from None
+    except OSError as error:  # a shared file system's errors can pass
+        raise NotReady(f"the scheduler file {path} cannot be read: {error.strerror}") from None
+    if not content.strip():
+        raise NotReady(f"the scheduler file {path} is empty")
+    try:
+        return Contact.from_json(json.loads(content))
+    except Malformed as error:
+        raise NotReady(f"{path} is not a scheduler file: {error}") from None
+    except (ValueError, RecursionError):
+        raise NotReady(f"the scheduler file {path} is half-written, or is not JSON") from None
+
+
+def write_contact(path: Path, contact: Contact, identity: dict[str, Any]) -> None:
+    """Publish the pool. `identity` is what Dask itself would have written."""
+    try:
+        replace_text(path, json.dumps({**identity, **contact.to_json()}, indent=2) + "\n")
+    except OSError as error:
+        raise unwritable(path, error) from None
+
+
+def unwritable(path: Path, error: OSError) -> ElasticMPIError:
+    return ElasticMPIError(
+        f"Cannot write the scheduler file {path}: {error.strerror}. "
+        "Give --scheduler-file a path in a writable folder that all your jobs can see."
+    )
+
+
+def remove_contact(path: Path, pool: str) -> None:
+    """Remove the file, unless another pool has taken it over."""
+    try:
+        ours = read_contact(path).pool == pool
+    except ElasticMPIError:
+        ours = False
+    if ours:
+        Path(os.path.realpath(path)).unlink(missing_ok=True)
+
+
+def key_for(contact: Contact) -> bytes:
+    """The user's key, having checked that it is the pool's."""
+    key = keys.read_key()
+    if contact.key_id not in (None, keys.key_id(key)):
+        raise ElasticMPIError(keys.wrong_key(f"the pool at {contact.address}"))
+    return key
+
+
+def _stop_marker(path: Path) -> Path:
+    return path.with_name(f"{path.name}.stopped")
+
+
+def write_stop_marker(path: Path, reason: str) -> None:
+    """Tell jobs that are still queued that their pool has ended."""
+    marker = {"format": FORMAT, "stopped": time.time(), "reason": reason}
+    replace_text(_stop_marker(path), json.dumps(marker) + "\n")
+
+
+def read_stop_marker(path: Path) -> float | None:
+    """When the last pool on this scheduler file was stopped, or None if no marker says so."""
+    try:
+        stopped = float(json.loads(_stop_marker(path).read_bytes())["stopped"])
+    except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        return None
+    return stopped if math.isfinite(stopped) else None
+
+
+def clear_stop_marker(path: Path) -> None:
+    _stop_marker(path).unlink(missing_ok=True)
