@@ -1,0 +1,75 @@
+"""The state folder: its format version, its privacy, and one subfolder for each coordinator."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from elastic_mpi.errors import ElasticMPIError
+
+FORMAT = 1
+
+# The version is in the name of an empty file, where no kill or full disk can tear it.
+_FORMAT_NAME = re.compile(r"format-([0-9]+)")
+_RUN_NAME = re.compile(r"([0-9]{6,7})-.+")
+
+
+@dataclass(frozen=True)
+class StateFolder:
+    path: Path
+
+    @classmethod
+    def open(cls, path: Path) -> StateFolder:
+        """Open the folder for writing, making it if need be."""
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        _check_format(path)
+        # An existing folder may be the user's for other things too, so only ours is closed.
+        runs = path / "runs"
+        runs.mkdir(mode=0o700, exist_ok=True)
+        status = runs.stat()
+        if status.st_uid != os.geteuid():
+            raise ElasticMPIError(
+                f"{runs} belongs to another user, and loading kept results runs code. "
+                "Give --state-dir a folder of your own."
+            )
+        if status.st_mode & 0o077:
+            runs.chmod(0o700)
+        (path / f"format-{FORMAT}").touch(mode=0o600)
+        return cls(path)
+
+    def new_run(self, pool_id: str) -> Path:
+        """Make the one folder in which this coordinator writes."""
+        # Counted, not only dated: a successor may run on a host whose clock is behind.
+        number = max(map(run_number, self.runs(self.path)), default=0) + 1
+        date = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        pool = re.sub(r"[^A-Za-z0-9_-]", "_", pool_id)[:64]
+        run = self.path / "runs" / f"{number:06}-{date}-{pool}"
+        run.mkdir(mode=0o700)
+        return run
+
+    @staticmethod
+    def runs(path: Path) -> list[Path]:
+        """The folder of each coordinator that has used `path`, oldest first. Writes nothing."""
+        try:
+            _check_format(path)
+            found = [run for run in (path / "runs").iterdir() if _RUN_NAME.fullmatch(run.name)]
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(filter(Path.is_dir, found), key=lambda run: (run_number(run), run.name))
+
+
+def run_number(run: Path) -> int:
+    return int(run.name.partition("-")[0])
+
+
+def _check_format(path: Path) -> None:
+    for name in os.listdir(path):
+        if (match := _FORMAT_NAME.fullmatch(name)) and int(match[1]) > FORMAT:
+            raise ElasticMPIError(
+                f"The state in {path} has format {match[1]}, and this release of elastic-mpi "
+                f"reads up to {FORMAT}. Upgrade elastic-mpi, give --state-dir another folder, "
+                "or delete that one to discard the state."
+            )
