@@ -31,6 +31,7 @@ class Hello:
     rank: int
     host: str
     ends_in: float | None = None
+    walltime_given: bool = False  # by the user, so the batch system's word cannot extend it
     idle_exit: float | None = None
     shares_gil: bool = False  # tasks run in the rank's process and can keep it from answering
 

@@ -49,7 +49,7 @@ class Section:
     idle_exit: float | None = None
     busy_at: float = 0.0  # when it last had a task
     warned: bool = False  # its end has an explanation that is no task's fault
-    swept: bool = False
+    swept_at: float | None = None  # when a SIGTERM was seen to reach beyond the ranks
     disturbed_at: float = float("-inf")  # the last death or signal in it
     vanished_at: float | None = None  # when a rank last went without a goodbye
     benched: bool = False  # it gets no tasks until its ranks have answered
@@ -73,6 +73,7 @@ class Rank:
     heard_at: float
     gone: bool = False
     said_goodbye: bool = False
+    warned: bool = False
     worker: int | None = None  # the serial number of its connected worker
     probe: int = 0
     probed_at: float = float("-inf")

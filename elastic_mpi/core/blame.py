@@ -1,0 +1,334 @@
+"""What each departure of a worker costs the tasks that were on it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from elastic_mpi.core.attempts import Attempt, Place, Verdict
+from elastic_mpi.core.bad_hosts import BadHosts
+from elastic_mpi.core.messages import WorkerEnded
+from elastic_mpi.core.sections import Rank, Section
+from elastic_mpi.core.verdicts import crash_settles_at, judge_departure
+
+WARN_FROM_LOSS = 3
+# How long a task at --max-losses waits for its last loss to be explained.
+WAIT_FOR_SIGNAL = 1.0
+WAIT_FOR_BATCH_SYSTEM = 45.0
+# A task whose input kills the worker that receives it never starts, so no rank can name it.
+# It fails after being present at this many times more such crashes than it may cause.
+UNNAMED_CRASH_FACTOR = 3
+ATTEMPTS_REMEMBERED = 50
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A task that was on a worker as that left."""
+
+    key: Hashable
+    run_id: int
+    seconds: float | None  # None if it is not known to have started
+    awaits_inputs: bool = False
+
+
+@dataclass(frozen=True)
+class Steering:
+    """How a task with a past is placed."""
+
+    held: bool = False
+    alone: bool = False
+    avoid_hosts: frozenset[str] = frozenset()
+    avoid_sections: frozenset[str] = frozenset()
+    insist: bool = False  # wait for another host even if a worker on an avoided one is free
+
+
+FREE = Steering()
+
+
+@dataclass(frozen=True)
+class Steer:
+    key: Hashable
+    steering: Steering
+
+
+@dataclass(frozen=True)
+class Record:
+    key: Hashable
+    attempt: Attempt
+
+
+@dataclass(frozen=True)
+class Fail:
+    key: Hashable
+    verdict: Verdict  # CRASHED or LOST
+    attempts: tuple[Attempt, ...]
+
+
+@dataclass(frozen=True)
+class WarnOfLosses:
+    key: Hashable
+    losses: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    rank: Rank
+
+
+@dataclass(frozen=True)
+class BanHost:
+    host: str
+
+
+Instruction = Steer | Record | Fail | WarnOfLosses | Probe | BanHost
+
+
+@dataclass(eq=False)
+class _Departure:
+    rank: Rank
+    left_at: float
+    assigned: Sequence[Assignment]
+    report: WorkerEnded | None
+
+    def running(self) -> dict[Hashable, float]:
+        """The rank's word if there is one, else what the worker had time to say."""
+        if self.report is None:
+            return {a.key: a.seconds for a in self.assigned if a.seconds is not None}
+        seconds = {run.run_id: run.seconds for run in self.report.running}
+        return {a.key: seconds[a.run_id] for a in self.assigned if a.run_id in seconds}
+
+    @property
+    def had_company(self) -> bool:
+        return self.report is not None and len(self.report.running) > 1
+
+
+@dataclass(eq=False)
+class _Past:
+    attempts: list[Attempt] = field(default_factory=list)
+    crashes: list[Place] = field(default_factory=list)
+    raises: list[Place] = field(default_factory=list)
+    losses: dict[str, Section | None] = field(default_factory=dict)
+    unnamed_crashes: int = 0
+    suspected: bool = False
+    on_last_retry: bool = False
+    awaiting: set[_Departure] = field(default_factory=set)  # no word yet of what was running
+    provisional: set[_Departure] = field(default_factory=set)  # it was running; no verdict yet
+    steering: Steering = FREE
+
+    @property
+    def unexplained_losses(self) -> int:
+        return sum(section is None or not section.warned for section in self.losses.values())
+
+
+@dataclass
+class Blame:
+    """Each method is an event, and returns what to do about it."""
+
+    allowed_failures: int
+    max_losses: int
+    hosts: BadHosts = field(default_factory=BadHosts)
+    _pasts: dict[Hashable, _Past] = field(default_factory=dict)
+    _departures: dict[tuple[str, int], _Departure] = field(default_factory=dict)
+    _early_reports: dict[str, WorkerEnded] = field(default_factory=dict)
+    _at_max_losses: dict[Hashable, float] = field(default_factory=dict)
+
+    def has_past(self, key: Hashable) -> bool:
+        return key in self._pasts and bool(self._pasts[key].attempts)
+
+    def worker_left(
+        self, rank: Rank, serial: int, assigned: Sequence[Assignment], now: float
+    ) -> list[Instruction]:
+        report = self._early_reports.pop(rank.peer, None)
+        if report and report.serial != serial:
+            report = None
+        if not assigned:
+            return []
+        departure = self._departures[rank.peer, serial] = _Departure(rank, now, assigned, None)
+        for assignment in assigned:
+            self._pasts.setdefault(assignment.key, _Past()).awaiting.add(departure)
+        if report:
+            return self.worker_ended(rank, report, now)
+        return self._review(rank.peer, serial, now) or self._steer(a.key for a in assigned)
+
+    def worker_ended(self, rank: Rank, report: WorkerEnded, now: float) -> list[Instruction]:
+        departure = self._departures.get((rank.peer, report.serial))
+        if departure is None:
+            if rank.worker == report.serial:
+                self._early_reports[rank.peer] = report
+            return []
+        departure.report = report
+        running = departure.running()
+        for key, past in self._involved(departure):
+            past.awaiting.discard(departure)
+            if key in running:
+                past.provisional.add(departure)
+        verdict = self._review(rank.peer, report.serial, now)
+        return verdict or self._steer(a.key for a in departure.assigned)
+
+    def stranger_left(
+        self, place: Place, assigned: Sequence[Assignment], expected: bool, now: float
+    ) -> list[Instruction]:
+        """A worker without a rank has left. Nobody can say that it crashed."""
+        verdict = Verdict.CANCELLED if expected else Verdict.LOST
+        todo: list[Instruction] = []
+        for a in assigned:
+            if a.seconds is not None:
+                attempt = Attempt(place, a.seconds, verdict, "a worker without a rank left")
+                todo += self._charge(a.key, attempt, None, now)
+        return todo + self._steer(a.key for a in assigned)
+
+    def interrupted(self, key: Hashable, attempt: Attempt, now: float) -> list[Instruction]:
+        """A task's outcome was not believed."""
+        return self._charge(key, attempt, None, now)
+
+    def raised(
+        self, key: Hashable, attempt: Attempt, retries_left: int, now: float
+    ) -> list[Instruction]:
+        todo = self._charge(key, attempt, None, now)
+        self._pasts[key].on_last_retry = retries_left == 1
+        return todo + self._steer([key])
+
+    def succeeded(self, key: Hashable, place: Place) -> list[Instruction]:
+        past = self._pasts.get(key)
+        if past is None and not self.hosts.suspicious:
+            return []
+        failed_at = [*past.crashes, *past.raises] if past else []
+        banned = self.hosts.succeeded(place, failed_at)
+        todo = [*self.forget(key), *map(BanHost, banned)]
+        return todo + self._steer(list(self._pasts)) if banned else todo
+
+    def forget(self, key: Hashable) -> list[Instruction]:
+        """The task has ended. If it is ever run again, it has a fresh budget."""
+        past = self._pasts.pop(key, None)
+        self._at_max_losses.pop(key, None)
+        return [Steer(key, FREE)] if past and past.steering != FREE else []
+
+    def tick(self, now: float) -> list[Instruction]:
+        todo: list[Instruction] = []
+        for (peer, serial), departure in list(self._departures.items()):
+            todo += self._review(peer, serial, now)
+            rank, report = departure.rank, departure.report
+            due = report is None or now >= crash_settles_at(rank, report, departure.left_at)
+            if due and (peer, serial) in self._departures:
+                todo.append(Probe(rank))
+        for key, deadline in list(self._at_max_losses.items()):
+            if self._pasts[key].unexplained_losses < self.max_losses:
+                del self._at_max_losses[key]
+                todo += self._steer([key])
+            elif now >= deadline:
+                todo.append(self._fail(key, Verdict.LOST))
+        return todo
+
+    def _involved(self, departure: _Departure) -> list[tuple[Hashable, _Past]]:
+        pasts = ((a.key, self._pasts.get(a.key)) for a in departure.assigned)
+        return [
+            (key, past)
+            for key, past in pasts
+            if past and (departure in past.awaiting or departure in past.provisional)
+        ]
+
+    def _review(self, peer: str, serial: int, now: float) -> list[Instruction]:
+        departure = self._departures[peer, serial]
+        rank, report = departure.rank, departure.report
+        judgement = judge_departure(rank, report, departure.left_at, now)
+        if judgement is None:
+            return []
+        del self._departures[peer, serial]
+        verdict, cause = judgement
+        evidence = (report.stack, report.stderr) if report and verdict is Verdict.CRASHED else ()
+        running = departure.running()
+        involved = self._involved(departure)
+        todo: list[Instruction] = []
+        if verdict is Verdict.CRASHED and report and not report.running:
+            todo += self._charge_unnamed(
+                departure, Attempt(rank.place, 0, verdict, cause, *evidence)
+            )
+        if verdict is Verdict.CRASHED and departure.had_company:
+            verdict = Verdict.BYSTANDER
+        for key, past in involved:
+            past.awaiting.discard(departure)
+            past.provisional.discard(departure)
+            if key in running:
+                attempt = Attempt(rank.place, running[key], verdict, cause, *evidence)
+                todo += self._charge(key, attempt, rank.section, now)
+        return todo + self._steer(a.key for a in departure.assigned)
+
+    def _charge_unnamed(self, departure: _Departure, attempt: Attempt) -> list[Instruction]:
+        todo: list[Instruction] = []
+        for assignment in departure.assigned:
+            if assignment.awaits_inputs:
+                past = self._pasts.setdefault(assignment.key, _Past())
+                past.unnamed_crashes += 1
+                past.attempts.append(attempt)
+                if past.unnamed_crashes >= UNNAMED_CRASH_FACTOR * (self.allowed_failures + 1):
+                    todo += [Record(assignment.key, attempt)]
+                    todo += [self._fail(assignment.key, Verdict.CRASHED)]
+        return todo
+
+    def _charge(
+        self, key: Hashable, attempt: Attempt, section: Section | None, now: float
+    ) -> list[Instruction]:
+        past = self._pasts.setdefault(key, _Past())
+        past.attempts = [*past.attempts[1 - ATTEMPTS_REMEMBERED :], attempt]
+        todo: list[Instruction] = [Record(key, attempt)]
+        match attempt.verdict:
+            case Verdict.RAISED:
+                past.raises.append(attempt.place)
+            case Verdict.BYSTANDER:
+                past.suspected = True
+            case Verdict.CRASHED:
+                past.suspected = True
+                past.crashes.append(attempt.place)
+                if self._strikes(past) > self.allowed_failures:
+                    todo.append(self._fail(key, Verdict.CRASHED))
+            case Verdict.LOST:
+                todo += self._count_loss(key, past, attempt, section, now)
+        return todo
+
+    def _count_loss(
+        self, key: Hashable, past: _Past, attempt: Attempt, section: Section | None, now: float
+    ) -> list[Instruction]:
+        # A kill that walks through a section can hit one task several times: that is one loss.
+        incident = section.id if section else f"#{len(past.losses)}"
+        if incident in past.losses:
+            return []
+        past.losses[incident] = section
+        losses = past.unexplained_losses
+        if self.max_losses and losses >= self.max_losses:
+            can_ask = section is not None and section.launch.batch_system == "slurm"
+            self._at_max_losses[key] = now + (WAIT_FOR_BATCH_SYSTEM if can_ask else WAIT_FOR_SIGNAL)
+        return [WarnOfLosses(key, losses)] if losses >= WARN_FROM_LOSS else []
+
+    def _strikes(self, past: _Past) -> int:
+        return sum(place.host not in self.hosts.banned for place in past.crashes)
+
+    def _fail(self, key: Hashable, verdict: Verdict) -> Fail:
+        self._at_max_losses.pop(key, None)
+        return Fail(key, verdict, tuple(self._pasts.pop(key).attempts))
+
+    def _steer(self, keys: Iterable[Hashable]) -> list[Instruction]:
+        todo: list[Instruction] = []
+        for key in keys:
+            if (past := self._pasts.get(key)) is None:
+                continue
+            steering = self._steering(key, past)
+            if steering != past.steering:
+                past.steering = steering
+                todo.append(Steer(key, steering))
+            if steering == FREE and not past.attempts:
+                del self._pasts[key]
+        return todo
+
+    def _steering(self, key: Hashable, past: _Past) -> Steering:
+        strikes = self._strikes(past) + sum(not d.had_company for d in past.provisional)
+        failed_on = frozenset(place.host for place in (*past.crashes, *past.raises))
+        last_chance = strikes == self.allowed_failures or past.on_last_retry
+        return Steering(
+            held=bool(past.awaiting)
+            or strikes > self.allowed_failures
+            or key in self._at_max_losses,
+            alone=past.suspected or bool(past.provisional),
+            avoid_hosts=failed_on,
+            avoid_sections=frozenset(d.rank.section.id for d in past.provisional),
+            insist=last_chance and len(failed_on) == 1,
+        )

@@ -1,0 +1,307 @@
+"""Who is in the pool: joining, silence, warnings and departures."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from elastic_mpi.core.messages import (
+    Beat,
+    Goodbye,
+    Hello,
+    Message,
+    Orders,
+    Stale,
+    Welcome,
+    WorkerEnded,
+)
+from elastic_mpi.core.sections import Rank, Section, State
+
+# A kill walks through a section with up to 300 ms between one death and the next.
+SETTLE = 0.5
+# A longer gap between two ticks was the coordinator's own stall, not the ranks' silence.
+STALL = 1.0
+# How long a rank whose tasks can hold its GIL may be silent: Dask's own worker-ttl.
+GIL_PATIENCE = 300.0
+# How long an ended section stays known, for the batch system's late word.
+REMEMBER = 600.0
+MAX_WALLTIME_MARGIN = 60.0
+
+
+@dataclass(frozen=True)
+class Send:
+    peer: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class Evict:
+    """Remove the worker of a rank that is gone."""
+
+    rank: Rank
+
+
+@dataclass(frozen=True)
+class Changed:
+    section: Section
+
+
+Instruction = Send | Evict | Changed
+
+
+@dataclass
+class Membership:
+    """Each method is an event, takes the time, and returns what to do about it."""
+
+    lost_after: float
+    versions: dict[str, str] = field(default_factory=dict)
+    sections: dict[str, Section] = field(default_factory=dict)
+    ranks: dict[str, Rank] = field(default_factory=dict)
+    stopping: str | None = None
+    _live: dict[str, Section] = field(default_factory=dict)  # by launch
+    _names: Counter[str] = field(default_factory=Counter)
+    _banned_hosts: dict[str, str] = field(default_factory=dict)
+    _ticked_at: float | None = None
+    _counted_at: float = float("-inf")
+
+    def heard(self, peer: str, message: Message, now: float) -> list[Instruction]:
+        rank = self.ranks.get(peer)
+        if isinstance(message, Hello):
+            return self._hello(peer, message, now)
+        if rank is None:
+            return [] if isinstance(message, Goodbye) else [Send(peer, Stale())]
+        rank.heard_at = now
+        match message:
+            case Beat():
+                return self._beat(rank, message, now)
+            case WorkerEnded(how=how):
+                if how != "closed":
+                    rank.section.disturbed_at = now
+                return [self._orders(rank, now)]
+            case Goodbye():
+                return self._goodbye(rank, message, now)
+        return []
+
+    def unreachable(self, peer: str, now: float) -> list[Instruction]:
+        """A rank's control connection is closed. While its worker's is open, it may come back."""
+        rank = self.ranks.get(peer)
+        if rank is None or rank.worker is not None:
+            return []
+        # A rank that was told to leave has closed on purpose, and its goodbye is on the way.
+        if rank.leave and now - rank.heard_at < self.lost_after:
+            rank.said_goodbye = True
+            return self._remove(rank, rank.leave, now)
+        return self._vanish(rank, "its connections closed", now)
+
+    def worker_joined(self, rank: Rank, serial: int) -> list[Instruction]:
+        rank.worker = serial
+        if rank.section.state is State.STARTING:
+            rank.section.move(State.ACTIVE)
+            return [Changed(rank.section)]
+        return []
+
+    def worker_left(self, rank: Rank, serial: int, now: float) -> list[Instruction]:
+        if rank.worker == serial:
+            rank.worker = None
+        return self.probe(rank, now)
+
+    def probe(self, rank: Rank, now: float) -> list[Instruction]:
+        """Ask for a sign of life. `rank.answered_at` moves when it comes."""
+        if rank.gone:
+            return []
+        if rank.answered_at >= rank.probed_at:
+            rank.probe += 1
+            rank.probed_at = now
+        return [self._orders(rank, now)]
+
+    def drain(self, section: Section, reason: str, now: float) -> list[Instruction]:
+        if section.state not in (State.STARTING, State.ACTIVE):
+            return []
+        section.warned = True
+        section.move(State.DRAINING, reason)
+        return [Changed(section), *(self._orders(rank, now) for rank in section.ranks.values())]
+
+    def dismiss(self, rank: Rank, reason: str, now: float) -> list[Instruction]:
+        if rank.gone or rank.leave:
+            return []
+        rank.leave = reason
+        return [self._orders(rank, now)]
+
+    def replace_worker(self, rank: Rank, now: float) -> list[Instruction]:
+        rank.replace_worker = rank.worker
+        return [self._orders(rank, now)]
+
+    def stop(self, reason: str, now: float) -> list[Instruction]:
+        self.stopping = reason
+        for section in self._live.values():
+            section.warned = True
+        return [todo for rank in self.ranks.values() for todo in self.dismiss(rank, reason, now)]
+
+    def ban_host(self, host: str, reason: str, now: float) -> list[Instruction]:
+        self._banned_hosts[host] = reason
+        on_host = [section for section in self._live.values() if host in section.hosts]
+        return [todo for section in on_host for todo in self.drain(section, reason, now)]
+
+    def job_ends_in(self, section: Section, seconds: float, now: float) -> list[Instruction]:
+        ends_at = now + seconds
+        given = any(rank.hello.walltime_given for rank in section.ranks.values())
+        if given and section.ends_at is not None:
+            ends_at = min(ends_at, section.ends_at)
+        if not section.live or (section.ends_at is not None and abs(ends_at - section.ends_at) < 3):
+            return []
+        section.ends_at = ends_at
+        return [Changed(section), *(self._orders(rank, now) for rank in section.ranks.values())]
+
+    def job_explained(
+        self, section: Section, cause: str, cancellation: bool, now: float
+    ) -> list[Instruction]:
+        if section.live:
+            return self.drain(section, cause, now) if cancellation else []
+        if section.state is State.LOST and cancellation:
+            section.warned = True
+            section.move(State.CANCELLED, cause)
+        elif section.state is State.LOST or (cancellation and section.state is not State.FAILED):
+            section.reason = cause
+        return [Changed(section)]
+
+    def tick(self, now: float) -> list[Instruction]:
+        if self._ticked_at is not None and now - self._ticked_at > STALL:
+            for rank in self.ranks.values():
+                rank.heard_at = min(now, rank.heard_at + now - self._ticked_at)
+        self._ticked_at = now
+        todo: list[Instruction] = []
+        for section in list(self._live.values()):
+            todo += self._review(section, now)
+        if now - self._counted_at >= min(1.0, self.lost_after / 10):
+            self._counted_at = now
+            todo += self._give_up_the_silent(now)
+            self._forget_the_old(now)
+        return todo
+
+    def _hello(self, peer: str, hello: Hello, now: float) -> list[Instruction]:
+        todo: list[Instruction] = []
+        rank = self.ranks.get(peer)
+        if rank is None:
+            section = self._live.get(hello.launch.id)
+            if section is None:
+                section = self._new_section(hello, now)
+                todo.append(Changed(section))
+            rank = self.ranks[peer] = section.ranks[peer] = Rank(peer, section, hello, now)
+            rank.leave = self.stopping
+            section.warned |= self.stopping is not None
+            section.hosts.add(hello.host)
+            if hello.host in self._banned_hosts:
+                todo += self.drain(section, self._banned_hosts[hello.host], now)
+        rank.heard_at = now
+        section = rank.section
+        welcome = Welcome(section.id, section.name_is_taken, self.lost_after / 4, self.versions)
+        return [Send(peer, welcome), *todo, self._orders(rank, now)]
+
+    def _new_section(self, hello: Hello, now: float) -> Section:
+        name = hello.launch.name
+        self._names[name] += 1
+        while (id_ := f"{name}#{self._names[name]}") in self.sections:
+            self._names[name] += 1
+        if self._names[name] == 1 and name not in self.sections:
+            id_ = name
+        taken = any(s.launch.name == name and not s.name_is_taken for s in self._live.values())
+        section = Section(id_, hello.launch, now, taken, idle_exit=hello.idle_exit, busy_at=now)
+        if hello.ends_in is not None:
+            section.ends_at = now + hello.ends_in
+        self.sections[id_] = self._live[hello.launch.id] = section
+        return section
+
+    def _beat(self, rank: Rank, beat: Beat, now: float) -> list[Instruction]:
+        section = rank.section
+        if beat.probe == rank.probe:
+            rank.answered_at = rank.probed_at
+        if beat.swept and section.swept_at is None:
+            section.swept_at = section.disturbed_at = now
+        todo: list[Instruction] = []
+        if beat.warning and not rank.warned:
+            rank.warned = True
+            section.disturbed_at = now
+            todo = self.drain(section, beat.warning, now)
+        return todo or [self._orders(rank, now)]
+
+    def _goodbye(self, rank: Rank, goodbye: Goodbye, now: float) -> list[Instruction]:
+        rank.said_goodbye = True
+        if goodbye.failed:
+            rank.section.failure = goodbye.reason
+        return self._remove(rank, goodbye.reason, now)
+
+    def _vanish(self, rank: Rank, reason: str, now: float) -> list[Instruction]:
+        section = rank.section
+        section.vanished_at = section.disturbed_at = now
+        todo = self._remove(rank, reason, now)
+        if section.live and not section.benched:
+            section.benched = True
+            todo.insert(0, Changed(section))
+        return todo
+
+    def _remove(self, rank: Rank, reason: str, now: float) -> list[Instruction]:
+        section = rank.section
+        rank.gone = True
+        del self.ranks[rank.peer], section.ranks[rank.peer]
+        if section.ranks:
+            return [Evict(rank)]
+        if section.failure:
+            section.move(State.FAILED, section.failure)
+        elif rank.said_goodbye:
+            section.move(State.LEFT, section.reason or reason)
+        elif section.warned:
+            section.move(State.CANCELLED, section.reason or reason)
+        else:
+            section.move(State.LOST, reason)
+        section.ended_at, section.benched = now, False
+        del self._live[section.launch.id]
+        return [Evict(rank), Changed(section)]
+
+    def _review(self, section: Section, now: float) -> list[Instruction]:
+        todo: list[Instruction] = []
+        if section.benched:
+            todo += self._call_the_roll(section, now)
+        if section.ends_at is not None:
+            margin = min(MAX_WALLTIME_MARGIN, (section.ends_at - section.joined_at) / 5)
+            if now >= section.ends_at - margin:
+                todo += self.drain(section, "its walltime is nearly over", now)
+        if section.state is State.STARTING:
+            section.busy_at = now
+        elif section.idle_exit is not None and now - section.busy_at >= section.idle_exit:
+            todo += self.drain(section, f"idle for {section.idle_exit:g} s (--idle-exit)", now)
+        return todo
+
+    def _call_the_roll(self, section: Section, now: float) -> list[Instruction]:
+        """The siblings of a vanished rank work again once they have outlived the settling time."""
+        settled_at = section.disturbed_at + SETTLE
+        if now < settled_at:
+            return []
+        absent = [rank for rank in section.ranks.values() if rank.answered_at < settled_at]
+        if absent:
+            return [todo for rank in absent for todo in self.probe(rank, now)]
+        section.benched = False
+        return [Changed(section)]
+
+    def _give_up_the_silent(self, now: float) -> list[Instruction]:
+        todo: list[Instruction] = []
+        for rank in list(self.ranks.values()):
+            patience = max(self.lost_after, GIL_PATIENCE * rank.hello.shares_gil)
+            if now - rank.heard_at > patience:
+                todo += self._vanish(rank, f"silent for {patience:g} s (--lost-after)", now)
+        return todo
+
+    def _forget_the_old(self, now: float) -> None:
+        for section in list(self.sections.values()):
+            if section.ended_at is not None and now - section.ended_at > REMEMBER:
+                del self.sections[section.id]
+
+    def _orders(self, rank: Rank, now: float) -> Send:
+        section = rank.section
+        orders = Orders(
+            probe=rank.probe,
+            drain=section.reason if section.state is State.DRAINING else None,
+            leave=rank.leave,
+            replace_worker=rank.replace_worker,
+            ends_in=None if section.ends_at is None else section.ends_at - now,
+        )
+        return Send(rank.peer, orders)

@@ -1,0 +1,38 @@
+"""How much work a worker may hold before it starts, and which sections can finish a task."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+# A worker may hold this many seconds of quick tasks, to hide the round trip to the scheduler.
+_PREFETCH_SECONDS = 0.05
+_PREFETCH_BYTES = 8 * 1024**2
+_MAX_PREFETCH = 128
+
+
+def prefetch_depth(duration: float, nbytes: float) -> int:
+    """Tasks a thread may be given, by the measured duration and result size of their kind."""
+    if duration < 0:  # not measured yet
+        return 0
+    by_time = _PREFETCH_SECONDS / max(duration, 1e-6)
+    return int(min(_MAX_PREFETCH, by_time, _PREFETCH_BYTES / max(nbytes, 1)))
+
+
+def free_slots(threads: int, needs: Mapping[str, float], available: Mapping[str, float]) -> int:
+    """How many tasks with these resource `needs` could start now."""
+    by_resource = [available.get(name, 0) // need for name, need in needs.items() if need > 0]
+    return max(0, int(min([threads, *by_resource])))
+
+
+def sections_for(
+    duration: float, time_left: Mapping[str, float], better_expected: bool
+) -> tuple[set[str], bool]:
+    """Where a task that declares `duration` may start, and whether it fits there.
+
+    With no better place in sight it runs where it gets furthest: it may checkpoint.
+    """
+    fitting = {section for section, seconds in time_left.items() if seconds >= duration}
+    if fitting or better_expected or not time_left:
+        return fitting, bool(fitting)
+    longest = max(time_left.values())
+    return {section for section, seconds in time_left.items() if seconds >= longest / 2}, False

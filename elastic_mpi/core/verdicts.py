@@ -1,0 +1,76 @@
+"""The central rule: did the rank outlive its worker?
+
+Both functions look at the evidence so far and return None while it is too early to say.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from elastic_mpi.core.attempts import Verdict
+from elastic_mpi.core.membership import SETTLE
+from elastic_mpi.core.messages import WorkerEnded
+from elastic_mpi.core.sections import Rank
+
+# How long a section must stay undisturbed before a death in it counts as a crash. No
+# cancellation looks like a fault or the memory limit. Any of them can look like a SIGKILL,
+# and may spend a few of its steps on processes that the pool does not see.
+CRASH_SETTLE = {"faulted": 0.0, "memory": 0.0, "exited": SETTLE, "killed": 3 * SETTLE}
+# A rank that is still connected but says nothing of its dead worker is frozen.
+REPORT_PATIENCE = 5.0
+# Bounds for a section in which something dies all the time.
+MAX_CRASH_SETTLE = 60.0
+MAX_OUTCOME_SETTLE = 20.0
+
+
+def crash_settles_at(rank: Rank, report: WorkerEnded, left_at: float) -> float:
+    settled_at = max(left_at, rank.section.disturbed_at) + CRASH_SETTLE.get(report.how, SETTLE)
+    return min(settled_at, left_at + MAX_CRASH_SETTLE)
+
+
+def judge_departure(
+    rank: Rank, report: WorkerEnded | None, left_at: float, now: float
+) -> tuple[Verdict, str] | None:
+    """Why a worker left, and the cause in words."""
+    section = rank.section
+    if report and CRASH_SETTLE.get(report.how) == 0:
+        return Verdict.CRASHED, report.cause
+    if section.warned:
+        return Verdict.CANCELLED, section.reason or "the pool is stopping"
+    if report and report.how == "closed":
+        return Verdict.CANCELLED, report.cause
+    if rank.said_goodbye:
+        return Verdict.CANCELLED, section.reason or "its rank left"
+    if rank.gone:
+        return Verdict.LOST, section.reason or "its rank vanished too"
+    if report is None:
+        too_late = now - left_at > REPORT_PATIENCE
+        return (Verdict.LOST, "its rank fell silent too") if too_late else None
+    if section.vanished_at is not None and section.vanished_at >= left_at - SETTLE:
+        return Verdict.LOST, "other ranks of its section vanished with it"
+    if rank.answered_at >= crash_settles_at(rank, report, left_at):
+        return Verdict.CRASHED, report.cause
+    return None
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A task has returned or raised, but had subprocesses, which a cancellation may have hit."""
+
+    rank: Rank
+    started_at: float
+    ended_at: float
+    signalled: bool  # one of them is known to have died of a cancellation's kind of signal
+
+
+def judge_outcome(doubt: Doubt, now: float) -> bool | None:
+    """Whether to believe the outcome."""
+    section = doubt.rank.section
+    swept = section.swept_at is not None and section.swept_at >= doubt.started_at
+    vanished = section.vanished_at is not None and section.vanished_at >= doubt.started_at
+    if (section.warned and (swept or doubt.signalled)) or (vanished and doubt.signalled):
+        return False
+    calm_since = max(doubt.ended_at, section.disturbed_at)
+    if now >= min(calm_since + SETTLE, doubt.ended_at + MAX_OUTCOME_SETTLE):
+        return True
+    return None
