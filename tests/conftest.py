@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+
+import pytest
+from harness.pool import BIN, Pool
+from harness.processes import Processes
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+TESTS = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def private_environment(tmp_path, monkeypatch):
+    """No test sees the user's key, Dask settings or batch job, or leaves loopback."""
+    for name in list(os.environ):
+        if name.startswith(("DASK_", "SLURM_", "PBS_", "ELASTIC_MPI_")) and "REQUIRE" not in name:
+            monkeypatch.delenv(name)
+    for name, value in {
+        "ELASTIC_MPI_KEY_FILE": tmp_path / "config" / "key",
+        "DASK_CONFIG": tmp_path / "config" / "dask",
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS / 'e2e'}",  # workers import the tests' tasks
+        "FI_PROVIDER": "tcp",
+        "FI_TCP_IFACE": "lo",
+        "UCX_TLS": "self,sm",
+    }.items():
+        monkeypatch.setenv(name, str(value))
+
+
+@pytest.fixture
+def processes(tmp_path):
+    owner = Processes(tmp_path)
+    yield owner
+    owner.close()
+
+
+@pytest.fixture
+def pool(processes):
+    pool = Pool(processes)
+    yield pool
+    pool.close()

@@ -1,0 +1,96 @@
+"""A pool of real processes on loopback, started the way that users start one."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from harness.waiting import PATIENCE, wait_until
+
+BIN = Path(sys.executable).parent
+ELASTIC_MPI = BIN / "elastic-mpi"
+
+
+@functools.cache
+def _launcher():
+    path = shutil.which("mpirun", path=f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    version = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
+    if "HYDRA" in version:
+        return [path, "-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1"]
+    return [
+        *(path, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+        *("--mca", "pml", "ob1", "--mca", "btl", "self,sm"),
+    ]
+
+
+def mpirun(ranks):
+    return [*_launcher(), "-np", str(ranks)]
+
+
+class Pool:
+    def __init__(self, processes):
+        self.processes = processes
+        self.folder = processes.folder
+        self.scheduler_file = self.folder / "scheduler.json"
+        self.flags = ["--scheduler-file", self.scheduler_file, "--interface", "lo"]
+        self._clients = []
+
+    def coordinator(self, *flags, env=None):
+        """Start a coordinator alone, and wait until it has written the scheduler file."""
+        argv = [ELASTIC_MPI, "coordinator", *self.flags, "--no-dashboard"]
+        argv += ["--dashboard-address", "127.0.0.1:0", *flags]
+        process = self.processes.start("coordinator", argv, env)
+
+        def published():
+            assert process.running, process.output
+            try:
+                return f'"pid": {process.pid},' in self.scheduler_file.read_text()
+            except FileNotFoundError:
+                return False
+
+        wait_until(published, "the scheduler file")
+        return process
+
+    def section(self, name, ranks=2, *flags, env=None, leads=False):
+        """Start an mpirun of one-thread workers. With `leads`, rank 0 is the coordinator."""
+        role = ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        argv = [*mpirun(ranks), ELASTIC_MPI, *self.flags, *(role if leads else ["--no-scheduler"])]
+        argv += ["--nthreads", "1", *(["--name", name] if name else []), *flags]
+        return self.processes.start(name or "section", argv, env)
+
+    def client(self, workers=0):
+        """A stock client, once the pool has that many workers."""
+        from distributed import Client
+
+        client = Client(scheduler_file=str(self.scheduler_file), timeout=PATIENCE)
+        self._clients.append(client)
+        if workers:
+            client.wait_for_workers(workers, timeout=PATIENCE)
+        return client
+
+    def cli(self, verb, *arguments, env=None, timeout=PATIENCE):
+        """Run a command against this pool. The result has `.code` and `.output`."""
+        argv = [ELASTIC_MPI, verb, "--scheduler-file", self.scheduler_file, *arguments]
+        return self.processes.run(verb, argv, env, timeout=timeout)
+
+    def history(self):
+        """The live coordinator's `History`."""
+        from elastic_mpi.core.history import History
+        from elastic_mpi.transport.control import request
+        from elastic_mpi.transport.scheduler_file import read_contact
+
+        reply = request(read_contact(self.scheduler_file), "status", timeout=PATIENCE)
+        return History.from_dict(reply["history"])
+
+    def wait_for_state(self, section, *states):
+        def reached():
+            record = self.history().sections.get(section)
+            return record if record and record.state in states else None
+
+        return wait_until(reached, f"section {section} to be {' or '.join(states)}")
+
+    def close(self):
+        for client in self._clients:
+            client.close(timeout=10)
