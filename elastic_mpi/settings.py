@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from elastic_mpi import values as v
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.section.refusal import CRLF_ADVICE
 
 T = TypeVar("T")
 
@@ -25,11 +26,6 @@ WORKERS = "Workers"
 FAILURES = "Failures and endings"
 KEEPING = "Kept results"
 FLEET = "Fleet"
-
-CRLF_ADVICE = (
-    "ends in a carriage return, so the job script has Windows (CRLF) line ends. "
-    "Convert it with: sed -i 's/\\r$//' SCRIPT"
-)
 
 
 @dataclass(frozen=True)
@@ -54,11 +50,11 @@ def _define(
     return field(default_factory=lambda: copy.copy(default), metadata=metadata)
 
 
-# fmt: off
 @dataclass(frozen=True)
 class Settings:
     """Parsed values: seconds, bytes and absolute paths. Make one with `load`."""
 
+    # fmt: off
     scheduler_file: Path | None = _define(None, v.PATH, POOL,
         "The file through which sections and clients find the pool. Put it on a shared file "
         "system.", "scheduler.json")
@@ -169,6 +165,10 @@ class Settings:
             if given.get(one) is not None and given.get(other) is None:
                 sourced.pop(other, None)  # a flag wins over a site's default for the other
         parsed = {name: read(DEFINITIONS[name].kind, *pair) for name, pair in sourced.items()}
+        for name in ("nthreads", "memory_limit"):  # the rank needs these two as well as its worker
+            if name in parsed.get("worker_options", {}):
+                raw = parsed["worker_options"].pop(name)
+                parsed[name] = read(DEFINITIONS[name].kind, f"{name} in --worker-options", raw)
         if parsed.keys() & {"tls_ca_file", "tls_cert", "tls_key"}:
             parsed.setdefault("protocol", "tls")
         if parsed.keys() >= {"interface", "host"}:
@@ -228,8 +228,7 @@ def read(kind: v.Kind, source: str, raw: object) -> Any:
             raise ValueError(CRLF_ADVICE)
         return kind.read(raw)
     except ValueError as error:
-        message = f"{source} {str(raw)!r} {error}"
-        raise ElasticMPIError(message + ("" if message.endswith(("?", "SCRIPT")) else ".")) from None
+        raise ElasticMPIError(f"{source} {str(raw)!r} {error}.") from None
 
 
 def _configured() -> dict[str, Any]:

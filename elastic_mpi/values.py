@@ -36,7 +36,7 @@ def _switch(value: object) -> bool:
 
 def _text(value: object) -> str:
     if not str(value).strip():
-        raise ValueError("is empty. Is a shell variable unset?")
+        raise ValueError("is empty. Check for a shell variable that is not set")
     return str(value)
 
 

@@ -1,0 +1,91 @@
+"""The `elastic-mpi` command: find the verb, run it, and turn an error into one message."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+from importlib import import_module
+from typing import Any, NoReturn
+
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.section import refusal
+from elastic_mpi.section.interpreter import restart_if_needed
+
+# Each verb is imported only when it is used, so that the light ones start at once.
+VERBS = {
+    "run": ("run:command", "Run a script against a pool that lasts as long as it does."),
+    "coordinator": ("coordinator:command", "Run a coordinator alone, with no MPI."),
+    "launch": ("launch:command", "Wrap mpirun or srun so that the ranks get the job's warnings."),
+    "wait": ("control:wait", "Block until the pool is live."),
+    "scale": ("scale:command", "Change how many sections the fleet keeps."),
+    "drain": ("control:drain", "Let a section finish its running tasks and leave."),
+    "stop": ("control:stop", "End the pool and all its sections."),
+    "status": ("status:command", "Show the sections, the tasks and what churn has cost."),
+    "explain": ("explain:command", "Tell the story of a task or a section."),
+    "report": ("report:command", "Write the pool's history as an HTML page."),
+    "doctor": ("doctor:command", "Check what commonly breaks start-up."),
+}
+
+INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    arguments = sys.argv[1:]
+    if _verb_of(arguments) in (None, "coordinator"):
+        restart_if_needed()
+    sys.exit(run(arguments))
+
+
+def _verb_of(arguments: list[str]) -> str | None:
+    return arguments[0] if arguments and arguments[0] in VERBS else None
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line and return its exit code."""
+    import click  # late, or every rank would import it both before and after its restart
+
+    verb = _verb_of(arguments)
+    name = f"elastic-mpi {verb}" if verb else "elastic-mpi"
+    try:
+        _refuse_carriage_returns(arguments)
+        if verb is None and arguments:
+            _refuse_misspelt_verb(arguments[0])
+        code = _load(VERBS[verb][0] if verb else "section:command").main(
+            arguments[1:] if verb else arguments,
+            prog_name=name,
+            standalone_mode=False,
+            help_option_names=["-h", "--help"],
+            max_content_width=100,
+        )
+    except (click.Abort, KeyboardInterrupt):
+        return INTERRUPTED
+    except click.UsageError as error:
+        problem = f"{error.format_message()} See '{name} --help'."
+    except (click.ClickException, ElasticMPIError) as error:
+        problem = str(error)
+    else:
+        return code if isinstance(code, int) else 0
+    if verb in (None, "doctor"):  # the two that run on every rank of a launch
+        return refusal.refuse_once(problem)
+    return refusal.refuse(problem)
+
+
+def _load(target: str) -> Any:
+    module, attribute = target.split(":")
+    return getattr(import_module(f"elastic_mpi.cli.{module}"), attribute)
+
+
+def _refuse_carriage_returns(arguments: list[str]) -> None:
+    # A CRLF line end sticks to the line's last word, also where a backslash should continue it.
+    if arguments and arguments[-1].endswith("\r"):
+        raise ElasticMPIError(f"The argument {arguments[-1]!r} {refusal.CRLF_ADVICE}.")
+
+
+def _refuse_misspelt_verb(word: str) -> None:
+    if word.startswith("-") or ":" in word:
+        return
+    close = difflib.get_close_matches(word, VERBS, n=1)
+    advice = f"Did you mean '{close[0]}'?" if close else "See 'elastic-mpi --help'."
+    raise ElasticMPIError(
+        f"{word!r} is neither a command nor an address like tcp://node12:8786. {advice}"
+    )

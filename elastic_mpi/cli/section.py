@@ -1,0 +1,82 @@
+"""`elastic-mpi` with no verb: one section, under mpirun or srun."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import click
+
+from elastic_mpi import __version__
+from elastic_mpi.cli.main import VERBS
+from elastic_mpi.cli.options import (
+    COORDINATOR,
+    WORKER,
+    GroupedCommand,
+    settings_options,
+    with_default_file,
+)
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.settings import Settings
+
+SECTION = ("scheduler_address", "scheduler", "scheduler_rank", "exclusive_workers", "name")
+
+EXAMPLES = """\b
+Start a pool, and add a section to it from another job:
+  mpirun -np 56 elastic-mpi --scheduler-file scheduler.json
+  mpirun -np 56 elastic-mpi --scheduler-file scheduler.json --no-scheduler --name extra
+
+\b
+Use it, from any script:
+  elastic-mpi wait --scheduler-file scheduler.json
+  python sweep.py    # distributed.Client(scheduler_file="scheduler.json")
+  elastic-mpi stop --scheduler-file scheduler.json
+
+\b
+Rehearse preemption on this machine:
+  elastic-mpi run --preempt-every 10s sweep.py
+
+A flag such as --lost-after can also be set as DASK_ELASTIC_MPI__LOST_AFTER, or under
+'elastic-mpi:' in Dask's YAML files.
+"""
+
+
+class RootCommand(GroupedCommand):
+    def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        formatter.write_usage("mpirun ... elastic-mpi", "[OPTIONS] [ADDRESS]")
+        formatter.write_usage("elastic-mpi", "COMMAND [OPTIONS]", prefix="       ")
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(verb, summary) for verb, (_, summary) in VERBS.items()])
+        super().format_options(ctx, formatter)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        rest = super().parse_args(ctx, args)
+        if (verb := ctx.params["scheduler_address"]) in VERBS:
+            raise ElasticMPIError(f"The command goes before its flags: elastic-mpi {verb} ...")
+        return rest
+
+
+@click.command(cls=RootCommand, epilog=EXAMPLES)
+@click.version_option(__version__, message="elastic-mpi %(version)s")
+@settings_options(*SECTION, *COORDINATOR, *WORKER, default_file=False)
+def command(settings: Settings) -> int:
+    """An elastic Dask worker pool for preemptible queues.
+
+    Each mpirun or srun is one section of the pool. Sections may come and go while it computes.
+    ADDRESS joins a pool by its coordinator's address, in place of its scheduler file.
+    """
+    settings = choose_pool(settings)
+    from elastic_mpi.startup import run_section
+
+    return run_section(settings)
+
+
+def choose_pool(settings: Settings) -> Settings:
+    """Leave exactly one way to find the pool: the scheduler file, or the address."""
+    address = settings.scheduler_address
+    # As in dask-mpi, a file wins over an address, and an address may be the launch's own.
+    own = settings.scheduler and str(address).endswith(f":{settings.scheduler_port}")
+    if address and not own and not settings.scheduler_file:
+        return dataclasses.replace(settings, scheduler=False)
+    return with_default_file(dataclasses.replace(settings, scheduler_address=None))
