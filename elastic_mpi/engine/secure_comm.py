@@ -88,6 +88,7 @@ class KeyedComm(TCP):
             if dialled is None:
                 return False
             self._check_not_relayed(answer, dialled)
+            _accepted_keys[keys.key_path()] = key
             await stream.write(handshake.make_proof(key, greeting, answer))
             return await stream.read_bytes(len(handshake.ACCEPTED)) == handshake.ACCEPTED
         except handshake.WrongVersion as error:
@@ -105,8 +106,7 @@ class KeyedComm(TCP):
             return False
 
     def _key_behind(self, greeting: bytes, answer: bytes) -> bytes:
-        path = keys.key_path()
-        known = _accepted_keys.get(path)
+        known = _accepted_keys.get(keys.key_path())
         if known is not None and handshake.answer_is_genuine(known, greeting, answer):
             return known
         try:
@@ -115,7 +115,6 @@ class KeyedComm(TCP):
             raise _refusal(str(error)) from None
         if not handshake.answer_is_genuine(key, greeting, answer):
             raise _refusal(keys.wrong_key(self.peer_address))
-        _accepted_keys[path] = key
         return key
 
     def _check_not_relayed(self, answer: bytes, dialled: handshake.Address) -> None:

@@ -230,11 +230,16 @@ class KeptStore:
             path = self._folder / segment.tombstone_name
             size = segment.tombstones.setdefault(path, 0)
             data = records.encode_tombstones(segment.unburied)
-            _write_at(path, size, [data], create=True)
-            segment.tombstones[path] += len(data)
+            try:
+                _write_at(path, size, [data], create=True)
+            except FileNotFoundError:
+                if segment.path.exists():  # else the user has discarded the state
+                    raise
+            else:
+                segment.tombstones[path] += len(data)
+                self.disk_bytes += len(data)
+                self._unsynced.update((path, self._folder))
             segment.unburied.clear()
-            self.disk_bytes += len(data)
-            self._unsynced.update((path, self._folder))
         self._changed.discard(segment)
 
     def _compact(self, segment: _Segment) -> None:

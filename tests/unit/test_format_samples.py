@@ -1,0 +1,55 @@
+"""What the first release wrote. Never regenerate these samples: add new ones beside them."""
+
+import secrets
+import shutil
+from pathlib import Path
+
+import pytest
+
+from elastic_mpi.core.messages import Beat
+from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.kept import KeptStore, Label
+from elastic_mpi.transport import codec, control, handshake, keys, scheduler_file
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+KEY = bytes(range(32))
+
+
+def test_kept_results_of_format_1(tmp_path):
+    folder = StateFolder.open(shutil.copytree(SAMPLES / "kept-format-1", tmp_path / "state"))
+    store = KeptStore(folder, folder.new_run("pool"))
+    assert [(entry.label, store.read(entry)) for entry in store.earlier] == [
+        (Label("result", "square-1", "f1", {"nbytes": 28}), [b"head", b"one"]),
+        (Label("checkpoint", "long-é", None, {}), [b"", b"state"]),
+        (Label("result", "square-4", "f4", {}), [b"four"]),
+    ]
+
+
+def test_the_scheduler_file_stop_marker_and_key_of_format_1():
+    keys.ensure_key()
+    shutil.copyfile(SAMPLES / "key-format-1", keys.key_path())
+    path = SAMPLES / "scheduler-format-1.json"
+    contact = scheduler_file.read_contact(path)
+    assert contact.address == "elastic-mpi://127.0.0.1:40001"
+    assert contact.control == "tcp://127.0.0.1:40002"
+    assert (contact.pool, contact.host, contact.pid) == ("a1b2c3", "node1", 4242)
+    assert (contact.started, contact.state_dir) == (1798000000.5, "/scratch/scheduler.json.state")
+    assert contact.key_id is not None
+    assert scheduler_file.key_for(contact) == KEY
+    assert scheduler_file.read_stop_marker(path) == pytest.approx(1798184905, abs=1)
+
+
+def test_version_1_of_the_handshake(monkeypatch):
+    monkeypatch.setattr(secrets, "token_bytes", bytes)
+    greeting = handshake.make_greeting()
+    answer = handshake.make_answer(KEY, greeting, ("127.0.0.1", 40001))
+    assert greeting == b"elastic-mpi\x01" + bytes(32)
+    assert handshake.make_proof(KEY, greeting, answer).hex().startswith("89cca286855433a9")
+
+
+def test_version_1_of_the_control_plane():
+    """Two releases can tell each other their versions only while these secrets stay the same."""
+    assert control._secret_key(KEY, "coordinator").hex().startswith("7d786f7b24713136")
+    assert control._password(KEY).hex() == "312a4cdf6176341c298cecfbbb565948"
+    beat = b"\x00\x01\x92\xa4Beat\x83\xa5probe\x03\xa7warning\xa7SIGTERM\xa5swept\xc2"
+    assert codec.decode(beat) == Beat(3, "SIGTERM")
