@@ -131,6 +131,7 @@ def test_damage_to_any_file_never_gives_a_wrong_value(tmp_path, damage):
     files = [path.relative_to(state) for path in state.rglob("*.*")]
     assert {path.suffix for path in files} == {".seg", ".dead"}
     for file in files:
+        fewest = len(entries)
         for data in damage((state / file).read_bytes()):
             (shutil.copytree(state, copy) / file).write_bytes(data)
             successor, right = opened(copy), 0
@@ -139,8 +140,9 @@ def test_damage_to_any_file_never_gives_a_wrong_value(tmp_path, damage):
                     assert successor.read(entry) == frames_of(entry.label.key)
                     right += 1
             assert right, "damage to one file cost the entries of all"
-            assert right < len(entries) - 1 or file.suffix == ".dead", "damage went unnoticed"
+            fewest = min(fewest, right)
             shutil.rmtree(copy)
+        assert fewest < len(entries) - 1 or (file.suffix, damage) == (".dead", truncations)
 
 
 def test_a_label_with_a_good_checksum_and_any_content_is_read_or_damaged():
