@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import time
 from pathlib import Path
 
 import click
@@ -11,22 +9,12 @@ import click
 from elastic_mpi import values
 from elastic_mpi.cli.options import Parsed, settings_options
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.remote import is_listening, our_contact, stop_pool, wait_for_pool
 from elastic_mpi.settings import Settings
-from elastic_mpi.transport.claim import refuse_if_live
-from elastic_mpi.transport.control import Unreachable, request
-from elastic_mpi.transport.keys import KeyMissing
-from elastic_mpi.transport.scheduler_file import (
-    Contact,
-    NotReady,
-    read_contact,
-    read_stop_marker,
-    write_stop_marker,
-)
-from elastic_mpi.units import format_duration
+from elastic_mpi.transport.control import request
+from elastic_mpi.transport.scheduler_file import NotReady, read_contact, write_stop_marker
 
-PING_SECONDS = 2.0  # short, so that a stale file is soon read again
 QUIET_SECONDS = 1.0  # a shorter wait is not worth a line
-STOP_SECONDS = 60.0
 
 
 @click.command(epilog="Example:  elastic-mpi wait --workers 100 --timeout 2h && python sweep.py")
@@ -44,39 +32,21 @@ def wait(settings: Settings, workers: int, timeout: float | None) -> None:
 
     A Dask client reads the scheduler file only once, and may find the file of an earlier run.
     """
-    path = _file(settings)
-    earlier_stop = read_stop_marker(path)
-    began = live_at = time.monotonic()
     said = None
-    while True:
-        left = math.inf if timeout is None else began + timeout - time.monotonic()
-        try:
-            patience = min(max(left, 0.5), PING_SECONDS)
-            present = request(_contact(path), "ping", timeout=patience)["workers"]
-        except (NotReady, KeyMissing, Unreachable) as error:
-            awaited = f"the pool: {str(error).rstrip('.')}"
-        else:
-            if present >= workers:
-                return
-            awaited = f"{workers} workers: {present} so far"
-            live_at = time.monotonic()
 
-        now = time.monotonic()
-        if read_stop_marker(path) not in (None, earlier_stop):
-            raise ElasticMPIError(f"The pool on {path} was stopped during the wait.")
-        if timeout is None:
-            expired = now - live_at >= settings.death_timeout
-        else:
-            expired = now - began >= timeout
-        if expired:
-            raise ElasticMPIError(
-                f"Gave up after {format_duration(now - began)} of waiting for {awaited}. "
-                "Check that its jobs are running, or raise --timeout."
-            )
-        if awaited != said and now - began >= QUIET_SECONDS:
+    def report(awaited: str, seconds: float) -> None:
+        nonlocal said
+        if awaited != said and seconds >= QUIET_SECONDS:
             click.echo(f"elastic-mpi: waiting for {awaited}", err=True)
             said = awaited
-        time.sleep(min(0.05 + (now - began) / 50, 2.0))
+
+    wait_for_pool(
+        _file(settings),
+        death_timeout=settings.death_timeout,
+        workers=workers,
+        timeout=timeout,
+        report=report,
+    )
 
 
 @click.command()
@@ -89,27 +59,14 @@ def stop(settings: Settings) -> None:
     """
     path = _file(settings)
     try:
-        contact = _contact(path)
-        # This tells a dead coordinator at once, where a request would have to time out.
-        if not _is_live(path):
-            raise NotReady(f"the coordinator named in {path} has gone")
+        contact = read_contact(path)
+        if not is_listening(contact):
+            raise NotReady(f"the coordinator named in {path} does not answer")
     except NotReady as error:
-        if _is_live(path):
-            raise ElasticMPIError(f"Cannot stop it: {error}. Use client.shutdown().") from None
         _mark_stopped(path)
         click.echo(f"No pool is running: {error}. Its waiting and queued sections will exit.")
         return
-
-    request(contact, "stop")
-    # A job script's end would kill a coordinator that is still cancelling jobs and saving.
-    deadline = time.monotonic() + STOP_SECONDS
-    while _is_published(contact, path):
-        if time.monotonic() > deadline:
-            raise ElasticMPIError(
-                f"The pool began to stop, but has not finished after {STOP_SECONDS:.0f}s. "
-                f"See the log of its coordinator, process {contact.pid} on {contact.host}."
-            )
-        time.sleep(0.05)
+    stop_pool(contact, path)
     click.echo("The pool has stopped.")
 
 
@@ -122,7 +79,7 @@ def drain(settings: Settings, section: str) -> None:
     SECTION is a name or a job id, as 'elastic-mpi status' shows them.
     """
     try:
-        contact = _contact(_file(settings))
+        contact = our_contact(_file(settings))
     except NotReady as error:
         raise ElasticMPIError(f"No pool is running: {error}. Check --scheduler-file.") from None
     drained = request(contact, "drain", section=section)["sections"]
@@ -132,28 +89,6 @@ def drain(settings: Settings, section: str) -> None:
 def _file(settings: Settings) -> Path:
     assert settings.scheduler_file is not None  # the flag has a default
     return settings.scheduler_file
-
-
-def _contact(path: Path) -> Contact:
-    contact = read_contact(path)
-    if contact.control is None:
-        raise NotReady(f"{path} was written by a stock Dask scheduler, not by elastic-mpi")
-    return contact
-
-
-def _is_live(path: Path) -> bool:
-    try:
-        refuse_if_live(path)
-    except ElasticMPIError:
-        return True
-    return False
-
-
-def _is_published(contact: Contact, path: Path) -> bool:
-    try:
-        return read_contact(path).pool == contact.pool
-    except NotReady:
-        return False
 
 
 def _mark_stopped(path: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import importlib.util
 import os
 import socket
 import ssl
@@ -226,9 +227,19 @@ def _job_script(settings: Settings) -> Iterator[str]:
 
 
 def _preloads(settings: Settings) -> Iterator[str]:
+    """Dask also takes a URL or Python text, which only running it could check."""
     for item in settings.preload:
-        if item.endswith(".py") and "://" not in item and not _is_readable(Path(item)):
-            yield f"--preload {item} is not a readable file. The working folder is {Path.cwd()}."
+        if item.endswith(".py"):
+            found = "://" in item or _is_readable(Path(item))
+        elif all(part.isidentifier() for part in item.split(".")):
+            found = importlib.util.find_spec(item.partition(".")[0]) is not None
+        else:
+            continue
+        if not found:
+            yield (
+                f"--preload {item} is neither a readable file nor a module on PYTHONPATH. "
+                f"The working folder is {Path.cwd()}."
+            )
 
 
 def _worker_class(settings: Settings) -> Iterator[str]:

@@ -6,6 +6,10 @@ import os
 import sys
 import time
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 BAD_INPUT = 2
 HEAD_START_SECONDS = 2.0
@@ -47,24 +51,24 @@ def refuse_once(problem: str) -> int:
     out. They meet over MPI to make sure, which also releases any rank that found nothing wrong.
     """
     rank, size = place_in_launch()
+    if size == 1:
+        return refuse(problem)
     if rank == 0:
         refuse(problem)  # first, in case MPI itself is broken
-    if size > 1:
-        _meet(problem, said=rank == 0)
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError):  # no MPI library
+        met = False
+    else:
+        met = MPI.COMM_WORLD.size > 1  # else the launcher is another MPI's
+        refuse_together(MPI.COMM_WORLD, problem if met and rank else None)
+        MPI.Finalize()
+    if rank and not met:
+        time.sleep(HEAD_START_SECONDS)
     return BAD_INPUT
 
 
-def _meet(problem: str, *, said: bool) -> None:
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError):  # no MPI library, so give rank 0 time to speak
-        time.sleep(0 if said else HEAD_START_SECONDS)
-        return
-    comm = MPI.COMM_WORLD
-    # `None` tells a rank that is starting normally to leave. Those ranks take no further part.
-    answers = comm.allgather(None)
-    if not said and comm.size > 1 and answers.index(None) == comm.rank:
+def refuse_together(comm: Intracomm, problem: str | None) -> None:
+    """Take part in `world.meet` as a rank that has failed. The lowest such rank prints."""
+    if comm.allgather(None).index(None) == comm.rank and problem:
         refuse(problem)
-    if comm.size == 1 and not said:  # the launcher is another MPI's, so nobody has met
-        time.sleep(HEAD_START_SECONDS)
-    MPI.Finalize()

@@ -1,0 +1,77 @@
+"""Imports point one way, and light things stay light."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import elastic_mpi
+
+PACKAGE = Path(elastic_mpi.__file__).parent
+
+SHARED = {"errors", "settings", "units", "values"}
+MAY_IMPORT = {
+    "core": set(),
+    "transport": {"core"},
+    "store": {"core"},
+    "engine": {"core", "store", "transport"},
+    "section": {"core", "transport", "engine"},
+    "fleet": {"core"},
+    "coordinator": {"core", "store", "transport", "engine", "section", "fleet"},
+    "views": {"core", "store", "transport", "engine", "section", "fleet"},
+}
+HEAVY = {"dask", "distributed", "mpi4py", "numpy", "pandas", "rich", "zmq"}
+
+
+def imports(layer):
+    """Every (file, imported name) in a subpackage, late imports included."""
+    for path in sorted((PACKAGE / layer).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_a_layer_imports_only_those_below_it(layer):
+    allowed = MAY_IMPORT[layer] | SHARED | {layer, "__version__"}
+    ours = [(file, name) for file, name in imports(layer) if name.startswith("elastic_mpi.")]
+    assert [(file, name) for file, name in ours if name.split(".")[1] not in allowed] == []
+
+
+def test_decisions_need_only_the_standard_library_and_do_no_io():
+    io = {"asyncio", "os", "signal", "socket", "subprocess", "threading"}
+    allowed = (sys.stdlib_module_names - io) | {"elastic_mpi"}
+    assert [pair for pair in imports("core") if pair[1].split(".")[0] not in allowed] == []
+
+
+def run(code):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["coordinator", "--help"]])
+def test_help_needs_neither_mpi_nor_dask(arguments):
+    loaded = run(
+        f"import sys, elastic_mpi.cli.main as cli; assert cli.run({arguments}) == 0;"
+        "print(*sys.modules)"
+    )
+    assert HEAVY & set(loaded.splitlines()[-1].split()) == set()
+
+
+def test_no_public_name_starts_mpi_or_takes_a_signal():
+    run(
+        "import signal, sys\n"
+        "handlers = lambda: [signal.getsignal(number) for number in signal.valid_signals()]\n"
+        "before = handlers()\n"
+        "import elastic_mpi\n"
+        "assert 'dask' not in sys.modules\n"
+        "from elastic_mpi import *\n"
+        "assert 'mpi4py.MPI' not in sys.modules\n"
+        "assert handlers() == before\n"
+    )
