@@ -1,0 +1,45 @@
+"""`elastic-mpi report`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import click
+
+from elastic_mpi.cli.history_options import history_options
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.settings import Settings
+from elastic_mpi.views.overview import overview_of
+from elastic_mpi.views.report import report_page
+from elastic_mpi.views.source import find_history
+
+
+@click.command(epilog="Example:  elastic-mpi report --output sweep.html")
+@click.option(
+    "-o",
+    "--output",
+    metavar="PATH",
+    default="elastic-mpi-report.html",
+    show_default=True,
+    help="Where to write the page, or - for the standard output.",
+)
+@history_options
+def command(settings: Settings, previous: int, output: str) -> None:
+    """Write the pool's history as one HTML page that needs no network.
+
+    It holds the arguments and the stderr of failed tasks, so read it before you share it.
+    """
+    page = report_page(overview_of(find_history(settings, previous))).encode()
+    if output == "-":
+        sys.stdout.buffer.write(page)
+        return
+    path = Path(output).expanduser()
+    try:
+        path.write_bytes(page)
+    except OSError as error:
+        raise ElasticMPIError(
+            f"Cannot write the report to {path}: {error.strerror}. "
+            "Give --output a file name in a writable folder."
+        ) from None
+    click.echo(f"Wrote {path.absolute()}")

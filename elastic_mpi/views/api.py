@@ -1,0 +1,45 @@
+"""`elastic_mpi.read_history`."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from elastic_mpi import values
+from elastic_mpi.settings import Settings, read
+from elastic_mpi.views.overview import overview_of
+from elastic_mpi.views.source import find_history
+
+
+def read_history(
+    scheduler_file: str | os.PathLike[str] | None = None,
+    *,
+    state_dir: str | os.PathLike[str] | None = None,
+    previous: int = 0,
+) -> dict[str, Any]:
+    """All that `status`, `explain` and `report` show, as plain dicts and lists.
+
+    It asks the coordinator, or reads the journal if the pool has ended or crashed. The result is
+    that of `status --json`, plus "stories" and each section's "changes" and "usage".
+
+    >>> pandas.DataFrame(read_history("scheduler.json")["sections"])
+
+    Parameters
+    ----------
+    scheduler_file
+        The pool's scheduler file, which need not exist any more. By default the configured one,
+        or scheduler.json.
+    state_dir
+        The pool's `--state-dir`, if it had one.
+    previous
+        How many runs to go back. Each start of a coordinator is one run.
+
+    Raises
+    ------
+    ElasticMPIError
+        If there is neither a pool nor a journal.
+    """
+    settings = Settings.load(scheduler_file=scheduler_file, state_dir=state_dir)
+    if settings.scheduler_file is None:
+        settings = Settings.load(scheduler_file="scheduler.json", state_dir=state_dir)
+    return overview_of(find_history(settings, read(values.COUNT, "previous", previous))).to_data()

@@ -1,0 +1,122 @@
+"""The geometry of the report's charts. Both axes run from 0 to 100, and y points down."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from elastic_mpi.units import format_duration
+from elastic_mpi.views.model import Overview, Section
+
+KINDS = ("useful", "lost", "failed")  # stacked from the bottom
+MAX_TICKS = 10
+
+_TICK_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200)
+_DAY = 86400
+
+
+@dataclass(frozen=True)
+class Axis:
+    start_at: float
+    end_at: float
+
+    def x(self, at: float) -> float:
+        share = (at - self.start_at) / max(self.end_at - self.start_at, 1e-3)
+        return round(100 * min(max(share, 0.0), 1.0), 2)
+
+    def ticks(self) -> list[tuple[float, str]]:
+        length = self.end_at - self.start_at
+        days = _DAY * math.ceil(length / _DAY / MAX_TICKS)
+        step = next((step for step in _TICK_STEPS if length <= step * MAX_TICKS), days)
+        offsets = range(0, int(length) + 1, step)
+        return [(self.x(self.start_at + offset), format_duration(offset)) for offset in offsets]
+
+
+@dataclass(frozen=True)
+class Column:
+    """The mean number of threads between two times: on offer, and spent on each of `KINDS`."""
+
+    start_at: float
+    end_at: float
+    offered: float
+    spent: tuple[float, ...]
+
+
+def working_from(section: Section) -> float | None:
+    """When its first worker joined."""
+    return next((change.at for change in section.changes if change.state == "active"), None)
+
+
+def section_columns(section: Section, overview: Overview) -> list[Column]:
+    """One for each interval of the history's grid in which the section had workers."""
+    if (begin := working_from(section)) is None:
+        return []
+    end, usage = section.ended_at or overview.pool.as_of, section.usage
+    origin, step = overview.pool.started_at, _step(overview)
+    first = round((usage.start_at - origin) / step) if usage else 0
+    series: list[list[float]] = [vars(usage)[kind] if usage else [] for kind in KINDS]
+    columns = []
+    for index in range(int((begin - origin) / step), math.ceil((end - origin) / step)):
+        left, right = max(begin, origin + index * step), min(end, origin + (index + 1) * step)
+        if right > left:
+            seconds = (v[index - first] if 0 <= index - first < len(v) else 0.0 for v in series)
+            spent = tuple(value / (right - left) for value in seconds)
+            columns.append(Column(left, right, section.peak_threads, spent))
+    return columns
+
+
+def pool_columns(lanes: Iterable[Sequence[Column]], overview: Overview) -> list[Column]:
+    origin, step = overview.pool.started_at, _step(overview)
+    sums: dict[int, list[float]] = defaultdict(lambda: [0.0] * (1 + len(KINDS)))
+    for lane in lanes:
+        for column in lane:
+            total = sums[int(((column.start_at + column.end_at) / 2 - origin) / step)]
+            for index, threads in enumerate((column.offered, *_capped(column))):
+                total[index] += threads * (column.end_at - column.start_at)
+    columns = []
+    for index in range(min(sums, default=0), max(sums, default=-1) + 1):
+        left = origin + index * step
+        right = min(left + step, overview.pool.as_of)
+        offered, *spent = (seconds / (right - left) for seconds in sums[index])
+        columns.append(Column(left, right, offered, tuple(spent)))
+    return columns
+
+
+def areas(columns: Sequence[Column], axis: Axis, top: float) -> list[tuple[str, str]]:
+    """Each kind and its SVG path, back to front. `top` is the number of threads at y = 0."""
+    if not columns or not top:
+        return []
+    levels = [(*accumulate(_capped(column)), column.offered) for column in columns]
+    paths = []
+    for index, kind in enumerate((*KINDS, "idle")):
+        heights = [level[index] / top for level in levels]
+        paths.append((kind, "".join(_outline(columns, heights, axis))))
+    # A layer that adds nothing would still bleed around the edges of the one in front.
+    behind = [path for i, path in enumerate(paths) if i == 0 or path[1] != paths[i - 1][1]]
+    return behind[::-1]
+
+
+def _outline(columns: Sequence[Column], heights: Sequence[float], axis: Axis) -> Iterator[str]:
+    yield f"M{axis.x(columns[0].start_at):g} 100"
+    level = 100
+    for column, height in zip(columns, heights, strict=True):
+        if (y := round(100 * (1 - height))) != level:
+            yield f"H{axis.x(column.start_at):g}V{y}"
+            level = y
+    yield f"H{axis.x(columns[-1].end_at):g}V100Z"
+
+
+def _capped(column: Column) -> tuple[float, ...]:
+    """A task's time is spread over its interval by estimate, and can overshoot the threads."""
+    total = sum(column.spent)
+    scale = column.offered / total if total > column.offered else 1.0
+    return tuple(threads * scale for threads in column.spent)
+
+
+def _step(overview: Overview) -> float:
+    steps = (section.usage.step for section in overview.sections if section.usage)
+    # With no work to show, the grid only has to be fine enough for arrivals and departures.
+    return next(steps, max(overview.pool.as_of - overview.pool.started_at, 1.0) / 160)

@@ -1,0 +1,1 @@
+"""What `elastic-mpi doctor` checks, beyond the cheap checks of every start."""

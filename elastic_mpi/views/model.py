@@ -1,0 +1,189 @@
+"""The public form of a pool's history, from which every view is drawn.
+
+These field names are those of `status --json` and `read_history`, and docs/observing.md lists
+them: add fields, but rename and remove none. `*_at` is a time in seconds since the epoch.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+FORMAT = 1
+
+STATES = ("pending", "starting", "active", "draining", "left", "cancelled", "lost", "failed")
+
+
+@dataclass
+class Pool:
+    state: str
+    reason: str | None
+    id: str | None
+    address: str | None
+    host: str | None
+    pid: int | None
+    dashboard: str | None
+    started_at: float
+    ended_at: float | None
+    as_of: float
+    journal: str | None
+
+
+@dataclass
+class Compute:
+    """Thread-seconds, by what came of them."""
+
+    useful: float = 0.0
+    lost: float = 0.0
+    failed: float = 0.0
+    idle: float = 0.0
+    goodput: float | None = None
+
+
+@dataclass
+class Change:
+    at: float
+    state: str
+    reason: str | None
+
+
+@dataclass
+class Usage:
+    """Thread-seconds in consecutive intervals of `step` seconds."""
+
+    start_at: float
+    step: float
+    useful: list[float]
+    lost: list[float]
+    failed: list[float]
+
+
+@dataclass
+class Section:
+    """One incarnation of a section, or a job of the fleet that has not become one."""
+
+    name: str
+    state: str
+    id: str
+    reason: str | None
+    job: str | None
+    log: str | None
+    age: float
+    submitted_at: float | None = None
+    joined_at: float | None = None
+    ended_at: float | None = None
+    time_left: float | None = None
+    hosts: list[str] = field(default_factory=list)
+    ranks: int = 0
+    workers: int = 0
+    threads: int = 0
+    peak_workers: int = 0
+    peak_threads: int = 0
+    tasks_done: int = 0
+    tasks_interrupted: int = 0
+    compute: Compute = field(default_factory=Compute)
+    changes: list[Change] = field(default_factory=list)
+    usage: Usage | None = None
+
+
+@dataclass
+class Tasks:
+    waiting: int = 0
+    running: int = 0
+    finished: int = 0
+    failed: int = 0
+    interrupted: int = 0
+
+
+@dataclass
+class Kept:
+    results: int = 0
+    bytes: int = 0
+    limit: int = 0
+    mirrored: int = 0
+    reused: int = 0
+
+
+@dataclass
+class Fleet:
+    minimum: int | None
+    maximum: int | None
+    wanted: int | None
+    paused: str | None
+
+
+@dataclass
+class Note:
+    at: float
+    level: str
+    text: str
+
+
+@dataclass
+class Step:
+    at: float
+    event: str  # "attempt", "moved", "finished" or "failed"
+    section: str | None = None
+    source: str | None = None  # the section that it was moved from
+    rank: int | None = None
+    host: str | None = None
+    job: str | None = None
+    log: str | None = None
+    seconds: float | None = None
+    verdict: str | None = None
+    cause: str | None = None
+    stack: str | None = None
+    stderr: str | None = None
+
+
+@dataclass
+class Story:
+    key: str
+    outcome: str
+    call: str | None
+    error: str | None
+    message: str | None
+    attempts: int
+    omitted_steps: int
+    steps: list[Step]
+
+
+@dataclass
+class Omitted:
+    """What is counted in the totals but no longer known in detail."""
+
+    sections: int
+    stories: int
+    damaged_records: int
+
+
+@dataclass
+class Overview:
+    pool: Pool
+    sections: list[Section]
+    section_counts: dict[str, int]
+    tasks: Tasks
+    kept: Kept
+    compute: Compute
+    fleet: Fleet | None
+    notes: list[Note]
+    omitted: Omitted
+    stories: list[Story]
+
+    def to_data(self, *, details: bool = True) -> dict[str, Any]:
+        """Plain dicts and lists. The details are most of the size, and `status` has none."""
+        left_out = () if details else ("stories", "changes", "usage")
+        return {"format": FORMAT, **_data(self, left_out)}
+
+    @property
+    def failures(self) -> list[Story]:
+        return [story for story in self.stories if story.outcome == "failed"]
+
+
+def _data(value: Any, left_out: tuple[str, ...]) -> Any:
+    if isinstance(value, list):
+        return [_data(item, left_out) for item in value]
+    if hasattr(value, "__dataclass_fields__"):
+        fields = vars(value).items()
+        return {name: _data(item, left_out) for name, item in fields if name not in left_out}
+    return round(value, 3) if isinstance(value, float) else value

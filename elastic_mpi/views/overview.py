@@ -1,0 +1,154 @@
+"""From the journal's fold, which may change between releases, to the public form, which may not."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import fields
+
+from elastic_mpi.core import history_records as records
+from elastic_mpi.core.history import History
+from elastic_mpi.views import model
+from elastic_mpi.views.source import Reading
+
+
+def overview_of(reading: Reading) -> model.Overview:
+    history, now = reading.history, reading.as_of
+    totals = history.totals
+    sections = [_section(history, record, now) for record in history.sections.values()]
+    sections += [_job(job, now) for job in history.jobs.values() if not job.joined]
+    counts = Counter(section.state for section in sections) + Counter(totals.forgotten_sections)
+    return model.Overview(
+        pool=_pool(reading, now),
+        sections=sections,
+        section_counts={state: counts[state] for state in model.STATES},
+        tasks=model.Tasks(**_known(model.Tasks, totals.tasks), interrupted=history.interrupted),
+        kept=model.Kept(**_known(model.Kept, totals.kept)),
+        compute=_compute(history.compute, history.capacity(now)),
+        fleet=model.Fleet(**history.fleet) if history.fleet else None,
+        notes=[model.Note(note["t"], note["level"], note["text"]) for note in history.notes],
+        omitted=model.Omitted(
+            sum(totals.forgotten_sections.values()),
+            totals.forgotten_stories,
+            totals.damaged_records,
+        ),
+        stories=sorted(map(_story, history.stories), key=lambda story: story.steps[-1].at),
+    )
+
+
+def _pool(reading: Reading, now: float) -> model.Pool:
+    pool = reading.history.pool
+    return model.Pool(
+        state=reading.state,
+        reason=pool.reason,
+        id=pool.pool,
+        address=pool.address,
+        host=pool.host,
+        pid=pool.pid,
+        dashboard=pool.dashboard,
+        started_at=pool.started_at,
+        ended_at=pool.ended_at,
+        as_of=now,
+        journal=str(reading.journal) if reading.journal else None,
+    )
+
+
+def _section(history: History, record: records.SectionRecord, now: float) -> model.Section:
+    changes, submitted_at = record.steps, None
+    job = history.jobs.get(record.ticket or "")
+    if job and job.submitted_at <= record.joined_at:  # else it has been requeued since
+        submitted_at = job.submitted_at
+        queued = [step for step in job.steps if submitted_at <= step["t"] < record.joined_at]
+        changes = [step for step in queued if step["state"] == "pending"] + changes
+    return model.Section(
+        name=record.name,
+        state=record.state,
+        id=record.id,
+        reason=record.reason,
+        job=record.job,
+        log=record.log or (job.log if job else None),
+        age=(record.ended_at or now) - record.joined_at,
+        submitted_at=submitted_at,
+        joined_at=record.joined_at,
+        ended_at=record.ended_at,
+        time_left=max(0.0, record.ends_at - now)
+        if record.ends_at and not record.ended_at
+        else None,
+        hosts=record.hosts,
+        ranks=record.size,
+        workers=record.workers,
+        threads=record.threads,
+        peak_workers=record.peak_workers,
+        peak_threads=record.peak_threads,
+        tasks_done=record.tasks_done,
+        tasks_interrupted=record.interrupted,
+        compute=_compute(record.compute, record.capacity(now)),
+        changes=_changes(changes),
+        usage=_usage(history, record.id),
+    )
+
+
+def _job(job: records.JobRecord, now: float) -> model.Section:
+    return model.Section(
+        name=f"job {job.job}" if job.job else job.ticket,
+        state=job.state,
+        id=job.ticket,
+        reason=job.reason,
+        job=job.job,
+        log=job.log,
+        age=(job.ended_at or now) - job.submitted_at,
+        submitted_at=job.submitted_at,
+        ended_at=job.ended_at,
+        changes=_changes(job.steps),
+    )
+
+
+def _changes(steps: list[records.Event]) -> list[model.Change]:
+    return [model.Change(step["t"], step["state"], step["reason"]) for step in steps]
+
+
+def _compute(spent: records.Compute, capacity: float) -> model.Compute:
+    idle = max(0.0, capacity - spent.useful - spent.lost - spent.failed)
+    return model.Compute(spent.useful, spent.lost, spent.failed, idle, spent.goodput)
+
+
+def _usage(history: History, section: str) -> model.Usage | None:
+    if not (lane := history.timeline.lanes.get(section)):
+        return None
+    first = min(series.first for series in lane.values())
+    end = max(series.first + len(series.values) for series in lane.values())
+
+    def aligned(kind: str) -> list[float]:
+        if (series := lane.get(kind)) is None:
+            return [0.0] * (end - first)
+        after = end - series.first - len(series.values)
+        return [0.0] * (series.first - first) + series.values + [0.0] * after
+
+    step = history.timeline.width
+    start_at = history.pool.started_at + first * step
+    return model.Usage(start_at, step, aligned("useful"), aligned("lost"), aligned("failed"))
+
+
+def _story(story: records.Story) -> model.Story:
+    return model.Story(
+        key=story.key,
+        outcome=story.outcome,
+        call=story.call,
+        error=story.error,
+        message=story.text,
+        attempts=story.attempts,
+        omitted_steps=story.omitted,
+        steps=[_step(step) for step in story.steps],
+    )
+
+
+def _step(event: records.Event) -> model.Step:
+    step = model.Step(at=event["t"], event=event["kind"].removeprefix("task-"))
+    vars(step).update({name: v for name, v in _known(model.Step, event).items() if v != ""})
+    step.section = step.section or event.get("target")
+    step.cause = step.cause or event.get("why") or event.get("error")
+    return step
+
+
+def _known(cls: type, data: records.Event) -> records.Event:
+    """A later release's journal may say more than this one's views know."""
+    return {entry.name: data[entry.name] for entry in fields(cls) if entry.name in data}

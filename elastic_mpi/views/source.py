@@ -1,0 +1,109 @@
+"""Find a pool's history: from its coordinator while that answers, else from its journal."""
+
+from __future__ import annotations
+
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from elastic_mpi.core.history import History
+from elastic_mpi.core.text import counted
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.settings import Settings
+from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.journal import ALIVE_EVERY, FILE_NAME, read_journal
+from elastic_mpi.transport.control import Unreachable, request
+from elastic_mpi.transport.scheduler_file import Contact, NotReady, host_and_port, read_contact
+
+PoolState = Literal["running", "ended", "crashed", "unreachable"]
+
+# Short, because the journal is nearly as fresh as the coordinator's answer.
+CONNECT_SECONDS = 1.0
+ANSWER_SECONDS = 3.0
+# A live coordinator writes more often than this, even allowing for a file system's caches.
+STALE_AFTER = 8 * ALIVE_EVERY
+
+
+@dataclass(frozen=True)
+class Reading:
+    history: History
+    state: PoolState
+    journal: Path | None = None  # None if the coordinator itself answered
+
+    @property
+    def as_of(self) -> float:
+        pool = self.history.pool
+        if self.state == "running":
+            return max(time.time(), pool.updated_at)
+        return pool.ended_at or pool.updated_at
+
+
+def find_history(settings: Settings, previous: int = 0) -> Reading:
+    """The latest run of the pool, or the one `previous` runs before it."""
+    contact = _contact(settings.scheduler_file)
+    port = _knock(contact.control) if contact and contact.control and not previous else "silent"
+    if contact and port == "open":
+        try:
+            reply = request(contact, "status", timeout=ANSWER_SECONDS)
+        except Unreachable:
+            pass  # it is suspended or swamped, which the state will say
+        else:
+            history = History.from_dict(reply["history"])
+            return Reading(history, "ended" if history.pool.ended_at else "running")
+
+    journal = _find_journal(settings, contact, previous)
+    history = read_journal(journal)
+    if history.pool.ended_at:
+        return Reading(history, "ended", journal)
+    stale = time.time() - history.pool.updated_at > STALE_AFTER
+    dead = previous or port == "closed" or (port == "silent" and stale)
+    return Reading(history, "crashed" if dead else "unreachable", journal)
+
+
+def _contact(path: Path | None) -> Contact | None:
+    try:
+        return read_contact(path) if path else None
+    except NotReady:
+        return None
+
+
+def _knock(address: str) -> Literal["open", "closed", "silent"]:
+    try:
+        socket.create_connection(host_and_port(address), CONNECT_SECONDS).close()
+    except ConnectionRefusedError:
+        return "closed"
+    except OSError:
+        return "silent"
+    return "open"
+
+
+def _find_journal(settings: Settings, contact: Contact | None, previous: int) -> Path:
+    if contact and contact.control is None and not (previous or settings.state_dir):
+        raise ElasticMPIError(
+            f"{settings.scheduler_file} was written by a stock Dask scheduler, which keeps no "
+            "history. Start the pool with elastic-mpi."
+        )
+    published = Path(contact.state_dir) if contact and contact.state_dir else None
+    folder = settings.state_dir or published or settings.state_folder
+    assert folder is not None  # the scheduler file has a default
+    try:
+        journals = [run / FILE_NAME for run in StateFolder.runs(folder)]
+        journals = [journal for journal in journals if journal.exists()]
+    except OSError as error:
+        raise ElasticMPIError(
+            f"Cannot read the state folder {folder}: {error.strerror}. It is private to the user "
+            "who started the pool."
+        ) from None
+    if not journals:
+        raise ElasticMPIError(
+            f"No pool answers on {settings.scheduler_file}, and {folder} holds no journal. Give "
+            "the --scheduler-file that the pool was started with, and its --state-dir if any."
+        )
+    if previous >= len(journals):
+        raise ElasticMPIError(
+            f"--previous {previous} goes too far back: {folder} holds the journals of "
+            f"{counted(len(journals), 'run')}."
+        )
+    return journals[-1 - previous]

@@ -1,0 +1,159 @@
+"""The pool on one screen."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import chain, zip_longest
+
+from rich.text import Text
+
+from elastic_mpi.core.text import counted, one_line, shorten
+from elastic_mpi.units import format_duration, format_size
+from elastic_mpi.views import words
+from elastic_mpi.views.model import STATES, Overview, Section
+from elastic_mpi.views.terminal import headings, line, span, state, table
+
+MIN_ROWS = 6
+QUEUE_REASONS = 3
+JOBS_NAMED = 4
+WARNINGS = 2
+
+
+def status_lines(overview: Overview, height: int | None) -> list[Text]:
+    """About `height` lines, or as many as it takes to show every section."""
+    head = _headline(overview)
+    foot = table([(span(label, "bold"), text) for label, text in _totals(overview)])
+    foot += [span(gap, "dim") for gap in words.gaps_in_words(overview)]
+    sections = overview.sections
+    if height is not None:
+        sections = [section for section in sections if section.state != "pending"]
+    room = len(sections) if height is None else max(MIN_ROWS, height - len(head + foot) - 4)
+    shown = _most_telling(sections, room)
+    body = [*_table(shown), Text()] if shown else []
+    if hidden := len(sections) - len(shown):
+        body.insert(-1, span(f"... and {hidden:,} more (--all shows them)", "dim"))
+    return [*head, Text(), *body, *foot]
+
+
+def _headline(overview: Overview) -> list[Text]:
+    pool = overview.pool
+    lines = [line(span("Pool ", "bold"), state(pool.state), " ", words.pool_in_words(pool))]
+    if pool.state == "running" and pool.dashboard:
+        lines[0].append(span(f", dashboard at {pool.dashboard}"))
+    if pool.state in ("crashed", "unreachable"):
+        lines.append(span("This is how its journal last saw it.", "dim"))
+    return lines
+
+
+def _most_telling(sections: list[Section], room: int) -> list[Section]:
+    """The newest of each state in turn, so that 400 active sections hide no failed one."""
+    newest = sorted(sections, key=lambda s: s.ended_at or s.joined_at or 0, reverse=True)
+    live = [section for section in newest if not section.ended_at]
+    # While all live sections fit with room to spare, history pushes none of them out.
+    certain = live if len(live) <= room - 2 else []
+    rest = newest if not certain else [section for section in newest if section.ended_at]
+    by_state = ([s for s in rest if s.state == name] for name in reversed(STATES))
+    in_turn = [section for section in chain(*zip_longest(*by_state)) if section]
+    chosen = (certain + in_turn)[:room]
+    return sorted(chosen, key=lambda s: (bool(s.ended_at), s.joined_at or s.submitted_at or 0))
+
+
+def _table(sections: list[Section]) -> list[Text]:
+    titles = headings("SECTION", "STATE", "WORKERS", "JOB", "AGE", "LEFT", "DONE", "LOST", "WHY")
+    return table([titles, *map(_row, sections)], right=(2, 4, 5, 6, 7))
+
+
+def _row(section: Section) -> list[Text | str]:
+    joined, lost = section.joined_at is not None, section.compute.lost
+    workers = f"{section.workers}/{section.ranks}" if joined and not section.ended_at else "-"
+    return [
+        shorten(section.id if joined else section.name, 32),
+        state(section.state),
+        workers,
+        section.job or "-",
+        format_duration(section.age),
+        "-" if section.time_left is None else format_duration(section.time_left),
+        f"{section.tasks_done:,}" if joined else "-",
+        format_duration(lost) if lost else "-",
+        shorten(one_line(section.reason or ""), 200),
+    ]
+
+
+def _totals(overview: Overview) -> list[tuple[str, Text | str]]:
+    counts = [line(f"{n:,} ", state(name)) for name, n in overview.section_counts.items() if n]
+    sections = Text(", ").join(counts) if counts else span("none yet")
+    if workers := sum(section.workers for section in overview.sections):
+        threads = sum(section.threads for section in overview.sections)
+        sections.append(f"; {counted(workers, 'worker')}, {counted(threads, 'thread')}")
+    warnings = [note for note in overview.notes if note.level != "info"][-WARNINGS:]
+    return [
+        ("Sections", sections),
+        *(("Queued", text) for text in _queue(overview.sections)),
+        *(("Fleet", text) for text in _fleet(overview)),
+        ("Tasks", _tasks(overview)),
+        ("Kept", _kept(overview)),
+        ("Churn", _churn(overview)),
+        *(("Warning", span(shorten(one_line(note.text), 300), "yellow")) for note in warnings),
+    ]
+
+
+def _queue(sections: list[Section]) -> list[str]:
+    by_reason: dict[str, list[Section]] = defaultdict(list)
+    for section in sections:
+        if section.state == "pending":
+            by_reason[one_line(section.reason or "no reason given yet")].append(section)
+    groups = sorted(by_reason.items(), key=lambda group: -len(group[1]))
+    lines = []
+    for reason, jobs in groups[:QUEUE_REASONS]:
+        named = [job.job or job.id for job in jobs[:JOBS_NAMED]] + ["..."] * (
+            len(jobs) > JOBS_NAMED
+        )
+        waited = format_duration(max(job.age for job in jobs))
+        lines.append(f"{counted(len(jobs), 'job')} for {waited} ({', '.join(named)}): {reason}")
+    if others := sum(len(jobs) for _, jobs in groups[QUEUE_REASONS:]):
+        lines.append(f"{counted(others, 'job')} for other reasons (--all shows them)")
+    return lines
+
+
+def _fleet(overview: Overview) -> list[Text]:
+    if (fleet := overview.fleet) is None or not (fleet.maximum or fleet.paused):
+        return []
+    text = span(f"wants {counted(fleet.wanted or 0, 'section')}")
+    if fleet.minimum != fleet.maximum:
+        text.append(f" (between {fleet.minimum} and {fleet.maximum})")
+    if fleet.paused:
+        text.append(span(f"; paused: {shorten(one_line(fleet.paused), 300)}", "red"))
+    return [text]
+
+
+def _tasks(overview: Overview) -> Text:
+    tasks = overview.tasks
+    text = span(
+        f"{tasks.finished:,} finished, {tasks.running:,} running, {tasks.waiting:,} waiting"
+    )
+    if tasks.failed:
+        return line(text, ", ", span(f"{tasks.failed:,} failed", "red"), " (elastic-mpi explain)")
+    return line(text, ", 0 failed")
+
+
+def _kept(overview: Overview) -> str:
+    kept = overview.kept
+    text = f"{counted(kept.results, 'result')}, {format_size(kept.bytes)}"
+    if kept.limit:
+        text += f" of {format_size(kept.limit)}"
+    if kept.mirrored:
+        text += f"; {kept.mirrored:,} copied to other sections"
+    if kept.reused:
+        text += f"; {kept.reused:,} reused from an earlier run"
+    return text
+
+
+def _churn(overview: Overview) -> str:
+    compute, interrupted = overview.compute, overview.tasks.interrupted
+    text = "no compute lost"
+    if interrupted:
+        runs = counted(interrupted, "interrupted run")
+        text = f"{format_duration(compute.lost)} of compute lost in {runs}"
+    if compute.goodput is not None:
+        text += f"; goodput {words.percent(compute.goodput)}"
+    return text

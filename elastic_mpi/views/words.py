@@ -1,0 +1,88 @@
+"""Phrases that the terminal and the HTML report share."""
+
+from __future__ import annotations
+
+import time
+
+from elastic_mpi.core.text import counted, one_line
+from elastic_mpi.units import format_duration
+from elastic_mpi.views.model import Overview, Pool, Step, Story
+
+_VERDICTS = {
+    "raised": "raised",
+    "crashed": "crashed its worker",
+    "bystander": "was one of several tasks on a worker that crashed",
+    "cancelled": "was cancelled",
+    "lost": "was lost with its section",
+}
+_COSTS = {
+    "raised": "costs one of its retries",
+    "crashed": "costs one of allowed-failures",
+    "bystander": "free, and it runs alone next",
+    "cancelled": "free",
+    "lost": "costs no retry, but counts towards --max-losses",
+}
+
+
+def date(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def percent(share: float | None) -> str:
+    """Never rounds a loss away: only all of it is 100%."""
+    if share is None:
+        return "-"
+    return "100%" if share == 1 else f"{min(share, 0.999):.1%}"
+
+
+def pool_in_words(pool: Pool) -> str:
+    """What follows the pool's state in a headline."""
+    age = format_duration(pool.as_of - pool.started_at)
+    if pool.state == "running":
+        return f"for {age} on {pool.host}"
+    if pool.state == "ended":
+        return f"at {date(pool.as_of)} after {age}" + (f": {pool.reason}" if pool.reason else "")
+    return f"on {pool.host}, last heard of at {date(pool.as_of)} after {age}"
+
+
+def step_in_words(step: Step) -> str:
+    """What the task did, to follow its key."""
+    after = "" if step.seconds is None else f" after {format_duration(step.seconds)}"
+    cause = f": {one_line(step.cause)}" if step.cause else ""
+    if step.event == "attempt":
+        return f"{_VERDICTS.get(step.verdict or '', step.verdict)}{after}{cause}"
+    if step.event == "moved":
+        return (
+            f"was moved from {step.source}" + (f" to {step.section}" * bool(step.section)) + cause
+        )
+    return f"{step.event}{after}{cause}"
+
+
+def cost_in_words(step: Step) -> str | None:
+    return _COSTS.get(step.verdict or "")
+
+
+def place_in_words(step: Step) -> str:
+    parts = {"section": step.section, "rank": step.rank, "host": step.host, "job": step.job}
+    return ", ".join(f"{name} {value}" for name, value in parts.items() if value is not None)
+
+
+def failure_in_words(story: Story) -> str:
+    """The error, with the last cause if that says more."""
+    error = story.error or "failed"
+    causes = [step.cause for step in story.steps if step.event == "attempt" and step.cause]
+    if not causes:
+        return error
+    return one_line(causes[-1] if causes[-1].startswith(error) else f"{error}: {causes[-1]}")
+
+
+def gaps_in_words(overview: Overview) -> list[str]:
+    """What the reader should know to be missing."""
+    omitted, gaps = overview.omitted, []
+    if omitted.sections:
+        gaps.append(f"The oldest {counted(omitted.sections, 'section')}: in the totals only.")
+    if omitted.stories:
+        gaps.append(f"The stories of {counted(omitted.stories, 'older task')} were dropped.")
+    if omitted.damaged_records:
+        gaps.append(f"Skipped {counted(omitted.damaged_records, 'damaged journal record')}.")
+    return gaps
