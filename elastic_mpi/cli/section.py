@@ -16,6 +16,7 @@ from elastic_mpi.cli.options import (
     with_default_file,
 )
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.section import refusal
 from elastic_mpi.settings import Settings
 
 SECTION = ("scheduler_address", "scheduler", "scheduler_rank", "exclusive_workers", "name")
@@ -67,9 +68,16 @@ def command(settings: Settings) -> int:
     ADDRESS joins a pool by its coordinator's address, in place of its scheduler file.
     """
     settings = choose_pool(settings)
+    from elastic_mpi.section.preflight import WrongLauncher
     from elastic_mpi.startup import run_section
 
-    return run_section(settings)
+    try:
+        return run_section(settings)
+    except WrongLauncher:
+        raise
+    except ElasticMPIError as error:
+        leader = settings.scheduler_rank if settings.scheduler else 0
+        return refusal.refuse_apart(str(error), leader)
 
 
 def choose_pool(settings: Settings) -> Settings:

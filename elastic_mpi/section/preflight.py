@@ -22,12 +22,16 @@ STOCK_CLASSES = ("distributed.Nanny", "distributed.Worker")
 Check = Callable[[Settings], Iterator[str]]
 
 
+class WrongLauncher(ElasticMPIError):
+    """Raised, not returned, since these ranks cannot agree over MPI on who reports it."""
+
+
 def problems(
     settings: Settings, *, rank: int, size: int, leads: bool, local_workers: int = 1
 ) -> list[str]:
     """This rank's findings. `leads` means that it will run the coordinator."""
     if mismatch := wrong_launcher(size):
-        return [mismatch]
+        raise WrongLauncher(mismatch)
     if shortage := too_few_ranks(settings, size):
         return [shortage]
     found = coordinator_problems(settings) if leads else _run(settings, _network, _joinable_file)

@@ -26,6 +26,7 @@ _LAUNCHER_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+_LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def place_in_launch(environ: Mapping[str, str] = os.environ) -> tuple[int, int]:
@@ -66,6 +67,19 @@ def refuse_once(problem: str) -> int:
     if rank and not met:
         time.sleep(HEAD_START_SECONDS)
     return BAD_INPUT
+
+
+def refuse_apart(problem: str, leader: int) -> int:
+    """Like `refuse`, for ranks that cannot meet over MPI, or have done so already.
+
+    The problem may be one node's alone, so each node speaks unless the launch has ended by then.
+    """
+    rank, size = place_in_launch()
+    if rank == leader or size == 1:
+        return refuse(problem)
+    time.sleep(HEAD_START_SECONDS)
+    local_rank = next(filter(None, map(os.environ.get, _LOCAL_RANK_VARIABLES)), "0")
+    return refuse(problem) if local_rank == "0" else BAD_INPUT
 
 
 def refuse_together(comm: Intracomm, problem: str | None) -> None:
