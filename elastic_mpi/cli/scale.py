@@ -1,0 +1,45 @@
+"""`elastic-mpi scale`: change how many sections a running fleet keeps."""
+
+from __future__ import annotations
+
+import click
+
+from elastic_mpi import values
+from elastic_mpi.cli.options import settings_options
+from elastic_mpi.core.text import counted
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.settings import Settings, read
+from elastic_mpi.transport.control import request
+from elastic_mpi.transport.scheduler_file import NotReady, read_contact
+
+EXAMPLES = """\b
+Examples:
+  elastic-mpi scale 8
+  elastic-mpi scale 0:20
+  elastic-mpi scale --resume
+"""
+
+
+@click.command(epilog=EXAMPLES)
+@click.argument("number", metavar="[N|MIN:MAX]", required=False)
+@click.option("--resume", is_flag=True, help="Resume a paused fleet and keep its number.")
+@settings_options("scheduler_file")
+def command(settings: Settings, number: str | None, resume: bool) -> None:
+    """Change how many sections the fleet keeps.
+
+    With MIN:MAX the number follows the backlog. A fleet that has paused after failed starts is
+    resumed too.
+    """
+    if number is None and not resume:
+        raise click.UsageError("Give a number of sections, MIN:MAX or --resume.")
+    low, high = (None, None) if number is None else read(values.SPAN, "The number", number)
+    assert settings.scheduler_file is not None  # the flag has a default
+    try:
+        contact = read_contact(settings.scheduler_file)
+    except NotReady as error:
+        raise ElasticMPIError(f"No pool is running: {error}. Check --scheduler-file.") from None
+    fleet = request(contact, "scale", minimum=low, maximum=high)
+    target = counted(fleet["maximum"], "section")
+    if fleet["minimum"] < fleet["maximum"]:
+        target = f"between {fleet['minimum']} and {target}"
+    click.echo(f"The fleet {'has resumed, and ' if fleet['resumed'] else ''}keeps {target}.")

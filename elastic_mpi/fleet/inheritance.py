@@ -1,0 +1,45 @@
+"""What a new section inherits from the coordinator that starts it, and what it must not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from elastic_mpi.settings import DEFINITIONS, Settings
+
+SECTION_SETTINGS = (
+    *("scheduler_file", "tls_ca_file", "tls_cert", "tls_key", "worker_port"),
+    *("nthreads", "memory_limit", "local_directory", "resources", "preload"),
+    *("nanny", "worker_class", "worker_options"),
+    *("death_timeout", "walltime", "grace", "idle_exit"),
+)
+
+# These say how to reach Slurm. The other SLURM_ variables of a job describe that job.
+_SLURM_SETTINGS = (
+    "SLURM_CONF",
+    "SLURM_CONF_SERVER",
+    "SLURM_CLUSTERS",
+    "SLURM_JWT",
+    "SLURM_MPI_TYPE",
+)
+_JOB_VARIABLES = ("SLURM_", "SLURMD_", "SRUN_CPUS_PER_TASK", "TMPDIR")
+
+
+def without_own_job(environment: Mapping[str, str]) -> dict[str, str]:
+    """Inherited, a job's memory, binding and task counts break the srun of another job."""
+    dropped = ("ELASTIC_MPI_LAUNCHED", *(_JOB_VARIABLES if "SLURM_JOB_ID" in environment else ()))
+    return {
+        name: value
+        for name, value in environment.items()
+        if name in _SLURM_SETTINGS or not name.startswith(dropped)
+    }
+
+
+def section_variables(settings: Settings) -> dict[str, str]:
+    """The settings as defaults for a job script, over which its own flags win."""
+    variables = {"DASK_ELASTIC_MPI__SCHEDULER": "False"}
+    for name in SECTION_SETTINGS:
+        value, definition = getattr(settings, name), DEFINITIONS[name]
+        if value != definition.default:
+            written = list(value) if name == "preload" else definition.kind.write(value)
+            variables[f"DASK_ELASTIC_MPI__{name.upper()}"] = repr(written)  # Dask evaluates it
+    return variables

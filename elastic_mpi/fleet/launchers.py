@@ -1,0 +1,40 @@
+"""Telling MPI launchers apart. They share names, but few flags."""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+from enum import Enum, auto
+
+
+class Launcher(Enum):
+    OPEN_MPI_4 = auto()
+    OPEN_MPI_5 = auto()
+    HYDRA = auto()  # MPICH and its descendants
+    SRUN = auto()
+    UNKNOWN = auto()
+
+
+def identify(program: str) -> Launcher:
+    name = os.path.basename(program)
+    if name == "srun":
+        return Launcher.SRUN
+    if not name.startswith(("mpirun", "mpiexec", "orterun", "prterun")):
+        return Launcher.UNKNOWN  # a site's wrapper might take --version for a program to launch
+    try:
+        answer = subprocess.run(
+            [program, "--version"],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=60,
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return Launcher.UNKNOWN
+    if match := re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)", answer):
+        return Launcher.OPEN_MPI_5 if int(match[1]) >= 5 else Launcher.OPEN_MPI_4
+    if "PRRTE" in answer:
+        return Launcher.OPEN_MPI_5
+    return Launcher.HYDRA if re.search(r"HYDRA|Intel\(R\) MPI", answer) else Launcher.UNKNOWN

@@ -1,0 +1,207 @@
+"""The local back end: each job is an mpirun on this machine, on loopback."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from elastic_mpi.core.fleet_jobs import Cause, Listing, Phase
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, Tempo
+from elastic_mpi.fleet.inheritance import SECTION_SETTINGS
+from elastic_mpi.fleet.launchers import Launcher, identify
+from elastic_mpi.settings import DEFINITIONS, Settings
+
+DEFAULT_SECTIONS = 2
+DEATH_TIMEOUT = 30.0  # nobody resumes a local pool, so its sections need not wait long
+KILL_WITHIN = 10.0
+
+_OPEN_MPI_FLAGS = (
+    *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
+    *("--mca", "pml", "ob1", "--mca", "btl", "self,sm"),
+)
+_FLAGS = {
+    Launcher.HYDRA: ("-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1"),
+    Launcher.OPEN_MPI_4: (*_OPEN_MPI_FLAGS[:-1], "self,vader"),
+    Launcher.OPEN_MPI_5: _OPEN_MPI_FLAGS,
+}
+# A launcher that sees an allocation spreads over its nodes, and a rank would pass for its job.
+_BATCH_VARIABLES = ("SLURM_", "SLURMD_", "PBS_")
+
+
+@dataclass
+class _Job:
+    process: subprocess.Popen[bytes]
+    scratch: str
+    log: Path
+    cause: Cause | None = None
+
+
+class Local:
+    """A job's id is its ticket."""
+
+    tempo = Tempo(
+        query_fastest=0.2,
+        query_sustained=0.2,
+        query_slowest=1,
+        first_backoff=0.5,
+        rise_after=0.5,
+        fall_after=5,
+    )
+
+    def __init__(self, settings: Settings, logs: Path | None) -> None:
+        self._settings, self._logs = _for_local_sections(settings), logs
+        self._mpirun = find_mpirun()
+        self._launcher: Launcher | None = None
+        self._jobs: dict[str, _Job] = {}
+
+    async def submit(self, ticket: str, excluded_hosts: Collection[str]) -> str:
+        if os.uname().nodename in excluded_hosts:
+            raise BackendError("this machine is excluded, as tasks keep failing on it")
+        self._launcher = self._launcher or await asyncio.to_thread(identify, self._mpirun)
+        name = f"local-{ticket.rpartition('.')[2]}"
+        argv = [self._mpirun, *_FLAGS.get(self._launcher, ()), "-n", str(self._settings.ranks)]
+        argv += [sys.executable, "-P", "-m", "elastic_mpi", "--no-scheduler", "--name", name]
+        argv += self._settings.as_flags(*SECTION_SETTINGS, "interface", "host")
+        # A killed Open MPI leaves files behind that stop a later one with the same pid.
+        scratch = tempfile.mkdtemp(prefix="elastic-mpi-")
+        log = Path(self._logs or scratch, f"{name}.log")
+        try:
+            log.parent.mkdir(mode=0o700, exist_ok=True)
+            with log.open("ab") as output:
+                process = subprocess.Popen(
+                    argv,
+                    env=_environment(ticket, scratch),
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    start_new_session=True,  # Ctrl-C is for the user's script
+                )
+        except OSError as error:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise BackendError(f"{self._mpirun} cannot be started: {error}") from None
+        self._jobs[ticket] = _Job(process, scratch, log)
+        return ticket
+
+    async def query(self, expected: Collection[str]) -> list[Listing]:
+        listings = []
+        for ticket, job in list(self._jobs.items()):
+            code = job.process.poll()
+            listing = Listing(ticket, Phase.RUNNING, ticket, job.cause, log=str(job.log))
+            if code is not None:
+                how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+                listing = dataclasses.replace(listing, phase=Phase.ENDED, detail=how)
+                if ticket not in expected:  # the fleet has heard of its end, and read its log
+                    await self._remove(ticket)
+            listings.append(listing)
+        return listings
+
+    async def cancel(self, ids: Collection[str]) -> None:
+        for ticket in ids:
+            if job := self._jobs.get(ticket):
+                await asyncio.to_thread(_kill_all, ticket, job)
+
+    def preempt(self, ticket: str) -> None:
+        """Kill a section without warning, as the least kind of batch systems would."""
+        if job := self._jobs.get(ticket):
+            job.cause = Cause.PREEMPTED
+            _kill(_descendants(job))
+
+    async def close(self, patience: float, leaving: Collection[str]) -> None:
+        """End everything. The jobs in `leaving` get some time to do that themselves."""
+        deadline = time.monotonic() + patience
+        awaited = [job.process for ticket, job in self._jobs.items() if ticket in leaving]
+        while time.monotonic() < deadline and any(process.poll() is None for process in awaited):
+            await asyncio.sleep(0.02)
+        for ticket in list(self._jobs):
+            await self._remove(ticket)
+
+    async def _remove(self, ticket: str) -> None:
+        job = self._jobs[ticket]
+        await asyncio.to_thread(_kill_all, ticket, job)
+        await asyncio.to_thread(shutil.rmtree, job.scratch, ignore_errors=True)
+        del self._jobs[ticket]
+
+
+def find_mpirun() -> str:
+    """The one beside this Python comes first: it is the one that mpi4py's library came with."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    if found := shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path):
+        return found
+    raise ElasticMPIError(
+        "Local sections need mpirun, which is not on the PATH. Load your site's MPI module, or "
+        "install one with: pip install 'elastic-mpi[mpich]'"
+    )
+
+
+def _for_local_sections(settings: Settings) -> Settings:
+    """Each section believes that it has the machine to itself, so share the cores out here."""
+    sections = max(settings.sections[1] if settings.sections else 0, DEFAULT_SECTIONS)
+    threads = max(1, len(os.sched_getaffinity(0)) // (sections * settings.ranks))
+    patient = settings.death_timeout != DEFINITIONS["death_timeout"].default
+    return dataclasses.replace(
+        settings,
+        nthreads=settings.nthreads or threads,
+        death_timeout=settings.death_timeout if patient else DEATH_TIMEOUT,
+    )
+
+
+def _environment(ticket: str, scratch: str) -> dict[str, str]:
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_BATCH_VARIABLES)}
+    on_loopback = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm"}
+    own = {"TMPDIR": scratch, "OMPI_MCA_btl_sm_backing_directory": scratch}
+    return on_loopback | inherited | own | {TICKET_VARIABLE: ticket, "PYTHONPATH": _import_path()}
+
+
+def _import_path() -> str:
+    """Workers can import what this process can, as they could in a `LocalCluster`."""
+    standard = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
+    folders = (os.path.abspath(entry) for entry in sys.path)
+    return os.pathsep.join(f for f in folders if os.path.isdir(f) and not f.startswith(standard))
+
+
+def _descendants(job: _Job) -> list[psutil.Process]:
+    if job.process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            launcher = psutil.Process(job.process.pid)
+            return [launcher, *launcher.children(recursive=True)]
+    return []
+
+
+def _orphans(ticket: str) -> list[psutil.Process]:
+    """A launcher's death cuts the family tree, but all its members inherited the ticket."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(TICKET_VARIABLE) == ticket:
+                found.append(process)
+    return found
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def _kill_all(ticket: str, job: _Job) -> None:
+    deadline = time.monotonic() + KILL_WITHIN
+    while family := _descendants(job) + _orphans(ticket):
+        if time.monotonic() > deadline:
+            pids = ", ".join(str(process.pid) for process in family)
+            raise BackendError(f"the processes {pids} of a local section survive SIGKILL")
+        _kill(family)
+        time.sleep(0.02)

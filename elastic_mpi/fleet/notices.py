@@ -1,0 +1,92 @@
+"""What the fleet tells the user. Fifty jobs with one fault make one message."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from collections.abc import Sequence
+
+from elastic_mpi.core.fleet import FAILED_ROUNDS_TO_PAUSE, REFUSAL_RETRY
+from elastic_mpi.core.fleet_jobs import Job
+from elastic_mpi.core.text import counted, plain, shorten
+
+logger = logging.getLogger(__name__)
+
+TAIL_LINES = 12
+TAIL_BYTES = 4000
+
+
+class Notices:
+    def __init__(self) -> None:
+        self.last_failure: str | None = None
+        self._said: dict[str, str] = {}  # the last message on each topic, without its numbers
+
+    def forget(self) -> None:
+        self._said.clear()
+
+    def start_failed(self, job: Job, reason: str, paused: bool) -> None:
+        subject = "A job" if job.id in (None, job.ticket) else f"Job {job.id}"
+        self.last_failure = f"{subject} {reason.rstrip('.')}.{_evidence(job.log)}"
+        self._warn("start", self.last_failure)
+        if paused:
+            self._warn(
+                "pause",
+                f"The fleet has paused after {FAILED_ROUNDS_TO_PAUSE} failed starts in a row. "
+                "Fix the cause, then run 'elastic-mpi scale --resume'.",
+            )
+        else:
+            self._said.pop("pause", None)
+
+    def deferred(self, error: Exception) -> None:
+        self._warn("submit", f"Slurm takes no more jobs for now ({error}). {_RETRY}")
+
+    def unanswered(self, error: Exception) -> None:
+        text = f"A submission got no answer ({error}). The queue will show whether it arrived."
+        self._warn("submit", text)
+
+    def cannot_query(self, error: Exception) -> None:
+        text = f"Cannot ask about jobs ({error}). Until that works, none is taken to have ended."
+        self._warn("query", text)
+
+    def queried(self) -> None:
+        self._said.pop("query", None)
+
+    def cannot_cancel(self, ids: Sequence[str], error: Exception) -> None:
+        self._warn("cancel", f"Cannot cancel jobs ({error}). If they stay: scancel {' '.join(ids)}")
+
+    def left_behind(self, ids: Sequence[str]) -> None:
+        if ids:
+            logger.info(
+                "Leaving %s for the next coordinator to adopt. If there will be none: scancel %s",
+                counted(len(ids), "job"),
+                " ".join(ids),
+            )
+
+    def internal_error(self, error: BaseException) -> None:
+        self._warn("internal", f"The fleet met an unexpected {error!r}, and goes on.", error)
+
+    def _warn(self, topic: str, text: str, error: BaseException | None = None) -> None:
+        gist = re.sub(r"\d+", "", text)
+        if self._said.get(topic) != gist:
+            self._said[topic] = gist
+            logger.warning("%s", text, exc_info=error)
+
+
+_RETRY = f"The fleet tries again every {REFUSAL_RETRY:g} s."
+
+
+def _evidence(log: str | None) -> str:
+    if log is None:
+        return ""
+    try:
+        # Without O_NONBLOCK, a log that is a pipe would stop the coordinator.
+        with open(os.open(log, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL_BYTES))
+            tail = plain(file.read(TAIL_BYTES).decode(errors="replace"))
+    except OSError as error:
+        return f" Its log {log} cannot be read: {error.strerror}."
+    lines = [f"    {shorten(line, 500)}" for line in tail.splitlines() if line.strip()]
+    if not lines:
+        return f" Its log {log} is empty."
+    return "\n".join([f" Its log {log} ends with:", *lines[-TAIL_LINES:]])

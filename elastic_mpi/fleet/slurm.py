@@ -1,0 +1,170 @@
+"""The Slurm back end: sbatch, squeue and scancel, each with a timeout."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import shutil
+import signal
+import time
+from collections.abc import Collection, Mapping
+from subprocess import DEVNULL, PIPE
+
+from elastic_mpi.core.fleet_jobs import Listing, Phase
+from elastic_mpi.core.text import one_line
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.fleet import squeue
+from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, NoAnswer, Tempo, TryLater
+from elastic_mpi.fleet.batch import query_environment
+from elastic_mpi.fleet.inheritance import section_variables, without_own_job
+from elastic_mpi.fleet.job_script import read_directives
+from elastic_mpi.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+TIMEOUT = 30.0
+SUBMIT_TIMEOUT = 60.0
+SECOND_OPINIONS = 5  # with each query
+
+# Slurm words a limit on the size of a job, which waiting will not lift, like one on their number.
+# Only the name of the limit, on the line before, tells them apart.
+_NEVER_FITS = re.compile(r"Max\w*PerJob|MaxWall|MaxMem|MinCpu|MinGRES", re.IGNORECASE)
+_WILL_PASS = re.compile(
+    r"Submit(Job)?\w*Limit|job submit limit|temporarily (unable|unavailable)|queue full"
+    r"|connect failure|standby mode",
+    re.IGNORECASE,
+)
+_UNANSWERED = re.compile(
+    r"timed out|Zero Bytes were|Unexpected message|(send|receive) failure|Connection reset"
+    r"|Transport endpoint",
+    re.IGNORECASE,
+)
+
+
+class Slurm:
+    tempo = Tempo(
+        query_fastest=2,
+        query_sustained=10,
+        query_slowest=30,
+        first_backoff=3,
+        rise_after=2,
+        fall_after=30,
+    )
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._nodes: dict[str, list[str]] = {}  # Slurm's names for each excluded host
+        self._doubted_at: dict[str, float] = {}
+
+    def check(self) -> None:
+        """Refuse at once a fleet that could never be filled."""
+        assert self._settings.sbatch is not None
+        if missing := [name for name in ("sbatch", "squeue", "scancel") if not shutil.which(name)]:
+            raise ElasticMPIError(
+                f"--sbatch needs Slurm's {missing[0]}, which is not on the PATH. Start the pool "
+                "on a login node or in a job, or leave --sbatch out and submit sections yourself."
+            )
+        try:
+            read_directives(self._settings.sbatch)
+        except BackendError as error:
+            raise ElasticMPIError(f"--sbatch {error}") from None
+
+    async def submit(self, ticket: str, excluded_hosts: Collection[str]) -> str:
+        script = self._settings.sbatch
+        assert script is not None
+        own = await asyncio.to_thread(read_directives, script)  # anew, as the user may mend it
+        comment = " ".join(filter(None, [own.comment, squeue.TAG + ticket]))
+        flags = ["--parsable", f"--comment={comment}"]
+        if nodes := await self._node_names(excluded_hosts):
+            flags.append(f"--exclude={','.join(filter(None, [own.exclude, *nodes]))}")
+        environment = without_own_job(os.environ) | section_variables(self._settings)
+        environment[TICKET_VARIABLE] = ticket
+        environment.pop("SBATCH_WAIT", None)
+        try:
+            answer = await _call(
+                "sbatch", *flags, str(script), env=environment, limit=SUBMIT_TIMEOUT
+            )
+        except BackendError as error:
+            raise _classified(error) from None
+        # A site's wrapper may print a banner, or ignore --parsable.
+        ids = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+)?$", answer, re.M)
+        if not ids:
+            raise NoAnswer(f"sbatch printed no job id, but {one_line(answer)[-200:]!r}")
+        return str(ids[-1])
+
+    async def query(self, expected: Collection[str]) -> list[Listing]:
+        listings = squeue.parse(await _call(*squeue.command()), time.time())
+        missing = set(expected) - {listing.id for listing in listings}
+        self._doubted_at = {job: self._doubted_at.get(job, 0.0) for job in missing}
+        for job in sorted(missing, key=self._doubted_at.__getitem__)[:SECOND_OPINIONS]:
+            self._doubted_at[job] = time.monotonic()
+            if await _is_purged(job):
+                listings.append(Listing(job, Phase.ENDED, detail="left Slurm's records"))
+        return listings
+
+    async def cancel(self, ids: Collection[str]) -> None:
+        await _call("scancel", "--quiet", *ids)
+
+    async def _node_names(self, hosts: Collection[str]) -> list[str]:
+        """sbatch refuses a name that is no node's, and a host's own name need not be one."""
+        if unknown := set(hosts) - self._nodes.keys():
+            try:
+                table = await _call("sinfo", "--noheader", "--all", "--Node", "--format=%N %n")
+            except BackendError as error:
+                raise TryLater(str(error)) from None
+            rows = [line.split() for line in table.splitlines()]
+            for host in unknown:
+                names = (host, host.partition(".")[0])
+                self._nodes[host] = sorted({row[0] for row in rows if set(row) & set(names)})
+                if not self._nodes[host]:
+                    logger.warning("Slurm knows no node %s, so new jobs cannot avoid it.", host)
+        return sorted({node for host in hosts for node in self._nodes[host]})
+
+
+def _classified(error: BackendError) -> BackendError:
+    text = str(error)
+    if isinstance(error, NoAnswer) or _UNANSWERED.search(text):
+        return NoAnswer(text)
+    return TryLater(text) if _WILL_PASS.search(text) and not _NEVER_FITS.search(text) else error
+
+
+async def _is_purged(job: str) -> bool:
+    """A job's absence from squeue's list proves nothing, but a denial of its id does."""
+    try:
+        await _call("scontrol", "show", "job", job)
+    except BackendError as error:
+        return "Invalid job id" in str(error)
+    return False
+
+
+async def _call(*argv: str, env: Mapping[str, str] | None = None, limit: float = TIMEOUT) -> str:
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            env=env or query_environment(),
+            stdin=DEVNULL,
+            stdout=PIPE,
+            stderr=PIPE,
+            start_new_session=True,  # so that Ctrl-C cannot cut off sbatch's answer
+        )
+    except OSError as error:
+        raise BackendError(f"{argv[0]} cannot be run: {error.strerror}") from None
+    try:
+        output, errors = await asyncio.wait_for(process.communicate(), limit)
+    except TimeoutError:
+        raise NoAnswer(f"{argv[0]} did not answer within {limit:g} s") from None
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+    if process.returncode == 0:
+        return output.decode(errors="replace")
+    said = one_line((errors or output).decode(errors="replace"))[-1000:]
+    failure = (
+        NoAnswer if process.returncode is not None and process.returncode < 0 else BackendError
+    )
+    raise failure(said or f"{argv[0]} exited with code {process.returncode}")

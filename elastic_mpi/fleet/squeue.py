@@ -1,0 +1,117 @@
+"""The one squeue command that serves all jobs, and the reading of its answer."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from elastic_mpi.core.fleet_jobs import Cause, Listing, Phase
+
+TAG = "elastic-mpi:"  # in a job's comment, before its ticket
+
+FIELDS = (
+    *("JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "RestartCnt", "exit_code"),
+    *("PreemptTime", "EndTime", "TimeLimit", "Name", "UserName", "WorkDir", "STDERR", "STDOUT"),
+    "Comment",
+)
+# Names, reasons and comments can hold any printable character, and newlines.
+UNIT, RECORD = "\x1f", "\x1e"
+
+_QUEUED = "PENDING CONFIGURING POWER_UP_NODE EXPEDITING REQUEUED REQUEUE_FED REQUEUE_HOLD"
+_PHASES = {
+    state: phase
+    for phase, states in {
+        Phase.QUEUED: f"{_QUEUED} RESV_DEL_HOLD SPECIAL_EXIT",
+        Phase.RUNNING: "RUNNING RESIZING SIGNALING",
+        Phase.SUSPENDED: "SUSPENDED STOPPED",
+        Phase.ENDING: "COMPLETING STAGE_OUT",
+        Phase.ENDED: "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY "
+        "PREEMPTED TIMEOUT",
+    }.items()
+    for state in states.split()
+}
+_CAUSES = {
+    "PREEMPTED": Cause.PREEMPTED,
+    "CANCELLED": Cause.CANCELLED,
+    "TIMEOUT": Cause.TIME_LIMIT,
+    "NODE_FAIL": Cause.NODE_FAILURE,
+    "BOOT_FAIL": Cause.NODE_FAILURE,
+    "OUT_OF_MEMORY": Cause.OUT_OF_MEMORY,
+}
+
+
+def command() -> list[str]:
+    # A suffix without a width is what keeps squeue from cutting a field short.
+    columns = [f"{field}:{UNIT}" for field in FIELDS[:-1]] + [f"{FIELDS[-1]}:{RECORD}"]
+    selection = [f"--user={os.getuid()}", "--all", "--states=all"]
+    return ["squeue", "--noheader", *selection, f"--Format={','.join(columns)}"]
+
+
+def parse(output: str, now: float) -> list[Listing]:
+    """`now` is in epoch seconds. What is no whole record, such as a site's banner, is skipped."""
+    listings = []
+    for record in output.split(RECORD)[:-1]:
+        values = record.split(UNIT)
+        if len(values) == len(FIELDS):
+            values[0] = values[0].rpartition("\n")[2]
+            row = {field: value.strip() for field, value in zip(FIELDS, values, strict=True)}
+            if listing := _listing(row, now):
+                listings.append(listing)
+    return listings
+
+
+def _listing(row: dict[str, str], now: float) -> Listing | None:
+    if (phase := _PHASES.get(row["State"])) is None:
+        return None  # a state of a later Slurm says nothing, so the job keeps its place
+    if phase is Phase.QUEUED and re.search(r"failed.requeued.held", row["Reason"]):
+        phase = Phase.STUCK
+    in_array = row["ArrayTaskID"].isdecimal()
+    # A job that exits within its grace time ends as COMPLETED or FAILED.
+    preempted = row["PreemptTime"].isdecimal() and int(row["PreemptTime"]) > 0
+    limited = preempted or row["TimeLimit"] != "UNLIMITED"
+    ticket = re.search(rf"{TAG}([\w.]+)", row["Comment"])
+    return Listing(
+        id=f"{row['ArrayJobID']}_{row['ArrayTaskID']}" if in_array else row["JobID"],
+        phase=phase,
+        ticket=ticket[1] if ticket else None,
+        cause=Cause.PREEMPTED if preempted else _CAUSES.get(row["State"]),
+        detail=_how_it_ended(row) if phase is Phase.ENDED else _why_it_waits(row),
+        restarts=int(row["RestartCnt"]) if row["RestartCnt"].isdecimal() else 0,
+        ends_in=int(row["EndTime"]) - now if limited and row["EndTime"].isdecimal() else None,
+        log=_log(row),
+    )
+
+
+def _why_it_waits(row: dict[str, str]) -> str | None:
+    if row["Reason"] != "None":
+        return row["Reason"]
+    return None if row["State"] in ("PENDING", "RUNNING") else row["State"]
+
+
+def _how_it_ended(row: dict[str, str]) -> str:
+    if row["State"] not in ("COMPLETED", "FAILED"):
+        return f"ended as {row['State']}"
+    if match := re.fullmatch(r"(\d+):(\d+)", row["exit_code"]):
+        code, signal = int(match[1]), int(match[2])
+    elif row["exit_code"].isdecimal():  # older releases print the raw wait status
+        code, signal = divmod(int(row["exit_code"]), 256)
+    else:
+        return f"ended as {row['State']}"
+    return f"was killed by signal {signal % 128}" if signal else f"exited with code {code}"
+
+
+def _log(row: dict[str, str]) -> str:
+    """Where the batch script's errors go. squeue leaves the file name's pattern unexpanded."""
+    named = [
+        row[field] for field in ("STDERR", "STDOUT") if row[field] not in ("", "(null)", "N/A")
+    ]
+    job = row["JobID"]
+    symbols = {"j": job, "J": job, "A": job, "x": row["Name"], "u": row["UserName"], "%": "%"}
+    symbols |= {"n": "0", "t": "0", "s": "batch"}
+
+    def expand(match: re.Match[str]) -> str:
+        value = symbols.get(match[2], match[0])
+        return value.zfill(min(int(match[1] or 0), 10)) if value.isdecimal() else value
+
+    pattern = named[0] if named else "slurm-%j.out"
+    return os.path.join(row["WorkDir"], re.sub(r"%(\d*)(.)", expand, pattern))
