@@ -172,18 +172,20 @@ class Overview:
 
     def to_data(self, *, details: bool = True) -> dict[str, Any]:
         """Plain dicts and lists. The details are most of the size, and `status` has none."""
-        left_out = () if details else ("stories", "changes", "usage")
-        return {"format": FORMAT, **_data(self, left_out)}
+        return {"format": FORMAT, **_data(self, {} if details else _DETAILS)}
 
     @property
     def failures(self) -> list[Story]:
         return [story for story in self.stories if story.outcome == "failed"]
 
 
-def _data(value: Any, left_out: tuple[str, ...]) -> Any:
+_DETAILS: dict[type, set[str]] = {Overview: {"stories"}, Section: {"changes", "usage"}}
+
+
+def _data(value: Any, left_out: dict[type, set[str]]) -> Any:
     if isinstance(value, list):
         return [_data(item, left_out) for item in value]
     if hasattr(value, "__dataclass_fields__"):
-        fields = vars(value).items()
-        return {name: _data(item, left_out) for name, item in fields if name not in left_out}
+        skip = left_out.get(type(value), ())
+        return {name: _data(v, left_out) for name, v in vars(value).items() if name not in skip}
     return round(value, 3) if isinstance(value, float) else value
