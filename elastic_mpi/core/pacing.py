@@ -8,6 +8,8 @@ from collections.abc import Mapping
 _PREFETCH_SECONDS = 0.05
 _PREFETCH_BYTES = 8 * 1024**2
 _MAX_PREFETCH = 128
+_MOVE_SECONDS = 0.01
+_MOVED_WORK = 0.2
 
 
 def prefetch_depth(duration: float, nbytes: float) -> int:
@@ -22,6 +24,19 @@ def free_slots(threads: int, needs: Mapping[str, float], available: Mapping[str,
     """How many tasks with these resource `needs` could start now."""
     by_resource = [available.get(name, 0) // need for name, need in needs.items() if need > 0]
     return max(0, int(min([threads, *by_resource])))
+
+
+def worth_moving(waited: float, still_to_wait: float, transfer: float) -> bool:
+    """Whether a waiting task should go to a free worker that needs `transfer` for its inputs.
+
+    The time already waited counts, so that a wrong estimate cannot hold a task for long.
+    """
+    return waited + still_to_wait > _MOVE_SECONDS + 2 * transfer
+
+
+def tasks_per_move(duration: float) -> int:
+    """How many tasks to move for each free thread, to keep it busy until the next move."""
+    return max(1, min(_MAX_PREFETCH, int(_MOVED_WORK / max(duration, 1e-6))))
 
 
 def sections_for(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -58,6 +59,9 @@ class Section:
     @property
     def live(self) -> bool:
         return self.state not in ENDED
+
+    def time_left(self, now: float) -> float:
+        return math.inf if self.ends_at is None else self.ends_at - now
 
     def move(self, state: State, reason: str | None = None) -> None:
         if state not in MOVES[self.state]:

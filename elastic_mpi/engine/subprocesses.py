@@ -1,0 +1,81 @@
+"""Notices that a task had subprocesses, which a cancellation's signal may have reached first."""
+
+from __future__ import annotations
+
+import functools
+import os
+import resource
+import signal
+import subprocess
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_SIGNALS = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP)
+# As Python reports them, and as a shell does.
+_SIGNALLED = frozenset(code for number in _SIGNALS for code in (-number, 128 + number))
+
+
+class Tally(NamedTuple):
+    signalled: int
+    page_faults: int  # of all children that were waited for, so it grows with each one
+    unreaped: int | None
+
+
+_signalled = 0
+_accounted_for: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
+
+
+def tally() -> Tally:
+    try:
+        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        ended = None
+    page_faults = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+    return Tally(_signalled, page_faults, ended.si_pid if ended else None)
+
+
+def ended_since(before: Tally) -> bool | None:
+    """None if no subprocess has ended since, else whether one is known to have been signalled."""
+    after = tally()
+    return None if after == before else after.signalled != before.signalled
+
+
+@functools.cache
+def watch() -> None:
+    """See exit statuses as tasks collect them. The kernel tells them to no one else."""
+    for name in ("wait", "poll"):
+        setattr(subprocess.Popen, name, _noting_status(getattr(subprocess.Popen, name)))
+    send_signal, system = subprocess.Popen.send_signal, os.system
+
+    @functools.wraps(send_signal)
+    def send_own_signal(process: subprocess.Popen[Any], sig: int) -> None:
+        _accounted_for.add(process)
+        send_signal(process, sig)
+
+    @functools.wraps(system)
+    def system_noting_status(command: Any) -> int:
+        status = system(command)
+        if status > 0:
+            _note(os.waitstatus_to_exitcode(status))
+        return status
+
+    subprocess.Popen.send_signal = send_own_signal  # type: ignore[method-assign,assignment]
+    os.system = system_noting_status
+
+
+def _noting_status(method: Callable[..., int | None]) -> Callable[..., int | None]:
+    @functools.wraps(method)
+    def wrapper(process: subprocess.Popen[Any], *args: Any, **kwargs: Any) -> int | None:
+        code = method(process, *args, **kwargs)
+        if code and process not in _accounted_for:
+            _accounted_for.add(process)
+            _note(code)
+        return code
+
+    return wrapper
+
+
+def _note(code: int) -> None:
+    global _signalled
+    _signalled += code in _SIGNALLED

@@ -1,0 +1,69 @@
+"""Where a rank's pool is, or why that cannot be said yet."""
+
+from __future__ import annotations
+
+import socket
+import time
+
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.settings import Settings
+from elastic_mpi.transport.keys import KeyMissing
+from elastic_mpi.transport.scheduler_file import (
+    Contact,
+    NotReady,
+    host_and_port,
+    key_for,
+    read_contact,
+)
+
+# The coordinator makes the key before the scheduler file, but a shared file system can lag.
+KEY_PATIENCE = 3.0
+
+
+class Finder:
+    def __init__(self, settings: Settings, contact: Contact | None) -> None:
+        self._settings = settings
+        self._given = contact
+        self._key_missed_at: float | None = None
+
+    def find(self) -> tuple[Contact, bytes]:
+        """Raises `NotReady` while waiting may help, and `ElasticMPIError` when it cannot."""
+        contact = self._read()
+        try:
+            if contact.control is None:
+                raise ElasticMPIError(
+                    f"The scheduler at {contact.address} is a stock Dask scheduler. A section "
+                    "needs a coordinator, which admits it and judges its losses. Start the pool "
+                    "with 'elastic-mpi coordinator', or join this scheduler with dask-mpi."
+                )
+            return contact, key_for(contact)
+        except ElasticMPIError as error:
+            if not _listens(contact.control or contact.address):
+                raise NotReady(f"nothing answers at {contact.address}") from None
+            if isinstance(error, KeyMissing):
+                self._key_missed_at = self._key_missed_at or time.monotonic()
+                if time.monotonic() - self._key_missed_at < KEY_PATIENCE:
+                    raise NotReady("the key has not appeared yet") from None
+            raise
+
+    def _read(self) -> Contact:
+        settings = self._settings
+        if self._given is not None:
+            given = self._given
+            if settings.scheduler_file:
+                self._given = None  # a successor is found through the file
+            return given
+        if settings.scheduler_file:
+            return read_contact(settings.scheduler_file)
+        from elastic_mpi.engine.network import ask_contact
+
+        assert settings.scheduler_address is not None
+        return ask_contact(settings.scheduler_address, settings)
+
+
+def _listens(address: str) -> bool:
+    try:
+        socket.create_connection(host_and_port(address), 3).close()
+    except (OSError, ValueError):
+        return False
+    return True

@@ -1,0 +1,135 @@
+"""A rank's connection to its coordinator, and to that one's successors."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections.abc import Callable
+
+from elastic_mpi.core.messages import Beat, Goodbye, Hello, Message, Orders, Stale, Welcome
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.section.finder import Finder
+from elastic_mpi.section.world import World
+from elastic_mpi.settings import Settings
+from elastic_mpi.transport.control import ControlClient
+from elastic_mpi.transport.scheduler_file import Contact, NotReady, read_stop_marker
+from elastic_mpi.units import format_duration
+
+logger = logging.getLogger(__name__)
+
+FIRST_PAUSE = 0.05
+QUIET_WAIT = 2.0  # a shorter wait is not worth a line
+REMIND_EVERY = 300.0
+STALL = 2.0  # a longer gap between two steps was this rank's own freeze
+
+
+class PoolStopped(Exception):
+    """The stop marker says that there is nothing to wait for."""
+
+
+class Link:
+    def __init__(
+        self, settings: Settings, world: World, contact: Contact | None, hello: Callable[[], Hello]
+    ) -> None:
+        self.contact: Contact | None = None
+        self.client: ControlClient | None = None
+        self.welcome: Welcome | None = None
+        self.orders = Orders()
+        self.answered = False  # whether the coordinator has spoken since the last `ask`
+        self._settings, self._world, self._hello = settings, world, hello
+        self._finder = Finder(settings, contact)
+        self._question: Message | None = None
+        self._last_beat: Beat | None = None
+        self._beat_due = self._look_due = self._remind_due = 0.0
+        self._stepped_at: float | None = None
+        self._silence = 0.0
+        self._pause = FIRST_PAUSE
+        self._awaited = ""
+        # Every rank reads the file, so a large section reads it less often.
+        self._longest_pause = min(5.0, 0.5 + world.size / 50)
+
+    def ask(self, question: Message) -> None:
+        """Send a message, and again until the coordinator speaks."""
+        self.answered, self._question = False, question
+        if self.client and self.welcome:
+            self.client.send(question)
+
+    def step(self, now: float, warning: str | None, swept: bool) -> None:
+        self._silence += min(STALL, now - (self._stepped_at or now))
+        self._stepped_at = now
+        self._receive(now)
+        if self.client and self.welcome:
+            beat = Beat(self.orders.probe, warning, swept)
+            if now >= self._beat_due or beat != self._last_beat:
+                self.client.send(beat)
+                self._last_beat, self._beat_due = beat, now + self.welcome.beat_every
+            if self.answered and self._silence < 1.5 * self.welcome.beat_every:
+                self._look_due = now + 0.5
+        if now >= self._look_due:
+            self._look()
+            self._look_due = now + self._pause * random.uniform(0.5, 1.5)
+            self._pause = min(self._longest_pause, self._pause * 1.5)
+            self._mind_the_wait(now)
+
+    def close(self, goodbye: Goodbye | None = None) -> None:
+        if self.client:
+            if goodbye:
+                self.client.send(goodbye)
+            self.client.close(linger=1.0 if goodbye and self.welcome else 0.0)
+        self.client, self.contact, self.welcome, self._question = None, None, None, None
+        self.orders, self._last_beat = Orders(), None
+
+    def _receive(self, now: float) -> None:
+        for message in self.client.receive() if self.client else ():
+            self._silence, self._pause, self._remind_due = 0.0, FIRST_PAUSE, 0.0
+            self.answered, self._question = True, None
+            match message:
+                case Welcome():
+                    self.welcome = self.welcome or message
+                case Orders():
+                    self.orders = message
+                case Stale():
+                    self._log("was given up by the coordinator, and joins again")
+                    self.close()
+                    self._look_due = now
+                    return
+
+    def _look(self) -> None:
+        """Nothing is heard from the coordinator: look for one, or for word that none will come."""
+        stopped_at = self._stopped_at()
+        if stopped_at is not None and stopped_at >= self._world.queued_at:
+            raise PoolStopped
+        try:
+            contact, key = self._finder.find()
+        except NotReady as error:
+            self._awaited = str(error).rstrip(".")
+        else:
+            self._awaited = f"the one at {contact.address} does not answer"
+            if contact != self.contact:
+                assert contact.control is not None
+                self.close()
+                self.contact, self.client = contact, ControlClient(contact.control, key)
+        if self.client and (question := self._question if self.welcome else self._hello()):
+            self.client.send(question)
+
+    def _mind_the_wait(self, now: float) -> None:
+        patience = format_duration(self._settings.death_timeout)
+        if self._silence > self._settings.death_timeout:
+            if self._stopped_at() is not None:
+                raise PoolStopped
+            raise ElasticMPIError(
+                f"Gave up waiting for a coordinator after {patience}: {self._awaited}. Check "
+                "--scheduler-file and the coordinator's job, or raise --death-timeout."
+            )
+        overdue = QUIET_WAIT + (2 * self.welcome.beat_every if self.welcome else 0)
+        if self._silence > overdue and now >= self._remind_due:
+            self._remind_due = now + REMIND_EVERY
+            self._log(f"is waiting up to {patience} for a coordinator: {self._awaited}")
+
+    def _stopped_at(self) -> float | None:
+        path = self._settings.scheduler_file
+        return read_stop_marker(path) if path else None
+
+    def _log(self, text: str) -> None:
+        if self._world.speaks:
+            logger.info("Section %s %s.", self._world.launch.name, text)

@@ -1,0 +1,261 @@
+"""A rank's loop: join the pool, keep one worker alive, say how each one died, and leave in time."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import logging
+import math
+import time
+
+import zmq
+
+from elastic_mpi.core.messages import Goodbye, Hello, Orders, Welcome, WorkerEnded
+from elastic_mpi.core.restarts import Restarts
+from elastic_mpi.core.text import counted
+from elastic_mpi.engine import hosting
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.section import checks, linux, memory
+from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
+from elastic_mpi.section.link import Link, PoolStopped
+from elastic_mpi.section.signals import Signals
+from elastic_mpi.section.worker_handle import WorkerHandle, WorkerThread
+from elastic_mpi.section.worker_process import WorkerProcess
+from elastic_mpi.section.world import World
+from elastic_mpi.settings import Settings
+from elastic_mpi.transport.scheduler_file import Contact
+from elastic_mpi.units import format_duration, format_size
+
+logger = logging.getLogger(__name__)
+
+STEP = 0.1
+HURRIED_GRACE = 1.5  # after SIGINT or the launcher's death: time to save, not to finish
+CLOSE_PATIENCE = 2.0
+# A SIGTERM that the worker got, but not its rank, was meant for the worker alone.
+SWEEP_PATIENCE = 3.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        world: World,
+        signals: Signals,
+        contact: Contact | None,
+        worker_name: str | int | None,
+    ) -> None:
+        self._settings, self._world, self._signals = settings, world, signals
+        self._worker_name = worker_name
+        self._inherited = linux.open_descriptors()
+        self._launcher = linux.find_launcher()
+        self._link = Link(settings, world, contact, self._hello)
+        self._joined: Welcome | None = None
+        self._obeyed = Orders()
+        self._worker: WorkerHandle | None = None
+        self._serials = itertools.count()
+        self._restarts = Restarts()
+        self._start_due = self._watch_due = 0.0
+        self._ends_at = job_ends_at(settings, world)
+        self._warning: str | None = None  # why it drains
+        self._warned_at = 0.0
+        self._hurry_by = math.inf
+        self._swept = False
+        self._goodbye: Goodbye | None = None
+
+    def run(self) -> int:
+        if self._settings.nanny:
+            linux.adopt_orphans()
+        try:
+            while True:
+                self._step(time.monotonic())
+                if self._goodbye:
+                    break
+                self._sleep()
+        except PoolStopped:
+            self._goodbye = Goodbye("its pool was stopped")
+        except ElasticMPIError as error:
+            self._goodbye = Goodbye(str(error), failed=True)
+        finally:
+            self._end_worker(CLOSE_PATIENCE)
+            self._link.close(self._goodbye)
+        if self._goodbye.failed:
+            self._complain(self._goodbye.reason)
+            return 1
+        self._log(f"has left: {self._goodbye.reason}")
+        return 0
+
+    def _step(self, now: float) -> None:
+        self._heed_warnings(now)
+        if self._worker and (ended := self._worker.poll()):
+            self._bury(self._worker, ended, now)
+        if self._worker and self._worker.swept_at is not None:
+            self._swept = True
+        self._link.step(now, self._warning, self._swept and self._warning is not None)
+        if self._link.welcome is not self._joined:
+            self._rejoin()
+        self._obey(self._link.orders, now)
+        if self._worker:
+            self._watch(self._worker, now)
+        if self._warning:
+            self._drain(self._warning, now)
+        vacant = not self._worker and not self._goodbye and now >= self._start_due
+        if vacant and self._joined and self._link.answered:
+            self._start_worker(self._joined)
+
+    def _sleep(self) -> None:
+        poller = zmq.Poller()
+        descriptors = self._worker.descriptors() if self._worker else []
+        for source in (self._signals.fileno(), *descriptors):
+            poller.register(source, zmq.POLLIN)
+        if self._link.client:
+            poller.register(self._link.client.socket, zmq.POLLIN)
+        poller.poll(int(1000 * (STEP if self._worker else STEP / 5)))
+        self._signals.clear()
+
+    def _hello(self) -> Hello:
+        return Hello(
+            self._world.launch,
+            self._world.rank,
+            self._world.host,
+            ends_in=self._ends_at - time.monotonic() if math.isfinite(self._ends_at) else None,
+            walltime_given=self._settings.walltime is not None,
+            idle_exit=self._settings.idle_exit,
+            shares_gil=not self._settings.nanny,
+        )
+
+    def _heed_warnings(self, now: float) -> None:
+        if self._signals.received:
+            self._warn(f"it got {self._signals.received[0].name}", now)
+        if now >= self._ends_at:
+            self._warn("its walltime is over", now)
+        orphaned = self._launcher is not None and linux.has_ended(self._launcher)
+        if orphaned:
+            self._warn("its launcher was killed", now)
+        if orphaned or self._signals.interrupted:
+            self._hurry_by = min(self._hurry_by, now + HURRIED_GRACE)
+
+    def _warn(self, reason: str, now: float) -> None:
+        if self._warning is None:
+            self._warning, self._warned_at = reason, now
+            if self._worker:
+                self._worker.board.draining = True
+                left = drain_deadline(self._settings, now, self._ends_at) - now
+                self._log(f"drains for up to {format_duration(max(0, left))}: {reason}")
+
+    def _obey(self, orders: Orders, now: float) -> None:
+        if orders is self._obeyed:
+            return
+        self._obeyed = orders
+        if orders.ends_in is not None:
+            self._ends_at = now + orders.ends_in
+        if orders.drain:
+            self._warn(orders.drain, now)
+        if orders.leave:
+            self._goodbye = Goodbye(orders.leave)
+        if self._worker and self._worker.serial == orders.replace_worker:
+            self._worker.close()
+
+    def _drain(self, reason: str, now: float) -> None:
+        """The coordinator says when the results are safe. This only keeps the deadline."""
+        deadline = drain_deadline(self._settings, self._warned_at, self._ends_at)
+        # Even with no grace for running tasks, finished ones get a moment to be saved.
+        if now >= max(min(deadline, self._hurry_by), self._warned_at + 0.5):
+            self._link.close(Goodbye(reason))  # first, so that no end of a task is believed
+            self._end_worker(0.5)
+        if self._worker is None:
+            self._goodbye = self._goodbye or Goodbye(reason)
+
+    def _rejoin(self) -> None:
+        """A worker belongs to one incarnation, so that nothing stale reaches the next."""
+        self._joined = self._link.welcome
+        self._end_worker(0.0)
+        if self._joined and self._link.contact:
+            share, size = self._world.share, self._world.launch.size
+            limit = f" and {format_size(share.memory)}" if share.memory else ""
+            self._log(
+                f"joins the pool at {self._link.contact.address} with {counted(size, 'worker')} "
+                f"of {counted(share.nthreads, 'thread')}{limit}"
+            )
+            if self._world.speaks:
+                for warning in checks.version_warnings(self._joined.versions):
+                    logger.warning("%s", warning)
+
+    def _start_worker(self, welcome: Welcome) -> None:
+        assert self._link.contact is not None and self._link.client is not None
+        serial, world = next(self._serials), self._world
+        name = self._worker_name
+        if name is None or welcome.name_is_taken:
+            name = f"{welcome.section if welcome.name_is_taken else world.launch.name}-{world.rank}"
+        order = hosting.WorkerOrder(
+            address=self._link.contact.address,
+            name=name,
+            nthreads=world.share.nthreads,
+            memory=world.share.memory,
+            job_memory=None if world.share.hard_limit else world.share.job_memory,
+            peer=self._link.client.peer,
+            serial=serial,
+        )
+        main = functools.partial(hosting.run_worker, self._settings, order)
+        if self._settings.nanny:
+            self._worker = WorkerProcess(serial, main, self._inherited)
+        else:
+            self._worker = WorkerThread(serial, main)
+        self._swept = False
+
+    def _watch(self, worker: WorkerHandle, now: float) -> None:
+        if worker.closing_since is not None and now - worker.closing_since > CLOSE_PATIENCE:
+            worker.kill("closed", "it did not close in time")
+        if worker.swept_at and not self._warning and now - worker.swept_at > SWEEP_PATIENCE:
+            worker.kill("killed", "SIGTERM, sent to the worker but not to its rank")
+        if isinstance(worker, WorkerProcess) and now >= self._watch_due:
+            self._watch_due = now + 0.9 * STEP
+            family, world = worker.family(), self._world
+            worker.guard(family)
+            terminate = hosting.terminate_fraction()
+            if why := memory.objection(
+                world.share, terminate, family, world.neighbours, worker.board
+            ):
+                worker.kill("memory", why)
+
+    def _bury(self, worker: WorkerHandle, ended: WorkerEnded, now: float) -> None:
+        self._worker = None
+        self._link.ask(ended)
+        closed, joined = ended.how == "closed", worker.scratch is not None
+        if not closed and joined and not self._warning:
+            logger.warning("The worker of rank %d died: %s.", self._world.rank, ended.cause)
+            if ended.stack:
+                logger.warning("%s", ended.stack.rstrip())
+        delay = self._restarts.delay(
+            closed=closed, joined=joined, worked=worker.board.used, lived=now - worker.born_at
+        )
+        if delay is None:
+            what = "keep dying before they run a task" if joined else "cannot start"
+            raise ElasticMPIError(f"Workers on {self._world.host} {what}: {ended.cause}")
+        self._start_due = now + delay
+
+    def _end_worker(self, patience: float) -> None:
+        worker, self._worker = self._worker, None
+        if worker is None:
+            return
+        worker.close()
+        began = time.monotonic()
+        while worker.poll() is None:
+            waited = time.monotonic() - began
+            if waited >= patience:
+                worker.kill("closed", "it did not close in time")
+            if waited > patience + 30:
+                logger.warning("A killed worker of rank %d has not ended.", self._world.rank)
+                return
+            time.sleep(0.005)
+
+    def _complain(self, problem: str) -> None:
+        """Say it once. The launcher usually ends the other ranks when the speaker has failed."""
+        if not self._world.speaks:
+            time.sleep(2)
+        if self._world.first_on_host:
+            logger.error("%s", problem)
+
+    def _log(self, text: str) -> None:
+        if self._world.speaks:
+            section = self._joined.section if self._joined else self._world.launch.name
+            logger.info("Section %s %s.", section, text)

@@ -1,0 +1,190 @@
+"""How the ranks of a launch become a section. This is all that a section uses MPI for."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import os
+import pickle
+import secrets
+import socket
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from elastic_mpi.core.messages import Launch
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.fleet import batch
+from elastic_mpi.section import linux, preflight
+from elastic_mpi.section.refusal import refuse
+from elastic_mpi.section.shares import Share, share_of
+from elastic_mpi.settings import Settings
+from elastic_mpi.transport.scheduler_file import read_stop_marker
+
+
+@dataclass(frozen=True)
+class World:
+    """One rank's view of its section."""
+
+    rank: int
+    size: int
+    leads: bool  # it runs the coordinator
+    works: bool  # it runs a worker
+    speaks: bool  # it logs what is the same for all ranks
+    first_on_host: bool
+    host: str
+    launch: Launch
+    share: Share
+    cpus: int
+    neighbours: tuple[int, ...]  # the pids of the section's ranks on this node
+    began_at: float  # since the epoch
+    queued_at: float  # the same, or earlier if the job is known to have waited in a queue
+    refused: bool
+
+
+@dataclass(frozen=True)
+class _Introduction:
+    host: str
+    pid: int
+    affinity: frozenset[int]
+    began_at: float
+
+
+def _introduce() -> _Introduction:
+    affinity = frozenset(os.sched_getaffinity(0))
+    began_at = time.time() - linux.process_age()
+    return _Introduction(socket.gethostname(), os.getpid(), affinity, began_at)
+
+
+def meet(comm: Any, settings: Settings, *, passive: Collection[int] = ()) -> World:
+    """Collective. The `passive` ranks run neither a coordinator nor a worker."""
+    return _meet(comm, settings, passive, _introduce())
+
+
+def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduction) -> World:
+    rank, size = comm.Get_rank(), comm.Get_size()
+    everyone = comm.allgather(me)
+    leader = settings.scheduler_rank if settings.scheduler else None
+    idle = {*passive, leader} if settings.exclusive_workers else {*passive}
+    workers = [number for number in range(size) if number not in idle]
+    here = [number for number, other in enumerate(everyone) if other and other.host == me.host]
+    workers_here = [number for number in here if number not in idle]
+
+    refused = None in everyone  # that rank failed earlier, and has said why
+    launch, queued_at = Launch("", settings.name, len(workers)), me.began_at
+    if not refused:
+        problems = preflight.problems(
+            settings, rank=rank, size=size, leads=rank == leader, local_workers=len(workers_here)
+        )
+        facts = _find_facts(settings, len(workers), me.began_at) if rank == 0 else None
+        findings = comm.allgather((problems, facts))
+        launch, queued_at = findings[0][1]
+        if refused := any(problems for problems, _ in findings):
+            _refuse_together(comm, [problem for found, _ in findings for problem in found])
+
+    cpus = {"local_affinities": [everyone[number].affinity for number in here], "own": me.affinity}
+    return World(
+        rank=rank,
+        size=size,
+        leads=rank == leader,
+        works=rank in workers,
+        speaks=[rank] == workers[:1],
+        first_on_host=[rank] == workers_here[:1],
+        host=_node_name(),
+        launch=launch,
+        share=share_of(settings, **cpus),  # type: ignore[arg-type]
+        cpus=share_of(dataclasses.replace(settings, nthreads=None), **cpus).nthreads,  # type: ignore[arg-type]
+        neighbours=tuple(everyone[number].pid for number in here),
+        began_at=min(other.began_at for other in everyone if other and other.host == me.host),
+        queued_at=queued_at,
+        refused=refused,
+    )
+
+
+def _refuse_together(comm: Any, problems: list[str]) -> None:
+    if comm.Get_rank() == 0:
+        # Many nodes may each have the same problem, in words that differ only by their name.
+        for problem in list(dict.fromkeys(problems))[:5]:
+            refuse(problem)
+    comm.Barrier()  # a launcher kills all ranks when one fails, so none may fail before this
+
+
+def _find_facts(settings: Settings, size: int, began_at: float) -> tuple[Launch, float]:
+    job = batch.current_job()
+    launch = Launch(
+        id=secrets.token_hex(8),
+        name=settings.name,
+        size=size,
+        job=job.id if job else None,
+        batch_system=job.system if job else None,
+        ticket=os.environ.get("ELASTIC_MPI_TICKET"),
+        log=linux.find_log(),
+    )
+    path = settings.scheduler_file
+    if job and path and not settings.scheduler and read_stop_marker(path):
+        # Slurm rounds down to the second, and the job may be the next pool's.
+        return launch, min(began_at, (batch.submitted_at(job) or began_at) + 1)
+    return launch, began_at
+
+
+def _node_name() -> str:
+    """The batch system's name for this node. mpirun passes on the first node's variables."""
+    job = batch.current_job()
+    under_mpirun = {"OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"} & os.environ.keys()
+    return job.node if job and job.node and not under_mpirun else socket.gethostname()
+
+
+class Envoy:
+    """A child that meets the other ranks on this one's behalf, and finalises MPI.
+
+    The rank itself then never loads MPI, which is large and not safe to fork, and it can import
+    Dask in the meantime.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        me = _introduce()
+        self._answer, answer = os.pipe()
+        self._pid = linux.fork(lambda: _attend(settings, me, answer))
+        os.close(answer)
+
+    def world(self) -> World:
+        with open(self._answer, "rb") as pipe:
+            answer = pipe.read()
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self._pid, 0)
+        if not answer:
+            raise ElasticMPIError(
+                "MPI could not start; its own message is above. 'elastic-mpi doctor', run under "
+                "the same launcher, looks for the cause."
+            )
+        found: World | ElasticMPIError = pickle.loads(answer)
+        if isinstance(found, ElasticMPIError):
+            raise found
+        return found
+
+
+def _attend(settings: Settings, me: _Introduction, answer: int) -> int:
+    found: World | ElasticMPIError
+    try:
+        mpi = start_mpi()
+        found = _meet(mpi.COMM_WORLD, settings, (), me)
+        mpi.Finalize()
+    except ElasticMPIError as error:
+        found = error
+    with open(answer, "wb") as pipe:
+        pickle.dump(found, pipe)
+    # MPICH takes leave of its launcher in a C exit handler, which os._exit would skip.
+    return int(ctypes.CDLL(None).exit(0))
+
+
+def start_mpi() -> Any:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise ElasticMPIError(
+            f"mpi4py found no MPI library ({str(error).splitlines()[0]}). Load your site's MPI "
+            "module, or install one with: pip install 'elastic-mpi[mpich]'"
+        ) from None
+    return MPI
