@@ -43,3 +43,15 @@ def section_variables(settings: Settings) -> dict[str, str]:
             written = list(value) if name == "preload" else definition.kind.write(value)
             variables[f"DASK_ELASTIC_MPI__{name.upper()}"] = repr(written)  # Dask evaluates it
     return variables
+
+
+def client_variables(settings: Settings, address: str) -> dict[str, str]:
+    """With these a bare `Client()`, and any elastic-mpi command, finds the pool."""
+    values = {
+        "DASK_SCHEDULER_ADDRESS": address,
+        "DASK_ELASTIC_MPI__SCHEDULER_FILE": settings.scheduler_file,
+        "DASK_DISTRIBUTED__COMM__TLS__CA_FILE": settings.tls_ca_file,
+        "DASK_DISTRIBUTED__COMM__TLS__CLIENT__CERT": settings.tls_cert,
+        "DASK_DISTRIBUTED__COMM__TLS__CLIENT__KEY": settings.tls_key,
+    }
+    return {name: str(value) for name, value in values.items() if value}

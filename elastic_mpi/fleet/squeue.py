@@ -9,9 +9,11 @@ from elastic_mpi.core.fleet_jobs import Cause, Listing, Phase
 
 TAG = "elastic-mpi:"  # in a job's comment, before its ticket
 
+NO_LIMIT = 180 * 86400  # Slurm gives a job without a time limit one year
+
 FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "RestartCnt", "exit_code"),
-    *("PreemptTime", "EndTime", "TimeLimit", "Name", "UserName", "WorkDir", "STDERR", "STDOUT"),
+    *("PreemptTime", "EndTime", "Name", "UserName", "WorkDir", "STDERR", "STDOUT"),
     "Comment",
 )
 # Names, reasons and comments can hold any printable character, and newlines.
@@ -68,7 +70,7 @@ def _listing(row: dict[str, str], now: float) -> Listing | None:
     in_array = row["ArrayTaskID"].isdecimal()
     # A job that exits within its grace time ends as COMPLETED or FAILED.
     preempted = row["PreemptTime"].isdecimal() and int(row["PreemptTime"]) > 0
-    limited = preempted or row["TimeLimit"] != "UNLIMITED"
+    ends_in = int(row["EndTime"]) - now if row["EndTime"].isdecimal() else NO_LIMIT
     ticket = re.search(rf"{TAG}([\w.]+)", row["Comment"])
     return Listing(
         id=f"{row['ArrayJobID']}_{row['ArrayTaskID']}" if in_array else row["JobID"],
@@ -77,7 +79,7 @@ def _listing(row: dict[str, str], now: float) -> Listing | None:
         cause=Cause.PREEMPTED if preempted else _CAUSES.get(row["State"]),
         detail=_how_it_ended(row) if phase is Phase.ENDED else _why_it_waits(row),
         restarts=int(row["RestartCnt"]) if row["RestartCnt"].isdecimal() else 0,
-        ends_in=int(row["EndTime"]) - now if limited and row["EndTime"].isdecimal() else None,
+        ends_in=ends_in if ends_in < NO_LIMIT else None,
         log=_log(row),
     )
 

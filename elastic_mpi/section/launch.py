@@ -13,12 +13,14 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.batch import Job, ask_slurm, current_job, job_fields
 from elastic_mpi.fleet.launchers import Launcher, identify
+from elastic_mpi.section import launch_exit
 from elastic_mpi.section.launch_flags import adapt
 
 WARNINGS = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP}
@@ -37,18 +39,29 @@ def launch(command: Sequence[str]) -> int:
     kind, job = identify(command[0]), current_job()
     slurm_job = job if job and job.system == "slurm" else None
     argv, environment = adapt(kind, command, os.environ)
-    try:
-        launcher = subprocess.Popen(argv, env=environment, preexec_fn=_shield)
-    except OSError as error:
-        raise ElasticMPIError(
-            f"Cannot run {command[0]!r}: {error.strerror}. Load your MPI's module before this line."
-        ) from None
-    # srun's ranks are a step themselves, and hear of preemption first hand.
-    with _sentinel(wanted=slurm_job is not None and kind is not Launcher.SRUN) as sentinel:
-        code = _supervise(launcher, sentinel, kind)
+    with contextlib.ExitStack() as stack:
+        exit_file = None
+        if kind is Launcher.OPEN_MPI_4:
+            exit_file = stack.enter_context(tempfile.NamedTemporaryFile(prefix="elastic-mpi-"))
+            environment[launch_exit.VARIABLE] = exit_file.name
+        launcher = _start(argv, environment)
+        # srun's ranks are a step themselves, and hear of preemption first hand.
+        wanted = slurm_job is not None and kind is not Launcher.SRUN
+        code = _supervise(launcher, stack.enter_context(_sentinel(wanted=wanted)), kind)
+        if exit_file and not code:
+            code = int(exit_file.read() or 0)
     if slurm_job:
         _requeue_if_preempted(slurm_job)
     return 128 - code if code < 0 else code
+
+
+def _start(argv: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(argv, env=environment, preexec_fn=_shield)
+    except OSError as error:
+        raise ElasticMPIError(
+            f"Cannot run {argv[0]!r}: {error.strerror}. Load your MPI's module before this line."
+        ) from None
 
 
 def _shield() -> None:

@@ -38,8 +38,9 @@ def _open_mpi(kind: Launcher, command: Sequence[str], environment: Mapping[str, 
         setting in said for setting in _OPEN_MPI_BINDING_SETTINGS
     ):
         flags += ["--bind-to", "none"]
-    if not _has(command, "runtime-options", "enable-recovery"):
-        flags += ["--enable-recovery"]
+    if not _has(command, "runtime-options", "enable-recovery"):  # one rank's death spares the rest
+        recent = kind is Launcher.OPEN_MPI_5
+        flags += ["--runtime-options", "recoverable"] if recent else ["--enable-recovery"]
     if "SLURM_JOB_ID" in environment:
         project, daemon = ("PRTE", "prted") if kind is Launcher.OPEN_MPI_5 else ("OMPI", "orted")
         parameter = f"{project}_MCA_{daemon.removesuffix('d')}_launch_agent"

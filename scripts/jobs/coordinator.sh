@@ -1,0 +1,18 @@
+#!/bin/bash
+# The coordinator and your client script, in one small job that is not preempted.
+#   sbatch coordinator.sh sweep.py --scheduler-file scheduler.json
+#SBATCH --job-name=pool
+#SBATCH --ntasks=1
+#SBATCH --cpus-per-task=2
+#SBATCH --time=1-00:00:00
+set -euo pipefail
+
+# To have it submit the sections as well, add: --sbatch section-mpirun.sh --sections 0:8
+elastic-mpi coordinator --scheduler-file scheduler.json --resume &
+elastic-mpi wait --scheduler-file scheduler.json
+
+status=0
+python "$@" || status=$?
+elastic-mpi stop --scheduler-file scheduler.json
+wait
+exit $status
