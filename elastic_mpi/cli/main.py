@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section import refusal
 from elastic_mpi.section.interpreter import restart_if_needed
+from elastic_mpi.section.launch_exit import note_exit
 
 # Each verb is imported only when it is used, so that the light ones start at once.
 VERBS = {
@@ -31,9 +32,13 @@ INTERRUPTED = 130
 
 def main() -> NoReturn:
     arguments = sys.argv[1:]
-    if _verb_of(arguments) in (None, "coordinator"):
+    verb = _verb_of(arguments)
+    if verb in (None, "coordinator"):
         restart_if_needed()
-    sys.exit(run(arguments))
+    code = run(arguments)
+    if verb is None:
+        note_exit(code)
+    sys.exit(code)
 
 
 def _verb_of(arguments: list[str]) -> str | None:

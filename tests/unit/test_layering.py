@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "transport": {"core"},
     "store": {"core"},
     "engine": {"core", "store", "transport"},
-    "section": {"core", "transport", "engine"},
+    "section": {"core", "transport", "engine", "fleet"},
     "fleet": {"core"},
     "coordinator": {"core", "store", "transport", "engine", "section", "fleet"},
     "views": {"core", "store", "transport", "engine", "section", "fleet"},

@@ -1,0 +1,175 @@
+"""`initialize` and `execute`, in scripts as dask-mpi's users write them."""
+
+import sys
+import textwrap
+
+import dask_mpi
+import pytest
+from harness.pool import mpirun
+
+import elastic_mpi
+
+PRELUDE = """
+import os, sys
+from distributed import Client, KilledWorker
+from mpi4py.MPI import COMM_WORLD as world
+from elastic_mpi import execute, initialize, send_close_signal
+
+def names(client):
+    return {worker["name"] for worker in client.scheduler_info()["workers"].values()}
+"""
+ON_LOOPBACK = {
+    "DASK_ELASTIC_MPI__INTERFACE": "lo",
+    "DASK_ELASTIC_MPI__DASHBOARD": "false",
+    "DASK_ELASTIC_MPI__DASHBOARD_ADDRESS": "127.0.0.1:0",
+}
+
+
+@pytest.fixture
+def script(pool):
+    def start(ranks, body):
+        path = pool.folder / "script.py"
+        path.write_text(PRELUDE + textwrap.dedent(body))
+        return pool.processes.start("script", [*mpirun(ranks), sys.executable, path], ON_LOOPBACK)
+
+    return start
+
+
+def assert_ends_well(job):
+    assert job.wait() == 0
+    assert "Traceback" not in job.output
+
+
+@pytest.mark.core
+def test_initialize_makes_a_pool_that_more_sections_can_join(pool, script):
+    job = script(
+        3,
+        """
+        assert initialize(scheduler_file="scheduler.json", resources={"own": 1}) is True
+        assert world.rank == 1
+        client = Client()  # and never closed
+        client.wait_for_workers(2)
+        assert names(client) == {2, "extra-0"}
+        assert client.submit(abs, -1, workers=2).result() == 1
+        crash = client.submit(os._exit, 7, resources={"own": 1})
+        assert isinstance(crash.exception(), KilledWorker)
+        print("finished")
+        """,
+    )
+    extra = pool.section("extra", 1)
+    assert (job.wait(), extra.wait()) == (0, 0)
+    assert job.output.count("finished\n") == 1
+    assert "Traceback" not in job.output
+
+
+def test_initialize_leaves_the_callers_mpi_as_it_was(script):
+    job = script(
+        4,
+        """
+        comm = world.Split(world.rank == 3)
+        if world.rank != 3:
+            is_client = initialize(comm=comm, exit=False)
+            assert is_client == (world.rank == 1)
+            if is_client:
+                send_close_signal()  # at once, which no worker may miss
+        assert world.allreduce(1) == 4
+        """,
+    )
+    assert_ends_well(job)
+
+
+def test_execute_with_everything_on_one_rank(script):
+    job = script(
+        1,
+        """
+        def main(number, *, expected):
+            with Client() as client:
+                assert names(client) == {"solo-0"}
+                assert client.submit(abs, number).result() == expected
+
+        execute(main, [-2], {"expected": 2}, client_rank=0, exclusive_workers=False,
+                worker_name="solo")
+        print("returned")
+        """,
+    )
+    assert_ends_well(job)
+    assert "returned" in job.output
+
+
+def test_execute_without_a_nanny_lets_tasks_use_mpi(script):
+    job = script(
+        4,
+        """
+        workers = world.Split(world.rank in (0, 1))
+
+        def total():
+            import __main__
+            return __main__.workers.allreduce(__main__.world.rank + 10)
+
+        def main():
+            with Client() as client:
+                futures = [client.submit(total, workers=rank, pure=False) for rank in (0, 1)]
+                assert client.gather(futures) == [21, 21]
+
+        execute(main, client_rank=2, scheduler_rank=3, nanny=False)
+        assert world.allreduce(1) == 4
+        """,
+    )
+    assert_ends_well(job)
+
+
+def test_execute_joins_a_pool_and_stops_it_at_the_end(pool, script):
+    job = script(
+        2,
+        """
+        def main():
+            with Client() as client:
+                assert client.submit(abs, -1).result() == 1
+
+        execute(main, scheduler=False, scheduler_file="scheduler.json")
+        """,
+    )
+    coordinator = pool.coordinator()
+    assert_ends_well(job)
+    assert coordinator.wait() == 0
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        pytest.param("execute(lambda: 1 / 0)", marks=pytest.mark.core),
+        "execute(lambda: 1 / 0, client_rank=0)",
+        "initialize(exit=False) and 1 / 0",
+    ],
+)
+def test_a_client_that_raises_ends_the_job_though_others_wait_for_it(script, start):
+    job = script(3, f"{start}\nworld.Barrier()")
+    assert job.wait() == 1
+    assert job.output.count("ZeroDivisionError") == 1
+
+
+def test_the_scripts_exit_code_is_the_jobs(script):
+    assert script(3, "initialize()\nsys.exit(7)").wait() == 7
+
+
+def test_a_bad_argument_is_reported_once(script):
+    job = script(3, "initialize(memory_limit='lots')")
+    assert job.wait() == 2
+    assert job.output.count("'lots'") == 1
+    assert "Traceback" not in job.output
+
+
+def test_too_few_ranks_raise_dask_mpis_exception(script):
+    assert elastic_mpi.WorldTooSmallException is dask_mpi.WorldTooSmallException
+    job = script(
+        1,
+        """
+        from dask_mpi import WorldTooSmallException
+        try:
+            execute(print)
+        except WorldTooSmallException:
+            initialize()
+        """,
+    )
+    assert job.wait() == 1
+    assert "needs at least 3" in job.output
