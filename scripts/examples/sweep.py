@@ -31,7 +31,7 @@ def exact_distance(angle, speed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--scheduler-file", help="not needed under 'elastic-mpi run'")
-    parser.add_argument("--tasks", type=int, default=150)
+    parser.add_argument("--tasks", type=int, default=120)
     parser.add_argument("--seconds", type=float, default=0.5, help="that each task takes")
     options = parser.parse_args()
 

@@ -1,0 +1,43 @@
+"""`elastic-mpi run`: a script, and a pool that lasts as long as it does."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from elastic_mpi.cli.options import COORDINATOR, WORKER, GroupedCommand, settings_options
+from elastic_mpi.settings import Settings
+
+FLEET = ("sbatch", "sections", "ranks", "preempt_every", "join_timeout")
+
+EXAMPLES = """\b
+Examples:
+  elastic-mpi run sweep.py --its-own-flag
+  elastic-mpi run --sections 3 --ranks 2 --preempt-every 10s sweep.py
+  elastic-mpi run --sbatch section.sh --sections 0:8 sweep.py
+"""
+
+
+@click.command(
+    cls=GroupedCommand, context_settings={"allow_interspersed_args": False}, epilog=EXAMPLES
+)
+@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", nargs=-1, metavar="[ARGS]...")
+@settings_options(*COORDINATOR, *WORKER, *FLEET)
+def command(settings: Settings, script: Path, arguments: tuple[str, ...]) -> int:
+    """Run a Python script against a pool that lasts as long as it does.
+
+    A bare distributed.Client() in SCRIPT finds the pool. The sections are two mpiruns on this
+    machine, or Slurm jobs with --sbatch. The exit code is the script's.
+    """
+    folder = str(script.resolve().parent)
+    # The scheduler and the workers unpickle tasks, and so import the modules beside the script.
+    sys.path.insert(0, folder)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
+
+    from elastic_mpi.cli.run_script import run_script
+
+    return run_script(settings, [sys.executable, str(script), *arguments])

@@ -1,0 +1,105 @@
+"""What `elastic-mpi run` shows: one line while the script runs, and the cost of churn after."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+
+from elastic_mpi.core.history import History
+from elastic_mpi.core.text import counted
+from elastic_mpi.units import format_duration
+
+BAR = 20
+
+
+def progress(history: History) -> str:
+    tasks = history.totals.tasks
+    done, total = tasks.get("finished", 0) + tasks.get("failed", 0), sum(tasks.values())
+    filled = BAR * done // total if total else 0
+    working = [section for section in history.sections.values() if section.workers]
+    workers = sum(section.workers for section in working)
+    parts = [f"[{'#' * filled:.<{BAR}}] {done:,}/{total:,} tasks"]
+    parts.append(f"{counted(workers, 'worker')} in {counted(len(working), 'section')}")
+    if history.fleet and history.fleet["paused"]:
+        parts.append("fleet paused")
+    for number, what in (
+        (tasks.get("failed", 0), "failed"),
+        (sum(job.state == "pending" for job in history.jobs.values()), "queued"),
+        (history.interrupted, "interrupted"),
+    ):
+        if number:
+            parts.append(f"{number:,} {what}")
+    return ", ".join(parts)
+
+
+def summary(history: History) -> str:
+    tasks, pool, states = history.totals.tasks, history.pool, history.section_counts
+    failed = f" and {tasks['failed']:,} failed" if tasks.get("failed") else ""
+    lines = [
+        f"{counted(tasks.get('finished', 0), 'task')} finished{failed} in "
+        f"{format_duration(pool.updated_at - pool.started_at)}, "
+        f"on {counted(history.totals.sections_joined, 'section')}."
+    ]
+    killed = states["cancelled"] + states["lost"]
+    if killed or history.interrupted:
+        goodput = "" if history.goodput is None else f" (goodput {history.goodput:.1%})"
+        lines.append(
+            f"Churn took {counted(killed, 'section')}, interrupted "
+            f"{counted(history.interrupted, 'task')} and cost "
+            f"{format_duration(history.lost_seconds)} of compute{goodput}."
+        )
+    else:
+        lines.append("Churn cost nothing.")
+    return "\n".join(f"elastic-mpi: {line}" for line in lines)
+
+
+class StatusLine:
+    """The terminal's last row. The rows above scroll as usual, so the script needs no pipe."""
+
+    def __init__(self) -> None:
+        plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
+        self._wanted = sys.stderr.isatty() and not plain
+        self._rows = 0
+        self._shown = ""
+
+    def __enter__(self) -> StatusLine:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):  # the terminal has gone
+            self._release()
+
+    def show(self, text: str) -> None:
+        if self._wanted:
+            with contextlib.suppress(OSError):
+                self._draw(text)
+
+    def _draw(self, text: str) -> None:
+        columns, rows = os.get_terminal_size(sys.stderr.fileno())
+        if rows < 3 or not in_foreground():
+            self._release()
+            return
+        if rows != self._rows:
+            self._rows, self._shown = rows, ""
+            _write(f"\n\x1b7\x1b[1;{rows - 1}r\x1b8\x1b[A")  # make room, and scroll above it
+        if text != self._shown:
+            self._shown = text
+            _write(f"\x1b7\x1b[{rows};1H\x1b[2K{text[: columns - 1]}\x1b8")
+
+    def _release(self) -> None:
+        if self._rows:
+            rows, self._rows = self._rows, 0
+            _write(f"\x1b7\x1b[r\x1b[{rows};1H\x1b[2K\x1b8")
+
+
+def in_foreground() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _write(codes: str) -> None:
+    os.write(sys.stderr.fileno(), codes.encode())  # in one piece, between the script's writes

@@ -1,0 +1,178 @@
+"""`ElasticCluster`: a coordinator and its fleet, as a Dask cluster object."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Iterator
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from distributed import Scheduler
+from distributed.utils import NoOpAwaitable
+
+from elastic_mpi import values
+from elastic_mpi.coordinator.service import Coordinator
+from elastic_mpi.core.history import History
+from elastic_mpi.core.text import counted
+from elastic_mpi.engine.cluster_base import ClusterBase
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.own_fleet import for_own_fleet
+from elastic_mpi.settings import Settings, read
+
+_SHOWN_ROWS = 20
+
+
+class ElasticCluster(ClusterBase):
+    """A pool whose sections are Slurm jobs, or mpiruns on this machine.
+
+    The unit of `sections`, `scale` and `adapt` is the section: one job, however many workers its
+    script starts.
+
+    Parameters
+    ----------
+    sbatch
+        A job script that starts one section. Without it the sections are local.
+    sections
+        How many to keep, or `(minimum, maximum)` to follow the backlog. The default is two local
+        sections, or one job.
+    asynchronous, loop, name
+        As for any Dask cluster.
+    **settings
+        The flags of `elastic-mpi run`, such as `ranks=4`, `interface="ib0"` or `resume=True`.
+
+    Examples
+    --------
+    >>> with ElasticCluster("section.sh") as cluster, Client(cluster) as client:
+    ...     cluster.adapt(maximum=8)
+    ...     results = client.gather(client.map(simulate, parameters))
+    """
+
+    def __init__(
+        self,
+        sbatch: str | Path | None = None,
+        sections: int | tuple[int, int] | None = None,
+        *,
+        asynchronous: bool = False,
+        loop: Any = None,
+        name: str | None = None,
+        **settings: Any,
+    ) -> None:
+        self._settings = Settings.load(sbatch=sbatch, sections=sections, **settings)
+        self._coordinator: Coordinator | None = None
+        self._temporary: str | None = None
+        super().__init__(asynchronous=asynchronous, loop=loop, name=name)
+
+    @property
+    def scheduler_file(self) -> Path | None:
+        """For `elastic-mpi status`, other clients, and sections that you start yourself."""
+        return self._settings.scheduler_file
+
+    @property
+    def dashboard_link(self) -> str:
+        return (self._coordinator and self._coordinator.journal.history.pool.dashboard) or ""
+
+    def scale(self, n: int | None = None, *, jobs: int | None = None) -> Any:
+        """Keep `n` sections, and resume a paused fleet. `jobs` is dask-jobqueue's name for `n`."""
+        number = read(values.COUNT, "The number of sections", _either(n, jobs))
+        return self._bound(number, number)
+
+    def adapt(  # type: ignore[override]
+        self,
+        *,
+        minimum: int | None = None,
+        maximum: int | None = None,
+        minimum_jobs: int | None = None,
+        maximum_jobs: int | None = None,
+    ) -> Any:
+        """Follow the backlog between two numbers of sections, and resume a paused fleet."""
+        if (most := _either(maximum, maximum_jobs)) is None:
+            raise ElasticMPIError("adapt() needs a maximum, as in adapt(maximum=8).")
+        least = _either(minimum, minimum_jobs) or 0
+        return self._bound(*read(values.SPAN, "minimum:maximum", f"{least}:{most}"))
+
+    def _bound(self, minimum: int, maximum: int) -> Any:
+        async def on_its_loop() -> None:
+            self._live().fleet.scale(minimum, maximum)
+
+        if self._coordinator is None and self._starting is None:
+            self._settings = dataclasses.replace(self._settings, sections=(minimum, maximum))
+        elif self.asynchronous:  # as in Dask, it takes effect whether or not it is awaited
+            self._live().fleet.scale(minimum, maximum)
+        else:
+            self._live()
+            self.sync(on_its_loop)
+        return NoOpAwaitable() if self.asynchronous else None
+
+    def _live(self) -> Coordinator:
+        if self._coordinator is None or self._coordinator.journal.history.pool.ended_at:
+            raise ElasticMPIError("This cluster's pool is not running. Make a new ElasticCluster.")
+        return self._coordinator
+
+    async def _start_pool(self) -> Scheduler:
+        settings = self._settings
+        if settings.scheduler_file is None:
+            if not (settings.sbatch or settings.resume):  # nothing else needs to find it
+                self._temporary = tempfile.mkdtemp(prefix="elastic-mpi-")
+            path = Path(self._temporary or Path.cwd(), "scheduler.json")
+            settings = dataclasses.replace(settings, scheduler_file=path)
+        self._settings = await asyncio.to_thread(for_own_fleet, settings)
+        coordinator = Coordinator(self._settings, local_fleet=settings.sbatch is None)
+        await coordinator.start()
+        self._coordinator = coordinator
+        return coordinator.scheduler
+
+    async def _stop_pool(self) -> None:
+        if self._coordinator:
+            await self._coordinator.stop("its ElasticCluster was closed")
+        if self._temporary:
+            shutil.rmtree(self._temporary, ignore_errors=True)
+
+    def _check_workers_can_come(self) -> None:
+        if cause := self._live().fleet.paused:
+            raise ElasticMPIError(
+                f"The fleet has paused after failed starts. Fix the cause, then call scale() or "
+                f"adapt() to resume it. {cause}"
+            )
+
+    def _repr_html_(self, cluster_status: str | None = None) -> str:
+        if self._coordinator:
+            history = History.from_dict(self._coordinator.journal.snapshot())
+            cluster_status = "".join(_fleet_rows(history))
+        return str(super()._repr_html_(cluster_status))
+
+
+def _either(value: int | None, alias: int | None) -> int | None:
+    if value is not None and alias is not None:
+        raise ElasticMPIError("A section is a job, so give the number only once.")
+    return alias if value is None else value
+
+
+def _fleet_rows(history: History) -> Iterator[str]:
+    """Rows for the two-column table in Dask's own view."""
+
+    def row(subject: str, text: str) -> str:
+        cell = '<td style="text-align: left; white-space: pre-wrap;">'
+        return f"<tr>{cell}<strong>{escape(subject)}</strong></td>{cell}{escape(text)}</td></tr>"
+
+    if fleet := history.fleet:
+        bounds = f" (between {fleet['minimum']} and {fleet['maximum']})"
+        wanted = counted(fleet["wanted"], "section")
+        yield row("Fleet", f"wants {wanted}{bounds if fleet['minimum'] < fleet['maximum'] else ''}")
+        if fleet["paused"]:
+            yield row("Paused", fleet["paused"])
+    live = [
+        (section.id, f"{section.state}, {counted(section.workers, 'worker')}")
+        for section in history.sections.values()
+        if not section.ended_at
+    ] + [
+        (f"Job {job.job or ''}", ", ".join(filter(None, [job.state, job.reason])))
+        for job in history.jobs.values()
+        if not (job.joined or job.ended_at)
+    ]
+    yield from (row(*pair) for pair in live[:_SHOWN_ROWS])
+    if len(live) > _SHOWN_ROWS:
+        yield row("", f"and {len(live) - _SHOWN_ROWS} more")
