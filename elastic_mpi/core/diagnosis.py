@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -11,6 +12,9 @@ from elastic_mpi.core.text import counted, one_line, plain, shorten
 ATTEMPTS_SHOWN = 10
 STACK_LINES = 20
 STDERR_LINES = 15
+
+_TASK_ENTRY = "/elastic_mpi/engine/attempt.py"
+_PLUMBING = re.compile(r"/dask/_task_spec\.py|/elastic_mpi/")
 
 _RETRY = "The other tasks go on. future.retry() runs this one again with a fresh budget."
 
@@ -78,6 +82,19 @@ def describe_place(place: Place) -> str:
     return one_line(", ".join(parts))
 
 
+def task_frames(stack: str) -> str:
+    """A dump by faulthandler, less the threads and frames that only serve to run the task."""
+    frames: list[str] = []
+    for thread in stack.split("\n\n"):
+        inside, entry, _ = thread.partition(_TASK_ENTRY)
+        if entry and "most recent call first" in inside:
+            lines = inside.splitlines()[:-1]
+            frames += [line for line in lines if line[:1] == " " and not _PLUMBING.search(line)]
+    if frames:
+        return "\n".join([*(frame.strip() for frame in frames), "(most recent call first)"])
+    return re.sub(r"\nExtension modules:.*", "", stack).strip("\n")
+
+
 def _explain(
     headline: str,
     call: str,
@@ -115,7 +132,7 @@ def _evidence(attempts: Sequence[Attempt]) -> list[str]:
     newest = attempts[::-1]
     blocks = []
     if stack := next((attempt.stack for attempt in newest if attempt.stack.strip()), None):
-        lines = _lines(stack)
+        lines = _lines(task_frames(stack))
         if len(lines) > STACK_LINES:
             lines[STACK_LINES // 2 : -STACK_LINES // 2] = ["..."]
         blocks.append(_block("Python stack at the crash:", lines))

@@ -98,6 +98,10 @@ class History:
         remembered = Counter(section.state for section in self.sections.values())
         return remembered + Counter(self.totals.forgotten_sections)
 
+    def has_story(self, key: str) -> bool:
+        """Whether the end of this task is news."""
+        return key in self.troubled or key in self.failed
+
     def capacity(self, now: float) -> float:
         """The thread-seconds that all sections have offered."""
         remembered = sum(section.capacity(now) for section in self.sections.values())

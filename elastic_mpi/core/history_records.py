@@ -124,6 +124,9 @@ class Shelf:
     def __iter__(self) -> Iterator[Story]:
         return (story for story, _ in self._stories.values())
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._stories
+
     def take(self, key: str) -> Story | None:
         story, weight = self._stories.pop(key, (None, 0))
         self._room += weight

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import fields
 
 from elastic_mpi.core import history_records as records
+from elastic_mpi.core.diagnosis import task_frames
 from elastic_mpi.core.history import History
 from elastic_mpi.views import model
 from elastic_mpi.views.source import Reading
@@ -146,6 +147,7 @@ def _step(event: records.Event) -> model.Step:
     vars(step).update({name: v for name, v in _known(model.Step, event).items() if v != ""})
     step.section = step.section or event.get("target")
     step.cause = step.cause or event.get("why") or event.get("error")
+    step.stack = step.stack and task_frames(step.stack)
     return step
 
 

@@ -71,9 +71,7 @@ def failure_in_words(story: Story) -> str:
     """The error, with the last cause if that says more."""
     error = story.error or "failed"
     causes = [step.cause for step in story.steps if step.event == "attempt" and step.cause]
-    if not causes:
-        return error
-    return one_line(causes[-1] if causes[-1].startswith(error) else f"{error}: {causes[-1]}")
+    return one_line(f"{error}: {causes[-1]}" if causes and causes[-1] not in error else error)
 
 
 def gaps_in_words(overview: Overview) -> list[str]:

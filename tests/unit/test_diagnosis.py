@@ -1,7 +1,7 @@
 import pytest
 
 from elastic_mpi.core.attempts import Attempt, Place, Verdict
-from elastic_mpi.core.diagnosis import explain_crashes, explain_losses
+from elastic_mpi.core.diagnosis import explain_crashes, explain_losses, task_frames
 from elastic_mpi.core.text import plain, shorten
 
 PLACE = Place("scavenger#2", 3, "node17", "4711", "/logs/slurm-4711.out")
@@ -52,3 +52,19 @@ def test_plain_text_loses_only_what_a_terminal_acts_on():
     text = "é\x1b[1;31m[red]\x1b]0;title\x07\x9b\x00\u202e\tb\r\nc\udcff"
     assert plain(text) == "é[red]\tb\nc\\udcff"
     assert shorten("0123456789", 7) == "01...89"
+
+
+def test_a_stack_shows_the_task_and_not_what_ran_it():
+    dump = (
+        "Thread 0x1 (most recent call first):\n"
+        '  File "/env/selectors.py", line 4 in select\n\n'
+        "Current thread 0x2 (most recent call first):\n"
+        '  File "/home/model.py", line 9 in simulate\n'
+        '  File "/env/dask/_task_spec.py", line 7 in __call__\n'
+        '  File "/env/elastic_mpi/engine/attempt.py", line 7 in __call__\n'
+        '  File "/env/threading.py", line 9 in run\n\n'
+        "Extension modules: yaml._yaml (total: 1)\n"
+    )
+    assert task_frames(dump).splitlines()[:-1] == ['File "/home/model.py", line 9 in simulate']
+    outside_a_task = dump.replace("attempt.py", "worker.py")
+    assert task_frames(outside_a_task) == outside_a_task.partition("\n\nExtension")[0]
