@@ -10,7 +10,7 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def drafted(path: Path, text: str, mode: int = 0o666) -> Iterator[Path]:
+def drafted(path: Path, text: str, mode: int) -> Iterator[Path]:
     """A complete file beside `path`, to rename or link into place. Removed if it is left."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
@@ -27,5 +27,6 @@ def drafted(path: Path, text: str, mode: int = 0o666) -> Iterator[Path]:
 def replace_text(path: Path, text: str) -> None:
     """Replace the file at `path`, or the one that it links to, in one step."""
     target = Path(os.path.realpath(path))
-    with drafted(target, text) as draft:
+    # Whoever can write a scheduler file can send its readers to a scheduler of their own.
+    with drafted(target, text, mode=0o644) as draft:
         draft.replace(target)

@@ -47,7 +47,7 @@ class ControlServer:
     def __init__(self, host: str, key: bytes) -> None:
         self._password = _password(key)
         self._refusals = Refusals()
-        self._socket = _open(zmq.ROUTER, MAX_MESSAGE_BYTES + _CURVE_OVERHEAD)
+        self._socket = _open(zmq.Context(), zmq.ROUTER, MAX_MESSAGE_BYTES + _CURVE_OVERHEAD)
         self._socket.curve_secretkey = _secret_key(key, "coordinator")
         self._socket.curve_server = True
         self._socket.router_mandatory = True
@@ -117,13 +117,15 @@ class ControlServer:
 class ControlClient:
     """A rank's or a command's end. It connects, and reconnects, in the background."""
 
-    def __init__(self, address: str, key: bytes) -> None:
+    def __init__(self, address: str, key: bytes, context: zmq.Context[Any] | None = None) -> None:
+        """Many clients in one process can share a `context`, and so its two threads."""
         self.address = address
+        self._shares_context = context is not None
         self.peer = secrets.token_hex(12)
         self._password = _password(key)
         self._refusals = Refusals()
         secret = _secret_key(key, "peer")
-        self.socket = _open(zmq.DEALER, MAX_REPLY_BYTES)
+        self.socket = _open(context or zmq.Context(), zmq.DEALER, MAX_REPLY_BYTES)
         self.socket.curve_secretkey = secret
         self.socket.curve_publickey = zmq.curve_public(secret)
         self.socket.curve_serverkey = zmq.curve_public(_secret_key(key, "coordinator"))
@@ -164,7 +166,10 @@ class ControlClient:
 
     def close(self, linger: float = 0.0) -> None:
         """Give unsent messages up to `linger` seconds to leave."""
-        _close(self.socket, linger)
+        if self._shares_context:
+            self.socket.close(linger=int(linger * 1000))
+        else:
+            _close(self.socket, linger)
 
 
 def request(contact: Contact, verb: str, *, timeout: float = 10, **args: Any) -> dict[str, Any]:
@@ -208,13 +213,13 @@ def _password(key: bytes) -> bytes:
     return derive(key, "control password")[:16]
 
 
-def _open(kind: int, max_bytes: int) -> zmq.Socket[bytes]:
+def _open(context: zmq.Context[Any], kind: int, max_bytes: int) -> zmq.Socket[bytes]:
     if not zmq.has("curve"):
         raise ElasticMPIError(
             "This pyzmq was built without CURVE, which protects the pool. "
             "Install the wheel: pip install --force-reinstall --only-binary :all: pyzmq"
         )
-    opened: zmq.Socket[bytes] = zmq.Context().socket(kind)
+    opened: zmq.Socket[bytes] = context.socket(kind)
     opened.linger = 0
     opened.maxmsgsize = max_bytes
     opened.hwm = MAX_QUEUED_MESSAGES

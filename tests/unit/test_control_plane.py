@@ -74,6 +74,14 @@ def test_a_closed_peer_is_noticed_by_sending_to_it(server, rank):
     assert not server.send("never connected", Stale())
 
 
+def test_closing_one_client_of_a_shared_context_spares_the_others(server, key):
+    with zmq.Context() as context:
+        first, second = (ControlClient(server.address, key, context) for _ in range(2))
+        first.close()
+        assert_served(server, second)
+        second.close()
+
+
 def test_ends_with_different_keys_hear_nothing_from_each_other(server, rank, closing):
     other = closing(ControlClient(server.address, bytes(32)))
     other.socket.disconnect(server.address)

@@ -33,6 +33,15 @@ def test_it_is_also_the_file_that_dask_expects(path):
     assert os.listdir(path.parent) == [path.name]
 
 
+def test_others_cannot_write_it_whatever_the_umask(path):
+    umask = os.umask(0)
+    try:
+        sf.write_contact(path, CONTACT, {})
+    finally:
+        os.umask(umask)
+    assert path.stat().st_mode & 0o777 == 0o644
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_bom_and_crlf_are_accepted(path, encoding):
     path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))

@@ -4,18 +4,14 @@ import asyncio
 import contextlib
 import functools
 import inspect
-import os
 import resource
-import struct
 
 import pytest
 from distributed.comm import CommClosedError, connect, listen, tcp
 from distributed.comm.core import FatalCommClosedError
 from distributed.comm.registry import get_backend
-from distributed.protocol import dumps
-from distributed.protocol.serialize import ToPickle
-from distributed.protocol.utils import pack_frames
 from harness.mutations import mutations
+from harness.tripwire import Tripwire
 from harness.waiting import PATIENCE
 
 from elastic_mpi.engine import secure_comm
@@ -36,18 +32,6 @@ def in_a_loop(test):
 @pytest.fixture(autouse=True)
 def key(private_environment):
     return keys.ensure_key()
-
-
-class Tripwire:
-    """A Dask message, as bytes, that makes a folder when it is unpickled."""
-
-    def __init__(self, path):
-        self.path = path
-        frames = pack_frames(dumps({"x": ToPickle(self)}))
-        self.message = struct.pack("Q", len(frames)) + frames
-
-    def __reduce__(self):
-        return os.makedirs, (str(self.path), 0o700, True)
 
 
 @pytest.fixture
