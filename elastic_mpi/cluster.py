@@ -95,17 +95,11 @@ class ElasticCluster(ClusterBase):
         return self._bound(*read(values.SPAN, "minimum:maximum", f"{least}:{most}"))
 
     def _bound(self, minimum: int, maximum: int) -> Any:
-        async def on_its_loop() -> None:
-            self._live().fleet.scale(minimum, maximum)
-
-        if self._coordinator is None and self._starting is None:
+        if self._starting is None:  # an asynchronous cluster that has not been awaited yet
             self._settings = dataclasses.replace(self._settings, sections=(minimum, maximum))
-        elif self.asynchronous:  # as in Dask, it takes effect whether or not it is awaited
-            self._live().fleet.scale(minimum, maximum)
-        else:
-            self._live()
-            self.sync(on_its_loop)
-        return NoOpAwaitable() if self.asynchronous else None
+            return NoOpAwaitable()
+        fleet = self._live().fleet
+        return self._on_loop(lambda: fleet.scale(minimum, maximum))
 
     def _live(self) -> Coordinator:
         if self._coordinator is None or self._coordinator.journal.history.pool.ended_at:
@@ -138,11 +132,10 @@ class ElasticCluster(ClusterBase):
                 f"adapt() to resume it. {cause}"
             )
 
-    def _repr_html_(self, cluster_status: str | None = None) -> str:
-        if self._coordinator:
-            history = History.from_dict(self._coordinator.journal.snapshot())
-            cluster_status = "".join(_fleet_rows(history))
-        return str(super()._repr_html_(cluster_status))
+    def _fleet_html(self) -> str:
+        if self._coordinator is None:
+            return ""
+        return "".join(_fleet_rows(History.from_dict(self._coordinator.journal.snapshot())))
 
 
 def _either(value: int | None, alias: int | None) -> int | None:
@@ -152,8 +145,6 @@ def _either(value: int | None, alias: int | None) -> int | None:
 
 
 def _fleet_rows(history: History) -> Iterator[str]:
-    """Rows for the two-column table in Dask's own view."""
-
     def row(subject: str, text: str) -> str:
         cell = '<td style="text-align: left; white-space: pre-wrap;">'
         return f"<tr>{cell}<strong>{escape(subject)}</strong></td>{cell}{escape(text)}</td></tr>"

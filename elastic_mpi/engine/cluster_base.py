@@ -1,12 +1,16 @@
 """What a `distributed` cluster object must do, for a scheduler that someone else runs."""
 
+# mypy: allow-untyped-calls
 from __future__ import annotations
 
 import asyncio
-import atexit
+import concurrent.futures.thread  # noqa: F401 (its exit hook must be the earlier one)
+import contextlib
+import logging
+import threading
 import time
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, Self
 
 from dask.utils import parse_timedelta
@@ -16,6 +20,7 @@ from distributed.deploy.cluster import Cluster
 from distributed.exceptions import WorkerStartTimeoutError
 from distributed.objects import SchedulerInfo
 from distributed.security import Security
+from distributed.utils import NoOpAwaitable, silence_logging_cmgr
 
 CLOSE_AT_EXIT_WITHIN = 120.0
 
@@ -32,6 +37,7 @@ class ClusterBase(Cluster):
         self._asynchronous = asynchronous
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
+        self._quiet_logs = contextlib.ExitStack()
         super().__init__(asynchronous=asynchronous, loop=loop, name=name, quiet=True)
         if not asynchronous:
             self._loop_runner.start()
@@ -51,6 +57,24 @@ class ClusterBase(Cluster):
 
     def _check_workers_can_come(self) -> None:
         raise NotImplementedError
+
+    def _fleet_html(self) -> str:
+        """Rows for the two-column table in Dask's own view."""
+        raise NotImplementedError
+
+    def _repr_html_(self, cluster_status: str | None = None) -> str:
+        return str(super()._repr_html_(self._fleet_html()))
+
+    def _on_loop(self, action: Callable[[], object]) -> Any:
+        """As with Dask's `scale`, it happens whether or not the result is awaited."""
+
+        async def act() -> None:
+            action()
+
+        if not self.asynchronous:
+            return self.sync(act)
+        action()
+        return NoOpAwaitable()
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self._started().__await__()
@@ -74,6 +98,7 @@ class ClusterBase(Cluster):
 
     async def _start(self) -> None:
         self.status = Status.starting
+        self._quiet_logs.enter_context(silence_logging_cmgr(logging.WARNING))  # as LocalCluster
         self.scheduler = await self._start_pool()
         self.security = self.scheduler.security
         arguments = self.security.get_connection_args("client")
@@ -92,6 +117,7 @@ class ClusterBase(Cluster):
             await self._stop_pool()
         finally:
             await super()._close()
+            self._quiet_logs.close()
 
     def _update_worker_status(self, op: str, msg: Any) -> None:
         self.scheduler_info = SchedulerInfo(self.scheduler.identity(n_workers=-1))
@@ -113,7 +139,11 @@ class ClusterBase(Cluster):
         """Dask's widget would scale by workers. The notebook shows `_repr_html_` instead."""
 
 
-@atexit.register
 def _close_at_exit() -> None:
     for cluster in list(_unclosed):
         cluster.close(CLOSE_AT_EXIT_WITHIN)
+
+
+# Closing needs thread pools, which have shut down before `atexit` runs. Their own hook is this
+# one, and hooks run in reverse order.
+threading._register_atexit(_close_at_exit)  # type: ignore[attr-defined]
