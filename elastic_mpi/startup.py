@@ -49,7 +49,7 @@ def run_rank(
 
 def run_coordinator(settings: Settings) -> int:
     with Signals(final=True) as signals:
-        _prepare_process()
+        prepare_process()
         return _coordinate(settings, signals, None, None)
 
 
@@ -63,7 +63,7 @@ def _play_part(
 ) -> int:
     if world.refused:
         return BAD_INPUT
-    _prepare_process()
+    prepare_process()
     if world.speaks:
         _warn_of_surroundings(settings, world)
     if not world.works:
@@ -116,7 +116,7 @@ def _coordinate(
     return coordinate(settings, signals, world, announce)
 
 
-def _prepare_process() -> None:
+def prepare_process() -> None:
     linux.raise_open_file_limit()
     import_dask()
     from elastic_mpi.engine.logs import quieten_dask

@@ -30,7 +30,7 @@ _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal
 
 
 def run_script(settings: Settings, argv: list[str]) -> int:
-    startup._prepare_process()
+    startup.prepare_process()
     return asyncio.run(_run(for_own_fleet(settings), argv))
 
 
