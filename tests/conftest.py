@@ -42,3 +42,10 @@ def pool(processes):
     pool = Pool(processes)
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    from harness.tasks import Gate
+
+    return Gate(tmp_path / "gate")

@@ -68,7 +68,7 @@ class Coordinator:
             raise
 
     async def finished(self) -> None:
-        await self.scheduler.finished()
+        await self.scheduler.finished()  # type: ignore[no-untyped-call]
 
     async def stop(self, reason: str) -> None:
         """End the pool and all its sections."""
@@ -134,7 +134,7 @@ class Coordinator:
 
     def _introduce(self, disk_error: OSError | None) -> None:
         settings, contact, board = self.settings, self.contact, self._board
-        http = self.scheduler.http_server
+        http: Any = self.scheduler.http_server
         url = f"http://{http.address}:{http.port}/{'status' if has_dashboard(board) else 'metrics'}"
         self.journal.record(
             "pool-started",

@@ -132,9 +132,6 @@ class Blame:
     _early_reports: dict[str, WorkerEnded] = field(default_factory=dict)
     _at_max_losses: dict[Hashable, float] = field(default_factory=dict)
 
-    def has_past(self, key: Hashable) -> bool:
-        return key in self._pasts and bool(self._pasts[key].attempts)
-
     def worker_left(
         self, rank: Rank, serial: int, assigned: Sequence[Assignment], now: float
     ) -> list[Instruction]:

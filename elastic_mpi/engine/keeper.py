@@ -127,7 +127,7 @@ class Keeper:
 
     async def read(self, keys: Iterable[Key]) -> dict[Key, Serialized]:
         tasks = self._scheduler.tasks
-        wanted = {key: self.copies[ts] for key in keys if (ts := tasks.get(key)) in self.copies}  # type: ignore[index]
+        wanted = {key: self.copies[ts] for key in keys if (ts := tasks.get(key)) in self.copies}
         frames = await self.vault.read(list(wanted.values()))
         return {key: sealed_value(frames[copy]) for key, copy in wanted.items() if copy in frames}
 

@@ -67,7 +67,7 @@ class Referee:
 
     def succeeded(self, run: Run, place: Place, seconds: float) -> None:
         key = run.ts.key
-        if self._blame.has_past(key):
+        if self._pool.journal.history.has_story(str(key)):
             self._record("task-finished", key, place, seconds=seconds)
         self._last_workers.pop(key, None)
         self._carry_out(self._blame.succeeded(key, place))

@@ -26,7 +26,7 @@ def stands_for_state(ts: TaskState) -> bool:
 
 
 class PoolShuffles(ShuffleSchedulerPlugin):
-    def _calculate_worker_for(self, spec: ShuffleSpec) -> dict[Any, str]:
+    def _calculate_worker_for(self, spec: ShuffleSpec[Any]) -> dict[Any, str]:
         """Dask would pin outputs to draining workers too, which never run them."""
         barrier = self.scheduler.tasks[barrier_key(spec.id)]
         if barrier.worker_restrictions:

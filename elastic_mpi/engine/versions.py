@@ -18,10 +18,10 @@ def shared(reported: dict[str, Any]) -> dict[str, Any]:
 @functools.cache
 def compare_distinct_versions() -> None:
     """The warning stays the same, and a join no longer takes longer the larger the pool is."""
-    compare = versions.error_message
+    compare: Any = versions.error_message
 
     def error_message(scheduler: Any, workers: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         distinct = dict(zip(map(id, workers.values()), workers.values(), strict=True))
         return compare(scheduler, distinct, *args, **kwargs)
 
-    versions.error_message = error_message  # type: ignore[assignment]
+    versions.error_message = error_message

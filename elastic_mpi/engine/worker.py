@@ -64,9 +64,10 @@ class PoolWorker(Worker):
         await nanny.prepare(self)
         await super()._register_with_scheduler()
         # Without the offload thread, a write reaches the socket before it returns.
+        assert self.batched_stream.comm is not None
         self.batched_stream.comm.allow_offload = False
 
-    async def close(
+    async def close(  # type: ignore[override]
         self,
         timeout: float = 30,
         executor_wait: bool = True,

@@ -10,6 +10,7 @@ import time
 
 import zmq
 
+from elastic_mpi.core.diagnosis import task_frames
 from elastic_mpi.core.messages import Goodbye, Hello, Orders, Welcome, WorkerEnded
 from elastic_mpi.core.restarts import Restarts
 from elastic_mpi.core.text import counted
@@ -223,8 +224,8 @@ class Supervisor:
         closed, joined = ended.how == "closed", worker.scratch is not None
         if not closed and joined and not self._warning:
             logger.warning("The worker of rank %d died: %s.", self._world.rank, ended.cause)
-            if ended.stack:
-                logger.warning("%s", ended.stack.rstrip())
+            if frames := task_frames(ended.stack):
+                logger.warning("%s", frames)
         delay = self._restarts.delay(
             closed=closed, joined=joined, worked=worker.board.used, lived=now - worker.born_at
         )

@@ -104,7 +104,7 @@ class WorkerProcess(WorkerHandle):
             return "exited", self.failure or f"exit code {code}"
         if -code == signal.SIGKILL:
             return self._verdict or ("killed", "SIGKILL, from the kernel or someone else")
-        name = signal.Signals(-code).name if -code in iter(signal.Signals) else f"signal {-code}"
+        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
         cause = f"{name} ({signal.strsignal(-code) or 'unknown'})"
         return "faulted" if -code in _FAULTS else "killed", cause
 

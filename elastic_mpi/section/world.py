@@ -185,6 +185,6 @@ def start_mpi() -> Any:
     except (ImportError, RuntimeError) as error:
         raise ElasticMPIError(
             f"mpi4py found no MPI library ({str(error).splitlines()[0]}). Load your site's MPI "
-            "module, or install one with: pip install 'elastic-mpi[mpich]'"
+            "module, or install one with: pip install mpich"
         ) from None
     return MPI

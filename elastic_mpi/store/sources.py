@@ -17,6 +17,7 @@ Sources = dict[str, tuple[str, str]]  # by module: its file and its stamp
 
 UNSURE = "changed while it was in use"
 _INSTALLED = ("/site-packages/", "/dist-packages/")
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _OURS = frozenset({"__main__", "__mp_main__", "elastic_mpi", "dask", "distributed"})
 
 
@@ -91,6 +92,8 @@ class SourceWatcher:
             top, path = name.partition(".")[0], _file_of(modules[name])
             if path is None or top in _OURS or top in sys.stdlib_module_names:
                 continue
+            if path.startswith(_STANDARD_LIBRARY) and not _is_installed(modules[name]):
+                continue  # under another name
             if name == top or not _is_installed(modules[name]) or not _file_of(modules.get(top)):
                 self._sources[name] = self._unsent[name] = (path, self._stamp(name, path))
 
