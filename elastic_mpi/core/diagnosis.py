@@ -120,8 +120,9 @@ def _list_attempts(attempts: Sequence[Attempt]) -> list[str]:
     skipped = max(0, len(attempts) - ATTEMPTS_SHOWN)
     lines = [f"({counted(skipped, 'earlier attempt')} not shown)"] if skipped else []
     for number, attempt in enumerate(attempts[skipped:], skipped + 1):
+        what = "crashed beside other tasks" if attempt.verdict == Verdict.BYSTANDER else None
         lines.append(
-            f"{number}. {describe_place(attempt.place)}: {attempt.verdict} after "
+            f"{number}. {describe_place(attempt.place)}: {what or attempt.verdict} after "
             f"{attempt.seconds:.1f} s: {shorten(one_line(attempt.cause), 300)}"
         )
     return lines

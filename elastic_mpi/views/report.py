@@ -84,7 +84,7 @@ def _crashes(overview: Overview, axis: charts.Axis) -> dict[str | None, list[Mar
     marks = defaultdict(list)
     for story in overview.stories:
         for step in story.steps:
-            if step.verdict == "crashed":
+            if step.verdict in ("crashed", "bystander"):
                 title = f"{story.call or story.key} {words.step_in_words(step)}"
                 marks[step.section].append(Mark("crash", axis.x(step.at), title))
     return marks

@@ -24,16 +24,19 @@ def parse_arguments():
     add("--duration", type=parse_duration, default=0, help="add rounds until this has passed")
     add("--length", type=parse_duration, default=40, help="of each round's faults (default: 40s)")
     add("--folder", type=Path, help="where to keep the logs of failed rounds")
+    add("--keep", action="store_true", help="keep the logs of rounds that pass, too")
     add("--plan", action="store_true", help="print the first round's faults and exit")
     return parser.parse_args()
 
 
-def play(seed, length, parent):
+def play(seed, arguments):
+    length, parent = arguments.length, arguments.folder
     folder = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-", dir=parent)).resolve()
     summary, problems = Round(seed, make_plan(seed, length), folder).play()
     print(f"seed {seed}: {'FAILED' if problems else 'ok'}: {summary}", flush=True)
     if not problems:
-        shutil.rmtree(folder)
+        if not arguments.keep:
+            shutil.rmtree(folder)
         return True
     for problem in problems:
         print(f"  - {problem}")
@@ -53,7 +56,7 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the round cleans up
     deadline, passed = time.monotonic() + arguments.duration, []
     while not passed or time.monotonic() < deadline:
-        passed.append(play(arguments.seed + len(passed), arguments.length, arguments.folder))
+        passed.append(play(arguments.seed + len(passed), arguments))
     print(f"{sum(passed)} of {len(passed)} rounds passed.")
     return 0 if all(passed) else 1
 
