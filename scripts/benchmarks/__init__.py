@@ -1,0 +1,1 @@
+"""The experiments behind scripts/benchmark and scripts/scale. All traffic is on loopback."""

@@ -1,0 +1,72 @@
+"""scripts/scale: one coordinator against many ranks, many tasks and many losses."""
+
+import sys
+
+import click
+
+from benchmarks import crowds, overheads, report
+from benchmarks.report import rounded
+
+
+def burst(size):
+    sections = max(1, round(8 * size))
+    if got := report.attempt("burst", crowds.burst, sections, 8):
+        title = f"{8 * sections} real ranks in {sections} sections, busy coordinator: all joined"
+        yield title, f"{rounded(got['seconds'])} s", ""
+        yield "Sections that timed out or were given up", rounded(got["sections given up"]), "0"
+
+
+def crowd(size):
+    sections = max(crowds.LOSSES + 1, round(100 * size))
+    if got := report.attempt("crowd", crowds.crowd, sections, 56):
+        got = {name: rounded(value) for name, value in got.items()}
+        title = f"{56 * sections:,} simulated ranks in {sections} sections: all admitted"
+        yield title, f"{got['admission']} s", ""
+        yield "A 1 s task for each, from `map` to `gather`", f"{got['sweep']} s", ""
+        yield "Ranks given up falsely", got["ranks given up"], "0"
+        title = f"A section's SIGKILL until its tasks run elsewhere, worst of {crowds.LOSSES}"
+        yield title, f"{got['requeue']} s", "2 s"
+        cost = f"{got['load']}% of a core, {got['memory']} MB, {got['open files']} open files"
+        yield "The coordinator while they work", cost, ""
+
+
+def tasks(size):
+    counts = round(10_000 * size), round(100_000 * size)
+    few, many = (report.attempt(f"{n} tasks", overheads.cost_of_a_task, n) for n in counts)
+    if few and many:
+        for name, what, unit in ("time", "Time", "ms"), ("memory", "Coordinator's memory", "kB"):
+            title = f"{what} for each task, of {counts[0]:,} and of {counts[1]:,}"
+            yield title, f"{rounded(few[name])} and {rounded(many[name])} {unit}", "flat"
+
+
+def turnover(size):
+    sections = 10 * max(1, round(20 * size))
+    if got := report.attempt("turnover", crowds.turnover, sections):
+        for name, unit in ("memory", " MB"), ("threads", ""), ("open files", ""):
+            title = f"Coordinator's {name}, before and after {sections} simulated losses"
+            before, after = rounded(got[f"{name} before"]), rounded(got[f"{name} after"])
+            yield title, f"{before} and {after}{unit}", "the same"
+
+
+# Each yields its rows of the table, or none if it failed.
+EXPERIMENTS = {each.__name__: each for each in (burst, crowd, tasks, turnover)}
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(EXPERIMENTS)))
+@click.option(
+    "--size",
+    default=1.0,
+    type=click.FloatRange(0.01),
+    help="Scale the numbers of sections and tasks, such as 0.1 for a quick try.",
+)
+def main(names, size):
+    """Run the named experiments, or all, and print a Markdown table. Use an idle machine."""
+    results = [list(EXPERIMENTS[name](size)) for name in names or EXPERIMENTS]
+    print(report.table(["Measure", "Result", "Target"], [row for rows in results for row in rows]))
+    print(f"\nOne run of each. {report.machine()}.")
+    sys.exit(not all(results))
+
+
+if __name__ == "__main__":
+    main(prog_name="scripts/scale")
