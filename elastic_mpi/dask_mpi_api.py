@@ -232,8 +232,8 @@ class _Rank:
         except ElasticMPIError as error:
             refusal.refuse_together(self._comm, str(error))
             raise self._failure(refusal.BAD_INPUT, str(error)) from None
-        alone = client_rank is not None and settings.exclusive_workers
-        world = meet(self._comm, settings, passive=[client_rank] if alone else [])
+        passive = [client_rank] if client_rank is not None and settings.exclusive_workers else []
+        world = meet(self._comm, settings, passive=passive)
         if world.refused:
             raise self._failure(refusal.BAD_INPUT, "The pool cannot start, as was printed above.")
         return settings, world, sum(self._comm.allgather(world.works))
@@ -279,9 +279,11 @@ class _Rank:
 
         def run() -> None:
             try:
-                outcome.set_result(call())
+                call()
             except BaseException as error:
                 outcome.set_exception(error)
+            else:
+                outcome.set_result(None)
 
         threading.Thread(target=run, name="client", daemon=True).start()
         self.serve()

@@ -30,10 +30,11 @@ Response = dict[str, Any]
 def attach(scheduler: Scheduler) -> None:
     """Make the scheduler's nanny plugins reach our workers as well as real Nannies."""
     relay = _Relay(scheduler)
-    for name, method in {
+    methods: dict[str, Callable[..., Any]] = {
         "register_nanny_plugin": relay.register,
         "unregister_nanny_plugin": relay.unregister,
-    }.items():
+    }
+    for name, method in methods.items():
         scheduler.handlers[name] = method
         setattr(scheduler, name, method)  # scheduler plugins call it directly
     scheduler.handlers["fetch_nanny_plugins"] = relay.fetch
@@ -46,7 +47,7 @@ async def prepare(worker: Worker) -> None:
     worker.handlers["refresh_nanny_plugins"] = nanny.refresh
     await nanny.refresh()
 
-    handle_scheduler = worker.handle_scheduler
+    handle_scheduler, close = worker.handle_scheduler, worker.close
 
     async def refresh_then_handle(comm: Comm) -> None:
         # Nobody tells a worker of a plugin that comes between its first look and its registration.
@@ -56,7 +57,12 @@ async def prepare(worker: Worker) -> None:
             logger.debug("Lost the scheduler while fetching nanny plugins: %s", error)
         await handle_scheduler(comm)
 
+    async def tear_down_then_close(*args: Any, **kwargs: Any) -> Any:
+        await nanny.tear_down_all()
+        return await close(*args, **kwargs)
+
     worker.handle_scheduler = refresh_then_handle  # type: ignore[method-assign]
+    worker.close = tear_down_then_close  # type: ignore[method-assign]
 
 
 class _Relay:
@@ -146,6 +152,10 @@ class StandInNanny:
                     self._serials[name] = serial
                     await self._attempt(name, self._set_up, pickled)
             return self._responses.get(about, {"status": "OK"})
+
+    async def tear_down_all(self) -> None:
+        for name in list(self.plugins):
+            await self._attempt(name, self._tear_down)
 
     async def _attempt(self, name: str, step: Callable[..., Any], *args: Any) -> None:
         try:

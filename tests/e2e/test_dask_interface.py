@@ -83,6 +83,14 @@ class Broken(NannyPlugin):
         raise LookupError("no such licence")
 
 
+class Tidy(NannyPlugin):
+    def __init__(self, path):
+        self.path = path
+
+    def teardown(self, nanny):
+        self.path.touch()
+
+
 def uploaded_value():
     from shipped import VALUE
 
@@ -106,7 +114,9 @@ def test_the_rank_does_a_nannys_work(pool):
     assert future.cancelled()
     assert len(pids(client) - before) == 1
     before = pids(client)
+    client.register_plugin(Tidy(pool.folder / "tidied"))
     assert client.restart_workers(["first-0"], timeout=PATIENCE) == {"first-0": "OK"}
+    assert (pool.folder / "tidied").exists()
     assert len(pids(client) - before) == 1
 
     package = pool.folder / "elsewhere" / "shipped"

@@ -153,9 +153,18 @@ def test_the_scripts_exit_code_is_the_jobs(script):
 
 
 def test_a_bad_argument_is_reported_once(script):
-    job = script(3, "initialize(memory_limit='lots')")
+    job = script(
+        3,
+        """
+        from elastic_mpi import ElasticMPIError
+        try:
+            initialize(interface="ib7", exit=False)
+        except ElasticMPIError:
+            initialize(memory_limit="lots")
+        """,
+    )
     assert job.wait() == 2
-    assert job.output.count("'lots'") == 1
+    assert (job.output.count("'ib7'"), job.output.count("'lots'")) == (1, 1)
     assert "Traceback" not in job.output
 
 

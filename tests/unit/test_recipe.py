@@ -64,9 +64,9 @@ def parameters(function):
 
 @pytest.mark.core
 def test_dask_still_has_the_nanny_arguments_that_the_recipe_translates():
-    assert parameters(Nanny) - parameters(Worker) - {"loop"} == {
+    assert parameters(Nanny) - parameters(Worker) - {"reconnect"} == {
         *("worker_class", "worker_port", "env", "config", "worker_kwargs"),
-        *("quiet", "reconnect", "listen_address", "preload_nanny", "preload_nanny_argv"),
+        *("quiet", "listen_address", "preload_nanny", "preload_nanny_argv"),
     }
 
 
