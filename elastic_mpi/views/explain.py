@@ -169,7 +169,7 @@ def _facts(section: Section) -> list[tuple[str, str | None]]:
         return facts
     compute = section.compute
     spent = (
-        f"{format_duration(vars(compute)[k])} {k}" for k in ("useful", "lost", "failed", "idle")
+        f"{words.compute_time(vars(compute)[k])} {k}" for k in ("useful", "lost", "failed", "idle")
     )
     return [
         *facts,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jinja2
 
 from elastic_mpi.core.text import counted, one_line, shorten
-from elastic_mpi.units import format_duration, format_size
+from elastic_mpi.units import format_size
 from elastic_mpi.views import charts, words
 from elastic_mpi.views.model import Overview, Section
 
@@ -101,7 +101,7 @@ def _template() -> jinja2.Template:
     environment.globals["words"] = words
     environment.filters.update(
         counted=counted,
-        duration=format_duration,
+        duration=words.compute_time,
         size=format_size,
         number="{:,}".format,
         brief=lambda text, limit: shorten(one_line(text or ""), limit),

@@ -23,7 +23,8 @@ def status_lines(overview: Overview, height: int | None) -> list[Text]:
     """About `height` lines, or as many as it takes to show every section."""
     head = _headline(overview)
     foot = table([(span(label, "bold"), text) for label, text in _totals(overview)])
-    foot += [span(gap, "dim") for gap in words.gaps_in_words(overview)]
+    if overview.omitted.damaged_records:
+        foot.append(span("The journal is damaged, so the totals may be too low.", "yellow"))
     sections = overview.sections
     if height is not None:
         sections = [section for section in sections if section.state != "pending"]
@@ -74,7 +75,7 @@ def _row(section: Section) -> list[Text | str]:
         format_duration(section.age),
         "-" if section.time_left is None else format_duration(section.time_left),
         f"{section.tasks_done:,}" if joined else "-",
-        format_duration(lost) if lost else "-",
+        words.compute_time(lost) if lost else "-",
         shorten(one_line(section.reason or ""), 200),
     ]
 
@@ -153,7 +154,7 @@ def _churn(overview: Overview) -> str:
     text = "no compute lost"
     if interrupted:
         runs = counted(interrupted, "interrupted run")
-        text = f"{format_duration(compute.lost)} of compute lost in {runs}"
+        text = f"{words.compute_time(compute.lost)} of compute lost in {runs}"
     if compute.goodput is not None:
         text += f"; goodput {words.percent(compute.goodput)}"
     return text

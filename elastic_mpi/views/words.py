@@ -35,6 +35,11 @@ def percent(share: float | None) -> str:
     return "100%" if share == 1 else f"{min(share, 0.999):.1%}"
 
 
+def compute_time(seconds: float) -> str:
+    """Allocations are counted in core-hours, so a large amount is not turned into days."""
+    return format_duration(seconds) if seconds < 86400 else f"{seconds / 3600:,.0f}h"
+
+
 def pool_in_words(pool: Pool) -> str:
     """What follows the pool's state in a headline."""
     age = format_duration(pool.as_of - pool.started_at)

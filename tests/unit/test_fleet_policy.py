@@ -345,7 +345,9 @@ ACTIONS = (
     *("scale", "answer", "answer", "query", "ask", "stale", "empty", "fail", "succeed"),
 )
 ANSWERS = ("ok", "accepted in silence", "lost", "limit")
-histories = st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 11)), min_size=40, max_size=90)
+histories = st.lists(
+    st.tuples(st.sampled_from(ACTIONS), st.integers(0, 11)), min_size=40, max_size=90
+)
 
 
 class CheckedWorld(World):

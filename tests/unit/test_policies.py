@@ -1,0 +1,71 @@
+"""The small pure decisions: keeping, pacing, restarting and the workers' environment."""
+
+import math
+
+from elastic_mpi.core.keeping import BIG, Shelter, shelter_for, worth_keeping
+from elastic_mpi.core.pacing import free_slots, prefetch_depth, sections_for, worth_moving
+from elastic_mpi.core.restarts import MAX_IDLE_DEATHS, Restarts
+from elastic_mpi.section import environment
+
+GB = 10**9
+
+
+def test_a_result_is_worth_keeping_by_its_cost_against_its_size():
+    assert worth_keeping(0.5, 1000) and worth_keeping(math.inf, 100 * GB)
+    assert not worth_keeping(0.001, 1000) and not worth_keeping(5, GB)
+
+
+def test_big_results_prefer_a_peer_and_leave_room_on_disk_for_small_ones():
+    def shelter(nbytes, room, peer):
+        return shelter_for(nbytes, disk_room=room, disk_limit=2 * GB, peer=peer)
+
+    assert shelter(BIG, GB, peer=True) is Shelter.DISK
+    assert shelter(BIG + 1, GB, peer=True) is Shelter.PEER
+    assert shelter(BIG + 1, GB, peer=False) is Shelter.DISK
+    assert shelter(BIG + 1, GB // 10, peer=False) is None
+    assert shelter(10, 0, peer=True) is Shelter.PEER
+
+
+def test_prefetch_is_deep_only_for_tasks_measured_as_quick_and_small():
+    assert prefetch_depth(1e-5, 28) > 32
+    assert prefetch_depth(-1, 28) == prefetch_depth(0.5, 28) == prefetch_depth(1e-5, GB) == 0
+
+
+def test_resources_limit_free_slots_as_threads_do():
+    assert free_slots(8, {"GPU": 1}, {"GPU": 2}) == free_slots(2, {}, {}) == 2
+    assert free_slots(8, {"GPU": 1}, {}) == 0
+
+
+def test_a_wrong_estimate_holds_a_task_only_for_a_few_transfers():
+    assert not worth_moving(waited=0.1, still_to_wait=0.001, transfer=1)
+    assert worth_moving(waited=3, still_to_wait=0.001, transfer=1)
+
+
+def test_a_long_task_waits_only_if_a_better_section_is_expected():
+    left = {"short": 10, "longer": 100}
+    assert sections_for(50, left, False) == ({"longer"}, True)
+    assert sections_for(500, left, True) == (set(), False)
+    assert sections_for(500, left, False) == ({"longer"}, False)
+
+
+def test_a_rank_gives_up_on_workers_that_die_by_themselves_but_not_on_those_that_tasks_kill():
+    def delays(count, **end):
+        restarts = Restarts()
+        return [restarts.delay(closed=False, lived=1, **end) for _ in range(count)]
+
+    assert delays(100, joined=True, worked=True) == [0] * 100
+    assert delays(3, joined=False, worked=False)[-1] is None
+    *waits, last = delays(MAX_IDLE_DEATHS, joined=True, worked=False)
+    assert last is None and waits == sorted(waits) and waits[0] < 0.1 < waits[-1]
+
+
+def test_tasks_see_the_job_but_not_the_launcher():
+    names = ["PMI_FD", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE", "SLURM_PROCID", "SLURM_JOB_ID", "PATH"]
+    assert environment.of_the_launcher(dict.fromkeys(names, "")) == names[:4]
+
+
+def test_blas_threads_share_the_ranks_cpus_unless_the_user_has_chosen():
+    assert set(environment.blas_threads({}, cpus=8, nthreads=2).values()) == {"4"}
+    assert set(environment.blas_threads({"OMP_NUM_THREADS": "3"}, cpus=8, nthreads=8).values()) == {
+        "3"
+    }
