@@ -15,14 +15,15 @@ from typing import TYPE_CHECKING, Any
 import dask.config
 from dask_mpi import WorldTooSmallException, send_close_signal
 
+from elastic_mpi.engine.network import close_clients
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.remote import is_listening, stop_pool, wait_for_pool
+from elastic_mpi.remote import stop_pool, wait_for_pool
 from elastic_mpi.section import refusal
 from elastic_mpi.section.world import World, meet
 from elastic_mpi.settings import Settings
 from elastic_mpi.startup import run_rank
 from elastic_mpi.transport.control import request
-from elastic_mpi.transport.scheduler_file import Contact
+from elastic_mpi.transport.scheduler_file import Contact, is_listening
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -316,6 +317,7 @@ class _Rank:
         if not self._settings.scheduler:
             send_close_signal()
         elif (contact := self._contact.result()) and is_listening(contact):
+            close_clients(contact.address)  # or one left open would try to reconnect, loudly
             # Not through a Client, which needs a thread, and Python 3.12 starts none as it exits.
             stop_pool(contact, self._settings.scheduler_file)
 

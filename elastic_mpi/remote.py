@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,7 @@ from elastic_mpi.transport.keys import KeyMissing
 from elastic_mpi.transport.scheduler_file import (
     Contact,
     NotReady,
-    host_and_port,
+    is_listening,
     read_contact,
     read_stop_marker,
 )
@@ -69,15 +68,6 @@ def wait_for_pool(
             )
         report(awaited, now - began)
         time.sleep(min(0.05 + (now - began) / 50, 2.0))
-
-
-def is_listening(contact: Contact) -> bool:
-    address = host_and_port(contact.control or contact.address)
-    try:
-        socket.create_connection(address, PING_SECONDS).close()
-    except OSError:
-        return False
-    return True
 
 
 def stop_pool(contact: Contact, path: Path | None) -> None:

@@ -9,10 +9,15 @@ import click
 from elastic_mpi import values
 from elastic_mpi.cli.options import Parsed, settings_options
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.remote import is_listening, our_contact, stop_pool, wait_for_pool
+from elastic_mpi.remote import our_contact, stop_pool, wait_for_pool
 from elastic_mpi.settings import Settings
 from elastic_mpi.transport.control import request
-from elastic_mpi.transport.scheduler_file import NotReady, read_contact, write_stop_marker
+from elastic_mpi.transport.scheduler_file import (
+    NotReady,
+    is_listening,
+    read_contact,
+    write_stop_marker,
+)
 
 QUIET_SECONDS = 1.0  # a shorter wait is not worth a line
 

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import asyncio
 import fcntl
-import socket
 import struct
 import termios
 from typing import Any
 
-from distributed import Security
+from distributed import Client, Security
 from distributed.comm import Comm, get_address_host
 from distributed.core import rpc
 from distributed.utils import get_ip
 
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.settings import Settings
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, host_and_port
+from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock
 
 ASK_SECONDS = 10.0
 
@@ -40,10 +39,8 @@ def listening(settings: Settings, scheduler: str | None = None) -> dict[str, Any
 
 def ask_contact(address: str, settings: Settings) -> Contact:
     """Find a pool by its scheduler's address alone. Raises `NotReady` if nothing answers."""
-    try:
-        socket.create_connection(host_and_port(address), ASK_SECONDS).close()
-    except OSError as error:
-        raise NotReady(f"nothing answers at {address} ({error.strerror or error})") from None
+    if silence := knock(address, ASK_SECONDS):
+        raise NotReady(f"nothing answers at {address} ({silence.strerror or silence})")
     candidates = [address]
     if "://" not in address:
         candidates = [
@@ -69,6 +66,13 @@ async def _identity(address: str, settings: Settings) -> Any:
     arguments = security_for(settings).get_connection_args("worker")
     async with rpc(address, connection_args=arguments, timeout=ASK_SECONDS / 2) as scheduler:
         return await scheduler.identity(n_workers=0)
+
+
+def close_clients(address: str) -> None:
+    """Close this process's blocking clients of that scheduler."""
+    for client in list(Client._instances):
+        if client.scheduler and client.scheduler.address == address and not client.asynchronous:
+            client.close()
 
 
 def has_unread(comm: Comm | None) -> bool:

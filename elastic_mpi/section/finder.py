@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import time
 
 from elastic_mpi.errors import ElasticMPIError
@@ -11,7 +10,7 @@ from elastic_mpi.transport.keys import KeyMissing
 from elastic_mpi.transport.scheduler_file import (
     Contact,
     NotReady,
-    host_and_port,
+    is_listening,
     key_for,
     read_contact,
 )
@@ -38,7 +37,7 @@ class Finder:
                 )
             return contact, key_for(contact)
         except ElasticMPIError as error:
-            if not _listens(contact.control or contact.address):
+            if not is_listening(contact):
                 raise NotReady(f"nothing answers at {contact.address}") from None
             if isinstance(error, KeyMissing):
                 self._key_missed_at = self._key_missed_at or time.monotonic()
@@ -59,11 +58,3 @@ class Finder:
 
         assert settings.scheduler_address is not None
         return ask_contact(settings.scheduler_address, settings)
-
-
-def _listens(address: str) -> bool:
-    try:
-        socket.create_connection(host_and_port(address), 3).close()
-    except (OSError, ValueError):
-        return False
-    return True

@@ -10,16 +10,13 @@ import contextlib
 import fcntl
 import logging
 import os
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.transport.scheduler_file import NotReady, host_and_port, read_contact, unwritable
+from elastic_mpi.transport.scheduler_file import NotReady, knock, read_contact, unwritable
 
 logger = logging.getLogger(__name__)
-
-CONNECT_SECONDS = 3.0
 
 _ADVICE = "Add --no-scheduler to join it, or give this pool another --scheduler-file."
 
@@ -30,7 +27,7 @@ def refuse_if_live(path: Path) -> None:
         contact = read_contact(path)
     except NotReady:
         return
-    if not _accepts(contact.address):
+    if knock(contact.address) is not None:
         return
     if contact.control is None:
         raise ElasticMPIError(
@@ -38,19 +35,11 @@ def refuse_if_live(path: Path) -> None:
             "Stop it, or give this pool another --scheduler-file."
         )
     # Any program may since have taken a well-known scheduler port, but hardly both ports.
-    if _accepts(contact.control):
+    if knock(contact.control) is None:
         raise ElasticMPIError(
             f"A pool is already running on {path}: its coordinator is process {contact.pid} on "
             f"{contact.host}. {_ADVICE}"
         )
-
-
-def _accepts(address: str) -> bool:
-    try:
-        socket.create_connection(host_and_port(address), CONNECT_SECONDS).close()
-    except OSError:
-        return False
-    return True
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import codec
 from elastic_mpi.transport.keys import derive
 from elastic_mpi.transport.refusals import Refusals
-from elastic_mpi.transport.scheduler_file import Contact, host_and_port, key_for
+from elastic_mpi.transport.scheduler_file import Contact, key_for, knock
 from elastic_mpi.transport.schema import Malformed
 
 MAX_MESSAGE_BYTES = 2**20  # to the coordinator
@@ -181,14 +181,12 @@ def request(contact: Contact, verb: str, *, timeout: float = 10, **args: Any) ->
         )
     key = key_for(contact)
     deadline = time.monotonic() + timeout
-    try:
-        # ZeroMQ would redial in silence until the deadline; a plain socket says why it fails.
-        socket.create_connection(host_and_port(contact.control), timeout).close()
-    except OSError as error:
+    # ZeroMQ would redial in silence until the deadline; a plain socket says why it fails.
+    if error := knock(contact.control, timeout):
         raise Unreachable(
             f"No coordinator answers at {contact.control} ({error.strerror or error}). "
             "The pool has ended, or this host cannot reach it."
-        ) from None
+        )
     with contextlib.closing(ControlClient(contact.control, key)) as client:
         client.send(Request(verb, args))
         while (left := deadline - time.monotonic()) > 0:

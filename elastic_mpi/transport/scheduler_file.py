@@ -6,6 +6,7 @@ import dataclasses
 import json
 import math
 import os
+import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +79,19 @@ def host_and_port(address: str) -> tuple[str, int]:
     except ValueError as error:
         raise Malformed(f"{address[:80]!r} is not an address") from error
     raise Malformed(f"{address[:80]!r} is not an address")
+
+
+def knock(address: str, seconds: float = 3.0) -> OSError | None:
+    """Why nothing accepts a connection at this address, or None if something does."""
+    try:
+        socket.create_connection(host_and_port(address), seconds).close()
+    except OSError as error:
+        return error
+    return None
+
+
+def is_listening(contact: Contact) -> bool:
+    return knock(contact.control or contact.address) is None
 
 
 def read_contact(path: Path) -> Contact:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +14,7 @@ from elastic_mpi.settings import Settings
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.journal import ALIVE_EVERY, FILE_NAME, read_journal
 from elastic_mpi.transport.control import Unreachable, request
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, host_and_port, read_contact
+from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock, read_contact
 
 PoolState = Literal["running", "ended", "crashed", "unreachable"]
 
@@ -70,13 +69,9 @@ def _contact(path: Path | None) -> Contact | None:
 
 
 def _knock(address: str) -> Literal["open", "closed", "silent"]:
-    try:
-        socket.create_connection(host_and_port(address), CONNECT_SECONDS).close()
-    except ConnectionRefusedError:
-        return "closed"
-    except OSError:
-        return "silent"
-    return "open"
+    if (error := knock(address, CONNECT_SECONDS)) is None:
+        return "open"
+    return "closed" if isinstance(error, ConnectionRefusedError) else "silent"
 
 
 def _find_journal(settings: Settings, contact: Contact | None, previous: int) -> Path:
