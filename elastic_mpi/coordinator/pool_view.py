@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 from pathlib import Path
 
@@ -33,6 +34,10 @@ class PoolView:
 
     def job_ends_in(self, section: Section, seconds: float) -> None:
         self._board.carry_out(self._membership.job_ends_in(section, seconds, time.monotonic()))
+
+    def job_logs_to(self, section: Section, log: str) -> None:
+        section.launch = dataclasses.replace(section.launch, log=log)
+        self._board.recount(section)
 
     def job_explained(self, section: Section, cause: str, cancellation: bool) -> None:
         now = time.monotonic()

@@ -16,7 +16,7 @@ from typing import Any
 from elastic_mpi.coordinator.pool_view import PoolView
 from elastic_mpi.coordinator.switchboard import Switchboard
 from elastic_mpi.core.messages import Launch, Request
-from elastic_mpi.engine.launching import has_dashboard, start_scheduler
+from elastic_mpi.engine.launching import has_dashboard, http_address, start_scheduler
 from elastic_mpi.engine.scheduler import PoolScheduler
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.service import Fleet
@@ -134,8 +134,8 @@ class Coordinator:
 
     def _introduce(self, disk_error: OSError | None) -> None:
         settings, contact, board = self.settings, self.contact, self._board
-        http: Any = self.scheduler.http_server
-        url = f"http://{http.address}:{http.port}/{'status' if has_dashboard(board) else 'metrics'}"
+        host, port = http_address(self.scheduler)
+        url = f"http://{host}:{port}/{'status' if has_dashboard(board) else 'metrics'}"
         self.journal.record(
             "pool-started",
             **{name: getattr(contact, name) for name in ("pool", "address", "host", "pid")},
@@ -144,9 +144,9 @@ class Coordinator:
         )
         through = f", through {settings.scheduler_file}" if settings.scheduler_file else ""
         logger.info("The pool is at %s%s.", contact.address, through)
-        tunnel = f" (from elsewhere: ssh -L {http.port}:127.0.0.1:{http.port} {contact.host})"
+        tunnel = f" (from elsewhere: ssh -L {port}:127.0.0.1:{port} {contact.host})"
         what = "Dashboard" if has_dashboard(board) else "Metrics"
-        logger.info("%s: %s%s", what, url, tunnel if http.address == "127.0.0.1" else "")
+        logger.info("%s: %s%s", what, url, tunnel if host == "127.0.0.1" else "")
         if disk_error:
             board.warn(
                 "disk",

@@ -99,7 +99,7 @@ class Switchboard:
     def tick_slowly(self, now: float) -> None:
         roster = self.scheduler.roster
         for section in self.membership.sections.values():
-            if section.live and section.idle_exit is not None:
+            if section.live:
                 done = self.scheduler.progress.has_work_of(section.id)
                 if done or any(ws.processing for ws in roster.workers_of(section)):
                     section.busy_at = now

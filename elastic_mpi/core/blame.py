@@ -89,6 +89,7 @@ class _Departure:
     left_at: float
     assigned: Sequence[Assignment]
     report: WorkerEnded | None
+    succeeded_at: Place | None = None  # where its suspect then did well, before the verdict
 
     def running(self) -> dict[Hashable, float]:
         """The rank's word if there is one, else what the worker had time to say."""
@@ -190,9 +191,10 @@ class Blame:
         if past is None and not self.hosts.suspicious:
             return []
         failed_at = [*past.crashes, *past.raises] if past else []
-        banned = self.hosts.succeeded(place, failed_at)
-        todo = [*self.forget(key), *map(BanHost, banned)]
-        return todo + self._steer(list(self._pasts)) if banned else todo
+        unjudged = {d.rank.hello.host: d for d in past.provisional} if past else {}
+        for host in unjudged.keys() - {failure.host for failure in failed_at}:
+            unjudged[host].succeeded_at = place
+        return self.forget(key) + self._weigh_hosts(place, failed_at)
 
     def forget(self, key: Hashable) -> list[Instruction]:
         """The task has ended. If it is ever run again, it has a fresh budget."""
@@ -215,6 +217,10 @@ class Blame:
             elif now >= deadline:
                 todo.append(self._fail(key, Verdict.LOST))
         return todo
+
+    def _weigh_hosts(self, succeeded_at: Place, failed_at: list[Place]) -> list[Instruction]:
+        banned = self.hosts.succeeded(succeeded_at, failed_at)
+        return [*map(BanHost, banned), *self._steer(list(self._pasts))] if banned else []
 
     def _involved(self, departure: _Departure) -> list[tuple[Hashable, _Past]]:
         pasts = ((a.key, self._pasts.get(a.key)) for a in departure.assigned)
@@ -242,6 +248,8 @@ class Blame:
             )
         if verdict is Verdict.CRASHED and departure.had_company:
             verdict = Verdict.BYSTANDER
+        if verdict is Verdict.CRASHED and departure.succeeded_at:
+            todo += self._weigh_hosts(departure.succeeded_at, [rank.place])
         for key, past in involved:
             past.awaiting.discard(departure)
             past.provisional.discard(departure)
@@ -317,8 +325,9 @@ class Blame:
         return todo
 
     def _steering(self, key: Hashable, past: _Past) -> Steering:
-        strikes = self._strikes(past) + sum(not d.had_company for d in past.provisional)
-        failed_on = frozenset(place.host for place in (*past.crashes, *past.raises))
+        unjudged = [d.rank.place for d in past.provisional if not d.had_company]
+        strikes = self._strikes(past) + len(unjudged)
+        failed_on = frozenset(place.host for place in (*past.crashes, *past.raises, *unjudged))
         last_chance = strikes == self.allowed_failures or past.on_last_retry
         return Steering(
             held=bool(past.awaiting)

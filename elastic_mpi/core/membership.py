@@ -19,6 +19,8 @@ from elastic_mpi.core.sections import Rank, Section, State
 
 # A kill walks through a section with up to 300 ms between one death and the next.
 SETTLE = 0.5
+# A kill takes each worker once, so a rank whose worker exits again this soon has another cause.
+REPEATED_EXIT = 5.0
 # A longer gap between two ticks was the coordinator's own stall, not the ranks' silence.
 STALL = 1.0
 # How long a rank whose tasks can hold its GIL may be silent: Dask's own worker-ttl.
@@ -75,8 +77,7 @@ class Membership:
             case Beat():
                 return self._beat(rank, message, now)
             case WorkerEnded(how=how):
-                if how != "closed":
-                    rank.section.disturbed_at = now
+                self._worker_ended(rank, how, now)
                 return [self._orders(rank, now)]
             case Goodbye():
                 return self._goodbye(rank, message, now)
@@ -223,6 +224,13 @@ class Membership:
             section.disturbed_at = now
             todo = self.drain(section, beat.warning, now)
         return todo or [self._orders(rank, now)]
+
+    def _worker_ended(self, rank: Rank, how: str, now: float) -> None:
+        """Only a death that may be one step of a kill delays the verdicts on the others."""
+        if how == "killed" or (how == "exited" and now - rank.exited_at > REPEATED_EXIT):
+            rank.section.disturbed_at = now
+        if how == "exited":
+            rank.exited_at = now
 
     def _goodbye(self, rank: Rank, goodbye: Goodbye, now: float) -> list[Instruction]:
         rank.said_goodbye = True

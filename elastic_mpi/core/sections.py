@@ -82,6 +82,7 @@ class Rank:
     probe: int = 0
     probed_at: float = float("-inf")
     answered_at: float = float("-inf")  # when the newest probe that it has answered was sent
+    exited_at: float = float("-inf")  # when a worker of its last ended with an exit code
     leave: str | None = None
     replace_worker: int | None = None
 

@@ -74,16 +74,16 @@ class _Describer:
 
     def _graph_node(self, node: Any, depth: int) -> str | None:
         kind = type(node)
-        if issubclass(kind, DataNode):
+        if _inherits(kind, DataNode):
             return self.value(node.value, depth)
-        if issubclass(kind, Alias | TaskRef):
-            key = node.target if issubclass(kind, Alias) else node.key
+        if _inherits(kind, Alias) or _inherits(kind, TaskRef):
+            key = node.target if _inherits(kind, Alias) else node.key
             return f"<result of {self.value(key, 1)}>"
-        if issubclass(kind, Dict):
+        if _inherits(kind, Dict):
             return self._mapping(zip(node.args[::2], node.args[1::2], strict=True), depth)
-        if issubclass(kind, NestedContainer):
+        if _inherits(kind, NestedContainer):
             return self._sequence(node.args, _BRACKETS.get(node.klass, "[]"), depth)
-        if issubclass(kind, Task):
+        if _inherits(kind, Task):
             return self._call(node.func, node.args, node.kwargs, depth)
         return None
 
@@ -98,18 +98,18 @@ class _Describer:
             args = chain(function.args, args)
             keywords = chain(_keywords(function.keywords), keywords)
             function = function.func
-        arguments = self._items(chain(_unlabelled(args), keywords), MAX_ARGUMENTS, depth)
-        return f"{self.value(function, depth + 1)}({arguments})"
+        name = self.value(function, depth + 1)  # first, as the arguments may use up the budget
+        return f"{name}({self._items(chain(_unlabelled(args), keywords), MAX_ARGUMENTS, depth)})"
 
     def _container(self, value: Any, depth: int) -> str | None:
         kind = type(value)
-        if issubclass(kind, dict):
+        if _inherits(kind, dict):
             return self._mapping(dict.items(value), depth)
-        if issubclass(kind, tuple) and type(names := _static(kind, "_fields")) is tuple:
+        if _inherits(kind, tuple) and type(names := _static(kind, "_fields")) is tuple:
             items = zip(map(_label, names), tuple.__iter__(value), strict=False)
             return f"{_name(kind)}({self._items(items, MAX_ARGUMENTS, depth)})"
         for base, brackets in _BRACKETS.items():
-            if issubclass(kind, base):
+            if _inherits(kind, base):
                 iterate: Callable[[Any], Iterable[Any]] = vars(base)["__iter__"]
                 return self._sequence(iterate(value), brackets, depth)
         if kind is slice:
@@ -120,7 +120,7 @@ class _Describer:
 
     def _object(self, value: Any, depth: int) -> str:
         name, attributes = _name(type(value)), _attributes(value)
-        if issubclass(type(value), Enum):
+        if _inherits(type(value), Enum):
             return f"{name}.{_label(attributes.get('_name_'))[:-1]}"
         public = [item for item in _keywords(attributes) if not item[0].startswith("_")]
         return f"{name}({self._items(public, MAX_ARGUMENTS, depth)})" if public else f"<{name}>"
@@ -160,7 +160,7 @@ def _scalar(value: Any) -> str | None:
         return shorten(value.__qualname__.rpartition("<locals>.")[2], MAX_STRING)
     if kind is types.MethodType:
         return _scalar(value.__func__)
-    return _name(value) if issubclass(kind, type) else None
+    return _name(value) if _inherits(kind, type) else None
 
 
 def _array(value: Any) -> str | None:
@@ -209,6 +209,11 @@ def _static(kind: type, name: str) -> Any:
 
 def _is_one_of(kind: type, *kinds: type) -> bool:
     return any(kind is other for other in kinds)  # `in` would ask a metaclass for `==`
+
+
+def _inherits(kind: type, base: type) -> bool:
+    """An abstract base would hash and compare `kind` to answer `issubclass`."""
+    return _is_one_of(base, *vars(type)["__mro__"].__get__(kind))
 
 
 def _name(kind: type) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import pickle
 import warnings
+from typing import Any
 
 from elastic_mpi.engine.host import Host
 from elastic_mpi.engine.metrics import add_metrics
@@ -40,6 +41,11 @@ async def start_scheduler(pool: Host, vault: Vault) -> PoolScheduler:
         raise ElasticMPIError(f"The scheduler cannot start: {error.__cause__ or error}.") from error
     add_metrics(scheduler, pool.journal)
     return scheduler
+
+
+def http_address(scheduler: PoolScheduler) -> tuple[str, int]:
+    server: Any = scheduler.http_server
+    return server.address, server.port
 
 
 def warn_clients(scheduler: PoolScheduler, text: str) -> None:

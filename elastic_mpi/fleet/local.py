@@ -143,7 +143,7 @@ def find_mpirun() -> str:
         return found
     raise ElasticMPIError(
         "Local sections need mpirun, which is not on the PATH. Load your site's MPI module, or "
-        "install one with: pip install 'elastic-mpi[mpich]'"
+        "install one with: pip install mpich"
     )
 
 

@@ -43,6 +43,7 @@ class Pool(Protocol):
     def holds_unkept_results(self) -> bool: ...
     def drain(self, section: Section, reason: str) -> None: ...
     def job_ends_in(self, section: Section, seconds: float) -> None: ...
+    def job_logs_to(self, section: Section, log: str) -> None: ...
     def job_explained(self, section: Section, cause: str, cancellation: bool) -> None: ...
 
 
@@ -249,7 +250,11 @@ class Fleet:
         by_id = {listing.id: listing for listing in listings}
         for section in self._inquiry.open_cases(self._pool.sections()):
             listing = by_id.get(self._job_of(section) or "")
-            for finding in self._inquiry.read(section, listing, asked_at) if listing else ():
+            if listing is None:
+                continue
+            if listing.log and not section.launch.log:  # a job step's ranks cannot see it
+                self._pool.job_logs_to(section, listing.log)
+            for finding in self._inquiry.read(section, listing, asked_at):
                 match finding:
                     case EndsIn(_, seconds):
                         self._pool.job_ends_in(section, seconds)

@@ -107,13 +107,16 @@ def _log(row: dict[str, str]) -> str:
     named = [
         row[field] for field in ("STDERR", "STDOUT") if row[field] not in ("", "(null)", "N/A")
     ]
-    job = row["JobID"]
-    symbols = {"j": job, "J": job, "A": job, "x": row["Name"], "u": row["UserName"], "%": "%"}
+    job, index = row["JobID"], row["ArrayTaskID"]
+    symbols = {"j": job, "J": job, "x": row["Name"], "u": row["UserName"], "%": "%"}
+    symbols |= {"A": row["ArrayJobID"], "a": index} if index.isdecimal() else {"A": job}
     symbols |= {"n": "0", "t": "0", "s": "batch"}
 
     def expand(match: re.Match[str]) -> str:
         value = symbols.get(match[2], match[0])
         return value.zfill(min(int(match[1] or 0), 10)) if value.isdecimal() else value
 
-    pattern = named[0] if named else "slurm-%j.out"
+    pattern = named[0] if named else f"slurm-{job}.out"
+    if index.isdecimal():  # it gives an array's job the default name of a plain one
+        pattern = pattern.replace(f"slurm-{job}.out", "slurm-%A_%a.out")
     return os.path.join(row["WorkDir"], re.sub(r"%(\d*)(.)", expand, pattern))

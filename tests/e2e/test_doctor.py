@@ -76,7 +76,7 @@ def test_without_mpi_it_says_how_to_get_one_and_checks_the_rest(processes):
     doctor = processes.run("doctor", DOCTOR, {"MPI4PY_LIBMPI": "/missing/libmpi.so"})
 
     assert doctor.code == 1
-    assert "elastic-mpi[mpich]" in doctor.output
+    assert "pip install mpich" in doctor.output
     found = findings(doctor)
     assert (found["MPI"], found["coordinator"], found["interface"]) == ("problem", "skipped", "ok")
 

@@ -89,7 +89,8 @@ def test_a_resumed_sweep_computes_only_what_was_unfinished(pool, gate, number):
     run.succeed("--resume")
     assert run.finish() == ("280", {6, 7})
     run.coordinator.wait_for_output("Reused 6 kept results")
-    wait_until(lambda: not run.records_on_disk(), "released results to go")
+    assert pool.cli("stop").code == 0
+    assert run.records_on_disk() == 0  # the client has released them
 
 
 def test_a_client_that_died_is_run_again_on_the_same_coordinator(pool, gate):

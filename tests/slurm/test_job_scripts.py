@@ -7,6 +7,8 @@ from harness.slurm import JOBS, SCRIPTS
 from harness.waiting import wait_until
 from harness.warned_sweep import WarnedSweep
 
+from elastic_mpi import read_history
+
 pytestmark = pytest.mark.slurm
 
 NO_LAUNCH = "does not use 'elastic-mpi launch'"
@@ -35,7 +37,8 @@ def test_preemption_and_scancel_give_the_ranks_their_time_on_one_node_and_two(sl
 
     sweep.check_each_ran_once()
     for job, why in zip(jobs, ["cancelled"] * 2 + ["preempted"] * 2, strict=True):
-        assert wait_for_reason(pool, f"job{job}", why).state == "left"
+        section = wait_for_reason(pool, f"job{job}", why)
+        assert (section.state, section.log) == ("left", f"{pool.folder}/slurm-{job}.out")
         assert "so the section drains" in slurm.log(job) or "it got SIGTERM" in slurm.log(job)
         assert NO_LAUNCH not in slurm.log(job)
     for job in jobs[2:]:  # they have --no-requeue, and did not wait to be killed
@@ -83,3 +86,5 @@ def test_a_coordinators_job_runs_the_example_on_an_array_and_ends_it(slurm, pool
     for index in (1, 2, 3):  # the third was still queued when the pool stopped
         ended = slurm.wait_for(f"{array}_{index}", "COMPLETED", "FAILED")
         assert ended["JobState"] == "COMPLETED"
+    logs = {section["log"] for section in read_history(pool.scheduler_file)["sections"]}
+    assert f"{pool.folder}/slurm-{array}_1.out" in logs

@@ -187,6 +187,22 @@ def test_crashes_on_a_bad_host_are_forgiven_once_other_tasks_succeed_elsewhere()
     assert not play.failed
 
 
+@given(cancelled=st.booleans())
+def test_tasks_that_succeed_before_the_verdict_still_count_against_a_host(cancelled):
+    play = Rehearsal(allowed_failures=1)
+    [bad], [good] = play.section(1, "bad"), play.section(1, "good")
+    for key in range(3 if cancelled else 20):  # it never rests for as long as a verdict takes
+        play.crash(bad, "exited", [key])
+        if not play.banned:
+            assert play.steering[key].avoid_hosts == {"bad"} and play.steering[key].insist
+        play.do(play.blame.succeeded(key, good.place))
+        play.wait(0.1)
+    if cancelled:
+        play.pool.heard(bad.peer, Beat(0, "SIGTERM"), play.now)
+        play.wait(5)
+    assert play.banned == ([] if cancelled else ["bad"])
+
+
 def test_tasks_that_fail_now_and_then_anywhere_condemn_no_host():
     play = Rehearsal()
     places = [Place("s", 0, "a"), Place("t", 0, "b")]

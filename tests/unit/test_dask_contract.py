@@ -62,7 +62,7 @@ USES = [
     (Scheduler._get_prefix_duration, "duration_average"),
     (scheduler.WorkerState.identity, "**self.extra"),
     (Client._close, '"close-client"'),
-    (Client.restart_workers, '["nanny"]'),
+    (Client, 'meta["nanny"] is None'),
     (ShuffleSchedulerPlugin._create, "self._calculate_worker_for(spec)"),
     (ShuffleSchedulerPlugin._calculate_worker_for, "barrier.worker_restrictions"),
     (ShuffleSchedulerPlugin.remove_worker, "self._restart_shuffle("),

@@ -113,10 +113,7 @@ def launched_by(environ: Mapping[str, str] = os.environ) -> str | None:
 
 
 def check_missing(failure: MPIFailure) -> Finding:
-    fix = (
-        "Load the site's MPI module. On a machine with no MPI, run "
-        "`pip install 'elastic-mpi[mpich]'`."
-    )
+    fix = "Load the site's MPI module. On a machine with no MPI, run `pip install mpich`."
     return Finding("MPI", Level.PROBLEM, f"MPI {str(failure).rstrip('.')}.", fix)
 
 
