@@ -134,15 +134,14 @@ def test_no_process_outlives_its_section(pool, gate, ending):
     client = pool.client(1)
     future = client.submit(start_daemons)
     rank = psutil.Process(gate.wait_for_starts(1)[0].pid).parent()
-    if ending == "SIGKILL to ranks":
+
+    def pipes():
+        return {os.readlink(f"/proc/{rank.pid}/fd/{fd}") for fd in signalling(rank)}
+
+    if "SIGKILL" in ending:  # which MPICH passes on to the ranks at once
         # The rank looks for new process groups ten times a second, and arms a pipe for each.
-        armed = {}
-
-        def has_armed_both():
-            armed.update({fd: os.readlink(f"/proc/{rank.pid}/fd/{fd}") for fd in signalling(rank)})
-            return len(set(armed.values())) == 2
-
-        wait_until(has_armed_both, "the rank to see the daemon")
+        wait_until(lambda: len(pipes()) == 2, "the rank to see the daemon")
+    if ending == "SIGKILL to ranks":
         rank.kill()
     else:
         section.signal(signal.Signals[ending.split()[0]])
