@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 
 from elastic_mpi.engine.imports import import_dask
-from elastic_mpi.section import checks, environment, linux
+from elastic_mpi.section import checks, environment, interpreter, linux
 from elastic_mpi.section.refusal import BAD_INPUT
 from elastic_mpi.section.signals import Signals
 from elastic_mpi.section.world import Envoy, World, meet, start_mpi
@@ -118,6 +118,7 @@ def _coordinate(
 
 def prepare_process() -> None:
     linux.raise_open_file_limit()
+    interpreter.tune_malloc()
     import_dask()
     from elastic_mpi.engine.logs import quieten_dask
 

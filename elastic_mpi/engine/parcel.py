@@ -23,6 +23,7 @@ from elastic_mpi.store.records import Frame
 
 MAX_DIGESTED_BYTES = 2**23  # hashing more would stall the scheduler
 _MAX_INLINE_BYTES = 2**16
+_SCALARS = frozenset({int, float, bool, types.NoneType})
 
 
 class Parcel(NamedTuple):
@@ -71,7 +72,18 @@ def unpack_task(key: Key, function: bytes | None, rest: bytes) -> GraphNode:
 
 def pack_value(value: object) -> list[Frame]:
     """Raises if the value cannot be pickled. A `Serialized` is not opened."""
-    wrapped = value if isinstance(value, Serialized) else protocol.to_serialize(value)
+    if type(value) in _SCALARS:
+        return [*_scalar_headers(), pickle.dumps(value, protocol=5)]
+    return _frames_of(value if isinstance(value, Serialized) else protocol.to_serialize(value))
+
+
+@functools.cache
+def _scalar_headers() -> list[Frame]:
+    """They are the same for each, and making them costs a tenth of a quick task."""
+    return _frames_of(protocol.to_serialize(0))[:-1]
+
+
+def _frames_of(wrapped: object) -> list[Frame]:
     return protocol.dumps(wrapped, on_error="raise", context={"pickle-protocol": 5})
 
 

@@ -44,6 +44,7 @@ class PoolWorker(Worker):
         self._solos: dict[Key, TaskAttempt] = {}
         self._notes: dict[Key, dict[str, Any]] = {}
         self._caught_up_at = 0.0
+        self._wake_is_due = False
         self.close_reason = ""
         self.startup_information[nanny.SUPERVISED] = lambda _: badge
         self.startup_information["nanny"] = lambda _: "rank"  # Client.restart_workers asks
@@ -187,6 +188,9 @@ class PoolWorker(Worker):
                 msg["notes"] = notes
             if sources := self._sources.news():
                 super().batched_send({"op": "sources", "sources": sources})
+            if self._has_next_task():
+                self._send_with_next_task(msg)
+                return
         elif op == "reschedule":
             self._notes.pop(msg["key"], None)
         elif op == "long-running":
@@ -194,6 +198,24 @@ class PoolWorker(Worker):
             if attempt and (slot := attempt.slot) is not None:
                 self.board.secede(slot)
         super().batched_send(msg)
+
+    def _has_next_task(self) -> bool:
+        """Whether one is executing to Dask that has not reached the gate yet."""
+        return len(self.state.executing) > len(self._begun) + len(self._at_gate)
+
+    def _send_with_next_task(self, msg: dict[str, Any]) -> None:
+        """Its announcement takes this along, which spares waking Dask's sender for each task."""
+        stream = self.batched_stream
+        stream.buffer.append(msg)
+
+        def wake_if_unsent() -> None:
+            self._wake_is_due = False
+            if stream.buffer:
+                stream.waker.set()
+
+        if not self._wake_is_due:
+            self._wake_is_due = True
+            asyncio.get_running_loop().call_later(GATE_POLL, wake_if_unsent)
 
     # Checkpoints
 

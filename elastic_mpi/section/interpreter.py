@@ -1,15 +1,29 @@
-"""Settings that Python reads only as it starts, and that forked workers therefore inherit."""
+"""Settings of the Python process that a Nanny would give, and that forked workers inherit."""
 
+import ctypes
 import os
 import sys
 
-# The values that Dask's Nanny gives its workers. Bags group by hash(), so one seed must
-# hold across the pool, stock workers included.
-_AT_START = {"PYTHONHASHSEED": "6640", "MALLOC_TRIM_THRESHOLD_": "65536"}
+# The Nanny's value. Bags group by hash(), so one seed must hold across the pool.
+_HASH_SEED = "6640"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def restart_if_needed() -> None:
-    """Replace this process with one that has the settings. The user's own values win."""
-    missing = {name: value for name, value in _AT_START.items() if name not in os.environ}
-    if missing:
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | missing)
+    """Python reads its hash seed only as it starts. The user's own value wins."""
+    if "PYTHONHASHSEED" not in os.environ:
+        environment = os.environ | {"PYTHONHASHSEED": _HASH_SEED}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def tune_malloc() -> None:
+    """Give freed memory back to the system, but not the 256 KiB that msgpack takes per message.
+
+    Under the Nanny's lower thresholds each message maps and unmaps that buffer.
+    """
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)  # glibc's
+    if mallopt and not any(
+        name.startswith("MALLOC_") and name.endswith("_") for name in os.environ
+    ):
+        mallopt(_M_MMAP_THRESHOLD, 320 * 1024)
+        mallopt(_M_TRIM_THRESHOLD, 1024 * 1024)

@@ -16,7 +16,7 @@ from distributed import Client, Scheduler, Worker, scheduler, versions, worker_s
 from distributed.active_memory_manager import ActiveMemoryManagerExtension
 from distributed.batched import BatchedSend
 from distributed.comm import connect, listen
-from distributed.protocol import dumps, loads
+from distributed.protocol import dumps, loads, to_serialize
 from distributed.shuffle import ShuffleSchedulerPlugin
 
 from elastic_mpi.engine import logs
@@ -74,6 +74,7 @@ USES = [
     (worker_state_machine.BaseWorker.handle_stimulus, "self.batched_send(inst.to_dict())"),
     (worker_state_machine.BaseWorker.handle_stimulus, "self.execute,"),
     (BatchedSend.send, "self.buffer.extend(msgs)"),
+    (BatchedSend.send, "self.waker.set()"),
 ]
 
 
@@ -122,6 +123,11 @@ def test_a_value_passes_through_the_keeper_unopened():
     frames = [bytes(frame) for frame in pack_value({"x": np.arange(5)})]
     forwarded = dumps({"data": sealed_value(pack_value(sealed_value(frames)))})
     assert loads(forwarded)["data"]["x"].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("value", [7, 2**200, -0.5, True, None])
+def test_a_scalar_is_packed_as_dask_would_pack_it(value):
+    assert list(map(bytes, pack_value(value))) == list(map(bytes, dumps(to_serialize(value))))
 
 
 def test_unread_bytes_on_a_comm_can_be_seen():
