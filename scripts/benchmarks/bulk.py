@@ -1,6 +1,7 @@
 """An array reduction and a dataframe shuffle on two workers, with no faults."""
 
 import math
+import statistics
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +17,12 @@ def bulk(system, size):
     with fresh_pool(system) as pool:
         pool.section("section", 2)
         pool.wait_for_workers(2)
-        for name, compute in {"array": _reduce, "shuffle": _shuffle}.items():
+        # The reduction is so brief that a virtual machine's first touch of its memory swamps it.
+        for name, compute, repeats in ("array", _reduce, 5), ("shuffle", _shuffle, 1):
             compute(2, 1000)  # the imports are not what is compared
-            seconds, peak = _watch(pool.family(), compute, max(2, round(PIECES * size)), ROWS)
+            pieces = max(2, round(PIECES * size))
+            runs = [_watch(pool.family(), compute, pieces, ROWS) for _ in range(repeats)]
+            seconds, peak = map(statistics.median, zip(*runs, strict=True))
             figures |= {f"{name} time": seconds, f"{name} memory": peak}
     return figures
 
