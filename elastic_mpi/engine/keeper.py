@@ -112,6 +112,7 @@ class Keeper:
 
     def _lost(self, copy: Copy) -> None:
         if (ts := self._owners.pop(copy, None)) is None:
+            self._scheduler.resume.withdraw(copy)
             return
         del self.copies[ts]
         if ts in self.stand_in.has_what:

@@ -160,23 +160,27 @@ class Resume:
     def claim(self, kind: str, ts: TaskState, fingerprint: str | None) -> Copy | None:
         if not self._enabled or not self._offers:
             return None
-        name = kind, repr(ts.key)
-        for copy in reversed(self._offers.get(name, ())):
-            code = self._codes.get(copy.label.meta["code"])
-            if copy not in self._vault.copies or code is None:
+        for copy in reversed(self._offers.get((kind, repr(ts.key)), ())):
+            if (code := self._codes.get(copy.label.meta["code"])) is None:
                 continue
             if copy.label.fingerprint != fingerprint:
                 self._why_not = _OTHER_TASKS.format(key=copy.label.key)
             elif changed := self._first_changed(code.label):
                 self._why_not = f"{changed} has changed since, or cannot be read here"
             else:
-                self._offers[name].remove(copy)
-                if not self._offers[name]:
-                    del self._offers[name]
+                self.withdraw(copy)
                 self._vault.claim(copy)
                 self.loaded(code.label.meta["sources"])  # it is part of what is built on this
                 return copy
         return None
+
+    def withdraw(self, copy: Copy) -> None:
+        """Offer it no longer, if it was on offer."""
+        name = copy.label.kind, copy.label.key
+        if copy in self._offers.get(name, ()):
+            self._offers[name].remove(copy)
+            if not self._offers[name]:
+                del self._offers[name]
 
     def _first_changed(self, code: Label) -> str | None:
         now = time.monotonic()

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import dask.config
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.comm import Comm
@@ -39,6 +40,8 @@ class PoolScheduler(Scheduler):
         self.pool = pool
         self.published: dict[str, Any] = {}  # what the scheduler file has beyond Dask's fields
         extensions = {**DEFAULT_EXTENSIONS, "amm": PoolMemoryManager, "shuffle": PoolShuffles}
+        # Dask would keep a task and a log for each departed worker for an hour.
+        dask.config.update_defaults({"distributed": {"scheduler": {"events-cleanup-delay": "1s"}}})
         super().__init__(extensions=extensions, **options)
         # The extension stays for the dashboard's sake. Without its plugin it never runs.
         for name, plugin in list(self.plugins.items()):
@@ -159,7 +162,7 @@ class PoolScheduler(Scheduler):
         )
         for message in obituaries:
             self.report(message)
-        self._broker._topics.pop(ws.address, None)  # or it would stay for an hour
+        self._broker._topics.pop(ws.address, None)  # Dask only empties it
         return result
 
     def worker_send(self, worker: str, msg: dict[str, Any]) -> None:

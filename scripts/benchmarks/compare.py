@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import click
 
-from benchmarks import bulk, churn, overheads, report
+from benchmarks import bulk, churn, overheads, reactions, report
 from benchmarks.overheads import FUTURES
 from benchmarks.testbed import BARE_DASK_MPI, DASK_MPI, OURS, System
 
@@ -15,6 +15,7 @@ from benchmarks.testbed import BARE_DASK_MPI, DASK_MPI, OURS, System
 EXPERIMENTS = {
     "goodput": (churn.goodput, [DASK_MPI]),
     "warning": (churn.warning, [DASK_MPI]),
+    "reactions": (reactions.reactions, [DASK_MPI]),
     "throughput": (overheads.throughput, [DASK_MPI, FUTURES]),
     "launch": (overheads.launch, [DASK_MPI, BARE_DASK_MPI]),
     "crash": (overheads.crash, [DASK_MPI]),
@@ -33,6 +34,9 @@ class Row:
 ROWS = [
     Row("goodput", "Goodput, a section killed unwarned every 4 to 7 s (%)", "95 or more"),
     Row("started twice", "Tasks started twice, with a 1.5 s warning", "0"),
+    Row("admission", "A late worker joins, until it runs a waiting task (s)", "0.5 s or less"),
+    Row("requeue", "A section is killed, until its task runs elsewhere (s)", "1 s or less"),
+    Row("exception", "A task raises, until the client has the error (s)", "1 s or less"),
     Row("map", "No-op tasks a second, `map`", "2.5 x or more"),
     Row("map", "The same, against mpi4py.futures", peer=FUTURES),
     Row("submit", "No-op tasks a second, `submit` loop"),

@@ -17,6 +17,19 @@ def nap(number, seconds, starts):
     return number
 
 
+def note_start(number, folder):
+    """Write down when and where it began, and run until it is told to end."""
+    with open(f"{folder}/starts", "a") as log:
+        log.write(f"{number} {os.getpid()} {time.monotonic()}\n")
+    deadline = time.monotonic() + 60
+    while not os.path.exists(f"{folder}/end") and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def raise_now():
+    raise ValueError(time.monotonic())
+
+
 def crash_once(marker):
     """Kill the worker. The next attempt returns how long ago that was."""
     if os.path.exists(marker):
