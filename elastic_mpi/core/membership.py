@@ -255,7 +255,7 @@ class Membership:
             return [Evict(rank)]
         if section.failure:
             section.move(State.FAILED, section.failure)
-        elif rank.said_goodbye:
+        elif rank.said_goodbye and not (section.benched and section.warned):
             section.move(State.LEFT, section.reason or reason)
         elif section.warned:
             section.move(State.CANCELLED, section.reason or reason)

@@ -49,7 +49,7 @@ class Keeper:
 
     @functools.cached_property
     def stand_in(self) -> WorkerState:
-        return WorkerState(
+        stand_in = WorkerState(
             address=self._scheduler.address,
             status=Status.paused,
             pid=0,
@@ -61,6 +61,8 @@ class Keeper:
             server_id="keeper",
             scheduler=self._scheduler,
         )
+        stand_in.metrics["memory"] = 0  # the dashboard shows it for each holder of a task
+        return stand_in
 
     def cost_so_far(self, ts: TaskState) -> float | None:
         """What its worker needs to know to tell whether a result is worth a copy."""

@@ -200,7 +200,7 @@ def test_a_section_whose_workers_cannot_start_shows_as_failed_with_the_reason(po
 
 
 def test_the_dashboard_works_and_its_metrics_gain_the_pool(pool):
-    pool.section("physics", 1)
+    section = pool.section("physics", 1)
     pool.coordinator("--dashboard", env=ONE_STRIKE)
     client = pool.client(workers=1)
     printed(client.submit(die, "exit"))
@@ -222,3 +222,7 @@ def test_the_dashboard_works_and_its_metrics_gain_the_pool(pool):
     documented = (Path(__file__).parents[2] / "docs" / "observing.md").read_text()
     served = set(re.findall(r"^elastic_mpi_\w+", metrics, re.M))
     assert served == set(re.findall(r"`(elastic_mpi_\w+)`", documented))
+
+    section.kill_all()
+    pool.wait_for_state("physics", "lost")
+    assert "keeper" in fetch(f"{root}/info/task/{finished.key}.html")
