@@ -6,12 +6,12 @@ import ctypes
 import multiprocessing
 import os
 import shutil
-import subprocess
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from elastic_mpi.core.text import counted, one_line
+from elastic_mpi.fleet.launchers import version_of
 from elastic_mpi.section.checks import Finding, Level
 
 T = TypeVar("T")
@@ -140,7 +140,7 @@ def check_path(library: str) -> Finding:
             return Finding("MPI", Level.OK, f"{text}. Run `srun elastic-mpi doctor` to try it.")
         fix = "Load the site's MPI module, or activate the environment that has MPI."
         return Finding("MPI", Level.PROBLEM, f"{text}, but no mpirun is on the PATH.", fix)
-    ours, theirs = family_of(library), family_of(_version_of(path))
+    ours, theirs = family_of(library), family_of(version_of(path))
     if ours and theirs and ours != theirs:
         return _mismatch(f"{text}, but {path} is {theirs}'s.", ours)
     if ours and theirs:
@@ -155,18 +155,3 @@ def _mismatch(text: str, family: str) -> Finding:
 
 def _name(library: str) -> str:
     return one_line(library.partition(",")[0].replace("Version:", ""))
-
-
-def _version_of(launcher: str) -> str:
-    try:
-        done = subprocess.run(
-            [launcher, "--version"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=START_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return ""  # of an unknown family, which the finding then says
-    return done.stdout + done.stderr
