@@ -13,6 +13,7 @@ from harness.waiting import PATIENCE, wait_until
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 JOBS = SCRIPTS / "jobs"
 LOCAL_SLURM = SCRIPTS / "local-slurm"
+GRACE = 30  # seconds from the notice of preemption to the kill
 
 _CLONE_NEWNET = 0x40000000
 

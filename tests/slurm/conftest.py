@@ -4,6 +4,7 @@ import tempfile
 
 import pytest
 from harness.slurm import (
+    GRACE,
     LOCAL_SLURM,
     Slurm,
     call,
@@ -37,7 +38,7 @@ def slurm(pool, monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     site = {
-        "LOCAL_SLURM_GRACE": "30",
+        "LOCAL_SLURM_GRACE": str(GRACE),
         "LOCAL_SLURM_KILLWAIT": "30",
         "LOCAL_SLURM_HOSTS": "1" * has_namespaces(),
         # By default Slurm signals every descendant, which hides what a launcher swallows.

@@ -1,9 +1,10 @@
 """The shipped job scripts, unchanged, through real preemption."""
 
 import time
+from datetime import datetime
 
 import pytest
-from harness.slurm import JOBS, SCRIPTS
+from harness.slurm import GRACE, JOBS, SCRIPTS
 from harness.waiting import wait_until
 from harness.warned_sweep import WarnedSweep
 
@@ -42,7 +43,9 @@ def test_preemption_and_scancel_give_the_ranks_their_time_on_one_node_and_two(sl
         assert "so the section drains" in slurm.log(job) or "it got SIGTERM" in slurm.log(job)
         assert NO_LAUNCH not in slurm.log(job)
     for job in jobs[2:]:  # they have --no-requeue, and did not wait to be killed
-        assert slurm.wait_for(job, "COMPLETED", "FAILED", "PREEMPTED")["JobState"] == "COMPLETED"
+        ended = slurm.wait_for(job, "COMPLETED", "PREEMPTED")  # by the release of Slurm
+        began, end = (datetime.fromisoformat(ended[name]) for name in ("PreemptTime", "EndTime"))
+        assert ended["ExitCode"] == "0:0" and (end - began).total_seconds() < GRACE
 
 
 def test_a_preempted_job_is_requeued_and_finishes_the_sweep(slurm, pool):
