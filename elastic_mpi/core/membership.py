@@ -158,12 +158,13 @@ class Membership:
     ) -> list[Instruction]:
         if section.live:
             return self.drain(section, cause, now) if cancellation else []
+        before = section.state, section.reason
         if section.state is State.LOST and cancellation:
             section.warned = True
             section.move(State.CANCELLED, cause)
         elif section.state is State.LOST or (cancellation and section.state is not State.FAILED):
             section.reason = cause
-        return [Changed(section)]
+        return [] if (section.state, section.reason) == before else [Changed(section)]
 
     def tick(self, now: float) -> list[Instruction]:
         if self._ticked_at is not None and now - self._ticked_at > STALL:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import pickle
 import time
 from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from dask.sizeof import sizeof
 from dask.typing import Key
@@ -71,12 +72,22 @@ class TaskAttempt:
         """An executor that uses other processes gets the plain task."""
         return unpack_task, (self.key, *self._parcel)
 
+    def unpack(self) -> None:
+        """On the event loop, as in Dask: threads that import one package at once can break it."""
+        slot = self._worker.board.begin(self.run_id)
+        try:
+            self._task = unpack_task(self.key, *self._parcel)
+        except Exception as error:
+            self._task = functools.partial(_raise, error)
+        if slot is not None:  # not after SystemExit, so that the rank sees who did it
+            self._worker.board.end(slot)
+
     def __call__(self, data: dict[Key, Any]) -> Any:
         if self.is_coro:
             return self._call_async(data)
         before, began = self._begin(), time.monotonic()
         try:
-            return self._finish(self._unpacked()(data), began)
+            return self._finish(self._task(data), began)
         except (SystemExit, KeyboardInterrupt):
             self.slot = None  # these end the worker, and the rank must still see who did it
             raise
@@ -86,7 +97,7 @@ class TaskAttempt:
     async def _call_async(self, data: dict[Key, Any]) -> Any:
         before, began = self._begin(), time.monotonic()
         try:
-            return self._finish(await self._unpacked()(data), began)
+            return self._finish(await self._task(data), began)
         finally:
             self._end(before)
 
@@ -94,10 +105,6 @@ class TaskAttempt:
         self.slot = self._worker.board.begin(self.run_id)
         current.attempt.set(self)  # Dask gives each task a context of its own
         return subprocesses.tally()
-
-    def _unpacked(self) -> Any:
-        self._task = unpack_task(self.key, *self._parcel)
-        return self._task
 
     def _finish(self, result: Any, began: float) -> Any:
         if self._cost is not None:
@@ -145,3 +152,7 @@ class TaskAttempt:
             sent.result(SAVE_SECONDS)
         except (OSError, asyncio.CancelledError) as error:
             logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
+
+
+def _raise(error: Exception, data: object) -> NoReturn:
+    raise error

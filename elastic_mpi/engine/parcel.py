@@ -1,7 +1,7 @@
 """Tasks and results as opaque bytes.
 
 Dask unpickles a task as it reads the message. A task that crashes on unpickling would then kill
-the worker before any thread had it, and nothing could say which task it was.
+the worker before its turn had come, and nothing could say which task it was.
 """
 
 from __future__ import annotations

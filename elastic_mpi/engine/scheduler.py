@@ -295,6 +295,9 @@ class PoolScheduler(Scheduler):
     def _accept_error(
         self, run: Run, seconds: float, msg: Any, notes: Any, deliver: Callable[[], None]
     ) -> None:
+        self.extensions["shuffle"].restart_if_excused(run.ts, msg["exception_text"])
+        if not self.runs.is_current(run):
+            return
         place = self.roster.place_of(run.ws)
         self.referee.raised(run, place, seconds, msg["exception_text"], msg["traceback_text"])
         deliver()

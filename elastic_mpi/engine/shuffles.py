@@ -5,12 +5,16 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 from distributed.shuffle import ShuffleSchedulerPlugin
 from distributed.shuffle._core import ShuffleSpec, barrier_key, id_from_key
+from distributed.shuffle._exceptions import P2PConsistencyError
+
+EXCUSES_PER_RESTART = 3
 
 
 def is_barrier(ts: TaskState) -> bool:
@@ -26,6 +30,30 @@ def stands_for_state(ts: TaskState) -> bool:
 
 
 class PoolShuffles(ShuffleSchedulerPlugin):
+    def __init__(self, scheduler: Scheduler) -> None:
+        super().__init__(scheduler)
+        self._excuses: WeakKeyDictionary[TaskState, int] = WeakKeyDictionary()  # by barrier
+
+    def remove_worker(
+        self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **kwargs: Any
+    ) -> None:
+        super().remove_worker(scheduler, worker, stimulus_id=stimulus_id, **kwargs)
+        for shuffle in self._archived_by_stimulus.get(stimulus_id, ()):
+            if barrier := scheduler.tasks.get(barrier_key(shuffle.id)):
+                self._excuses[barrier] = EXCUSES_PER_RESTART
+
+    def restart_if_excused(self, ts: TaskState, error: str) -> None:
+        """A task must not fail because it has met the remains of its shuffle's earlier run.
+
+        A worker that has only just fetched an old transfer's result gives it as the new one's.
+        """
+        if error.startswith(P2PConsistencyError.__name__):
+            for barrier in (ts, *ts.dependencies, *ts.dependents):
+                if self._excuses.get(barrier):
+                    self._excuses[barrier] -= 1
+                    requeue(self.scheduler, barrier, f"inconsistent-{time.time()}")
+                    return
+
     def _calculate_worker_for(self, spec: ShuffleSpec[Any]) -> dict[Any, str]:
         """Dask would pin outputs to draining workers too, which never run them."""
         barrier = self.scheduler.tasks[barrier_key(spec.id)]

@@ -122,6 +122,7 @@ class PoolWorker(Worker):
                 return RescheduleEvent(key=key, stimulus_id=f"given-back-{time.time()}")
             self._begun[key] = attempt
             await self._announce(attempt)
+            attempt.unpack()
             event = await super().execute(key, stimulus_id=stimulus_id)
             if attempt.notes and ts.state in ("executing", "long-running"):
                 self._notes[key], attempt.notes = attempt.notes, {}

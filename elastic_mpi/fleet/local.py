@@ -33,7 +33,7 @@ _OPEN_MPI_FLAGS = (
     *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
     *("--mca", "pml", "ob1", "--mca", "btl", "self,sm"),
 )
-_FLAGS = {
+LOOPBACK_FLAGS = {
     Launcher.HYDRA: ("-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1"),
     Launcher.OPEN_MPI_4: (*_OPEN_MPI_FLAGS[:-1], "self,vader"),
     Launcher.OPEN_MPI_5: _OPEN_MPI_FLAGS,
@@ -73,7 +73,12 @@ class Local:
             raise BackendError("this machine is excluded, as tasks keep failing on it")
         self._launcher = self._launcher or await asyncio.to_thread(identify, self._mpirun)
         name = f"local-{ticket.rpartition('.')[2]}"
-        argv = [self._mpirun, *_FLAGS.get(self._launcher, ()), "-n", str(self._settings.ranks)]
+        argv = [
+            self._mpirun,
+            *LOOPBACK_FLAGS.get(self._launcher, ()),
+            "-n",
+            str(self._settings.ranks),
+        ]
         argv += [sys.executable, "-P", "-m", "elastic_mpi", "--no-scheduler", "--name", name]
         argv += self._settings.as_flags(*SECTION_SETTINGS, "interface", "host")
         # A killed Open MPI leaves files behind that stop a later one with the same pid.

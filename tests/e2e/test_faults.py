@@ -4,7 +4,7 @@ import traceback
 
 import pytest
 from distributed import KilledWorker, wait
-from harness.tasks import Mine
+from harness.tasks import Mine, Witness
 from harness.waiting import wait_until
 
 BUDGET = 4  # Dask's allowed-failures is 3
@@ -63,6 +63,16 @@ def test_tasks_in_the_other_threads_of_a_crashed_worker_succeed(pool, gate):
     assert "SIGSEGV" in diagnosis(poison)
     assert client.gather(innocents) == [0, 1]
     assert len(gate.starts("poison")) == BUDGET + 1
+
+
+def test_tasks_are_unpickled_one_at_a_time_on_the_main_thread(pool):
+    pool.coordinator()
+    pool.section("threads", 1, "--nthreads", "4")
+    client = pool.client(1)
+    futures = [client.submit(tuple, [n, Witness()]) for n in range(8)]
+    assert client.gather(futures) == [(n, "MainThread") for n in range(8)]
+    with pytest.raises(ImportError, match="only on workers"):
+        client.submit(repr, Witness(fails=True)).result(60)
 
 
 def test_an_input_that_crashes_whoever_receives_it_fails_its_task(pool):

@@ -22,7 +22,7 @@ def test_the_pbs_script_drains_on_sigterm_and_knows_its_walltime(pool):
     env = {"PBS_JOBID": "12.server", "PBS_NODEFILE": str(nodes), "PBS_O_WORKDIR": str(pool.folder)}
     env |= {"DASK_ELASTIC_MPI__INTERFACE": "lo", "DASK_ELASTIC_MPI__NTHREADS": "1"}
     env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    env |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm", "HYDRA_IFACE": "lo"}
+    env |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,vader", "HYDRA_IFACE": "lo"}
     job = pool.processes.start("pbs", ["bash", JOBS / "section-pbs.sh"], env)
     sweep = WarnedSweep(pool.client(workers=2), pool.folder, workers=2, tasks=2)
     section = pool.history().sections["job12"]

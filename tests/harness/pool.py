@@ -1,12 +1,11 @@
 """A pool of real processes on loopback, started the way that users start one."""
 
 import functools
-import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
+from elastic_mpi.fleet.launchers import identify
+from elastic_mpi.fleet.local import LOOPBACK_FLAGS, find_mpirun
 from harness.waiting import PATIENCE, wait_until
 
 BIN = Path(sys.executable).parent
@@ -15,14 +14,8 @@ ELASTIC_MPI = BIN / "elastic-mpi"
 
 @functools.cache
 def _launcher():
-    path = shutil.which("mpirun", path=f"{BIN}{os.pathsep}{os.environ['PATH']}")
-    version = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
-    if "HYDRA" in version:
-        return [path, "-launcher", "fork", "-iface", "lo", "-hosts", "127.0.0.1"]
-    return [
-        *(path, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
-        *("--mca", "pml", "ob1", "--mca", "btl", "self,sm"),
-    ]
+    path = find_mpirun()
+    return [path, *LOOPBACK_FLAGS[identify(path)]]
 
 
 def mpirun(ranks):

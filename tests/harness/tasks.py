@@ -1,16 +1,15 @@
 """Tasks that leave a trace of each start, and end when the test says so."""
 
-import contextlib
 import ctypes
 import os
 import subprocess
 import sys
+import threading
 import time
-import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from distributed import get_worker
+from distributed import Worker, get_worker
 
 from harness.waiting import wait_until
 
@@ -127,13 +126,22 @@ class Mine:
 
 
 def _step_on():
-    with contextlib.suppress(ValueError):
-        from distributed import Worker
-
-        if Worker._instances:
-            crash("segfault")
+    if Worker._instances:
+        crash("segfault")
     return Mine()
 
 
-def fresh():
-    return uuid.uuid4().hex
+class Witness:
+    """A worker unpickles it as the name of the thread that does so."""
+
+    def __init__(self, fails=False):
+        self.fails = fails
+
+    def __reduce__(self):
+        return _testify, (self.fails,)
+
+
+def _testify(fails):
+    if Worker._instances and fails:
+        raise ImportError("only on workers")
+    return threading.current_thread().name if Worker._instances else Witness(fails)

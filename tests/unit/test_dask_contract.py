@@ -66,6 +66,7 @@ USES = [
     (ShuffleSchedulerPlugin._create, "self._calculate_worker_for(spec)"),
     (ShuffleSchedulerPlugin._calculate_worker_for, "barrier.worker_restrictions"),
     (ShuffleSchedulerPlugin.remove_worker, "self._restart_shuffle("),
+    (ShuffleSchedulerPlugin.remove_worker, "self._archived_by_stimulus.get(stimulus_id"),
     (ActiveMemoryManagerExtension._run_policies, "self._find_dropper("),
     (Worker.start_unsafe, "self._register_with_scheduler()"),
     (Worker.execute, "ts.run_spec.is_coro"),
