@@ -48,7 +48,8 @@ def test_alone_it_names_each_problem_and_its_fix(pool, tmp_path):
     other = tmp_path / "bin" / "mpirun"
     other.write_text(f"#!/bin/sh\necho '{'Open MPI' if own == 'HYDRA' else 'HYDRA'} 4.1'\n")
     other.chmod(0o755)
-    env = {"PATH": str(other.parent), "ELASTIC_MPI_KEY_FILE": str(tmp_path / "no-key")}
+    path = f"{other.parent}:{os.environ['PATH']}"
+    env = {"PATH": path, "ELASTIC_MPI_KEY_FILE": str(tmp_path / "no-key")}
     flags = ["--interface", "ib9", "--local-directory", "/proc/scratch", "--worker-class", "a.B"]
 
     doctor = pool.cli("doctor", *flags, env=env)
