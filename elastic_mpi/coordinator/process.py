@@ -47,6 +47,8 @@ async def _coordinate(
     finished = asyncio.create_task(coordinator.finished())
     leaving: asyncio.Task[None] | None = None
     while not (await asyncio.wait([finished], timeout=0.05))[0]:
+        if leaving and leaving.done():
+            leaving.result()  # raises what kept it from ending the coordinator
         if signals.interrupted:
             await coordinator.stop("it got SIGINT")
         elif leaving is None and (signals.received or (launcher and linux.has_ended(launcher))):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from contextvars import ContextVar
 
@@ -36,5 +37,7 @@ def quieten_dask() -> None:
 
 def _is_news(record: logging.LogRecord) -> bool:
     if record.levelno < logging.WARNING or muted.get():
+        return False
+    if record.exc_info and record.exc_info[0] is asyncio.CancelledError:  # its process is ending
         return False
     return not str(record.msg).startswith(_ROUTINE)

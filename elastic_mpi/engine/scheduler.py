@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
+import logging
 import time
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -33,6 +35,10 @@ from elastic_mpi.engine.scattering import Scattering
 from elastic_mpi.engine.shuffles import PoolShuffles
 from elastic_mpi.engine.versions import compare_distinct_versions, shared
 from elastic_mpi.store.vault import Vault
+
+logger = logging.getLogger(__name__)
+
+CLOSE_PATIENCE = 5.0
 
 
 class PoolScheduler(Scheduler):
@@ -94,7 +100,17 @@ class PoolScheduler(Scheduler):
 
     async def close(self, timeout: float | None = None, reason: str = "unknown") -> None:
         await self.pool.wind_up("it was idle (--idle-timeout)" if "idle" in reason else reason)
-        await super().close(timeout, reason)
+        # Dask waits without end for a frozen peer, and can stop half way if one is dialling.
+        try:
+            async with asyncio.timeout(CLOSE_PATIENCE):
+                await super().close(timeout, reason)
+        except Exception:
+            logger.debug("The scheduler did not close in good order, and hangs up.", exc_info=True)
+            for comm in list(self._comms):
+                comm.abort()
+            self.status = Status.closed
+            self.stop()
+            self._event_finished.set()
 
     async def _shut_down(self) -> None:
         for cs in self.clients.values():

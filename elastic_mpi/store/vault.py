@@ -106,7 +106,8 @@ class Vault:
     async def read(self, copies: Sequence[Copy]) -> dict[Copy, Sequence[Frame]]:
         """Those that are damaged are left out, and lost."""
         found = {copy: copy.frames for copy in copies if copy.frames is not None}
-        if on_disk := [copy for copy in copies if copy.frames is None]:
+        on_disk = [copy for copy in copies if copy.frames is None]
+        if on_disk and self._store:  # which is gone while the coordinator ends
             loop = asyncio.get_running_loop()
             for copy, read in zip(
                 on_disk, await loop.run_in_executor(self._thread, self._read, on_disk), strict=True

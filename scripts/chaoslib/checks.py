@@ -11,6 +11,7 @@ KEPT_WITHIN = 1.0
 def recomputed(entries):
     """A result that the client held may be computed again only if it was hit when brand new."""
     faults = [entry for entry in entries if entry["event"] == "fault"]
+    thaws = [entry for entry in entries if entry.get("action") == "thaw"]
     ran_in, held_at = defaultdict(set), {}
     for entry in entries:
         task = entry.get("task")
@@ -19,13 +20,20 @@ def recomputed(entries):
         elif entry["event"] == "start":
             at = held_at.pop(task, None)
             exposed = {COORDINATOR, *ran_in[task]}
-            if at and not any(_overlaps(f, at) and f["target"] in exposed for f in faults):
+            hit = at and any(_overlaps(f, at) and f["target"] in exposed for f in faults)
+            if at and not hit and not any(_wakes(thaw, entry, at) for thaw in thaws):
                 yield f"{task} ran again {entry['at'] - at:.1f} s after the client had its result"
             ran_in[task].add(entry["section"])
 
 
 def _overlaps(fault, at):
     return fault["began"] - KEPT_WITHIN <= at <= fault["at"] + KEPT_WITHIN
+
+
+def _wakes(thaw, start, held_at):
+    """An attempt that was frozen as it began goes on, though another has finished meanwhile."""
+    in_time = held_at < thaw["began"] <= start["at"] <= thaw["at"] + KEPT_WITHIN
+    return in_time and thaw["target"] == start["section"]
 
 
 def blamed(histories, entries):

@@ -10,6 +10,7 @@ import sys
 
 import psutil
 import pytest
+from distributed.comm import CommClosedError
 from harness.pool import ELASTIC_MPI, mpirun
 from harness.waiting import wait_until
 
@@ -235,3 +236,29 @@ def test_the_coordinators_rank_outlasts_its_sections_workers(pool, gate):
     status = json.loads(pool.cli("status", "--json").output)
     assert [section["state"] for section in status["sections"]] == ["left"]
     assert not pool.scheduler_file.with_name("scheduler.json.stopped").exists()
+
+
+def test_a_signalled_coordinator_ends_though_its_workers_are_frozen_or_hang_up(pool):
+    def hang_up_at_the_goodbye(dask_scheduler):
+        """Stands in for a worker that closes just then, which is a narrow race."""
+
+        async def close():
+            raise CommClosedError
+
+        next(iter(dask_scheduler.stream_comms.values())).close = close
+
+    def flood(dask_scheduler):
+        for address in dask_scheduler.workers:
+            dask_scheduler.worker_send(address, {"op": "keep-alive", "ballast": bytes(2**26)})
+
+    for trouble in (hang_up_at_the_goodbye, flood):
+        coordinator = pool.coordinator()
+        section = pool.section("one", 1)
+        client = pool.client(1)
+        section.signal_all(signal.SIGSTOP)
+        client.run_on_scheduler(trouble)
+        client.close()
+        coordinator.signal(signal.SIGTERM)
+        assert coordinator.wait(15) == 0
+        assert "Traceback" not in coordinator.output
+        section.kill_all()

@@ -55,6 +55,8 @@ USES = [
     (Scheduler.add_client, "self.remove_client("),
     (Scheduler.add_worker, "version_module.error_message("),
     (Scheduler.check_worker_ttl, "ws.last_seen"),
+    (Scheduler.finished, "self._event_finished.wait()"),
+    (Scheduler._handle_comm, "self._comms[comm] = op"),
     (Scheduler.check_idle, "idle-timeout"),
     (Scheduler.__init__, '"close-client": self.remove_client'),
     (Scheduler.__init__, '"terminate": self.close'),
