@@ -37,7 +37,7 @@ SLOW_TICK = 0.5
 ADMISSION_TICK = 0.02
 GOODBYE_PATIENCE = 5.0
 LATECOMER_PATIENCE = 60.0
-SAVE_PATIENCE = 1.0
+SAVE_PATIENCE = 10.0
 
 
 class Coordinator:
@@ -82,6 +82,7 @@ class Coordinator:
         for section in own:
             self._pool.drain(section, reason)
         await _until(lambda: not any(s.live for s in own), deadline - time.monotonic())
+        self.scheduler.copier.bring_home()
         await _until(lambda: not self.scheduler.copier.busy, SAVE_PATIENCE)
         self._for_good = self._winding_up is not None
         await self.stop(reason)

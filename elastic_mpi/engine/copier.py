@@ -51,6 +51,7 @@ class Copier:
         self._incoming: Counter[WorkerState] = Counter()
         self._homeless: set[TaskState] = set()
         self._hopeless: set[TaskState] = set()
+        self._mirrors_will_do = True
         self._retry_due = 0.0
         self._prospects: object = None
 
@@ -72,6 +73,13 @@ class Copier:
         for ts in sorted(ws.has_what, key=lambda ts: (not ts.who_wants, ts.nbytes)):
             if self._is_stranded(ts) and ts not in self._homeless:
                 self._queue(ts, ws)
+
+    def bring_home(self) -> None:
+        """The coordinator is ending, and a mirror on a worker is of no use to its successor."""
+        self._mirrors_will_do = False
+        for ts in [*self.mirrored, *self._mirroring]:
+            self._stop_mirroring(ts)
+            self._queue(ts)
 
     def has_saved_all(self, ws: WorkerState) -> bool:
         if ws in self._pending or ws in self._fetches:
@@ -172,7 +180,7 @@ class Copier:
                 ts.get_nbytes(),
                 disk_room=vault.room - reserved - fetch.nbytes,
                 disk_limit=vault.limit,
-                peer=elsewhere or peer is not None,
+                peer=self._mirrors_will_do and (elsewhere or peer is not None),
             ):
                 case Shelter.DISK:
                     self._fetching[ts] = fetch

@@ -141,6 +141,13 @@ def test_a_damaged_result_is_computed_again(pool, gate):
     assert (total, len(started)) == ("280", 3)
 
 
+def resume_after(pool, coordinator, client):
+    coordinator.signal(signal.SIGTERM)
+    assert coordinator.wait() == 0
+    client.close()
+    pool.coordinator("--resume")
+
+
 def test_a_checkpoint_outlives_the_coordinator(pool, gate):
     def task():
         import elastic_mpi
@@ -155,11 +162,20 @@ def test_a_checkpoint_outlives_the_coordinator(pool, gate):
     client = pool.client(1)
     future = client.submit(task)
     gate.wait_for_starts(1)
-    first.signal(signal.SIGTERM)
-    assert first.wait() == 0
-    client.close()
-    pool.coordinator("--resume")
+    resume_after(pool, first, client)
     assert pool.client(1).submit(task, key=future.key).result(60) == "half way"
+
+
+def test_a_signalled_coordinator_fetches_mirrored_results_for_its_successor(pool, gate):
+    first = pool.coordinator("--resume")
+    for name in ("one", "two"):
+        pool.section(name, 1)
+    client = pool.client(2)
+    future = client.submit(gate.big, 1, 40 * 2**20)
+    wait_until(lambda: pool.history().totals.kept["mirrored"], "the mirror")
+    resume_after(pool, first, client)
+    assert pool.client(2).submit(gate.big, 1, 40 * 2**20, key=future.key).result(60)[-1] == 1
+    assert len(gate.starts()) == 1
 
 
 def test_a_kill_in_mid_shuffle_drops_no_row(pool, gate):
@@ -180,10 +196,7 @@ def test_a_kill_in_mid_shuffle_drops_no_row(pool, gate):
     client = pool.client(2)
     future = client.compute(frame)
     gate.wait_for_starts(10)
-    first.signal(signal.SIGTERM)
-    assert first.wait() == 0
-    client.close()
+    resume_after(pool, first, client)
     del future
     gate.open()
-    pool.coordinator("--resume")
     pd.testing.assert_frame_equal(pool.client(2).compute(frame).result(60).sort_index(), table)
