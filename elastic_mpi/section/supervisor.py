@@ -223,9 +223,8 @@ class Supervisor:
         self._link.ask(ended)
         closed, joined = ended.how == "closed", worker.scratch is not None
         if not closed and joined and not self._warning:
-            logger.warning("The worker of rank %d died: %s.", self._world.rank, ended.cause)
-            if frames := task_frames(ended.stack):
-                logger.warning("%s", frames)
+            lines = [f"The worker of rank {self._world.rank} died: {ended.cause}."]
+            logger.warning("%s", "\n    ".join([*lines, *task_frames(ended.stack).splitlines()]))
         delay = self._restarts.delay(
             closed=closed, joined=joined, worked=worker.board.used, lived=now - worker.born_at
         )
