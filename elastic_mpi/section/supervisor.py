@@ -82,7 +82,9 @@ class Supervisor:
         if self._goodbye.failed:
             self._complain(self._goodbye.reason)
             return 1
-        self._log(f"has left: {self._goodbye.reason}")
+        if self._world.speaks:  # for itself only: its siblings may work on
+            rank, reason = self._world.rank, self._goodbye.reason
+            logger.info("Rank %d of section %s has left: %s.", rank, self._section, reason)
         return 0
 
     def _step(self, now: float) -> None:
@@ -257,5 +259,8 @@ class Supervisor:
 
     def _log(self, text: str) -> None:
         if self._world.speaks:
-            section = self._joined.section if self._joined else self._world.launch.name
-            logger.info("Section %s %s.", section, text)
+            logger.info("Section %s %s.", self._section, text)
+
+    @property
+    def _section(self) -> str:
+        return self._joined.section if self._joined else self._world.launch.name

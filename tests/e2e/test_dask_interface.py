@@ -213,3 +213,23 @@ def test_idle_timeout_ends_the_pool(pool):
     assert section.wait() == 0
     assert "idle" in section.output
     assert not pool.scheduler_file.exists()
+
+
+def test_a_retired_worker_hands_over_its_data_and_its_section_lives_on(pool):
+    pool.coordinator("--no-keep")
+    section = pool.section("a", 2)
+    client = pool.client(workers=2)
+    names = client.run(lambda dask_worker: dask_worker.name)
+    (first,) = (address for address, name in names.items() if name == "a-0")
+    value = client.scatter("only here", workers=[first])
+
+    assert client.retire_workers([first]).keys() == {first}
+
+    section.wait_for_output("has left: a client retired its worker")
+    assert "Rank 0 of section a has left" in section.output
+    assert client.submit(str.upper, value).result(PATIENCE) == "ONLY HERE"
+    assert workers(client).keys() == {"a-1"}
+    pool.wait_for_state("a", "active")
+
+    client.shutdown()
+    assert section.wait() == 0
