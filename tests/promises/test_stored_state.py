@@ -1,0 +1,49 @@
+"""The state folder of a real run of release 641fb54, whose coordinator was killed.
+
+It had kept the results of `stored_tasks.submit` and a checkpoint of `train`, seen `crash` fail, and
+lost a section. Beside it are the values that it gave, and what its `read_history` made of it.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import elastic_mpi
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "release-641fb54"
+
+pytestmark = pytest.mark.core
+
+
+def only_as_much_as(expected, actual):
+    """`actual`, less the fields that a later release has added."""
+    if isinstance(expected, dict):
+        return {name: only_as_much_as(value, actual[name]) for name, value in expected.items()}
+    if isinstance(expected, list):
+        return [only_as_much_as(*pair) for pair in zip(expected, actual, strict=True)]
+    return actual
+
+
+def test_the_journal_tells_the_same_history(tmp_path):
+    expected = json.loads((SAMPLE / "history.json").read_text())
+    history = elastic_mpi.read_history(tmp_path / "scheduler.json", state_dir=SAMPLE / "state")
+    assert only_as_much_as(expected, history) == expected
+
+
+def test_results_and_the_checkpoint_are_reused(pool, monkeypatch):
+    monkeypatch.syspath_prepend(SAMPLE)
+    monkeypatch.setenv("PYTHONPATH", str(SAMPLE))
+    import stored_tasks
+
+    shutil.copytree(SAMPLE / "state", f"{pool.scheduler_file}.state")
+    pool.coordinator("--resume")
+    pool.section("next", 1)
+    client = pool.client(1)
+
+    expected = json.loads((SAMPLE / "results.json").read_text())
+    expected["large"] *= 5000
+    assert client.gather(stored_tasks.submit(client)) == expected
+    assert client.submit(stored_tasks.train, key="train").result(60) == {"epoch": 7}
+    assert pool.history().totals.kept["reused"] == len(expected)
