@@ -9,19 +9,21 @@ import tempfile
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distributed import Scheduler
-from distributed.utils import NoOpAwaitable
 
-from elastic_mpi import values
-from elastic_mpi.coordinator.service import Coordinator
-from elastic_mpi.core.history import History
+from elastic_mpi.config import values
+from elastic_mpi.config.settings import Settings, read
+from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.text import counted
-from elastic_mpi.engine.cluster_base import ClusterBase
+from elastic_mpi.engine.client.cluster_base import ClusterBase
+from elastic_mpi.engine.compat.probe import require_dask
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.own_fleet import for_own_fleet
-from elastic_mpi.settings import Settings, read
+from elastic_mpi.startup.own_fleet import for_own_fleet
+
+if TYPE_CHECKING:
+    from elastic_mpi.coordinator.service import Coordinator
 
 _SHOWN_ROWS = 20
 
@@ -61,6 +63,7 @@ class ElasticCluster(ClusterBase):
         name: str | None = None,
         **settings: Any,
     ) -> None:
+        require_dask(for_cluster=True)
         self._settings = Settings.load(sbatch=sbatch, sections=sections, **settings)
         self._coordinator: Coordinator | None = None
         self._temporary: str | None = None
@@ -97,7 +100,7 @@ class ElasticCluster(ClusterBase):
     def _bound(self, minimum: int, maximum: int) -> Any:
         if self._starting is None:  # an asynchronous cluster that has not been awaited yet
             self._settings = dataclasses.replace(self._settings, sections=(minimum, maximum))
-            return NoOpAwaitable()
+            return self._done()
         fleet = self._live().fleet
         return self._on_loop(lambda: fleet.scale(minimum, maximum))
 
@@ -107,6 +110,8 @@ class ElasticCluster(ClusterBase):
         return self._coordinator
 
     async def _start_pool(self) -> Scheduler:
+        from elastic_mpi.coordinator.service import Coordinator  # only once Dask is known to fit
+
         settings = self._settings
         if settings.scheduler_file is None:
             if not (settings.sbatch or settings.resume):  # nothing else needs to find it

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from elastic_mpi.engine.current import attempt
+from elastic_mpi.engine.current import current_task
 
 
 def checkpoint(state: object) -> None:
@@ -12,17 +12,17 @@ def checkpoint(state: object) -> None:
 
     It must be picklable. It replaces the task's last checkpoint, and goes when the task ends.
     """
-    if (current := attempt.get()) is not None:
+    if (current := current_task.get()) is not None:
         current.save(state)
 
 
 def restore(default: Any = None) -> Any:
     """The last state that an earlier attempt of this task saved, or `default`."""
-    current = attempt.get()
+    current = current_task.get()
     return default if current is None else current.restore(default)
 
 
 def draining() -> bool:
     """Whether the running task's section has been warned that its end is near."""
-    current = attempt.get()
+    current = current_task.get()
     return current is not None and current.draining

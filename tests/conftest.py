@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from harness.internal_errors import InternalErrors
 from harness.pool import BIN, Pool
 from harness.processes import Processes
 from hypothesis import settings
@@ -28,6 +29,14 @@ def private_environment(tmp_path, monkeypatch):
         "UCX_TLS": "self,sm",
     }.items():
         monkeypatch.setenv(name, str(value))
+
+
+@pytest.fixture(autouse=True)
+def internal_errors(tmp_path):
+    """The coordinator logs an error of its own and goes on. No test may go on so lightly."""
+    with InternalErrors(tmp_path) as errors:
+        yield errors
+    assert not errors.found(), "\n".join(errors.found())
 
 
 @pytest.fixture

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import click
 
-from elastic_mpi import values
 from elastic_mpi.cli.options import Parsed, settings_options
+from elastic_mpi.config import values
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.remote import our_contact, stop_pool, wait_for_pool
-from elastic_mpi.settings import Settings
 from elastic_mpi.transport.control import request
+from elastic_mpi.transport.remote import our_contact, stop_pool, wait_for_pool
 from elastic_mpi.transport.scheduler_file import (
     NotReady,
     is_listening,

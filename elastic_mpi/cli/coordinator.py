@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
-from elastic_mpi.cli.options import COORDINATOR, GroupedCommand, settings_options
+from elastic_mpi.cli.options import GroupedCommand, settings_options
+from elastic_mpi.config.settings import For, Settings, settings_for
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section import preflight
-from elastic_mpi.settings import Settings
+from elastic_mpi.site.obstacles import coordinator_problems
 
 EXAMPLES = """\b
 Examples:
@@ -17,7 +17,7 @@ Examples:
 
 
 @click.command(cls=GroupedCommand, epilog=EXAMPLES)
-@settings_options(*COORDINATOR, "sbatch", "sections", "join_timeout")
+@settings_options(*settings_for(For.COORDINATOR | For.ADDRESS | For.FLEET))
 def command(settings: Settings) -> int:
     """Run a coordinator alone, with no MPI.
 
@@ -28,8 +28,8 @@ def command(settings: Settings) -> int:
             "--sections needs --sbatch, the job script to submit. "
             "For sections on this machine use 'elastic-mpi run'."
         )
-    if found := preflight.coordinator_problems(settings):
+    if found := coordinator_problems(settings):
         raise ElasticMPIError("\n".join(found))
-    from elastic_mpi.startup import run_coordinator
+    from elastic_mpi.startup.process import run_coordinator
 
     return run_coordinator(settings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from elastic_mpi.cli.history_options import history_options
-from elastic_mpi.settings import Settings
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.views.explain import explain_lines
 from elastic_mpi.views.overview import overview_of
 from elastic_mpi.views.source import find_history

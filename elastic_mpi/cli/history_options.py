@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import click
 
-from elastic_mpi import values
 from elastic_mpi.cli.options import Callback, Parsed, settings_options
+from elastic_mpi.config import values
 
 
 def history_options(callback: Callback) -> Callback:

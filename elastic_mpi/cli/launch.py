@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from elastic_mpi.section.launch import launch
+from elastic_mpi.launch.wrapper import launch
 
 EXAMPLES = """\b
 Examples, each as a job script's last line:

@@ -7,25 +7,12 @@ import sys
 from importlib import import_module
 from typing import Any, NoReturn
 
+from elastic_mpi.cli.verbs import VERBS
+from elastic_mpi.config.values import CRLF_ADVICE
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section import refusal
-from elastic_mpi.section.interpreter import restart_if_needed
-from elastic_mpi.section.launch_exit import note_exit
-
-# Each verb is imported only when it is used, so that the light ones start at once.
-VERBS = {
-    "run": ("run:command", "Run a script against a pool that lasts as long as it does."),
-    "coordinator": ("coordinator:command", "Run a coordinator alone, with no MPI."),
-    "launch": ("launch:command", "Wrap mpirun or srun so that the ranks get the job's warnings."),
-    "wait": ("control:wait", "Block until the pool is live."),
-    "scale": ("scale:command", "Change how many sections the fleet keeps."),
-    "drain": ("control:drain", "Let a section finish its running tasks and leave."),
-    "stop": ("control:stop", "End the pool and all its sections."),
-    "status": ("status:command", "Show the sections, the tasks and what churn has cost."),
-    "explain": ("explain:command", "Tell the story of a task or a section."),
-    "report": ("report:command", "Write the pool's history as an HTML page."),
-    "doctor": ("doctor:command", "Check what commonly breaks start-up."),
-}
+from elastic_mpi.launch.exit_file import note_exit
+from elastic_mpi.site import refusal
+from elastic_mpi.site.interpreter import restart_if_needed
 
 INTERRUPTED = 130
 
@@ -70,7 +57,7 @@ def run(arguments: list[str]) -> int:
         problem = str(error)
     else:
         return code if isinstance(code, int) else 0
-    if verb in (None, "doctor"):  # the two that run on every rank of a launch
+    if verb in (None, "doctor"):  # the two that run on every rank
         return refusal.refuse_once(problem)
     return refusal.refuse(problem)
 
@@ -83,7 +70,7 @@ def _load(target: str) -> Any:
 def _refuse_carriage_returns(arguments: list[str]) -> None:
     # A CRLF line end sticks to the line's last word, also where a backslash should continue it.
     if arguments and arguments[-1].endswith("\r"):
-        raise ElasticMPIError(f"The argument {arguments[-1]!r} {refusal.CRLF_ADVICE}.")
+        raise ElasticMPIError(f"The argument {arguments[-1]!r} {CRLF_ADVICE}.")
 
 
 def _refuse_misspelt_verb(word: str) -> None:

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from elastic_mpi import values
-from elastic_mpi.settings import (
+from elastic_mpi.config import values
+from elastic_mpi.config.settings import (
     DEFINITIONS,
     Settings,
     default_in_words,
@@ -21,23 +21,6 @@ from elastic_mpi.settings import (
 )
 
 Callback = Callable[..., Any]
-
-_LISTENING = ("interface", "host", "protocol", "tls_ca_file", "tls_cert", "tls_key")
-
-COORDINATOR = (
-    "scheduler_file",
-    *_LISTENING,
-    *("scheduler_port", "dashboard", "dashboard_address"),
-    *("lost_after", "max_losses", "idle_timeout"),
-    *("keep", "keep_limit", "state_dir", "resume"),
-)
-WORKER = (
-    *_LISTENING,
-    "worker_port",
-    *("nthreads", "memory_limit", "local_directory", "resources", "preload"),
-    *("nanny", "worker_class", "worker_options"),
-    *("death_timeout", "walltime", "grace", "idle_exit"),
-)
 
 
 class SettingOption(click.Option):

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from elastic_mpi.cli.history_options import history_options
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.settings import Settings
 from elastic_mpi.views.overview import overview_of
 from elastic_mpi.views.report import report_page
 from elastic_mpi.views.source import find_history

@@ -8,10 +8,8 @@ from pathlib import Path
 
 import click
 
-from elastic_mpi.cli.options import COORDINATOR, WORKER, GroupedCommand, settings_options
-from elastic_mpi.settings import Settings
-
-FLEET = ("sbatch", "sections", "ranks", "preempt_every", "join_timeout")
+from elastic_mpi.cli.options import GroupedCommand, settings_options
+from elastic_mpi.config.settings import For, Settings, settings_for
 
 EXAMPLES = """\b
 Examples:
@@ -26,7 +24,7 @@ Examples:
 )
 @click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("arguments", nargs=-1, metavar="[ARGS]...")
-@settings_options(*COORDINATOR, *WORKER, *FLEET)
+@settings_options(*settings_for(~For.SECTION))
 def command(settings: Settings, script: Path, arguments: tuple[str, ...]) -> int:
     """Run a Python script against a pool that lasts as long as it does.
 

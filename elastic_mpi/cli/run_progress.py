@@ -6,9 +6,9 @@ import contextlib
 import os
 import sys
 
-from elastic_mpi.core.history import History
+from elastic_mpi.config.units import format_duration
+from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.text import counted
-from elastic_mpi.units import format_duration
 
 BAR = 20
 

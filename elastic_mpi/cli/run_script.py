@@ -13,24 +13,24 @@ from typing import TYPE_CHECKING
 
 import click
 
-from elastic_mpi import startup
 from elastic_mpi.cli.run_progress import StatusLine, in_foreground, progress, summary
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.inheritance import client_variables
-from elastic_mpi.own_fleet import for_own_fleet
-from elastic_mpi.section import linux
-from elastic_mpi.settings import Settings
+from elastic_mpi.site import linux
+from elastic_mpi.site.signals import ENDINGS
+from elastic_mpi.startup.own_fleet import for_own_fleet
+from elastic_mpi.startup.process import prepare_process
 
 if TYPE_CHECKING:
     from elastic_mpi.coordinator.service import Coordinator
 
 STEP = 0.1
 KILL_AFTER = 10.0  # for a script that was asked to end
-_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def run_script(settings: Settings, argv: list[str]) -> int:
-    startup.prepare_process()
+    prepare_process()
     return asyncio.run(_run(for_own_fleet(settings), argv))
 
 
@@ -38,7 +38,7 @@ async def _run(settings: Settings, argv: list[str]) -> int:
     from elastic_mpi.coordinator.service import Coordinator
 
     script = _Script()
-    for number in _ENDINGS:
+    for number in ENDINGS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(number, script.end, number)
     coordinator = Coordinator(settings, local_fleet=settings.sbatch is None)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import click
 
-from elastic_mpi import values
 from elastic_mpi.cli.options import settings_options
+from elastic_mpi.config import values
+from elastic_mpi.config.settings import Settings, read
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.settings import Settings, read
 from elastic_mpi.transport.control import request
 from elastic_mpi.transport.scheduler_file import NotReady, read_contact
 

@@ -7,19 +7,15 @@ import dataclasses
 import click
 
 from elastic_mpi import __version__
-from elastic_mpi.cli.main import VERBS
 from elastic_mpi.cli.options import (
-    COORDINATOR,
-    WORKER,
     GroupedCommand,
     settings_options,
     with_default_file,
 )
+from elastic_mpi.cli.verbs import VERBS
+from elastic_mpi.config.settings import For, Settings, settings_for
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section import refusal
-from elastic_mpi.settings import Settings
-
-SECTION = ("scheduler_address", "scheduler", "scheduler_rank", "exclusive_workers", "name")
+from elastic_mpi.site import refusal
 
 EXAMPLES = """\b
 Start a pool, and add a section to it from another job:
@@ -60,7 +56,7 @@ class RootCommand(GroupedCommand):
 
 @click.command(cls=RootCommand, epilog=EXAMPLES)
 @click.version_option(__version__, message="elastic-mpi %(version)s")
-@settings_options(*SECTION, *COORDINATOR, *WORKER, default_file=False)
+@settings_options(*settings_for(~(For.FLEET | For.LOCAL_FLEET)), default_file=False)
 def command(settings: Settings) -> int:
     """An elastic Dask worker pool for preemptible queues.
 
@@ -69,7 +65,7 @@ def command(settings: Settings) -> int:
     """
     settings = choose_pool(settings)
     from elastic_mpi.section.preflight import WrongLauncher
-    from elastic_mpi.startup import run_section
+    from elastic_mpi.startup.process import run_section
 
     try:
         return run_section(settings)
@@ -83,7 +79,7 @@ def command(settings: Settings) -> int:
 def choose_pool(settings: Settings) -> Settings:
     """Leave exactly one way to find the pool: the scheduler file, or the address."""
     address = settings.scheduler_address
-    # As in dask-mpi, a file wins over an address, and an address may be the launch's own.
+    # As in dask-mpi, a file wins over an address, and an address may be the section's own.
     own = settings.scheduler and str(address).endswith(f":{settings.scheduler_port}")
     if address and not own and not settings.scheduler_file:
         return dataclasses.replace(settings, scheduler=False)

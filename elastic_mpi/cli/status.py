@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from elastic_mpi.cli.history_options import history_options
-from elastic_mpi.settings import Settings
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.views.model import Overview
 from elastic_mpi.views.overview import overview_of
 from elastic_mpi.views.source import find_history

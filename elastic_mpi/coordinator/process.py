@@ -7,14 +7,14 @@ import contextlib
 import time
 from collections.abc import Callable
 
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.coordinator.service import Coordinator
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section import linux
 from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
-from elastic_mpi.section.refusal import refuse
-from elastic_mpi.section.signals import Signals
 from elastic_mpi.section.world import World
-from elastic_mpi.settings import Settings
+from elastic_mpi.site import linux
+from elastic_mpi.site.refusal import refuse
+from elastic_mpi.site.signals import Signals
 from elastic_mpi.transport.scheduler_file import Contact
 
 OUTLAST_BY = 2.0
@@ -39,7 +39,7 @@ async def _coordinate(
     world: World | None,
     announce: Callable[[Contact], object] | None,
 ) -> None:
-    coordinator = Coordinator(settings, own=world.launch if world else None)
+    coordinator = Coordinator(settings, own=world.spec if world else None)
     await coordinator.start()
     if announce:
         announce(coordinator.contact)

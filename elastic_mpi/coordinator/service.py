@@ -13,28 +13,31 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
-from elastic_mpi.coordinator.pool_view import PoolView
-from elastic_mpi.coordinator.switchboard import Switchboard
-from elastic_mpi.core.messages import Launch, Request
-from elastic_mpi.engine.launching import has_dashboard, http_address, start_scheduler
-from elastic_mpi.engine.scheduler import PoolScheduler
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.config.units import format_size
+from elastic_mpi.coordinator.control_plane import ControlPlane
+from elastic_mpi.coordinator.pool import Pool
+from elastic_mpi.core.messages import Request, SectionSpec
+from elastic_mpi.core.sections import Section
+from elastic_mpi.engine.compat.probe import dask_warning
+from elastic_mpi.engine.scheduler.server import PoolScheduler
+from elastic_mpi.engine.scheduler.start import has_dashboard, http_address
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.service import Fleet
-from elastic_mpi.settings import Settings
+from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.kept import KeptStore
-from elastic_mpi.store.vault import Vault
+from elastic_mpi.store.pool_log import PoolLog
 from elastic_mpi.transport import keys, scheduler_file
-from elastic_mpi.transport.claim import claim
+from elastic_mpi.transport.lock import hold_lock
 from elastic_mpi.transport.scheduler_file import Contact, host_and_port
-from elastic_mpi.units import format_size
 
 logger = logging.getLogger(__name__)
 
 TICK = 0.05
 SLOW_TICK = 0.5
-ADMISSION_TICK = 0.02
+REBALANCE_TICK = 0.02
 GOODBYE_PATIENCE = 5.0
 LATECOMER_PATIENCE = 60.0
 SAVE_PATIENCE = 10.0
@@ -47,15 +50,14 @@ class Coordinator:
     journal: Journal
 
     def __init__(
-        self, settings: Settings, *, local_fleet: bool = False, own: Launch | None = None
+        self, settings: Settings, *, local_fleet: bool = False, own: SectionSpec | None = None
     ) -> None:
-        """`own` is the launch that this coordinator is a rank of."""
+        """`own` is the section that this coordinator is a rank of."""
         self.settings = settings
         self._local_fleet, self._own = local_fleet, own
         self._resources = contextlib.AsyncExitStack()
         self._chores: list[asyncio.Task[None]] = []
         self._winding_up: asyncio.Task[None] | None = None
-        self._for_good = True  # False when a successor may take over the sections
         self._started = False
 
     async def start(self) -> None:
@@ -76,38 +78,42 @@ class Coordinator:
 
     async def step_down(self, reason: str, deadline: float) -> None:
         """Save, outlast the own section, and end. Other sections wait for a successor."""
-        self.scheduler.resume.sparing = True  # its clients are likely to be signalled too
-        await self._vault.flush()
-        own = [s for s in self._pool.sections() if self._own and s.launch.id == self._own.id]
+        parts = self.scheduler.parts
+        parts.resume.coordinator_ends()  # its clients are likely to be signalled too
+        await self._store.flush()
+        own = [s for s in self._pool.sections() if self._own and s.spec.id == self._own.id]
         for section in own:
             self._pool.drain(section, reason)
         await _until(lambda: not any(s.live for s in own), deadline - time.monotonic())
-        self.scheduler.copier.bring_home()
-        await _until(lambda: not self.scheduler.copier.busy, SAVE_PATIENCE)
-        self._for_good = self._winding_up is not None
+        parts.copier.fetch_mirrors()
+        await _until(lambda: not parts.copier.busy, SAVE_PATIENCE)
+        await self._wind_up(reason, for_good=False)
         await self.stop(reason)
 
     async def _start(self) -> None:
         settings, path, pool_id = self.settings, self.settings.scheduler_file, secrets.token_hex(6)
         if path:
-            self._resources.enter_context(claim(path))
+            self._resources.enter_context(hold_lock(path))
             scheduler_file.clear_stop_marker(path)
             self._resources.callback(scheduler_file.remove_contact, path, pool_id)
         key = keys.ensure_key()
-        run, store, disk_error = await asyncio.to_thread(_open_state, settings, pool_id)
+        run, on_disk, disk_error = await asyncio.to_thread(_open_state, settings, pool_id)
         self.journal = Journal(run)
         self._resources.callback(self.journal.close)
-        board = self._board = Switchboard(settings, self.journal, self._wind_up)
-        self._resources.callback(board.close)
-        self._vault = Vault(store, settings.keep_limit, board.warn)
-        self._resources.push_async_callback(self._vault.close)
-        self.scheduler = board.scheduler = await start_scheduler(board, self._vault)
+        self._log, self._control = PoolLog(self.journal), ControlPlane()
+        self._resources.callback(self._control.close)
+        self._store = CopyStore(on_disk, settings.keep_limit, self._log.warn)
+        self._resources.push_async_callback(self._store.close)
+        pool = self._pool = Pool(settings, self.journal, self._log, self._control.send)
+        await pool.start(self._store, before_closing=self._wind_up)
+        self.scheduler = pool.scheduler
         if self._own:
-            board.greeted[self._own.id] = set()
+            pool.greeted[self._own.id] = set()
 
+        host, _ = host_and_port(self.scheduler.address)
         self.contact = Contact(
             address=self.scheduler.address,
-            control=board.open(host_and_port(self.scheduler.address)[0], key, self._answer),
+            control=self._control.open(host, key, pool, self._answer),
             pool=pool_id,
             host=socket.gethostname(),
             pid=os.getpid(),
@@ -116,40 +122,37 @@ class Coordinator:
             key_id=keys.key_id(key),
         )
         self.scheduler.published = self.contact.to_json()
-        self._pool = PoolView(board, self.contact, run)
         self._introduce(disk_error)
-        self.fleet = board.fleet = Fleet(
-            settings, self._pool, self.journal, local=self._local_fleet
-        )
+        self.fleet = pool.fleet = Fleet(settings, pool, self.journal, run, local=self._local_fleet)
         if path:
             scheduler_file.write_contact(path, self.contact, self.scheduler.identity())
         self._fleet_chore = asyncio.create_task(_reported(self.fleet.run()))
         chores = (
             _every(TICK, self._tick),
-            _every(SLOW_TICK, self._tick_slowly),
-            _every(ADMISSION_TICK, self.scheduler.admission.tick),
-            self._vault.keep_writing(),
+            _every(SLOW_TICK, pool.tick_slowly),
+            _every(REBALANCE_TICK, pool.rebalance),
+            self._store.keep_writing(),
         )
         self._chores = [asyncio.create_task(_reported(chore)) for chore in chores]
         self._started = True
 
     def _introduce(self, disk_error: OSError | None) -> None:
-        settings, contact, board = self.settings, self.contact, self._board
+        settings, contact = self.settings, self.contact
         host, port = http_address(self.scheduler)
-        url = f"http://{host}:{port}/{'status' if has_dashboard(board) else 'metrics'}"
+        url = f"http://{host}:{port}/{'status' if has_dashboard(settings) else 'metrics'}"
         self.journal.record(
             "pool-started",
             **{name: getattr(contact, name) for name in ("pool", "address", "host", "pid")},
-            dashboard=url if has_dashboard(board) else None,
+            dashboard=url if has_dashboard(settings) else None,
             resume=settings.resume,
         )
         through = f", through {settings.scheduler_file}" if settings.scheduler_file else ""
         logger.info("The pool is at %s%s.", contact.address, through)
         tunnel = f" (from elsewhere: ssh -L {port}:127.0.0.1:{port} {contact.host})"
-        what = "Dashboard" if has_dashboard(board) else "Metrics"
+        what = "Dashboard" if has_dashboard(settings) else "Metrics"
         logger.info("%s: %s%s", what, url, tunnel if host == "127.0.0.1" else "")
         if disk_error:
-            board.warn(
+            self._log.warn(
                 "disk",
                 f"Cannot use {settings.state_folder}: {disk_error.strerror}. The run goes on with "
                 "no journal and no results on disk. Give --state-dir a writable folder.",
@@ -160,30 +163,28 @@ class Coordinator:
         elif contact.state_dir:
             logger.info("The journal is in %s. Results are not kept.", contact.state_dir)
         if settings.protocol == "tcp":
-            board.warn(
+            self._log.warn(
                 "open",
                 "With --protocol tcp, anyone who can reach this pool's ports can run code as you.",
             )
-        self.scheduler.resume.announce()
+        if untested := dask_warning():
+            self._log.warn("dask", untested)
+        self.scheduler.parts.resume.announce()
 
-    def _tick(self, now: float) -> None:
-        self._board.tick(now)
-        self.scheduler.tick(now)
-
-    def _tick_slowly(self, now: float) -> None:
-        self._board.tick_slowly(now)
-        self.scheduler.tick_slowly()
+    def _tick(self) -> None:
+        self._control.receive()
+        self._pool.tick()
 
     def _answer(self, request: Request) -> dict[str, Any]:
         match request.verb, request.args:
             case "ping", _:
-                versions, workers = self._board.membership.versions, len(self.scheduler.running)
+                versions, workers = self._pool.membership.versions, len(self.scheduler.running)
                 return {"pool": self.contact.pool, "workers": workers, "versions": versions}
             case "status", _:
-                self._tick_slowly(time.monotonic())
+                self._pool.tick_slowly()
                 return {"history": self.journal.snapshot()}
             case "drain", {"section": str(name)}:
-                sections = self._pool.find(name)
+                sections = self._find(name)
                 for section in sections:
                     self._pool.drain(section, "it was asked to (elastic-mpi drain)")
                 return {"sections": [section.id for section in sections]}
@@ -194,37 +195,48 @@ class Coordinator:
                 return {}
         raise ElasticMPIError(f"This coordinator does not know the request {request.verb!r}.")
 
-    async def _wind_up(self, reason: str) -> None:
+    def _find(self, name: str) -> list[Section]:
+        """The live sections with this id, name or job id."""
+        live = [section for section in self._pool.sections() if section.live]
+        found = [s for s in live if name in (s.id, s.spec.name, s.spec.job)]
+        if not found:
+            known = ", ".join(section.id for section in live[:20]) or "none"
+            raise ElasticMPIError(f"No live section is called {name!r}. The live ones: {known}.")
+        return found
+
+    async def _wind_up(self, reason: str, *, for_good: bool = True) -> None:
+        """The first call decides. Not `for_good`, a successor may take over the sections."""
         if self._started:
-            self._winding_up = self._winding_up or asyncio.create_task(self._end(reason))
+            self._winding_up = self._winding_up or asyncio.create_task(self._end(reason, for_good))
             await asyncio.shield(self._winding_up)
 
-    async def _end(self, reason: str) -> None:
-        logger.info("The %s ends: %s.", "pool" if self._for_good else "coordinator", reason)
-        self.scheduler.resume.sparing = True
+    async def _end(self, reason: str, for_good: bool) -> None:
+        logger.info("The %s ends: %s.", "pool" if for_good else "coordinator", reason)
+        parts = self.scheduler.parts
+        parts.resume.coordinator_ends()
         self._fleet_chore.cancel()
         async with self._resources:
-            if self._for_good:
+            if for_good:
                 await _reported(self._dismiss_all(reason))
-            await _reported(self.fleet.close(cancel_jobs=self._for_good))
+            await _reported(self.fleet.close(cancel_jobs=for_good))
             for chore in self._chores:
                 chore.cancel()
-            self.scheduler.resume.close()
-            self._board.record_sections()
-            self.scheduler.progress.record()
+            parts.resume.close()
+            self._pool.record_sections()
+            parts.progress.record()
             self.journal.record("pool-ended", reason=reason)
 
     async def _dismiss_all(self, reason: str) -> None:
-        board, path = self._board, self.settings.scheduler_file
-        board.carry_out(board.membership.stop(f"the pool has ended: {reason}", time.monotonic()))
+        pool, path = self._pool, self.settings.scheduler_file
+        pool.stop(f"the pool has ended: {reason}")
         if path:
             try:
                 scheduler_file.write_stop_marker(path, reason)
             except OSError as error:
                 logger.warning("Jobs still queued will not know that the pool has ended: %s", error)
         elif own := self._own:  # with no marker to read, its late ranks must be told in person
-            await _until(lambda: len(board.greeted[own.id]) >= own.size, LATECOMER_PATIENCE)
-        await _until(lambda: not board.membership.ranks, GOODBYE_PATIENCE)
+            await _until(lambda: len(pool.greeted[own.id]) >= own.size, LATECOMER_PATIENCE)
+        await _until(lambda: not pool.membership.ranks, GOODBYE_PATIENCE)
 
 
 def _open_state(
@@ -240,12 +252,12 @@ def _open_state(
         return None, None, error
 
 
-async def _every(period: float, chore: Callable[[float], None]) -> None:
+async def _every(period: float, chore: Callable[[], None]) -> None:
     """A chore that takes long runs less often, and one that fails runs again."""
     while True:
         began = time.monotonic()
         try:
-            chore(began)
+            chore()
         except Exception:
             logger.exception("The coordinator met an internal error, and goes on.")
             await asyncio.sleep(1)

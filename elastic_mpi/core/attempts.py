@@ -1,4 +1,4 @@
-"""The record of one run of a task that did not give a result."""
+"""An attempt is one execution of a task. Those that give no result are recorded."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class FailedAttempt:
     place: Place
     seconds: float
     verdict: Verdict

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from elastic_mpi.core.attempts import Attempt, Place, Verdict
+from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
 from elastic_mpi.core.bad_hosts import BadHosts
 from elastic_mpi.core.messages import WorkerEnded
 from elastic_mpi.core.sections import Rank, Section
@@ -22,7 +22,7 @@ ATTEMPTS_REMEMBERED = 50
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Unfinished:
     """A task that was on a worker as that left."""
 
     key: Hashable
@@ -54,14 +54,14 @@ class Steer:
 @dataclass(frozen=True)
 class Record:
     key: Hashable
-    attempt: Attempt
+    attempt: FailedAttempt
 
 
 @dataclass(frozen=True)
 class Fail:
     key: Hashable
     verdict: Verdict  # CRASHED or LOST
-    attempts: tuple[Attempt, ...]
+    attempts: tuple[FailedAttempt, ...]
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ Instruction = Steer | Record | Fail | WarnOfLosses | Probe | BanHost
 class _Departure:
     rank: Rank
     left_at: float
-    assigned: Sequence[Assignment]
+    assigned: Sequence[Unfinished]
     report: WorkerEnded | None
     succeeded_at: Place | None = None  # where its suspect then did well, before the verdict
 
@@ -95,7 +95,7 @@ class _Departure:
         """The rank's word if there is one, else what the worker had time to say."""
         if self.report is None:
             return {a.key: a.seconds for a in self.assigned if a.seconds is not None}
-        seconds = {run.run_id: run.seconds for run in self.report.running}
+        seconds = {task.run_id: task.seconds for task in self.report.running}
         return {a.key: seconds[a.run_id] for a in self.assigned if a.run_id in seconds}
 
     @property
@@ -105,7 +105,7 @@ class _Departure:
 
 @dataclass(eq=False)
 class _Past:
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[FailedAttempt] = field(default_factory=list)
     crashes: list[Place] = field(default_factory=list)
     raises: list[Place] = field(default_factory=list)
     losses: dict[str, Section | None] = field(default_factory=dict)
@@ -134,7 +134,7 @@ class Blame:
     _at_max_losses: dict[Hashable, float] = field(default_factory=dict)
 
     def worker_left(
-        self, rank: Rank, serial: int, assigned: Sequence[Assignment], now: float
+        self, rank: Rank, serial: int, assigned: Sequence[Unfinished], now: float
     ) -> list[Instruction]:
         report = self._early_reports.pop(rank.peer, None)
         if report and report.serial != serial:
@@ -142,8 +142,8 @@ class Blame:
         if not assigned:
             return []
         departure = self._departures[rank.peer, serial] = _Departure(rank, now, assigned, None)
-        for assignment in assigned:
-            self._pasts.setdefault(assignment.key, _Past()).awaiting.add(departure)
+        for task in assigned:
+            self._pasts.setdefault(task.key, _Past()).awaiting.add(departure)
         if report:
             return self.worker_ended(rank, report, now)
         return self._review(rank.peer, serial, now) or self._steer(a.key for a in assigned)
@@ -163,24 +163,24 @@ class Blame:
         verdict = self._review(rank.peer, report.serial, now)
         return verdict or self._steer(a.key for a in departure.assigned)
 
-    def stranger_left(
-        self, place: Place, assigned: Sequence[Assignment], expected: bool, now: float
+    def stock_worker_left(
+        self, place: Place, assigned: Sequence[Unfinished], expected: bool, now: float
     ) -> list[Instruction]:
         """A worker without a rank has left. Nobody can say that it crashed."""
         verdict = Verdict.CANCELLED if expected else Verdict.LOST
         todo: list[Instruction] = []
         for a in assigned:
             if a.seconds is not None:
-                attempt = Attempt(place, a.seconds, verdict, "a worker without a rank left")
+                attempt = FailedAttempt(place, a.seconds, verdict, "a worker without a rank left")
                 todo += self._charge(a.key, attempt, None, now)
         return todo + self._steer(a.key for a in assigned)
 
-    def interrupted(self, key: Hashable, attempt: Attempt, now: float) -> list[Instruction]:
+    def interrupted(self, key: Hashable, attempt: FailedAttempt, now: float) -> list[Instruction]:
         """A task's outcome was not believed."""
         return self._charge(key, attempt, None, now)
 
     def raised(
-        self, key: Hashable, attempt: Attempt, retries_left: int, now: float
+        self, key: Hashable, attempt: FailedAttempt, retries_left: int, now: float
     ) -> list[Instruction]:
         todo = self._charge(key, attempt, None, now)
         self._pasts[key].on_last_retry = retries_left == 1
@@ -244,7 +244,7 @@ class Blame:
         todo: list[Instruction] = []
         if verdict is Verdict.CRASHED and report and not report.running:
             todo += self._charge_unnamed(
-                departure, Attempt(rank.place, 0, verdict, cause, *evidence)
+                departure, FailedAttempt(rank.place, 0, verdict, cause, *evidence)
             )
         if verdict is Verdict.CRASHED and departure.had_company:
             verdict = Verdict.BYSTANDER
@@ -254,24 +254,24 @@ class Blame:
             past.awaiting.discard(departure)
             past.provisional.discard(departure)
             if key in running:
-                attempt = Attempt(rank.place, running[key], verdict, cause, *evidence)
+                attempt = FailedAttempt(rank.place, running[key], verdict, cause, *evidence)
                 todo += self._charge(key, attempt, rank.section, now)
         return todo + self._steer(a.key for a in departure.assigned)
 
-    def _charge_unnamed(self, departure: _Departure, attempt: Attempt) -> list[Instruction]:
+    def _charge_unnamed(self, departure: _Departure, attempt: FailedAttempt) -> list[Instruction]:
         todo: list[Instruction] = []
-        for assignment in departure.assigned:
-            if assignment.awaits_inputs:
-                past = self._pasts.setdefault(assignment.key, _Past())
+        for task in departure.assigned:
+            if task.awaits_inputs:
+                past = self._pasts.setdefault(task.key, _Past())
                 past.unnamed_crashes += 1
                 past.attempts.append(attempt)
                 if past.unnamed_crashes >= UNNAMED_CRASH_FACTOR * (self.allowed_failures + 1):
-                    todo += [Record(assignment.key, attempt)]
-                    todo += [self._fail(assignment.key, Verdict.CRASHED)]
+                    todo += [Record(task.key, attempt)]
+                    todo += [self._fail(task.key, Verdict.CRASHED)]
         return todo
 
     def _charge(
-        self, key: Hashable, attempt: Attempt, section: Section | None, now: float
+        self, key: Hashable, attempt: FailedAttempt, section: Section | None, now: float
     ) -> list[Instruction]:
         past = self._pasts.setdefault(key, _Past())
         past.attempts = [*past.attempts[1 - ATTEMPTS_REMEMBERED :], attempt]
@@ -291,7 +291,12 @@ class Blame:
         return todo
 
     def _count_loss(
-        self, key: Hashable, past: _Past, attempt: Attempt, section: Section | None, now: float
+        self,
+        key: Hashable,
+        past: _Past,
+        attempt: FailedAttempt,
+        section: Section | None,
+        now: float,
     ) -> list[Instruction]:
         # A kill that walks through a section can hit one task several times: that is one loss.
         incident = section.id if section else f"#{len(past.losses)}"
@@ -300,7 +305,7 @@ class Blame:
         past.losses[incident] = section
         losses = past.unexplained_losses
         if self.max_losses and losses >= self.max_losses:
-            can_ask = section is not None and section.launch.batch_system == "slurm"
+            can_ask = section is not None and section.spec.batch_system == "slurm"
             self._at_max_losses[key] = now + (WAIT_FOR_BATCH_SYSTEM if can_ask else WAIT_FOR_SIGNAL)
         return [WarnOfLosses(key, losses)] if losses >= WARN_FROM_LOSS else []
 

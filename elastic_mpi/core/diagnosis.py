@@ -6,14 +6,15 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from elastic_mpi.core.attempts import Attempt, Place, Verdict
+from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
 from elastic_mpi.core.text import counted, one_line, plain, shorten
 
 ATTEMPTS_SHOWN = 10
 STACK_LINES = 20
 STDERR_LINES = 15
 
-_TASK_ENTRY = "/elastic_mpi/engine/attempt.py"
+# The file that calls the task. Stacks in older journals name the first.
+_TASK_ENTRY = re.compile(r"/elastic_mpi/engine/(?:attempt|worker/task_wrapper)\.py")
 _PLUMBING = re.compile(r"/dask/_task_spec\.py|/elastic_mpi/")
 
 _RETRY = "The other tasks go on. future.retry() runs this one again with a fresh budget."
@@ -44,7 +45,7 @@ _ADVICE = (
 _GENERAL_ADVICE = "Make this call outside the pool, on one of the hosts above, and read the log."
 
 
-def explain_crashes(call: str, attempts: Sequence[Attempt]) -> str:
+def explain_crashes(call: str, attempts: Sequence[FailedAttempt]) -> str:
     """For a task that killed more workers than `allowed-failures` allows."""
     crashes = [attempt for attempt in attempts if attempt.verdict == Verdict.CRASHED]
     cause = (crashes or attempts)[-1].cause if attempts else ""
@@ -55,7 +56,7 @@ def explain_crashes(call: str, attempts: Sequence[Attempt]) -> str:
     return _explain(headline, call, attempts, crashes, [advice, _RETRY])
 
 
-def explain_losses(call: str, attempts: Sequence[Attempt], max_losses: int) -> str:
+def explain_losses(call: str, attempts: Sequence[FailedAttempt], max_losses: int) -> str:
     """For a task that was executing in too many sections that vanished unexplained."""
     losses = [attempt for attempt in attempts if attempt.verdict == Verdict.LOST]
     headline = (
@@ -86,8 +87,8 @@ def task_frames(stack: str) -> str:
     """A dump by faulthandler, less the threads and frames that only serve to run the task."""
     frames: list[str] = []
     for thread in stack.split("\n\n"):
-        inside, entry, _ = thread.partition(_TASK_ENTRY)
-        if entry and "most recent call first" in inside:
+        inside, *outside = _TASK_ENTRY.split(thread)
+        if outside and "most recent call first" in inside:
             lines = inside.splitlines()[:-1]
             frames += [line for line in lines if line[:1] == " " and not _PLUMBING.search(line)]
     if frames:
@@ -98,8 +99,8 @@ def task_frames(stack: str) -> str:
 def _explain(
     headline: str,
     call: str,
-    attempts: Sequence[Attempt],
-    charged: Sequence[Attempt],
+    attempts: Sequence[FailedAttempt],
+    charged: Sequence[FailedAttempt],
     advice: Sequence[str],
 ) -> str:
     paragraphs = [_block(headline, [one_line(call)])]
@@ -116,7 +117,7 @@ def _explain(
     return "\n\n".join([*paragraphs, _block("What to try:", tips)])
 
 
-def _list_attempts(attempts: Sequence[Attempt]) -> list[str]:
+def _list_attempts(attempts: Sequence[FailedAttempt]) -> list[str]:
     skipped = max(0, len(attempts) - ATTEMPTS_SHOWN)
     lines = [f"({counted(skipped, 'earlier attempt')} not shown)"] if skipped else []
     for number, attempt in enumerate(attempts[skipped:], skipped + 1):
@@ -128,7 +129,7 @@ def _list_attempts(attempts: Sequence[Attempt]) -> list[str]:
     return lines
 
 
-def _evidence(attempts: Sequence[Attempt]) -> list[str]:
+def _evidence(attempts: Sequence[FailedAttempt]) -> list[str]:
     """The newest stack, stderr and log that any of the attempts has."""
     newest = attempts[::-1]
     blocks = []

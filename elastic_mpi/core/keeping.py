@@ -21,16 +21,18 @@ def worth_keeping(cost: float, nbytes: int) -> bool:
     return cost > _MUCH_MORE * (_COPY_OVERHEAD + nbytes / _COPY_SPEED)
 
 
-class Shelter(Enum):
+class Destination(Enum):
     DISK = auto()
     PEER = auto()  # a worker of another section
 
 
-def shelter_for(nbytes: int, *, disk_room: int, disk_limit: int, peer: bool) -> Shelter | None:
+def destination_for(
+    nbytes: int, *, disk_room: int, disk_limit: int, peer: bool
+) -> Destination | None:
     if nbytes <= BIG and nbytes <= disk_room:
-        return Shelter.DISK
+        return Destination.DISK
     if peer:
-        return Shelter.PEER
+        return Destination.PEER
     if nbytes <= disk_room - RESERVE * disk_limit:
-        return Shelter.DISK
+        return Destination.DISK
     return None

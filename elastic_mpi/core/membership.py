@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
+import msgspec
+
 from elastic_mpi.core.messages import (
     Beat,
     Goodbye,
@@ -17,7 +19,7 @@ from elastic_mpi.core.messages import (
 )
 from elastic_mpi.core.sections import Rank, Section, State
 
-# A kill walks through a section with up to 300 ms between one death and the next.
+# A batch system kills a section's processes one by one, up to 300 ms apart.
 SETTLE = 0.5
 # A kill takes each worker once, so a rank whose worker exits again this soon has another cause.
 REPEATED_EXIT = 5.0
@@ -25,7 +27,7 @@ REPEATED_EXIT = 5.0
 STALL = 1.0
 # How long a rank whose tasks can hold its GIL may be silent: Dask's own worker-ttl.
 GIL_PATIENCE = 300.0
-# How long an ended section stays known, for the batch system's late word.
+# How long an ended section stays known, for the batch system's late explanation.
 REMEMBER = 600.0
 MAX_WALLTIME_MARGIN = 60.0
 
@@ -53,14 +55,14 @@ Instruction = Send | Evict | Changed
 
 @dataclass
 class Membership:
-    """Each method is an event, takes the time, and returns what to do about it."""
+    """Each method is an event, and returns what to do about it, if anything."""
 
     lost_after: float
     versions: dict[str, str] = field(default_factory=dict)
     sections: dict[str, Section] = field(default_factory=dict)
     ranks: dict[str, Rank] = field(default_factory=dict)
     stopping: str | None = None
-    _live: dict[str, Section] = field(default_factory=dict)  # by launch
+    _live: dict[str, Section] = field(default_factory=dict)  # by the id of their spec
     _names: Counter[str] = field(default_factory=Counter)
     _banned_hosts: dict[str, str] = field(default_factory=dict)
     _ticked_at: float | None = None
@@ -153,6 +155,16 @@ class Membership:
         section.ends_at = ends_at
         return [Changed(section), *(self._orders(rank, now) for rank in section.ranks.values())]
 
+    def job_logs_to(self, section: Section, log: str) -> None:
+        section.spec = msgspec.structs.replace(section.spec, log=log)
+
+    def section_busy(self, section: Section, now: float) -> None:
+        section.busy_at = now
+
+    def subprocess_signalled(self, rank: Rank, now: float) -> None:
+        """A task's subprocess died of a signal, which may be the first step of a cancellation."""
+        rank.section.disturbed_at = now
+
     def job_explained(
         self, section: Section, cause: str, cancellation: bool, now: float
     ) -> list[Instruction]:
@@ -184,7 +196,7 @@ class Membership:
         todo: list[Instruction] = []
         rank = self.ranks.get(peer)
         if rank is None:
-            section = self._live.get(hello.launch.id)
+            section = self._live.get(hello.spec.id)
             if section is None:
                 section = self._new_section(hello, now)
                 todo.append(Changed(section))
@@ -200,25 +212,25 @@ class Membership:
         return [Send(peer, welcome), *todo, self._orders(rank, now)]
 
     def _new_section(self, hello: Hello, now: float) -> Section:
-        name = hello.launch.name
+        name = hello.spec.name
         self._names[name] += 1
         while (id_ := f"{name}#{self._names[name]}") in self.sections:
             self._names[name] += 1
         if self._names[name] == 1 and name not in self.sections:
             id_ = name
-        taken = any(s.launch.name == name and not s.name_is_taken for s in self._live.values())
-        section = Section(id_, hello.launch, now, taken, idle_exit=hello.idle_exit, busy_at=now)
+        taken = any(s.spec.name == name and not s.name_is_taken for s in self._live.values())
+        section = Section(id_, hello.spec, now, taken, idle_exit=hello.idle_exit, busy_at=now)
         if hello.ends_in is not None:
             section.ends_at = now + hello.ends_in
-        self.sections[id_] = self._live[hello.launch.id] = section
+        self.sections[id_] = self._live[hello.spec.id] = section
         return section
 
     def _beat(self, rank: Rank, beat: Beat, now: float) -> list[Instruction]:
         section = rank.section
         if beat.probe == rank.probe:
             rank.answered_at = rank.probed_at
-        if beat.swept and section.swept_at is None:
-            section.swept_at = section.disturbed_at = now
+        if beat.worker_signalled and section.worker_signalled_at is None:
+            section.worker_signalled_at = section.disturbed_at = now
         todo: list[Instruction] = []
         if beat.warning and not rank.warned:
             rank.warned = True
@@ -243,8 +255,8 @@ class Membership:
         section = rank.section
         section.vanished_at = section.disturbed_at = now
         todo = self._remove(rank, reason, now)
-        if section.live and not section.benched:
-            section.benched = True
+        if section.live and not section.on_hold:
+            section.on_hold = True
             todo.insert(0, Changed(section))
         return todo
 
@@ -256,20 +268,20 @@ class Membership:
             return [Evict(rank)]
         if section.failure:
             section.move(State.FAILED, section.failure)
-        elif rank.said_goodbye and not (section.benched and section.warned):
+        elif rank.said_goodbye and not (section.on_hold and section.warned):
             section.move(State.LEFT, section.reason or reason)
         elif section.warned:
             section.move(State.CANCELLED, section.reason or reason)
         else:
             section.move(State.LOST, reason)
-        section.ended_at, section.benched = now, False
-        del self._live[section.launch.id]
+        section.ended_at, section.on_hold = now, False
+        del self._live[section.spec.id]
         return [Evict(rank), Changed(section)]
 
     def _review(self, section: Section, now: float) -> list[Instruction]:
         todo: list[Instruction] = []
-        if section.benched:
-            todo += self._call_the_roll(section, now)
+        if section.on_hold:
+            todo += self._review_hold(section, now)
         if section.ends_at is not None:
             margin = min(MAX_WALLTIME_MARGIN, (section.ends_at - section.joined_at) / 5)
             if now >= section.ends_at - margin:
@@ -280,7 +292,7 @@ class Membership:
             todo += self.drain(section, f"idle for {section.idle_exit:g} s (--idle-exit)", now)
         return todo
 
-    def _call_the_roll(self, section: Section, now: float) -> list[Instruction]:
+    def _review_hold(self, section: Section, now: float) -> list[Instruction]:
         """The siblings of a vanished rank work again once they have outlived the settling time."""
         settled_at = section.disturbed_at + SETTLE
         if now < settled_at:
@@ -288,7 +300,7 @@ class Membership:
         absent = [rank for rank in section.ranks.values() if rank.answered_at < settled_at]
         if absent:
             return [todo for rank in absent for todo in self.probe(rank, now)]
-        section.benched = False
+        section.on_hold = False
         return [Changed(section)]
 
     def _give_up_the_silent(self, now: float) -> list[Instruction]:

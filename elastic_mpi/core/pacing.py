@@ -36,6 +36,8 @@ def worth_moving(waited: float, still_to_wait: float, transfer: float) -> bool:
 
 def tasks_per_move(duration: float) -> int:
     """How many tasks to move for each free thread, to keep it busy until the next move."""
+    if duration < 0:  # not measured yet
+        return 1
     return max(1, min(_MAX_PREFETCH, int(_MOVED_WORK / max(duration, 1e-6))))
 
 
@@ -44,7 +46,7 @@ def sections_for(
 ) -> tuple[set[str], bool]:
     """Where a task that declares `duration` may start, and whether it fits there.
 
-    With no better place in sight it runs where it gets furthest: it may checkpoint.
+    With no better place in sight it runs where the most time is left: it may checkpoint.
     """
     fitting = {section for section, seconds in time_left.items() if seconds >= duration}
     if fitting or better_expected or not time_left:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from elastic_mpi.core.attempts import Place
-from elastic_mpi.core.messages import Hello, Launch
+from elastic_mpi.core.messages import Hello, SectionSpec
 
 
 class State(StrEnum):
@@ -35,10 +35,10 @@ MOVES: dict[State, frozenset[State]] = {
 
 @dataclass(eq=False)
 class Section:
-    """One incarnation of a launch. Times are on the coordinator's monotonic clock."""
+    """One stay in the pool of the ranks of an `mpirun`. Times are on the coordinator's clock."""
 
     id: str  # unique in the pool: the name, then "name#2" and so on
-    launch: Launch
+    spec: SectionSpec
     joined_at: float
     name_is_taken: bool = False
     state: State = State.STARTING
@@ -50,10 +50,10 @@ class Section:
     idle_exit: float | None = None
     busy_at: float = 0.0  # when it last had a task
     warned: bool = False  # its end has an explanation that is no task's fault
-    swept_at: float | None = None  # when a SIGTERM was seen to reach beyond the ranks
+    worker_signalled_at: float | None = None  # when a SIGTERM was seen to reach beyond the ranks
     disturbed_at: float = float("-inf")  # the last death or signal in it
     vanished_at: float | None = None  # when a rank last went without a goodbye
-    benched: bool = False  # it gets no tasks until its ranks have answered
+    on_hold: bool = False  # it gets no tasks until its ranks have answered
     failure: str | None = None
 
     @property
@@ -88,5 +88,5 @@ class Rank:
 
     @property
     def place(self) -> Place:
-        launch = self.section.launch
-        return Place(self.section.id, self.hello.rank, self.hello.host, launch.job, launch.log)
+        spec = self.section.spec
+        return Place(self.section.id, self.hello.rank, self.hello.host, spec.job, spec.log)

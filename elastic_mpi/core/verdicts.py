@@ -54,7 +54,7 @@ def judge_departure(
 
 
 @dataclass(frozen=True)
-class Doubt:
+class HeldOutcome:
     """A task has returned or raised, but had subprocesses, which a cancellation may have hit."""
 
     rank: Rank
@@ -63,14 +63,15 @@ class Doubt:
     signalled: bool  # one of them is known to have died of a cancellation's kind of signal
 
 
-def judge_outcome(doubt: Doubt, now: float) -> bool | None:
+def judge_outcome(held: HeldOutcome, now: float) -> bool | None:
     """Whether to believe the outcome."""
-    section = doubt.rank.section
-    swept = section.swept_at is not None and section.swept_at >= doubt.started_at
-    vanished = section.vanished_at is not None and section.vanished_at >= doubt.started_at
-    if (section.warned and (swept or doubt.signalled)) or (vanished and doubt.signalled):
+    section = held.rank.section
+    signalled_at = section.worker_signalled_at
+    worker_signalled = signalled_at is not None and signalled_at >= held.started_at
+    vanished = section.vanished_at is not None and section.vanished_at >= held.started_at
+    if (section.warned and (worker_signalled or held.signalled)) or (vanished and held.signalled):
         return False
-    calm_since = max(doubt.ended_at, section.disturbed_at)
-    if now >= min(calm_since + SETTLE, doubt.ended_at + MAX_OUTCOME_SETTLE):
+    calm_since = max(held.ended_at, section.disturbed_at)
+    if now >= min(calm_since + SETTLE, held.ended_at + MAX_OUTCOME_SETTLE):
         return True
     return None

@@ -1,4 +1,4 @@
-"""The run of a task that the calling code is part of. Importing this does not import Dask."""
+"""The task that the calling code is part of. Importing this does not import Dask."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 
-class Attempt(Protocol):
+class CurrentTask(Protocol):
     @property
     def draining(self) -> bool: ...
 
@@ -15,4 +15,4 @@ class Attempt(Protocol):
     def restore(self, default: Any) -> Any: ...
 
 
-attempt: ContextVar[Attempt | None] = ContextVar("attempt", default=None)
+current_task: ContextVar[CurrentTask | None] = ContextVar("current_task", default=None)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol
 
-from elastic_mpi.core.fleet_jobs import Listing
+from elastic_mpi.core.fleet.jobs import Listing
 
 TICKET_VARIABLE = "ELASTIC_MPI_TICKET"
 

@@ -4,14 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from elastic_mpi.settings import DEFINITIONS, Settings
-
-SECTION_SETTINGS = (
-    *("scheduler_file", "tls_ca_file", "tls_cert", "tls_key", "worker_port"),
-    *("nthreads", "memory_limit", "local_directory", "resources", "preload"),
-    *("nanny", "worker_class", "worker_options"),
-    *("death_timeout", "walltime", "grace", "idle_exit"),
-)
+from elastic_mpi.config.settings import DEFINITIONS, For, Settings, settings_for
 
 # These say how to reach Slurm. The other SLURM_ variables of a job describe that job.
 _SLURM_SETTINGS = (
@@ -37,7 +30,7 @@ def without_own_job(environment: Mapping[str, str]) -> dict[str, str]:
 def section_variables(settings: Settings) -> dict[str, str]:
     """The settings as defaults for a job script, over which its own flags win."""
     variables = {"DASK_ELASTIC_MPI__SCHEDULER": "False"}
-    for name in SECTION_SETTINGS:
+    for name in settings_for(For.WORKER):
         value, definition = getattr(settings, name), DEFINITIONS[name]
         if value != definition.default:
             written = list(value) if name == "preload" else definition.kind.write(value)

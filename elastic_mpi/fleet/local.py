@@ -18,12 +18,11 @@ from pathlib import Path
 
 import psutil
 
-from elastic_mpi.core.fleet_jobs import Cause, Listing, Phase
+from elastic_mpi.config.settings import DEFINITIONS, For, Settings, settings_for
+from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, Tempo
-from elastic_mpi.fleet.inheritance import SECTION_SETTINGS
-from elastic_mpi.fleet.launchers import Launcher, identify
-from elastic_mpi.settings import DEFINITIONS, Settings
+from elastic_mpi.site.launchers import Launcher, identify
 
 DEFAULT_SECTIONS = 2
 DEATH_TIMEOUT = 30.0  # nobody resumes a local pool, so its sections need not wait long
@@ -80,7 +79,7 @@ class Local:
             str(self._settings.ranks),
         ]
         argv += [sys.executable, "-P", "-m", "elastic_mpi", "--no-scheduler", "--name", name]
-        argv += self._settings.as_flags(*SECTION_SETTINGS, "interface", "host")
+        argv += self._settings.as_flags(*settings_for(For.WORKER), "interface", "host")
         # A killed Open MPI leaves files behind that stop a later one with the same pid.
         scratch = tempfile.mkdtemp(prefix="elastic-mpi-")
         log = Path(self._logs or scratch, f"{name}.log")

@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Sequence
 
-from elastic_mpi.core.fleet import FAILED_ROUNDS_TO_PAUSE, REFUSAL_RETRY
-from elastic_mpi.core.fleet_jobs import Job
+from elastic_mpi.core.fleet.jobs import Job
+from elastic_mpi.core.fleet.policy import FAILED_ROUNDS_TO_PAUSE, REFUSAL_RETRY
 from elastic_mpi.core.text import counted, plain, shorten
 
 logger = logging.getLogger(__name__)

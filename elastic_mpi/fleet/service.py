@@ -16,10 +16,19 @@ from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, Protocol
 
-from elastic_mpi.core.fleet import Cancel, Changed, Drain, Instruction, Policy, StartFailed, Submit
-from elastic_mpi.core.fleet_demand import Demand, Load
-from elastic_mpi.core.fleet_inquiry import EndsIn, Explain, Inquiry, Pace
-from elastic_mpi.core.fleet_jobs import Cause, Job, JobState, Listing
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.fleet.demand import Demand, Load
+from elastic_mpi.core.fleet.inquiry import EndsIn, Explain, Inquiry, Pace
+from elastic_mpi.core.fleet.jobs import Cause, Job, JobState, Listing
+from elastic_mpi.core.fleet.policy import (
+    Cancel,
+    Changed,
+    Drain,
+    Instruction,
+    Policy,
+    StartFailed,
+    Submit,
+)
 from elastic_mpi.core.sections import Section
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
@@ -27,7 +36,6 @@ from elastic_mpi.fleet.backend import Backend, BackendError, NoAnswer, TryLater
 from elastic_mpi.fleet.local import DEFAULT_SECTIONS, Local
 from elastic_mpi.fleet.notices import Notices
 from elastic_mpi.fleet.slurm import Slurm
-from elastic_mpi.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +44,6 @@ EXIT_PATIENCE = 5.0  # for jobs whose sections were told to leave to end by them
 
 
 class Pool(Protocol):
-    @property
-    def run(self) -> Path | None: ...
     def sections(self) -> list[Section]: ...
     def backlog(self) -> tuple[int, int]: ...
     def holds_unkept_results(self) -> bool: ...
@@ -54,10 +60,13 @@ class Journal(Protocol):
 class Fleet:
     """Without `--sbatch` or `local` it submits nothing, and only asks Slurm about sections."""
 
-    def __init__(self, settings: Settings, pool: Pool, journal: Journal, *, local: bool) -> None:
+    def __init__(
+        self, settings: Settings, pool: Pool, journal: Journal, run: Path | None, *, local: bool
+    ) -> None:
+        """`run` is the coordinator's folder, for the logs of local sections."""
         self._settings, self._pool, self._journal = settings, pool, journal
         self._submits = local or settings.sbatch is not None
-        self._backend = _choose_backend(settings, pool, local)
+        self._backend = _choose_backend(settings, run, local)
         tempo = self._backend.tempo
         demand = Demand(tempo.rise_after, tempo.fall_after)
         family = _family(settings) if self._submits else "none"
@@ -165,7 +174,9 @@ class Fleet:
             self._request("query", self._query(now))
 
     def _follow_backlog(self, sections: list[Section], now: float) -> None:
-        own = [job.run.section for job in self._policy.jobs.values() if job.run.section]
+        own = [
+            job.allocation.section for job in self._policy.jobs.values() if job.allocation.section
+        ]
         load = Load.measure(*self._pool.backlog(), own, sections, self._pool.holds_unkept_results())
         self._policy.demand.follow(load, now)
 
@@ -181,9 +192,9 @@ class Fleet:
         elif now >= self._preempt_at:
             self._preempt_at = now + period
             job = min(active, key=lambda job: job.submitted_at)
-            assert job.run.section is not None
+            assert job.allocation.section is not None
             backend.preempt(job.ticket)
-            self._pool.job_explained(job.run.section, f"its job {Cause.PREEMPTED}", True)
+            self._pool.job_explained(job.allocation.section, f"its job {Cause.PREEMPTED}", True)
 
     def _carry_out(self, instructions: list[Instruction]) -> None:
         for instruction in instructions:
@@ -245,14 +256,14 @@ class Fleet:
 
     def _explain_sections(self, listings: list[Listing], asked_at: float) -> None:
         for job in self._policy.jobs.values():
-            if job.outcome and job.run.section:  # the fleet's own scancel excuses no loss
-                self._inquiry.close(job.run.section)
+            if job.outcome and job.allocation.section:  # the fleet's own scancel excuses no loss
+                self._inquiry.close(job.allocation.section)
         by_id = {listing.id: listing for listing in listings}
         for section in self._inquiry.open_cases(self._pool.sections()):
             listing = by_id.get(self._job_of(section) or "")
             if listing is None:
                 continue
-            if listing.log and not section.launch.log:  # a job step's ranks cannot see it
+            if listing.log and not section.spec.log:  # a job step's ranks cannot see it
                 self._pool.job_logs_to(section, listing.log)
             for finding in self._inquiry.read(section, listing, asked_at):
                 match finding:
@@ -263,14 +274,18 @@ class Fleet:
 
     def _job_of(self, section: Section) -> str | None:
         """The id under which the back end knows a section, if it does."""
-        launch = section.launch
+        spec = section.spec
         if isinstance(self._backend, Local):
-            return launch.ticket if launch.ticket in self._policy.jobs else None
-        return launch.job if launch.batch_system == "slurm" else None
+            return spec.ticket if spec.ticket in self._policy.jobs else None
+        return spec.job if spec.batch_system == "slurm" else None
 
     def _job_ids(self, *, joined: bool | None = None) -> list[str]:
         jobs = self._policy.jobs.values()
-        return [job.id for job in jobs if job.id and joined in (None, job.run.section is not None)]
+        return [
+            job.id
+            for job in jobs
+            if job.id and joined in (None, job.allocation.section is not None)
+        ]
 
     async def _cancel_all(self) -> None:
         """Jobs with a section get a moment to end by themselves, and so to count as completed."""
@@ -305,9 +320,9 @@ class Fleet:
         return target
 
 
-def _choose_backend(settings: Settings, pool: Pool, local: bool) -> Backend:
+def _choose_backend(settings: Settings, run: Path | None, local: bool) -> Backend:
     if local and settings.sbatch is None:
-        return Local(settings, pool.run and pool.run / "logs")
+        return Local(settings, run and run / "logs")
     slurm = Slurm(settings)
     if settings.sbatch:
         slurm.check()

@@ -13,15 +13,15 @@ import time
 from collections.abc import Collection, Mapping
 from subprocess import DEVNULL, PIPE
 
-from elastic_mpi.core.fleet_jobs import Listing, Phase
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.fleet.jobs import Listing, Phase
 from elastic_mpi.core.text import one_line
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet import squeue
 from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, NoAnswer, Tempo, TryLater
-from elastic_mpi.fleet.batch import query_environment
 from elastic_mpi.fleet.inheritance import section_variables, without_own_job
 from elastic_mpi.fleet.job_script import read_directives
-from elastic_mpi.settings import Settings
+from elastic_mpi.site.batch import query_environment
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from elastic_mpi.core.fleet_jobs import Cause, Listing, Phase
+from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
 
 TAG = "elastic-mpi:"  # in a job's comment, before its ticket
 

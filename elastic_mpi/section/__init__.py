@@ -1,1 +1,1 @@
-"""One launch of ranks: MPI start-up, each rank's supervisor, and its worker process."""
+"""In a rank: meeting the other ranks, joining the pool, and supervising one worker."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import time
 
-from elastic_mpi.fleet import batch
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.section.world import World
-from elastic_mpi.settings import Settings
+from elastic_mpi.site import batch
 
 DEFAULT_GRACE = 600.0
 

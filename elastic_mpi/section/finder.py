@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.settings import Settings
 from elastic_mpi.transport.keys import KeyMissing
 from elastic_mpi.transport.scheduler_file import (
     Contact,
@@ -54,7 +54,7 @@ class Finder:
             return given
         if settings.scheduler_file:
             return read_contact(settings.scheduler_file)
-        from elastic_mpi.engine.network import ask_contact
+        from elastic_mpi.engine.comm.network import ask_contact
 
         assert settings.scheduler_address is not None
         return ask_contact(settings.scheduler_address, settings)

@@ -6,14 +6,14 @@ import logging
 import random
 from collections.abc import Callable
 
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.messages import Beat, Goodbye, Hello, Message, Orders, Stale, Welcome
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.finder import Finder
 from elastic_mpi.section.world import World
-from elastic_mpi.settings import Settings
 from elastic_mpi.transport.control import ControlClient
 from elastic_mpi.transport.scheduler_file import Contact, NotReady, read_stop_marker
-from elastic_mpi.units import format_duration
 
 logger = logging.getLogger(__name__)
 
@@ -54,12 +54,12 @@ class Link:
         if self.client and self.welcome:
             self.client.send(question)
 
-    def step(self, now: float, warning: str | None, swept: bool) -> None:
+    def step(self, now: float, warning: str | None, worker_signalled: bool) -> None:
         self._silence += min(STALL, now - (self._stepped_at or now))
         self._stepped_at = now
         self._receive(now)
         if self.client and self.welcome:
-            beat = Beat(self.orders.probe, warning, swept)
+            beat = Beat(self.orders.probe, warning, worker_signalled)
             if now >= self._beat_due or beat != self._last_beat:
                 self.client.send(beat)
                 self._last_beat, self._beat_due = beat, now + self.welcome.beat_every
@@ -132,4 +132,4 @@ class Link:
 
     def _log(self, text: str) -> None:
         if self._world.speaks:
-            logger.info("Section %s %s.", self._world.launch.name, text)
+            logger.info("Section %s %s.", self._world.spec.name, text)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from elastic_mpi.section import linux
-from elastic_mpi.section.board import Board
-from elastic_mpi.section.shares import Share
-from elastic_mpi.units import format_size
+from elastic_mpi.config.units import format_size
+from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.site import linux
+from elastic_mpi.site.shares import Share
 
 CROWDED = 0.8  # of the job's memory: workers that are over their share pause
 NEARLY_FULL = 0.9
 
 
 def objection(
-    share: Share, terminate: float, family: list[int], neighbours: Sequence[int], board: Board
+    share: Share,
+    terminate: float,
+    family: list[int],
+    neighbours: Sequence[int],
+    shared: SharedState,
 ) -> str | None:
     """Why the worker whose processes are `family` must end, if it must."""
     if not share.memory or not terminate:
@@ -29,11 +33,11 @@ def objection(
         )
     # If the job is nearly full, its largest worker is near or over its own share.
     if used < 0.7 * share.memory:
-        board.crowded = False
+        shared.crowded = False
         return None
     families = [linux.with_descendants([rank]) for rank in neighbours]
     total = sum(map(linux.private_memory, families))
-    board.crowded = total > CROWDED * share.job_memory
+    shared.crowded = total > CROWDED * share.job_memory
     if total <= NEARLY_FULL * share.job_memory:
         return None
     largest = max((processes[1:] for processes in families), key=linux.private_memory)

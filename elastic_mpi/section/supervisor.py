@@ -10,22 +10,24 @@ import time
 
 import zmq
 
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.config.units import format_duration, format_size
 from elastic_mpi.core.diagnosis import task_frames
 from elastic_mpi.core.messages import Goodbye, Hello, Orders, Welcome, WorkerEnded
 from elastic_mpi.core.restarts import Restarts
 from elastic_mpi.core.text import counted
-from elastic_mpi.engine import hosting
+from elastic_mpi.engine.wire import Identity
+from elastic_mpi.engine.worker import main as worker_main
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section import checks, linux, memory
+from elastic_mpi.section import memory
 from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
 from elastic_mpi.section.link import Link, PoolStopped
-from elastic_mpi.section.signals import Signals
 from elastic_mpi.section.worker_handle import WorkerHandle, WorkerThread
 from elastic_mpi.section.worker_process import WorkerProcess
 from elastic_mpi.section.world import World
-from elastic_mpi.settings import Settings
+from elastic_mpi.site import checks, linux
+from elastic_mpi.site.signals import Signals
 from elastic_mpi.transport.scheduler_file import Contact
-from elastic_mpi.units import format_duration, format_size
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ STEP = 0.1
 HURRIED_GRACE = 1.5  # after SIGINT or the launcher's death: time to save, not to finish
 CLOSE_PATIENCE = 2.0
 # A SIGTERM that the worker got, but not its rank, was meant for the worker alone.
-SWEEP_PATIENCE = 3.0
+LONE_SIGTERM_PATIENCE = 3.0
 
 
 class Supervisor:
@@ -60,12 +62,13 @@ class Supervisor:
         self._warning: str | None = None  # why it drains
         self._warned_at = 0.0
         self._hurry_by = math.inf
-        self._swept = False
+        self._worker_signalled = False
         self._goodbye: Goodbye | None = None
 
     def run(self) -> int:
         if self._settings.nanny:
             linux.adopt_orphans()
+            worker_main.import_for_workers()
         try:
             while True:
                 self._step(time.monotonic())
@@ -90,10 +93,10 @@ class Supervisor:
     def _step(self, now: float) -> None:
         self._heed_warnings(now)
         if self._worker and (ended := self._worker.poll()):
-            self._bury(self._worker, ended, now)
-        if self._worker and self._worker.swept_at is not None:
-            self._swept = True
-        self._link.step(now, self._warning, self._swept and self._warning is not None)
+            self._worker_ended(self._worker, ended, now)
+        if self._worker and self._worker.signalled_at is not None:
+            self._worker_signalled = True
+        self._link.step(now, self._warning, self._worker_signalled and self._warning is not None)
         if self._link.welcome is not self._joined:
             self._rejoin()
         self._obey(self._link.orders, now)
@@ -117,7 +120,7 @@ class Supervisor:
 
     def _hello(self) -> Hello:
         return Hello(
-            self._world.launch,
+            self._world.spec,
             self._world.rank,
             self._world.host,
             ends_in=self._ends_at - time.monotonic() if math.isfinite(self._ends_at) else None,
@@ -141,7 +144,7 @@ class Supervisor:
         if self._warning is None:
             self._warning, self._warned_at = reason, now
             if self._worker:
-                self._worker.board.draining = True
+                self._worker.shared.draining = True
                 left = drain_deadline(self._settings, now, self._ends_at) - now
                 self._log(f"drains for up to {format_duration(max(0, left))}: {reason}")
 
@@ -173,7 +176,7 @@ class Supervisor:
         self._joined = self._link.welcome
         self._end_worker(0.0)
         if self._joined and self._link.contact:
-            share, size = self._world.share, self._world.launch.size
+            share, size = self._world.share, self._world.spec.size
             limit = f" and {format_size(share.memory)}" if share.memory else ""
             self._log(
                 f"joins the pool at {self._link.contact.address} with {counted(size, 'worker')} "
@@ -188,39 +191,42 @@ class Supervisor:
         serial, world = next(self._serials), self._world
         name = self._worker_name
         if name is None or welcome.name_is_taken:
-            name = f"{welcome.section if welcome.name_is_taken else world.launch.name}-{world.rank}"
-        order = hosting.WorkerOrder(
+            name = f"{welcome.section if welcome.name_is_taken else world.spec.name}-{world.rank}"
+        job_memory = None if world.share.hard_limit else world.share.job_memory
+        order = worker_main.WorkerOrder(
             address=self._link.contact.address,
             name=name,
             nthreads=world.share.nthreads,
             memory=world.share.memory,
-            job_memory=None if world.share.hard_limit else world.share.job_memory,
-            peer=self._link.client.peer,
-            serial=serial,
+            identity=Identity(self._link.client.peer, serial, job_memory),
         )
-        main = functools.partial(hosting.run_worker, self._settings, order)
+        main = functools.partial(worker_main.run_worker, self._settings, order)
         if self._settings.nanny:
             self._worker = WorkerProcess(serial, main, self._inherited)
         else:
             self._worker = WorkerThread(serial, main)
-        self._swept = False
+        self._worker_signalled = False
 
     def _watch(self, worker: WorkerHandle, now: float) -> None:
         if worker.closing_since is not None and now - worker.closing_since > CLOSE_PATIENCE:
             worker.kill("closed", "it did not close in time")
-        if worker.swept_at and not self._warning and now - worker.swept_at > SWEEP_PATIENCE:
+        if (
+            worker.signalled_at
+            and not self._warning
+            and now - worker.signalled_at > LONE_SIGTERM_PATIENCE
+        ):
             worker.kill("killed", "SIGTERM, sent to the worker but not to its rank")
         if isinstance(worker, WorkerProcess) and now >= self._watch_due:
             self._watch_due = now + 0.9 * STEP
             family, world = worker.family(), self._world
             worker.guard(family)
-            terminate = hosting.terminate_fraction()
+            terminate = worker_main.terminate_fraction()
             if why := memory.objection(
-                world.share, terminate, family, world.neighbours, worker.board
+                world.share, terminate, family, world.neighbours, worker.shared
             ):
                 worker.kill("memory", why)
 
-    def _bury(self, worker: WorkerHandle, ended: WorkerEnded, now: float) -> None:
+    def _worker_ended(self, worker: WorkerHandle, ended: WorkerEnded, now: float) -> None:
         self._worker = None
         self._link.ask(ended)
         closed, joined = ended.how == "closed", worker.scratch is not None
@@ -228,7 +234,7 @@ class Supervisor:
             lines = [f"The worker of rank {self._world.rank} died: {ended.cause}."]
             logger.warning("%s", "\n    ".join([*lines, *task_frames(ended.stack).splitlines()]))
         delay = self._restarts.delay(
-            closed=closed, joined=joined, worked=worker.board.used, lived=now - worker.born_at
+            closed=closed, joined=joined, worked=worker.shared.used, lived=now - worker.born_at
         )
         if delay is None:
             what = "keep dying before they run a task" if joined else "cannot start"
@@ -263,4 +269,4 @@ class Supervisor:
 
     @property
     def _section(self) -> str:
-        return self._joined.section if self._joined else self._world.launch.name
+        return self._joined.section if self._joined else self._world.spec.name

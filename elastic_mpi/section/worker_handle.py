@@ -14,23 +14,23 @@ from collections.abc import Callable
 from elastic_mpi.core.messages import WorkerEnded
 from elastic_mpi.core.text import one_line, shorten
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section.board import Board
+from elastic_mpi.section.shared_state import SharedState
 
 # Runs a worker until it closes, or the socket does, and returns why. Once the worker has joined
 # the pool it calls back with its scratch folder.
-WorkerMain = Callable[[Board, socket.socket, Callable[[str], None]], str]
+WorkerMain = Callable[[SharedState, socket.socket, Callable[[str], None]], str]
 
 
 class WorkerHandle(ABC):
     def __init__(self, serial: int) -> None:
         self.serial = serial
-        self.board = Board()
+        self.shared = SharedState()
         self.born_at = time.monotonic()
         self.scratch: str | None = None  # known once it has joined the pool
         self.closed: str | None = None
         self.failure: str | None = None
         self.closing_since: float | None = None
-        self.swept_at: float | None = None  # when it got a SIGTERM of its own
+        self.signalled_at: float | None = None  # when it got a SIGTERM of its own
         self._ours, self._theirs = socket.socketpair()
         self._ours.setblocking(False)
         self._heard = b""
@@ -74,7 +74,7 @@ class WorkerHandle(ABC):
                 self._theirs.sendall(json.dumps([name, value]).encode() + b"\n")
 
         try:
-            tell("closed", main(self.board, self._theirs, lambda folder: tell("scratch", folder)))
+            tell("closed", main(self.shared, self._theirs, lambda folder: tell("scratch", folder)))
         except Exception as error:
             cause = error.__cause__ or error  # Dask wraps whatever fails a start
             if not isinstance(cause, ElasticMPIError):
@@ -108,4 +108,4 @@ class WorkerThread(WorkerHandle):
         if self.closed or self.closing_since is not None:
             return WorkerEnded(self.serial, "closed", self.closed or "its rank closed the worker")
         cause = self.failure or "a task called sys.exit()"
-        return WorkerEnded(self.serial, "exited", cause, self.board.running())
+        return WorkerEnded(self.serial, "exited", cause, self.shared.running())

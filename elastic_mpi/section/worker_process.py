@@ -16,8 +16,8 @@ import traceback
 from typing import NoReturn
 
 from elastic_mpi.core.messages import WorkerEnded
-from elastic_mpi.section import environment, linux
 from elastic_mpi.section.worker_handle import WorkerHandle, WorkerMain
+from elastic_mpi.site import environment, linux
 
 TAIL_BYTES = 4000
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
@@ -43,7 +43,7 @@ class WorkerProcess(WorkerHandle):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         with contextlib.suppress(OSError):  # whichever of the two comes first does it
             os.setpgid(self.pid, self.pid)
-        self._tripwires = {self.pid: linux.Tripwire(self.pid)}
+        self._group_killers = {self.pid: linux.GroupKiller(self.pid)}
         self._theirs.close()
         os.close(stderr)
         os.close(caught)
@@ -66,11 +66,11 @@ class WorkerProcess(WorkerHandle):
             with contextlib.suppress(ProcessLookupError):
                 groups.add(os.getpgid(pid))
         groups.discard(os.getpgrp())
-        for group in groups - self._tripwires.keys():
-            self._tripwires[group] = linux.Tripwire(group)
-        for group in self._tripwires.keys() - groups:
+        for group in groups - self._group_killers.keys():
+            self._group_killers[group] = linux.GroupKiller(group)
+        for group in self._group_killers.keys() - groups:
             if not _exists(group):
-                self._tripwires.pop(group).close()
+                self._group_killers.pop(group).close()
 
     def kill(self, how: str, cause: str) -> None:
         if self._verdict is None:
@@ -85,8 +85,8 @@ class WorkerProcess(WorkerHandle):
         if pid:
             self._end_the_family()
         self._listen()
-        if signal.SIGTERM in self._read(self._caught) and self.swept_at is None:
-            self.swept_at = time.monotonic()
+        if signal.SIGTERM in self._read(self._caught) and self.signalled_at is None:
+            self.signalled_at = time.monotonic()
         self._relay_stderr()
         if not pid:
             return None
@@ -95,7 +95,7 @@ class WorkerProcess(WorkerHandle):
         self._release()
         how, cause = self._explain(os.waitstatus_to_exitcode(status))
         stderr = self._tail.decode(errors="replace")
-        return WorkerEnded(self.serial, how, cause, self.board.running(), stack, stderr)
+        return WorkerEnded(self.serial, how, cause, self.shared.running(), stack, stderr)
 
     def _explain(self, code: int) -> tuple[str, str]:
         if self.closed or self.closing_since is not None:
@@ -137,8 +137,8 @@ class WorkerProcess(WorkerHandle):
 
     def _release(self) -> None:
         super()._release()
-        for tripwire in self._tripwires.values():
-            tripwire.close()
+        for killer in self._group_killers.values():
+            killer.close()
         self._stack.close()
         os.close(self._stderr)
         os.close(self._caught)

@@ -1,26 +1,26 @@
-"""How the ranks of a launch become a section. This is all that a section uses MPI for."""
+"""How the ranks of one `mpirun` become a section. This is all that a section uses MPI for."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import dataclasses
+import functools
 import os
-import pickle
 import secrets
 import socket
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
-from elastic_mpi.core.messages import Launch
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.messages import SectionSpec
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.fleet import batch
-from elastic_mpi.section import linux, preflight
-from elastic_mpi.section.refusal import refuse
-from elastic_mpi.section.shares import Share, share_of
-from elastic_mpi.settings import Settings
+from elastic_mpi.section import preflight
+from elastic_mpi.site import batch, linux
+from elastic_mpi.site.mpi import MPIChild, start_mpi
+from elastic_mpi.site.refusal import refuse
+from elastic_mpi.site.shares import Share, share_of
 from elastic_mpi.transport.scheduler_file import read_stop_marker
 
 
@@ -35,7 +35,7 @@ class World:
     speaks: bool  # it logs what is the same for all ranks
     first_on_host: bool
     host: str
-    launch: Launch
+    spec: SectionSpec
     share: Share
     cpus: int
     neighbours: tuple[int, ...]  # the pids of the section's ranks on this node
@@ -73,14 +73,14 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
     workers_here = [number for number in here if number not in idle]
 
     refused = None in everyone  # that rank failed earlier, and has said why
-    launch, queued_at = Launch("", settings.name, len(workers)), me.began_at
+    spec, queued_at = SectionSpec("", settings.name, len(workers)), me.began_at
     if not refused:
         problems = preflight.problems(
             settings, rank=rank, size=size, leads=rank == leader, local_workers=len(workers_here)
         )
         facts = _find_facts(settings, len(workers), me.began_at) if rank == 0 else None
         findings = comm.allgather((problems, facts))
-        launch, queued_at = findings[0][1]
+        spec, queued_at = findings[0][1]
         if refused := any(problems for problems, _ in findings):
             _refuse_together(comm, [problem for found, _ in findings for problem in found])
 
@@ -93,7 +93,7 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
         speaks=[rank] == workers[:1],
         first_on_host=[rank] == workers_here[:1],
         host=_node_name(),
-        launch=launch,
+        spec=spec,
         share=share_of(settings, **cpus),  # type: ignore[arg-type]
         cpus=share_of(dataclasses.replace(settings, nthreads=None), **cpus).nthreads,  # type: ignore[arg-type]
         neighbours=tuple(everyone[number].pid for number in here),
@@ -111,9 +111,9 @@ def _refuse_together(comm: Any, problems: list[str]) -> None:
     comm.Barrier()  # a launcher kills all ranks when one fails, so none may fail before this
 
 
-def _find_facts(settings: Settings, size: int, began_at: float) -> tuple[Launch, float]:
+def _find_facts(settings: Settings, size: int, began_at: float) -> tuple[SectionSpec, float]:
     job = batch.current_job()
-    launch = Launch(
+    spec = SectionSpec(
         id=secrets.token_hex(8),
         name=settings.name,
         size=size,
@@ -125,8 +125,8 @@ def _find_facts(settings: Settings, size: int, began_at: float) -> tuple[Launch,
     path = settings.scheduler_file
     if job and path and not settings.scheduler and read_stop_marker(path):
         # Slurm rounds down to the second, and the job may be the next pool's.
-        return launch, min(began_at, (batch.submitted_at(job) or began_at) + 1)
-    return launch, began_at
+        return spec, min(began_at, (batch.submitted_at(job) or began_at) + 1)
+    return spec, began_at
 
 
 def _node_name() -> str:
@@ -136,55 +136,35 @@ def _node_name() -> str:
     return job.node if job and job.node and not under_mpirun else socket.gethostname()
 
 
-class Envoy:
-    """A child that meets the other ranks on this one's behalf, and finalises MPI.
+class ChildMeeting:
+    """A child meets the other ranks on this one's behalf, so that the rank never loads MPI.
 
-    The rank itself then never loads MPI, which is large and not safe to fork, and it can import
-    Dask in the meantime.
+    The rank can import Dask in the meantime.
     """
 
     def __init__(self, settings: Settings) -> None:
-        me = _introduce()
-        self._answer, answer = os.pipe()
-        self._pid = linux.fork(lambda: _attend(settings, me, answer))
-        os.close(answer)
+        self._child = MPIChild(functools.partial(_meet_and_tell, settings, _introduce()))
 
     def world(self) -> World:
-        with open(self._answer, "rb") as pipe:
-            answer = pipe.read()
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(self._pid, 0)
-        if not answer:
+        try:
+            found: World | ElasticMPIError = self._child.answer()
+        except EOFError:
             raise ElasticMPIError(
                 "MPI could not start; its own message is above. 'elastic-mpi doctor', run under "
                 "the same launcher, looks for the cause."
-            )
-        found: World | ElasticMPIError = pickle.loads(answer)
+            ) from None
+        finally:
+            self._child.end()
         if isinstance(found, ElasticMPIError):
             raise found
         return found
 
 
-def _attend(settings: Settings, me: _Introduction, answer: int) -> int:
-    found: World | ElasticMPIError
+def _meet_and_tell(settings: Settings, me: _Introduction, rank: Connection) -> None:
     try:
         mpi = start_mpi()
-        found = _meet(mpi.COMM_WORLD, settings, (), me)
+        world = _meet(mpi.COMM_WORLD, settings, (), me)
         mpi.Finalize()
+        rank.send(world)
     except ElasticMPIError as error:
-        found = error
-    with open(answer, "wb") as pipe:
-        pickle.dump(found, pipe)
-    # MPICH takes leave of its launcher in a C exit handler, which os._exit would skip.
-    return int(ctypes.CDLL(None).exit(0))
-
-
-def start_mpi() -> Any:
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise ElasticMPIError(
-            f"mpi4py found no MPI library ({str(error).splitlines()[0]}). Load your site's MPI "
-            "module, or install one with: pip install mpich"
-        ) from None
-    return MPI
+        rank.send(error)

@@ -8,7 +8,6 @@ over the old one. So the size is bounded, and a kill at any point tears at most 
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
 import math
 import os
@@ -18,7 +17,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from elastic_mpi.core.history import History
+import msgspec
+from msgspec import MsgspecError
+
+from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.text import plain, shorten
 from elastic_mpi.errors import ElasticMPIError
 
@@ -36,7 +38,7 @@ CLOSE_WITHIN = 5.0
 _DRAFT_NAME = FILE_NAME + ".new"
 _TEXT_LIMITS = {"text": 12_000, "stack": 4_000, "stderr": 4_000}
 _TEXT_LIMIT = 2_000
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+_MALFORMED = (MsgspecError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 class Journal:
@@ -47,7 +49,7 @@ class Journal:
         self._run = run
         self._lock = threading.Lock()
         self._closing = threading.Event()
-        self._lines: list[str] = []
+        self._lines: list[bytes] = []
         self._event_bytes = 0
         self._rewrite = True  # the file does not lead up to `_lines`, so only a snapshot will do
         self._warned: set[str] = set()
@@ -77,7 +79,7 @@ class Journal:
         if self._writer.is_alive():
             logger.warning("The journal in %s is incomplete: the disk does not answer.", self._run)
 
-    def _queue(self, line: str) -> None:
+    def _queue(self, line: bytes) -> None:
         self._lines.append(line)
         self._event_bytes += len(line)
         if self._event_bytes > EVENT_BYTES:
@@ -103,7 +105,7 @@ class Journal:
             if snapshot is not None:
                 _replace(run, _encode({"format": FORMAT}) + _encode({"snapshot": snapshot}))
             elif lines:
-                _write(run / FILE_NAME, os.O_APPEND, "".join(lines))
+                _write(run / FILE_NAME, os.O_APPEND, b"".join(lines))
         except OSError as error:
             with self._lock:
                 self._rewrite = True
@@ -130,7 +132,7 @@ def read_journal(path: Path) -> History:
     history = History()
     for line in lines:
         try:
-            record = json.loads(line)
+            record = msgspec.json.decode(line)
             if "kind" in record:
                 history.apply(record)
             elif "snapshot" in record:
@@ -141,7 +143,7 @@ def read_journal(path: Path) -> History:
                     f"up to {FORMAT}. Upgrade elastic-mpi to read it."
                 )
         except _MALFORMED:
-            history.totals.damaged_records += 1
+            history.record_was_damaged()
     return history
 
 
@@ -161,21 +163,21 @@ def _as_data(value: Any, name: str = "") -> Any:
     return _as_data(str(value), name)
 
 
-def _encode(record: dict[str, Any]) -> str:
-    return json.dumps(record, separators=(",", ":")) + "\n"
+def _encode(record: dict[str, Any]) -> bytes:
+    return msgspec.json.encode(record) + b"\n"
 
 
-def _write(path: Path, flags: int, text: str, *, sync: bool = False) -> None:
+def _write(path: Path, flags: int, data: bytes, *, sync: bool = False) -> None:
     # Closing after each write is what lets other hosts of a network file system see it.
     with open(os.open(path, os.O_WRONLY | flags, 0o600), "wb") as file:
-        file.write(text.encode())
+        file.write(data)
         if sync:
             file.flush()
             os.fsync(file.fileno())
 
 
-def _replace(run: Path, text: str) -> None:
-    _write(run / _DRAFT_NAME, os.O_CREAT | os.O_TRUNC, text, sync=True)
+def _replace(run: Path, data: bytes) -> None:
+    _write(run / _DRAFT_NAME, os.O_CREAT | os.O_TRUNC, data, sync=True)
     os.replace(run / _DRAFT_NAME, run / FILE_NAME)
 
 

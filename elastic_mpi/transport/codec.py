@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import typing
-from typing import Any
 
 import msgpack
+import msgspec
 
 from elastic_mpi.core.messages import Message
-from elastic_mpi.transport.schema import Malformed, build
 
 # Raise this with any change to core/messages.py that an earlier release would misread.
 VERSION = 1
 
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_args(Message)}
+
+
+class Malformed(ValueError):
+    """Data from outside does not have the expected shape."""
 
 
 class WrongVersion(Malformed):
@@ -24,11 +26,9 @@ class WrongVersion(Malformed):
 
 
 def encode(message: Message) -> bytes:
-    body: bytes = msgpack.packb(
-        [type(message).__name__, message],
-        default=_plain,
-        unicode_errors="backslashreplace",  # file names and stderr need not be valid UTF-8
-    )
+    fields = msgspec.to_builtins(message, builtin_types=[bytes], enc_hook=os.fspath)
+    # File names and stderr need not be valid UTF-8, which msgspec's own encoder refuses.
+    body: bytes = msgpack.packb([type(message).__name__, fields], unicode_errors="backslashreplace")
     return VERSION.to_bytes(2, "big") + body
 
 
@@ -39,18 +39,7 @@ def decode(data: bytes) -> Message:
     if (version := int.from_bytes(data[:2], "big")) != VERSION:
         raise WrongVersion(version)
     try:
-        name, fields = msgpack.unpackb(data[2:], strict_map_key=False)
-        kind = _KINDS[name]
-    except (ValueError, TypeError, KeyError, OverflowError) as error:
-        raise Malformed(f"not a known message ({type(error).__name__})") from None
-    return build(kind, fields)
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return vars(value)
-    if isinstance(value, set | frozenset):
-        return list(value)
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    raise TypeError(f"a control message cannot carry a {type(value).__name__}")
+        name, fields = msgspec.msgpack.decode(data[2:], type=tuple[str, msgspec.Raw])
+        return msgspec.msgpack.decode(fields, type=_KINDS[name])
+    except (msgspec.DecodeError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise Malformed(f"not a known message ({error!r:.200})") from None

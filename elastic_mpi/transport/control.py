@@ -24,10 +24,10 @@ from zmq.utils import z85
 from elastic_mpi.core.messages import Message, Reply, Request
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import codec
+from elastic_mpi.transport.codec import Malformed
 from elastic_mpi.transport.keys import derive
 from elastic_mpi.transport.refusals import Refusals
 from elastic_mpi.transport.scheduler_file import Contact, key_for, knock
-from elastic_mpi.transport.schema import Malformed
 
 MAX_MESSAGE_BYTES = 2**20  # to the coordinator
 MAX_REPLY_BYTES = 2**28  # from it: a status reply holds the pool's history

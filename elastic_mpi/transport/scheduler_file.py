@@ -13,10 +13,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
+
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.atomic import replace_text
-from elastic_mpi.transport.schema import Malformed, build
+from elastic_mpi.transport.codec import Malformed
 
 FORMAT = 1
 BLOCK = "elastic-mpi"
@@ -60,8 +62,10 @@ class Contact:
                 f"The pool's scheduler file has format {ours['format']}, and this release of "
                 f"elastic-mpi reads up to {FORMAT}. Use the coordinator's release here too."
             )
-        known = {f.name: ours[f.name] for f in dataclasses.fields(cls) if f.name in ours}
-        contact = build(cls, {**known, "address": address})
+        try:
+            contact = msgspec.convert({**ours, "address": address}, cls)
+        except msgspec.ValidationError as error:
+            raise Malformed(str(error)) from None
         host_and_port(address)
         if contact.control is not None:
             host_and_port(contact.control)

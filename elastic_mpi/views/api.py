@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from elastic_mpi import values
-from elastic_mpi.settings import Settings, read
+from elastic_mpi.config import values
+from elastic_mpi.config.settings import Settings, read
 from elastic_mpi.views.overview import overview_of
 from elastic_mpi.views.source import find_history
 

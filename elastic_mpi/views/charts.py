@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from elastic_mpi.units import format_duration
+from elastic_mpi.config.units import format_duration
 from elastic_mpi.views.model import Overview, Section
 
 KINDS = ("useful", "lost", "failed")  # stacked from the bottom
@@ -57,7 +57,7 @@ def section_columns(section: Section, overview: Overview) -> list[Column]:
     end, usage = section.ended_at or overview.pool.as_of, section.usage
     origin, step = overview.pool.started_at, _step(overview)
     first = round((usage.start_at - origin) / step) if usage else 0
-    series: list[list[float]] = [vars(usage)[kind] if usage else [] for kind in KINDS]
+    series: list[list[float]] = [getattr(usage, kind) if usage else [] for kind in KINDS]
     columns = []
     for index in range(int((begin - origin) / step), math.ceil((end - origin) / step)):
         left, right = max(begin, origin + index * step), min(end, origin + (index + 1) * step)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.text import counted, one_line, shorten
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.units import format_duration
 from elastic_mpi.views import words
 from elastic_mpi.views.model import Overview, Section, Step, Story
 from elastic_mpi.views.terminal import STYLES, block, headings, line, span, state, table
@@ -169,7 +169,8 @@ def _facts(section: Section) -> list[tuple[str, str | None]]:
         return facts
     compute = section.compute
     spent = (
-        f"{words.compute_time(vars(compute)[k])} {k}" for k in ("useful", "lost", "failed", "idle")
+        f"{words.compute_time(getattr(compute, k))} {k}"
+        for k in ("useful", "lost", "failed", "idle")
     )
     return [
         *facts,

@@ -6,16 +6,17 @@ them: add fields, but rename and remove none. `*_at` is a time in seconds since 
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any
+
+import msgspec
+from msgspec import Struct, field
 
 FORMAT = 1
 
 STATES = ("pending", "starting", "active", "draining", "left", "cancelled", "lost", "failed")
 
 
-@dataclass
-class Pool:
+class Pool(Struct):
     state: str
     reason: str | None
     id: str | None
@@ -29,8 +30,7 @@ class Pool:
     journal: str | None
 
 
-@dataclass
-class Compute:
+class Compute(Struct):
     """Thread-seconds, by what came of them."""
 
     useful: float = 0.0
@@ -40,15 +40,13 @@ class Compute:
     goodput: float | None = None
 
 
-@dataclass
-class Change:
+class Change(Struct):
     at: float
     state: str
     reason: str | None
 
 
-@dataclass
-class Usage:
+class Usage(Struct):
     """Thread-seconds in consecutive intervals of `step` seconds."""
 
     start_at: float
@@ -58,8 +56,7 @@ class Usage:
     failed: list[float]
 
 
-@dataclass
-class Section:
+class Section(Struct):
     """One incarnation of a section, or a job of the fleet that has not become one."""
 
     name: str
@@ -73,7 +70,7 @@ class Section:
     joined_at: float | None = None
     ended_at: float | None = None
     time_left: float | None = None
-    hosts: list[str] = field(default_factory=list)
+    hosts: list[str] = []
     ranks: int = 0
     workers: int = 0
     threads: int = 0
@@ -82,12 +79,11 @@ class Section:
     tasks_done: int = 0
     tasks_interrupted: int = 0
     compute: Compute = field(default_factory=Compute)
-    changes: list[Change] = field(default_factory=list)
+    changes: list[Change] = []
     usage: Usage | None = None
 
 
-@dataclass
-class Tasks:
+class Tasks(Struct):
     waiting: int = 0
     running: int = 0
     finished: int = 0
@@ -95,8 +91,7 @@ class Tasks:
     interrupted: int = 0
 
 
-@dataclass
-class Kept:
+class Kept(Struct):
     results: int = 0
     bytes: int = 0
     limit: int = 0
@@ -104,23 +99,20 @@ class Kept:
     reused: int = 0
 
 
-@dataclass
-class Fleet:
+class Fleet(Struct):
     minimum: int | None
     maximum: int | None
     wanted: int | None
     paused: str | None
 
 
-@dataclass
-class Note:
+class Note(Struct):
     at: float
     level: str
     text: str
 
 
-@dataclass
-class Step:
+class Step(Struct):
     at: float
     event: str  # "attempt", "moved", "finished" or "failed"
     section: str | None = None
@@ -136,8 +128,7 @@ class Step:
     stderr: str | None = None
 
 
-@dataclass
-class Story:
+class Story(Struct):
     key: str
     outcome: str
     call: str | None
@@ -148,8 +139,7 @@ class Story:
     steps: list[Step]
 
 
-@dataclass
-class Omitted:
+class Omitted(Struct):
     """What is counted in the totals but no longer known in detail."""
 
     sections: int
@@ -157,8 +147,7 @@ class Omitted:
     damaged_records: int
 
 
-@dataclass
-class Overview:
+class Overview(Struct):
     pool: Pool
     sections: list[Section]
     section_counts: dict[str, int]
@@ -172,20 +161,21 @@ class Overview:
 
     def to_data(self, *, details: bool = True) -> dict[str, Any]:
         """Plain dicts and lists. The details are most of the size, and `status` has none."""
-        return {"format": FORMAT, **_data(self, {} if details else _DETAILS)}
+        data = msgspec.to_builtins(self)
+        if not details:
+            del data["stories"]
+            for section in data["sections"]:
+                del section["changes"], section["usage"]
+        return {"format": FORMAT, **_rounded(data)}
 
     @property
     def failures(self) -> list[Story]:
         return [story for story in self.stories if story.outcome == "failed"]
 
 
-_DETAILS: dict[type, set[str]] = {Overview: {"stories"}, Section: {"changes", "usage"}}
-
-
-def _data(value: Any, left_out: dict[type, set[str]]) -> Any:
+def _rounded(value: Any) -> Any:
     if isinstance(value, list):
-        return [_data(item, left_out) for item in value]
-    if hasattr(value, "__dataclass_fields__"):
-        skip = left_out.get(type(value), ())
-        return {name: _data(v, left_out) for name, v in vars(value).items() if name not in skip}
+        return [_rounded(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _rounded(item) for name, item in value.items()}
     return round(value, 3) if isinstance(value, float) else value

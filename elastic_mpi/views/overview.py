@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import fields
 
-from elastic_mpi.core import history_records as records
+import msgspec
+
 from elastic_mpi.core.diagnosis import task_frames
-from elastic_mpi.core.history import History
+from elastic_mpi.core.history import records
+from elastic_mpi.core.history.fold import History
 from elastic_mpi.views import model
 from elastic_mpi.views.source import Reading
 
@@ -22,10 +23,10 @@ def overview_of(reading: Reading) -> model.Overview:
         pool=_pool(reading, now),
         sections=sections,
         section_counts={state: counts[state] for state in model.STATES},
-        tasks=model.Tasks(**_known(model.Tasks, totals.tasks), interrupted=history.interrupted),
-        kept=model.Kept(**_known(model.Kept, totals.kept)),
+        tasks=msgspec.convert({**totals.tasks, "interrupted": history.interrupted}, model.Tasks),
+        kept=msgspec.convert(totals.kept, model.Kept),
         compute=_compute(history.compute, history.capacity(now)),
-        fleet=model.Fleet(**history.fleet) if history.fleet else None,
+        fleet=msgspec.convert(history.fleet, model.Fleet) if history.fleet else None,
         notes=[model.Note(note["t"], note["level"], note["text"]) for note in history.notes],
         omitted=model.Omitted(
             sum(totals.forgotten_sections.values()),
@@ -143,14 +144,10 @@ def _story(story: records.Story) -> model.Story:
 
 
 def _step(event: records.Event) -> model.Step:
-    step = model.Step(at=event["t"], event=event["kind"].removeprefix("task-"))
-    vars(step).update({name: v for name, v in _known(model.Step, event).items() if v != ""})
+    given = {name: value for name, value in event.items() if value != ""}
+    given |= {"at": event["t"], "event": event["kind"].removeprefix("task-")}
+    step = msgspec.convert(given, model.Step)
     step.section = step.section or event.get("target")
     step.cause = step.cause or event.get("why") or event.get("error")
     step.stack = step.stack and task_frames(step.stack)
     return step
-
-
-def _known(cls: type, data: records.Event) -> records.Event:
-    """A later release's journal may say more than this one's views know."""
-    return {entry.name: data[entry.name] for entry in fields(cls) if entry.name in data}

@@ -7,9 +7,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import jinja2
+import msgspec
 
+from elastic_mpi.config.units import format_size
 from elastic_mpi.core.text import counted, one_line, shorten
-from elastic_mpi.units import format_size
 from elastic_mpi.views import charts, words
 from elastic_mpi.views.model import Overview, Section
 
@@ -49,7 +50,7 @@ def report_page(overview: Overview) -> str:
     together = charts.pool_columns(columns, overview)
     threads = math.ceil(round(max((column.offered for column in together), default=0), 2))
     return _template().render(
-        vars(overview),
+        msgspec.structs.asdict(overview),
         ticks=axis.ticks(),
         lanes=lanes,
         threads=threads,

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from elastic_mpi.core.history import History
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.settings import Settings
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.journal import ALIVE_EVERY, FILE_NAME, read_journal
 from elastic_mpi.transport.control import Unreachable, request

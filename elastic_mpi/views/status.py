@@ -7,8 +7,8 @@ from itertools import chain, zip_longest
 
 from rich.text import Text
 
+from elastic_mpi.config.units import format_duration, format_size
 from elastic_mpi.core.text import counted, one_line, shorten
-from elastic_mpi.units import format_duration, format_size
 from elastic_mpi.views import words
 from elastic_mpi.views.model import STATES, Overview, Section
 from elastic_mpi.views.terminal import headings, line, span, state, table

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
+from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.text import counted, one_line
-from elastic_mpi.units import format_duration
 from elastic_mpi.views.model import Overview, Pool, Step, Story
 
 _VERDICTS = {

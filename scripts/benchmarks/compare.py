@@ -77,7 +77,7 @@ def main(names, rounds, size, peers):
             systems = [OURS, *(other for other in others if peers in ("all", other.name))]
             for system in reversed(systems) if number % 2 else systems:
                 title = f"round {number + 1}, {name}, {system.name}"
-                figures = report.attempt(title, experiment, system, size)
+                figures = report.measure(title, experiment, system, size)
                 failed |= figures is None
                 for figure, value in (figures or {}).items():
                     samples[figure, system].append(value)

@@ -12,8 +12,8 @@ from harness.waiting import wait_until
 from benchmarks import tasks
 from benchmarks.simulated import simulator
 from benchmarks.testbed import OURS, PATIENCE, check, fresh_pool, megabytes_of
-from elastic_mpi.core.history import History
-from elastic_mpi.settings import Settings
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.history.fold import History
 from elastic_mpi.transport.control import request
 from elastic_mpi.transport.scheduler_file import read_contact
 

@@ -14,7 +14,7 @@ import psutil
 from harness.pool import mpirun
 
 
-def attempt(title, experiment, *arguments):
+def measure(title, experiment, *arguments):
     """The experiment's figures, or None if it failed: the others are still worth having."""
     start = time.monotonic()
     try:

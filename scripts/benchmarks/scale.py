@@ -10,7 +10,7 @@ from benchmarks.report import rounded
 
 def burst(size):
     sections = max(1, round(8 * size))
-    if got := report.attempt("burst", crowds.burst, sections, 8):
+    if got := report.measure("burst", crowds.burst, sections, 8):
         title = f"{8 * sections} real ranks in {sections} sections, busy coordinator: all joined"
         yield title, f"{rounded(got['seconds'])} s", ""
         yield "Sections that timed out or were given up", rounded(got["sections given up"]), "0"
@@ -18,7 +18,7 @@ def burst(size):
 
 def crowd(size):
     sections = max(crowds.LOSSES + 1, round(100 * size))
-    if got := report.attempt("crowd", crowds.crowd, sections, 56):
+    if got := report.measure("crowd", crowds.crowd, sections, 56):
         got = {name: rounded(value) for name, value in got.items()}
         title = f"{56 * sections:,} simulated ranks in {sections} sections: all admitted"
         yield title, f"{got['admission']} s", ""
@@ -32,7 +32,7 @@ def crowd(size):
 
 def tasks(size):
     counts = round(10_000 * size), round(100_000 * size)
-    few, many = (report.attempt(f"{n} tasks", overheads.cost_of_a_task, n) for n in counts)
+    few, many = (report.measure(f"{n} tasks", overheads.cost_of_a_task, n) for n in counts)
     if few and many:
         for name, what, unit in ("time", "Time", "ms"), ("memory", "Coordinator's memory", "kB"):
             title = f"{what} for each task, of {counts[0]:,} and of {counts[1]:,}"
@@ -41,7 +41,7 @@ def tasks(size):
 
 def turnover(size):
     sections = 10 * max(1, round(20 * size))
-    if got := report.attempt("turnover", crowds.turnover, sections):
+    if got := report.measure("turnover", crowds.turnover, sections):
         for name, unit in ("memory", " MB"), ("threads", ""), ("open files", ""):
             title = f"Coordinator's {name}, before and after {sections} simulated losses"
             before, after = rounded(got[f"{name} before"]), rounded(got[f"{name} after"])

@@ -13,13 +13,14 @@ import os
 import pickle
 import time
 
+import msgspec
 import zmq
 from distributed.comm import connect
 from distributed.versions import get_versions
 
-from elastic_mpi.core.messages import Beat, Hello, Launch, Orders, Stale, Welcome
-from elastic_mpi.engine.nanny import SUPERVISED
-from elastic_mpi.engine.parcel import pack_value, unpack_task
+from elastic_mpi.core.messages import Beat, Hello, Orders, SectionSpec, Stale, Welcome
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.packing import pack_value, unpack_task
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.control import ControlClient
 from elastic_mpi.transport.scheduler_file import key_for, read_contact
@@ -62,11 +63,11 @@ def _run_section(scheduler_file, key_file, name, ranks):
     os.environ[keys.KEY_VARIABLE] = str(key_file)
     logging.disable(logging.WARNING)
     contact, context = read_contact(scheduler_file), zmq.Context()
-    key, launch = key_for(contact), Launch(name, name, ranks)
+    key, spec = key_for(contact), SectionSpec(name, name, ranks)
 
     async def run_rank(number):
         control = ControlClient(contact.control, key, context)
-        rank = Rank(control, Hello(launch, number, f"host-of-{name}"))
+        rank = Rank(control, Hello(spec, number, f"host-of-{name}"))
         worker = Worker(contact.address, f"{name}-{number}", control.peer)
         await rank.join()
         await asyncio.gather(rank.keep_beating(), worker.run())
@@ -144,7 +145,7 @@ class Worker:
             "nanny": None,
             "versions": get_versions(),
             "metrics": METRICS,
-            "extra": {SUPERVISED: {"peer": self._peer, "serial": 1, "job_memory": None}},
+            "extra": {wire.IDENTITY: msgspec.to_builtins(wire.Identity(self._peer, 1, None))},
             "stimulus_id": "joining",
         }
 
@@ -160,30 +161,32 @@ class Worker:
         while True:
             for message in await self._stream.read():
                 match message:
-                    case {"op": "compute-parcel", "key": key}:
+                    case {"op": wire.COMPUTE, "key": key}:
                         self._waiting[key] = message
                     case {"op": "free-keys", "keys": released}:
                         for key in released:
                             self._waiting.pop(key, None)
-                    case {"op": "steal-request", "key": key, "stimulus_id": ticket}:
+                    case {"op": wire.RECALL, "key": key, "stimulus_id": ticket}:
                         state = "ready" if self._waiting.pop(key, None) else "executing"
-                        await self._say("steal-response", key=key, state=state, stimulus_id=ticket)
+                        await self._say(
+                            wire.RECALL_ANSWER, key=key, state=state, stimulus_id=ticket
+                        )
             if self._waiting and (self._napping is None or self._napping.done()):
                 self._napping = asyncio.create_task(self._work())
 
     async def _work(self):
         while self._waiting:
             order = self._waiting.pop(next(iter(self._waiting)))
-            run = {"key": order["key"], "run_id": order["run_id"]}
+            assignment = {"key": order["key"], "run_id": order["run_id"]}
             task = unpack_task(order["key"], *order["run_spec"])
             [number], began = task.args, time.time()
-            await self._say("task-started", **run)
+            await self._say(wire.STARTED, **assignment)
             with open(task.kwargs["starts"], "a") as log:
                 log.write(f"{number} {self._name} {time.monotonic()}\n")
             await asyncio.sleep(task.kwargs["seconds"])
             await self._say(
                 "task-finished",
-                **run,
+                **assignment,
                 status="OK",
                 nbytes=28,
                 type=pickle.dumps(int),

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from chaoslib.plan import make_plan
 from chaoslib.round import Round
-from elastic_mpi.units import parse_duration
+from elastic_mpi.config.units import parse_duration
 
 
 def parse_arguments():

@@ -4,6 +4,11 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+from click.testing import CliRunner
+
+pytestmark = pytest.mark.slow
+
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
@@ -14,12 +19,24 @@ def run(processes, *arguments):
     return script.output
 
 
-def test_the_benchmark_compares_both_systems(processes):
-    output = run(processes, "-m", "benchmarks.compare", "crash", "--rounds", "1", "--size", "0.1")
+def test_the_benchmark_measures_a_pool(processes):
+    """With no peer, whose own faults must not fail this project's tests."""
+    small = ["--rounds", "1", "--size", "0.1", "--peers", "none"]
+    output = run(processes, "-m", "benchmarks.compare", "crash", *small)
     [row] = [line for line in output.splitlines() if line.startswith("| Crashed worker")]
-    ours, theirs = row.split("|")[2:4]
-    assert float(ours) > 0
-    assert float(theirs) > 0
+    assert float(row.split("|")[2]) > 0
+
+
+def test_the_table_gives_both_systems_and_their_ratio(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from benchmarks import compare
+
+    def experiment(system, size):
+        return {"crash": 0.1 if system is compare.OURS else 0.4}
+
+    monkeypatch.setitem(compare.EXPERIMENTS, "crash", (experiment, [compare.DASK_MPI]))
+    output = CliRunner().invoke(compare.main, ["crash"]).output
+    assert "| Crashed worker back at work (s) | 0.100 | 0.400 | 0.25 x |" in output
 
 
 def test_simulated_sections_still_speak_the_pools_protocols(processes):

@@ -7,6 +7,7 @@ import pytest
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_short_round_of_chaos_breaks_no_promise(processes, tmp_path):
     argv = [sys.executable, "-m", "chaoslib", "--seed", "1", "--length", "30", "--folder", tmp_path]

@@ -11,6 +11,7 @@ from distributed.shuffle._exceptions import P2PConsistencyError
 from harness.waiting import wait_until
 
 
+@pytest.mark.slow
 def test_a_2_gb_dataframe_loses_a_section_at_90_percent_and_redoes_only_what_ran(pool, gate):
     rows = 6_250_000  # of one float64: 50 MB
 

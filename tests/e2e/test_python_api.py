@@ -13,7 +13,9 @@ PRELUDE = """
 import os, sys
 from distributed import Client, KilledWorker
 from mpi4py.MPI import COMM_WORLD as world
-from elastic_mpi import execute, initialize, send_close_signal
+from elastic_mpi import execute
+from elastic_mpi import initialize
+from elastic_mpi import send_close_signal
 
 def names(client):
     return {worker["name"] for worker in client.scheduler_info()["workers"].values()}

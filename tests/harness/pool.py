@@ -4,8 +4,8 @@ import functools
 import sys
 from pathlib import Path
 
-from elastic_mpi.fleet.launchers import identify
 from elastic_mpi.fleet.local import LOOPBACK_FLAGS, find_mpirun
+from elastic_mpi.site.launchers import identify
 from harness.waiting import PATIENCE, wait_until
 
 BIN = Path(sys.executable).parent
@@ -70,7 +70,7 @@ class Pool:
 
     def history(self):
         """The live coordinator's `History`."""
-        from elastic_mpi.core.history import History
+        from elastic_mpi.core.history.fold import History
         from elastic_mpi.transport.control import request
         from elastic_mpi.transport.scheduler_file import read_contact
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 import elastic_mpi
-from elastic_mpi.cli.main import VERBS
+from elastic_mpi.cli.verbs import VERBS
 
 RELEASED = Path(__file__).with_name("released.txt")
 STATE = Path(__file__).parents[1] / "samples" / "release-641fb54" / "state"
@@ -79,15 +79,15 @@ def json_fields():
 
 
 def settings():
-    from elastic_mpi.settings import DEFINITIONS
+    from elastic_mpi.config.settings import DEFINITIONS
 
     for name, definition in DEFINITIONS.items():
         yield f"setting {name}: default {definition.default!r}"
 
 
 def metrics():
-    from elastic_mpi.core.history import History
-    from elastic_mpi.engine.metrics import _metrics
+    from elastic_mpi.core.history.fold import History
+    from elastic_mpi.engine.scheduler.metrics import _metrics
 
     for family in _metrics(History()):
         for sample in family.samples:

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_mpi.core import blame
-from elastic_mpi.core.attempts import Attempt, Place, Verdict
+from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
 from elastic_mpi.core.membership import Membership, Send
-from elastic_mpi.core.messages import Beat, Hello, Launch, Orders, Running, WorkerEnded
-from elastic_mpi.core.verdicts import Doubt, judge_outcome
+from elastic_mpi.core.messages import Beat, Hello, Orders, Running, SectionSpec, WorkerEnded
+from elastic_mpi.core.verdicts import HeldOutcome, judge_outcome
 
 TICK = 0.05
 
@@ -24,11 +24,11 @@ class Rehearsal:
 
     def section(self, size, host="host"):
         self.sections += 1
-        launch = Launch(str(self.sections), "s", size)
+        spec = SectionSpec(str(self.sections), "s", size)
         peers = [f"{self.sections}.{rank}" for rank in range(size)]
         self.alive.update(peers)
         for rank, peer in enumerate(peers):
-            self.do(self.pool.heard(peer, Hello(launch, rank, host), self.now))
+            self.do(self.pool.heard(peer, Hello(spec, rank, host), self.now))
             self.do(self.pool.worker_joined(self.pool.ranks[peer], 0))
         return [self.pool.ranks[peer] for peer in peers]
 
@@ -59,7 +59,7 @@ class Rehearsal:
     def worker_dies(self, rank, how, running, queued=(), *, reports=1, report_first=False):
         serial, keys = rank.worker, [*running, *queued]
         assigned = [
-            blame.Assignment(key, run, 1.0 if key in running else None)
+            blame.Unfinished(key, run, 1.0 if key in running else None)
             for run, key in enumerate(keys)
         ]
         report = WorkerEnded(serial, how, how, tuple(Running(n, 1.0) for n in range(len(running))))
@@ -208,7 +208,7 @@ def test_tasks_that_fail_now_and_then_anywhere_condemn_no_host():
     places = [Place("s", 0, "a"), Place("t", 0, "b")]
     for key in range(50):
         here, there = places[key % 2], places[1 - key % 2]
-        play.do(play.blame.raised(key, Attempt(here, 1, Verdict.RAISED, "flaky"), 3, 0))
+        play.do(play.blame.raised(key, FailedAttempt(here, 1, Verdict.RAISED, "flaky"), 3, 0))
         play.do(play.blame.succeeded(key, there))
     assert not play.banned
 
@@ -219,8 +219,8 @@ def test_an_outcome_is_believed_unless_a_cancellation_swept_the_section(
 ):
     play = Rehearsal()
     [rank] = play.section(1)
-    doubt = Doubt(rank, 0.0, 1.0, signalled)
+    doubt = HeldOutcome(rank, 0.0, 1.0, signalled)
     assert judge_outcome(doubt, 1.0 + delay) is None
     if cancelled:
-        play.pool.heard(rank.peer, Beat(0, "SIGTERM", swept=True), 1.0 + delay)
+        play.pool.heard(rank.peer, Beat(0, "SIGTERM", worker_signalled=True), 1.0 + delay)
     assert judge_outcome(doubt, 1.9) is not cancelled

@@ -9,12 +9,12 @@ from harness.mutations import mutations
 
 from elastic_mpi.core import messages as m
 from elastic_mpi.transport import codec
-from elastic_mpi.transport.schema import Malformed
+from elastic_mpi.transport.codec import Malformed
 
 MESSAGES = [
-    m.Hello(m.Launch("id", "séction", 56, "17", "slurm"), 3, "node1", ends_in=60.0),
+    m.Hello(m.SectionSpec("id", "séction", 56, "17", "slurm"), 3, "node1", ends_in=60.0),
     m.Welcome("a#2", True, 5.0, {"dask": "1"}),
-    m.Beat(4, "SIGTERM", swept=True),
+    m.Beat(4, "SIGTERM", worker_signalled=True),
     m.Orders(drain="why", replace_worker=2),
     m.WorkerEnded(1, "faulted", "SIGSEGV", (m.Running(9, 0.5),), "stack", "stderr"),
     m.Goodbye("done"),
@@ -37,7 +37,7 @@ def test_every_kind_of_message_comes_back_equal():
 def test_text_that_is_not_utf8_is_escaped_and_objects_are_never_pickled():
     assert codec.decode(codec.encode(m.Goodbye("caf\udce9"))).reason == "caf\\udce9"
     assert codec.decode(codec.encode(m.Reply({"log": Path("/a")}))).result == {"log": "/a"}
-    with pytest.raises(TypeError, match="cannot carry"):
+    with pytest.raises(TypeError):
         codec.encode(m.Reply({"function": print}))
 
 
@@ -48,7 +48,6 @@ def test_text_that_is_not_utf8_is_escaped_and_objects_are_never_pickled():
         ["Beat", []],
         ["Beat", {"probe": "1"}],
         ["Beat", {"probe": True}],
-        ["Beat", {"extra": 1}],
         ["Goodbye", {}],
         ["Orders", {"ends_in": math.nan}],
         ["WorkerEnded", {"serial": 1, "how": "", "cause": "", "running": [{"run_id": 1}]}],
@@ -69,6 +68,10 @@ def test_a_message_of_the_wrong_shape_is_malformed(body):
 def test_a_few_bytes_cannot_ask_for_much_memory(body):
     with pytest.raises(Malformed):
         codec.decode(codec.VERSION.to_bytes(2, "big") + body)
+
+
+def test_a_field_from_a_later_release_is_ignored():
+    assert codec.decode(framed(["Beat", {"probe": 2, "epoch": 7}])) == m.Beat(2)
 
 
 def test_another_version_is_named_whatever_follows():

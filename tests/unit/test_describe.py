@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from dask._task_spec import Task, TaskRef, convert_legacy_graph, parse_input
 
-from elastic_mpi.engine.describe import MAX_LENGTH, describe_call
+from elastic_mpi.engine.scheduler.describe import MAX_LENGTH, describe_call
 
 
 def simulate(*args, **kwargs):

@@ -1,6 +1,6 @@
 import pytest
 
-from elastic_mpi.core.attempts import Attempt, Place, Verdict
+from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
 from elastic_mpi.core.diagnosis import explain_crashes, explain_losses, task_frames
 from elastic_mpi.core.text import plain, shorten
 
@@ -9,8 +9,10 @@ PLACE = Place("scavenger#2", 3, "node17", "4711", "/logs/slurm-4711.out")
 
 def test_a_crash_gives_the_call_each_attempt_and_the_evidence():
     attempts = [
-        Attempt(PLACE, 12.0, Verdict.CRASHED, "SIGSEGV", 'File "m.py", line 9 in f', "bad mesh"),
-        Attempt(Place("stock", None, "node2"), 1.0, Verdict.CANCELLED, "SIGTERM"),
+        FailedAttempt(
+            PLACE, 12.0, Verdict.CRASHED, "SIGSEGV", 'File "m.py", line 9 in f', "bad mesh"
+        ),
+        FailedAttempt(Place("stock", None, "node2"), 1.0, Verdict.CANCELLED, "SIGTERM"),
     ]
     text = explain_crashes("f(7)", attempts)
     assert text.startswith("This task killed 1 worker:\n    f(7)\n")
@@ -36,11 +38,13 @@ def test_a_crash_gives_the_call_each_attempt_and_the_evidence():
     ],
 )
 def test_the_advice_follows_the_cause(cause, advice):
-    assert advice in explain_crashes("f()", [Attempt(PLACE, 1.0, Verdict.CRASHED, cause)])
+    assert advice in explain_crashes("f()", [FailedAttempt(PLACE, 1.0, Verdict.CRASHED, cause)])
 
 
 def test_losses_name_the_flag_and_stay_short():
-    noisy = Attempt(PLACE, 5.0, Verdict.LOST, "fell silent", "frame\n" * 999, "\x1b[2Jx" * 9999)
+    noisy = FailedAttempt(
+        PLACE, 5.0, Verdict.LOST, "fell silent", "frame\n" * 999, "\x1b[2Jx" * 9999
+    )
     text = explain_losses("f(7)", [noisy] * 500, 500)
     assert "--max-losses is 500" in text
     assert "490 earlier attempts not shown" in text

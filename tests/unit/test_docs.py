@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from elastic_mpi import values
-from elastic_mpi.cli.main import VERBS
-from elastic_mpi.settings import DEFINITIONS, default_in_words, flag_of, opposite_of
+from elastic_mpi.cli.verbs import VERBS
+from elastic_mpi.config import values
+from elastic_mpi.config.settings import DEFINITIONS, default_in_words, flag_of, opposite_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SETTINGS = ROOT / "docs" / "settings.md"
-MARKER = "<!-- The rest is made from elastic_mpi/settings.py by tests/unit/test_docs.py. -->\n"
+MARKER = "<!-- The rest is made from config/settings.py by tests/unit/test_docs.py. -->\n"
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

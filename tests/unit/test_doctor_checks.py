@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from elastic_mpi.section.checks import Finding, Level, check_file_system
-from elastic_mpi.views.doctor import mpi
-from elastic_mpi.views.doctor.examination import Report, is_healthy, report_lines
-from elastic_mpi.views.doctor.network import check_interface
-from elastic_mpi.views.doctor.speed import check_import_time, check_scratch_speed
+from elastic_mpi.doctor import mpi
+from elastic_mpi.doctor.examination import Report, is_healthy, report_lines
+from elastic_mpi.doctor.network import check_interface
+from elastic_mpi.doctor.speed import check_import_time, check_scratch_speed
+from elastic_mpi.site.checks import Finding, Level, check_file_system
 
 INTERFACES = {"eth0": "10.0.0.2", "ib0": "10.1.0.2", "lo": "127.0.0.1"}
 MOUNTS = {"/": "xfs", "/home": "nfs4", "/home/local": "tmpfs", "/work": "fuse.glusterfs"}
@@ -65,7 +65,7 @@ def test_slow_imports():
     ],
 )
 def test_srun_with_the_wrong_plugin(library, fix):
-    assert fix in mpi.check_launch(library, "srun", "tells each rank that it is alone", 1).fix
+    assert fix in mpi.check_launcher(library, "srun", "tells each rank that it is alone", 1).fix
 
 
 def test_a_finding_is_shown_once_and_names_the_hosts_that_have_it():

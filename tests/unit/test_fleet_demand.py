@@ -3,8 +3,8 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elastic_mpi.core.fleet_demand import Demand, Load
-from elastic_mpi.core.messages import Hello, Launch
+from elastic_mpi.core.fleet.demand import Demand, Load
+from elastic_mpi.core.messages import Hello, SectionSpec
 from elastic_mpi.core.sections import Rank, Section, State
 
 RISE, FALL = 2, 30
@@ -21,10 +21,10 @@ def wanted_over(loads, minimum=0, maximum=8):
 
 
 def section(workers):
-    launch = Launch("id", "name", workers)
-    made = Section("name", launch, 0, state=State.ACTIVE)
+    spec = SectionSpec("id", "name", workers)
+    made = Section("name", spec, 0, state=State.ACTIVE)
     for rank in range(workers):
-        made.ranks[str(rank)] = Rank(str(rank), made, Hello(launch, rank, "host"), 0, worker=0)
+        made.ranks[str(rank)] = Rank(str(rank), made, Hello(spec, rank, "host"), 0, worker=0)
     return made
 
 

@@ -1,15 +1,15 @@
 import pytest
 
-from elastic_mpi.core.fleet_inquiry import BURST, EndsIn, Explain, Inquiry, Pace
-from elastic_mpi.core.fleet_jobs import Cause, Listing, Phase
-from elastic_mpi.core.messages import Launch
+from elastic_mpi.core.fleet.inquiry import BURST, EndsIn, Explain, Inquiry, Pace
+from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
+from elastic_mpi.core.messages import SectionSpec
 from elastic_mpi.core.sections import Section, State
 from elastic_mpi.fleet.slurm import Slurm
 
 
 @pytest.fixture
 def section():
-    return Section("s", Launch("l", "s", 2, "7", "slurm"), joined_at=10, state=State.ACTIVE)
+    return Section("s", SectionSpec("l", "s", 2, "7", "slurm"), joined_at=10, state=State.ACTIVE)
 
 
 def listing(phase, **fields):
@@ -25,7 +25,7 @@ def test_a_running_job_dates_its_section_and_a_preempted_one_warns_it(section):
     ]
 
 
-@pytest.mark.parametrize("cause", set(Cause) - {Cause.REQUEUED, Cause.SUSPENDED})
+@pytest.mark.parametrize("cause", sorted(set(Cause) - {Cause.REQUEUED, Cause.SUSPENDED}))
 def test_every_ending_but_out_of_memory_is_a_cancellation(section, cause):
     inquiry = Inquiry()
     section.move(State.LOST)

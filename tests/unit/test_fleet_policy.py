@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from elastic_mpi.core import fleet
-from elastic_mpi.core.fleet import Cancel, Changed, Drain, Policy, StartFailed, Submit
-from elastic_mpi.core.fleet_demand import Demand, Load
-from elastic_mpi.core.fleet_jobs import Cause, Listing, Phase
-from elastic_mpi.core.messages import Launch
+from elastic_mpi.core.fleet import policy as fleet
+from elastic_mpi.core.fleet.demand import Demand, Load
+from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
+from elastic_mpi.core.fleet.policy import Cancel, Changed, Drain, Policy, StartFailed, Submit
+from elastic_mpi.core.messages import SectionSpec
 from elastic_mpi.core.sections import Section, State
 
 JOIN_TIMEOUT = 300
@@ -96,8 +96,8 @@ class World:
         if job.listing.phase is Phase.RUNNING and not (job.section and job.section.live):
             self.now += 0.01
             name = f"section{len(self.sections)}"
-            launch = Launch(name, name, 2, job.listing.id, "slurm", job.listing.ticket)
-            job.section = Section(name, launch, self.now, state=State.ACTIVE, hosts={host})
+            spec = SectionSpec(name, name, 2, job.listing.id, "slurm", job.listing.ticket)
+            job.section = Section(name, spec, self.now, state=State.ACTIVE, hosts={host})
             self.sections.append(job.section)
             self.policy.observe(self.sections, self.now)
 

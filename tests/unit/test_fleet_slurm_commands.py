@@ -5,11 +5,11 @@ import os
 
 import pytest
 
-from elastic_mpi.core.fleet_jobs import Cause, Phase
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.fleet.jobs import Cause, Phase
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet import slurm, squeue
 from elastic_mpi.fleet.backend import BackendError, NoAnswer, TryLater
-from elastic_mpi.settings import Settings
 
 POLICY = (
     "sbatch: error: Batch job submission failed: Job violates accounting/QOS policy "

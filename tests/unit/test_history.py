@@ -3,10 +3,11 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import asdict
 
-from elastic_mpi.core import history as limits
-from elastic_mpi.core.history import History
-from elastic_mpi.core.history_timeline import MAX_BINS
+from elastic_mpi.core.history import fold as limits
+from elastic_mpi.core.history.fold import History
+from elastic_mpi.core.history.timeline import MAX_BINS
 
 START = 1_000_000.0
 
@@ -42,7 +43,7 @@ def test_compute_is_split_by_what_came_of_it():
         (13, attempt("y", "a", "cancelled", 1.0)),
         (20, section("a", "cancelled", reason="preempted")),
     )
-    assert vars(history.compute) == {"useful": 12.0, "lost": 3.0, "failed": 1.0}
+    assert asdict(history.compute) == {"useful": 12.0, "lost": 3.0, "failed": 1.0}
     assert (history.goodput, history.lost_seconds, history.interrupted) == (0.75, 3.0, 2)
     assert history.capacity(START + 100) == 24.0
     record = history.sections["a"]

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from msgspec.structs import asdict
 
 from elastic_mpi.core.attempts import Verdict
 from elastic_mpi.errors import ElasticMPIError
@@ -78,7 +79,7 @@ def test_the_stored_sample_of_format_1_opens():
     history = read_journal(SAMPLE)
     assert history.totals.damaged_records == 0
     assert history.section_counts == {"cancelled": 1, "left": 1}
-    assert vars(history.compute) == {"useful": 90.0, "lost": 8.0, "failed": 2.0}
+    assert asdict(history.compute) == {"useful": 90.0, "lost": 8.0, "failed": 2.0}
     assert {story.key: story.outcome for story in history.stories} == {
         "simulate-7": "failed",
         "simulate-3": "finished",

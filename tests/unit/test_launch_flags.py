@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from elastic_mpi.fleet.launchers import Launcher
-from elastic_mpi.section.launch_flags import adapt
+from elastic_mpi.launch.flags import adapt
+from elastic_mpi.site.launchers import Launcher
 
 
 def added(kind, arguments="", **environment):

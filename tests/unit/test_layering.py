@@ -1,4 +1,4 @@
-"""Imports point one way, and light things stay light."""
+"""What import-linter cannot check: decisions stay pure, and light things stay light."""
 
 import ast
 import subprocess
@@ -11,17 +11,6 @@ import elastic_mpi
 
 PACKAGE = Path(elastic_mpi.__file__).parent
 
-SHARED = {"errors", "settings", "units", "values"}
-MAY_IMPORT = {
-    "core": set(),
-    "transport": {"core"},
-    "store": {"core"},
-    "engine": {"core", "store", "transport"},
-    "section": {"core", "transport", "engine", "fleet"},
-    "fleet": {"core"},
-    "coordinator": {"core", "store", "transport", "engine", "section", "fleet"},
-    "views": {"core", "store", "transport", "engine", "section", "fleet"},
-}
 HEAVY = {"dask", "distributed", "mpi4py", "numpy", "pandas", "rich", "zmq"}
 
 
@@ -36,16 +25,9 @@ def imports(layer):
                 yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_a_layer_imports_only_those_below_it(layer):
-    allowed = MAY_IMPORT[layer] | SHARED | {layer, "__version__"}
-    ours = [(file, name) for file, name in imports(layer) if name.startswith("elastic_mpi.")]
-    assert [(file, name) for file, name in ours if name.split(".")[1] not in allowed] == []
-
-
-def test_decisions_need_only_the_standard_library_and_do_no_io():
+def test_decisions_import_nothing_that_does_io():
     io = {"asyncio", "os", "signal", "socket", "subprocess", "threading"}
-    allowed = (sys.stdlib_module_names - io) | {"elastic_mpi"}
+    allowed = (sys.stdlib_module_names - io) | {"elastic_mpi", "msgspec"}
     assert [pair for pair in imports("core") if pair[1].split(".")[0] not in allowed] == []
 
 

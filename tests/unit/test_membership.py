@@ -5,18 +5,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from elastic_mpi.core.membership import SETTLE, Evict, Membership, Send
-from elastic_mpi.core.messages import Beat, Goodbye, Hello, Launch, Stale, Welcome, WorkerEnded
+from elastic_mpi.core.messages import Beat, Goodbye, Hello, SectionSpec, Stale, Welcome, WorkerEnded
 from elastic_mpi.core.sections import State
 
 LOST_AFTER = 20.0
-LAUNCHES = [Launch("a", "x", 2), Launch("b", "x", 2), Launch("c", "x#2", 2)]
-peers = st.tuples(st.integers(0, 2), st.integers(0, 1), st.integers(0, 1))  # launch, rank, attempt
+SPECS = [SectionSpec("a", "x", 2), SectionSpec("b", "x", 2), SectionSpec("c", "x#2", 2)]
+peers = st.tuples(st.integers(0, 2), st.integers(0, 1), st.integers(0, 1))  # spec, rank, attempt
 
 
 def joined(ranks=2, **hello):
     pool = Membership(LOST_AFTER)
     for rank in range(ranks):
-        pool.heard(f"p{rank}", Hello(LAUNCHES[0], rank, "host", **hello), 0.0)
+        pool.heard(f"p{rank}", Hello(SPECS[0], rank, "host", **hello), 0.0)
         pool.worker_joined(pool.ranks[f"p{rank}"], 0)
     return pool, pool.sections["x"]
 
@@ -41,7 +41,7 @@ class AnyEvents(RuleBasedStateMachine):
 
     @rule(peer=peers)
     def hello(self, peer):
-        hello = Hello(LAUNCHES[peer[0]], peer[1], f"host{peer[1]}")
+        hello = Hello(SPECS[peer[0]], peer[1], f"host{peer[1]}")
         assert isinstance(self.do(self.pool.heard(str(peer), hello, self.now))[0].message, Welcome)
 
     @rule(
@@ -111,7 +111,7 @@ class AnyEvents(RuleBasedStateMachine):
     @invariant()
     def live_sections_name_their_workers_apart(self):
         live = [section for section in self.pool.sections.values() if section.live]
-        names = [section.launch.name for section in live if not section.name_is_taken]
+        names = [section.spec.name for section in live if not section.name_is_taken]
         assert len(names) == len(set(names))
 
     def teardown(self):
@@ -136,11 +136,11 @@ def test_siblings_of_a_vanished_rank_are_benched_until_they_answer():
     pool.worker_left(pool.ranks["p0"], 0, 1.0)
     pool.unreachable("p0", 1.0)
     run(pool, 1, 1 + SETTLE, beating=["p1"])
-    assert section.benched
+    assert section.on_hold
     run(pool, 1 + SETTLE, 3)
-    assert section.benched
+    assert section.on_hold
     run(pool, 3, 3.5, beating=["p1"])
-    assert not section.benched and section.state is State.ACTIVE
+    assert not section.on_hold and section.state is State.ACTIVE
 
 
 def test_a_section_drains_shortly_before_its_walltime_ends():

@@ -2,9 +2,9 @@ import socket
 
 import pytest
 
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.section import preflight
-from elastic_mpi.section.refusal import place_in_launch
-from elastic_mpi.settings import Settings
+from elastic_mpi.site.refusal import rank_and_size
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +66,6 @@ def test_ports_in_use(taken_port):
 
 def test_mpirun_in_a_slurm_job_is_believed_before_slurm():
     step = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}
-    assert place_in_launch(step) == (0, 2)
-    assert place_in_launch({**step, "PMI_RANK": "5", "PMI_SIZE": "8"}) == (5, 8)
-    assert place_in_launch({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) == (0, 1)  # the batch shell
+    assert rank_and_size(step) == (0, 2)
+    assert rank_and_size({**step, "PMI_RANK": "5", "PMI_SIZE": "8"}) == (5, 8)
+    assert rank_and_size({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) == (0, 1)  # the batch shell

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import keys
 from elastic_mpi.transport import scheduler_file as sf
-from elastic_mpi.transport.schema import Malformed
+from elastic_mpi.transport.codec import Malformed
 
 CONTACT = sf.Contact(
     "elastic-mpi://127.0.0.1:1", "tcp://127.0.0.1:2", "pool-a", "nœud", 7, 1.5, "/state", "ab"

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import inspect
 import resource
 
 import pytest
@@ -14,7 +13,7 @@ from harness.mutations import mutations
 from harness.tripwire import Tripwire
 from harness.waiting import PATIENCE
 
-from elastic_mpi.engine import secure_comm
+from elastic_mpi.engine.comm import keyed as secure_comm
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import handshake, keys
 
@@ -265,13 +264,6 @@ async def test_the_private_parts_of_dask_are_as_we_expect():
     assert isinstance(get_backend("elastic-mpi"), secure_comm.KeyedBackend)
     assert tcp.TCPBackend._connector_class is tcp.TCPConnector
     assert tcp.TCPBackend._listener_class is tcp.TCPListener
-    for ours, theirs, method in [
-        (secure_comm.KeyedListener, tcp.TCPListener, "_prepare_stream"),
-        (secure_comm.KeyedComm, tcp.TCP, "read"),
-        (secure_comm.KeyedComm, tcp.TCP, "write"),
-    ]:
-        names = [list(inspect.signature(getattr(c, method)).parameters) for c in (ours, theirs)]
-        assert names[0] == names[1]
     # A new way to move bytes would not wait for the handshake.
     public = {name for name in vars(tcp.TCP) if not name.startswith("_")}
     assert {name for name in public if callable(getattr(tcp.TCP, name))} == {

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from elastic_mpi.cli.options import settings_options
 from elastic_mpi.cli.section import choose_pool
+from elastic_mpi.config.settings import DEFINITIONS, Settings, flag_of, read
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.settings import DEFINITIONS, Settings, flag_of, read
 
 
 @pytest.fixture

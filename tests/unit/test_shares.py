@@ -1,8 +1,8 @@
 import psutil
 import pytest
 
-from elastic_mpi.section.shares import Allowance, Share, read_allowance, share_of
-from elastic_mpi.settings import Settings
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.site.shares import Allowance, Share, read_allowance, share_of
 
 GIB = 2**30
 NODE = Allowance(memory=64 * GIB)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from elastic_mpi.units import format_duration, format_size, parse_duration, parse_size
+from elastic_mpi.config.units import format_duration, format_size, parse_duration, parse_size
 
 DURATIONS = {
     "90": 90,

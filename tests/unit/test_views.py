@@ -153,8 +153,8 @@ def test_the_json_form_is_the_one_that_was_released(sample, cli):
 
 def test_the_docs_name_every_field():
     page = (TESTS.parent / "docs" / "observing.md").read_text()
-    classes = [cls for cls in vars(model).values() if hasattr(cls, "__dataclass_fields__")]
-    names = {name for cls in classes for name in cls.__dataclass_fields__} | set(model.STATES)
+    classes = [cls for cls in vars(model).values() if getattr(cls, "__struct_fields__", ())]
+    names = {name for cls in classes for name in cls.__struct_fields__} | set(model.STATES)
     assert {name for name in names if f"`{name}`" not in page} == set()
 
 

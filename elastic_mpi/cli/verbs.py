@@ -1,0 +1,16 @@
+"""The commands: where each is defined, and its line in `--help`."""
+
+# Each verb is imported only when it is used, so that the light ones start at once.
+VERBS = {
+    "run": ("run:command", "Run a script against a pool that lasts as long as it does."),
+    "coordinator": ("coordinator:command", "Run a coordinator alone, with no MPI."),
+    "launch": ("launch:command", "Wrap mpirun or srun so that the ranks get the job's warnings."),
+    "wait": ("control:wait", "Block until the pool is live."),
+    "scale": ("scale:command", "Change how many sections the fleet keeps."),
+    "drain": ("control:drain", "Let a section finish its running tasks and leave."),
+    "stop": ("control:stop", "End the pool and all its sections."),
+    "status": ("status:command", "Show the sections, the tasks and what churn has cost."),
+    "explain": ("explain:command", "Tell the story of a task or a section."),
+    "report": ("report:command", "Write the pool's history as an HTML page."),
+    "doctor": ("doctor:command", "Check what commonly breaks start-up."),
+}

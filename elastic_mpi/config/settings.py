@@ -1,0 +1,289 @@
+"""Every setting, defined once. The flags, `--help` and docs/settings.md are made from this.
+
+A value comes from its flag or argument, else `DASK_ELASTIC_MPI__*`, else the `elastic-mpi`
+section of Dask's YAML files, else the default.
+"""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import enum
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from elastic_mpi.config import values as v
+from elastic_mpi.errors import ElasticMPIError
+
+T = TypeVar("T")
+
+POOL = "Pool"
+NETWORK = "Network"
+WORKERS = "Workers"
+FAILURES = "Failures and endings"
+KEEPING = "Kept results"
+FLEET = "Fleet"
+
+
+class For(enum.Flag):
+    """What a setting is for. That decides which commands take it, and who inherits it."""
+
+    COORDINATOR = enum.auto()
+    WORKER = enum.auto()  # the sections that a fleet starts inherit these
+    ADDRESS = enum.auto()  # where either listens, which another host must not inherit
+    SECTION = enum.auto()
+    FLEET = enum.auto()
+    LOCAL_FLEET = enum.auto()
+
+
+@dataclass(frozen=True)
+class Definition:
+    default: Any
+    kind: v.Kind
+    group: str
+    purpose: For
+    help: str
+    shown: str | None  # the default in words, where its value would not say it
+    opposite: str | None  # a switch's other flag, where that is not --no-NAME
+
+
+def _define(
+    default: T,
+    kind: v.Kind,
+    group: str,
+    purpose: For,
+    help: str,
+    shown: str | None = None,
+    opposite: str | None = None,
+) -> T:
+    metadata = {"definition": Definition(default, kind, group, purpose, help, shown, opposite)}
+    return field(default_factory=lambda: copy.copy(default), metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Parsed values: seconds, bytes and absolute paths. Make one with `load`."""
+
+    # fmt: off
+    scheduler_file: Path | None = _define(None, v.PATH, POOL, For.COORDINATOR | For.WORKER,
+        "The file through which sections and clients find the pool. Put it on a shared file "
+        "system.", "scheduler.json")
+    scheduler_address: str | None = _define(None, v.ADDRESS, POOL, For.SECTION,
+        "The coordinator's address, to join a pool without its scheduler file.")
+    scheduler: bool = _define(True, v.SWITCH, POOL, For.SECTION,
+        "Run the pool's coordinator on one rank. Use --no-scheduler to add a section to a pool.")
+    scheduler_rank: int = _define(0, v.COUNT, POOL, For.SECTION,
+        "The rank that runs the coordinator.")
+    exclusive_workers: bool = _define(True, v.SWITCH, POOL, For.SECTION,
+        "With --inclusive-workers the coordinator's rank runs a worker too.",
+        opposite="--inclusive-workers")
+    name: str = _define("dask_mpi", v.NAME, POOL, For.SECTION,
+        "The section's name. Its workers are called NAME-RANK.")
+
+    interface: str | None = _define(None, v.NAME, NETWORK, For.ADDRESS,
+        "The network interface to listen on, such as ib0.", "Dask's choice")
+    host: str | None = _define(None, v.NAME, NETWORK, For.ADDRESS,
+        "The host name or IP address to listen on, in place of --interface.")
+    protocol: str = _define("elastic-mpi", v.PROTOCOL, NETWORK, For.ADDRESS,
+        "elastic-mpi checks your key on every connection, tls encrypts, and tcp is open to "
+        "anyone. Sections follow their coordinator.", "elastic-mpi, or tls with TLS files")
+    scheduler_port: int | None = _define(None, v.PORT, NETWORK, For.COORDINATOR,
+        "The scheduler's port.", "any free one")
+    worker_port: str | None = _define(None, v.PORTS, NETWORK, For.WORKER,
+        "The workers' port, or a range such as 9000:9100 with one for each rank on a node.",
+        "any free one")
+    dashboard: bool = _define(True, v.SWITCH, NETWORK, For.COORDINATOR,
+        "Serve Dask's dashboard, if bokeh is installed.")
+    dashboard_address: str | None = _define(None, v.HTTP_ADDRESS, NETWORK, For.COORDINATOR,
+        "Where the dashboard and metrics listen. They check no key, and :8787 opens them to "
+        "the network.", "127.0.0.1:8787")
+    tls_ca_file: Path | None = _define(None, v.PATH, NETWORK, For.COORDINATOR | For.WORKER,
+        "The certificate authority for TLS, in PEM format.")
+    tls_cert: Path | None = _define(None, v.PATH, NETWORK, For.COORDINATOR | For.WORKER,
+        "The certificate for TLS, in PEM format.")
+    tls_key: Path | None = _define(None, v.PATH, NETWORK, For.COORDINATOR | For.WORKER,
+        "The private key for TLS, if it is not in the certificate's file.")
+
+    nthreads: int | None = _define(None, v.POSITIVE, WORKERS, For.WORKER,
+        "Threads in each worker.", "the rank's share of the CPUs")
+    memory_limit: int | float | None = _define(None, v.MEMORY, WORKERS, For.WORKER,
+        "Memory for each worker: a size, a fraction of the job's memory on the node, or 0 for "
+        "no limit. With auto a worker spills at its share, and is ended only when the job "
+        "nears its limit.", "auto")
+    local_directory: Path | None = _define(None, v.PATH, WORKERS, For.WORKER,
+        "Where workers spill and keep scratch files. Use a node-local disk.",
+        "Dask's temporary directory")
+    resources: dict[str, float] = _define({}, v.RESOURCES, WORKERS, For.WORKER,
+        "What each worker offers to tasks that ask for resources, such as GPU=1.")
+    preload: tuple[str, ...] = _define((), v.PRELOADS, WORKERS, For.WORKER,
+        "A module or file that each worker loads at start-up. May be repeated.")
+    nanny: bool = _define(True, v.SWITCH, WORKERS, For.WORKER,
+        "With --no-nanny the worker runs in the rank's own process with MPI alive, for tasks "
+        "that use COMM_WORLD. A crash then ends the section.")
+    worker_class: str = _define("distributed.Nanny", v.NAME, WORKERS, For.WORKER,
+        "A subclass of distributed.Worker to run. The rank does a Nanny's work whatever the "
+        "class.")
+    worker_options: dict[str, Any] = _define({}, v.OPTIONS, WORKERS, For.WORKER,
+        "Arguments for the worker class, as a JSON object. They win over the flags.")
+
+    death_timeout: float = _define(600.0, v.PERIOD, FAILURES, For.WORKER,
+        "How long a section waits for a coordinator, at the start or after losing one.", "10m")
+    lost_after: float = _define(20.0, v.PERIOD, FAILURES, For.COORDINATOR,
+        "How long a rank may be silent before it is given up and its work moves.")
+    max_losses: int = _define(20, v.COUNT, FAILURES, For.COORDINATOR,
+        "Fail a task that was executing in this many unexplained section losses. 0 for no limit.")
+    walltime: float | None = _define(None, v.PERIOD, FAILURES, For.WORKER,
+        "How long the section may run. It drains before then.", "the batch job's")
+    grace: float | None = _define(None, v.DURATION, FAILURES, For.WORKER,
+        "How long running tasks may take to finish in a drain.",
+        "until the job's end if that is known, else 10m")
+    idle_exit: float | None = _define(None, v.PERIOD, FAILURES, For.WORKER,
+        "The section leaves after this long without work.", "never")
+    idle_timeout: float | None = _define(None, v.PERIOD, FAILURES, For.COORDINATOR,
+        "The whole pool stops after this long without work.", "never")
+
+    keep: bool = _define(True, v.SWITCH, KEEPING, For.COORDINATOR,
+        "Copy results out of their section, so that they outlive it.")
+    keep_limit: int = _define(2 * 10**9, v.SIZE, KEEPING, For.COORDINATOR,
+        "The most disk that kept results may use.", "2GB")
+    state_dir: Path | None = _define(None, v.PATH, KEEPING, For.COORDINATOR,
+        "The folder for kept results and the journal.", "the scheduler file's name plus .state")
+    resume: bool = _define(False, v.SWITCH, KEEPING, For.COORDINATOR,
+        "Reuse what an earlier coordinator kept, for tasks that have not changed.")
+
+    sbatch: Path | None = _define(None, v.PATH, FLEET, For.FLEET,
+        "A Slurm job script that starts one section. It is submitted unchanged.")
+    sections: tuple[int, int] | None = _define(None, v.SPAN, FLEET, For.FLEET,
+        "How many sections to keep running. With MIN:MAX the number follows the backlog.")
+    ranks: int = _define(2, v.POSITIVE, FLEET, For.LOCAL_FLEET,
+        "Ranks in each local section.")
+    preempt_every: float | None = _define(None, v.PERIOD, FLEET, For.LOCAL_FLEET,
+        "Kill and replace a local section this often, to rehearse preemption.", "never")
+    join_timeout: float = _define(300.0, v.PERIOD, FLEET, For.FLEET,
+        "How long a running job may take to join before it is replaced. Time in the queue does "
+        "not count.", "5m")
+    # fmt: on
+
+    @classmethod
+    def load(cls, **given: Any) -> Settings:
+        """Read and check the given values, raw or parsed. `None` means not given."""
+        if unknown := sorted(given.keys() - DEFINITIONS.keys()):
+            raise ElasticMPIError(_no_such_setting(unknown[0], unknown[0]))
+        sourced = {name: (_source(name), raw) for name, raw in _configured().items()}
+        sourced |= {name: (flag_of(name), raw) for name, raw in given.items() if raw is not None}
+        for one, other in (("interface", "host"), ("host", "interface")):
+            if given.get(one) is not None and given.get(other) is None:
+                sourced.pop(other, None)  # a flag wins over a site's default for the other
+        parsed = {name: read(DEFINITIONS[name].kind, *pair) for name, pair in sourced.items()}
+        for name in ("nthreads", "memory_limit"):  # the rank needs these two as well as its worker
+            if name in parsed.get("worker_options", {}):
+                raw = parsed["worker_options"].pop(name)
+                parsed[name] = read(DEFINITIONS[name].kind, f"{name} in --worker-options", raw)
+        if parsed.keys() & {"tls_ca_file", "tls_cert", "tls_key"}:
+            parsed.setdefault("protocol", "tls")
+        if parsed.keys() >= {"interface", "host"}:
+            raise ElasticMPIError("--interface and --host both say where to listen. Give only one.")
+        return cls(**parsed)
+
+    @property
+    def state_folder(self) -> Path | None:
+        if self.state_dir or not self.scheduler_file:
+            return self.state_dir
+        return Path(f"{self.scheduler_file}.state")
+
+    def as_flags(self, *names: str) -> list[str]:
+        """The arguments that give another `elastic-mpi` process these values."""
+        configured = _configured()
+        flags = []
+        for name in names:
+            value, definition = getattr(self, name), DEFINITIONS[name]
+            if value == definition.default and name not in configured:
+                continue
+            if definition.kind is v.SWITCH:
+                flags.append(flag_of(name) if value else opposite_of(name))
+            elif definition.kind is v.PRELOADS:
+                flags += [word for item in value for word in (flag_of(name), item)]
+            elif value is not None:
+                text = definition.kind.write(value)
+                flags += [text] if name == "scheduler_address" else [flag_of(name), text]
+            elif definition.kind is v.MEMORY:
+                flags += [flag_of(name), "auto"]
+        return flags
+
+
+DEFINITIONS: dict[str, Definition] = {f.name: f.metadata["definition"] for f in fields(Settings)}
+
+
+def settings_for(purposes: For) -> list[str]:
+    return [name for name, definition in DEFINITIONS.items() if definition.purpose & purposes]
+
+
+def flag_of(name: str) -> str:
+    return "ADDRESS" if name == "scheduler_address" else "--" + name.replace("_", "-")
+
+
+def opposite_of(name: str) -> str:
+    return DEFINITIONS[name].opposite or "--no-" + name.replace("_", "-")
+
+
+def default_in_words(name: str) -> str | None:
+    definition = DEFINITIONS[name]
+    if definition.kind is v.SWITCH:
+        return flag_of(name) if definition.default else opposite_of(name)
+    if definition.shown or definition.default in (None, (), {}):
+        return definition.shown
+    return definition.kind.write(definition.default)
+
+
+def read(kind: v.Kind, source: str, raw: object) -> Any:
+    """Parse one value. An error names `source`, the flag or variable that it came from."""
+    try:
+        if isinstance(raw, str) and raw.endswith("\r"):
+            raise ValueError(v.CRLF_ADVICE)
+        return kind.read(raw)
+    except ValueError as error:
+        raise ElasticMPIError(f"{source} {str(raw)!r} {error}.") from None
+
+
+def _configured() -> dict[str, Any]:
+    """What Dask's configuration says, from the environment and YAML alike."""
+    try:
+        import dask.config  # late, as --help should be instant; it reads the files on import
+    except ValueError as error:
+        raise ElasticMPIError(str(error)) from None
+
+    section = dask.config.get("elastic-mpi", None) or {}
+    if not isinstance(section, Mapping):
+        raise ElasticMPIError(
+            "'elastic-mpi' in Dask's configuration must hold names with values, "
+            "such as 'lost-after: 30s'."
+        )
+    found = {str(key).replace("-", "_"): raw for key, raw in section.items() if raw is not None}
+    if unknown := sorted(found.keys() - DEFINITIONS.keys()):
+        raise ElasticMPIError(_no_such_setting(unknown[0], _source(unknown[0])))
+    count = found.get("sections")
+    if isinstance(count, int) and count >= 60 and _variable("sections") not in os.environ:
+        raise ElasticMPIError(
+            f"{_source('sections')} is {count}, but YAML also reads {count // 60}:{count % 60} "
+            "as that number. Put the value in quotes."
+        )
+    return found
+
+
+def _variable(name: str) -> str:
+    return f"DASK_ELASTIC_MPI__{name.upper()}"
+
+
+def _source(name: str) -> str:
+    if _variable(name) in os.environ:
+        return _variable(name)
+    return f"elastic-mpi.{name.replace('_', '-')} in Dask's configuration"
+
+
+def _no_such_setting(name: str, source: str) -> str:
+    close = difflib.get_close_matches(name, DEFINITIONS, n=1)
+    advice = f"Did you mean {close[0]}?" if close else "See elastic-mpi --help."
+    return f"{source} is not a setting. {advice}"

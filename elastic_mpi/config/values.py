@@ -1,0 +1,190 @@
+"""The kinds of value that a setting can have: how each is read, and written back as a flag.
+
+A reader takes text from a flag, or whatever YAML or Python gave, including its own result. It
+raises a `ValueError` whose text continues the sentence "--flag 'value' ...".
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from elastic_mpi.config.units import parse_duration, parse_size
+
+PROTOCOLS = ("elastic-mpi", "tcp", "tls")
+
+CRLF_ADVICE = (
+    "ends in a carriage return, so the job script has Windows (CRLF) line ends. "
+    "Convert it with dos2unix or sed -i 's/\\r$//'"
+)
+
+
+@dataclass(frozen=True)
+class Kind:
+    metavar: str
+    read: Callable[[Any], Any]
+    write: Callable[[Any], str] = str
+
+
+def _switch(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("must be true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _text(value: object) -> str:
+    if not str(value).strip():
+        raise ValueError("is empty. Check for a shell variable that is not set")
+    return str(value)
+
+
+def _path(value: object) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(_text(value))))
+
+
+def _whole(value: object, least: int, most: float = math.inf) -> int:
+    text = str(value).strip()
+    if not text.isdecimal() or not least <= int(text) <= most:
+        bounds = f"{least} or more" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"must be a whole number, {bounds}")
+    return int(text)
+
+
+def _port(value: object) -> int:
+    return _whole(value, 0, 65535)
+
+
+def _ports(value: object) -> str:
+    match = re.fullmatch(r"(\d+)(?::(\d+))?", str(value).strip())
+    if not match or max(int(port) for port in match.groups("0")) > 65535:
+        raise ValueError("must be a port up to 65535, or a range like 9000:9100")
+    if match[2] and int(match[2]) <= int(match[1]):
+        raise ValueError("must give the lower port first, like 9000:9100")
+    return match[0]
+
+
+def _period(value: object) -> float:
+    if (seconds := parse_duration(str(value))) <= 0:
+        raise ValueError("must be longer than zero")
+    return seconds
+
+
+def _memory(value: object) -> int | float | None:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return None
+    if text == "none" or re.fullmatch(r"0+\.?0*", text):
+        return 0
+    if re.fullmatch(r"0?\.\d+|1(\.0*)?", text):
+        return float(text)
+    try:
+        size = parse_size(text)
+    except ValueError:
+        raise ValueError(
+            "is not a size. Write it like 4GB, 4GiB or 4G, a fraction like 0.25, auto, "
+            "or 0 for no limit"
+        ) from None
+    if size < 10**6:
+        raise ValueError(f"is only {size} bytes. Give a unit, as in 4GB or 4000M")
+    return size
+
+
+def _protocol(value: object) -> str:
+    name = str(value).strip().lower().removesuffix("://")
+    if name not in PROTOCOLS:
+        raise ValueError(f"is not supported. Choose from {', '.join(PROTOCOLS)}")
+    return name
+
+
+_HOST = r"(?:\[[0-9a-fA-F:.]+\]|[\w.-]+)"
+
+
+def _address(value: object) -> str:
+    match = re.fullmatch(rf"(?:[\w-]+://)?{_HOST}:(\d+)", str(value).strip())
+    if not match or int(match[1]) > 65535:
+        raise ValueError("is not an address. Write it like tcp://node12:8786")
+    return match[0]
+
+
+def _http_address(value: object) -> str:
+    match = re.fullmatch(rf"(?:https?://)?(?:{_HOST}?:)?(\d+)", str(value).strip())
+    if not match or int(match[1]) > 65535:
+        raise ValueError("is not an address. Write it like 127.0.0.1:8787 or :8787")
+    return match[0]
+
+
+def _options(value: object) -> dict[str, Any]:
+    example = """Write a JSON object in single quotes, like '{"nthreads": 2}'"""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"is not JSON ({error.msg} at character {error.pos + 1}). {example}"
+            ) from None
+    if not isinstance(value, Mapping):
+        raise ValueError(f"is not a JSON object. {example}")
+    return dict(value)
+
+
+def _resources(value: object) -> dict[str, float]:
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        words = re.sub(r"\s*=\s*", "=", str(value)).replace(",", " ").split()
+        pairs = [word.partition("=")[::2] for word in words]
+    try:
+        amounts = {str(name): float(amount) for name, amount in pairs}
+        if all(name and 0 <= amount < math.inf for name, amount in amounts.items()):
+            return amounts
+    except (TypeError, ValueError):
+        pass
+    raise ValueError("must be names with amounts, like 'GPU=1 MEMORY=10e9'")
+
+
+def _preloads(value: object) -> tuple[str, ...]:
+    items = value if isinstance(value, list | tuple) else [value]
+    return tuple(os.path.expanduser(_text(item)) for item in items)
+
+
+def _span(value: object) -> tuple[int, int]:
+    text = ":".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    match = re.fullmatch(r"(\d+)(?::(\d+))?", text.strip())
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise ValueError("must be a number like 4, or MIN:MAX like 2:8")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def _write_seconds(seconds: float) -> str:
+    return f"{seconds:.15g}s"
+
+
+def _write_resources(amounts: Mapping[str, float]) -> str:
+    return ",".join(f"{name}={amount}" for name, amount in amounts.items())
+
+
+SWITCH = Kind("", _switch)
+NAME = Kind("NAME", _text)
+PATH = Kind("PATH", _path)
+COUNT = Kind("N", lambda value: _whole(value, 0))
+POSITIVE = Kind("N", lambda value: _whole(value, 1))
+PORT = Kind("PORT", _port)
+PORTS = Kind("PORT[:PORT]", _ports)
+DURATION = Kind("DURATION", lambda value: parse_duration(str(value)), _write_seconds)
+PERIOD = Kind("DURATION", _period, _write_seconds)
+SIZE = Kind("SIZE", lambda value: parse_size(str(value)))
+MEMORY = Kind("SIZE", _memory)
+PROTOCOL = Kind("NAME", _protocol)
+ADDRESS = Kind("ADDRESS", _address)
+HTTP_ADDRESS = Kind("[HOST]:PORT", _http_address)
+OPTIONS = Kind("JSON", _options, json.dumps)
+RESOURCES = Kind("NAME=N,...", _resources, _write_resources)
+PRELOADS = Kind("MODULE", _preloads)
+SPAN = Kind("N|MIN:MAX", _span, lambda span: f"{span[0]}:{span[1]}")

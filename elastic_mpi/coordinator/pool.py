@@ -1,0 +1,195 @@
+"""The membership and the scheduler, each told what the other has learnt.
+
+It opens no file and knows no ZeroMQ, so a test or the doctor can run one with ranks of its own.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Protocol
+
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.coordinator.section_log import SectionLog
+from elastic_mpi.core.membership import Changed, Evict, Instruction, Membership, Send
+from elastic_mpi.core.messages import Hello, Message, WorkerEnded
+from elastic_mpi.core.sections import Rank, Section
+from elastic_mpi.engine.scheduler.parts import Surroundings
+from elastic_mpi.engine.scheduler.sections import Clock
+from elastic_mpi.engine.scheduler.server import PoolScheduler
+from elastic_mpi.engine.scheduler.start import start_scheduler
+from elastic_mpi.site import checks
+from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.store.journal import Journal
+from elastic_mpi.store.pool_log import PoolLog
+
+
+class SectionSupply(Protocol):
+    @property
+    def expects_more(self) -> bool: ...
+
+    def exclude(self, host: str) -> None: ...
+
+
+class Pool:
+    scheduler: PoolScheduler
+    fleet: SectionSupply | None = None
+
+    def __init__(
+        self,
+        settings: Settings,
+        journal: Journal,
+        log: PoolLog,
+        send: Callable[[str, Message], None],
+        clock: Clock = time.monotonic,
+    ) -> None:
+        self._settings, self._journal, self._log = settings, journal, log
+        self._send, self._clock = send, clock
+        self.membership = Membership(settings.lost_after, checks.package_versions())
+        self.greeted: dict[str, set[int]] = {}  # the ranks of the specs that someone waits for
+        self._section_log = SectionLog(journal)
+        self._unrecorded: dict[Section, None] = {}
+        self._todo: deque[Instruction] = deque()
+        self._carrying_out = False
+
+    async def start(
+        self, store: CopyStore, before_closing: Callable[[str], Awaitable[None]]
+    ) -> None:
+        given = Surroundings(self._settings, self, store, self._journal, self._log, self._clock)
+        self.scheduler = await start_scheduler(given, before_closing)
+        self._parts = self.scheduler.parts
+
+    # Time
+
+    def rebalance(self) -> None:
+        self._parts.rebalance(self._clock())
+
+    def tick(self) -> None:
+        now = self._clock()
+        self._carry_out(self.membership.tick(now))
+        self._parts.tick(now)
+
+    def tick_slowly(self) -> None:
+        now = self._clock()
+        for section in self.membership.sections.values():
+            if section.live and self._parts.progress.is_busy(section):
+                self.membership.section_busy(section, now)
+        # A rank without a worker has no connection whose closing the scheduler would see.
+        for rank in list(self.membership.ranks.values()):
+            if rank.worker is None:
+                self.probe(rank)
+        self.record_sections()
+        self._parts.tick_slowly()
+
+    def record_sections(self) -> None:
+        for section in list(self._unrecorded):
+            self._record(section)
+
+    # From the ranks
+
+    def heard(self, peer: str, message: Message) -> None:
+        if isinstance(message, Hello) and message.spec.id in self.greeted:
+            self.greeted[message.spec.id].add(message.rank)
+        self._carry_out(self.membership.heard(peer, message, self._clock()))
+        if isinstance(message, WorkerEnded) and (rank := self.rank_of(peer)):
+            self._parts.failures.worker_ended(rank, message)
+            if rank.worker == message.serial:  # a process that it forked may hold its connection
+                self._parts.departures.evict(rank)
+
+    def unreachable(self, peer: str) -> None:
+        self._carry_out(self.membership.unreachable(peer, self._clock()))
+
+    # From the scheduler, for which this is `Sections`
+
+    @property
+    def by_id(self) -> Mapping[str, Section]:
+        return self.membership.sections
+
+    @property
+    def expects_more(self) -> bool:
+        return self.fleet is not None and self.fleet.expects_more
+
+    def rank_of(self, peer: str) -> Rank | None:
+        return self.membership.ranks.get(peer)
+
+    def worker_joined(self, rank: Rank, serial: int) -> None:
+        self._carry_out(self.membership.worker_joined(rank, serial))
+        self._unrecorded[rank.section] = None
+
+    def worker_left(self, rank: Rank, serial: int) -> None:
+        self._unrecorded[rank.section] = None
+        self._carry_out(self.membership.worker_left(rank, serial, self._clock()))
+
+    def subprocess_signalled(self, rank: Rank) -> None:
+        self.membership.subprocess_signalled(rank, self._clock())
+
+    def probe(self, rank: Rank) -> None:
+        self._carry_out(self.membership.probe(rank, self._clock()))
+
+    def replace_worker(self, rank: Rank) -> None:
+        self._carry_out(self.membership.replace_worker(rank, self._clock()))
+
+    def dismiss(self, rank: Rank, reason: str) -> None:
+        self._carry_out(self.membership.dismiss(rank, reason, self._clock()))
+
+    def exclude(self, host: str) -> None:
+        reason = f"tasks keep failing on {host} that succeed elsewhere"
+        self._log.warn(f"bad host {host}", f"Sections on {host} are drained: {reason}.")
+        self._carry_out(self.membership.ban_host(host, reason, self._clock()))
+        if self.fleet:
+            self.fleet.exclude(host)
+
+    # From the fleet and the commands
+
+    def sections(self) -> list[Section]:
+        return list(self.membership.sections.values())
+
+    def backlog(self) -> tuple[int, int]:
+        return self._parts.progress.backlog()
+
+    def holds_unkept_results(self) -> bool:
+        return self._parts.results.depend_on_workers
+
+    def drain(self, section: Section, reason: str) -> None:
+        self._carry_out(self.membership.drain(section, reason, self._clock()))
+
+    def stop(self, reason: str) -> None:
+        self._carry_out(self.membership.stop(reason, self._clock()))
+
+    def job_ends_in(self, section: Section, seconds: float) -> None:
+        self._carry_out(self.membership.job_ends_in(section, seconds, self._clock()))
+
+    def job_logs_to(self, section: Section, log: str) -> None:
+        self.membership.job_logs_to(section, log)
+        self._unrecorded[section] = None
+
+    def job_explained(self, section: Section, cause: str, cancellation: bool) -> None:
+        self._carry_out(self.membership.job_explained(section, cause, cancellation, self._clock()))
+
+    def _carry_out(self, instructions: Sequence[Instruction]) -> None:
+        """In order, also those that carrying out an earlier one gives rise to."""
+        self._todo += instructions
+        if self._carrying_out or not self._todo:
+            return
+        self._carrying_out = True
+        try:
+            while self._todo:
+                match self._todo.popleft():
+                    case Send(peer, message):
+                        self._send(peer, message)
+                    case Evict(rank):
+                        self._parts.departures.evict(rank)
+                    case Changed(section):
+                        self._parts.drains.section_changed(section)
+                        self._record(section)
+                        if not self.membership.stopping:
+                            self._section_log.log(section)
+        finally:
+            self._carrying_out = False
+
+    def _record(self, section: Section) -> None:
+        self._unrecorded.pop(section, None)
+        if not section.live:
+            self._parts.progress.record()  # its last work belongs before its end
+        self._section_log.record(section, self._parts.progress.threads_of(section), self._clock())

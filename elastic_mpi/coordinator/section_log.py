@@ -1,0 +1,59 @@
+"""A section's changes, for the journal and for people."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from elastic_mpi.core.sections import Section, State
+from elastic_mpi.core.text import counted, one_line
+from elastic_mpi.store.journal import Journal
+
+logger = logging.getLogger(__name__)
+
+_HAS = {
+    State.DRAINING: "is draining",
+    State.LEFT: "has left",
+    State.CANCELLED: "was cancelled",
+    State.LOST: "was lost",
+    State.FAILED: "has failed",
+}
+
+
+class SectionLog:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._logged: dict[Section, tuple[State, str | None]] = {}
+
+    def record(self, section: Section, threads: list[int], now: float) -> None:
+        """`threads` are those of each of its workers."""
+        spec = section.spec
+        self._journal.record(
+            "section",
+            section=section.id,
+            name=spec.name,
+            state=section.state,
+            reason=section.reason,
+            job=spec.job,
+            ticket=spec.ticket,
+            log=spec.log,
+            size=spec.size,
+            workers=len(threads),
+            threads=sum(threads),
+            hosts=sorted(section.hosts),
+            ends_at=None if section.ends_at is None else time.time() + section.ends_at - now,
+        )
+
+    def log(self, section: Section) -> None:
+        news = section.state, section.reason
+        if self._logged.pop(section, None) != news:
+            job = f" (job {section.spec.job})" if section.spec.job else ""
+            name = one_line(f"{section.id}{job}")
+            if section.state is State.STARTING:
+                logger.info("Section %s joins with %s.", name, counted(section.spec.size, "rank"))
+            elif section.state is not State.ACTIVE:
+                level = logging.WARNING if section.state is State.FAILED else logging.INFO
+                what = _HAS[section.state]
+                logger.log(level, "Section %s %s: %s.", name, what, one_line(section.reason or ""))
+        if section.live:
+            self._logged[section] = news

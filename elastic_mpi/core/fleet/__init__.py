@@ -1,0 +1,1 @@
+"""Which jobs the fleet submits, drains and cancels."""

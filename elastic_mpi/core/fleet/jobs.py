@@ -1,0 +1,130 @@
+"""What a back end says about a job, and what the fleet remembers of one."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+
+from elastic_mpi.core.sections import Section, State
+
+
+class Phase(Enum):
+    QUEUED = auto()
+    STUCK = auto()  # held in the queue for good, because it could not be started
+    RUNNING = auto()
+    SUSPENDED = auto()
+    ENDING = auto()  # it may yet turn out to have been requeued
+    ENDED = auto()
+
+
+class Cause(StrEnum):
+    """Why a job was stopped, in words that follow "its job"."""
+
+    PREEMPTED = "was preempted"
+    REQUEUED = "was requeued"
+    CANCELLED = "was cancelled"
+    SUSPENDED = "was suspended"
+    NODE_FAILURE = "lost a node"
+    TIME_LIMIT = "reached its time limit"
+    OUT_OF_MEMORY = "ran out of memory"
+
+    @property
+    def is_cancellation(self) -> bool:
+        """No task can have brought it about."""
+        return self is not Cause.OUT_OF_MEMORY
+
+    @property
+    def excuses_start(self) -> bool:
+        """It says nothing against the job script, even if the job never joined."""
+        return self not in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One job in a back end's answer."""
+
+    id: str
+    phase: Phase
+    ticket: str | None = None
+    cause: Cause | None = None
+    detail: str | None = None  # why it waits, or how it exited
+    restarts: int = 0
+    ends_in: float | None = None
+    log: str | None = None
+
+
+class JobState(StrEnum):
+    PENDING = "pending"
+    STARTING = "starting"
+    ACTIVE = "active"
+    DRAINING = "draining"
+    LEFT = "left"
+    CANCELLED = "cancelled"
+    LOST = "lost"
+    FAILED = "failed"
+
+
+Standing = tuple[JobState, str | None]
+
+
+@dataclass
+class Allocation:
+    """A job's time from one start. A requeue begins a new one."""
+
+    after: float = -math.inf  # sections that joined earlier belong to an earlier one
+    section: Section | None = None
+    worked: bool = False
+    cause: Cause | None = None
+    idle_since: float | None = None  # since when it has run without a working section
+    ending_since: float | None = None
+
+    @property
+    def joined(self) -> bool:
+        return self.section is not None and self.section.live
+
+    @property
+    def excused(self) -> bool:
+        """Its end would be no failed start."""
+        warned = self.section is not None and self.section.warned
+        return self.worked or warned or (self.cause is not None and self.cause.excuses_start)
+
+
+@dataclass(eq=False)
+class Job:
+    """One submission. Its `id` is unknown until the back end has confirmed it."""
+
+    ticket: str
+    submitted_at: float
+    id: str | None = None
+    log: str | None = None
+    waits_for: str | None = None
+    restarts: int = 0
+    listed_at: float = -math.inf
+    allocation: Allocation = field(default_factory=Allocation)
+    retired: str | None = None  # why the fleet no longer wants it
+    outcome: Standing | None = None
+    cancel_at: float | None = None  # when to cancel it, or to try that again
+    reported: tuple[Standing, str | None, str | None] | None = None
+
+    @property
+    def standing(self) -> Standing:
+        section = self.allocation.section
+        if self.outcome:
+            return self.outcome
+        if section and section.live:
+            return JobState(section.state), section.reason
+        if section:
+            return JobState.DRAINING, "its section has gone"
+        if self.allocation.idle_since is None:
+            return JobState.PENDING, self.waits_for
+        return JobState.STARTING, None
+
+    @property
+    def state(self) -> JobState:
+        return self.standing[0]
+
+    @property
+    def working(self) -> bool:
+        section = self.allocation.section
+        return section is not None and section.state in (State.ACTIVE, State.DRAINING)

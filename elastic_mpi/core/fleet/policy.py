@@ -1,0 +1,337 @@
+"""The fleet's policy: which jobs to submit, drain and cancel.
+
+Events only record facts. `decide` compares the facts with what is wanted, so an instruction that
+was lost or failed is simply given again. A job's place is freed by the back end's word that it
+has ended, or by the fleet's own decision to cancel it, and never by its absence from an answer.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from elastic_mpi.core.fleet.demand import Demand
+from elastic_mpi.core.fleet.jobs import Allocation, Job, JobState, Listing, Phase
+from elastic_mpi.core.sections import Section, State
+
+FAILED_ROUNDS_TO_PAUSE = 3
+BACKOFF_GROWTH = 4
+REFUSAL_RETRY = 60.0  # after a submit limit, or a controller that is down
+UNCONFIRMED_PATIENCE = 120.0  # for a submission that got no answer to appear in the queue
+ENDING_PATIENCE = 300.0  # a node that hangs in its epilog holds a job's place no longer
+CANCEL_RETRY = 30.0
+IDLE = 1.0  # a section without a task for this long can go at no cost
+
+SURPLUS = "the fleet scaled down"
+_RETIRE_FIRST = (JobState.DRAINING, JobState.PENDING, JobState.STARTING, JobState.ACTIVE)
+
+
+@dataclass(frozen=True)
+class Submit:
+    ticket: str
+
+
+@dataclass(frozen=True)
+class Cancel:
+    ids: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Drain:
+    section: Section
+    reason: str
+
+
+@dataclass(frozen=True)
+class Changed:
+    job: Job
+
+
+@dataclass(frozen=True)
+class StartFailed:
+    job: Job
+    reason: str
+
+
+Instruction = Submit | Cancel | Drain | Changed | StartFailed
+
+
+@dataclass
+class Policy:
+    """Tickets are `family.incarnation.number`. A successor shares the family, and so adopts."""
+
+    family: str
+    incarnation: str
+    demand: Demand
+    join_timeout: float
+    first_backoff: float
+    jobs: dict[str, Job] = field(default_factory=dict)  # by ticket, until they have ended
+    adopted: int = 0
+    failed_rounds: int = 0
+    _failed_at: float = -math.inf
+    _submit_at: float = -math.inf
+    _submitting: str | None = None
+    _submissions: int = 0
+    _listed_at: float = -math.inf
+    _blind_since: float = -math.inf  # nothing is submitted until the queue has been seen since
+    _bad_hosts: set[str] = field(default_factory=set)
+    _known_sections: set[str] = field(default_factory=set)
+    _news: list[Instruction] = field(default_factory=list)
+
+    @property
+    def paused(self) -> bool:
+        return self.failed_rounds >= FAILED_ROUNDS_TO_PAUSE
+
+    @property
+    def needs_listing(self) -> bool:
+        return self._listed_at <= self._blind_since
+
+    def counted(self, now: float) -> list[Job]:
+        """The jobs that fill one of the wanted places."""
+        return [
+            job
+            for job in self.jobs.values()
+            if not job.retired
+            and (
+                job.allocation.ending_since is None
+                or now - job.allocation.ending_since < ENDING_PATIENCE
+            )
+        ]
+
+    def resume(self, now: float) -> None:
+        self.failed_rounds, self._failed_at, self._submit_at = 0, now, now
+
+    def exclude(self, host: str) -> None:
+        self._bad_hosts.add(host)
+
+    def submitted(self, ticket: str, job_id: str) -> None:
+        self._submitting = None
+        if job := self.jobs.get(ticket):  # an answer to a query may have overtaken this one
+            job.id = job_id
+
+    def unanswered(self, ticket: str, error: str, now: float) -> None:
+        """The submission may or may not have been accepted. Only the queue can tell."""
+        self._submitting, self._blind_since = None, now
+        if (job := self.jobs.get(ticket)) and job.id is None:
+            job.waits_for, job.submitted_at = error, now
+
+    def deferred(self, ticket: str, error: str, now: float) -> None:
+        """The submission was refused for a reason that will pass."""
+        self._submitting, self._submit_at = None, now + REFUSAL_RETRY
+        if job := self.jobs.get(ticket):
+            self._forget(job, JobState.FAILED, error)
+
+    def rejected(self, ticket: str, error: str, now: float) -> None:
+        self._submitting = None
+        if job := self.jobs.get(ticket):
+            self._fail(job, error, now)
+            self._forget(job, JobState.FAILED, error)
+
+    def observe(self, sections: Sequence[Section], now: float) -> None:
+        """Match the pool's sections to jobs. A script may drop its ticket, but not its job id."""
+        by_id = {job.id: job for job in self.jobs.values() if job.id}
+        for section in sorted(sections, key=lambda section: section.joined_at):
+            spec = section.spec
+            job = self.jobs.get(spec.ticket or "") or by_id.get(spec.job or "")
+            is_new = section.live and section.id not in self._known_sections
+            if job is None and is_new and spec.job:
+                job = self._adopt(spec.ticket, spec.job, now)
+            if job and section.joined_at > job.allocation.after:
+                job.id = job.id or spec.job
+                if section.live or not job.allocation.joined:
+                    job.allocation.section = section
+        self._known_sections = {section.id for section in sections}
+        for job in self.jobs.values():
+            self._follow_section(job, now)
+
+    def listed(self, listings: Iterable[Listing], asked_at: float, now: float) -> None:
+        """The back end answered a query that was sent at `asked_at`."""
+        by_id = {job.id: job for job in self.jobs.values() if job.id}
+        for listing in listings:
+            job = by_id.get(listing.id) or self.jobs.get(listing.ticket or "")
+            if job is None and listing.phase not in (Phase.ENDING, Phase.ENDED):
+                job = self._adopt(listing.ticket, listing.id, now)
+            if job and job.ticket in self.jobs:
+                self._follow_listing(job, listing, asked_at, now)
+        self._listed_at = asked_at
+        self._give_up_unconfirmed(asked_at)
+
+    def decide(self, now: float) -> list[Instruction]:
+        todo = [*self._fill(now), *self._shed(now)]
+        for job in self.jobs.values():
+            self._report(job)
+        news, self._news = self._news, []
+        return news + todo
+
+    def close(self, reason: str) -> list[Instruction]:
+        """The pool has stopped, and its jobs were cancelled."""
+        for job in list(self.jobs.values()):
+            self._forget(
+                job, JobState.LEFT if job.allocation.section else JobState.CANCELLED, reason
+            )
+        news, self._news = self._news, []
+        return news
+
+    def _adopt(self, ticket: str | None, job_id: str, now: float) -> Job | None:
+        if ticket is None or not ticket.startswith(f"{self.family}."):
+            return None
+        job = self.jobs[ticket] = Job(ticket, now, job_id)
+        self.adopted += 1
+        if not ticket.startswith(f"{self.family}.{self.incarnation}."):
+            self.demand.at_least(len(self.counted(now)), now)
+        return job
+
+    def _follow_section(self, job: Job, now: float) -> None:
+        allocation, section = job.allocation, job.allocation.section
+        if section is None or job.outcome:
+            return
+        if job.working:
+            allocation.idle_since = None
+        elif allocation.idle_since is None:
+            allocation.idle_since = now
+        if section.state is State.ACTIVE and not allocation.worked:
+            allocation.worked = True
+            if self.failed_rounds:  # the script works, so the failures were not in a row
+                self.resume(now)
+        if section.state is State.FAILED:
+            self._fail(job, f"could not start its workers: {section.reason}", now)
+        elif bad := sorted(section.hosts & self._bad_hosts):
+            job.retired = job.retired or f"host {bad[0]} is excluded"
+
+    def _follow_listing(self, job: Job, listing: Listing, asked_at: float, now: float) -> None:
+        job.id, job.log = listing.id, listing.log or job.log
+        if listing.restarts > job.restarts:
+            job.restarts, job.allocation = (
+                listing.restarts,
+                _next_allocation(job.allocation, job.listed_at),
+            )
+        job.listed_at = asked_at
+        allocation = job.allocation
+        if listing.phase is Phase.SUSPENDED:
+            job.waits_for, allocation.idle_since = "suspended", None
+            return
+        allocation.cause = listing.cause or allocation.cause
+        match listing.phase:
+            case Phase.QUEUED:
+                job.waits_for, job.allocation = (
+                    listing.detail,
+                    _next_allocation(allocation, asked_at),
+                )
+            case Phase.STUCK:
+                self._fail(job, f"is held in the queue: {listing.detail}", now)
+            case Phase.RUNNING:
+                allocation.ending_since = None
+                self._check_running(job, asked_at, now)
+            case Phase.ENDING if allocation.ending_since is None:
+                allocation.ending_since = now
+            case Phase.ENDED:
+                self._conclude(job, listing.detail or "ended", now)
+
+    def _check_running(self, job: Job, asked_at: float, now: float) -> None:
+        allocation = job.allocation
+        if job.working:
+            return
+        if allocation.idle_since is None:
+            allocation.idle_since = now
+        if asked_at - allocation.idle_since < self.join_timeout:
+            return
+        limit = f"{self.join_timeout:g} s (--join-timeout)"
+        if allocation.excused:
+            self._cancel(job, JobState.CANCELLED, f"it ran without a section for {limit}", now)
+        else:
+            self._fail(job, f"ran, but did not join within {limit}", now)
+
+    def _conclude(self, job: Job, how: str, now: float) -> None:
+        allocation = job.allocation
+        how = allocation.cause or how
+        if not (allocation.excused or job.retired):
+            self._fail(job, f"{how} before it joined", now)
+        if allocation.cause and allocation.cause.is_cancellation:
+            self._forget(job, JobState.CANCELLED, f"its job {how}")
+        elif allocation.section and not allocation.section.live:
+            self._forget(job, JobState(allocation.section.state), allocation.section.reason)
+        else:
+            self._forget(job, JobState.LOST, f"its job {how}")
+
+    def _give_up_unconfirmed(self, asked_at: float) -> None:
+        jobs = list(self.jobs.values())
+        if any(job.id and job.listed_at < asked_at for job in jobs):
+            return  # an answer that leaves out jobs known to exist proves no absence
+        for job in jobs:
+            overdue = asked_at - job.submitted_at > UNCONFIRMED_PATIENCE
+            if job.id is None and overdue and job.ticket != self._submitting:
+                self._forget(job, JobState.FAILED, f"never reached the queue: {job.waits_for}")
+
+    def _fail(self, job: Job, reason: str, now: float) -> None:
+        if job.outcome:
+            return
+        self._cancel(job, JobState.FAILED, reason, now)
+        self._news.append(StartFailed(job, reason))
+        # Jobs that were in the queue together fail together, and that is one round.
+        if job.submitted_at >= self._failed_at:
+            self._submit_at = now + self.first_backoff * BACKOFF_GROWTH**self.failed_rounds
+            self._failed_at = now
+            self.failed_rounds += 1
+
+    def _cancel(self, job: Job, state: JobState, reason: str, now: float) -> None:
+        if job.outcome is None:
+            job.retired, job.outcome, job.cancel_at = job.retired or reason, (state, reason), now
+
+    def _forget(self, job: Job, state: JobState, reason: str | None) -> None:
+        job.outcome = job.outcome or (state, reason)
+        self._report(job)
+        del self.jobs[job.ticket]
+
+    def _report(self, job: Job) -> None:
+        if job.reported != (report := (job.standing, job.id, job.log)):
+            job.reported = report
+            self._news.append(Changed(job))
+
+    def _fill(self, now: float) -> list[Instruction]:
+        if self.paused or self._submitting or self.needs_listing or now < self._submit_at:
+            return []
+        if len(self.counted(now)) >= self.demand.wanted:
+            return []
+        self._submissions += 1
+        ticket = self._submitting = f"{self.family}.{self.incarnation}.{self._submissions}"
+        self.jobs[ticket] = Job(ticket, now)
+        return [Submit(ticket)]
+
+    def _shed(self, now: float) -> list[Instruction]:
+        self._retire_surplus(now)
+        todo: list[Instruction] = []
+        due = []
+        for job in self.jobs.values():
+            section = job.allocation.section
+            if not job.retired:
+                continue
+            if section and section.state in (State.STARTING, State.ACTIVE):
+                todo.append(Drain(section, job.retired))
+            elif section is None or section.state not in (State.DRAINING, State.LEFT):
+                self._cancel(job, JobState.CANCELLED, job.retired, now)
+            if job.id and job.cancel_at is not None and now >= job.cancel_at:
+                job.cancel_at = now + CANCEL_RETRY if job.allocation.ending_since is None else None
+                due.append(job.id)
+        return [*todo, Cancel(tuple(due))] if due else todo
+
+    def _retire_surplus(self, now: float) -> None:
+        counted = sorted(self.counted(now), key=_cost_of_losing)
+        for rank, job in enumerate(counted[: max(0, len(counted) - self.demand.wanted)]):
+            section = job.allocation.section
+            busy = section and job.state is JobState.ACTIVE and now - section.busy_at < IDLE
+            # A shrinking backlog is no reason to put running tasks on a deadline.
+            if not busy or len(counted) - rank > self.demand.maximum:
+                job.retired = SURPLUS
+
+
+def _next_allocation(allocation: Allocation, after: float) -> Allocation:
+    """The job was not yet in its present allocation at `after`."""
+    if allocation.section and allocation.section.joined_at > after:
+        return Allocation(after, allocation.section, worked=allocation.worked and allocation.joined)
+    return Allocation(after)
+
+
+def _cost_of_losing(job: Job) -> tuple[int, float, float]:
+    busy_at = job.allocation.section.busy_at if job.allocation.section else 0.0
+    return _RETIRE_FIRST.index(job.state), busy_at, -job.submitted_at

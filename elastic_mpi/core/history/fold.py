@@ -1,0 +1,287 @@
+"""A pool's history: one pure fold of the journal's events, bounded in size.
+
+The coordinator, `status`, `explain`, `report` and the metrics all read this one fold. Totals
+count everything. Details go, oldest first, once there are more than the limits below.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from elastic_mpi.core.attempts import Verdict
+from elastic_mpi.core.history.records import (
+    Compute,
+    Event,
+    JobRecord,
+    PoolRecord,
+    SectionRecord,
+    Stories,
+    Story,
+    Totals,
+    append_step,
+)
+from elastic_mpi.core.history.timeline import Timeline
+from elastic_mpi.core.sections import ENDED
+
+MAX_ENDED = 1000  # sections, and as many jobs
+MAX_HOSTS = 100  # of one section
+MAX_NOTES = 100
+STORY_BYTES = 1_500_000  # for the stories of failed tasks, and as much for the others
+
+CHURN = frozenset({Verdict.CANCELLED, Verdict.LOST})
+
+
+class _Snapshot(Struct):
+    """A history as it is stored and sent."""
+
+    pool: PoolRecord
+    totals: Totals
+    compute: Compute
+    timeline: Timeline
+    sections: list[SectionRecord]
+    jobs: list[JobRecord]
+    fleet: Event | None
+    notes: list[Event]
+    stories: list[Story]
+
+
+class History:
+    def __init__(self) -> None:
+        self.pool = PoolRecord()
+        self.totals = Totals()
+        self.compute = Compute()
+        self.timeline = Timeline()
+        self.sections: dict[str, SectionRecord] = {}
+        self.jobs: dict[str, JobRecord] = {}
+        self.fleet: Event | None = None
+        self.notes: list[Event] = []
+        self.failed = Stories(STORY_BYTES)
+        self.troubled = Stories(STORY_BYTES)  # apart, so that churn cannot push out a failure
+
+    @property
+    def goodput(self) -> float | None:
+        """The share of the time spent in tasks that gave a result."""
+        return self.compute.goodput
+
+    @property
+    def lost_seconds(self) -> float:
+        """Compute lost to churn."""
+        return self.compute.lost
+
+    @property
+    def interrupted(self) -> int:
+        """How many attempts were cut short by churn."""
+        return sum(self.totals.attempts.get(verdict, 0) for verdict in CHURN)
+
+    @property
+    def stories(self) -> list[Story]:
+        return [*self.failed, *self.troubled]
+
+    @property
+    def section_counts(self) -> Counter[str]:
+        """All sections that ever joined, by their state now."""
+        remembered = Counter(section.state for section in self.sections.values())
+        return remembered + Counter(self.totals.forgotten_sections)
+
+    def has_story(self, key: str) -> bool:
+        """Whether the end of this task is news."""
+        return key in self.troubled or key in self.failed
+
+    def capacity(self, now: float) -> float:
+        """The thread-seconds that all sections have offered."""
+        remembered = sum(section.capacity(now) for section in self.sections.values())
+        return remembered + self.totals.forgotten_capacity
+
+    def apply(self, event: Event) -> None:
+        """Take in one event. Kinds and fields that a later release added are ignored."""
+        self.pool.started_at = self.pool.started_at or event["t"]
+        self.pool.updated_at = max(self.pool.updated_at, event["t"])
+        if handler := _HANDLERS.get(event["kind"]):
+            handler(self, event)
+
+    def record_was_damaged(self) -> None:
+        self.totals.damaged_records += 1
+
+    def _pool_started(self, event: Event) -> None:
+        _update(self.pool, event, "pool", "address", "host", "pid", "dashboard", "resume")
+
+    def _pool_ended(self, event: Event) -> None:
+        self.pool.ended_at, self.pool.reason = event["t"], event.get("reason")
+
+    def _note(self, event: Event) -> None:
+        self.notes.append({"t": event["t"], "level": event["level"], "text": event["text"]})
+        del self.notes[:-MAX_NOTES]
+
+    def _totals(self, event: Event) -> None:
+        self.totals.tasks.update(event.get("tasks") or {})
+        self.totals.kept.update(event.get("kept") or {})
+
+    def _fleet(self, event: Event) -> None:
+        self.fleet = {name: event.get(name) for name in ("minimum", "maximum", "wanted", "paused")}
+
+    def _section(self, event: Event) -> None:
+        now, section = event["t"], self.sections.get(event["section"])
+        if section is None:
+            section = SectionRecord(event["section"], event["name"], joined_at=now)
+            self.sections[section.id] = section
+            self.totals.sections_joined += 1
+            if job := self.jobs.get(event.get("ticket") or ""):
+                job.joined = True
+        section.thread_seconds, section.changed_at = section.capacity(now), now
+        _change_state(section, event)
+        _update(section, event, "job", "ticket", "log", "size", "workers", "threads", "ends_at")
+        section.hosts = event.get("hosts", [])[:MAX_HOSTS] or section.hosts
+        section.peak_workers = max(section.peak_workers, section.workers)
+        section.peak_threads = max(section.peak_threads, section.threads)
+        if section.state in ENDED:
+            section.workers = section.threads = 0
+            self._forget_sections()
+
+    def _forget_sections(self) -> None:
+        for section_id in _overflow(self.sections):
+            section = self.sections.pop(section_id)
+            self.timeline.lanes.pop(section_id, None)
+            self.totals.forgotten_capacity += section.thread_seconds
+            _increment(self.totals.forgotten_sections, section.state)
+
+    def _job(self, event: Event) -> None:
+        job = self.jobs.setdefault(event["ticket"], JobRecord(event["ticket"], event["t"]))
+        if event["state"] == "pending" and job.state != "pending":  # it was requeued
+            job.joined, job.submitted_at = False, event["t"]
+        job.joined |= event["state"] in ("active", "draining")
+        _change_state(job, event)
+        _update(job, event, "job", "log")
+        if job.state in ENDED:
+            for ticket in _overflow(self.jobs):
+                del self.jobs[ticket]
+
+    def _work(self, event: Event) -> None:
+        for section_id, (tasks, seconds) in event["sections"].items():
+            # Work is reported when a task ends, and a long one began before this interval.
+            span = max(event["t"] - event["since"], seconds / max(tasks, 1))
+            if section := self._spend(section_id, "useful", seconds, span, event["t"]):
+                section.tasks_done += tasks
+
+    def _attempt(self, event: Event) -> None:
+        churn, seconds = event["verdict"] in CHURN, event["seconds"]
+        _increment(self.totals.attempts, event["verdict"])
+        kind = "lost" if churn else "failed"
+        if section := self._spend(event["section"], kind, seconds, seconds, event["t"]):
+            section.interrupted += churn
+        story = self._take_story(event["key"], "unfinished")
+        story.attempts += 1
+        self._add_step(story, event)
+
+    def _spend(
+        self, section_id: str, kind: str, seconds: float, span: float, now: float
+    ) -> SectionRecord | None:
+        """Count `seconds` of compute that took the last `span` seconds of a section."""
+        section = self.sections.get(section_id)
+        for compute in (self.compute, section.compute) if section else (self.compute,):
+            setattr(compute, kind, getattr(compute, kind) + seconds)
+        if section:
+            end, origin = min(now, section.ended_at or now), self.pool.started_at
+            start = max(end - span, section.joined_at)
+            self.timeline.spread(section_id, kind, start - origin, end - origin, seconds)
+        return section
+
+    def _moved(self, event: Event) -> None:
+        self._add_step(self._take_story(event["key"], "unfinished"), event)
+
+    def _task_finished(self, event: Event) -> None:
+        self._add_step(self._take_story(event["key"], "finished"), event)
+
+    def _task_failed(self, event: Event) -> None:
+        story = self._take_story(event["key"], "failed")
+        _update(story, event, "call", "error", "text")
+        self._add_step(story, {name: event.get(name) for name in ("t", "kind", "error")})
+
+    def _take_story(self, key: str, outcome: str) -> Story:
+        story = self.failed.take(key) or self.troubled.take(key) or Story(key)
+        story.outcome = outcome
+        story.error = story.text = None  # a failed task can be retried
+        return story
+
+    def _add_step(self, story: Story, event: Event) -> None:
+        story.add({name: value for name, value in event.items() if name != "key"})
+        self._put(story)
+
+    def _put(self, story: Story) -> None:
+        stories = self.failed if story.outcome == "failed" else self.troubled
+        self.totals.forgotten_stories += stories.put(story)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for JSON or msgpack. Later events do not change it."""
+        snapshot = _Snapshot(
+            self.pool,
+            self.totals,
+            self.compute,
+            self.timeline,
+            list(self.sections.values()),
+            list(self.jobs.values()),
+            self.fleet,
+            self.notes,
+            self.stories,
+        )
+        data: dict[str, Any] = msgspec.to_builtins(snapshot)
+        return data
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> History:
+        """Fields that a later release added are ignored."""
+        snapshot, history = msgspec.convert(data, _Snapshot), cls()
+        history.pool, history.totals = snapshot.pool, snapshot.totals
+        history.compute, history.timeline = snapshot.compute, snapshot.timeline
+        history.sections = {section.id: section for section in snapshot.sections}
+        history.jobs = {job.ticket: job for job in snapshot.jobs}
+        history.fleet, history.notes = snapshot.fleet, snapshot.notes
+        for story in snapshot.stories:
+            history._put(story)
+        return history
+
+
+_HANDLERS: dict[str, Callable[[History, Event], None]] = {
+    "pool-started": History._pool_started,
+    "pool-ended": History._pool_ended,
+    "note": History._note,
+    "totals": History._totals,
+    "fleet": History._fleet,
+    "section": History._section,
+    "job": History._job,
+    "work": History._work,
+    "attempt": History._attempt,
+    "moved": History._moved,
+    "task-finished": History._task_finished,
+    "task-failed": History._task_failed,
+}
+
+
+def _change_state(record: SectionRecord | JobRecord, event: Event) -> None:
+    state, reason = event["state"], event.get("reason")
+    if not record.steps or (state, reason) != (record.state, record.reason):
+        append_step(record.steps, {"t": event["t"], "state": state, "reason": reason})
+    record.state, record.reason = state, reason
+    record.ended_at = (record.ended_at or event["t"]) if state in ENDED else None
+
+
+def _overflow(records: dict[str, SectionRecord] | dict[str, JobRecord]) -> list[str]:
+    """The names of the records that ended longest ago, past the limit."""
+    if len(records) <= MAX_ENDED:
+        return []
+    ended = sorted((record.ended_at, name) for name, record in records.items() if record.ended_at)
+    return [name for _, name in ended[:-MAX_ENDED]]
+
+
+def _increment(counts: dict[str, int], name: str) -> None:
+    counts[name] = counts.get(name, 0) + 1
+
+
+def _update(record: object, event: Event, *names: str) -> None:
+    for name in names:
+        if event.get(name) is not None:
+            setattr(record, name, event[name])

@@ -1,0 +1,165 @@
+"""What the history remembers of a pool, its sections, jobs and tasks.
+
+Times are seconds since the epoch. The field names are part of the journal's format: give a new
+field a default, and rename none.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct, field
+
+Event = dict[str, Any]
+
+MAX_STEPS = 24
+STEPS_WITH_EVIDENCE = 4
+
+
+class PoolRecord(Struct):
+    pool: str | None = None
+    address: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    dashboard: str | None = None
+    resume: bool = False
+    started_at: float = 0.0
+    updated_at: float = 0.0
+    ended_at: float | None = None
+    reason: str | None = None
+
+
+class Totals(Struct):
+    tasks: dict[str, int] = {}  # waiting, running, finished, failed
+    kept: dict[str, int] = {}  # results, bytes, limit, mirrored, reused
+    attempts: dict[str, int] = {}  # that gave no result, by verdict
+    sections_joined: int = 0
+    forgotten_sections: dict[str, int] = {}  # by state
+    forgotten_stories: int = 0
+    forgotten_capacity: float = 0.0
+    damaged_records: int = 0
+
+
+class Compute(Struct):
+    """Seconds spent in tasks, by what came of them."""
+
+    useful: float = 0.0
+    lost: float = 0.0  # to churn: the section was cancelled or lost
+    failed: float = 0.0  # the task raised, or its worker crashed
+
+    @property
+    def goodput(self) -> float | None:
+        """The share that gave a result, or None before any task has ended."""
+        total = self.useful + self.lost + self.failed
+        return self.useful / total if total else None
+
+
+class SectionRecord(Struct):
+    id: str
+    name: str
+    joined_at: float
+    state: str = "starting"
+    reason: str | None = None
+    job: str | None = None
+    ticket: str | None = None
+    log: str | None = None
+    size: int = 0
+    workers: int = 0
+    threads: int = 0
+    hosts: list[str] = []
+    ends_at: float | None = None
+    ended_at: float | None = None
+    peak_workers: int = 0
+    peak_threads: int = 0
+    changed_at: float = 0.0
+    thread_seconds: float = 0.0  # up to `changed_at`
+    tasks_done: int = 0
+    interrupted: int = 0
+    compute: Compute = field(default_factory=Compute)
+    steps: list[Event] = []  # its changes of state
+
+    def capacity(self, now: float) -> float:
+        """The thread-seconds that it has offered."""
+        return self.thread_seconds + self.threads * max(0.0, now - self.changed_at)
+
+
+class JobRecord(Struct):
+    """One submission by the fleet."""
+
+    ticket: str
+    submitted_at: float
+    job: str | None = None
+    state: str = "pending"
+    reason: str | None = None
+    log: str | None = None
+    ended_at: float | None = None
+    joined: bool = False  # a section stands for it
+    steps: list[Event] = []
+
+
+class Story(Struct):
+    """What happened to a task that did not simply run once and finish."""
+
+    key: str
+    outcome: str = "unfinished"  # or "finished" or "failed"
+    call: str | None = None
+    error: str | None = None
+    text: str | None = None
+    attempts: int = 0
+    omitted: int = 0  # steps dropped after the first
+    steps: list[Event] = []
+
+    def add(self, step: Event) -> None:
+        self.omitted += append_step(self.steps, step)
+        # Stacks and stderr are most of a story's size, and repeat from one crash to the next.
+        rich = [i for i, old in enumerate(self.steps) if old.get("stack") or old.get("stderr")]
+        for i in rich[:-STEPS_WITH_EVIDENCE]:
+            self.steps[i] = {**self.steps[i], "stack": "", "stderr": ""}
+
+    @property
+    def weight(self) -> int:
+        """About how many bytes it takes in the journal."""
+        texts = [self.key, self.call, self.error, self.text]
+        texts += [value for step in self.steps for value in step.values()]
+        size = sum(len(ascii(text)) for text in texts if isinstance(text, str))
+        return size + 160 * (1 + len(self.steps))
+
+
+def append_step(steps: list[Event], step: Event) -> bool:
+    """Keep the first step and the newest ones. True if one had to go."""
+    steps.append(step)
+    if len(steps) <= MAX_STEPS:
+        return False
+    del steps[1]
+    return True
+
+
+class Stories:
+    """Stories up to a total size. The one that has been quiet for longest goes first."""
+
+    def __init__(self, budget: int) -> None:
+        self._room = budget
+        self._stories: OrderedDict[str, tuple[Story, int]] = OrderedDict()
+
+    def __iter__(self) -> Iterator[Story]:
+        return (story for story, _ in self._stories.values())
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._stories
+
+    def take(self, key: str) -> Story | None:
+        story, weight = self._stories.pop(key, (None, 0))
+        self._room += weight
+        return story
+
+    def put(self, story: Story) -> int:
+        """Returns how many stories made way for it."""
+        weight = story.weight
+        self._stories[story.key] = story, weight
+        self._room -= weight
+        before = len(self._stories)
+        while self._room < 0:
+            self.take(next(iter(self._stories)))
+        return before - len(self._stories)

@@ -1,0 +1,64 @@
+"""Whether the installed Dask has what the pool uses of it, and behaves as the pool expects."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+import msgspec
+
+from elastic_mpi.engine.compat import probe
+from elastic_mpi.site.checks import Finding, Level
+from elastic_mpi.transport.keys import KEY_VARIABLE
+
+TRIALS_PATIENCE = 120.0
+
+
+def check_dask() -> Finding:
+    """What every start checks."""
+    try:
+        lack = probe.what_dask_lacks(for_cluster=True)
+    except ImportError as error:
+        return Finding("Dask", Level.PROBLEM, f"Dask cannot be imported: {error}.", probe.FIX)
+    if lack:
+        return Finding("Dask", Level.PROBLEM, lack, probe.FIX)
+    if caveat := probe.caveat():
+        return Finding("Dask", Level.WARNING, caveat, probe.CHECK)
+    return Finding("Dask", Level.OK, f"distributed {probe.installed()} is a tested release.")
+
+
+def dask_findings() -> Iterator[Finding]:
+    """What `--dask` checks."""
+    finding = check_dask()
+    if finding.level is Level.PROBLEM:
+        yield finding
+        return
+    yield Finding(finding.check, finding.level, finding.text)  # less the advice to run this
+    yield from _trials()
+
+
+def _trials() -> Iterator[Finding]:
+    """In another process, with a key of its own: a Dask that does not fit may hang or crash."""
+    program = "from elastic_mpi.doctor.dask_trials import main; main()"
+    with tempfile.TemporaryDirectory(prefix="elastic-mpi-doctor-") as folder:
+        try:
+            done = subprocess.run(
+                [sys.executable, "-P", "-c", program],
+                env=os.environ | {KEY_VARIABLE: f"{folder}/key", "TMPDIR": folder},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=TRIALS_PATIENCE,
+            )
+        except subprocess.TimeoutExpired as expired:
+            output, trouble = expired.stdout or b"", f"hung for {TRIALS_PATIENCE:.0f} s"
+        else:
+            last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            output, trouble = done.stdout, f"ended with: {last}" if done.returncode else ""
+    for line in output.splitlines():
+        if line.startswith(b'{"check"'):  # a preload or plugin may print too
+            yield msgspec.json.decode(line, type=Finding)
+    if trouble:
+        yield Finding("behaviour", Level.PROBLEM, f"The trials {trouble}", probe.FIX)

@@ -1,0 +1,171 @@
+"""Tries the installed Dask in a miniature pool. The doctor runs this in a process of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib.util
+import pkgutil
+import secrets
+import sys
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import dask.config
+import msgspec
+from distributed import get_worker
+from distributed.diagnostics.plugin import Environ
+
+from elastic_mpi.doctor.miniature import PATIENCE, Miniature
+from elastic_mpi.engine.compat.fit import Call
+from elastic_mpi.engine.compat.probe import FIX, works
+from elastic_mpi.engine.compat.uses import ESSENTIAL, PATCHES, Uses
+from elastic_mpi.site.checks import Finding, Level
+
+_starts: Counter[str] = Counter()
+_released = threading.Event()
+
+
+class Misbehaved(Exception):
+    pass
+
+
+def _count(name: str, *inputs: object) -> str:
+    _starts[name] += 1
+    return f"{get_worker().name} {secrets.token_hex(4)}"
+
+
+def _hold() -> None:
+    _starts["hold"] += 1
+    _released.wait(2 * PATIENCE)
+
+
+async def a_kept_result_survives_its_worker(pool: Miniature) -> None:
+    [rank] = await pool.section("first")
+    future = pool.client.submit(_count, "kept")
+    value = await pool.result(future)
+    await rank.vanish()
+    await pool.until(lambda: not pool.scheduler.workers, "the worker to be removed")
+    await pool.section("second")
+    if await pool.result(pool.client.submit(str, future)) != value or _starts["kept"] != 1:
+        raise Misbehaved("it was computed again")
+
+
+async def a_recalled_task_runs_once(pool: Miniature) -> None:
+    await pool.section("early")
+    held = pool.client.submit(_hold)
+    await pool.until(lambda: _starts["hold"], "a task to start")
+    waiting = pool.client.submit(_count, "recalled")
+    await pool.until(lambda: len(pool.scheduler.tasks) == 2, "a task to wait behind it")
+    await pool.section("late")
+    await pool.result(waiting, "the task to move to the late worker")
+    _released.set()
+    await pool.result(held)
+    await pool.result(pool.client.submit(_count, "after", workers=["early-0"]))
+    if _starts["recalled"] != 1:
+        raise Misbehaved(f"it ran {_starts['recalled']} times")
+
+
+async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
+    """Makes Dask call the hooks that the other trials do not reach."""
+    client, scheduler = pool.client, pool.scheduler
+    [one], [two] = await pool.section("one"), await pool.section("two")
+    await pool.result(client.gather(client.map(abs, range(20))))
+    await pool.result(client.submit(int, "raises").exception())
+    data = await pool.result(client.scatter(b"data", broadcast=True))
+    await pool.result(client.amm.run_once())
+    if importlib.util.find_spec("numpy"):
+        import dask.array
+
+        columns = dask.array.ones((2, 2), chunks=(1, 2)).rechunk((2, 1), method="p2p")
+        await pool.result(client.compute(columns))
+    await pool.result(client.register_plugin(Environ({}), name="trial"))
+    await pool.result(client.unregister_worker_plugin("trial", nanny=True))
+    await pool.result(client.restart_workers([one.worker.address]))
+    await pool.result(client.retire_workers([two.worker.address], remove=False))
+    await pool.until(lambda: len(scheduler.workers) == 1, "a retired worker to leave")
+    if await pool.result(data) != b"data":
+        raise Misbehaved("scattered data came back changed")
+
+
+TRIALS: list[Callable[[Miniature], Awaitable[None]]] = [
+    a_kept_result_survives_its_worker,
+    a_recalled_task_runs_once,
+    a_client_can_use_the_pool_as_it_would_dask,
+]
+
+
+def _run(trial: Callable[[Miniature], Awaitable[None]], folder: Path) -> Finding:
+    async def run() -> None:
+        async with asyncio.timeout(2 * PATIENCE), Miniature(folder) as pool:
+            await trial(pool)
+
+    promise = trial.__name__.replace("_", " ").capitalize().replace("dask", "Dask")
+    try:
+        asyncio.run(run())
+    except Exception as error:
+        why = error if isinstance(error, Misbehaved | TimeoutError) else repr(error)
+        return Finding(
+            "behaviour", Level.PROBLEM, f"Failed: '{promise}': {str(why) or 'it hangs'}.", FIX
+        )
+    return Finding("behaviour", Level.OK, f"{promise}.")
+
+
+def _hooks(uses: Uses) -> Iterator[tuple[str, CodeType]]:
+    """The name of each method of Dask's that we override, and our code for it."""
+    for path, used in uses.items():
+        owner = pkgutil.resolve_name(path)
+        holders = owner.__subclasses__() if isinstance(owner, type) else [owner]
+        for name in (Call.parse(text).name for text in used.overrides):
+            for ours in (vars(holder)[name] for holder in holders if name in vars(holder)):
+                if ours.__module__.startswith("elastic_mpi."):
+                    yield f"{path.rpartition(':')[2]}.{name}", ours.__code__
+
+
+def _check_hooks(fired: set[CodeType]) -> Iterator[Finding]:
+    essential = dict(_hooks(ESSENTIAL))
+    if not importlib.util.find_spec("numpy"):  # without which there is no shuffle
+        del essential["ShuffleSchedulerPlugin._calculate_worker_for"]
+    if silent := [name for name, code in essential.items() if code not in fired]:
+        yield Finding("hooks", Level.PROBLEM, f"Dask never called {', '.join(silent)}.", FIX)
+    else:
+        yield Finding("hooks", Level.OK, f"Dask calls all {len(essential)} of the pool's hooks.")
+    for patch in filter(works, PATCHES):
+        for name, code in _hooks(PATCHES[patch]):
+            if code not in fired:
+                text = f"Dask never called {name}, so the optimisation {patch} has no effect."
+                yield Finding("hooks", Level.WARNING, text, "The pool works, but may be slower.")
+
+
+def main() -> None:
+    """Writes a line of JSON for each finding, as soon as it is made."""
+    fired: set[CodeType] = set()
+
+    def note_calls_by_others(frame: FrameType, event: str, _: Any) -> None:
+        if event == "call" and _is_ours(frame) and not _is_ours(frame.f_back):
+            fired.add(frame.f_code)
+
+    def write(finding: Finding) -> None:
+        print(msgspec.json.encode(finding).decode(), flush=True)
+
+    if importlib.util.find_spec("numpy"):
+        importlib.import_module("dask.array")  # which is slow under a profile function
+    dask.config.set({"distributed.scheduler.worker-ttl": "50ms"})  # so that its check runs
+    with tempfile.TemporaryDirectory() as folder:
+        for trial in TRIALS:
+            sys.setprofile(note_calls_by_others)
+            finding = _run(trial, Path(folder, trial.__name__))
+            sys.setprofile(None)
+            write(finding)
+            if finding.level is not Level.OK:
+                return  # the hooks that it did not reach would seem to be at fault too
+    for finding in _check_hooks(fired):
+        write(finding)
+
+
+def _is_ours(frame: FrameType | None) -> bool:
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("elastic_mpi.")

@@ -1,0 +1,176 @@
+"""A pool on one event loop, on loopback: the real scheduler and workers, with pretended ranks.
+
+There is no MPI, ZeroMQ or child process, and nothing happens on a timer: `step` is one turn of
+the coordinator and of every rank.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from distributed import Client
+
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.coordinator.pool import Pool
+from elastic_mpi.core.messages import (
+    Beat,
+    Goodbye,
+    Hello,
+    Message,
+    Orders,
+    SectionSpec,
+    WorkerEnded,
+)
+from elastic_mpi.engine.scheduler.sections import Clock
+from elastic_mpi.engine.wire import Identity
+from elastic_mpi.engine.worker.main import WorkerOrder, make_worker
+from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.journal import Journal
+from elastic_mpi.store.kept import KeptStore
+from elastic_mpi.store.pool_log import PoolLog
+from elastic_mpi.store.sources import SourceWatcher
+from elastic_mpi.transport import keys
+
+PATIENCE = 10.0
+
+
+class MiniatureRank:
+    """Does as a rank's supervisor does, with a worker in this process."""
+
+    def __init__(self, pool: Pool, settings: Settings, sources: SourceWatcher, hello: Hello):
+        self._pool, self._settings, self._sources = pool, settings, sources
+        self._serials = itertools.count()
+        self.hello = hello
+        self.name = f"{hello.spec.name}-{hello.rank}"
+        self.peer = f"{hello.spec.id}-{hello.rank}"
+        self.orders = Orders()
+        self.warning: str | None = None
+        self.frozen = self.gone = False
+
+    def say(self, message: Message) -> None:
+        self._pool.heard(self.peer, message)
+
+    async def start_worker(self) -> None:
+        self.serial, self.shared = next(self._serials), SharedState()
+        address, nthreads = self._pool.scheduler.address, self._settings.nthreads or 1
+        order = WorkerOrder(address, self.name, nthreads, 0, Identity(self.peer, self.serial, None))
+        self.worker = make_worker(self._settings, order, self.shared, self._sources)
+        await self.worker
+
+    async def vanish(self) -> None:
+        """As if it were killed along with its worker."""
+        self.gone = True
+        await self.worker.close()
+
+    async def step(self) -> None:
+        if self.gone or self.frozen:
+            return
+        self.shared.draining = bool(self.warning or self.orders.drain)
+        self.say(Beat(self.orders.probe, self.warning))
+        if reason := self.orders.leave:
+            await self.worker.close()
+            self.say(Goodbye(reason))
+            self.gone = True
+        elif self.orders.replace_worker == self.serial:
+            await self.worker.close()
+            self.say(WorkerEnded(self.serial, "closed", "its rank closed the worker"))
+            await self.start_worker()
+
+
+class Miniature:
+    """An asynchronous context manager. Its `client` is a stock, asynchronous one."""
+
+    def __init__(self, folder: Path, clock: Clock = time.monotonic, **settings: Any) -> None:
+        local = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+        self._settings = Settings(**{**local, "local_directory": folder, **settings})
+        self._folder, self._clock = folder, clock
+        self._ranks: dict[str, MiniatureRank] = {}
+        self._unreachable: set[str] = set()
+        self._spec_ids = itertools.count()
+        self.journal = Journal(None)
+
+    async def __aenter__(self) -> Self:
+        keys.ensure_key()
+        async with contextlib.AsyncExitStack() as stack:
+            self._sources = stack.enter_context(contextlib.closing(SourceWatcher()))
+            log, state = PoolLog(self.journal), StateFolder.open(self._folder / "state")
+            on_disk = KeptStore(state, state.new_run("miniature"))
+            self.store = CopyStore(on_disk, self._settings.keep_limit, log.warn)
+            stack.push_async_callback(self.store.close)
+            self.pool = Pool(self._settings, self.journal, log, self._send, self._clock)
+            await self.pool.start(self.store, before_closing=self._close_workers)
+            self.scheduler = await stack.enter_async_context(self.pool.scheduler)
+            client = Client(self.scheduler.address, asynchronous=True, set_as_default=False)
+            self.client = await stack.enter_async_context(client)
+            self._resources = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._resources.aclose()
+
+    async def section(
+        self,
+        name: str,
+        ranks: int = 1,
+        *,
+        host: str | None = None,
+        ends_in: float | None = None,
+        **settings: Any,
+    ) -> list[MiniatureRank]:
+        """Returns when its workers have registered. They are called `name-0` and so on."""
+        spec = SectionSpec(f"{name}.{next(self._spec_ids)}", name, ranks)
+        own, joined = dataclasses.replace(self._settings, **settings), []
+        for number in range(ranks):
+            hello = Hello(spec, number, host or name, ends_in)
+            rank = MiniatureRank(self.pool, own, self._sources, hello)
+            rank.say(hello)
+            await rank.start_worker()
+            self._ranks[rank.peer] = rank
+            joined.append(rank)
+        return joined
+
+    async def step(self) -> None:
+        for rank in list(self._ranks.values()):
+            await rank.step()
+        while self._unreachable:
+            self.pool.unreachable(self._unreachable.pop())
+        self.pool.rebalance()
+        self.pool.tick()
+        self.pool.tick_slowly()
+        await self.store.flush()
+
+    async def until(self, condition: Callable[[], object], what: str) -> None:
+        """Step until the condition holds. `what` completes "waited in vain for"."""
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"waited in vain for {what}")
+            await self.step()
+            await asyncio.sleep(0.002)
+
+    async def result(self, awaitable: Any, what: str = "a result") -> Any:
+        """Await something of the client's, while the pool steps."""
+        waiting = asyncio.ensure_future(awaitable)
+        try:
+            await self.until(waiting.done, what)
+            return waiting.result()
+        finally:
+            waiting.cancel()
+
+    def _send(self, peer: str, message: Message) -> None:
+        if (rank := self._ranks.get(peer)) and rank.gone:
+            self._unreachable.add(peer)
+        elif rank and isinstance(message, Orders):
+            rank.orders = message
+
+    async def _close_workers(self, reason: str) -> None:
+        await asyncio.gather(*(rank.worker.close() for rank in self._ranks.values()))

@@ -1,0 +1,1 @@
+"""In the user's process: the cluster object and its clients."""

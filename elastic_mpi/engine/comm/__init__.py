@@ -1,0 +1,1 @@
+"""In any process: how Dask's servers listen and connect."""

@@ -1,0 +1,260 @@
+"""`elastic-mpi://`: Dask's TCP comm, with the key checked both ways before Dask reads a byte.
+
+Dask finds `KeyedBackend` through an entry point, so clients and workers need no change.
+
+A task that holds the GIL can stall either end for minutes. So a caller waits for a listener as
+long as the connection lives, as in stock Dask. A listener cannot be that patient with someone
+unknown: it hangs up, and a genuine caller dials again when it wakes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import resource
+from pathlib import Path
+from typing import Any
+
+from distributed.comm.addressing import parse_host_port
+from distributed.comm.core import CommClosedError, FatalCommClosedError
+from distributed.comm.tcp import (
+    MAX_BUFFER_SIZE,
+    TCP,
+    BaseTCPBackend,
+    TCPConnector,
+    TCPListener,
+    get_stream_address,
+)
+from tornado.iostream import IOStream, StreamClosedError
+
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.transport import handshake, keys
+from elastic_mpi.transport.refusals import Refusals
+
+SCHEME = "elastic-mpi"
+PREFIX = f"{SCHEME}://"
+TUNNEL_VARIABLE = "ELASTIC_MPI_ALLOW_TUNNEL"
+
+# A caller has 60 ticks to prove itself. A stall of the listener's own loop counts as one.
+TICK_SECONDS = 1.0
+PATIENCE_TICKS = 60
+MAX_DIALS = 10
+
+# The last key from each file that a listener has accepted. This spares a shared file system one
+# read for each connection, and lets a running pool outlive its key file.
+_accepted_keys: dict[Path, bytes] = {}
+
+
+class KeyedComm(TCP):
+    """The caller's end. The handshake waits for first use, as Dask times `connect` out."""
+
+    _trusted = False
+
+    async def read(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._trusted:
+            await self._authenticate()
+        return await super().read(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    async def write(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._trusted:
+            await self._authenticate()
+        return await super().write(*args, **kwargs)  # type: ignore[no-untyped-call]
+
+    async def _authenticate(self) -> None:
+        try:
+            for dial in range(MAX_DIALS):
+                if dial:
+                    await asyncio.sleep(0.01 * (dial - 1))
+                    await self._redial()
+                if await self._shake_hands():
+                    self._trusted = True
+                    return
+            raise CommClosedError(f"{self.peer_address} keeps hanging up during the key check")
+        except BaseException:
+            self.abort()
+            raise
+
+    async def _shake_hands(self) -> bool:
+        """False if the listener hung up."""
+        stream = self.stream
+        if stream is None:
+            raise CommClosedError(f"the connection to {self.peer_address} was closed")
+        greeting = handshake.make_greeting()
+        try:
+            await stream.write(greeting)
+            dialled = stream.socket.getpeername()[:2] if stream.socket else None
+            answer = await _read_message(stream, handshake.ANSWER_BYTES)
+            key = self._key_behind(greeting, answer)
+            if dialled is None:
+                return False
+            self._check_not_relayed(answer, dialled)
+            _accepted_keys[keys.key_path()] = key
+            await stream.write(handshake.make_proof(key, greeting, answer))
+            return await stream.read_bytes(len(handshake.ACCEPTED)) == handshake.ACCEPTED
+        except handshake.WrongVersion as error:
+            raise _refusal(
+                f"{self.peer_address} {error}. Use one release of elastic-mpi for the whole pool."
+            ) from None
+        except handshake.Refused as error:
+            raise _refusal(
+                f"{self.peer_address} {error}. Another program has that port now, or the pool "
+                "was started with another --protocol."
+            ) from None
+        except FatalCommClosedError:
+            raise
+        except OSError:
+            return False
+
+    def _key_behind(self, greeting: bytes, answer: bytes) -> bytes:
+        known = _accepted_keys.get(keys.key_path())
+        if known is not None and handshake.answer_is_genuine(known, greeting, answer):
+            return known
+        try:
+            key = keys.read_key()
+        except ElasticMPIError as error:
+            raise _refusal(str(error)) from None
+        if not handshake.answer_is_genuine(key, greeting, answer):
+            raise _refusal(keys.wrong_key(self.peer_address))
+        return key
+
+    def _check_not_relayed(self, answer: bytes, dialled: handshake.Address) -> None:
+        if not handshake.answer_is_from(answer, dialled) and os.environ.get(TUNNEL_VARIABLE) != "1":
+            raise _refusal(
+                f"{self.peer_address} passes connections on to another address. If that is a "
+                f"tunnel of your own, set {TUNNEL_VARIABLE}=1."
+            )
+
+    async def _redial(self) -> None:
+        if self.stream is None:
+            raise CommClosedError(f"the connection to {self.peer_address} was closed")
+        self.stream.set_close_callback(None)
+        self.stream.close()
+        self._finalizer.detach()
+        host, port = parse_host_port(self.peer_address.removeprefix(PREFIX))
+        try:
+            stream = await KeyedConnector.client.connect(
+                host, port, max_buffer_size=int(MAX_BUFFER_SIZE)
+            )
+        except StreamClosedError as error:
+            raise CommClosedError(f"{self.peer_address} went away during the key check") from error
+        TCP.__init__(
+            self, stream, PREFIX + get_stream_address(stream), self.peer_address, self.deserialize
+        )
+
+
+def _refusal(text: str) -> Exception:
+    """An error that Dask will treat rightly.
+
+    Until the key has worked once the user's set-up is at fault, and an OSError would send a
+    starting worker into endless retries. After that the fault is one peer's, such as a dead
+    worker whose port has a new owner, and only an OSError makes Dask look elsewhere.
+    """
+    if keys.key_path() in _accepted_keys:
+        return FatalCommClosedError(text)
+    return ElasticMPIError(text)
+
+
+async def _read_message(stream: IOStream, size: int) -> bytes:
+    start = await stream.read_bytes(handshake.PROTOCOL_BYTES)
+    handshake.check_protocol(start)
+    return start + await stream.read_bytes(size - len(start))
+
+
+class KeyedConnector(TCPConnector):
+    prefix = PREFIX
+    comm_class = KeyedComm
+
+
+class WaitingRoom:
+    """Bounds in time and number the connections that have not proved themselves."""
+
+    def __init__(self) -> None:
+        # Strangers must not use up the file descriptors that the pool needs.
+        self._capacity = max(16, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        self._entered: dict[IOStream, int] = {}  # oldest first
+        self._ticks = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def enter(self, stream: IOStream) -> None:
+        if len(self._entered) >= self._capacity:
+            self._evict(next(iter(self._entered)))
+        self._entered[stream] = self._ticks
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+
+    def leave(self, stream: IOStream) -> None:
+        self._entered.pop(stream, None)
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        for stream in list(self._entered):
+            self._evict(stream)
+
+    def _tick(self) -> None:
+        self._ticks += 1
+        for stream, entered in list(self._entered.items()):
+            if self._ticks - entered > PATIENCE_TICKS:
+                self._evict(stream)
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(TICK_SECONDS, self._tick) if self._entered else None
+
+    def _evict(self, stream: IOStream) -> None:
+        self.leave(stream)
+        stream.close()
+
+
+class KeyedListener(TCPListener):
+    prefix = PREFIX
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._key = keys.read_key()
+        self._waiting = WaitingRoom()
+        self._refusals = Refusals()
+
+    def stop(self, *args: Any, **kwargs: Any) -> None:
+        super().stop(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._waiting.close()
+
+    async def _prepare_stream(
+        self, stream: IOStream, address: str, *_: Any, **__: Any
+    ) -> IOStream | None:
+        admitted = False
+        self._waiting.enter(stream)
+        try:
+            admitted = await self._admit(stream)
+        except handshake.Refused as error:
+            caller = address.removeprefix(PREFIX)
+            self._refusals.report(f"Refused a connection from {caller}, which {error}")
+        except OSError:
+            pass  # it hung up, as a port scan does, or a caller that finds its own key wrong
+        finally:
+            self._waiting.leave(stream)
+            if not admitted:
+                stream.close()
+        return stream if admitted else None
+
+    async def _admit(self, stream: IOStream) -> bool:
+        if self.tcp_server is None or stream.closed():  # stopped since it was accepted
+            return False
+        listening_at = stream.socket.getsockname()[:2]
+        stream.set_nodelay(True)
+        try:
+            greeting = await _read_message(stream, handshake.GREETING_BYTES)
+        except handshake.WrongVersion:
+            await stream.write(handshake.protocol())  # so that the caller can say what is wrong
+            raise
+        answer = handshake.make_answer(self._key, greeting, listening_at)
+        await stream.write(answer)
+        proof = await stream.read_bytes(handshake.PROOF_BYTES)
+        if not handshake.proof_is_genuine(self._key, greeting, answer, proof):
+            raise handshake.Refused("does not have the key")
+        await stream.write(handshake.ACCEPTED)
+        return not stream.closed()
+
+
+class KeyedBackend(BaseTCPBackend):
+    _connector_class = KeyedConnector
+    _listener_class = KeyedListener

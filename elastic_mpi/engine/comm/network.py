@@ -1,0 +1,77 @@
+"""Where Dask's servers listen, how to find one, and what waits on a connection."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import struct
+import termios
+from typing import Any
+
+from distributed import Security
+from distributed.comm import Comm, get_address_host
+from distributed.core import rpc
+from distributed.utils import get_ip
+
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock
+
+ASK_SECONDS = 10.0
+
+
+def security_for(settings: Settings) -> Security:
+    files = {"tls_ca_file": settings.tls_ca_file}
+    for role in ("scheduler", "worker", "client"):  # a task can be a client
+        files |= {f"tls_{role}_cert": settings.tls_cert, f"tls_{role}_key": settings.tls_key}
+    return Security(**{name: str(path) for name, path in files.items() if path})
+
+
+def listening(settings: Settings, scheduler: str | None = None) -> dict[str, Any]:
+    """Arguments for a server. With no choice made, a worker uses its route to the scheduler."""
+    if settings.interface:
+        return {"interface": settings.interface}
+    host = settings.host or (get_ip(get_address_host(scheduler)) if scheduler else None)
+    if host and ":" in host and not host.startswith("["):
+        host = f"[{host}]"
+    return {"host": host}
+
+
+def ask_contact(address: str, settings: Settings) -> Contact:
+    """Find a pool by its scheduler's address alone. Raises `NotReady` if nothing answers."""
+    if silence := knock(address, ASK_SECONDS):
+        raise NotReady(f"nothing answers at {address} ({silence.strerror or silence})")
+    candidates = [address]
+    if "://" not in address:
+        candidates = [
+            f"{scheme}://{address}" for scheme in dict.fromkeys([settings.protocol, "tcp"])
+        ]
+    failures: list[Exception] = []
+    for candidate in candidates:
+        try:
+            identity = asyncio.run(asyncio.wait_for(_identity(candidate, settings), ASK_SECONDS))
+        except (OSError, ElasticMPIError) as error:
+            failures.append(error)
+        else:
+            return Contact.from_json(identity)
+    if isinstance(failures[0], ElasticMPIError):
+        raise failures[0]
+    raise NotReady(
+        f"{address} does not answer as a scheduler. Use the address as the coordinator prints it, "
+        "with its protocol"
+    )
+
+
+async def _identity(address: str, settings: Settings) -> Any:
+    arguments = security_for(settings).get_connection_args("worker")
+    async with rpc(address, connection_args=arguments, timeout=ASK_SECONDS / 2) as scheduler:
+        return await scheduler.identity(n_workers=0)
+
+
+def has_unread(comm: Comm | None) -> bool:
+    """Whether bytes have arrived on a comm that its reader has not got to yet."""
+    stream = getattr(comm, "stream", None)
+    if stream is None or stream.socket is None:
+        return False
+    waiting = fcntl.ioctl(stream.socket.fileno(), termios.FIONREAD, bytes(4))
+    return bool(stream._read_buffer_size or struct.unpack("i", waiting)[0])

@@ -1,0 +1,1 @@
+"""What the engine uses of Dask's internals, and whether the installed Dask has it."""

@@ -1,0 +1,41 @@
+"""Keeps Dask's log to what is news. Departures are routine here, and the pool logs them itself."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+
+import dask.config
+
+from elastic_mpi.engine.carried import dask_log_muted
+
+_ROUTINE = (
+    "Failed to communicate with scheduler during heartbeat",
+    "Scheduler was unaware of this worker",
+    "Received heartbeat from unregistered worker",
+    "Worker stream died during communication",
+    "failed during get data with",
+    "Removing worker ",
+    "Couldn't gather keys",
+    "Closed comm ",
+    "Async instruction for ",
+    "Shuffle %s initialized",
+    "Shuffle %s deactivated",
+    "Unable to connect to scheduler",
+)
+
+
+def quieten_dask() -> None:
+    """Dask's own `logging` settings win. `client.get_worker_logs()` still has everything."""
+    if dask.config.get("logging", None) or dask.config.get("distributed.logging", None):
+        return
+    for handler in logging.getLogger("distributed").handlers:
+        handler.addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    if record.levelno < logging.WARNING or dask_log_muted.get():
+        return False
+    if record.exc_info and record.exc_info[0] is asyncio.CancelledError:  # its process is ending
+        return False
+    return not str(record.msg).startswith(_ROUTINE)

@@ -1,0 +1,229 @@
+"""All that the engine uses of Dask, by the module or class that has it. It imports no Dask.
+
+`overrides` are methods that Dask must go on calling, with the arguments that we read. `calls`
+are written as we make them. `name=` is an argument by keyword. A test finds what is left out.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Used(NamedTuple):
+    overrides: Sequence[str] = ()
+    calls: Sequence[str] = ()
+    attributes: str = ""
+
+
+Uses = Mapping[str, Used]
+
+_SCHEDULER = "distributed.scheduler:Scheduler"
+_BATCHED_SEND = "distributed.batched:BatchedSend"
+
+# A pool cannot run without these.
+ESSENTIAL: Uses = {
+    _SCHEDULER: Used(
+        overrides=[
+            "identity()",
+            "async close(reason=)",
+            "async add_worker(comm, extra=, name=, versions=)",
+            "handle_worker_status_change(status, worker)",
+            "async remove_worker(address, expected=, close=)",
+            "close_worker(worker)",
+            "async check_worker_ttl()",
+            "async restart_workers(workers, timeout=, wait_for_workers=, on_error=)",
+            "async register_nanny_plugin(comm, plugin, name, idempotent)",
+            "async unregister_nanny_plugin(comm, name)",
+            "is_rootish(ts)",
+            "decide_worker_non_rootish(ts)",
+            "stimulus_queue_slots_maybe_opened(stimulus_id=)",
+            "_add_to_processing(ts, ws)",
+            "_task_to_msg(ts)",
+            "_exit_processing_common(ts)",
+            "handle_task_finished(key, worker=)",
+            "handle_task_erred(key)",
+            "add_replica(ts, ws)",
+            "remove_replica(ts, ws)",
+            "remove_all_replicas(ts)",
+            "_remove_key(key)",
+            "async gather(keys, serializers)",
+            "async scatter(data, workers, client)",
+            "update_data(who_has=)",
+            "_create_taskstate_from_graph(actors=)",
+            "_generate_taskstates(keys)",
+            "client_desires_keys(keys)",
+            "remove_client()",
+        ],
+        calls=[
+            "_transition(key, finish, stimulus_id, cause=, exception=, exception_text=)",
+            "_transitions(recommendations, to_clients, to_workers, stimulus_id)",
+            "transitions(recommendations, stimulus_id)",
+            "send_all(to_clients, to_workers)",
+            "worker_send(address, message)",
+            "report(message)",
+            "async broadcast(msg=, workers=, on_error=)",
+            "async remove_worker(address, stimulus_id=)",
+            "handle_worker_status_change(status, ws, stimulus_id)",
+            "handle_request_refresh_who_has(keys, address, stimulus_id)",
+            "request_acquire_replicas(address, keys, stimulus_id=)",
+            "update_data(who_has=, nbytes=, client=)",
+            "add_replica(ts, ws)",
+            "remove_replica(ts, ws)",
+            "client_releases_keys(keys, client)",
+            "check_idle_saturated(ws)",
+            "coerce_address(address)",
+            "get_comm_cost(ts, ws)",
+            "is_rootish(ts)",
+            "valid_workers(ts)",
+            "worker_objective(ts, ws)",
+        ],
+        attributes="""
+            _comms _event_finished _ongoing_background_tasks aliases allowed_failures clients
+            extensions handlers http_server idle_task_count nanny_plugins plugins queued rpc
+            running stream_comms stream_handlers task_prefixes tasks total_nthreads unrunnable
+            workers""",
+    ),
+    "distributed.scheduler": Used(
+        calls=[
+            "KilledWorker(task, last_worker, allowed_failures)",
+            "WorkerState(address=, status=, pid=, name=, nthreads=, memory_limit=,"
+            " local_directory=, nanny=, server_id=, scheduler=)",
+        ],
+        attributes="DEFAULT_EXTENSIONS SchedulerState",
+    ),
+    "distributed.scheduler:TaskState": Used(
+        calls=["get_nbytes()", "set_nbytes(nbytes)"],
+        attributes="""
+            actor annotations dependencies dependents host_restrictions loose_restrictions nbytes
+            prefix processing_on resource_restrictions retries run_id run_spec state type waiters
+            who_has who_wants worker_restrictions""",
+    ),
+    "distributed.scheduler:TaskPrefix": Used(attributes="duration_average states"),
+    "distributed.scheduler:ClientState": Used(attributes="client_key wants_what"),
+    "distributed.scheduler:WorkerState": Used(
+        calls=["add_to_long_running(ts)", "clean()"],
+        attributes="""
+            executing extra has_what last_seen long_running memory_limit metrics nbytes needs_what
+            occupancy processing resources used_resources""",
+    ),
+    "distributed.active_memory_manager:ActiveMemoryManagerExtension": Used(
+        overrides=["_find_dropper(ts, candidates, pending_drop)"]
+    ),
+    "distributed.shuffle:ShuffleSchedulerPlugin": Used(
+        overrides=["remove_worker(scheduler, worker, stimulus_id=)", "_calculate_worker_for(spec)"],
+        calls=["_restart_shuffle(id, scheduler, stimulus_id=)"],
+        attributes="_archived_by_stimulus",
+    ),
+    "distributed.shuffle._core": Used(
+        calls=["barrier_key(id)", "id_from_key(key)"], attributes="ShuffleSpec"
+    ),
+    "distributed.shuffle._exceptions": Used(attributes="P2PConsistencyError"),
+    "distributed.worker:Worker": Used(
+        overrides=[
+            "async _register_with_scheduler()",
+            "async handle_scheduler()",
+            "async close(timeout, executor_wait, reason=)",
+            "async execute(key)",
+            "batched_send(msg)",
+        ],
+        calls=["handle_stimulus(event)"],
+        attributes="batched_stream memory_manager startup_information state stream_handlers",
+    ),
+    "distributed.worker": Used(calls=["async get_data_from_worker(rpc, keys, address)"]),
+    "distributed.worker_memory:WorkerMemoryManager": Used(attributes="memory_pause_fraction"),
+    "distributed.worker_state_machine": Used(
+        calls=["FreeKeysEvent(keys=, stimulus_id=)", "RescheduleEvent(key=, stimulus_id=)"],
+        attributes="ComputeTaskEvent StateMachineEvent",
+    ),
+    "distributed.worker_state_machine:WorkerState": Used(attributes="executing long_running tasks"),
+    "distributed.worker_state_machine:TaskState": Used(attributes="run_id run_spec state"),
+    _BATCHED_SEND: Used(calls=["abort()", "send(message)"]),
+    "distributed.comm.tcp:TCP": Used(
+        overrides=["async read()", "async write()"],
+        calls=["__init__(stream, local_address, peer_address, deserialize)"],
+        attributes="_finalizer stream",
+    ),
+    "distributed.comm.tcp:TCPListener": Used(
+        overrides=["async _prepare_stream(stream, address)", "stop()"],
+        attributes="prefix tcp_server",
+    ),
+    "distributed.comm.tcp:TCPConnector": Used(attributes="client comm_class prefix"),
+    "distributed.comm.tcp:BaseTCPBackend": Used(),
+    "distributed.comm.tcp:TCPBackend": Used(attributes="_connector_class _listener_class"),
+    "distributed.comm.tcp": Used(
+        calls=["get_stream_address(stream)"], attributes="MAX_BUFFER_SIZE"
+    ),
+    "distributed.comm.core": Used(attributes="CommClosedError FatalCommClosedError"),
+    "distributed.comm.addressing": Used(calls=["parse_host_port(address)"]),
+    "distributed.core": Used(calls=["error_message(error)"], attributes="Server Status rpc"),
+    "distributed.client:Client": Used(attributes="_instances"),
+    "distributed.utils": Used(calls=["get_ip(host)", "import_term(name)"]),
+    "distributed.protocol": Used(
+        calls=["dumps(value, on_error=, context=)", "loads(frames, deserialize=)"],
+        attributes="Serialized pickle to_serialize",
+    ),
+    "dask._task_spec": Used(
+        attributes="Alias DataNode Dict GraphNode NestedContainer TaskRef _execute_subgraph"
+    ),
+    "dask._task_spec:Task": Used(attributes="args func is_coro kwargs"),
+    "dask.utils": Used(attributes="apply parse_timedelta"),
+}
+
+# Only `ElasticCluster` needs these.
+FOR_CLUSTER: Uses = {
+    "distributed.deploy.cluster:Cluster": Used(
+        overrides=[
+            "close(timeout)",
+            "async _start()",
+            "async _close()",
+            "_repr_html_(cluster_status)",
+            "_update_worker_status()",
+            "async _wait_for_workers(n_workers, timeout)",
+            "_widget()",
+            "__await__()",
+        ],
+        calls=["__init__(asynchronous=, loop=, name=, quiet=)"],
+        attributes="_loop_runner scheduler_comm scheduler_info",
+    ),
+    "distributed.exceptions": Used(calls=["WorkerStartTimeoutError(running, wanted, seconds)"]),
+    "distributed.objects": Used(attributes="SchedulerInfo"),
+    "distributed.utils": Used(calls=["silence_logging_cmgr(level)"], attributes="NoOpAwaitable"),
+}
+
+
+class Patch(StrEnum):
+    """What only makes the pool quicker or smaller. Each can fall back to Dask's own way."""
+
+    LATE_NUMPY = "late-numpy"
+    SHARED_VERSIONS = "shared-versions"
+    BATCHED_DEPARTURES = "batched-departures"
+    EVENT_CLEANUP = "event-cleanup"
+    PREFETCH = "prefetch"
+    QUEUE_CHOICE = "queue-choice"
+    COALESCED_SENDS = "coalesced-sends"
+    SILENT_RECALL = "silent-recall"
+
+
+_QUEUE: Uses = {_SCHEDULER: Used(overrides=["decide_worker_rootish_queuing_enabled()"])}
+
+PATCHES: Mapping[Patch, Uses] = {
+    Patch.LATE_NUMPY: {"distributed.protocol.utils": Used(calls=["host_array(size)"])},
+    Patch.SHARED_VERSIONS: {
+        "distributed.versions": Used(overrides=["error_message(scheduler, workers)"])
+    },
+    Patch.BATCHED_DEPARTURES: {_SCHEDULER: Used(overrides=["worker_send(worker, msg)"])},
+    Patch.EVENT_CLEANUP: {
+        _SCHEDULER: Used(attributes="_broker"),
+        "distributed.broker:Broker": Used(attributes="_topics"),
+    },
+    Patch.PREFETCH: {**_QUEUE, "distributed.collections:HeapSet": Used(calls=["peek()"])},
+    Patch.QUEUE_CHOICE: _QUEUE,
+    Patch.COALESCED_SENDS: {_BATCHED_SEND: Used(attributes="buffer waker")},
+    Patch.SILENT_RECALL: {
+        _BATCHED_SEND: Used(attributes="buffer comm serializers"),
+        "distributed.comm.core:Comm": Used(attributes="allow_offload"),
+        "tornado.iostream:BaseIOStream": Used(attributes="_read_buffer_size"),
+    },
+}

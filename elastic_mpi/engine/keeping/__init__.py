@@ -1,0 +1,1 @@
+"""In the coordinator: copies of results and checkpoints, and their reuse."""

@@ -1,0 +1,19 @@
+"""What keeping needs to know of the workers that hold results."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Protocol
+
+from distributed.scheduler import WorkerState
+
+from elastic_mpi.core.attempts import Place
+
+
+class Holders(Protocol):
+    draining: set[WorkerState]
+
+    def place_of(self, ws: WorkerState) -> Place: ...
+
+    def group_of(self, ws: WorkerState) -> Hashable:
+        """Equal for workers that one cancellation takes together."""

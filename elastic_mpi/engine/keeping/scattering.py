@@ -1,0 +1,132 @@
+"""Scattered data, which no task can compute again."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.protocol import Serialized
+from distributed.scheduler import TaskState, WorkerState
+
+from elastic_mpi.core.keeping import BIG
+from elastic_mpi.engine.carried import CarriedArguments, Scattered
+from elastic_mpi.engine.keeping.copier import Copier
+from elastic_mpi.engine.keeping.holders import Holders
+from elastic_mpi.engine.keeping.keeper import Keeper
+from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.keeping.resume import Resume
+from elastic_mpi.engine.packing import pack_value, size_of
+from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.store.records import Frame
+
+
+class Scattering:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        holders: Holders,
+        store: CopyStore,
+        resume: Resume,
+        keeper: Keeper,
+        copier: Copier,
+        results: Results,
+        carried: CarriedArguments,
+    ) -> None:
+        self._scheduler, self._holders, self._carried = scheduler, holders, carried
+        self._store, self._resume, self._keeper = store, resume, keeper
+        self._copier, self._results = copier, results
+
+    async def scatter(
+        self,
+        data: dict[Key, Serialized],
+        client: str,
+        to_workers: Callable[[], Awaitable[list[Key]]],
+        anywhere: bool,
+    ) -> list[Key]:
+        scheduler = self._scheduler
+        packed = {key: pack_value(value) for key, value in data.items()}
+        prints = await asyncio.to_thread(lambda: list(map(_fingerprint, packed.values())))
+        arriving = dict(zip(packed, map(Scattered, packed.values(), prints), strict=True))
+        alone = anywhere and self._fits(sum(map(size_of, packed.values())) + 256 * len(packed))
+        if scheduler.running or not alone:
+            try:
+                with self._carried.scattering(arriving):
+                    return await to_workers()
+            except (OSError, KeyError):  # a worker has left meanwhile
+                if not alone:
+                    raise
+        sizes = {key: size_of(frames) for key, frames in packed.items()}
+        with self._carried.scattering(arriving):
+            scheduler.update_data(who_has={key: [] for key in data}, nbytes=sizes, client=client)
+        return list(data)
+
+    def arrived(self, ts: TaskState, holders: Sequence[str], data: Scattered | None) -> None:
+        """Data has been put on these workers. It replaces whatever had its name.
+
+        `data` is None if it went from the client straight to the workers.
+        """
+        scheduler = self._scheduler
+        frames, fingerprint = data or (None, None)
+        if fingerprint is None or fingerprint != self._resume.fingerprints.get(ts):
+            stale = [ws for ws in ts.who_has or () if ws.address not in holders]
+            self._results.forget(ts)
+            self._resume.fingerprints[ts] = fingerprint
+        else:
+            stale = []
+        if ts not in self._keeper.copies:
+            if frames is not None and (not holders or self._fits(size_of(frames))):
+                self._keeper.keep(ts, frames)
+            else:
+                self._copier.protect(ts, scheduler.workers[holders[0]])
+        if not ts.who_has:
+            self._keeper.take_over(ts)
+        for ws in stale:
+            if ws is not self._keeper.stand_in:
+                scheduler.remove_replica(ts, ws)
+                order = {
+                    "op": "remove-replicas",
+                    "keys": [ts.key],
+                    "stimulus_id": "scattered-again",
+                }
+                scheduler.worker_send(ws.address, order)
+
+    def _fits(self, nbytes: int) -> bool:
+        in_memory = self._store.broken and self._store.used + nbytes <= 8 * BIG
+        return self._keeper.enabled and (nbytes <= self._store.room or in_memory)
+
+    def reports_of_loss(self, ws: WorkerState) -> list[dict[str, Any]]:
+        """What clients must be told of the scattered data that only this worker has."""
+        messages = []
+        for ts in ws.has_what:
+            if ts.run_spec or ts in self._keeper.copies or len(ts.who_has or ()) > 1:
+                continue
+            affected = {ts}
+            stack = [ts]
+            while stack:
+                unfinished = {
+                    dts for dts in stack.pop().dependents if dts.state not in ("memory", "erred")
+                }
+                stack += unfinished - affected
+                affected |= unfinished
+            text = (
+                f"The scattered data {ts.key!r} was lost with section "
+                f"{self._holders.place_of(ws).section}, and had not been kept. Scatter it "
+                "again, and see that keeping is on and --keep-limit has room for it."
+            )
+            keys = [other.key for other in affected]
+            messages.append(
+                {"op": "cancelled-keys", "keys": keys, "reason": "scattered data lost", "msg": text}
+            )
+        return messages
+
+
+def _fingerprint(frames: Sequence[Frame]) -> str:
+    digest = hashlib.sha256()
+    for frame in frames:
+        digest.update(b"%d:" % size_of([frame]))
+        digest.update(frame)
+    return digest.hexdigest()[:32]

@@ -1,0 +1,97 @@
+"""Tasks and results as opaque bytes.
+
+Dask unpickles a task as it reads the message. A task that crashes on unpickling would then kill
+the worker before its turn had come, and nothing could say which task it was.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import pickle
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dask._task_spec import GraphNode, Task
+from dask.typing import Key
+from distributed import protocol
+from distributed.protocol import Serialized
+from distributed.protocol import pickle as dask_pickle
+
+from elastic_mpi.store.records import Frame
+
+MAX_DIGESTED_BYTES = 2**23  # hashing more would stall the scheduler
+_MAX_INLINE_BYTES = 2**16
+_SCALARS = frozenset({int, float, bool, types.NoneType})
+
+
+class PackedTask(NamedTuple):
+    """A pickled task: either whole, or as a function and its plain arguments."""
+
+    function: bytes | None
+    rest: bytes
+
+    def digest(self) -> bytes | None:
+        if len(self.rest) + len(self.function or b"") > MAX_DIGESTED_BYTES:
+            return None
+        return hashlib.sha256(b"%b\0%b" % (self.function or b"", self.rest)).digest()
+
+    def for_message(self) -> Any:
+        """msgpack copies what it packs, and stops at 4 GB. Large bytes go as frames."""
+        if len(self.rest) + len(self.function or b"") > _MAX_INLINE_BYTES:
+            return [protocol.to_serialize(part) for part in self]
+        return tuple(self)
+
+
+def pack_task(task: GraphNode) -> PackedTask:
+    if type(task) is Task and type(task.func) is types.FunctionType:
+        try:
+            arguments = pickle.dumps((task.args, task.kwargs), protocol=5)
+        except Exception:
+            arguments = None  # they need cloudpickle
+        # Arguments from the user's script may share its globals, so they travel with it.
+        if arguments and b"__main__" not in arguments:
+            return PackedTask(_pickled_function(task.func), arguments)
+    return PackedTask(None, dask_pickle.dumps(task))
+
+
+@functools.lru_cache(maxsize=32)
+def _pickled_function(function: types.FunctionType) -> bytes:
+    pickled: bytes = dask_pickle.dumps(function)
+    return pickled
+
+
+def unpack_task(key: Key, function: bytes | None, rest: bytes) -> GraphNode:
+    if function is None:
+        task: GraphNode = pickle.loads(rest)
+        return task
+    args, kwargs = pickle.loads(rest)
+    return Task(key, pickle.loads(function), *args, **kwargs)
+
+
+def pack_value(value: object) -> list[Frame]:
+    """Raises if the value cannot be pickled. A `Serialized` is not opened."""
+    if type(value) in _SCALARS:
+        return [*_scalar_headers(), pickle.dumps(value, protocol=5)]
+    return _frames_of(value if isinstance(value, Serialized) else protocol.to_serialize(value))
+
+
+@functools.cache
+def _scalar_headers() -> list[Frame]:
+    """They are the same for each, and making them costs a tenth of a quick task."""
+    return _frames_of(protocol.to_serialize(0))[:-1]
+
+
+def _frames_of(wrapped: object) -> list[Frame]:
+    return protocol.dumps(wrapped, on_error="raise", context={"pickle-protocol": 5})
+
+
+def sealed_value(frames: Sequence[Frame]) -> Serialized:
+    """What Dask can send on, for the receiver to unpickle."""
+    sealed: Serialized = protocol.loads(list(frames), deserialize=False)
+    return sealed
+
+
+def size_of(frames: Sequence[Frame]) -> int:
+    return sum(len(frame) if type(frame) is bytes else memoryview(frame).nbytes for frame in frames)

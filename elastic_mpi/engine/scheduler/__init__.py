@@ -1,0 +1,1 @@
+"""In the coordinator: Dask's scheduler, and the parts that change what it does."""

@@ -1,0 +1,70 @@
+"""Which tasks are on which worker, and whether they have begun. Dask knows only the first."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from dask.typing import Key
+from distributed.scheduler import TaskState, WorkerState
+
+from elastic_mpi.engine.keeping.shuffles import is_barrier
+from elastic_mpi.engine.scheduler.sections import Clock
+
+
+@dataclass(eq=False, slots=True)
+class Assignment:
+    """A task that was sent to a worker. It becomes an attempt if the worker begins it."""
+
+    ts: TaskState
+    ws: WorkerState
+    id: int  # Dask's `run_id`
+    sent_at: float
+    kind: Hashable  # tasks of one kind may run on the same workers
+    fingerprint: str | None = None
+    started_at: float | None = None
+
+
+Group = dict[Assignment, None]  # of one worker and kind, oldest first
+
+
+class Assignments:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.by_key: dict[Key, Assignment] = {}
+        # Those that have not begun and could go elsewhere.
+        self.movable: dict[WorkerState, dict[Hashable, Group]] = {}
+
+    def add(self, ts: TaskState, ws: WorkerState, kind: Hashable) -> Assignment:
+        assert ts.run_id is not None
+        assignment = self.by_key[ts.key] = Assignment(ts, ws, ts.run_id, self._clock(), kind)
+        if not ts.actor and not is_barrier(ts):
+            self.movable.setdefault(ws, {}).setdefault(kind, {})[assignment] = None
+        return assignment
+
+    def current(self, key: Key, run_id: int | None) -> Assignment | None:
+        """None for news of an earlier one."""
+        assignment = self.by_key.get(key)
+        return assignment if assignment and assignment.id == run_id else None
+
+    def is_current(self, assignment: Assignment) -> bool:
+        return self.by_key.get(assignment.ts.key) is assignment
+
+    def start(self, assignment: Assignment) -> None:
+        if assignment.started_at is None:
+            assignment.started_at = self._clock()
+            self.pin(assignment)
+
+    def end(self, ts: TaskState) -> None:
+        if assignment := self.by_key.pop(ts.key, None):
+            self.pin(assignment)
+
+    def pin(self, assignment: Assignment) -> None:
+        """It is no longer one to move."""
+        kinds = self.movable.get(assignment.ws)
+        if kinds and assignment in (group := kinds.get(assignment.kind, {})):
+            del group[assignment]
+            if not group:
+                del kinds[assignment.kind]
+                if not kinds:
+                    del self.movable[assignment.ws]

@@ -1,0 +1,59 @@
+"""Removes a worker, and tells all who must know before Dask requeues its tasks."""
+
+from __future__ import annotations
+
+import time
+
+from distributed import Scheduler
+from distributed.core import Status
+from distributed.scheduler import WorkerState
+
+from elastic_mpi.core.sections import Rank
+from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.sections import Sections
+
+
+class Departures:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        sections: Sections,
+        roster: Roster,
+        assignments: Assignments,
+        failures: Failures,
+    ) -> None:
+        self._scheduler, self._sections, self._roster = scheduler, sections, roster
+        self._assignments, self._failures = assignments, failures
+
+    def dismiss(self, ws: WorkerState, reason: str) -> None:
+        """Have its rank leave, which would otherwise replace it."""
+        if entry := self._roster.supervised.get(ws):
+            self._sections.dismiss(entry.rank, reason)
+
+    def evict(self, rank: Rank) -> None:
+        """The rank is gone, or says that its worker is, though their connection may be open."""
+        if ws := self._roster.worker_of(rank):
+            own = self._roster.supervised[ws].own_status
+            self._scheduler.handle_worker_status_change(own, ws, "rank-gone")
+            if self._scheduler.status is Status.running:
+                self._scheduler._ongoing_background_tasks.call_soon(self.remove, ws)
+
+    async def remove(self, ws: WorkerState) -> None:
+        """And hang up, so that nothing is heard from it if it thaws."""
+        scheduler = self._scheduler
+        if scheduler.workers.get(ws.address) is ws:
+            stream = scheduler.stream_comms[ws.address]
+            await scheduler.remove_worker(ws.address, stimulus_id=f"rank-gone-{time.time()}")
+            stream.abort()
+
+    def is_leaving(self, ws: WorkerState, expected: bool) -> None:
+        entry = self._roster.remove(ws)
+        self._scheduler.running.discard(ws)
+        assigned = [self._assignments.by_key[ts.key] for ts in ws.processing]
+        if entry:
+            self._failures.worker_left(ws, entry, assigned)
+            self._sections.worker_left(entry.rank, entry.identity.serial)
+        else:
+            self._failures.stock_worker_left(ws, self._roster.place_of(ws), assigned, expected)

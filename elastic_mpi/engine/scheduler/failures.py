@@ -1,0 +1,184 @@
+"""Puts the scheduler's events to `core.blame`, and carries out its verdicts."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable
+from typing import Any, cast
+
+import cloudpickle
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import KilledWorker, TaskState, WorkerState
+
+from elastic_mpi.core import blame
+from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
+from elastic_mpi.core.diagnosis import explain_crashes, explain_losses
+from elastic_mpi.core.messages import WorkerEnded
+from elastic_mpi.core.sections import Rank
+from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.shuffles import Requeue
+from elastic_mpi.engine.scheduler.assignments import Assignment
+from elastic_mpi.engine.scheduler.describe import describe_call
+from elastic_mpi.engine.scheduler.placement import Placement
+from elastic_mpi.engine.scheduler.roster import Supervised
+from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.store.journal import Journal
+from elastic_mpi.store.pool_log import PoolLog
+
+
+class Failures:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        sections: Sections,
+        placement: Placement,
+        checkpoints: Checkpoints,
+        requeue: Requeue,
+        journal: Journal,
+        log: PoolLog,
+        clock: Clock,
+        max_losses: int,
+    ) -> None:
+        self._scheduler, self._sections, self._placement = scheduler, sections, placement
+        self._checkpoints, self._requeue = checkpoints, requeue
+        self._journal, self._log, self._clock = journal, log, clock
+        self._blame = blame.Blame(scheduler.allowed_failures, max_losses)
+        self._last_workers: dict[Key, WorkerState] = {}
+        self._to_fail: dict[TaskState, blame.Fail] = {}
+        self.failed_tasks = 0
+
+    def worker_left(self, ws: WorkerState, entry: Supervised, assigned: list[Assignment]) -> None:
+        """Call this before Dask requeues the worker's tasks."""
+        unfinished = self._unfinished(ws, assigned, {})
+        serial, now = entry.identity.serial, self._clock()
+        self._carry_out(self._blame.worker_left(entry.rank, serial, unfinished, now))
+
+    def stock_worker_left(
+        self, ws: WorkerState, place: Place, assigned: list[Assignment], expected: bool
+    ) -> None:
+        """Likewise. Only its heartbeats have said what had begun."""
+        unfinished = self._unfinished(ws, assigned, ws.executing)
+        self._carry_out(self._blame.stock_worker_left(place, unfinished, expected, self._clock()))
+
+    def worker_ended(self, rank: Rank, report: WorkerEnded) -> None:
+        self._carry_out(self._blame.worker_ended(rank, report, self._clock()))
+
+    def succeeded(self, ts: TaskState, place: Place, seconds: float) -> None:
+        if self._journal.history.has_story(str(ts.key)):
+            self._record("task-finished", ts.key, place, seconds=seconds)
+        self._last_workers.pop(ts.key, None)
+        self._carry_out(self._blame.succeeded(ts.key, place))
+
+    def raised(self, ts: TaskState, place: Place, seconds: float, error: str, trace: str) -> None:
+        attempt = FailedAttempt(place, seconds, Verdict.RAISED, error)
+        self._carry_out(self._blame.raised(ts.key, attempt, ts.retries, self._clock()))
+        if ts.retries <= 0:
+            self._failed(ts, error, f"{trace}{error}")
+
+    def disbelieved(self, ts: TaskState, place: Place, seconds: float) -> None:
+        cause = "a cancellation's signal may have reached its subprocess"
+        attempt = FailedAttempt(place, seconds, Verdict.CANCELLED, cause)
+        self._carry_out(self._blame.interrupted(ts.key, attempt, self._clock()))
+        self._requeue(ts, "disbelieved")
+
+    def forget(self, ts: TaskState) -> None:
+        self._to_fail.pop(ts, None)
+        self._last_workers.pop(ts.key, None)
+        self._blame.forget(ts.key)
+        self._placement.forget(ts)
+
+    def tick(self, now: float) -> None:
+        self._carry_out(self._blame.tick(now))
+        for ts, verdict in list(self._to_fail.items()):
+            if ts.state in ("processing", "queued"):
+                self._requeue(ts, "killed-worker")
+            if ts.state == "no-worker":  # else it waits for inputs that were lost with it
+                self._fail(ts, verdict)
+
+    def _unfinished(
+        self, ws: WorkerState, assigned: list[Assignment], reported: dict[TaskState, float]
+    ) -> list[blame.Unfinished]:
+        now, unfinished = self._clock(), []
+        for assignment in assigned:
+            ts, started_at = assignment.ts, assignment.started_at
+            seconds = reported.get(ts, None if started_at is None else now - started_at)
+            awaits_inputs = not ws.needs_what.keys().isdisjoint(ts.dependencies)
+            unfinished.append(blame.Unfinished(ts.key, assignment.id, seconds, awaits_inputs))
+            self._last_workers[ts.key] = ws
+        return unfinished
+
+    def _carry_out(self, instructions: Iterable[blame.Instruction]) -> None:
+        tasks = self._scheduler.tasks
+        for instruction in instructions:
+            match instruction:
+                case blame.Steer(key, steering):
+                    if tasks.get(cast(Key, key)) not in self._to_fail:
+                        self._placement.steer(cast(Key, key), steering)
+                case blame.Record(key, attempt):
+                    details = {**vars(attempt), "job": attempt.place.job, "log": attempt.place.log}
+                    self._record("attempt", key, details.pop("place"), **details)
+                case blame.Fail(key):
+                    if ts := tasks.get(cast(Key, key)):
+                        self._to_fail[ts] = instruction
+                        self._placement.steer(ts.key, blame.Steering(held=True))
+                case blame.WarnOfLosses(key, losses):
+                    self._warn_of_losses(key, losses)
+                case blame.Probe(rank):
+                    self._sections.probe(rank)
+                case blame.BanHost(host):
+                    self._sections.exclude(host)
+
+    def _warn_of_losses(self, key: object, losses: int) -> None:
+        limit = self._blame.max_losses
+        self._log.warn(
+            f"{losses} losses",
+            f"Task {key!r} was executing in {losses} sections that vanished without explanation. "
+            "It may be what takes them down, by using up the job's memory for one. "
+            + (f"It fails at {limit} (--max-losses)." if limit else "--max-losses is 0: no limit."),
+        )
+
+    def _fail(self, ts: TaskState, verdict: blame.Fail) -> None:
+        scheduler, call = self._scheduler, describe_call(ts.run_spec)
+        last_worker = self._last_workers[ts.key].clean()
+        if verdict.verdict is Verdict.CRASHED:
+            text = explain_crashes(call, verdict.attempts)
+            error = KilledWorker(ts.key, last_worker, scheduler.allowed_failures)
+            error.add_note(text)
+            pickled = pickle.dumps(error)
+        else:
+            limit = self._blame.max_losses
+            text = explain_losses(call, verdict.attempts, limit)
+            pickled = cloudpickle.dumps(_killed_worker_saying(text)(ts.key, last_worker, limit - 1))
+        summary = f"KilledWorker: {verdict.attempts[-1].cause}"
+        self._log.note(f"Task {ts.key!r} has failed with {summary}.")
+        self._failed(ts, summary, text)
+        stimulus_id = "killed-worker"
+        recommendations, to_clients, to_workers = scheduler._transition(
+            ts.key, "erred", stimulus_id, cause=ts.key, exception=pickled, exception_text=summary
+        )
+        scheduler._transitions(recommendations, to_clients, to_workers, stimulus_id)
+        scheduler.send_all(to_clients, to_workers)
+
+    def _failed(self, ts: TaskState, error: str, text: str) -> None:
+        call = describe_call(ts.run_spec)
+        self._journal.record("task-failed", key=str(ts.key), call=call, error=error, text=text)
+        self.failed_tasks += 1
+        self._checkpoints.forget(ts)
+        self.forget(ts)
+
+    def _record(self, kind: str, key: object, place: Place, **details: Any) -> None:
+        where = {"section": place.section, "rank": place.rank, "host": place.host}
+        self._journal.record(kind, key=str(key), **where, **details)
+
+
+def _killed_worker_saying(text: str) -> type[KilledWorker]:
+    """Dask's own words would be wrong. A local class is pickled whole, for any client to load."""
+
+    class LostWorker(KilledWorker):
+        def __str__(self) -> str:
+            return text
+
+    LostWorker.__name__ = LostWorker.__qualname__ = "KilledWorker"
+    LostWorker.__module__ = KilledWorker.__module__
+    return LostWorker

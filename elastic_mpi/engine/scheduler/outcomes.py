@@ -1,0 +1,116 @@
+"""Takes the news that a task has returned or raised, and decides when Dask hears of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler
+
+from elastic_mpi.core.verdicts import HeldOutcome, judge_outcome
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.keeping.shuffles import PoolShuffles
+from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
+from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.progress import Progress
+from elastic_mpi.engine.scheduler.queueing import Queueing
+from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.sections import Clock, Sections
+
+
+@dataclass(slots=True)
+class Outcome:
+    message: dict[str, Any]  # Dask's `task-finished` or `task-erred`
+    notes: wire.Notes
+    raised: bool
+    tell_dask: Callable[[], None]
+
+    @property
+    def seconds(self) -> float:
+        spans = (s for s in reversed(self.message["startstops"]) if s["action"] == "compute")
+        return max(0.0, next((span["stop"] - span["start"] for span in spans), 0.0))
+
+
+class Outcomes:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        sections: Sections,
+        roster: Roster,
+        assignments: Assignments,
+        queueing: Queueing,
+        failures: Failures,
+        progress: Progress,
+        results: Results,
+        checkpoints: Checkpoints,
+        shuffles: PoolShuffles,
+        clock: Clock,
+    ) -> None:
+        self._scheduler, self._sections, self._roster = scheduler, sections, roster
+        self._assignments, self._queueing = assignments, queueing
+        self._failures, self._progress, self._clock = failures, progress, clock
+        self._results, self._checkpoints, self._shuffles = results, checkpoints, shuffles
+        self._held: dict[Assignment, tuple[HeldOutcome, Outcome]] = {}
+
+    def started(self, key: Key, run_id: int, worker: str) -> None:
+        if assignment := self._assignments.current(key, run_id):
+            self._assignments.start(assignment)
+
+    def receive(self, assignment: Assignment, outcome: Outcome) -> None:
+        if "signalled" in outcome.notes:
+            self._hold(assignment, outcome)
+        else:
+            self._accept(assignment, outcome)
+
+    def tick(self, now: float) -> None:
+        for assignment, (held, outcome) in list(self._held.items()):
+            if not self._assignments.is_current(assignment):
+                del self._held[assignment]
+            elif (believed := judge_outcome(held, now)) is not None:
+                del self._held[assignment]
+                if believed:
+                    self._accept(assignment, outcome)
+                else:
+                    seconds = held.ended_at - held.started_at
+                    self._failures.disbelieved(assignment.ts, held.rank.place, seconds)
+
+    def _hold(self, assignment: Assignment, outcome: Outcome) -> None:
+        """A subprocess ended during the task. Wait to see that no cancellation was the cause."""
+        ts, ws, now = assignment.ts, assignment.ws, self._clock()
+        rank, signalled = self._roster.supervised[ws].rank, outcome.notes["signalled"]
+        if signalled:
+            self._sections.subprocess_signalled(rank)
+        held = HeldOutcome(rank, assignment.started_at or now, now, signalled)
+        self._held[assignment] = held, outcome
+        if ts not in ws.long_running:
+            ws.add_to_long_running(ts)  # which frees its place
+            self._scheduler.check_idle_saturated(ws)
+            self._scheduler.stimulus_queue_slots_maybe_opened(stimulus_id="outcome-held")
+
+    def _accept(self, assignment: Assignment, outcome: Outcome) -> None:
+        if outcome.raised:
+            self._accept_error(assignment, outcome)
+        else:
+            self._accept_result(assignment, outcome)
+
+    def _accept_result(self, assignment: Assignment, outcome: Outcome) -> None:
+        ts, ws, seconds = assignment.ts, assignment.ws, outcome.seconds
+        place, nbytes = self._roster.place_of(ws), outcome.message["nbytes"]
+        self._results.finished(ts, ws, assignment.fingerprint, nbytes, seconds, outcome.notes)
+        self._checkpoints.forget(ts)
+        self._progress.add(place.section, seconds)
+        outcome.tell_dask()
+        self._failures.succeeded(ts, place, seconds)
+        self._queueing.prefetch(ws, ts, seconds)
+
+    def _accept_error(self, assignment: Assignment, outcome: Outcome) -> None:
+        error, trace = outcome.message["exception_text"], outcome.message["traceback_text"]
+        self._shuffles.restart_if_excused(assignment.ts, error)
+        if self._assignments.is_current(assignment):
+            place = self._roster.place_of(assignment.ws)
+            self._failures.raised(assignment.ts, place, outcome.seconds, error, trace)
+            outcome.tell_dask()

@@ -1,0 +1,119 @@
+"""Makes the scheduler's parts, and hands each those that it uses.
+
+A part gets the scheduler as Dask's own class, so the type checker sees to it that none reaches a
+sibling that way. Each is made from earlier ones only.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from distributed import Scheduler
+
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.engine.carried import CarriedArguments
+from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.copier import Copier
+from elastic_mpi.engine.keeping.keeper import Keeper
+from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.keeping.resume import Resume
+from elastic_mpi.engine.keeping.scattering import Scattering
+from elastic_mpi.engine.keeping.shuffles import PoolShuffles
+from elastic_mpi.engine.scheduler.arrivals import Arrivals
+from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.departures import Departures
+from elastic_mpi.engine.scheduler.dispatch import Dispatch
+from elastic_mpi.engine.scheduler.drains import Drains
+from elastic_mpi.engine.scheduler.durations import Durations
+from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.nanny_plugins import NannyPlugins
+from elastic_mpi.engine.scheduler.outcomes import Outcomes
+from elastic_mpi.engine.scheduler.peer_news import PeerNews
+from elastic_mpi.engine.scheduler.placement import Placement
+from elastic_mpi.engine.scheduler.progress import Progress
+from elastic_mpi.engine.scheduler.queueing import Queueing
+from elastic_mpi.engine.scheduler.rebalancing import Rebalancing
+from elastic_mpi.engine.scheduler.recalls import Recalls
+from elastic_mpi.engine.scheduler.restarts import Restarts
+from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.store.journal import Journal
+from elastic_mpi.store.pool_log import PoolLog
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What the coordinator gives its scheduler."""
+
+    settings: Settings
+    sections: Sections
+    store: CopyStore
+    journal: Journal
+    log: PoolLog
+    clock: Clock
+
+
+class Parts:
+    def __init__(self, scheduler: Scheduler, shuffles: PoolShuffles, given: Surroundings) -> None:
+        settings, sections, store = given.settings, given.sections, given.store
+        journal, log, clock, requeue = given.journal, given.log, given.clock, shuffles.requeue
+        self.carried = carried = CarriedArguments()
+        self.roster = roster = Roster()
+        self.assignments = assignments = Assignments(clock)
+
+        # Keeping results
+        self.resume = resume = Resume(store, log, clock, enabled=settings.resume)
+        self.keeper = keeper = Keeper(scheduler, store, resume, enabled=settings.keep)
+        self.copier = copier = Copier(scheduler, roster, store, keeper, log)
+        self.results = results = Results(scheduler, store, resume, keeper, copier)
+        self.checkpoints = checkpoints = Checkpoints(store, resume)
+        self.scattering = Scattering(
+            scheduler, roster, store, resume, keeper, copier, results, carried
+        )
+
+        # Placing tasks
+        durations = Durations(sections, roster, log, clock)
+        self.placement = placement = Placement(scheduler, roster, durations, carried.destinations)
+        self.queueing = queueing = Queueing(scheduler, carried.prefetcher)
+        self.dispatch = Dispatch(roster, assignments, placement, results, checkpoints)
+        self.recalls = recalls = Recalls(
+            scheduler, roster, assignments, requeue, carried.destinations, journal, clock
+        )
+        self.rebalancing = Rebalancing(scheduler, roster, assignments, placement, recalls)
+
+        # What comes of them
+        self.failures = failures = Failures(
+            scheduler, sections, placement, checkpoints, requeue, journal, log, clock,
+            settings.max_losses,
+        )  # fmt: skip
+        self.progress = Progress(scheduler, roster, assignments, failures, results, journal)
+        self.outcomes = Outcomes(
+            scheduler, sections, roster, assignments, queueing, failures, self.progress, results,
+            checkpoints, shuffles, clock,
+        )  # fmt: skip
+
+        # Workers come and go
+        self.departures = Departures(scheduler, sections, roster, assignments, failures)
+        self.arrivals = Arrivals(sections, roster, self.departures)
+        self.drains = Drains(scheduler, sections, roster, recalls, copier, shuffles)
+        self.restarts = Restarts(scheduler, sections, roster, clock)
+        self.peer_news = PeerNews(scheduler, roster)
+        self.nanny_plugins = NannyPlugins(scheduler)
+
+    def rebalance(self, now: float) -> None:
+        self.recalls.tick(now)
+        self.rebalancing.tick(now)
+
+    def tick(self, now: float) -> None:
+        self.failures.tick(now)
+        self.outcomes.tick(now)
+        self.copier.tick(now)
+        self.drains.tick()
+        self.resume.tick(now)
+        self.peer_news.tick()
+
+    def tick_slowly(self) -> None:
+        self.rebalancing.recall_the_too_long()
+        self.placement.offer_parked("tick")
+        self.progress.record()

@@ -1,0 +1,134 @@
+"""Where a task goes when Dask's choice will not do: it has failed, is moved, or takes long."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from functools import partial
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import TaskState, WorkerState
+
+from elastic_mpi.core.blame import FREE, Steering
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.carried import Carried
+from elastic_mpi.engine.keeping.shuffles import is_barrier
+from elastic_mpi.engine.scheduler.durations import DURATION, Durations
+from elastic_mpi.engine.scheduler.roster import Roster
+
+
+class Placement:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        roster: Roster,
+        durations: Durations,
+        destinations: Carried[Mapping[Key, WorkerState]],
+    ) -> None:
+        self._scheduler, self._roster, self._durations = scheduler, roster, durations
+        self._destinations = destinations
+        self._steering: dict[Key, Steering] = {}
+        # Tasks that declare a duration wait here for a free place in a section with time enough.
+        self._parked: dict[Hashable, dict[TaskState, None]] = {}
+
+    def is_special(self, ts: TaskState) -> bool:
+        return (
+            ts.key in self._steering
+            or ts.key in self._destinations.value
+            or DURATION in (ts.annotations or ())
+        )
+
+    def kind_of(self, ts: TaskState) -> Hashable:
+        if ts.key in self._steering:
+            return ts
+        duration = self._durations.declared_by(ts)
+        return _restrictions_of(ts) if duration is None else (duration, _restrictions_of(ts))
+
+    def runs_alone(self, ts: TaskState) -> bool:
+        return self._steering.get(ts.key, FREE).alone
+
+    def steer(self, key: Key, steering: Steering) -> None:
+        before = self._steering.pop(key, FREE)
+        if steering != FREE:
+            self._steering[key] = steering
+        scheduler, ts = self._scheduler, self._scheduler.tasks.get(key)
+        if ts is None:
+            return
+        if before.alone and not steering.alone and ts.processing_on in self._roster.supervised:
+            scheduler.worker_send(ts.processing_on.address, wire.allow_company(key))
+        if ts.state == "no-worker" and not steering.held:
+            # Only through "released" does a task get back into the scheduler's queue.
+            queues = scheduler.is_rootish(ts) and not is_barrier(ts)
+            scheduler.transitions({key: "released" if queues else "processing"}, "steer")
+
+    def forget(self, ts: TaskState) -> None:
+        self._steering.pop(ts.key, None)
+
+    def choose(self, ts: TaskState) -> WorkerState | None:
+        scheduler, steering = self._scheduler, self._steering.get(ts.key, FREE)
+        if steering.held:
+            return None
+        if (target := self._destinations.value.get(ts.key)) in scheduler.running:
+            return target
+        workers = self.eligible(ts)
+        if self._durations.declared_by(ts) is not None:
+            workers = workers & scheduler.idle_task_count
+            if not workers:
+                self._parked.setdefault(self.kind_of(ts), {})[ts] = None
+        elsewhere = {ws for ws in workers if not self._is_avoided(ws, steering)}
+        if elsewhere and (steering.insist or not elsewhere.isdisjoint(scheduler.idle_task_count)):
+            workers = elsewhere
+        if steering.alone:
+            workers = {ws for ws in workers if not ws.processing} or workers
+        return min(workers, key=partial(scheduler.worker_objective, ts), default=None)
+
+    def eligible(self, ts: TaskState) -> set[WorkerState]:
+        """The running workers that may have this task. The caller must not change the set."""
+        workers = self._scheduler.valid_workers(ts)
+        if workers is None or (not workers and ts.loose_restrictions):
+            workers = self._scheduler.running
+        return self._durations.with_time_for(ts, workers)
+
+    def lacks_time(self, ts: TaskState, ws: WorkerState) -> bool:
+        """Whether a running worker's section is too near its end for the declared duration."""
+        timed = bool(self._durations.declared_by(ts)) and ws in self._scheduler.running
+        return timed and ws not in self.eligible(ts)
+
+    def welcomes(self, ts: TaskState, ws: WorkerState) -> bool:
+        """Whether moving a task to this eligible worker agrees with its past."""
+        steering, place_of = self._steering.get(ts.key, FREE), self._roster.place_of
+        if steering.alone and ws.processing:
+            return False
+        if place_of(ws).host in steering.avoid_hosts:
+            here = ts.processing_on
+            if here and place_of(here).host not in steering.avoid_hosts:
+                return False
+        return not self._steering or not any(map(self.runs_alone, ws.processing))
+
+    def offer_parked(self, stimulus_id: str) -> None:
+        scheduler = self._scheduler
+        for kind, tasks in list(self._parked.items()):
+            while tasks and scheduler.idle_task_count:
+                ts = next(iter(tasks))
+                del tasks[ts]
+                if ts.state == "no-worker":
+                    scheduler.transitions({ts.key: "processing"}, stimulus_id)
+                    if ts in tasks:  # it was parked again, and so would the others be
+                        break
+            if not tasks:
+                del self._parked[kind]
+
+    def _is_avoided(self, ws: WorkerState, steering: Steering) -> bool:
+        place = self._roster.place_of(ws)
+        return place.host in steering.avoid_hosts or place.section in steering.avoid_sections
+
+
+def _restrictions_of(ts: TaskState) -> Hashable:
+    if not (ts.resource_restrictions or ts.worker_restrictions or ts.host_restrictions):
+        return None
+    return (
+        frozenset((ts.resource_restrictions or {}).items()),
+        frozenset(ts.worker_restrictions or ()),
+        frozenset(ts.host_restrictions or ()),
+        ts.loose_restrictions,
+    )

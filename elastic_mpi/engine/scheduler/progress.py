@@ -1,0 +1,75 @@
+"""Counts finished work, and writes it to the journal in batches."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from distributed import Scheduler
+
+from elastic_mpi.core.sections import Section
+from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.store.journal import Journal
+
+
+class Progress:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        roster: Roster,
+        assignments: Assignments,
+        failures: Failures,
+        results: Results,
+        journal: Journal,
+    ) -> None:
+        self._scheduler, self._roster, self._assignments = scheduler, roster, assignments
+        self._failures, self._results, self._journal = failures, results, journal
+        self._finished = 0
+        self._work: dict[str, list[float]] = {}
+        self._since = time.time()
+        self._totals: dict[str, Any] = {}
+
+    def add(self, section: str, seconds: float) -> None:
+        self._finished += 1
+        work = self._work.setdefault(section, [0, 0.0])
+        work[0] += 1
+        work[1] += seconds
+
+    def is_busy(self, section: Section) -> bool:
+        """Whether it has a task, or has finished one since the last `record`."""
+        workers = self._roster.workers_of(section)
+        return section.id in self._work or any(ws.processing for ws in workers)
+
+    def threads_of(self, section: Section) -> list[int]:
+        """Of each of its workers."""
+        return [ws.nthreads for ws in self._roster.workers_of(section)]
+
+    def backlog(self) -> tuple[int, int]:
+        """The tasks that run or could, and the threads of the workers that are staying."""
+        scheduler = self._scheduler
+        tasks = len(self._assignments.by_key) + len(scheduler.queued) + len(scheduler.unrunnable)
+        leaving = sum(ws.nthreads for ws in self._roster.draining)
+        return tasks, scheduler.total_nthreads - leaving
+
+    def record(self) -> None:
+        if self._work:
+            self._journal.record("work", since=self._since, sections=self._work)
+        self._work, self._since = {}, time.time()
+        groups = (group for kinds in self._assignments.movable.values() for group in kinds.values())
+        running = len(self._assignments.by_key) - sum(map(len, groups))
+        unready = sum(prefix.states["waiting"] for prefix in self._scheduler.task_prefixes.values())
+        totals = {
+            "tasks": {
+                "waiting": self.backlog()[0] - running + unready,
+                "running": running,
+                "finished": self._finished,
+                "failed": self._failures.failed_tasks,
+            },
+            "kept": self._results.totals(),
+        }
+        if totals != self._totals:
+            self._totals = totals
+            self._journal.record("totals", **totals)

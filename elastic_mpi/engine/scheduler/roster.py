@@ -1,0 +1,70 @@
+"""Which rank each of Dask's workers belongs to, and what its section's state means for it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from distributed.core import Status
+from distributed.scheduler import WorkerState
+
+from elastic_mpi.core.attempts import Place
+from elastic_mpi.core.sections import Rank, Section, State
+from elastic_mpi.engine.wire import Identity
+
+STOCK_WORKERS = "other workers"  # the name under which workers without a rank are shown
+
+
+@dataclass(eq=False, slots=True)
+class Supervised:
+    """A worker that has a rank."""
+
+    rank: Rank
+    identity: Identity
+    place: Place
+    own_status: Status  # what the worker says of itself
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.supervised: dict[WorkerState, Supervised] = {}
+        self.draining: set[WorkerState] = set()
+        self._by_rank: dict[Rank, WorkerState] = {}
+
+    def add(self, ws: WorkerState, rank: Rank, identity: Identity) -> None:
+        self.supervised[ws] = Supervised(rank, identity, rank.place, ws.status)
+        self._by_rank[rank] = ws
+
+    def remove(self, ws: WorkerState) -> Supervised | None:
+        self.draining.discard(ws)
+        if entry := self.supervised.pop(ws, None):
+            del self._by_rank[entry.rank]
+        return entry
+
+    def worker_of(self, rank: Rank) -> WorkerState | None:
+        return self._by_rank.get(rank)
+
+    def workers_of(self, section: Section) -> list[WorkerState]:
+        return [ws for rank in section.ranks.values() if (ws := self._by_rank.get(rank))]
+
+    def place_of(self, ws: WorkerState) -> Place:
+        entry = self.supervised.get(ws)
+        return entry.place if entry else Place(STOCK_WORKERS, None, ws.host)
+
+    def group_of(self, ws: WorkerState) -> Hashable:
+        """Equal for workers that one cancellation takes together."""
+        entry = self.supervised.get(ws)
+        return entry.rank.section if entry else ws.host
+
+    def status_for(self, ws: WorkerState, own: Status) -> Status:
+        """The worker's `own` status, unless its section gives a reason to send it nothing."""
+        entry = self.supervised.get(ws)
+        if entry is None:
+            return own
+        entry.own_status, section = own, entry.rank.section
+        if own not in (Status.running, Status.paused):
+            return own
+        if section.state is State.DRAINING or entry.rank.leave or entry.rank.gone:
+            self.draining.add(ws)
+            return Status.closing_gracefully
+        return Status.paused if section.on_hold else own

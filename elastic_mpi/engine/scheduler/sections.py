@@ -1,0 +1,35 @@
+"""What the scheduler asks and tells the coordinator about sections and their ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+from elastic_mpi.core.sections import Rank, Section
+
+Clock = Callable[[], float]  # seconds, on the clock of the sections' times
+
+
+class Sections(Protocol):
+    @property
+    def by_id(self) -> Mapping[str, Section]: ...
+
+    @property
+    def expects_more(self) -> bool:
+        """Whether further sections are on their way."""
+
+    def rank_of(self, peer: str) -> Rank | None: ...
+
+    def worker_joined(self, rank: Rank, serial: int) -> None: ...
+
+    def worker_left(self, rank: Rank, serial: int) -> None: ...
+
+    def subprocess_signalled(self, rank: Rank) -> None: ...
+
+    def probe(self, rank: Rank) -> None: ...
+
+    def replace_worker(self, rank: Rank) -> None: ...
+
+    def dismiss(self, rank: Rank, reason: str) -> None: ...
+
+    def exclude(self, host: str) -> None: ...

@@ -1,0 +1,322 @@
+"""Dask's scheduler, with each method that a pool changes handed to the part that knows why.
+
+Every override passes on the arguments that it does not read, so that a newer Dask may add some.
+`engine/compat/uses.py` lists them all.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import time
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import dask.config
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.comm import Comm
+from distributed.core import Status
+from distributed.protocol import Serialized
+from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
+
+from elastic_mpi.engine import carried, wire
+from elastic_mpi.engine.compat.probe import works
+from elastic_mpi.engine.compat.uses import Patch
+from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
+from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
+from elastic_mpi.engine.keeping.shuffles import PoolShuffles
+from elastic_mpi.engine.scheduler.arrivals import Refused
+from elastic_mpi.engine.scheduler.outcomes import Outcome
+from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
+
+logger = logging.getLogger(__name__)
+
+CLOSE_PATIENCE = 5.0
+
+
+class PoolScheduler(Scheduler):
+    def __init__(
+        self, given: Surroundings, before_closing: Callable[[str], Awaitable[None]], **options: Any
+    ) -> None:
+        self._before_closing = before_closing
+        self.published: dict[str, Any] = {}  # what the scheduler file has beyond Dask's fields
+        memory_manager = functools.partial(PoolMemoryManager, needed=self._replica_is_needed)
+        extensions = {**DEFAULT_EXTENSIONS, "amm": memory_manager, "shuffle": PoolShuffles}
+        # Dask would keep a task and a log for each departed worker for an hour.
+        dask.config.update_defaults({"distributed": {"scheduler": {"events-cleanup-delay": "1s"}}})
+        super().__init__(extensions=extensions, **options)
+        # The extension stays for the dashboard's sake. Without its plugin it never runs.
+        for name, plugin in list(self.plugins.items()):
+            if plugin is self.extensions.get("stealing"):
+                self.remove_plugin(name)
+        self.parts = parts = Parts(self, self.extensions["shuffle"], given)
+        self.add_plugin(parts.arrivals)
+        self.handlers.update(
+            get_data=parts.keeper.serve,
+            get_checkpoint=self._get_checkpoint,
+            put_checkpoint=self._put_checkpoint,
+            fetch_nanny_plugins=parts.nanny_plugins.fetch,
+            terminate=self._shut_down,
+        )
+        self.stream_handlers.update(
+            {
+                wire.STARTED: parts.outcomes.started,
+                wire.RECALL_ANSWER: parts.recalls.answered,
+                wire.SOURCES: lambda sources, worker: parts.resume.loaded(sources),
+                "close-client": super().remove_client,
+            }
+        )
+        compare_distinct_versions()
+
+    def identity(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {**super().identity(*args, **kwargs), "type": "Scheduler", **self.published}
+
+    async def close(self, *args: Any, reason: str = "unknown", **kwargs: Any) -> None:
+        await self._before_closing("it was idle (--idle-timeout)" if "idle" in reason else reason)
+        # Dask waits without end for a frozen peer, and can stop half way if one is dialling.
+        try:
+            async with asyncio.timeout(CLOSE_PATIENCE):
+                await super().close(*args, **kwargs, reason=reason)  # type: ignore[misc]
+        except Exception:
+            logger.debug("The scheduler did not close in good order, and hangs up.", exc_info=True)
+            for comm in list(self._comms):
+                comm.abort()
+            self.status = Status.closed
+            self.stop()
+            self._event_finished.set()
+
+    async def _shut_down(self) -> None:
+        for cs in self.clients.values():
+            self.client_releases_keys([ts.key for ts in cs.wants_what], cs.client_key)
+        await self.close(reason="a client shut it down")
+
+    # Workers come and go
+
+    async def add_worker(self, comm: Comm, *args: Any, **worker: Any) -> None:
+        try:
+            identity = await self.parts.arrivals.admit(worker["extra"])
+        except Refused as refusal:
+            await comm.write({"status": "error", "message": str(refusal), "time": time.time()})
+            return
+        if identity and worker["name"] in self.aliases:
+            worker["name"] = f"{worker['name']}@{identity.peer[:6]}"
+        await super().add_worker(comm, *args, **{**worker, "versions": shared(worker["versions"])})
+
+    def handle_worker_status_change(
+        self, status: str | Status, worker: str | WorkerState, *args: Any, **kwargs: Any
+    ) -> None:
+        if ws := self.workers.get(worker) if isinstance(worker, str) else worker:
+            if ws.status is Status.init:
+                self.parts.rebalancing.newcomers.add(ws)
+            own = Status[status] if isinstance(status, str) else status
+            status = self.parts.roster.status_for(ws, own)
+            super().handle_worker_status_change(status, ws, *args, **kwargs)
+
+    async def remove_worker(
+        self, address: str, *args: Any, expected: bool = False, close: bool = True, **kwargs: Any
+    ) -> Any:
+        parts, ws = self.parts, self.workers.get(self.coerce_address(address))
+        if ws is None or self.status is Status.closed:
+            return "already-removed"
+        if expected and close:
+            parts.departures.dismiss(ws, "a client retired its worker")
+        lost_data = parts.scattering.reports_of_loss(ws)
+        parts.rebalancing.newcomers.discard(ws)
+        parts.departures.is_leaving(ws, expected)
+        parts.peer_news.add(ws.address)
+        # Dask would charge every task on the worker. `Failures` charges those that deserve it.
+        result = await super().remove_worker(address, *args, expected=True, close=close, **kwargs)
+        for message in lost_data:
+            self.report(message)
+        if works(Patch.EVENT_CLEANUP):
+            self._broker._topics.pop(ws.address, None)  # Dask only empties it
+        return result
+
+    def worker_send(self, *args: Any, **kwargs: Any) -> None:
+        if not (args[1:] and self.parts.peer_news.replaces(args[1])):
+            super().worker_send(*args, **kwargs)
+
+    def close_worker(self, worker: str, *args: Any, **kwargs: Any) -> None:
+        if ws := self.workers.get(worker):
+            self.parts.departures.dismiss(ws, "a client closed its worker")
+        super().close_worker(worker, *args, **kwargs)
+
+    async def check_worker_ttl(self, *args: Any, **kwargs: Any) -> None:
+        for ws in self.parts.roster.supervised:  # their ranks vouch for them, whoever has the GIL
+            ws.last_seen = time.time()
+        await super().check_worker_ttl(*args, **kwargs)
+
+    async def restart_workers(
+        self, workers: list[str] | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if workers is None:
+            self.parts.resume.workers_restarted()
+            workers = list(self.workers)
+        supervised = self.parts.roster.supervised
+        chosen = [self.workers[address] for address in workers if address in self.workers]
+        stock = [ws.address for ws in chosen if ws not in supervised]
+        ours = await self.parts.restarts.restart(filter(supervised.get, chosen), **kwargs)
+        return {**ours, **await super().restart_workers(stock, *args, **kwargs)}
+
+    async def register_nanny_plugin(
+        self, comm: Any, plugin: bytes, name: str, idempotent: bool, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        if not self.parts.nanny_plugins.add(name, plugin, idempotent):
+            return {}
+        theirs = await super().register_nanny_plugin(comm, plugin, name, False, *args, **kwargs)
+        return await self.parts.nanny_plugins.refresh_workers(name, theirs)
+
+    async def unregister_nanny_plugin(
+        self, comm: Any, name: str, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        self.parts.nanny_plugins.remove(name)
+        theirs = await super().unregister_nanny_plugin(comm, name, *args, **kwargs)
+        return await self.parts.nanny_plugins.refresh_workers(name, theirs)
+
+    # Placing tasks
+
+    def is_rootish(self, ts: TaskState, *args: Any, **kwargs: Any) -> bool:
+        return not self.parts.placement.is_special(ts) and super().is_rootish(ts, *args, **kwargs)
+
+    def decide_worker_non_rootish(
+        self, ts: TaskState, *args: Any, **kwargs: Any
+    ) -> WorkerState | None:
+        if self.parts.placement.is_special(ts):
+            return self.parts.placement.choose(ts)
+        return super().decide_worker_non_rootish(ts, *args, **kwargs)
+
+    def decide_worker_rootish_queuing_enabled(
+        self, *args: Any, **kwargs: Any
+    ) -> WorkerState | None:
+        ours = self.parts.queueing.choose()
+        return ours or super().decide_worker_rootish_queuing_enabled(*args, **kwargs)
+
+    def stimulus_queue_slots_maybe_opened(
+        self, *args: Any, stimulus_id: str, **kwargs: Any
+    ) -> None:
+        if self.idle_task_count:
+            self.parts.placement.offer_parked(stimulus_id)
+            super().stimulus_queue_slots_maybe_opened(*args, stimulus_id=stimulus_id, **kwargs)
+
+    def _add_to_processing(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> Any:
+        """Dask fails a task whose inputs exceed its worker's limit, but a share is no limit."""
+        entry = self.parts.roster.supervised.get(ws)
+        if ts.dependencies and ws.memory_limit and entry and entry.identity.job_memory:
+            with carried.memory_limit(ws, entry.identity.job_memory):
+                return super()._add_to_processing(ts, ws, *args, **kwargs)
+        return super()._add_to_processing(ts, ws, *args, **kwargs)
+
+    def _task_to_msg(self, ts: TaskState, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return self.parts.dispatch.assign(ts, super()._task_to_msg(ts, *args, **kwargs))
+
+    def _exit_processing_common(
+        self, ts: TaskState, *args: Any, **kwargs: Any
+    ) -> WorkerState | None:
+        self.parts.assignments.end(ts)
+        return super()._exit_processing_common(ts, *args, **kwargs)
+
+    # Their outcomes
+
+    def handle_task_finished(self, key: Key, *args: Any, **msg: Any) -> None:
+        notes = msg.pop(wire.NOTES, {})
+        tell_dask = functools.partial(super().handle_task_finished, key, *args, **msg)
+        self._receive(key, Outcome(msg, notes, raised=False, tell_dask=tell_dask))
+
+    def handle_task_erred(self, key: Key, *args: Any, **msg: Any) -> None:
+        notes = msg.pop(wire.NOTES, {})
+        tell_dask = functools.partial(super().handle_task_erred, key, *args, **msg)
+        self._receive(key, Outcome(msg, notes, raised=True, tell_dask=tell_dask))
+
+    def _receive(self, key: Key, outcome: Outcome) -> None:
+        assignment = self.parts.assignments.current(key, outcome.message["run_id"])
+        if assignment is None or assignment.ws.address != outcome.message["worker"]:
+            outcome.tell_dask()  # which knows what to do with stale news
+        else:
+            self.parts.rebalancing.newcomers.discard(assignment.ws)
+            self.parts.outcomes.receive(assignment, outcome)
+
+    def _put_checkpoint(
+        self, key: Key, run_id: int, state: Serialized, sources: Mapping[str, Sequence[str]]
+    ) -> None:
+        if assignment := self.parts.assignments.current(key, run_id):  # else it was given up
+            self.parts.checkpoints.put(assignment.ts, assignment.fingerprint, state, sources)
+
+    async def _get_checkpoint(self, key: Key) -> Serialized | None:
+        return await self.parts.checkpoints.get(ts) if (ts := self.tasks.get(key)) else None
+
+    # Results
+
+    def add_replica(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
+        super().add_replica(ts, ws, *args, **kwargs)
+        self.parts.results.gained_holder(ts, ws)
+
+    def remove_replica(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
+        remove = functools.partial(super().remove_replica, ts, ws, *args, **kwargs)
+        self.parts.results.lose_holder(ts, ws, remove)
+
+    def remove_all_replicas(self, ts: TaskState, *args: Any, **kwargs: Any) -> None:
+        super().remove_all_replicas(ts, *args, **kwargs)
+        self.parts.results.forget(ts, for_later=self.parts.carried.client_died.value)
+
+    def _remove_key(self, key: Key, *args: Any, **kwargs: Any) -> None:
+        parts, ts = self.parts, self.tasks[key]
+        parts.checkpoints.forget(ts, for_later=parts.carried.client_died.value)
+        parts.failures.forget(ts)
+        super()._remove_key(key, *args, **kwargs)
+
+    def _replica_is_needed(self, ts: TaskState, ws: WorkerState, dropped: set[WorkerState]) -> bool:
+        return self.parts.copier.needs(ts, ws, dropped)
+
+    async def gather(
+        self, keys: Collection[Key], serializers: list[str] | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        keeper, pickle_is_fine = self.parts.keeper, not serializers or "pickle" in serializers
+        kept = await keeper.read(keeper.serves_best(keys)) if pickle_is_fine else {}
+        rest = [key for key in keys if key not in kept]
+        reply: Any = await super().gather(rest, serializers, *args, **kwargs)
+        if reply["status"] == "OK":
+            reply["data"].update(kept)
+        return reply
+
+    async def scatter(
+        self,
+        data: dict[Key, Any],
+        workers: Iterable[Any] | None,
+        client: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> list[Key]:
+        to_workers = functools.partial(super().scatter, data, workers, client, *args, **kwargs)
+        return await self.parts.scattering.scatter(data, client, to_workers, workers is None)
+
+    def update_data(self, *args: Any, who_has: dict[Key, list[str]], **kwargs: Any) -> None:
+        super().update_data(*args, who_has=who_has, **kwargs)
+        for key, holders in who_has.items():
+            addresses = [self.coerce_address(holder) for holder in holders]
+            scattered = self.parts.carried.scattered.get(key)
+            self.parts.scattering.arrived(self.tasks[key], addresses, scattered)
+
+    # Clients
+
+    def _create_taskstate_from_graph(self, *args: Any, actors: Any = None, **kwargs: Any) -> Any:
+        with self.parts.carried.graph_has_actors.set_to(bool(actors)):
+            return super()._create_taskstate_from_graph(*args, actors=actors, **kwargs)
+
+    def _generate_taskstates(self, keys: set[Key], *args: Any, **kwargs: Any) -> Any:
+        generated = super()._generate_taskstates(keys, *args, **kwargs)
+        if not self.parts.carried.graph_has_actors.value:
+            self.parts.results.reuse(self.tasks[key] for key in keys)
+        return generated
+
+    def client_desires_keys(self, keys: Collection[Key], *args: Any, **kwargs: Any) -> None:
+        super().client_desires_keys(keys, *args, **kwargs)
+        for ts in map(self.tasks.get, keys):
+            if ts and ts.state == "memory" and ts.run_spec:  # so far only an intermediate
+                self.parts.copier.protect(ts)
+
+    def remove_client(self, *args: Any, **kwargs: Any) -> None:
+        """A client that closes says so first. This one has died, and may be run again."""
+        with self.parts.carried.client_died.set_to(True):
+            super().remove_client(*args, **kwargs)

@@ -1,0 +1,57 @@
+"""Makes the pool's scheduler from the settings, and starts it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import pickle
+import warnings
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.engine.comm.network import listening, security_for
+from elastic_mpi.engine.scheduler.metrics import add_metrics
+from elastic_mpi.engine.scheduler.parts import Surroundings
+from elastic_mpi.engine.scheduler.server import PoolScheduler
+from elastic_mpi.errors import ElasticMPIError
+
+
+def has_dashboard(settings: Settings) -> bool:
+    return settings.dashboard and importlib.util.find_spec("bokeh") is not None
+
+
+async def start_scheduler(
+    given: Surroundings, before_closing: Callable[[str], Awaitable[None]]
+) -> PoolScheduler:
+    settings = given.settings
+    with warnings.catch_warnings():
+        if settings.dashboard_address is None:  # any port will do, and the log says which
+            warnings.filterwarnings("ignore", "Port 8787 is already in use")
+        scheduler = PoolScheduler(
+            given,
+            before_closing,
+            **listening(settings),
+            port=settings.scheduler_port or 0,
+            protocol=settings.protocol,
+            security=security_for(settings),
+            dashboard=has_dashboard(settings),
+            dashboard_address=settings.dashboard_address or "127.0.0.1:8787",
+            idle_timeout=settings.idle_timeout,
+        )
+    try:
+        await scheduler
+    except RuntimeError as error:
+        raise ElasticMPIError(f"The scheduler cannot start: {error.__cause__ or error}.") from error
+    add_metrics(given.journal)
+    given.log.also_warn(functools.partial(_warn_clients, scheduler))
+    return scheduler
+
+
+def http_address(scheduler: PoolScheduler) -> tuple[str, int]:
+    server: Any = scheduler.http_server
+    return server.address, server.port
+
+
+def _warn_clients(scheduler: PoolScheduler, text: str) -> None:
+    scheduler.log_event("warn", {"message": pickle.dumps(f"elastic-mpi: {text}")})

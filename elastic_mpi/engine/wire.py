@@ -1,0 +1,104 @@
+"""What the pool's scheduler and its workers say to each other beyond Dask's own messages.
+
+A section can outlive its coordinator and join one of a later release. Raise `VERSION` with any
+change here that an earlier release would misread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypedDict
+
+from dask.typing import Key
+from msgspec import Struct
+
+VERSION = 1
+
+# A worker reads its messages before it begins a task, unless it did within this many seconds.
+FRESH_FOR = 0.1
+
+# Entries of a worker's start-up information, which the scheduler has as `WorkerState.extra`.
+IDENTITY = "elastic-mpi"
+TAKES_NANNY_PLUGINS = "elastic-mpi-nanny-plugins"
+
+# Why a worker is turned away. It ends quietly, and its rank joins again.
+RANK_GIVEN_UP = "its rank was given up"
+
+Message = dict[str, Any]
+
+
+class Identity(Struct, frozen=True):
+    """Which rank supervises a worker."""
+
+    peer: str
+    serial: int
+    job_memory: int | None  # what it may grow to, where its memory limit is only its share
+    announces_first: bool = True  # the news of a task's start is out before the task begins
+    version: int = VERSION
+
+
+# From the scheduler to a worker
+
+COMPUTE = "compute-parcel"
+RECALL = "steal-request"
+ALLOW_COMPANY = "allow-company"
+PEERS_LEFT = "remove-workers"
+REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
+
+
+class Terms(NamedTuple):
+    """How a worker is to run a task."""
+
+    is_coro: bool
+    cost: float | None  # of its unkept inputs; infinite if a client waits, None for never keep
+    alone: bool
+    has_checkpoint: bool
+
+
+def compute(stock: Message, packed: Any, terms: Terms) -> Message:
+    """Dask's `compute-task`, with the task as bytes."""
+    stock.update(op=COMPUTE, run_spec=packed, terms=tuple(terms))
+    return stock
+
+
+def recall(key: Key, stimulus_id: str) -> Message:
+    """Give this task back, unless it has begun. A stock worker understands it too."""
+    return {"op": RECALL, "key": key, "stimulus_id": stimulus_id}
+
+
+def allow_company(key: Key) -> Message:
+    """This task need no longer run alone."""
+    return {"op": ALLOW_COMPANY, "key": key}
+
+
+def peers_left(addresses: list[str], stimulus_id: str) -> Message:
+    return {"op": PEERS_LEFT, "workers": addresses, "stimulus_id": stimulus_id}
+
+
+# From a worker to the scheduler
+
+STARTED = "task-started"
+RECALL_ANSWER = "steal-response"
+SOURCES = "sources"
+NOTES = "notes"  # a field of Dask's `task-finished` and `task-erred`
+
+
+class Notes(TypedDict, total=False):
+    copy: list[bytes]  # of a small result
+    unpicklable: str  # why the result has no copy
+    signalled: bool  # present if a subprocess ended: whether a signal is known to have ended one
+
+
+def started(key: Key, run_id: int) -> Message:
+    return {"op": STARTED, "key": key, "run_id": run_id}
+
+
+def given_back(key: Key, stimulus_id: str) -> Message:
+    return {"op": RECALL_ANSWER, "key": key, "state": "ready", "stimulus_id": stimulus_id}
+
+
+def sources_loaded(sources: Mapping[str, Sequence[str]]) -> Message:
+    return {"op": SOURCES, "sources": sources}
+
+
+# A worker also calls the scheduler's `get_checkpoint`, `put_checkpoint` and `fetch_nanny_plugins`.

@@ -1,0 +1,1 @@
+"""In a worker: Dask's worker, and what it does around each task."""

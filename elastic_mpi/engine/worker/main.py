@@ -1,0 +1,136 @@
+"""Makes a rank's Dask worker and runs it until it closes."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import dask.config
+from distributed import Worker
+from distributed.comm import CommClosedError
+
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm.network import listening, security_for
+from elastic_mpi.engine.worker.options import worker_class_and_options
+from elastic_mpi.engine.worker.server import PoolWorker
+from elastic_mpi.engine.worker.task_wrapper import SharedState
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.store.sources import SourceWatcher
+
+
+@dataclass(frozen=True)
+class WorkerOrder:
+    address: str  # the scheduler's
+    name: str | int
+    nthreads: int
+    memory: int
+    identity: wire.Identity
+
+
+def import_for_workers() -> None:
+    """Import in the rank what each worker that it forks would import for itself."""
+    for route in dask.config.get("distributed.worker.http.routes", ()):
+        importlib.import_module(route)
+
+
+def terminate_fraction() -> float:
+    return float(dask.config.get("distributed.worker.memory.terminate") or 0)
+
+
+def run_worker(
+    settings: Settings,
+    order: WorkerOrder,
+    shared: SharedState,
+    rank: socket.socket,
+    joined: Callable[[str], None],
+) -> str:
+    """Returns why the worker closed. The rank asks for that by shutting its socket."""
+    sources = SourceWatcher()
+    for name, value in dask.config.get("distributed.nanny.environ").items():
+        if value is not None:
+            os.environ.setdefault(name, str(value))
+    # Not asyncio.run, whose tidying up would wait for the threads of unfinished tasks.
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    serving = loop.create_task(_serve(settings, order, shared, sources, rank, joined))
+    try:
+        return loop.run_until_complete(serving)
+    finally:
+        sources.close()
+
+
+def make_worker(
+    settings: Settings, order: WorkerOrder, shared: SharedState, sources: SourceWatcher
+) -> Any:
+    """One of the user's class, not yet started."""
+    cls, options = worker_class_and_options(settings)
+    if issubclass(cls, Worker):
+        cls = PoolWorker if cls is Worker else type(cls.__name__, (PoolWorker, cls), {})
+    worker = cls(order.address, **{**_arguments(settings, order), **options})
+    if isinstance(worker, PoolWorker):
+        worker.attach(order.identity, shared, sources)
+    return worker
+
+
+async def _serve(
+    settings: Settings,
+    order: WorkerOrder,
+    shared: SharedState,
+    sources: SourceWatcher,
+    rank: socket.socket,
+    joined: Callable[[str], None],
+) -> str:
+    worker = make_worker(settings, order, shared, sources)
+
+    async def live() -> None:
+        await worker
+        joined(str(worker.local_directory))
+        await worker.finished()
+
+    dismissed = asyncio.Event()
+    asyncio.get_running_loop().add_reader(rank, dismissed.set)
+    living, waiting = asyncio.create_task(live()), asyncio.create_task(dismissed.wait())
+    await asyncio.wait([living, waiting], return_when=asyncio.FIRST_COMPLETED)
+    asyncio.get_running_loop().remove_reader(rank)
+    waiting.cancel()
+    if not living.done():
+        living.cancel()
+        await worker.close(reason="dismissed")
+        return "its rank closed the worker"
+    try:
+        living.result()
+    except Exception as error:
+        if isinstance(error.__cause__, ConnectionError) or _lost_the_scheduler(error):
+            return "the worker lost its coordinator while starting"
+        raise
+    reason = getattr(worker, "close_reason", "")
+    if "fail-hard" in reason or "heartbeat-error" in reason:
+        raise ElasticMPIError(f"an error inside Dask closed the worker ({reason})")
+    return f"the worker closed ({reason})"
+
+
+def _lost_the_scheduler(error: Exception) -> bool:
+    cause = error.__cause__
+    return isinstance(cause, CommClosedError) or wire.RANK_GIVEN_UP in str(cause)
+
+
+def _arguments(settings: Settings, order: WorkerOrder) -> dict[str, Any]:
+    arguments = {
+        **listening(settings, order.address),
+        "name": order.name,
+        "nthreads": order.nthreads,
+        "memory_limit": order.memory,
+        "security": security_for(settings),
+        "dashboard_address": "127.0.0.1:0",
+        "port": settings.worker_port,
+        "local_directory": settings.local_directory and str(settings.local_directory),
+        "resources": settings.resources or None,
+        "preload": list(settings.preload) or None,
+    }
+    return {name: value for name, value in arguments.items() if value is not None}

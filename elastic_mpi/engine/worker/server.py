@@ -1,0 +1,210 @@
+"""What a Dask worker does differently in a pool. It is mixed into the user's worker class."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any
+
+import msgspec
+from dask.typing import Key
+from distributed import Worker
+from distributed.core import Status
+from distributed.protocol import to_serialize
+from distributed.worker_state_machine import (
+    ComputeTaskEvent,
+    FreeKeysEvent,
+    RescheduleEvent,
+    StateMachineEvent,
+    TaskState,
+)
+from tornado.ioloop import PeriodicCallback
+
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.worker import subprocesses
+from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
+from elastic_mpi.engine.worker.stream import SchedulerStream
+from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
+from elastic_mpi.store.sources import SourceWatcher
+
+logger = logging.getLogger(__name__)
+
+POLL = 0.01
+
+
+class PoolWorker(Worker):
+    def attach(self, identity: wire.Identity, shared: SharedState, sources: SourceWatcher) -> None:
+        """Call this between making the worker and starting it."""
+        self._shared, self._sources = shared, sources
+        self._event_loop = asyncio.get_running_loop()
+        self._stream = SchedulerStream(self.batched_stream, super().batched_send)
+        self._stand_in_nanny = StandInNanny(self)
+        self._held: set[Key] = set()  # executing to Dask, but not begun
+        self._begun: dict[Key, TaskWrapper] = {}
+        self._solos: dict[Key, TaskWrapper] = {}
+        self._notes: dict[Key, wire.Notes] = {}
+        self.close_reason = ""
+        identity = msgspec.structs.replace(identity, announces_first=self._stream.sends_at_once)
+        self.startup_information[wire.IDENTITY] = lambda _: msgspec.to_builtins(identity)
+        self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
+        self.startup_information["nanny"] = lambda _: "rank"  # Client.restart_workers asks
+        self.handlers[wire.REFRESH_NANNY_PLUGINS] = self._stand_in_nanny.refresh
+        self._stock_recall = self.stream_handlers[wire.RECALL]
+        self.stream_handlers.update(
+            {
+                wire.COMPUTE: self._take_task,
+                wire.RECALL: self._give_back,
+                wire.ALLOW_COMPANY: self._allow_company,
+                wire.PEERS_LEFT: self._peers_left,
+            }
+        )
+        if identity.job_memory:
+            self._pause_only_when_crowded()
+        subprocesses.watch()
+
+    async def _register_with_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        await self._stand_in_nanny.refresh()
+        await super()._register_with_scheduler(*args, **kwargs)
+        self._stream.connected()
+
+    async def handle_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        # Nobody tells a worker of a plugin that comes between its first look and its registration.
+        try:
+            await self._stand_in_nanny.refresh()
+        except OSError as error:  # the handler below meets the same and closes the worker
+            logger.debug("Lost the scheduler while fetching nanny plugins: %s", error)
+        await super().handle_scheduler(*args, **kwargs)
+
+    async def close(  # type: ignore[override]
+        self, timeout: float = 30, executor_wait: bool = True, *args: Any, **kwargs: Any
+    ) -> str | None:
+        self.close_reason = self.close_reason or kwargs.get("reason", "worker-close")
+        await self._stand_in_nanny.tear_down_all()
+        return await super().close(timeout, False, *args, **kwargs)  # its tasks are requeued
+
+    def _pause_only_when_crowded(self) -> None:
+        """Its share is not a limit: pausing there would idle a worker beside free memory."""
+        manager = self.memory_manager
+        if fraction := manager.memory_pause_fraction:
+
+            def adjust() -> None:
+                manager.memory_pause_fraction = fraction if self._shared.crowded else math.inf
+
+            adjust()
+            self.periodic_callbacks["crowded"] = PeriodicCallback(adjust, 200)
+
+    # Messages from the scheduler
+
+    def _take_task(self, run_spec: Any, terms: tuple[Any, ...], **task: Any) -> None:
+        wrapper = TaskWrapper(
+            task["key"], run_spec, wire.Terms(*terms), self._shared, self._send_checkpoint
+        )
+        self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
+
+    def _give_back(self, key: Key, stimulus_id: str) -> None:
+        if key in self._held:
+            self.handle_stimulus(FreeKeysEvent(keys=[key], stimulus_id=stimulus_id))
+            self.batched_send(wire.given_back(key, stimulus_id))
+        else:
+            self._stock_recall(key=key, stimulus_id=stimulus_id)
+
+    def _allow_company(self, key: Key) -> None:
+        self._solos.pop(key, None)
+        if (ts := self.state.tasks.get(key)) and isinstance(ts.run_spec, TaskWrapper):
+            ts.run_spec.alone = False
+
+    def _peers_left(self, workers: Iterable[str], stimulus_id: str) -> None:
+        for address in workers:
+            self.stream_handlers["remove-worker"](worker=address, stimulus_id=stimulus_id)
+
+    # Running a task
+
+    async def execute(self, key: Key, *args: Any, **kwargs: Any) -> StateMachineEvent:
+        ts = self.state.tasks[key]
+        try:
+            wrapper = await self._wait_to_begin(ts)
+            if wrapper is None:
+                return RescheduleEvent(key=key, stimulus_id=f"given-back-{time.time()}")
+            self._begun[key] = wrapper
+            # The task may hold the GIL or crash, so all news must be out before it begins.
+            await self._stream.send_now(wire.started(key, wrapper.run_id))
+            wrapper.unpack()
+            event = await super().execute(key, *args, **kwargs)
+            if wrapper.notes and ts.state in ("executing", "long-running"):
+                self._notes[key], wrapper.notes = wrapper.notes, {}
+            return event
+        finally:
+            self._begun.pop(key, None)
+            self._solos.pop(key, None)
+
+    async def _wait_to_begin(self, ts: TaskState) -> TaskWrapper | None:
+        """None if the task has been taken back meanwhile."""
+        self._held.add(ts.key)
+        try:
+            while ts.state == "executing" and self.status is not Status.closing:
+                wrapper: TaskWrapper = ts.run_spec  # type: ignore[assignment]
+                if wrapper.alone:
+                    self._solos.setdefault(ts.key, wrapper)
+                if self._stream.may_be_behind:
+                    await self._stream.catch_up()
+                elif self._shared.draining or (self._solos and not self._has_room_for(ts.key)):
+                    await self._stream.send_now()
+                    await asyncio.sleep(POLL)
+                elif wrapper.awaits_checkpoint:
+                    await self._fetch_checkpoint(wrapper)
+                else:
+                    wrapper.run_id = ts.run_id
+                    return wrapper
+            return None
+        finally:
+            self._held.discard(ts.key)
+
+    def _has_room_for(self, key: Key) -> bool:
+        """A suspect runs alone. Seceded tasks do not count: they may be waiting for it."""
+        seceded = {ts.key for ts in self.state.long_running}
+        solos = [other for other in self._solos if other not in seceded]
+        return not solos or (solos[0] == key and not self._begun.keys() - seceded)
+
+    def batched_send(self, msg: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        op = msg["op"]
+        if op in ("task-finished", "task-erred"):
+            if notes := self._notes.pop(msg["key"], None):
+                msg[wire.NOTES] = notes
+            if sources := self._sources.news():
+                super().batched_send(wire.sources_loaded(sources))
+            if self._has_next_task() and self._stream.send_with_next(msg):
+                return
+        elif op == "reschedule":
+            self._notes.pop(msg["key"], None)
+        elif op == "long-running":
+            wrapper = self._begun.get(msg["key"])
+            if wrapper and (slot := wrapper.slot) is not None:
+                self._shared.secede(slot)
+        super().batched_send(msg, *args, **kwargs)
+
+    def _has_next_task(self) -> bool:
+        """Whether one is executing to Dask that `execute` has not seen yet."""
+        return len(self.state.executing) > len(self._begun) + len(self._held)
+
+    # Checkpoints
+
+    async def _fetch_checkpoint(self, wrapper: TaskWrapper) -> None:
+        await self._stream.send_now()
+        with contextlib.suppress(OSError):  # the worker is about to close
+            wrapper.checkpoint = await self.scheduler.get_checkpoint(key=wrapper.key)
+        wrapper.awaits_checkpoint = False
+
+    def _send_checkpoint(self, key: Key, run_id: int, state: bytes) -> Future[None]:
+        """From any thread."""
+
+        async def send() -> None:
+            await self.scheduler.put_checkpoint(
+                key=key, run_id=run_id, state=to_serialize(state), sources=self._sources.all()
+            )
+
+        return asyncio.run_coroutine_threadsafe(send(), self._event_loop)

@@ -1,0 +1,153 @@
+"""What Dask calls in a task's place: it unpickles the task, and watches one attempt of it."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import logging
+import pickle
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NoReturn, Protocol
+
+from dask.sizeof import sizeof
+from dask.typing import Key
+from distributed.protocol import pickle as dask_pickle
+
+from elastic_mpi.core.keeping import SMALL, worth_keeping
+from elastic_mpi.engine.carried import dask_log_muted
+from elastic_mpi.engine.current import current_task
+from elastic_mpi.engine.packing import pack_value, size_of, unpack_task
+from elastic_mpi.engine.wire import Notes, Terms
+from elastic_mpi.engine.worker import subprocesses
+
+logger = logging.getLogger(__name__)
+
+SAVE_SECONDS = 120.0
+
+
+class SharedState(Protocol):
+    """Where the rank reads what was running, even after a crash."""
+
+    @property
+    def draining(self) -> bool: ...
+
+    @property
+    def crowded(self) -> bool: ...
+
+    def begin(self, run_id: int) -> int | None: ...
+
+    def secede(self, slot: int) -> None: ...
+
+    def end(self, slot: int) -> None: ...
+
+
+class TaskWrapper:
+    def __init__(
+        self,
+        key: Key,
+        packed: tuple[bytes | None, bytes],
+        terms: Terms,
+        shared: SharedState,
+        send_checkpoint: Callable[[Key, int, bytes], Future[None]],
+    ) -> None:
+        self.key, self.is_coro = key, terms.is_coro
+        self.alone = terms.alone
+        self.awaits_checkpoint = terms.has_checkpoint
+        self.run_id = -1
+        self.checkpoint: bytes | None = None
+        self.slot: int | None = None
+        self.notes: Notes = {}  # for the scheduler, along with the outcome
+        self._packed, self._cost = packed, terms.cost
+        self._shared, self._send_checkpoint = shared, send_checkpoint
+        self._task: Any = None
+
+    def __repr__(self) -> str:
+        return repr(self._task or self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An executor that uses other processes gets the plain task."""
+        return unpack_task, (self.key, *self._packed)
+
+    def unpack(self) -> None:
+        """On the event loop, as in Dask: threads that import one package at once can break it."""
+        slot = self._shared.begin(self.run_id)
+        try:
+            self._task = unpack_task(self.key, *self._packed)
+        except Exception as error:
+            self._task = functools.partial(_raise, error)
+        if slot is not None:  # not after SystemExit, so that the rank sees who did it
+            self._shared.end(slot)
+
+    def __call__(self, data: dict[Key, Any]) -> Any:
+        if self.is_coro:
+            return self._call_async(data)
+        before, began = self._begin(), time.monotonic()
+        try:
+            return self._finish(self._task(data), began)
+        except (SystemExit, KeyboardInterrupt):
+            self.slot = None  # these end the worker, and the rank must still see who did it
+            raise
+        finally:
+            self._end(before)
+
+    async def _call_async(self, data: dict[Key, Any]) -> Any:
+        before, began = self._begin(), time.monotonic()
+        try:
+            return self._finish(await self._task(data), began)
+        finally:
+            self._end(before)
+
+    def _begin(self) -> subprocesses.Tally:
+        self.slot = self._shared.begin(self.run_id)
+        current_task.set(self)  # Dask gives each task a context of its own
+        return subprocesses.tally()
+
+    def _finish(self, result: Any, began: float) -> Any:
+        if self._cost is not None:
+            self._copy(result, self._cost + time.monotonic() - began)
+        return result
+
+    def _end(self, before: subprocesses.Tally) -> None:
+        if (signalled := subprocesses.ended_since(before)) is not None:
+            self.notes["signalled"] = signalled
+        slot, self.slot, self.checkpoint = self.slot, None, None
+        if slot is not None:
+            self._shared.end(slot)
+
+    def _copy(self, result: Any, cost: float) -> None:
+        """A small result travels with the news of it, before the next task can take the GIL."""
+        token = dask_log_muted.set(True)
+        try:
+            nbytes = sizeof(result)
+            if nbytes <= SMALL and worth_keeping(cost, nbytes):
+                frames = pack_value(result)
+                if size_of(frames) <= 2 * SMALL:  # sizeof does not look inside objects
+                    self.notes["copy"] = [bytes(frame) for frame in frames]
+        except Exception as error:
+            self.notes["unpicklable"] = str(error.__cause__ or error)[:300]
+        finally:
+            dask_log_muted.reset(token)
+
+    # What the task itself can call
+
+    @property
+    def draining(self) -> bool:
+        return self._shared.draining
+
+    def restore(self, default: Any) -> Any:
+        return default if self.checkpoint is None else pickle.loads(self.checkpoint)
+
+    def save(self, state: object) -> None:
+        sent = self._send_checkpoint(self.key, self.run_id, dask_pickle.dumps(state))
+        if self.is_coro:  # it runs on the loop, and cannot wait for it
+            return
+        try:
+            sent.result(SAVE_SECONDS)
+        except (OSError, asyncio.CancelledError) as error:
+            logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
+
+
+def _raise(error: Exception, data: object) -> NoReturn:
+    raise error

@@ -1,0 +1,1 @@
+"""`elastic-mpi launch`: the wrapper that runs in the batch shell."""

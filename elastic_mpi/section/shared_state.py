@@ -1,0 +1,70 @@
+"""Memory that a rank shares with its worker. It outlives a crash, and needs no GIL to be read."""
+
+from __future__ import annotations
+
+import mmap
+import time
+
+from elastic_mpi.core.messages import Running
+
+_SLOTS = 2048
+_DRAINING, _CROWDED, _USED, _FIRST_SLOT = range(4)
+_RUN, _SINCE, _SECEDED, _SLOT_SIZE = range(4)
+_CELLS = _FIRST_SLOT + _SLOTS * _SLOT_SIZE
+
+
+class SharedState:
+    def __init__(self) -> None:
+        self._cells = memoryview(mmap.mmap(-1, 8 * _CELLS)).cast("q")
+        self._free = list(reversed(range(_FIRST_SLOT, _CELLS, _SLOT_SIZE)))
+
+    @property
+    def draining(self) -> bool:
+        return bool(self._cells[_DRAINING])
+
+    @draining.setter
+    def draining(self, value: bool) -> None:
+        self._cells[_DRAINING] = value
+
+    @property
+    def crowded(self) -> bool:
+        """Whether the job as a whole is short of memory on this node."""
+        return bool(self._cells[_CROWDED])
+
+    @crowded.setter
+    def crowded(self, value: bool) -> None:
+        self._cells[_CROWDED] = value
+
+    @property
+    def used(self) -> bool:
+        """Whether any task has begun."""
+        return bool(self._cells[_USED])
+
+    def begin(self, run_id: int) -> int | None:
+        """Note that a task begins, from any thread. Returns its slot, unless all are taken."""
+        try:
+            slot = self._free.pop()
+        except IndexError:
+            return None
+        cells = self._cells
+        cells[_USED] = 1
+        cells[slot + _SINCE] = time.monotonic_ns()
+        cells[slot + _SECEDED] = 0
+        cells[slot + _RUN] = run_id + 1
+        return slot
+
+    def secede(self, slot: int) -> None:
+        self._cells[slot + _SECEDED] = 1
+
+    def end(self, slot: int) -> None:
+        self._cells[slot + _RUN] = 0
+        self._free.append(slot)
+
+    def running(self) -> tuple[Running, ...]:
+        """A task that has seceded is most likely waiting for others, so those are the suspects."""
+        cells, now = self._cells, time.monotonic_ns()
+        taken = [slot for slot in range(_FIRST_SLOT, _CELLS, _SLOT_SIZE) if cells[slot + _RUN]]
+        suspects = [slot for slot in taken if not cells[slot + _SECEDED]] or taken
+        return tuple(
+            Running(cells[slot + _RUN] - 1, (now - cells[slot + _SINCE]) / 1e9) for slot in suspects
+        )

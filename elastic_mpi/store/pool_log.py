@@ -1,0 +1,33 @@
+"""What the coordinator tells people, in its log and in the journal."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+
+from elastic_mpi.store.journal import Journal
+
+logger = logging.getLogger(__name__)
+
+
+class PoolLog:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._warned: set[str] = set()
+        self._listeners: list[Callable[[str], None]] = []
+
+    def also_warn(self, listener: Callable[[str], None]) -> None:
+        self._listeners.append(listener)
+
+    def note(self, text: str) -> None:
+        logger.info("%s", text)
+        self._journal.record("note", level="info", text=text)
+
+    def warn(self, topic: str, text: str) -> None:
+        """Once for each topic."""
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s", text)
+            self._journal.record("note", level="warning", text=text)
+            for listener in self._listeners:
+                listener(text)

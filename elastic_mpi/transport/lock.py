@@ -1,0 +1,87 @@
+"""One coordinator for each scheduler file.
+
+A lock settles a race between two that start together. Shared file systems may have no locks, or
+only ones local to a host, so the ports named in the file are tried as well.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.transport.scheduler_file import NotReady, knock, read_contact, unwritable
+
+logger = logging.getLogger(__name__)
+
+_ADVICE = "Add --no-scheduler to join it, or give this pool another --scheduler-file."
+
+
+def refuse_if_live(path: Path) -> None:
+    """Raise if the file names a running scheduler. A suspended one counts: it may come back."""
+    try:
+        contact = read_contact(path)
+    except NotReady:
+        return
+    if knock(contact.address) is not None:
+        return
+    if contact.control is None:
+        raise ElasticMPIError(
+            f"{path} belongs to a Dask scheduler that is still listening at {contact.address}. "
+            "Stop it, or give this pool another --scheduler-file."
+        )
+    # Any program may since have taken a well-known scheduler port, but hardly both ports.
+    if knock(contact.control) is None:
+        raise ElasticMPIError(
+            f"A pool is already running on {path}: its coordinator is process {contact.pid} on "
+            f"{contact.host}. {_ADVICE}"
+        )
+
+
+@contextlib.contextmanager
+def hold_lock(path: Path) -> Iterator[None]:
+    """Be the only coordinator of `path` until the block, or the process, ends."""
+    lock = Path(f"{os.path.realpath(path)}.lock")
+    try:
+        descriptor = _take(lock)
+    except BlockingIOError:
+        refuse_if_live(path)  # names the holder, if it has got as far as writing the file
+        raise ElasticMPIError(
+            f"Another coordinator is already running or starting on {path}. {_ADVICE}"
+        ) from None
+    except OSError as error:
+        raise unwritable(path, error) from None
+    try:
+        refuse_if_live(path)
+        yield
+    finally:
+        if _is_at(descriptor, lock):
+            lock.unlink(missing_ok=True)
+        os.close(descriptor)
+
+
+def _take(lock: Path) -> int:
+    while True:
+        descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(descriptor)
+            raise
+        except OSError as error:
+            logger.debug("Going on without a lock on %s: %s", lock, error)
+            return descriptor
+        if _is_at(descriptor, lock):
+            return descriptor
+        os.close(descriptor)  # its last holder removed it between our open and our lock
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except OSError:
+        return False

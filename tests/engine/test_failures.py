@@ -1,0 +1,170 @@
+"""Who is charged when a worker goes, from the rank's report to the client's error."""
+
+import subprocess
+
+import pytest
+from distributed import KilledWorker, get_worker
+
+from elastic_mpi.core.blame import WAIT_FOR_SIGNAL
+from elastic_mpi.core.verdicts import CRASH_SETTLE, REPORT_PATIENCE
+
+pytestmark = pytest.mark.core
+
+
+@pytest.mark.pool(allowed_failures=1)
+async def test_a_task_fails_when_it_has_crashed_more_workers_than_it_may(pool, gate):
+    [rank] = await pool.section("one")
+    guilty = pool.client.submit(gate.hold, "guilty")
+    await pool.started(gate, 1)
+    innocent = pool.client.submit(gate.note, "innocent", priority=-1)
+    for crashes in (1, 2):
+        await pool.started(gate, crashes, "guilty")
+        await pool.crash(rank)
+    error = await pool.result(guilty.exception())
+    assert type(error) is KilledWorker
+    assert "killed 2 workers" in error.__notes__[0]
+    assert await pool.result(innocent) == "innocent"
+    assert pool.attempts == {"crashed": 2}
+
+
+@pytest.mark.pool(allowed_failures=0)
+async def test_tasks_that_shared_a_crash_are_not_charged_and_then_run_alone(pool, gate):
+    [rank] = await pool.section("one", nthreads=2)
+    futures = pool.client.map(gate.hold, range(2))
+    await pool.started(gate, 2)
+    await pool.crash(rank)
+    await pool.started(gate, 3)
+    await pool.advance(2)
+    assert (pool.attempts, len(rank.shared.running())) == ({"bystander": 2}, 1)
+    gate.open()
+    assert await pool.result(pool.client.gather(futures)) == [0, 1]
+
+
+@pytest.mark.pool(allowed_failures=0)
+async def test_a_killed_worker_is_a_crash_only_once_its_section_has_outlived_it(pool, gate):
+    [rank] = await pool.section("one")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    await pool.crash(rank, "killed", "SIGKILL")
+    await pool.advance(CRASH_SETTLE["killed"] - 0.25)
+    assert (pool.where(future), pool.attempts) == ("no-worker", {})
+    await pool.advance(1)
+    assert type(await pool.result(future.exception())) is KilledWorker
+
+
+@pytest.mark.pool(allowed_failures=0)
+async def test_a_worker_killed_just_before_its_rank_costs_no_strike(pool, gate):
+    [rank] = await pool.section("doomed")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    await pool.crash(rank, "killed", "SIGKILL")
+    await pool.advance(0.5)
+    await pool.kill(rank)
+    await pool.section("next")
+    gate.open()
+    assert await pool.result(future) == 0
+    assert pool.attempts == {"lost": 1}
+
+
+@pytest.mark.pool(allowed_failures=0, max_losses=1)
+async def test_a_section_that_was_warned_costs_nothing(pool, gate):
+    [rank] = await pool.section("warned")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    rank.warning = "it got SIGTERM"
+    await pool.advance(3)
+    await pool.kill(rank)
+    await pool.section("next")
+    gate.open()
+    assert await pool.result(future) == 0
+    assert (pool.attempts, pool.history.lost_seconds) == ({"cancelled": 1}, 3)
+
+
+@pytest.mark.pool(max_losses=2)
+async def test_a_task_fails_at_max_losses_unless_the_last_is_explained_in_time(pool, gate):
+    future = pool.client.submit(gate.hold, 0)
+
+    async def lose(name):
+        ranks = await pool.section(name)
+        await pool.until(lambda: name in {start.section for start in gate.starts()}, "a start")
+        await pool.started(gate, 1)
+        await pool.kill(*ranks)
+        await pool.advance(WAIT_FOR_SIGNAL / 2)
+
+    await lose("first")
+    await lose("second")
+    pool.pool.job_explained(pool.pool.by_id["second"], "its job was preempted", True)
+    await pool.advance(2 * WAIT_FOR_SIGNAL)
+    assert future.status == "pending"
+    await lose("third")
+    await pool.advance(WAIT_FOR_SIGNAL)
+    assert "--max-losses is 2" in str(await pool.result(future.exception()))
+
+
+async def test_a_task_is_held_only_so_long_for_a_rank_that_says_nothing(pool, gate):
+    [rank] = await pool.section("frozen")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    await pool.section("other")
+    rank.frozen = True
+    await pool.cut_off(rank.worker)
+    await pool.advance(REPORT_PATIENCE - 0.5)
+    assert pool.where(future) == "no-worker"
+    await pool.advance(1)
+    await pool.placed(future, "other-0")
+    assert pool.attempts == {"lost": 1}
+
+
+async def test_an_exception_uses_retries_and_no_strike(pool, gate):
+    await pool.section("one")
+    future = pool.client.submit(gate.fail_until, 0, 9, retries=2)
+    assert str(await pool.result(future.exception())) == "start 3"
+    await pool.step()
+    assert (pool.attempts, pool.history.totals.tasks["failed"]) == ({"raised": 3}, 1)
+
+
+def with_a_signalled_subprocess(gate):
+    gate.note(0)
+    return len(gate.starts()) > 1 or subprocess.call(["sh", "-c", "kill -TERM $$"])
+
+
+async def outcome_is_held(pool, gate):
+    [rank] = await pool.section("first")
+    future = pool.client.submit(with_a_signalled_subprocess, gate)
+    [ws] = pool.scheduler.workers.values()
+    await pool.until(lambda: ws.long_running, "the outcome")
+    return rank, future
+
+
+async def test_an_outcome_is_believed_if_no_warning_follows_its_subprocesss_end(pool, gate):
+    _, future = await outcome_is_held(pool, gate)
+    assert future.status == "pending"
+    await pool.advance(1)
+    assert await pool.result(future) == -15
+
+
+async def test_and_is_thrown_away_if_one_does(pool, gate):
+    rank, future = await outcome_is_held(pool, gate)
+    rank.warning = "it got SIGTERM"
+    await pool.section("second")
+    await pool.until(lambda: len(gate.starts()) == 2, "the second attempt")
+    await pool.advance(1)
+    assert await pool.result(future) is True
+    assert pool.attempts == {"cancelled": 1}
+
+
+def fails_on_bad(task, gate):
+    gate.hold(task)
+    assert get_worker().name != "bad-0"
+
+
+@pytest.mark.filterwarnings("ignore:elastic-mpi")
+async def test_a_host_that_fails_tasks_which_succeed_elsewhere_is_drained(pool, gate):
+    await pool.section("bad", nthreads=3)
+    futures = pool.client.map(fails_on_bad, range(3), gate=gate, retries=1)
+    await pool.started(gate, 3)
+    await pool.section("good")
+    gate.open()
+    await pool.result(pool.client.gather(futures))
+    await pool.until(lambda: pool.history.sections["bad"].state == "left", "the drain")
+    assert pool.history.sections["good"].state == "active"

@@ -1,0 +1,143 @@
+"""A task that waits on one worker moves to a free one, and never runs twice for it."""
+
+from collections import Counter
+
+import pytest
+
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.scheduler.recalls import ANSWER_WITHIN
+
+pytestmark = pytest.mark.core
+
+
+def runs_once(gate):
+    return set(Counter(start.task for start in gate.starts()).values()) == {1}
+
+
+async def two_on_one_worker(pool, gate, **options):
+    """The rank, and the futures of a task that runs and of one that waits behind it."""
+    [rank] = await pool.section("early")
+    running = pool.client.submit(gate.hold, "running")
+    await pool.started(gate, 1)
+    waiting = pool.client.submit(gate.hold, "waiting", **options)
+    await pool.placed(waiting, "early-0")
+    return rank, running, waiting
+
+
+def deafen(worker):
+    """It reads no recall, as if its task held the GIL. Returns those that it has missed."""
+    missed = []
+    worker.stream_handlers[wire.RECALL] = lambda **message: missed.append(message)
+    return missed
+
+
+@pytest.mark.parametrize("pool", [{}, {"without": "silent-recall"}], indirect=True, ids=str)
+async def test_a_waiting_task_moves_to_a_worker_that_joins(pool, gate):
+    _, *futures = await two_on_one_worker(pool, gate)
+    await pool.section("late")
+    assert await pool.started(gate, 2) == ["early-0", "late-0"]
+    gate.open()
+    await pool.result(pool.client.gather(futures))
+    assert runs_once(gate)
+    [story] = pool.history.stories
+    assert (story.steps[0]["target"], story.steps[0]["why"]) == ("late", "a worker joined")
+
+
+async def test_a_task_that_has_begun_or_is_tied_to_its_worker_stays(pool, gate):
+    _, running, waiting = await two_on_one_worker(pool, gate, workers=["early-0"])
+    await pool.section("late")
+    await pool.advance(5)
+    assert (pool.where(running), pool.where(waiting)) == ("early-0", "early-0")
+    assert not pool.scheduler.parts.recalls.unanswered
+
+
+async def test_tasks_spread_by_their_resources_and_not_only_by_threads(pool, gate):
+    with_gpu = {"nthreads": 4, "resources": {"GPU": 1}}
+    await pool.section("early", **with_gpu)
+    _futures = pool.client.map(gate.hold, range(3), resources={"GPU": 1})
+    await pool.started(gate, 1)
+    await pool.section("plain")
+    await pool.section("late", 2, **with_gpu)
+    assert sorted(await pool.started(gate, 3)) == ["early-0", "late-0", "late-1"]
+
+
+async def test_silence_after_a_recall_means_that_the_task_has_not_begun(pool, gate):
+    rank, _running, waiting = await two_on_one_worker(pool, gate)
+    missed = deafen(rank.worker)
+    await pool.section("late")
+    await pool.until(lambda: missed, "the recall")
+    await pool.advance(0.9 * ANSWER_WITHIN)
+    assert pool.where(waiting) == "early-0"
+    await pool.advance(0.2 * ANSWER_WITHIN)
+    await pool.placed(waiting, "late-0")
+    gate.open()
+    await pool.result(waiting)
+    await pool.result(pool.client.submit(gate.note, "last", workers=["early-0"]))
+    assert runs_once(gate)
+
+
+@pytest.mark.pool(without="silent-recall")
+async def test_without_that_patch_a_recall_waits_for_its_answer(pool, gate):
+    rank, _running, waiting = await two_on_one_worker(pool, gate)
+    answer = rank.worker.stream_handlers[wire.RECALL]
+    missed = deafen(rank.worker)
+    await pool.section("late")
+    await pool.until(lambda: missed, "the recall")
+    await pool.advance(5)
+    assert pool.where(waiting) == "early-0"
+    answer(**missed[0])
+    await pool.placed(waiting, "late-0")
+
+
+async def test_a_task_that_begins_during_its_recall_stays(pool, gate):
+    rank, _running, waiting = await two_on_one_worker(pool, gate)
+    missed = deafen(rank.worker)
+    await pool.section("late")
+    await pool.until(lambda: missed, "the recall")
+    gate.open("running")
+    await pool.started(gate, 2)
+    await pool.advance(5)
+    assert pool.where(waiting) == "early-0"
+    assert runs_once(gate)
+
+
+async def test_a_stock_workers_silence_proves_nothing(pool, gate):
+    async with pool.stock_worker(name="stock") as worker:
+        futures = [pool.client.submit(gate.hold, task) for task in range(2)]
+        await pool.started(gate, 1)
+        missed = deafen(worker)
+        await pool.section("late")
+        await pool.until(lambda: missed, "the recall")
+        await pool.advance(5)
+        assert [pool.where(future) for future in futures] == ["stock", "stock"]
+        gate.open()
+
+
+async def test_a_task_whose_target_dies_during_the_recall_is_not_lost(pool, gate):
+    rank, _running, waiting = await two_on_one_worker(pool, gate)
+    missed = deafen(rank.worker)
+    late = await pool.section("late")
+    await pool.until(lambda: missed, "the recall")
+    await pool.kill(*late)
+    await pool.advance(1)
+    gate.open()
+    assert await pool.result(waiting) == "waiting"
+    assert runs_once(gate)
+
+
+async def test_a_costly_move_waits_until_the_task_has_waited_as_long(pool, gate):
+    await pool.section("early")
+    await pool.section("free")
+    await pool.result(pool.client.submit(abs, 0, workers=["free-0"]))  # it is no newcomer
+    data = pool.client.submit(gate.note, "data", workers=["early-0"])
+    await pool.result(data)
+    _running = pool.client.submit(gate.hold, "running", workers=["early-0"])
+    await pool.started(gate, 2)
+    pool.scheduler.bandwidth = pool.scheduler.tasks[data.key].nbytes / 5  # a transfer of 5 s
+    waiting = pool.client.submit(gate.note, "waiting", data)
+    await pool.placed(waiting, "early-0")
+    await pool.advance(3)
+    assert not pool.scheduler.parts.recalls.unanswered
+    assert pool.where(waiting) == "early-0"
+    await pool.advance(10)
+    assert await pool.started(gate, 1, "waiting") == ["free-0"]

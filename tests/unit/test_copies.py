@@ -1,0 +1,75 @@
+import asyncio
+import shutil
+
+import pytest
+
+from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.kept import KeptStore, Label
+
+SIZE = 10_000
+
+
+class Folder:
+    def __init__(self, path, limit=10**6):
+        folder = StateFolder.open(path)
+        self.warnings, self.lost = [], []
+        store = KeptStore(folder, folder.new_run("pool"))
+        self.store = CopyStore(store, limit, lambda topic, _: self.warnings.append(topic))
+        self.store.on_lost = self.lost.append
+
+    def add(self, key, **options):
+        return self.store.add(
+            Label("result", key, "print", {}), [key.encode() * SIZE], SIZE, **options
+        )
+
+    async def value(self, copy):
+        return bytes((await self.store.read([copy]))[copy][0][:1])
+
+
+@pytest.fixture
+def play(tmp_path):
+    return lambda story: asyncio.run(story(lambda **options: Folder(tmp_path / "state", **options)))
+
+
+def test_a_copy_reads_the_same_before_and_after_it_is_written_and_in_the_next_run(play):
+    async def story(open_shelf):
+        folder = open_shelf()
+        kept, brief = folder.add("a"), folder.add("b")
+        assert await folder.value(kept) == b"a"
+        writing = asyncio.create_task(folder.store.flush())
+        await asyncio.sleep(0)
+        folder.store.drop(brief)  # while it is being written
+        await writing
+        assert kept.frames is None and await folder.value(kept) == b"a"
+        await folder.store.close()
+        later = open_shelf()
+        assert [await later.value(copy) for copy in later.store.earlier] == [b"a"]
+
+    play(story)
+
+
+def test_what_is_set_aside_makes_room_oldest_first_with_a_warning(play):
+    async def story(open_shelf):
+        folder = open_shelf(limit=int(3.5 * SIZE))
+        old = [folder.add(key) for key in "abc"]
+        assert folder.store.room < SIZE
+        for copy in old:
+            folder.store.set_aside(copy)
+        folder.store.take_back(old[0])
+        folder.add("d")
+        assert (folder.lost, folder.warnings) == ([old[1]], ["evict"])
+
+    play(story)
+
+
+def test_a_failed_write_loses_only_what_can_be_recomputed(play, tmp_path):
+    async def story(open_shelf):
+        folder = open_shelf()
+        result, scattered = folder.add("a"), folder.add("b", pinned=True)
+        shutil.rmtree(tmp_path / "state")
+        await folder.store.flush()
+        assert (folder.lost, folder.warnings) == ([result], ["disk"])
+        assert folder.store.room < 0 and await folder.value(scattered) == b"b"
+
+    play(story)

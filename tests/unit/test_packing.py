@@ -1,0 +1,33 @@
+import pickle
+
+import numpy as np
+import pytest
+from dask._task_spec import Task, TaskRef
+from distributed.protocol import dumps, loads, to_serialize
+
+from elastic_mpi.engine.packing import pack_task, pack_value, sealed_value, unpack_task
+
+pytestmark = pytest.mark.core
+
+
+def test_tasks_survive_packing_and_pack_alike_each_time():
+    def local(x, y=0):
+        return x + y
+
+    for task in (Task("k", local, TaskRef("a"), y=2), Task("k", sum, Task(None, list, (1, 4)))):
+        assert unpack_task("k", *pack_task(task))({"a": 3}) == 5
+        copies = (
+            [pickle.loads(pickle.dumps(task)) for _ in "ab"] if task.func is sum else [task] * 2
+        )
+        assert pack_task(copies[0]).digest() == pack_task(copies[1]).digest()
+
+
+def test_a_value_passes_through_the_keeper_unopened():
+    frames = [bytes(frame) for frame in pack_value({"x": np.arange(5)})]
+    forwarded = dumps({"data": sealed_value(pack_value(sealed_value(frames)))})
+    assert loads(forwarded)["data"]["x"].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("value", [7, 2**200, -0.5, True, None])
+def test_a_scalar_is_packed_as_dask_would_pack_it(value):
+    assert list(map(bytes, pack_value(value))) == list(map(bytes, dumps(to_serialize(value))))
