@@ -8,8 +8,7 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from elastic_mpi.cli.verbs import VERBS
-from elastic_mpi.config.values import CRLF_ADVICE
-from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.errors import CRLF_ADVICE, ElasticMPIError
 from elastic_mpi.launch.exit_file import note_exit
 from elastic_mpi.site import refusal
 from elastic_mpi.site.interpreter import restart_if_needed

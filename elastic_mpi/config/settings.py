@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from elastic_mpi.config import values as v
-from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.errors import CRLF_ADVICE, ElasticMPIError
 
 T = TypeVar("T")
 
@@ -242,7 +242,7 @@ def read(kind: v.Kind, source: str, raw: object) -> Any:
     """Parse one value. An error names `source`, the flag or variable that it came from."""
     try:
         if isinstance(raw, str) and raw.endswith("\r"):
-            raise ValueError(v.CRLF_ADVICE)
+            raise ValueError(CRLF_ADVICE)
         return kind.read(raw)
     except ValueError as error:
         raise ElasticMPIError(f"{source} {str(raw)!r} {error}.") from None

@@ -19,11 +19,6 @@ from elastic_mpi.config.units import parse_duration, parse_size
 
 PROTOCOLS = ("elastic-mpi", "tcp", "tls")
 
-CRLF_ADVICE = (
-    "ends in a carriage return, so the job script has Windows (CRLF) line ends. "
-    "Convert it with dos2unix or sed -i 's/\\r$//'"
-)
-
 
 @dataclass(frozen=True)
 class Kind:

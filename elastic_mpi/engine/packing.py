@@ -72,15 +72,22 @@ def unpack_task(key: Key, function: bytes | None, rest: bytes) -> GraphNode:
 
 def pack_value(value: object) -> list[Frame]:
     """Raises if the value cannot be pickled. A `Serialized` is not opened."""
-    if type(value) in _SCALARS:
-        return [*_scalar_headers(), pickle.dumps(value, protocol=5)]
+    if type(value) in _SCALARS and (headers := _scalar_headers()):
+        return [*headers, pickle.dumps(value, protocol=5)]
     return _frames_of(value if isinstance(value, Serialized) else protocol.to_serialize(value))
 
 
 @functools.cache
 def _scalar_headers() -> list[Frame]:
-    """They are the same for each, and making them costs a tenth of a quick task."""
-    return _frames_of(protocol.to_serialize(0))[:-1]
+    """Making them costs a tenth of a quick task. Empty if this Dask's differ between scalars."""
+    headers = _frames_of(protocol.to_serialize(0))[:-1]
+    for sample in (None, True, -0.5, 2**200):
+        if _frames_of(protocol.to_serialize(sample)) != [
+            *headers,
+            pickle.dumps(sample, protocol=5),
+        ]:
+            return []
+    return headers
 
 
 def _frames_of(wrapped: object) -> list[Frame]:

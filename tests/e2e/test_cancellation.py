@@ -7,7 +7,6 @@ import time
 import psutil
 import pytest
 from distributed import KilledWorker, wait
-from harness.pool import BIN, mpirun
 from harness.processes import send
 from harness.waiting import wait_until
 
@@ -55,24 +54,6 @@ def test_the_same_tasks_survive_ten_cancellations(pool, gate):
     pool.section("last", 1)
     assert client.gather(futures) == [0, 1]
     assert "crashed" not in pool.history().totals.attempts
-
-
-def test_stock_dask_mpi_fails_under_the_same_cancellations(pool, gate):
-    def stock(name, ranks, *flags):
-        argv = [*mpirun(ranks), BIN / "dask-mpi", *pool.flags, "--name", name, "--nthreads", "1"]
-        return pool.processes.start(name, [*argv, "--worker-class", "distributed.Worker", *flags])
-
-    loopback = ["--dashboard-address", "127.0.0.1:0"]
-    argv = [BIN / "dask", "scheduler", *pool.flags, "--port", "0", "--no-dashboard", *loopback]
-    pool.processes.start("scheduler", argv)
-    client = pool.client()
-    future = client.submit(gate.hold, 0, retries=0)
-    for turn in range(4):
-        section = stock(f"s{turn}", 1, "--no-scheduler")
-        gate.wait_for_starts(turn + 1)
-        section.kill_all()
-    with pytest.raises(KilledWorker):
-        future.result(60)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

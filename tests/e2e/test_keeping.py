@@ -79,21 +79,6 @@ def test_a_costly_intermediate_is_kept_and_a_small_result_is_safe_from_the_gil(p
     assert [start.section for start in gate.starts()] == ["one", "one", "two"]
 
 
-def test_a_big_result_is_mirrored_in_another_section_and_stays_there(pool, gate):
-    pool.coordinator(env={"DASK_DISTRIBUTED__SCHEDULER__ACTIVE_MEMORY_MANAGER__INTERVAL": "50ms"})
-    first, second = pool.section("first", 1), pool.section("second", 1)
-    client = pool.client(2)
-    future = client.submit(gate.big, 1, 40 * MB, workers="first-0", allow_other_workers=True)
-    wait_for_kept(pool, mirrored=1, results=0)
-    client.amm.run_once()
-    assert len(client.who_has(future)[future.key]) == 2
-    lose(pool, first)
-    wait_for_kept(pool, mirrored=0, results=1)  # with no other section, the disk takes it
-    lose(pool, second)
-    assert future.result(60) == b"\1" * 40 * MB
-    assert len(gate.starts()) == 1
-
-
 def test_past_the_limit_results_are_recomputed_and_lost_scattered_data_is_named(pool, gate):
     coordinator = pool.coordinator("--keep-limit", "5MB")
     section = pool.section("one", 1)
@@ -147,29 +132,3 @@ def test_without_a_copy_the_result_is_recomputed_with_at_most_one_warning(pool, 
     assert len(gate.starts()) == 6
     assert coordinator.output.count(words.get(trouble, "Results are not kept")) == 1
     assert "Traceback" not in coordinator.output + section.output
-
-
-def test_the_keeper_is_no_worker_and_serves_no_old_value(pool):
-    class Counter:
-        count = 0
-
-    pool.coordinator()
-    section = pool.section("one", 1)
-    client = pool.client(1)
-    old = client.submit(str, "old", key="reused")
-    assert old.result(60) == "old"
-    old.release()
-    wait_for_kept(pool, results=0)
-    new = client.submit(str, "new", key="reused")
-    twice = [client.scatter({"name": value})["name"] for value in ("first", "second")]
-    actor = client.submit(Counter, actor=True)
-    wait([new, actor], 60)
-    wait_for_kept(pool, results=2)
-    assert len(client.nthreads()) == len(client.run(int)) == 1
-    lose(pool, section)
-    assert client.nthreads() == client.run(int) == {}
-    assert client.gather([new, *twice]) == ["new", "second", "second"]
-    third = client.scatter({"name": "third"})["name"]
-    assert third.result(60) == "third"
-    client.restart()
-    wait_for_kept(pool, results=0)

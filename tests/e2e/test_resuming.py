@@ -43,7 +43,7 @@ class Run:
         self.write_model(10)
         (pool.folder / "sweep.py").write_text(SWEEP)
         self.coordinator = pool.coordinator(*flags, env=self.env)
-        self.section = pool.section("lasting", 3, env=self.env)
+        self.section = pool.section("lasting", 1, "--nthreads", "3", env=self.env)
 
     def write_model(self, factor):
         (self.pool.folder / "model.py").write_text(MODEL.format(factor=factor))

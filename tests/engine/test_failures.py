@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from distributed import KilledWorker, get_worker
+from distributed import Client, KilledWorker, Scheduler, get_worker
 
 from elastic_mpi.core.blame import WAIT_FOR_SIGNAL
 from elastic_mpi.core.verdicts import CRASH_SETTLE, REPORT_PATIENCE
@@ -99,6 +99,27 @@ async def test_a_task_fails_at_max_losses_unless_the_last_is_explained_in_time(p
     await lose("third")
     await pool.advance(WAIT_FOR_SIGNAL)
     assert "--max-losses is 2" in str(await pool.result(future.exception()))
+
+
+async def test_stock_dask_fails_a_task_under_losses_that_the_pool_does_not_charge(pool, gate):
+    """The control: the same four losses, under each scheduler."""
+
+    async def after_four_losses(scheduler, client, task):
+        future = client.submit(gate.hold, task)
+        for losses in range(4):
+            async with pool.stock_worker(scheduler) as worker:
+                await pool.started(gate, losses + 1, task)
+                await pool.cut_off(worker, scheduler)
+        return future
+
+    local = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    async with Scheduler(**local) as stock, Client(stock.address, asynchronous=True) as client:
+        future = await after_four_losses(stock, client, "stock")
+        assert type(await pool.result(future.exception())) is KilledWorker
+    future = await after_four_losses(pool.scheduler, pool.client, "ours")
+    await pool.section("last")
+    gate.open()
+    assert await pool.result(future) == "ours"
 
 
 async def test_a_task_is_held_only_so_long_for_a_rank_that_says_nothing(pool, gate):

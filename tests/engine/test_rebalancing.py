@@ -2,6 +2,10 @@
 
 from collections import Counter
 
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import pandas as pd
 import pytest
 
 from elastic_mpi.engine import wire
@@ -43,6 +47,79 @@ async def test_a_waiting_task_moves_to_a_worker_that_joins(pool, gate):
     assert (story.steps[0]["target"], story.steps[0]["why"]) == ("late", "a worker joined")
 
 
+def by_submit(client, gate):
+    return [client.submit(gate.hold, task) for task in range(12)]
+
+
+def by_map_of_a_small_group(client, gate):
+    return client.map(gate.hold, range(2))
+
+
+def by_delayed(client, gate):
+    return client.compute([dask.delayed(gate.hold)(task) for task in range(3)])
+
+
+def by_array(client, gate):
+    def held(block):
+        gate.hold(int(block[0]))
+        return block
+
+    array = da.arange(3, chunks=1)
+    return [client.compute(array.map_blocks(held, meta=array._meta).sum())]
+
+
+def by_dataframe(client, gate):
+    def held(part):
+        gate.hold(int(part.x.iloc[0]))
+        return part
+
+    frame = dd.from_pandas(pd.DataFrame({"x": range(3)}), npartitions=3)
+    return [client.compute(frame.map_partitions(held, meta=frame._meta).x.sum())]
+
+
+def with_a_large_shared_input(client, gate):
+    shared = client.submit(bytes, 100 * 2**20)
+    return [client.submit(gate.hold, task, shared) for task in range(3)]
+
+
+@pytest.mark.parametrize(
+    "submit",
+    [
+        by_submit,
+        by_map_of_a_small_group,
+        by_delayed,
+        by_array,
+        by_dataframe,
+        with_a_large_shared_input,
+    ],
+)
+async def test_a_late_worker_joins_any_kind_of_computation(pool, gate, submit):
+    await pool.section("early")
+    futures = submit(pool.client, gate)
+    await pool.started(gate, 1)
+    await pool.section("late")
+    assert await pool.started(gate, 2) == ["early-0", "late-0"]
+    gate.open()
+    await pool.result(pool.client.gather(futures))
+    assert runs_once(gate)
+
+
+async def test_prefetched_tasks_move_when_their_function_turns_slow(pool, gate):
+    def jumpy(task):
+        return task if task < 30 else gate.hold(task)
+
+    await pool.section("early")
+    futures = pool.client.map(jumpy, range(50))
+    await pool.started(gate, 1)
+    [ws] = pool.scheduler.workers.values()
+    assert len(ws.processing) > 2
+    await pool.section("late", 2)
+    assert len(set(await pool.started(gate, 3))) == 3
+    gate.open()
+    assert await pool.result(pool.client.gather(futures)) == list(range(50))
+    assert runs_once(gate)
+
+
 async def test_a_task_that_has_begun_or_is_tied_to_its_worker_stays(pool, gate):
     _, running, waiting = await two_on_one_worker(pool, gate, workers=["early-0"])
     await pool.section("late")
@@ -54,11 +131,14 @@ async def test_a_task_that_has_begun_or_is_tied_to_its_worker_stays(pool, gate):
 async def test_tasks_spread_by_their_resources_and_not_only_by_threads(pool, gate):
     with_gpu = {"nthreads": 4, "resources": {"GPU": 1}}
     await pool.section("early", **with_gpu)
-    _futures = pool.client.map(gate.hold, range(3), resources={"GPU": 1})
+    futures = pool.client.map(gate.hold, range(5), resources={"GPU": 1})
     await pool.started(gate, 1)
     await pool.section("plain")
     await pool.section("late", 2, **with_gpu)
     assert sorted(await pool.started(gate, 3)) == ["early-0", "late-0", "late-1"]
+    gate.open()
+    assert await pool.result(pool.client.gather(futures)) == list(range(5))
+    assert runs_once(gate)
 
 
 async def test_silence_after_a_recall_means_that_the_task_has_not_begun(pool, gate):

@@ -57,18 +57,17 @@ class ControlledPool(Miniature):
         await self.result(self.client.scheduler.identity())
         return [start.worker for start in gate.starts(task)]
 
-    def stock_worker(self, **options):
-        local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
-        folder = str(self._folder)
-        return Worker(
-            self.scheduler.address, nthreads=1, local_directory=folder, **local, **options
-        )
+    def stock_worker(self, scheduler=None, **options):
+        options |= {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
+        address = (scheduler or self.scheduler).address
+        return Worker(address, nthreads=1, local_directory=str(self._folder), **options)
 
-    async def cut_off(self, worker):
+    async def cut_off(self, worker, scheduler=None):
         """It ends without a word."""
+        workers = (scheduler or self.scheduler).workers
         worker.batched_stream.abort()
         await worker.close(executor_wait=False)
-        await self.until(lambda: worker.address not in self.scheduler.workers, "its removal")
+        await self.until(lambda: worker.address not in workers, "its removal")
 
     async def kill(self, *ranks):
         for rank in ranks:

@@ -136,9 +136,9 @@ def test_a_hung_disk_holds_up_neither_events_nor_the_end(tmp_path, monkeypatch, 
     journal.close()
 
 
-def test_a_malformed_event_is_reported_not_raised(caplog):
+def test_a_malformed_event_is_reported_not_raised(internal_errors):
     Journal(None).record("attempt", key="k")
-    assert "malformed 'attempt' event" in caplog.text
+    assert "malformed 'attempt' event" in internal_errors.expected()[0]
 
 
 def test_old_journals_go_and_kept_results_stay(tmp_path):

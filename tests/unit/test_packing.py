@@ -5,7 +5,13 @@ import pytest
 from dask._task_spec import Task, TaskRef
 from distributed.protocol import dumps, loads, to_serialize
 
-from elastic_mpi.engine.packing import pack_task, pack_value, sealed_value, unpack_task
+from elastic_mpi.engine.packing import (
+    _scalar_headers,
+    pack_task,
+    pack_value,
+    sealed_value,
+    unpack_task,
+)
 
 pytestmark = pytest.mark.core
 
@@ -30,4 +36,5 @@ def test_a_value_passes_through_the_keeper_unopened():
 
 @pytest.mark.parametrize("value", [7, 2**200, -0.5, True, None])
 def test_a_scalar_is_packed_as_dask_would_pack_it(value):
+    assert _scalar_headers()
     assert list(map(bytes, pack_value(value))) == list(map(bytes, dumps(to_serialize(value))))

@@ -71,7 +71,7 @@ def caveat() -> str | None:
     if not is_tested():
         text += f", but this elastic-mpi was tested only on {OLDEST} to {NEWEST}"
     if unfit:
-        reasons = _listed([f"{patch} ({found[0]})" for patch, found in unfit.items()])
+        reasons = ", ".join(f"{patch} ({found[0]})" for patch, found in unfit.items())
         text += f". These optimisations are off, so it may be slower: {reasons}"
     return f"{text}."
 

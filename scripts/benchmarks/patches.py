@@ -1,0 +1,64 @@
+"""scripts/patches: what each optimisation of Dask buys, by running with and without it."""
+
+import os
+import statistics
+import sys
+from collections import defaultdict
+from unittest import mock
+
+import click
+
+from benchmarks import crowds, overheads, report
+from benchmarks.testbed import OURS
+from elastic_mpi.engine.compat.probe import WITHOUT_VARIABLE
+from elastic_mpi.engine.compat.uses import Patch
+
+EXPERIMENTS = {
+    "throughput": lambda size: overheads.throughput(OURS, size),
+    "launch": lambda size: overheads.launch(OURS, size),
+    "crowd": lambda size: crowds.crowd(max(crowds.LOSSES + 1, round(100 * size)), 56),
+    "turnover": lambda size: crowds.turnover(10 * max(1, round(100 * size))),
+}
+# The experiment in which a patch should show, and the figure.
+ROWS = [
+    (Patch.PREFETCH, "throughput", "map", "No-op tasks a second"),
+    (Patch.COALESCED_SENDS, "throughput", "map", "No-op tasks a second"),
+    (Patch.LATE_NUMPY, "launch", "launch", "Launch of 8 ranks (s)"),
+    (Patch.LATE_NUMPY, "launch", "idle memory", "Memory of an idle rank (MB)"),
+    (Patch.SHARED_VERSIONS, "crowd", "admission", "5,600 ranks admitted (s)"),
+    (Patch.QUEUE_CHOICE, "crowd", "sweep", "A 1 s task for each of 5,600 ranks (s)"),
+    (Patch.BATCHED_DEPARTURES, "crowd", "requeue", "Requeue of 56 ranks' tasks (s)"),
+    (Patch.EVENT_CLEANUP, "turnover", "memory after", "Coordinator after 1,000 losses (MB)"),
+]
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(EXPERIMENTS)))
+@click.option("--rounds", default=3, type=click.IntRange(1), show_default=True)
+@click.option("--size", default=1.0, type=click.FloatRange(0.01), help="Scale every experiment.")
+def main(names, rounds, size):
+    """Run the named experiments, or all, and print a Markdown table. Use an idle machine."""
+    rows = [row for row in ROWS if row[1] in (names or EXPERIMENTS)]
+    runs = list(dict.fromkeys((name, off) for patch, name, *_ in rows for off in ("", patch)))
+    samples, failed = defaultdict(list), False
+    for number in range(rounds):
+        for name, off in reversed(runs) if number % 2 else runs:
+            with mock.patch.dict(os.environ, {WITHOUT_VARIABLE: off}):
+                figures = report.measure(f"{name} without {off or 'none'}", EXPERIMENTS[name], size)
+            failed |= figures is None
+            for figure, value in (figures or {}).items():
+                samples[name, off, figure].append(value)
+
+    table = []
+    for patch, name, figure, title in rows:
+        both = samples[name, "", figure], samples[name, patch, figure]
+        if all(both):
+            ratio = statistics.median(both[0]) / statistics.median(both[1])
+            table.append([f"`{patch}`", title, *map(report.with_spread, both), f"{ratio:.2f} x"])
+    print(report.table(["Patch", "Measure", "With", "Without", "Ratio"], table))
+    print(f"\nMedian (lowest to highest) of {rounds} rounds, at size {size:g}. {report.machine()}.")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main(prog_name="scripts/patches")
