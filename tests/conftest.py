@@ -27,6 +27,9 @@ def private_environment(tmp_path, monkeypatch):
         "FI_PROVIDER": "tcp",
         "FI_TCP_IFACE": "lo",
         "UCX_TLS": "self,sm",
+        # The tests start hundreds of processes. These spare each a restart and a sampling thread.
+        "PYTHONHASHSEED": "6640",
+        "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
     }.items():
         monkeypatch.setenv(name, str(value))
 

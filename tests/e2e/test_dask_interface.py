@@ -233,3 +233,16 @@ def test_a_retired_worker_hands_over_its_data_and_its_section_lives_on(pool):
 
     client.shutdown()
     assert section.wait() == 0
+
+
+@pytest.mark.core
+def test_all_sections_hash_alike_though_no_seed_was_set(pool, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED")
+    pool.section("first", 2, leads=True)
+    pool.section("second", 1)
+    client = pool.client(2)
+    hashes = {
+        *client.run(lambda: hash("text")).values(),
+        client.run_on_scheduler(lambda: hash("text")),
+    }
+    assert len(hashes) == 1

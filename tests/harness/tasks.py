@@ -118,6 +118,11 @@ def crash(how):
         time.sleep(LONGEST)
 
 
+def _on_a_worker():
+    """The process of the tests can have closed ones, from tests/engine."""
+    return any(worker.status.name == "running" for worker in Worker._instances)
+
+
 class Mine:
     """Crashes any worker that unpickles it."""
 
@@ -126,7 +131,7 @@ class Mine:
 
 
 def _step_on():
-    if Worker._instances:
+    if _on_a_worker():
         crash("segfault")
     return Mine()
 
@@ -142,6 +147,6 @@ class Witness:
 
 
 def _testify(fails):
-    if Worker._instances and fails:
+    if _on_a_worker() and fails:
         raise ImportError("only on workers")
-    return threading.current_thread().name if Worker._instances else Witness(fails)
+    return threading.current_thread().name if _on_a_worker() else Witness(fails)

@@ -7,9 +7,9 @@ PATIENCE = 60
 
 def wait_until(condition, what, timeout=PATIENCE):
     """Return the condition's first true value. `what` completes "timed out waiting for"."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > timeout:
             raise AssertionError(f"timed out after {timeout} s waiting for {what}")
-        time.sleep(0.02)
+        time.sleep(min(0.02 + waited / 10, 0.15))  # asking often would slow what is awaited
     return value
