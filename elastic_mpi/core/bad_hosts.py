@@ -24,13 +24,13 @@ class BadHosts:
         return bool(self._counts)
 
     def succeeded(self, place: Place, failed_at: Iterable[Place]) -> list[str]:
-        """A task succeeded at `place`. Returns the hosts that this condemns."""
+        """A task succeeded at `place`. Returns the hosts that are banned by this."""
         # Tasks that fail now and then, anywhere, say nothing about a host.
         if place.host in self._counts:
             self._counts[place.host].pop((place.section, place.rank), None)
             if not self._counts[place.host]:
                 del self._counts[place.host]
-        condemned = []
+        newly_banned = []
         for host, failure in {p.host: p for p in failed_at if p.host != place.host}.items():
             if host in self.banned:
                 continue
@@ -39,5 +39,5 @@ class BadHosts:
             if sum(counts.values()) >= TASKS_TO_BAN:
                 self.banned.add(host)
                 del self._counts[host]
-                condemned.append(host)
-        return condemned
+                newly_banned.append(host)
+        return newly_banned

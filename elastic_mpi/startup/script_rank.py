@@ -15,6 +15,7 @@ from dask_mpi import send_close_signal
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.client.clients import close_clients
+from elastic_mpi.engine.compat.probe import require_dask
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.world import World, meet
 from elastic_mpi.site import refusal
@@ -55,6 +56,7 @@ class ScriptRank:
     ) -> tuple[Settings, World, int]:
         try:
             settings = _load(arguments)
+            require_dask()
         except ElasticMPIError as error:
             refusal.refuse_together(self._comm, str(error))
             raise self._failure(refusal.BAD_INPUT, str(error)) from None

@@ -42,6 +42,7 @@ def test_a_2_gb_dataframe_loses_a_section_at_90_percent_and_redoes_only_what_ran
     assert len(gate.starts()) == 42
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", ["transfer", "unpack"])
 def test_shuffles_and_rechunks_survive_kills_drains_and_arrivals(pool, gate, phase):
     def pause(block, task):

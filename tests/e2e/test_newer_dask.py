@@ -6,7 +6,7 @@ from pathlib import Path
 
 import distributed
 import pytest
-from harness.pool import ELASTIC_MPI
+from harness.pool import ELASTIC_MPI, mpirun
 
 from elastic_mpi.engine.compat.releases import NEWEST
 
@@ -75,6 +75,7 @@ def test_each_way_to_start_refuses_a_dask_that_lacks_something_essential(pool, n
     env = newer_dask({"_task_to_msg": "_message_for", "id_from_key": "shuffle_of"})
     (pool.folder / "script.py").touch()
     cluster = "from elastic_mpi import ElasticCluster; ElasticCluster()"
+    script = [*mpirun(4), sys.executable, "-c", "import elastic_mpi; elastic_mpi.initialize('lo')"]
     section = pool.section("one", 3, env=env, leads=True)
     assert section.wait() != 0
     refusals = [
@@ -83,6 +84,7 @@ def test_each_way_to_start_refuses_a_dask_that_lacks_something_essential(pool, n
         pool.cli("run", "script.py", env=env),
         pool.cli("doctor", "--dask", env=env),
         pool.processes.run("cluster", [sys.executable, "-c", cluster], env),
+        pool.processes.run("script", script, env),
     ]
     for process in refusals:
         assert process.wait() != 0

@@ -178,6 +178,7 @@ def test_a_signalled_coordinator_fetches_mirrored_results_for_its_successor(pool
     assert len(gate.starts()) == 1
 
 
+@pytest.mark.slow
 def test_a_kill_in_mid_shuffle_drops_no_row(pool, gate):
     import dask
     import dask.dataframe as dd

@@ -1,6 +1,8 @@
 """Where a result's copy goes, and what happens when it has nowhere to go."""
 
+import dask.array as da
 import dask.dataframe as dd
+import numpy as np
 import pandas as pd
 import pytest
 from distributed.shuffle._exceptions import P2PConsistencyError
@@ -53,6 +55,32 @@ async def test_the_keeper_is_no_worker_and_serves_no_old_value(pool):
     assert await (await client.scatter({"name": "third"}))["name"] == "third"
     await pool.result(client.restart())
     await kept(pool, results=0)
+
+
+@pytest.mark.parametrize("warned", [False, True])
+@pytest.mark.parametrize("phase", ["transfer", "unpack"])
+async def test_a_rechunk_is_right_after_a_section_leaves_in_its_midst(pool, gate, phase, warned):
+    def pause(block):
+        gate.hold(0) if len(gate.starts()) >= 3 else gate.note(0)
+        return block
+
+    def paused(array, when):
+        return array.map_blocks(pause, meta=array._meta) if when == phase else array
+
+    matrix = np.arange(64).reshape(8, 8)
+    [leaving], _ = await pool.section("leaving"), await pool.section("lasting")
+    rows = paused(da.from_array(matrix, chunks=(1, 8)), "transfer")
+    future = pool.client.compute(paused(rows.rechunk((8, 1), method="p2p"), "unpack"))
+    await pool.started(gate, 4)
+    if warned:
+        leaving.warning = "it got SIGTERM"
+        await pool.step()
+    else:
+        await pool.kill(leaving)
+    await pool.section("late")
+    gate.open()
+    np.testing.assert_array_equal(await pool.result(future), matrix)
+    await pool.until(lambda: leaving.gone, "the rank to leave")
 
 
 async def test_an_inconsistent_shuffle_starts_again_only_if_it_has_lost_a_worker(pool, gate):

@@ -7,7 +7,7 @@ import pytest
 from harness.slurm import JOBS, call, has_namespaces
 from harness.waiting import wait_until
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 SECTION = JOBS / "section-mpirun.sh"
 LIVE = "PENDING,RUNNING"

@@ -10,7 +10,7 @@ from harness.warned_sweep import WarnedSweep
 
 from elastic_mpi import read_history
 
-pytestmark = pytest.mark.slurm
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 NO_LAUNCH = "does not use 'elastic-mpi launch'"
 

@@ -135,6 +135,7 @@ class PoolScheduler(Scheduler):
         return result
 
     def worker_send(self, *args: Any, **kwargs: Any) -> None:
+        """It names no argument, as a Dask that has other ones must still get through."""
         if not (args[1:] and self.parts.peer_news.replaces(args[1])):
             super().worker_send(*args, **kwargs)
 
