@@ -17,7 +17,6 @@ EXPERIMENTS = {
     "throughput": lambda size: overheads.throughput(OURS, size),
     "launch": lambda size: overheads.launch(OURS, size),
     "crowd": lambda size: crowds.crowd(max(crowds.LOSSES + 1, round(100 * size)), 56),
-    "turnover": lambda size: crowds.turnover(10 * max(1, round(100 * size))),
 }
 # The experiment in which a patch should show, and the figure.
 ROWS = [
@@ -28,7 +27,6 @@ ROWS = [
     (Patch.SHARED_VERSIONS, "crowd", "admission", "5,600 ranks admitted (s)"),
     (Patch.QUEUE_CHOICE, "crowd", "sweep", "A 1 s task for each of 5,600 ranks (s)"),
     (Patch.BATCHED_DEPARTURES, "crowd", "requeue", "Requeue of 56 ranks' tasks (s)"),
-    (Patch.EVENT_CLEANUP, "turnover", "memory after", "Coordinator after 1,000 losses (MB)"),
 ]
 
 

@@ -39,6 +39,13 @@ def test_the_table_gives_both_systems_and_their_ratio(monkeypatch):
     assert "| Crashed worker back at work (s) | 0.100 | 0.400 | 0.25 x |" in output
 
 
+def test_a_patch_can_be_measured_against_its_absence(processes):
+    output = run(processes, "-m", "benchmarks.patches", "launch", "--rounds", "1", "--size", "0.1")
+    [row] = [line for line in output.splitlines() if "Memory of an idle rank" in line]
+    with_it, without_it = map(float, row.split("|")[3:5])
+    assert with_it < without_it
+
+
 def test_simulated_sections_still_speak_the_pools_protocols(processes):
     output = run(processes, "-m", "benchmarks.scale", "turnover", "--size", "0.05")
     assert "before and after 10 simulated losses" in output
