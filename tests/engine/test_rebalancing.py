@@ -221,3 +221,20 @@ async def test_a_costly_move_waits_until_the_task_has_waited_as_long(pool, gate)
     assert pool.where(waiting) == "early-0"
     await pool.advance(10)
     assert await pool.started(gate, 1, "waiting") == ["free-0"]
+
+
+async def test_a_task_that_arrives_together_with_its_recall_is_given_back(pool, gate):
+    [rank] = await pool.section("warned")
+    handlers, batch = rank.worker.stream_handlers, []
+    own = {op: handlers[op] for op in (wire.COMPUTE, wire.RECALL)}
+    for op in own:
+        handlers[op] = lambda op=op, **message: batch.append((op, message))
+    future = pool.client.submit(gate.note, 0)
+    await pool.placed(future, "warned-0")
+    rank.warning = "it got SIGTERM"
+    await pool.until(lambda: len(batch) == 2, "the task and its recall")
+    for op, message in batch:
+        own[op](**message)
+    await pool.until(lambda: rank.gone, "the rank to leave")
+    await pool.section("next")
+    assert await pool.started(gate, 1) == ["next-0"]

@@ -107,11 +107,18 @@ class PoolWorker(Worker):
         self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
 
     def _give_back(self, key: Key, stimulus_id: str) -> None:
-        if key in self._held:
+        if key in self._held or self._is_about_to_be_held(key):
             self.handle_stimulus(FreeKeysEvent(keys=[key], stimulus_id=stimulus_id))
             self.batched_send(wire.given_back(key, stimulus_id))
         else:
             self._stock_recall(key=key, stimulus_id=stimulus_id)
+
+    def _is_about_to_be_held(self, key: Key) -> bool:
+        """Dask calls a task executing a turn of the loop before it calls `execute`."""
+        ts = self.state.tasks.get(key)
+        if ts is None or ts.state != "executing" or key in self._begun:
+            return False
+        return isinstance(ts.run_spec, TaskWrapper) and not ts.run_spec.has_begun
 
     def _allow_company(self, key: Key) -> None:
         self._solos.pop(key, None)

@@ -55,7 +55,7 @@ class TaskWrapper:
         self.key, self.is_coro = key, terms.is_coro
         self.alone = terms.alone
         self.awaits_checkpoint = terms.has_checkpoint
-        self.run_id = -1
+        self.run_id = -1  # until it begins
         self.checkpoint: bytes | None = None
         self.slot: int | None = None
         self.notes: Notes = {}  # for the scheduler, along with the outcome
@@ -69,6 +69,10 @@ class TaskWrapper:
     def __reduce__(self) -> tuple[Any, ...]:
         """An executor that uses other processes gets the plain task."""
         return unpack_task, (self.key, *self._packed)
+
+    @property
+    def has_begun(self) -> bool:
+        return self.run_id >= 0
 
     def unpack(self) -> None:
         """On the event loop, as in Dask: threads that import one package at once can break it."""
