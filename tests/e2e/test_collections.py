@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed import futures_of, wait
+from distributed.shuffle._exceptions import P2PConsistencyError
 from harness.waiting import wait_until
 
 
@@ -78,3 +79,39 @@ def test_shuffles_and_rechunks_survive_kills_drains_and_arrivals(pool, gate, pha
     pd.testing.assert_frame_equal(shuffled.sort_index(), table)
     np.testing.assert_array_equal(rechunked, matrix)
     assert drained.wait() == 0
+
+
+def test_an_inconsistent_shuffle_starts_again_only_if_it_has_lost_a_worker(pool, gate):
+    def spoil_the_next_barrier(dask_worker):
+        """Stands in for a race that is too narrow to stage."""
+        plugin = dask_worker.plugins["shuffle"]
+
+        def barrier(*arguments):
+            del plugin.barrier
+            gate.note("barrier")
+            raise P2PConsistencyError("No active shuffle")
+
+        plugin.barrier = barrier
+
+    def pause(part):
+        (gate.hold if part.index[0] == 90 else gate.note)(part.index[0])
+        return part
+
+    table = pd.DataFrame({"key": [row % 7 for row in range(100)]})
+    frame = dd.from_pandas(table, npartitions=10).map_partitions(pause, meta=table[:0])
+    pool.coordinator()
+    pool.section("lasting", 1)
+    doomed = pool.section("doomed", 1)
+    client = pool.client(2)
+    client.run(spoil_the_next_barrier)
+    future = client.compute(frame.shuffle("key", shuffle_method="p2p"))
+    wait_until(lambda: any("transfer" in str(k) for k in client.nbytes(summary=False)), "rows")
+    doomed.kill_all()
+    pool.wait_for_state("doomed", "lost")
+    gate.open()
+    pd.testing.assert_frame_equal(future.result(60).sort_index(), table)
+    assert len(gate.starts("barrier")) == 1
+
+    client.run(spoil_the_next_barrier)
+    with pytest.raises(P2PConsistencyError):
+        frame.shuffle("key", npartitions=3, shuffle_method="p2p").compute()

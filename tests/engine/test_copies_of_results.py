@@ -1,11 +1,8 @@
 """Where a result's copy goes, and what happens when it has nowhere to go."""
 
 import dask.array as da
-import dask.dataframe as dd
 import numpy as np
-import pandas as pd
 import pytest
-from distributed.shuffle._exceptions import P2PConsistencyError
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
 
@@ -58,19 +55,15 @@ async def test_the_keeper_is_no_worker_and_serves_no_old_value(pool):
 
 
 @pytest.mark.parametrize("warned", [False, True])
-@pytest.mark.parametrize("phase", ["transfer", "unpack"])
-async def test_a_rechunk_is_right_after_a_section_leaves_in_its_midst(pool, gate, phase, warned):
+async def test_a_rechunk_is_right_after_a_section_leaves_with_its_outputs(pool, gate, warned):
     def pause(block):
         gate.hold(0) if len(gate.starts()) >= 3 else gate.note(0)
         return block
 
-    def paused(array, when):
-        return array.map_blocks(pause, meta=array._meta) if when == phase else array
-
     matrix = np.arange(64).reshape(8, 8)
     [leaving], _ = await pool.section("leaving"), await pool.section("lasting")
-    rows = paused(da.from_array(matrix, chunks=(1, 8)), "transfer")
-    future = pool.client.compute(paused(rows.rechunk((8, 1), method="p2p"), "unpack"))
+    columns = da.from_array(matrix, chunks=(1, 8)).rechunk((8, 1), method="p2p")
+    future = pool.client.compute(columns.map_blocks(pause, meta=columns._meta))
     await pool.started(gate, 4)
     if warned:
         leaving.warning = "it got SIGTERM"
@@ -81,40 +74,3 @@ async def test_a_rechunk_is_right_after_a_section_leaves_in_its_midst(pool, gate
     gate.open()
     np.testing.assert_array_equal(await pool.result(future), matrix)
     await pool.until(lambda: leaving.gone, "the rank to leave")
-
-
-async def test_an_inconsistent_shuffle_starts_again_only_if_it_has_lost_a_worker(pool, gate):
-    def spoil_the_next_barrier(rank):
-        """Stands in for a race that is too narrow to stage."""
-        plugin = rank.worker.plugins["shuffle"]
-
-        def barrier(*arguments):
-            del plugin.barrier
-            gate.note("barrier")
-            raise P2PConsistencyError("No active shuffle")
-
-        plugin.barrier = barrier
-
-    def pause(part):
-        (gate.hold if part.index[0] == 90 else gate.note)(part.index[0])
-        return part
-
-    def has_transferred():
-        return any(
-            "transfer" in str(key) and ts.who_has for key, ts in pool.scheduler.tasks.items()
-        )
-
-    table = pd.DataFrame({"key": [row % 7 for row in range(100)]})
-    frame = dd.from_pandas(table, npartitions=10).map_partitions(pause, meta=table[:0])
-    [lasting], doomed = await pool.section("lasting"), await pool.section("doomed")
-    spoil_the_next_barrier(lasting)
-    future = pool.client.compute(frame.shuffle("key", shuffle_method="p2p"))
-    await pool.until(has_transferred, "some rows")
-    await pool.kill(*doomed)
-    gate.open()
-    pd.testing.assert_frame_equal((await pool.result(future)).sort_index(), table)
-    assert len(gate.starts("barrier")) == 1
-
-    spoil_the_next_barrier(lasting)
-    again = pool.client.compute(frame.shuffle("key", npartitions=3, shuffle_method="p2p"))
-    assert isinstance(await pool.result(again.exception()), P2PConsistencyError)

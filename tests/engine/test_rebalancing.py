@@ -213,7 +213,7 @@ async def test_a_costly_move_waits_until_the_task_has_waited_as_long(pool, gate)
     await pool.result(data)
     _running = pool.client.submit(gate.hold, "running", workers=["early-0"])
     await pool.started(gate, 2)
-    pool.scheduler.bandwidth = pool.scheduler.tasks[data.key].nbytes / 5  # a transfer of 5 s
+    pool.scheduler.get_comm_cost = lambda ts, ws: 5  # Dask's estimate moves with each heartbeat
     waiting = pool.client.submit(gate.note, "waiting", data)
     await pool.placed(waiting, "early-0")
     await pool.advance(3)
