@@ -143,6 +143,7 @@ async def test_tasks_spread_by_their_resources_and_not_only_by_threads(pool, gat
 
 async def test_silence_after_a_recall_means_that_the_task_has_not_begun(pool, gate):
     rank, _running, waiting = await two_on_one_worker(pool, gate)
+    answer = rank.worker.stream_handlers[wire.RECALL]
     missed = deafen(rank.worker)
     await pool.section("late")
     await pool.until(lambda: missed, "the recall")
@@ -150,6 +151,7 @@ async def test_silence_after_a_recall_means_that_the_task_has_not_begun(pool, ga
     assert pool.where(waiting) == "early-0"
     await pool.advance(0.2 * ANSWER_WITHIN)
     await pool.placed(waiting, "late-0")
+    answer(**missed[0])  # a worker that gets the GIL back reads its recall before anything else
     gate.open()
     await pool.result(waiting)
     await pool.result(pool.client.submit(gate.note, "last", workers=["early-0"]))
