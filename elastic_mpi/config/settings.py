@@ -148,9 +148,12 @@ class Settings:
     keep: bool = _define(True, v.SWITCH, KEEPING, For.COORDINATOR,
         "Copy results out of their section, so that they outlive it.")
     keep_limit: int = _define(2 * 10**9, v.SIZE, KEEPING, For.COORDINATOR,
-        "The most disk that kept results may use.", "2GB")
+        "The most disk that kept results, checkpoints and the shards of shuffles may use.", "2GB")
     state_dir: Path | None = _define(None, v.PATH, KEEPING, For.COORDINATOR,
         "The folder for kept results and the journal.", "the scheduler file's name plus .state")
+    shuffle: str = _define("files", v.SHUFFLE, KEEPING, For.COORDINATOR,
+        "With files, shuffles, joins and rechunks go through the state folder and outlive their "
+        "sections. p2p is Dask's own, which starts again when one leaves.")
     resume: bool = _define(False, v.SWITCH, KEEPING, For.COORDINATOR,
         "Reuse what an earlier coordinator kept, for tasks that have not changed.")
 

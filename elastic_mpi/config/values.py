@@ -98,6 +98,12 @@ def _protocol(value: object) -> str:
     return name
 
 
+def _shuffle(value: object) -> str:
+    if (name := str(value).strip().lower()) not in ("files", "p2p"):
+        raise ValueError("must be files or p2p")
+    return name
+
+
 _HOST = r"(?:\[[0-9a-fA-F:.]+\]|[\w.-]+)"
 
 
@@ -177,6 +183,7 @@ PERIOD = Kind("DURATION", _period, _write_seconds)
 SIZE = Kind("SIZE", lambda value: parse_size(str(value)))
 MEMORY = Kind("SIZE", _memory)
 PROTOCOL = Kind("NAME", _protocol)
+SHUFFLE = Kind("files|p2p", _shuffle)
 ADDRESS = Kind("ADDRESS", _address)
 HTTP_ADDRESS = Kind("[HOST]:PORT", _http_address)
 OPTIONS = Kind("JSON", _options, json.dumps)

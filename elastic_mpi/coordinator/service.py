@@ -85,8 +85,8 @@ class Coordinator:
         for section in own:
             self._pool.drain(section, reason)
         await _until(lambda: not any(s.live for s in own), deadline - time.monotonic())
-        parts.copier.fetch_mirrors()
-        await _until(lambda: not parts.copier.busy, SAVE_PATIENCE)
+        parts.ledger.coordinator_ends()
+        await _until(lambda: not parts.ledger.is_busy, SAVE_PATIENCE)
         await self._wind_up(reason, for_good=False)
         await self.stop(reason)
 

@@ -1,38 +1,38 @@
-"""Which results are worth a copy outside their section, and where the copy goes."""
+"""When a result is worth a copy outside its section. A worker and the ledger both ask this."""
 
 from __future__ import annotations
 
-from enum import Enum, auto
+from typing import NamedTuple
 
 # Up to this size a result travels with the news that its task has finished.
-SMALL = 64 * 1024
+SMALL = 256 * 1024
 # Above this size it would rather go from worker to worker than through the coordinator.
 BIG = 16 * 1024**2
-# The share of the disk limit that big results leave to the others.
-RESERVE = 0.1
 
-_COPY_OVERHEAD = 0.002  # seconds
-_COPY_SPEED = 100e6  # bytes a second
-_MUCH_MORE = 10
-
-
-def worth_keeping(cost: float, nbytes: int) -> bool:
-    """Whether `cost` seconds of computing are much more than a copy would take."""
-    return cost > _MUCH_MORE * (_COPY_OVERHEAD + nbytes / _COPY_SPEED)
+MUCH_MORE = 10.0  # so copies add at most a tenth to a run
+FIRST_SPEED = 500e6  # bytes a second, until workers have measured the state folder
+_OVERHEAD = 0.002  # seconds for each copy
+_MUCH_SMALLER = 4
 
 
-class Destination(Enum):
-    DISK = auto()
-    PEER = auto()  # a worker of another section
+class Stakes(NamedTuple):
+    """What is known before a task runs of how much a copy of its result would save."""
+
+    cost: float  # seconds to compute its inputs again; infinite if it must have a copy
+    frees: float = 0.0  # bytes of the copies that are held so that it can be computed again
+    multiple: float = MUCH_MORE
+    speed: float = FIRST_SPEED
+
+    def worth_a_copy(self, seconds: float, nbytes: int) -> bool:
+        if self.cost + seconds > self.multiple * copy_seconds(nbytes, self.speed):
+            return True
+        return self.frees > max(SMALL, _MUCH_SMALLER * nbytes)
 
 
-def destination_for(
-    nbytes: int, *, disk_room: int, disk_limit: int, peer: bool
-) -> Destination | None:
-    if nbytes <= BIG and nbytes <= disk_room:
-        return Destination.DISK
-    if peer:
-        return Destination.PEER
-    if nbytes <= disk_room - RESERVE * disk_limit:
-        return Destination.DISK
-    return None
+def copy_seconds(nbytes: int, speed: float) -> float:
+    return _OVERHEAD + nbytes / speed
+
+
+def patience_for(nbytes: int) -> float:
+    """After so many seconds, a disk or a peer that has not taken these bytes counts as slow."""
+    return 5.0 + nbytes / 10e6

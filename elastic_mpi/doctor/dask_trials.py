@@ -81,8 +81,10 @@ async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
     if importlib.util.find_spec("numpy"):
         import dask.array
 
-        columns = dask.array.ones((2, 2), chunks=(1, 2)).rechunk((2, 1), method="p2p")
-        await pool.result(client.compute(columns))
+        for size, on_disk in (2, True), (3, False):  # without a disk it is Dask's own
+            with dask.config.set({"distributed.p2p.storage.disk": on_disk}):
+                columns = dask.array.ones((size, size), chunks=(1, size))
+                await pool.result(client.compute(columns.rechunk((size, 1), method="p2p")))
     await pool.result(client.register_plugin(Environ({}), name="trial"))
     await pool.result(client.unregister_worker_plugin("trial", nanny=True))
     await pool.result(client.restart_workers([one.worker.address]))

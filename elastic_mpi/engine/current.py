@@ -14,5 +14,8 @@ class CurrentTask(Protocol):
 
     def restore(self, default: Any) -> Any: ...
 
+    def wrote_shards(self) -> None:
+        """Its result says where they are, and must be kept."""
+
 
 current_task: ContextVar[CurrentTask | None] = ContextVar("current_task", default=None)

@@ -35,6 +35,7 @@ class Identity(Struct, frozen=True):
     job_memory: int | None  # what it may grow to, where its memory limit is only its share
     announces_first: bool = True  # the news of a task's start is out before the task begins
     version: int = VERSION
+    writes_copies: bool = False  # it knows `Terms.keeping`, and all below that is about files
 
 
 # From the scheduler to a worker
@@ -43,7 +44,9 @@ COMPUTE = "compute-parcel"
 RECALL = "steal-request"
 ALLOW_COMPANY = "allow-company"
 PEERS_LEFT = "remove-workers"
+SAVING = "saving"
 REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
+SAVE_RESULTS = "save_results"
 
 
 class Terms(NamedTuple):
@@ -53,11 +56,13 @@ class Terms(NamedTuple):
     cost: float | None  # of its unkept inputs; infinite if a client waits, None for never keep
     alone: bool
     has_checkpoint: bool
+    # The rest of its `Stakes`, and the room on disk. An earlier release neither sends nor takes it.
+    keeping: tuple[float, float, float, int] | None = None
 
 
 def compute(stock: Message, packed: Any, terms: Terms) -> Message:
     """Dask's `compute-task`, with the task as bytes."""
-    stock.update(op=COMPUTE, run_spec=packed, terms=tuple(terms))
+    stock.update(op=COMPUTE, run_spec=packed, terms=tuple(terms) if terms.keeping else terms[:-1])
     return stock
 
 
@@ -69,6 +74,11 @@ def recall(key: Key, stimulus_id: str) -> Message:
 def allow_company(key: Key) -> Message:
     """This task need no longer run alone."""
     return {"op": ALLOW_COMPANY, "key": key}
+
+
+def saving(key: Key, seconds: float) -> Message:
+    """Begin no task that uses this result for so long, or until this comes again with zero."""
+    return {"op": SAVING, "key": key, "seconds": seconds}
 
 
 def peers_left(addresses: list[str], stimulus_id: str) -> Message:
@@ -84,8 +94,17 @@ NOTES = "notes"  # a field of Dask's `task-finished` and `task-erred`
 
 
 class Notes(TypedDict, total=False):
-    copy: list[bytes]  # of a small result
+    copy: Sequence[bytes | bytearray | memoryview]  # of a small result
+    size: int  # of a larger one's copy
+    file: str  # the name that it was granted
+    written: float  # the file is whole, and took so many seconds
+    writing: bool  # it is not yet; `SAVE_RESULTS` waits for it
+    stalled: bool  # the disk is slow or hangs
+    unwritten: str  # why this worker cannot write there
     unpicklable: str  # why the result has no copy
+    bound: str  # what it refers to that goes with its worker
+    shards: bool  # it says where the shards of a shuffle are
+    dangling: bool  # the task raised as it would if an input had lost a file or a connection
     signalled: bool  # present if a subprocess ended: whether a signal is known to have ended one
 
 
@@ -101,4 +120,4 @@ def sources_loaded(sources: Mapping[str, Sequence[str]]) -> Message:
     return {"op": SOURCES, "sources": sources}
 
 
-# A worker also calls the scheduler's `get_checkpoint`, `put_checkpoint` and `fetch_nanny_plugins`.
+# A worker also calls the handlers that `engine/scheduler/server.py` adds to Dask's.

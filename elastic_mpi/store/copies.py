@@ -4,30 +4,51 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 from elastic_mpi.config.units import format_size
+from elastic_mpi.core.keeping import patience_for
+from elastic_mpi.store import files
+from elastic_mpi.store.disk import DiskThreads, ends_within
 from elastic_mpi.store.kept import Damaged, Entry, KeptStore, Label
 from elastic_mpi.store.records import Frame
 
 WRITE_EVERY = 0.1  # a result that is released sooner never touches the disk
 SYNC_EVERY = 30.0
 RETRY_AFTER = 30.0
+READ_RETRIES = (0.2, 1.0)  # pauses after an error that may pass, such as ESTALE or EMFILE
+MAX_BACKLOG = 64 * 2**20
 _RECORD_OVERHEAD = 200
 _STAYS_IN_MEMORY = 512  # bytes: about what its bookkeeping takes anyway
 
 
 @dataclass(eq=False, slots=True)
+class Space:
+    """Room for a file that a worker writes."""
+
+    name: str
+    size: int
+
+
+@dataclass(eq=False, slots=True)
 class Copy:
     label: Label
-    size: int
+    size: int  # in the coordinator's own files
     frames: Sequence[Frame] | None
     pinned: bool = False  # it cannot be recomputed, so without a disk it stays in memory
     entry: Entry | None = None
+    space: Space | None = None  # a worker's file has the value, and the entry only names that
+    replaces: Copy | None = None  # which stays until this one is on disk
+
+    @property
+    def whole_size(self) -> int:
+        return self.size + (self.space.size if self.space else 0)
 
 
 class CopyStore:
@@ -39,16 +60,21 @@ class CopyStore:
         self.on_lost: Callable[[Copy], None] = lambda _: None
         self._store, self._warn = store, warn
         self._spare: dict[Copy, None] = {}  # for a later run, oldest first
-        self._spare_bytes = self._waste = 0
+        self._spare_bytes = self._waste = self._space_bytes = 0
+        self._spaces: set[Space] = set()
         self._unwritten: dict[Copy, None] = {}
         self._to_delete: list[Entry] = []
+        self._to_unlink: list[str] = []
         self._broken_until = 0.0 if store else math.inf
-        self._writing = asyncio.Lock()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="copies")
+        self._writing, self._urgent = asyncio.Lock(), asyncio.Event()
+        self._disk = DiskThreads(1)
         entries = store.earlier if store else []
         self.earlier = [Copy(entry.label, entry.size, None, entry=entry) for entry in entries]
         self.copies = set(self.earlier)
         self.used = sum(copy.size for copy in self.earlier)
+        for copy in self.earlier:
+            if name := copy.label.meta.get("file"):
+                copy.space = self._occupy(Space(name, 0), copy.label.meta["size"])
         entries.clear()
 
     @property
@@ -56,30 +82,43 @@ class CopyStore:
         return time.monotonic() < self._broken_until
 
     @property
-    def room(self) -> int:
-        """How large a copy the disk would take now."""
-        if self.broken:
-            return -1
+    def stalled(self) -> bool:
+        return self._disk.overdue
+
+    @property
+    def free(self) -> int:
+        """How much the limit leaves, once the results of earlier runs have gone."""
         return self.limit - self.used - self._waste + self._spare_bytes - _RECORD_OVERHEAD
 
+    @property
+    def room(self) -> int:
+        """How large a copy the disk would take now."""
+        return -1 if self.broken else self.free
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether so much waits in memory that no more should."""
+        return self.backlog > MAX_BACKLOG
+
     def add(
-        self, label: Label, frames: Sequence[Frame], size: int, *, pinned: bool = False
+        self,
+        label: Label,
+        frames: Sequence[Frame],
+        size: int,
+        *,
+        pinned: bool = False,
+        replaces: Copy | None = None,
     ) -> Copy:
         """Only a pinned copy may be larger than `room`."""
         copy = Copy(label, size + _RECORD_OVERHEAD, frames, pinned)
-        if size <= self.room:
-            self._unwritten[copy] = None
-            self.backlog += copy.size
-        self.copies.add(copy)
-        self.used += copy.size
-        while self._spare and copy in self._unwritten and self.used + self._waste > self.limit:
-            self._warn(
-                "evict",
-                f"Deleting the oldest results of earlier runs, to stay within --keep-limit "
-                f"({format_size(self.limit)}).",
-            )
-            self._lose(next(iter(self._spare)))
-        return copy
+        return self._add(copy, replaces, to_disk=size <= self.room)
+
+    def add_file(self, label: Label, space: Space, *, replaces: Copy | None = None) -> Copy:
+        """The worker has written it."""
+        meta = {**label.meta, "file": space.name, "size": space.size}
+        copy = Copy(dataclasses.replace(label, meta=meta), _RECORD_OVERHEAD, (), True, space=space)
+        self._urgent.set()
+        return self._add(copy, replaces, to_disk=True)
 
     def drop(self, copy: Copy) -> None:
         if copy not in self.copies:
@@ -92,80 +131,190 @@ class CopyStore:
             self.backlog -= copy.size
         if copy.entry:
             self._to_delete.append(copy.entry)
+        if copy.space:
+            self.give_back(copy.space)
+        self._drop_replaced(copy)
+
+    def lose(self, copy: Copy) -> None:
+        """Drop it, and tell whoever was using it."""
+        if copy in self.copies:
+            self.drop(copy)
+            self.on_lost(copy)
 
     def set_aside(self, copy: Copy) -> None:
         """Keep a copy that nobody needs now, until its room is needed."""
-        self._spare[copy] = None
-        self._spare_bytes += copy.size
+        if copy in self.copies and copy not in self._spare:
+            self._spare[copy] = None
+            self._spare_bytes += copy.whole_size
 
     def take_back(self, copy: Copy) -> None:
         if copy in self._spare:
             del self._spare[copy]
-            self._spare_bytes -= copy.size
+            self._spare_bytes -= copy.whole_size
 
-    async def read(self, copies: Sequence[Copy]) -> dict[Copy, Sequence[Frame]]:
-        """Those that are damaged are left out, and lost."""
-        found = {copy: copy.frames for copy in copies if copy.frames is not None}
-        on_disk = [copy for copy in copies if copy.frames is None]
-        if on_disk and self._store:  # which is gone while the coordinator ends
-            loop = asyncio.get_running_loop()
-            for copy, read in zip(
-                on_disk, await loop.run_in_executor(self._thread, self._read, on_disk), strict=True
-            ):
-                if not isinstance(read, Exception):
-                    found[copy] = read
-                elif copy in self.copies:
-                    self._warn("damaged", f"A kept result is computed again: {read}.")
-                    self._lose(copy)
+    # Files that workers write
+
+    def reserve(self, size: int, more_of: Space | None = None) -> Space | None:
+        """None if there is no room."""
+        if size > self.room or not self._store:
+            return None
+        space = self._occupy(more_of or Space(self._store.files.new_name(), 0), size)
+        self._evict()
+        return space
+
+    def give_back(self, space: Space) -> None:
+        if space in self._spaces:
+            self._spaces.remove(space)
+            self.used -= space.size
+            self._space_bytes -= space.size
+            self._to_unlink.append(space.name)
+            self._urgent.set()
+
+    def path_of(self, space: Space) -> Path | None:
+        """None while the coordinator ends."""
+        return self._store.files.path_of(space.name) if self._store else None
+
+    # The disk
+
+    async def read(self, copies: Sequence[Copy], patience: float) -> dict[Copy, Sequence[Frame]]:
+        """Those that the disk does not give in time are left out. Damaged ones are also lost."""
+        found = {c: c.frames for c in copies if c.frames is not None and c.space is None}
+        on_disk = [copy for copy in copies if copy not in found]
+        if not on_disk or not self._store:  # which is gone while the coordinator ends
+            return found
+        call = functools.partial(_read, self._store, on_disk)
+        allowed = patience_for(sum(copy.whole_size for copy in on_disk))
+        reading = asyncio.wrap_future(self._disk.submit(call, allowed))
+        if not await ends_within(reading, patience):
+            reading.cancel()
+            return found
+        for copy, read in zip(on_disk, reading.result(), strict=True):
+            if not isinstance(read, Exception):
+                found[copy] = read
+            elif copy in self.copies:
+                self._warn("damaged", f"A kept {copy.label.kind} cannot be used: {read}.")
+                self.lose(copy)
         return found
 
     async def keep_writing(self) -> None:
         synced_at = time.monotonic()
         while True:
-            await asyncio.sleep(WRITE_EVERY)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._urgent.wait(), WRITE_EVERY)
+            self._urgent.clear()
             if sync := time.monotonic() - synced_at > SYNC_EVERY:
                 synced_at = time.monotonic()
-            await asyncio.shield(self.flush(sync=sync))
+            await self.flush(sync=sync)
 
     async def flush(self, *, sync: bool = False) -> None:
-        async with self._writing:
-            if not self._store or not (self._unwritten or self._to_delete or sync):
-                return
-            batch, self._unwritten = list(self._unwritten), {}
-            to_delete, self._to_delete = self._to_delete, []
-            loop = asyncio.get_running_loop()
-            try:
-                await loop.run_in_executor(self._thread, self._write, batch, to_delete, sync)
-            except OSError as error:
-                self._break(error)
-            self.backlog -= sum(copy.size for copy in batch)
-            for copy in batch:
-                self._settle(copy)
-            self._waste = max(0, self._store.disk_bytes - (self.used - self.backlog))
+        """Returns when all is written, or the disk has stalled."""
+        if self.stalled:
+            self.report_stall()
+        else:
+            await self._unless_stalled(asyncio.ensure_future(self._flush(sync)))
 
     async def close(self) -> None:
+        for space in self._spaces - {copy.space for copy in self.copies}:
+            self.give_back(space)
         await self.flush()
-        await self.flush()  # what was dropped while the first one wrote it
-        if self._store:
+        await self.flush(sync=True)  # what was dropped while the first one wrote it
+        if (store := self._store) and not self.stalled:
+            closing = asyncio.wrap_future(self._disk.submit(store.close, patience_for(0)))
             try:
-                await asyncio.get_running_loop().run_in_executor(self._thread, self._store.close)
+                await self._unless_stalled(closing)
             except OSError as error:
                 self._break(error)
         self._store, self._broken_until = None, math.inf
-        self._thread.shutdown(wait=False)
+        self._disk.close()
+
+    def report_stall(self) -> None:
+        self._warn(
+            "stall",
+            "The state folder is slow or does not answer. The run goes on, but results may not be "
+            "kept meanwhile. Check its file system, or give --state-dir a folder on another.",
+        )
+
+    async def _unless_stalled(self, work: asyncio.Future[None]) -> None:
+        while not await ends_within(work, WRITE_EVERY):
+            if self.stalled:
+                return self.report_stall()
+        work.result()
+
+    async def _flush(self, sync: bool) -> None:
+        async with self._writing:
+            store = self._store
+            if not store or not (self._unwritten or self._to_delete or self._to_unlink or sync):
+                return
+            batch, self._unwritten = list(self._unwritten), {}
+            to_delete, self._to_delete = self._to_delete, []
+            to_unlink, self._to_unlink = self._to_unlink, []
+            known = {space.name for space in self._spaces} if sync else None
+            named, size = store.files.named, sum(copy.size for copy in batch)
+
+            def write() -> None:
+                store.files.remove(to_unlink)
+                store.delete(to_delete)
+                entries = store.put([(copy.label, copy.frames or ()) for copy in batch])
+                for copy, entry in zip(batch, entries, strict=True):
+                    copy.entry = entry
+                if known is not None:
+                    store.remove_orphans(known, named)
+                    store.sync()
+
+            try:
+                await asyncio.wrap_future(self._disk.submit(write, patience_for(size)))
+            except OSError as error:
+                self._break(error)
+            self.backlog -= size
+            for copy in batch:
+                self._settle(copy)
+            self._waste = max(0, store.disk_bytes - (self.used - self._space_bytes - self.backlog))
+
+    def _add(self, copy: Copy, replaces: Copy | None, *, to_disk: bool) -> Copy:
+        if replaces and replaces.entry is None:  # the last one on disk is the one before it
+            unwritten = replaces
+            replaces, unwritten.replaces = unwritten.replaces, None
+            self.drop(unwritten)
+        copy.replaces = replaces
+        self.copies.add(copy)
+        self.used += copy.size
+        if to_disk:
+            self._unwritten[copy] = None
+            self.backlog += copy.size
+            self._evict()
+        return copy
+
+    def _occupy(self, space: Space, size: int) -> Space:
+        self._spaces.add(space)
+        space.size += size
+        self.used += size
+        self._space_bytes += size
+        return space
+
+    def _evict(self) -> None:
+        while self._spare and self.used + self._waste > self.limit:
+            self._warn(
+                "evict",
+                f"Deleting the oldest results of earlier runs, to stay within --keep-limit "
+                f"({format_size(self.limit)}).",
+            )
+            self.lose(next(iter(self._spare)))
 
     def _settle(self, copy: Copy) -> None:
         if copy.entry is None:
-            if not copy.pinned and copy in self.copies:
-                self._lose(copy)
+            if not copy.pinned:
+                self.lose(copy)
         elif copy not in self.copies:
             self._to_delete.append(copy.entry)
-        elif copy.size > _STAYS_IN_MEMORY + _RECORD_OVERHEAD:
-            copy.frames = None
+        else:
+            self._drop_replaced(copy)
+            if copy.size > _STAYS_IN_MEMORY + _RECORD_OVERHEAD:
+                copy.frames = None
 
-    def _lose(self, copy: Copy) -> None:
-        self.drop(copy)
-        self.on_lost(copy)
+    def _drop_replaced(self, copy: Copy) -> None:
+        replaced, copy.replaces = copy.replaces, None
+        if replaced:
+            self.drop(replaced)
 
     def _break(self, error: OSError) -> None:
         self._broken_until = time.monotonic() + RETRY_AFTER
@@ -175,28 +324,22 @@ class CopyStore:
             "section takes with it is computed again. Free some space, or use --state-dir.",
         )
 
-    # On the thread
 
-    def _read(self, copies: Sequence[Copy]) -> list[Sequence[Frame] | Exception]:
-        results: list[Sequence[Frame] | Exception] = []
-        for copy in copies:
-            try:
-                if self._store is None or copy.entry is None:
-                    raise Damaged(f"{copy.label.key} is no longer kept")
-                results.append(self._store.read(copy.entry))
-            except (Damaged, OSError) as error:
-                results.append(error)
-        return results
+def _read(store: KeptStore, copies: Sequence[Copy]) -> list[Sequence[Frame] | Exception]:
+    pauses = iter(READ_RETRIES)
 
-    def _write(self, batch: list[Copy], to_delete: list[Entry], sync: bool) -> None:
-        assert self._store is not None
-        # Old results make room first, but a checkpoint must outlive the writing of the next.
-        last = [entry for entry in to_delete if entry.label.kind == "checkpoint"]
-        with contextlib.ExitStack() as afterwards:
-            afterwards.callback(self._store.delete, last)
-            self._store.delete(entry for entry in to_delete if entry.label.kind != "checkpoint")
-            entries = self._store.put([(copy.label, copy.frames or ()) for copy in batch])
-            for copy, entry in zip(batch, entries, strict=True):
-                copy.entry = entry
-        if sync:
-            self._store.sync()
+    def read(copy: Copy) -> Sequence[Frame] | Exception:
+        try:
+            if copy.space:
+                return files.read_record(store.files.path_of(copy.space.name), copy.label.key)
+            assert copy.entry is not None
+            return store.read(copy.entry)
+        except Damaged as error:
+            return error
+        except OSError as error:
+            if (pause := next(pauses, None)) is None:
+                return error
+        time.sleep(pause)
+        return read(copy)
+
+    return list(map(read, copies))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from elastic_mpi.errors import ElasticMPIError
 
-FORMAT = 1
+FORMAT = 2
 
 # The version is in the name of an empty file, where no kill or full disk can tear it.
 _FORMAT_NAME = re.compile(r"format-([0-9]+)")
@@ -38,6 +38,8 @@ class StateFolder:
         if status.st_mode & 0o077:
             runs.chmod(0o700)
         (path / f"format-{FORMAT}").touch(mode=0o600)
+        for earlier in range(1, FORMAT):  # each is a part of this one
+            (path / f"format-{earlier}").unlink(missing_ok=True)
         return cls(path)
 
     def new_run(self, pool_id: str) -> Path:

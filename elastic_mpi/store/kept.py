@@ -13,12 +13,13 @@ import itertools
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
 from elastic_mpi.store import records
+from elastic_mpi.store.files import WorkerFiles
 from elastic_mpi.store.folder import StateFolder, run_number
 from elastic_mpi.store.records import Damaged, Frame, Label
 
@@ -78,8 +79,13 @@ class KeptStore:
         self._shared: _Segment | None = None  # where small entries go now
         self._changed: set[_Segment] = set()  # with deaths that the disk does not show yet
         self._unsynced: set[Path] = set()
+        self.files = WorkerFiles(run)
         runs = StateFolder.runs(folder.path)
-        self.earlier = self._load([other / "kept" for other in runs[: runs.index(run)]])
+        del runs[runs.index(run) :]
+        self.earlier = self._load([other / "kept" for other in runs])
+        named = {entry.label.meta.get("file", "") for entry in self.earlier}
+        for other in runs:
+            self.files.remove_orphans(other, named)
 
     def put(self, items: Sequence[tuple[Label, Sequence[Frame]]]) -> list[Entry]:
         """Store all of the items, or none of them and raise."""
@@ -118,6 +124,9 @@ class KeptStore:
             self._bury(segment)
         for segment in sparse:
             self._compact(segment)
+
+    def remove_orphans(self, known: Collection[str], named: int) -> None:
+        self.files.remove_orphans(self._folder.parent, known, named)
 
     def sync(self) -> None:
         """Make what is written outlast a crash of the host, not only of the process."""

@@ -24,7 +24,7 @@ class Folder:
         )
 
     async def value(self, copy):
-        return bytes((await self.store.read([copy]))[copy][0][:1])
+        return bytes((await self.store.read([copy], 10))[copy][0][:1])
 
 
 @pytest.fixture

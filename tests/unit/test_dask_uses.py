@@ -27,7 +27,7 @@ TABLES = [ESSENTIAL, FOR_CLUSTER, *PATCHES.values()]
 ENTRIES = [entry for table in TABLES for entry in table.items()]
 # Modules whose names are in Dask's documented interface.
 PUBLIC = {
-    *("dask.config", "dask.sizeof", "dask.typing"),
+    *("dask.config", "dask.dataframe.dispatch", "dask.sizeof", "dask.typing"),
     *("distributed", "distributed.comm", "distributed.diagnostics.plugin", "distributed.security"),
 }
 

@@ -1,29 +1,10 @@
-"""The small pure decisions: keeping, pacing, restarting and the workers' environment."""
+"""The small pure decisions: pacing, restarting and the workers' environment."""
 
-import math
-
-from elastic_mpi.core.keeping import BIG, Destination, destination_for, worth_keeping
 from elastic_mpi.core.pacing import free_slots, prefetch_depth, sections_for, worth_moving
 from elastic_mpi.core.restarts import MAX_IDLE_DEATHS, Restarts
 from elastic_mpi.site import environment
 
 GB = 10**9
-
-
-def test_a_result_is_worth_keeping_by_its_cost_against_its_size():
-    assert worth_keeping(0.5, 1000) and worth_keeping(math.inf, 100 * GB)
-    assert not worth_keeping(0.001, 1000) and not worth_keeping(5, GB)
-
-
-def test_big_results_prefer_a_peer_and_leave_room_on_disk_for_small_ones():
-    def shelter(nbytes, room, peer):
-        return destination_for(nbytes, disk_room=room, disk_limit=2 * GB, peer=peer)
-
-    assert shelter(BIG, GB, peer=True) is Destination.DISK
-    assert shelter(BIG + 1, GB, peer=True) is Destination.PEER
-    assert shelter(BIG + 1, GB, peer=False) is Destination.DISK
-    assert shelter(BIG + 1, GB // 10, peer=False) is None
-    assert shelter(10, 0, peer=True) is Destination.PEER
 
 
 def test_prefetch_is_deep_only_for_tasks_measured_as_quick_and_small():

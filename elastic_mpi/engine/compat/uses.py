@@ -47,6 +47,7 @@ ESSENTIAL: Uses = {
             "add_replica(ts, ws)",
             "remove_replica(ts, ws)",
             "remove_all_replicas(ts)",
+            "_transition_released_waiting(key)",
             "_remove_key(key)",
             "async gather(keys, serializers)",
             "async scatter(data, workers, client)",
@@ -68,6 +69,7 @@ ESSENTIAL: Uses = {
             "handle_worker_status_change(status, ws, stimulus_id)",
             "handle_request_refresh_who_has(keys, address, stimulus_id)",
             "request_acquire_replicas(address, keys, stimulus_id=)",
+            "request_remove_replicas(address, keys, stimulus_id=)",
             "update_data(who_has=, nbytes=, client=)",
             "add_replica(ts, ws)",
             "remove_replica(ts, ws)",
@@ -83,7 +85,7 @@ ESSENTIAL: Uses = {
             _comms _event_finished _ongoing_background_tasks aliases allowed_failures clients
             extensions handlers http_server idle_task_count nanny_plugins plugins queued rpc
             running stream_comms stream_handlers task_prefixes tasks total_nthreads unrunnable
-            workers""",
+            workers _TRANSITIONS_TABLE""",
     ),
     "distributed.scheduler": Used(
         calls=[
@@ -113,11 +115,15 @@ ESSENTIAL: Uses = {
     ),
     "distributed.shuffle:ShuffleSchedulerPlugin": Used(
         overrides=["remove_worker(scheduler, worker, stimulus_id=)", "_calculate_worker_for(spec)"],
-        calls=["_restart_shuffle(id, scheduler, stimulus_id=)"],
-        attributes="_archived_by_stimulus",
+        calls=[
+            "_restart_shuffle(id, scheduler, stimulus_id=)",
+            "_retrieve_spec(id)",
+            "get_or_create(id, key=, worker=)",
+        ],
+        attributes="_archived_by_stimulus active_shuffles",
     ),
     "distributed.shuffle._core": Used(
-        calls=["barrier_key(id)", "id_from_key(key)"], attributes="ShuffleSpec"
+        calls=["barrier_key(id)", "id_from_key(key)"], attributes="ShuffleId ShuffleSpec"
     ),
     "distributed.shuffle._exceptions": Used(attributes="P2PConsistencyError"),
     "distributed.worker:Worker": Used(
@@ -126,6 +132,7 @@ ESSENTIAL: Uses = {
             "async handle_scheduler()",
             "async close(timeout, executor_wait, reason=)",
             "async execute(key)",
+            "async gather_dep(worker, to_gather, total_nbytes)",
             "batched_send(msg)",
         ],
         calls=["handle_stimulus(event)"],
@@ -134,11 +141,17 @@ ESSENTIAL: Uses = {
     "distributed.worker": Used(calls=["async get_data_from_worker(rpc, keys, address)"]),
     "distributed.worker_memory:WorkerMemoryManager": Used(attributes="memory_pause_fraction"),
     "distributed.worker_state_machine": Used(
-        calls=["FreeKeysEvent(keys=, stimulus_id=)", "RescheduleEvent(key=, stimulus_id=)"],
+        calls=[
+            "FreeKeysEvent(keys=, stimulus_id=)",
+            "RescheduleEvent(key=, stimulus_id=)",
+            "GatherDepSuccessEvent(worker=, total_nbytes=, data=, stimulus_id=)",
+        ],
         attributes="ComputeTaskEvent StateMachineEvent",
     ),
     "distributed.worker_state_machine:WorkerState": Used(attributes="executing long_running tasks"),
-    "distributed.worker_state_machine:TaskState": Used(attributes="run_id run_spec state"),
+    "distributed.worker_state_machine:TaskState": Used(
+        attributes="dependencies nbytes run_id run_spec state"
+    ),
     _BATCHED_SEND: Used(calls=["abort()", "send(message)"]),
     "distributed.comm.tcp:TCP": Used(
         overrides=["async read()", "async write()"],
@@ -156,8 +169,12 @@ ESSENTIAL: Uses = {
         calls=["get_stream_address(stream)"], attributes="MAX_BUFFER_SIZE"
     ),
     "distributed.comm.core": Used(attributes="CommClosedError FatalCommClosedError"),
+    "distributed.comm.utils": Used(calls=["async from_frames(frames)"]),
+    "distributed.protocol.serialize": Used(calls=["ToPickle(value)"]),
     "distributed.comm.addressing": Used(calls=["parse_host_port(address)"]),
-    "distributed.core": Used(calls=["error_message(error)"], attributes="Server Status rpc"),
+    "distributed.core": Used(
+        calls=["error_message(error)"], attributes="PooledRPCCall Server Status rpc"
+    ),
     "distributed.client:Client": Used(attributes="_instances"),
     "distributed.utils": Used(calls=["get_ip(host)", "import_term(name)"]),
     "distributed.protocol": Used(
@@ -168,7 +185,7 @@ ESSENTIAL: Uses = {
         attributes="Alias DataNode Dict GraphNode NestedContainer TaskRef _execute_subgraph"
     ),
     "dask._task_spec:Task": Used(attributes="args func is_coro kwargs"),
-    "dask.utils": Used(attributes="apply parse_timedelta"),
+    "dask.utils": Used(attributes="apply is_dataframe_like parse_timedelta"),
 }
 
 # Only `ElasticCluster` needs these.
@@ -194,7 +211,7 @@ FOR_CLUSTER: Uses = {
 
 
 class Patch(StrEnum):
-    """What only makes the pool quicker or smaller. Each can fall back to Dask's own way."""
+    """What a pool can do without. Each can fall back to Dask's own way."""
 
     LATE_NUMPY = "late-numpy"
     SHARED_VERSIONS = "shared-versions"
@@ -204,6 +221,7 @@ class Patch(StrEnum):
     QUEUE_CHOICE = "queue-choice"
     COALESCED_SENDS = "coalesced-sends"
     SILENT_RECALL = "silent-recall"
+    FILE_SHUFFLES = "file-shuffles"
 
 
 _QUEUE: Uses = {_SCHEDULER: Used(overrides=["decide_worker_rootish_queuing_enabled()"])}
@@ -225,5 +243,25 @@ PATCHES: Mapping[Patch, Uses] = {
         _BATCHED_SEND: Used(attributes="buffer comm serializers"),
         "distributed.comm.core:Comm": Used(attributes="allow_offload"),
         "tornado.iostream:BaseIOStream": Used(attributes="_read_buffer_size"),
+    },
+    Patch.FILE_SHUFFLES: {
+        "distributed.shuffle:ShuffleWorkerPlugin": Used(
+            calls=[
+                "add_partition(data, partition_id, id)",
+                "barrier(id, run_ids)",
+                "get_output_partition(id, run_id, partition_id)",
+            ]
+        ),
+        "distributed.shuffle._arrow": Used(
+            calls=["convert_shards(tables, meta, column, drop_column)"],
+            attributes="_INPUT_PARTITION_ID_COLUMN",
+        ),
+        "distributed.shuffle._pickle": Used(
+            calls=["pickle_bytelist(value)", "unpickle_bytestream(data)"]
+        ),
+        "distributed.shuffle._rechunk": Used(
+            calls=["convert_chunk(shards)", "split_axes(old, new)"], attributes="ArrayRechunkSpec"
+        ),
+        "distributed.shuffle._shuffle": Used(attributes="DataFrameShuffleSpec"),
     },
 }

@@ -17,3 +17,6 @@ class Holders(Protocol):
 
     def group_of(self, ws: WorkerState) -> Hashable:
         """Equal for workers that one cancellation takes together."""
+
+    def writes_copies(self, ws: WorkerState) -> bool:
+        """Not a stock worker, nor one of a release that left that to the coordinator."""

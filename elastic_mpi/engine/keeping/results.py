@@ -1,46 +1,78 @@
-"""What happens to a result's copies as Dask finishes, spreads, loses and releases it."""
+"""Tells the ledger how Dask finishes, spreads, loses and releases results, and does as it says."""
 
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterable
 
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
-from elastic_mpi.core.keeping import worth_keeping
+from elastic_mpi.core.keeping import Stakes
+from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine.keeping.copier import Copier
+from elastic_mpi.engine.keeping.intake import Intake
 from elastic_mpi.engine.keeping.keeper import Keeper
+from elastic_mpi.engine.keeping.mirrors import Mirrors
 from elastic_mpi.engine.keeping.resume import Resume
+from elastic_mpi.engine.keeping.scattered import report_of_loss
 from elastic_mpi.engine.keeping.shuffles import can_keep
-from elastic_mpi.engine.packing import size_of
 from elastic_mpi.engine.wire import Notes
 from elastic_mpi.store.copies import Copy, CopyStore
 
 
 class Results:
     def __init__(
-        self, scheduler: Scheduler, store: CopyStore, resume: Resume, keeper: Keeper, copier: Copier
+        self,
+        scheduler: Scheduler,
+        ledger: Ledger[TaskState],
+        store: CopyStore,
+        resume: Resume,
+        keeper: Keeper,
+        intake: Intake,
+        mirrors: Mirrors,
+        copier: Copier,
     ) -> None:
-        self._scheduler, self._store = scheduler, store
-        self._resume, self._keeper, self._copier = resume, keeper, copier
-        self._unkept_cost: dict[TaskState, float] = {}  # seconds that its loss would waste
+        self._scheduler, self._ledger, self._store = scheduler, ledger, store
+        self._resume, self._keeper, self._intake = resume, keeper, intake
+        self._mirrors, self._copier = mirrors, copier
         store.on_lost = self._copy_lost
 
-    def cost_so_far(self, ts: TaskState) -> float | None:
+    # A task runs
+
+    def will_run(self, ts: TaskState) -> None:
+        """Before Dask looks at its inputs, put back those that it has released and we have not."""
+        released = [dts for dts in ts.dependencies if dts.state == "released"]
+        restore, dropped = self._ledger.will_run(ts, released)
+        self._keeper.drop(dropped)
+        for dts in restore:
+            dts.state = "memory"
+            self._resume.fingerprints[dts] = self._keeper.copies[dts].label.fingerprint
+            self._keeper.take_over(dts)
+
+    def stakes(self, ts: TaskState) -> Stakes | None:
         """What its worker needs to know to tell whether a result is worth a copy."""
         if not self._keeper.enabled or not can_keep(ts):
             return None
-        if ts.who_wants:
-            return math.inf
-        # An input's cost is spread over the tasks that use it.
-        costs = self._unkept_cost
-        return sum(costs.get(dts, 0.0) / len(dts.dependents) for dts in ts.dependencies)
+        return self._ledger.stakes(_inputs(ts), wanted=_must_be_kept(ts))
+
+    @property
+    def room(self) -> int:
+        return self._keeper.room
 
     def fingerprint(self, ts: TaskState, digest: bytes | None) -> str | None:
         return self._resume.fingerprint(ts, digest)
+
+    def began(self, ts: TaskState) -> None:
+        if ts.dependencies:
+            self._ledger.began(ts, ts.dependencies)
+
+    def stopped(self, ts: TaskState) -> None:
+        self._ledger.stopped(ts)
+
+    def is_repeat(self, ts: TaskState) -> bool:
+        return self._ledger.is_repeat(ts)
 
     def finished(
         self,
@@ -52,39 +84,52 @@ class Results:
         notes: Notes,
     ) -> None:
         """Call this before Dask hears of the result, and so before any dependent is sent."""
-        self._resume.fingerprints[ts] = fingerprint
-        if (cost := self.cost_so_far(ts)) is None:
+        shards = notes.get("shards", False)  # it says where they are, which no other run can use
+        self._resume.fingerprints[ts] = None if shards else fingerprint
+        ts.set_nbytes(nbytes)
+        size, keepable = max(nbytes, notes.get("size", 0)), shards or can_keep(ts)
+        self._keeper.drop(self._ledger.finished(ts, _inputs(ts), seconds, size, keepable=keepable))
+        if not keepable or (notes and self._intake.take(ts, notes)):
             return
-        frames = notes.get("copy")
-        if "unpicklable" in notes:
-            self._copier.give_up(ts, notes["unpicklable"])
-        elif frames and size_of(frames) <= self._store.room:
-            ts.set_nbytes(nbytes)
-            self._keeper.keep(ts, frames)
-        elif worth_keeping(cost + seconds, nbytes):
-            self._copier.protect(ts, ws)
-        else:
-            self._unkept_cost[ts] = cost + seconds
+        worker_tried = "copy" in notes or "writing" in notes
+        if shards or worker_tried or _must_be_kept(ts) or self._ledger.is_worth_a_copy(ts):
+            self._copier.protect(ts, ws, blind="unwritten" in notes)
+
+    def distrust_copies(self, ts: TaskState) -> None:
+        """It has missed a file or a connection, which an input may have lost with its worker.
+
+        Stock Dask would have computed that input again, so that is tried before the task fails.
+        """
+        restored = [
+            dts for dts in ts.dependencies if dts.run_spec and self._ledger.is_restored(dts)
+        ]
+        if restored:
+            self._recompute(restored)
 
     def reuse(self, wanted: Iterable[TaskState]) -> None:
         """Put in memory what a new graph can take from an earlier run or a dead client."""
         for ts, copy in self._resume.reusable(wanted):
+            self._keeper.drop(self._ledger.forgotten(ts))
             ts.state, ts.type = "memory", "kept"
             ts.set_nbytes(copy.label.meta["n"])
+            self._ledger.inherited(ts, ts.nbytes)
             self._keeper.adopt(ts, copy)
             self._keeper.take_over(ts)
+
+    # Its result is in memory
 
     def gained_holder(self, ts: TaskState, ws: WorkerState) -> None:
         if len(ts.who_has or ()) > 1:
             self._keeper.hand_over(ts)
-            self._copier.gained_holder(ts, ws)
+            self._mirrors.gained_holder(ts, ws)
+            self._copier.plan_soon()
 
     def lose_holder(self, ts: TaskState, ws: WorkerState, remove: Callable[[], None]) -> None:
         """The keeper steps in before Dask's `remove`, so that the result always has a holder."""
         if stepping_in := ts.who_has == {ws} and ts in self._keeper.copies:
             self._keeper.take_over(ts)
         remove()
-        self._copier.lost_holder(ts)
+        self._mirrors.holders_changed(ts)
         if stepping_in:  # or a worker that waits for it would ask only a second later
             scheduler = self._scheduler
             for waiting in {dts.processing_on for dts in ts.waiters or ()}:
@@ -92,31 +137,79 @@ class Results:
                     with contextlib.suppress(OSError):
                         scheduler.handle_request_refresh_who_has([ts.key], waiting.address, "kept")
 
-    def forget(self, ts: TaskState, *, for_later: bool = False) -> None:
-        """With `for_later` its copy is offered to the next graph that asks for the same."""
-        self._unkept_cost.pop(ts, None)
-        self._keeper.forget(ts, for_later=for_later)
-        self._copier.forget(ts)
-        self._resume.fingerprints.pop(ts, None)
+    def left_memory(self, ts: TaskState) -> None:
+        is_needed = ts.run_spec and (ts.waiters or ts.who_wants)
+        self._keeper.drop(self._ledger.lost(ts) if is_needed else self._ledger.released(ts))
+        self._forget_value(ts)
+
+    def forget(self, ts: TaskState) -> None:
+        """Its copy too, even if something leans on it."""
+        self._keeper.drop(self._ledger.forgotten(ts))
+        self._forget_value(ts)
+
+    def has_copy(self, ts: TaskState) -> bool:
+        return ts in self._keeper.copies
 
     @property
     def depend_on_workers(self) -> bool:
         """Whether the last section would take results with it that a drain cannot save."""
-        return self._copier.leaves_unkept if self._keeper.enabled else bool(self._scheduler.tasks)
+        if not self._keeper.enabled:
+            return bool(self._scheduler.tasks)
+        return self._ledger.leaves_unkept or bool(self._intake.refused)
 
     def totals(self) -> dict[str, int]:
         return {
             "results": len(self._keeper.copies),
             "bytes": self._store.used,
             "limit": self._store.limit,
-            "mirrored": len(self._copier.mirrored),
+            "mirrored": self._ledger.mirrored,
             "reused": self._resume.reused,
         }
+
+    def advice(self) -> str | None:
+        """What would help, if the run keeps repeating work."""
+        if not self._ledger.repeats.are_alarming:
+            return None
+        if not self._keeper.enabled:
+            return "Leave out --no-keep, so that results outlive their sections."
+        if self._store.broken or self._store.stalled:
+            return "Give --state-dir a folder that works, on a file system that all hosts share."
+        if self._intake.refused:
+            return "Have tasks return values that can be pickled and need nothing of their worker."
+        return (
+            "Raise --keep-limit, so that results and the shards of shuffles fit in the state "
+            "folder, and do not use --shuffle p2p. Or add a section that is not preempted."
+        )
+
+    def _forget_value(self, ts: TaskState) -> None:
+        self._intake.forget(ts)
+        self._mirrors.forget(ts)
+        self._resume.fingerprints.pop(ts, None)
 
     def _copy_lost(self, copy: Copy) -> None:
         if (ts := self._keeper.disown(copy)) is None:
             self._resume.withdraw(copy)
-        elif ts in self._keeper.stand_in.has_what:
-            self._scheduler.transitions({ts.key: "released"}, f"copy-lost-{time.time()}")
-        else:
+        elif ts not in self._keeper.stand_in.has_what:
             self._copier.protect(ts)
+        elif ts.run_spec:
+            self._recompute([ts])
+        else:
+            report = report_of_loss(ts, "was in no worker, and its kept copy cannot be used")
+            self._scheduler.transitions({ts.key: "forgotten"}, f"copy-lost-{time.time()}")
+            self._scheduler.report(report)
+
+    def _recompute(self, results: list[TaskState]) -> None:
+        stimulus_id = f"copy-lost-{time.time()}"
+        for ts in results:
+            self._keeper.hand_over(ts)  # Dask would write to it as to a worker
+        self._scheduler.transitions({ts.key: "released" for ts in results}, stimulus_id)
+        self._scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
+
+
+def _inputs(ts: TaskState) -> list[tuple[TaskState, int]]:
+    return [(dts, len(dts.dependents)) for dts in ts.dependencies]
+
+
+def _must_be_kept(ts: TaskState) -> bool:
+    """A client holds it, or Dask is about to forget scattered data that it is computed from."""
+    return bool(ts.who_wants) or any(not (d.run_spec or d.who_wants) for d in ts.dependencies)

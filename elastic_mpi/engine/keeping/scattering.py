@@ -13,12 +13,13 @@ from distributed.protocol import Serialized
 from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.keeping import BIG
+from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine.carried import CarriedArguments, Scattered
 from elastic_mpi.engine.keeping.copier import Copier
-from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
+from elastic_mpi.engine.keeping.scattered import report_of_loss
 from elastic_mpi.engine.packing import pack_value, size_of
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.records import Frame
@@ -28,7 +29,7 @@ class Scattering:
     def __init__(
         self,
         scheduler: Scheduler,
-        holders: Holders,
+        ledger: Ledger[TaskState],
         store: CopyStore,
         resume: Resume,
         keeper: Keeper,
@@ -36,7 +37,7 @@ class Scattering:
         results: Results,
         carried: CarriedArguments,
     ) -> None:
-        self._scheduler, self._holders, self._carried = scheduler, holders, carried
+        self._scheduler, self._ledger, self._carried = scheduler, ledger, carried
         self._store, self._resume, self._keeper = store, resume, keeper
         self._copier, self._results = copier, results
 
@@ -48,6 +49,8 @@ class Scattering:
         anywhere: bool,
     ) -> list[Key]:
         scheduler = self._scheduler
+        if self._store.is_behind:
+            await self._store.flush()
         packed = {key: pack_value(value) for key, value in data.items()}
         prints = await asyncio.to_thread(lambda: list(map(_fingerprint, packed.values())))
         arriving = dict(zip(packed, map(Scattered, packed.values(), prints), strict=True))
@@ -75,10 +78,11 @@ class Scattering:
             stale = [ws for ws in ts.who_has or () if ws.address not in holders]
             self._results.forget(ts)
             self._resume.fingerprints[ts] = fingerprint
+            self._ledger.scattered(ts, ts.get_nbytes())
         else:
             stale = []
         if ts not in self._keeper.copies:
-            if frames is not None and (not holders or self._fits(size_of(frames))):
+            if frames is not None and (not holders or self._takes(frames)):
                 self._keeper.keep(ts, frames)
             else:
                 self._copier.protect(ts, scheduler.workers[holders[0]])
@@ -94,34 +98,20 @@ class Scattering:
                 }
                 scheduler.worker_send(ws.address, order)
 
+    def _takes(self, frames: Sequence[Frame]) -> bool:
+        return self._fits(size_of(frames)) and not (self._store.is_behind and self._store.stalled)
+
     def _fits(self, nbytes: int) -> bool:
         in_memory = self._store.broken and self._store.used + nbytes <= 8 * BIG
-        return self._keeper.enabled and (nbytes <= self._store.room or in_memory)
+        return self._keeper.enabled and (nbytes <= self._keeper.room or in_memory)
 
-    def reports_of_loss(self, ws: WorkerState) -> list[dict[str, Any]]:
+    def reports_of_loss(self, ws: WorkerState, section: str) -> list[dict[str, Any]]:
         """What clients must be told of the scattered data that only this worker has."""
-        messages = []
-        for ts in ws.has_what:
-            if ts.run_spec or ts in self._keeper.copies or len(ts.who_has or ()) > 1:
-                continue
-            affected = {ts}
-            stack = [ts]
-            while stack:
-                unfinished = {
-                    dts for dts in stack.pop().dependents if dts.state not in ("memory", "erred")
-                }
-                stack += unfinished - affected
-                affected |= unfinished
-            text = (
-                f"The scattered data {ts.key!r} was lost with section "
-                f"{self._holders.place_of(ws).section}, and had not been kept. Scatter it "
-                "again, and see that keeping is on and --keep-limit has room for it."
-            )
-            keys = [other.key for other in affected]
-            messages.append(
-                {"op": "cancelled-keys", "keys": keys, "reason": "scattered data lost", "msg": text}
-            )
-        return messages
+        return [
+            report_of_loss(ts, f"was lost with section {section}, and had not been kept")
+            for ts in ws.has_what
+            if not ts.run_spec and ts not in self._keeper.copies and ts.who_has == {ws}
+        ]
 
 
 def _fingerprint(frames: Sequence[Frame]) -> str:

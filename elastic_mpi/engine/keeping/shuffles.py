@@ -1,4 +1,4 @@
-"""P2P shuffles and rechunks, which pin their outputs to workers and keep state outside Dask."""
+"""Dask's own P2P shuffles and rechunks, which pin their outputs to workers."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def is_barrier(ts: TaskState) -> bool:
 
 
 def can_keep(ts: TaskState) -> bool:
-    """Not an actor, nor a transfer or barrier: that is only a number for rows on the workers."""
+    """Not an actor, nor a P2P transfer or barrier, which is only a number for rows on workers."""
     if ts.actor or is_barrier(ts):
         return False
     # A transfer has one dependent. Looking at a few spares the walk for a widely used input.
@@ -55,7 +55,7 @@ class PoolShuffles(ShuffleSchedulerPlugin):
             for barrier in (ts, *ts.dependencies, *ts.dependents):
                 if self._excuses.get(barrier):
                     self._excuses[barrier] -= 1
-                    self.requeue(barrier, f"inconsistent-{time.time()}")
+                    self.start_again(barrier, f"inconsistent-{time.time()}")
                     return
 
     def restart_without(self, workers: Iterable[WorkerState]) -> None:
@@ -64,11 +64,16 @@ class PoolShuffles(ShuffleSchedulerPlugin):
             self.remove_worker(self.scheduler, ws.address, stimulus_id=f"drain-{time.time()}")
 
     def requeue(self, ts: TaskState, stimulus_id: str) -> None:
-        """Take a task off its worker. A barrier's shuffle would not survive that, so restarts."""
-        if shuffle := id_from_key(ts.key):
-            self._restart_shuffle(shuffle, self.scheduler, stimulus_id=stimulus_id)
+        """Take a task off its worker. A P2P barrier's shuffle cannot survive that, so restarts."""
+        if id_from_key(ts.key) in self.active_shuffles:
+            self.start_again(ts, stimulus_id)
         else:
             self.scheduler.transitions({ts.key: "released"}, stimulus_id)
+
+    def start_again(self, barrier: TaskState, stimulus_id: str) -> None:
+        """Run all tasks of its shuffle again."""
+        if shuffle := id_from_key(barrier.key):
+            self._restart_shuffle(shuffle, self.scheduler, stimulus_id=stimulus_id)
 
     def _calculate_worker_for(
         self, spec: ShuffleSpec[Any], *args: Any, **kwargs: Any

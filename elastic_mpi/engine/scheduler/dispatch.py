@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from distributed.scheduler import TaskState
 
+from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.results import Results
@@ -31,13 +32,18 @@ class Dispatch:
         assert ws is not None and ts.run_spec is not None
         assignment = self._assignments.add(ts, ws, self._placement.kind_of(ts))
         if ws not in self._roster.supervised:
+            self._results.began(ts)  # it will not say when
             return stock
         packed = pack_task(ts.run_spec)
         assignment.fingerprint = self._results.fingerprint(ts, packed.digest())
+        stakes = self._results.stakes(ts)
+        _, frees, multiple, speed = stakes or Stakes(0.0)
+        keeping = frees, multiple, speed, self._results.room
         terms = wire.Terms(
             is_coro=ts.run_spec.is_coro,
-            cost=self._results.cost_so_far(ts),
+            cost=stakes.cost if stakes else None,
             alone=self._placement.runs_alone(ts),
             has_checkpoint=self._checkpoints.exists_for(ts, assignment.fingerprint),
+            keeping=keeping if self._roster.writes_copies(ws) else None,
         )
         return wire.compute(stock, packed.for_message(), terms)

@@ -34,11 +34,11 @@ class Drains:
         if section.state is State.DRAINING:
             self._shuffles.restart_without(new)
             for ws in new:
-                self._copier.rescue(ws)
+                self._copier.begin_rescue(ws)
                 self._recalls.ask_for_all(ws, "its section drains")
 
     def tick(self) -> None:
         for ws in list(self._roster.draining):
             rank = self._roster.supervised[ws].rank
-            if not (rank.leave or rank.gone or ws.processing) and self._copier.has_saved_all(ws):
+            if not (rank.leave or rank.gone or ws.processing) and self._copier.rescue(ws):
                 self._sections.dismiss(rank, rank.section.reason or "it has drained")

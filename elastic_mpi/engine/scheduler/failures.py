@@ -46,6 +46,7 @@ class Failures:
         self._blame = blame.Blame(scheduler.allowed_failures, max_losses)
         self._last_workers: dict[Key, WorkerState] = {}
         self._to_fail: dict[TaskState, blame.Fail] = {}
+        self._saved: dict[Key, dict[Place, float]] = {}  # seconds before an attempt's checkpoint
         self.failed_tasks = 0
 
     def worker_left(self, ws: WorkerState, entry: Supervised, assigned: list[Assignment]) -> None:
@@ -63,6 +64,10 @@ class Failures:
 
     def worker_ended(self, rank: Rank, report: WorkerEnded) -> None:
         self._carry_out(self._blame.worker_ended(rank, report, self._clock()))
+
+    def checkpointed(self, assignment: Assignment, place: Place) -> None:
+        seconds = self._clock() - (assignment.started_at or assignment.sent_at)
+        self._saved.setdefault(assignment.ts.key, {})[place] = seconds
 
     def succeeded(self, ts: TaskState, place: Place, seconds: float) -> None:
         if self._journal.history.has_story(str(ts.key)):
@@ -85,6 +90,7 @@ class Failures:
     def forget(self, ts: TaskState) -> None:
         self._to_fail.pop(ts, None)
         self._last_workers.pop(ts.key, None)
+        self._saved.pop(ts.key, None)
         self._blame.forget(ts.key)
         self._placement.forget(ts)
 
@@ -117,6 +123,8 @@ class Failures:
                         self._placement.steer(cast(Key, key), steering)
                 case blame.Record(key, attempt):
                     details = {**vars(attempt), "job": attempt.place.job, "log": attempt.place.log}
+                    if saved := self._saved.get(cast(Key, key), {}).pop(attempt.place, 0.0):
+                        details["saved"] = min(saved, attempt.seconds)
                     self._record("attempt", key, details.pop("place"), **details)
                 case blame.Fail(key):
                     if ts := tasks.get(cast(Key, key)):

@@ -12,6 +12,7 @@ from distributed import Scheduler
 from elastic_mpi.core.verdicts import HeldOutcome, judge_outcome
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles
 from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
@@ -48,17 +49,20 @@ class Outcomes:
         results: Results,
         checkpoints: Checkpoints,
         shuffles: PoolShuffles,
+        file_shuffles: FileShuffles,
         clock: Clock,
     ) -> None:
         self._scheduler, self._sections, self._roster = scheduler, sections, roster
         self._assignments, self._queueing = assignments, queueing
         self._failures, self._progress, self._clock = failures, progress, clock
         self._results, self._checkpoints, self._shuffles = results, checkpoints, shuffles
+        self._file_shuffles = file_shuffles
         self._held: dict[Assignment, tuple[HeldOutcome, Outcome]] = {}
 
     def started(self, key: Key, run_id: int, worker: str) -> None:
         if assignment := self._assignments.current(key, run_id):
             self._assignments.start(assignment)
+            self._results.began(assignment.ts)
 
     def receive(self, assignment: Assignment, outcome: Outcome) -> None:
         if "signalled" in outcome.notes:
@@ -100,9 +104,9 @@ class Outcomes:
     def _accept_result(self, assignment: Assignment, outcome: Outcome) -> None:
         ts, ws, seconds = assignment.ts, assignment.ws, outcome.seconds
         place, nbytes = self._roster.place_of(ws), outcome.message["nbytes"]
+        self._progress.add(place.section, seconds, repeated=self._results.is_repeat(ts))
         self._results.finished(ts, ws, assignment.fingerprint, nbytes, seconds, outcome.notes)
         self._checkpoints.forget(ts)
-        self._progress.add(place.section, seconds)
         outcome.tell_dask()
         self._failures.succeeded(ts, place, seconds)
         self._queueing.prefetch(ws, ts, seconds)
@@ -110,6 +114,9 @@ class Outcomes:
     def _accept_error(self, assignment: Assignment, outcome: Outcome) -> None:
         error, trace = outcome.message["exception_text"], outcome.message["traceback_text"]
         self._shuffles.restart_if_excused(assignment.ts, error)
+        self._file_shuffles.raised(assignment.ts)
+        if outcome.notes.get("dangling") and self._assignments.is_current(assignment):
+            self._results.distrust_copies(assignment.ts)
         if self._assignments.is_current(assignment):
             place = self._roster.place_of(assignment.ws)
             self._failures.raised(assignment.ts, place, outcome.seconds, error, trace)

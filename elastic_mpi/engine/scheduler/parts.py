@@ -9,18 +9,27 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from distributed import Scheduler
+from distributed.scheduler import TaskState
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine.carried import CarriedArguments
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.copier import Copier
+from elastic_mpi.engine.keeping.fetches import Fetches
+from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
+from elastic_mpi.engine.keeping.grants import Grants
+from elastic_mpi.engine.keeping.intake import Intake
 from elastic_mpi.engine.keeping.keeper import Keeper
+from elastic_mpi.engine.keeping.mirrors import Mirrors
+from elastic_mpi.engine.keeping.reads import Reads
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.keeping.scattering import Scattering
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles
 from elastic_mpi.engine.scheduler.arrivals import Arrivals
 from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.checkpointing import Checkpointing
 from elastic_mpi.engine.scheduler.departures import Departures
 from elastic_mpi.engine.scheduler.dispatch import Dispatch
 from elastic_mpi.engine.scheduler.drains import Drains
@@ -64,13 +73,29 @@ class Parts:
 
         # Keeping results
         self.resume = resume = Resume(store, log, clock, enabled=settings.resume)
-        self.keeper = keeper = Keeper(scheduler, store, resume, enabled=settings.keep)
-        self.copier = copier = Copier(scheduler, roster, store, keeper, log)
-        self.results = results = Results(scheduler, store, resume, keeper, copier)
-        self.checkpoints = checkpoints = Checkpoints(store, resume)
-        self.scattering = Scattering(
-            scheduler, roster, store, resume, keeper, copier, results, carried
+        self.ledger = ledger = Ledger[TaskState]()
+        keeper = Keeper(
+            scheduler, ledger, store, resume, carried.client_died, enabled=settings.keep
         )
+        self.reads = Reads(scheduler, store, keeper, log)
+        self.grants = grants = Grants(store)
+        self.intake = intake = Intake(scheduler, ledger, store, keeper, grants, log)
+        self.mirrors = mirrors = Mirrors(scheduler, ledger, roster, clock)
+        fetches = Fetches(scheduler, ledger, roster, store, intake, clock)
+        self.copier = copier = Copier(
+            scheduler, ledger, roster, store, keeper, fetches, mirrors, log, clock
+        )
+        self.results = results = Results(
+            scheduler, ledger, store, resume, keeper, intake, mirrors, copier
+        )
+        self.checkpoints = checkpoints = Checkpoints(store, resume, keeper, grants, log)
+        self.scattering = Scattering(
+            scheduler, ledger, store, resume, keeper, copier, results, carried
+        )
+        self.file_shuffles = FileShuffles(
+            scheduler, shuffles, roster, store, keeper, results, log,
+            enabled=settings.shuffle == "files",
+        )  # fmt: skip
 
         # Placing tasks
         durations = Durations(sections, roster, log, clock)
@@ -87,10 +112,11 @@ class Parts:
             scheduler, sections, placement, checkpoints, requeue, journal, log, clock,
             settings.max_losses,
         )  # fmt: skip
-        self.progress = Progress(scheduler, roster, assignments, failures, results, journal)
+        self.progress = Progress(scheduler, roster, assignments, failures, results, journal, log)
+        self.checkpointing = Checkpointing(roster, assignments, checkpoints, failures)
         self.outcomes = Outcomes(
             scheduler, sections, roster, assignments, queueing, failures, self.progress, results,
-            checkpoints, shuffles, clock,
+            checkpoints, shuffles, self.file_shuffles, clock,
         )  # fmt: skip
 
         # Workers come and go
@@ -108,6 +134,7 @@ class Parts:
     def tick(self, now: float) -> None:
         self.failures.tick(now)
         self.outcomes.tick(now)
+        self.grants.tick()
         self.copier.tick(now)
         self.drains.tick()
         self.resume.tick(now)
@@ -116,4 +143,5 @@ class Parts:
     def tick_slowly(self) -> None:
         self.rebalancing.recall_the_too_long()
         self.placement.offer_parked("tick")
+        self.file_shuffles.tick()
         self.progress.record()

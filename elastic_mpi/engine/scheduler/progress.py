@@ -13,6 +13,7 @@ from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.store.journal import Journal
+from elastic_mpi.store.pool_log import PoolLog
 
 
 class Progress:
@@ -24,24 +25,29 @@ class Progress:
         failures: Failures,
         results: Results,
         journal: Journal,
+        log: PoolLog,
     ) -> None:
         self._scheduler, self._roster, self._assignments = scheduler, roster, assignments
         self._failures, self._results, self._journal = failures, results, journal
-        self._finished = 0
+        self._log = log
+        self._finished = self._repeated = 0
         self._work: dict[str, list[float]] = {}
+        self._repeats: dict[str, list[float]] = {}
         self._since = time.time()
         self._totals: dict[str, Any] = {}
 
-    def add(self, section: str, seconds: float) -> None:
-        self._finished += 1
-        work = self._work.setdefault(section, [0, 0.0])
+    def add(self, section: str, seconds: float, *, repeated: bool) -> None:
+        self._finished += not repeated
+        self._repeated += repeated
+        work = (self._repeats if repeated else self._work).setdefault(section, [0, 0.0])
         work[0] += 1
         work[1] += seconds
 
     def is_busy(self, section: Section) -> bool:
         """Whether it has a task, or has finished one since the last `record`."""
         workers = self._roster.workers_of(section)
-        return section.id in self._work or any(ws.processing for ws in workers)
+        has_finished = section.id in self._work or section.id in self._repeats
+        return has_finished or any(ws.processing for ws in workers)
 
     def threads_of(self, section: Section) -> list[int]:
         """Of each of its workers."""
@@ -55,9 +61,13 @@ class Progress:
         return tasks, scheduler.total_nthreads - leaving
 
     def record(self) -> None:
-        if self._work:
-            self._journal.record("work", since=self._since, sections=self._work)
-        self._work, self._since = {}, time.time()
+        if self._work or self._repeats:
+            repeats = {"repeated": self._repeats} if self._repeats else {}
+            self._journal.record("work", since=self._since, sections=self._work, **repeats)
+        if self._repeats and (advice := self._results.advice()):
+            text = f"The run keeps computing again what lost sections had finished. {advice}"
+            self._log.warn("repeats", text)
+        self._work, self._repeats, self._since = {}, {}, time.time()
         groups = (group for kinds in self._assignments.movable.values() for group in kinds.values())
         running = len(self._assignments.by_key) - sum(map(len, groups))
         unready = sum(prefix.states["waiting"] for prefix in self._scheduler.task_prefixes.values())
@@ -66,6 +76,7 @@ class Progress:
                 "waiting": self.backlog()[0] - running + unready,
                 "running": running,
                 "finished": self._finished,
+                "repeated": self._repeated,
                 "failed": self._failures.failed_tasks,
             },
             "kept": self._results.totals(),

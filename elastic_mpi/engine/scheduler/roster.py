@@ -56,6 +56,10 @@ class Roster:
         entry = self.supervised.get(ws)
         return entry.rank.section if entry else ws.host
 
+    def writes_copies(self, ws: WorkerState) -> bool:
+        entry = self.supervised.get(ws)
+        return entry is not None and entry.identity.writes_copies
+
     def status_for(self, ws: WorkerState, own: Status) -> Status:
         """The worker's `own` status, unless its section gives a reason to send it nothing."""
         entry = self.supervised.get(ws)

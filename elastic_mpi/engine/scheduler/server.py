@@ -10,15 +10,14 @@ import asyncio
 import functools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from typing import Any, ClassVar
 
 import dask.config
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.core import Status
-from distributed.protocol import Serialized
 from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
 
 from elastic_mpi.engine import carried, wire
@@ -54,9 +53,18 @@ class PoolScheduler(Scheduler):
         self.parts = parts = Parts(self, self.extensions["shuffle"], given)
         self.add_plugin(parts.arrivals)
         self.handlers.update(
-            get_data=parts.keeper.serve,
-            get_checkpoint=self._get_checkpoint,
-            put_checkpoint=self._put_checkpoint,
+            get_data=parts.reads.serve,
+            read_copies=parts.reads.serve_own,
+            copy_is_unusable=parts.reads.unusable,
+            reserve_result=parts.intake.reserve,
+            reserve_checkpoint=parts.checkpointing.reserve,
+            put_checkpoint=parts.checkpointing.put,
+            find_checkpoint=parts.checkpointing.find,
+            get_checkpoint=parts.checkpointing.get,
+            open_shuffle=parts.file_shuffles.open,
+            reserve_shards=parts.file_shuffles.reserve,
+            shards_in_trouble=parts.file_shuffles.trouble,
+            shuffle_get_or_create=parts.file_shuffles.p2p_begins,
             fetch_nanny_plugins=parts.nanny_plugins.fetch,
             terminate=self._shut_down,
         )
@@ -122,7 +130,7 @@ class PoolScheduler(Scheduler):
             return "already-removed"
         if expected and close:
             parts.departures.dismiss(ws, "a client retired its worker")
-        lost_data = parts.scattering.reports_of_loss(ws)
+        lost_data = parts.scattering.reports_of_loss(ws, parts.roster.place_of(ws).section)
         parts.rebalancing.newcomers.discard(ws)
         parts.departures.is_leaving(ws, expected)
         parts.peer_news.add(ws.address)
@@ -216,6 +224,7 @@ class PoolScheduler(Scheduler):
         self, ts: TaskState, *args: Any, **kwargs: Any
     ) -> WorkerState | None:
         self.parts.assignments.end(ts)
+        self.parts.results.stopped(ts)
         return super()._exit_processing_common(ts, *args, **kwargs)
 
     # Their outcomes
@@ -238,16 +247,17 @@ class PoolScheduler(Scheduler):
             self.parts.rebalancing.newcomers.discard(assignment.ws)
             self.parts.outcomes.receive(assignment, outcome)
 
-    def _put_checkpoint(
-        self, key: Key, run_id: int, state: Serialized, sources: Mapping[str, Sequence[str]]
-    ) -> None:
-        if assignment := self.parts.assignments.current(key, run_id):  # else it was given up
-            self.parts.checkpoints.put(assignment.ts, assignment.fingerprint, state, sources)
-
-    async def _get_checkpoint(self, key: Key) -> Serialized | None:
-        return await self.parts.checkpoints.get(ts) if (ts := self.tasks.get(key)) else None
-
     # Results
+
+    def _transition_released_waiting(self, key: Key, *args: Any, **kwargs: Any) -> Any:
+        self.parts.results.will_run(self.tasks[key])
+        return super()._transition_released_waiting(key, *args, **kwargs)
+
+    # Dask finds its transitions in this table, and not by their names.
+    _TRANSITIONS_TABLE: ClassVar = {
+        **Scheduler._TRANSITIONS_TABLE,
+        ("released", "waiting"): _transition_released_waiting,
+    }
 
     def add_replica(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
         super().add_replica(ts, ws, *args, **kwargs)
@@ -259,22 +269,23 @@ class PoolScheduler(Scheduler):
 
     def remove_all_replicas(self, ts: TaskState, *args: Any, **kwargs: Any) -> None:
         super().remove_all_replicas(ts, *args, **kwargs)
-        self.parts.results.forget(ts, for_later=self.parts.carried.client_died.value)
+        self.parts.results.left_memory(ts)
 
     def _remove_key(self, key: Key, *args: Any, **kwargs: Any) -> None:
         parts, ts = self.parts, self.tasks[key]
         parts.checkpoints.forget(ts, for_later=parts.carried.client_died.value)
+        parts.results.forget(ts)
         parts.failures.forget(ts)
         super()._remove_key(key, *args, **kwargs)
 
     def _replica_is_needed(self, ts: TaskState, ws: WorkerState, dropped: set[WorkerState]) -> bool:
-        return self.parts.copier.needs(ts, ws, dropped)
+        return self.parts.mirrors.needs(ts, ws, dropped)
 
     async def gather(
         self, keys: Collection[Key], serializers: list[str] | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        keeper, pickle_is_fine = self.parts.keeper, not serializers or "pickle" in serializers
-        kept = await keeper.read(keeper.serves_best(keys)) if pickle_is_fine else {}
+        pickle_is_fine = not serializers or "pickle" in serializers
+        kept = await self.parts.reads.for_client(keys) if pickle_is_fine else {}
         rest = [key for key in keys if key not in kept]
         reply: Any = await super().gather(rest, serializers, *args, **kwargs)
         if reply["status"] == "OK":

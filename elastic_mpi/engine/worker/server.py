@@ -7,18 +7,17 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Iterable
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, cast
 
 import msgspec
 from dask.typing import Key
 from distributed import Worker
 from distributed.core import Status
-from distributed.protocol import to_serialize
 from distributed.worker_state_machine import (
     ComputeTaskEvent,
     FreeKeysEvent,
+    GatherDepSuccessEvent,
     RescheduleEvent,
     StateMachineEvent,
     TaskState,
@@ -26,8 +25,14 @@ from distributed.worker_state_machine import (
 from tornado.ioloop import PeriodicCallback
 
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.compat.probe import works
+from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.worker import subprocesses
+from elastic_mpi.engine.worker.checkpoints import Checkpointer
+from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
+from elastic_mpi.engine.worker.restoring import restore
+from elastic_mpi.engine.worker.saving import Saver
 from elastic_mpi.engine.worker.stream import SchedulerStream
 from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
 from elastic_mpi.store.sources import SourceWatcher
@@ -41,7 +46,9 @@ class PoolWorker(Worker):
     def attach(self, identity: wire.Identity, shared: SharedState, sources: SourceWatcher) -> None:
         """Call this between making the worker and starting it."""
         self._shared, self._sources = shared, sources
-        self._event_loop = asyncio.get_running_loop()
+        self._folder = Folder(self.state.nthreads + 1)
+        self._saver = Saver(self, self._folder)
+        self._checkpointer = Checkpointer(self, self._folder, sources)
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
         self._stand_in_nanny = StandInNanny(self)
         self._held: set[Key] = set()  # executing to Dask, but not begun
@@ -49,11 +56,14 @@ class PoolWorker(Worker):
         self._solos: dict[Key, TaskWrapper] = {}
         self._notes: dict[Key, wire.Notes] = {}
         self.close_reason = ""
-        identity = msgspec.structs.replace(identity, announces_first=self._stream.sends_at_once)
+        identity = msgspec.structs.replace(
+            identity, announces_first=self._stream.sends_at_once, writes_copies=True
+        )
         self.startup_information[wire.IDENTITY] = lambda _: msgspec.to_builtins(identity)
         self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
         self.startup_information["nanny"] = lambda _: "rank"  # Client.restart_workers asks
         self.handlers[wire.REFRESH_NANNY_PLUGINS] = self._stand_in_nanny.refresh
+        self.handlers[wire.SAVE_RESULTS] = self._saver.save_results
         self._stock_recall = self.stream_handlers[wire.RECALL]
         self.stream_handlers.update(
             {
@@ -61,6 +71,7 @@ class PoolWorker(Worker):
                 wire.RECALL: self._give_back,
                 wire.ALLOW_COMPANY: self._allow_company,
                 wire.PEERS_LEFT: self._peers_left,
+                wire.SAVING: self._saver.saving,
             }
         )
         if identity.job_memory:
@@ -71,6 +82,10 @@ class PoolWorker(Worker):
         await self._stand_in_nanny.refresh()
         await super()._register_with_scheduler(*args, **kwargs)
         self._stream.connected()
+        if works(Patch.FILE_SHUFFLES) and (p2p := self.plugins.get("shuffle")):
+            from elastic_mpi.engine.worker.shuffling import FileShufflePlugin
+
+            self.plugins["shuffle"] = cast(Any, FileShufflePlugin(self, self._folder, p2p))
 
     async def handle_scheduler(self, *args: Any, **kwargs: Any) -> None:
         # Nobody tells a worker of a plugin that comes between its first look and its registration.
@@ -85,6 +100,7 @@ class PoolWorker(Worker):
     ) -> str | None:
         self.close_reason = self.close_reason or kwargs.get("reason", "worker-close")
         await self._stand_in_nanny.tear_down_all()
+        self._folder.close()
         return await super().close(timeout, False, *args, **kwargs)  # its tasks are requeued
 
     def _pause_only_when_crowded(self) -> None:
@@ -101,8 +117,10 @@ class PoolWorker(Worker):
     # Messages from the scheduler
 
     def _take_task(self, run_spec: Any, terms: tuple[Any, ...], **task: Any) -> None:
+        given = wire.Terms(*terms)
+        self._folder.is_offered = given.keeping is not None
         wrapper = TaskWrapper(
-            task["key"], run_spec, wire.Terms(*terms), self._shared, self._send_checkpoint
+            task["key"], run_spec, given, self._shared, self._saver, self._checkpointer
         )
         self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
 
@@ -138,6 +156,7 @@ class PoolWorker(Worker):
             if wrapper is None:
                 return RescheduleEvent(key=key, stimulus_id=f"given-back-{time.time()}")
             self._begun[key] = wrapper
+            self._saver.will_be_used(dts.key for dts in ts.dependencies)
             # The task may hold the GIL or crash, so all news must be out before it begins.
             await self._stream.send_now(wire.started(key, wrapper.run_id))
             wrapper.unpack()
@@ -159,7 +178,7 @@ class PoolWorker(Worker):
                     self._solos.setdefault(ts.key, wrapper)
                 if self._stream.may_be_behind:
                     await self._stream.catch_up()
-                elif self._shared.draining or (self._solos and not self._has_room_for(ts.key)):
+                elif self._must_wait(ts):
                     await self._stream.send_now()
                     await asyncio.sleep(POLL)
                 elif wrapper.awaits_checkpoint:
@@ -170,6 +189,11 @@ class PoolWorker(Worker):
             return None
         finally:
             self._held.discard(ts.key)
+
+    def _must_wait(self, ts: TaskState) -> bool:
+        if self._shared.draining or (self._solos and not self._has_room_for(ts.key)):
+            return True
+        return self._saver.holds_back(dts.key for dts in ts.dependencies)
 
     def _has_room_for(self, key: Key) -> bool:
         """A suspect runs alone. Seceded tasks do not count: they may be waiting for it."""
@@ -198,20 +222,23 @@ class PoolWorker(Worker):
         """Whether one is executing to Dask that `execute` has not seen yet."""
         return len(self.state.executing) > len(self._begun) + len(self._held)
 
-    # Checkpoints
+    # Kept copies and checkpoints
+
+    async def gather_dep(
+        self, worker: str, to_gather: Collection[Key], total_nbytes: int, *args: Any, **kwargs: Any
+    ) -> StateMachineEvent:
+        if worker != self.scheduler.address or not self._folder.is_offered:
+            return await super().gather_dep(worker, to_gather, total_nbytes, *args, **kwargs)
+        try:
+            data = await restore(self.scheduler, self._folder, to_gather, total_nbytes)
+        except OSError:  # the worker is about to close, or else Dask asks again
+            data = {}
+        return GatherDepSuccessEvent(
+            worker=worker, total_nbytes=total_nbytes, data=data, stimulus_id=f"kept-{time.time()}"
+        )
 
     async def _fetch_checkpoint(self, wrapper: TaskWrapper) -> None:
         await self._stream.send_now()
         with contextlib.suppress(OSError):  # the worker is about to close
-            wrapper.checkpoint = await self.scheduler.get_checkpoint(key=wrapper.key)
+            wrapper.checkpoint = await self._checkpointer.fetch(wrapper.key)
         wrapper.awaits_checkpoint = False
-
-    def _send_checkpoint(self, key: Key, run_id: int, state: bytes) -> Future[None]:
-        """From any thread."""
-
-        async def send() -> None:
-            await self.scheduler.put_checkpoint(
-                key=key, run_id=run_id, state=to_serialize(state), sources=self._sources.all()
-            )
-
-        return asyncio.run_coroutine_threadsafe(send(), self._event_loop)

@@ -5,26 +5,26 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
+import math
 import pickle
 import time
-from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from typing import Any, NoReturn, Protocol
 
-from dask.sizeof import sizeof
 from dask.typing import Key
 from distributed.protocol import pickle as dask_pickle
 
-from elastic_mpi.core.keeping import SMALL, worth_keeping
-from elastic_mpi.engine.carried import dask_log_muted
+from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.engine.current import current_task
-from elastic_mpi.engine.packing import pack_value, size_of, unpack_task
+from elastic_mpi.engine.packing import unpack_task
 from elastic_mpi.engine.wire import Notes, Terms
 from elastic_mpi.engine.worker import subprocesses
+from elastic_mpi.engine.worker.checkpoints import Checkpointer
+from elastic_mpi.engine.worker.saving import Saver
 
 logger = logging.getLogger(__name__)
 
-SAVE_SECONDS = 120.0
+SAVE_SECONDS = 120.0  # and one more for each MB
 
 
 class SharedState(Protocol):
@@ -50,7 +50,8 @@ class TaskWrapper:
         packed: tuple[bytes | None, bytes],
         terms: Terms,
         shared: SharedState,
-        send_checkpoint: Callable[[Key, int, bytes], Future[None]],
+        saver: Saver,
+        checkpointer: Checkpointer,
     ) -> None:
         self.key, self.is_coro = key, terms.is_coro
         self.alone = terms.alone
@@ -59,8 +60,9 @@ class TaskWrapper:
         self.checkpoint: bytes | None = None
         self.slot: int | None = None
         self.notes: Notes = {}  # for the scheduler, along with the outcome
-        self._packed, self._cost = packed, terms.cost
-        self._shared, self._send_checkpoint = shared, send_checkpoint
+        self._packed, self._cost, self._keeping = packed, terms.cost, terms.keeping
+        self._shared, self._saver, self._checkpointer = shared, saver, checkpointer
+        self._last_checkpoint: Future[None] | None = None
         self._task: Any = None
 
     def __repr__(self) -> str:
@@ -89,9 +91,14 @@ class TaskWrapper:
             return self._call_async(data)
         before, began = self._begin(), time.monotonic()
         try:
-            return self._finish(self._task(data), began)
+            result = self._task(data)
+            self._copy(result, began)
+            return result
         except (SystemExit, KeyboardInterrupt):
             self.slot = None  # these end the worker, and the rank must still see who did it
+            raise
+        except (OSError, CancelledError):
+            self.notes["dangling"] = True
             raise
         finally:
             self._end(before)
@@ -99,7 +106,9 @@ class TaskWrapper:
     async def _call_async(self, data: dict[Key, Any]) -> Any:
         before, began = self._begin(), time.monotonic()
         try:
-            return self._finish(await self._task(data), began)
+            result = await self._task(data)
+            await asyncio.to_thread(self._copy, result, began)
+            return result
         finally:
             self._end(before)
 
@@ -108,10 +117,13 @@ class TaskWrapper:
         current_task.set(self)  # Dask gives each task a context of its own
         return subprocesses.tally()
 
-    def _finish(self, result: Any, began: float) -> Any:
-        if self._cost is not None:
-            self._copy(result, self._cost + time.monotonic() - began)
-        return result
+    def _copy(self, result: Any, began: float) -> None:
+        if (cost := self._cost) is not None:
+            *rest, room = self._keeping or (0,)
+            seconds = time.monotonic() - began
+            self.notes |= self._saver.copy(
+                self.key, result, Stakes(cost, *rest), seconds, int(room)
+            )
 
     def _end(self, before: subprocesses.Tally) -> None:
         if (signalled := subprocesses.ended_since(before)) is not None:
@@ -119,20 +131,6 @@ class TaskWrapper:
         slot, self.slot, self.checkpoint = self.slot, None, None
         if slot is not None:
             self._shared.end(slot)
-
-    def _copy(self, result: Any, cost: float) -> None:
-        """A small result travels with the news of it, before the next task can take the GIL."""
-        token = dask_log_muted.set(True)
-        try:
-            nbytes = sizeof(result)
-            if nbytes <= SMALL and worth_keeping(cost, nbytes):
-                frames = pack_value(result)
-                if size_of(frames) <= 2 * SMALL:  # sizeof does not look inside objects
-                    self.notes["copy"] = [bytes(frame) for frame in frames]
-        except Exception as error:
-            self.notes["unpicklable"] = str(error.__cause__ or error)[:300]
-        finally:
-            dask_log_muted.reset(token)
 
     # What the task itself can call
 
@@ -144,13 +142,19 @@ class TaskWrapper:
         return default if self.checkpoint is None else pickle.loads(self.checkpoint)
 
     def save(self, state: object) -> None:
-        sent = self._send_checkpoint(self.key, self.run_id, dask_pickle.dumps(state))
+        pickled = dask_pickle.dumps(state)
+        sent = self._checkpointer.send(self.key, pickled, self._last_checkpoint)
+        self._last_checkpoint = sent
         if self.is_coro:  # it runs on the loop, and cannot wait for it
             return
         try:
-            sent.result(SAVE_SECONDS)
-        except (OSError, asyncio.CancelledError) as error:
+            sent.result(SAVE_SECONDS + len(pickled) / 1e6)
+        except (OSError, CancelledError) as error:
             logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
+
+    def wrote_shards(self) -> None:
+        self.notes["shards"] = True
+        self._cost = math.inf
 
 
 def _raise(error: Exception, data: object) -> NoReturn:

@@ -1,0 +1,36 @@
+"""How much of a run's recent work was computing lost results again."""
+
+from __future__ import annotations
+
+TOLERATED = 0.02  # of the useful work
+ALARMING = 0.2
+_NOTICED_FROM = 0.1  # seconds beyond the tolerated share
+_ALARM_FROM = 10.0
+_ALARM_RUNS = 3
+
+
+class Repeats:
+    """Repeated seconds run up a debt, and each useful second pays off a share of one."""
+
+    def __init__(self) -> None:
+        self._debt = self._alarming_debt = 0.0
+        self._runs = 0  # since the alarming debt was last paid off
+
+    def add(self, seconds: float, *, repeated: bool) -> None:
+        if repeated:
+            self._debt += seconds
+            self._alarming_debt += seconds
+            self._runs += 1
+        elif self._debt:
+            self._debt = max(0.0, self._debt - TOLERATED * seconds)
+            self._alarming_debt = max(0.0, self._alarming_debt - ALARMING * seconds)
+            self._runs *= bool(self._alarming_debt)
+
+    @property
+    def are_costly(self) -> bool:
+        """Whether more copies would pay."""
+        return self._debt > _NOTICED_FROM
+
+    @property
+    def are_alarming(self) -> bool:
+        return self._alarming_debt > _ALARM_FROM and self._runs >= _ALARM_RUNS

@@ -1,0 +1,155 @@
+"""Shuffles whose shards are in the state folder, so that no worker's loss starts them again.
+
+`engine/worker/shuffling.py` does the work. Here each is given room, or handed to Dask's own P2P.
+"""
+
+from __future__ import annotations
+
+import itertools
+import time
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from distributed import Scheduler
+from distributed.protocol.serialize import ToPickle
+from distributed.scheduler import TaskState
+from distributed.shuffle._core import ShuffleId, barrier_key
+
+from elastic_mpi.config.units import format_size
+from elastic_mpi.engine.keeping.holders import Holders
+from elastic_mpi.engine.keeping.keeper import Keeper
+from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.keeping.shuffles import PoolShuffles
+from elastic_mpi.store.copies import CopyStore, Space
+from elastic_mpi.store.pool_log import PoolLog
+
+RESTARTS = 2  # for lost shards, before P2P takes over
+FORECAST_FROM = 0.05  # of the inputs
+FORECAST_MARGIN = 1.5
+_OVER = frozenset({"released", "erred", "forgotten"})
+
+
+@dataclass(eq=False)
+class _Shuffle:
+    token: int  # tells it from an earlier start
+    spaces: dict[str, Space] = field(default_factory=dict)  # one file for each worker
+    blocks: int = 0
+    size: int = 0
+
+
+class FileShuffles:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        p2p: PoolShuffles,
+        holders: Holders,
+        store: CopyStore,
+        keeper: Keeper,
+        results: Results,
+        log: PoolLog,
+        *,
+        enabled: bool,
+    ) -> None:
+        self._scheduler, self._p2p, self._holders, self._log = scheduler, p2p, holders, log
+        self._store, self._keeper, self._results = store, keeper, results
+        self._enabled = enabled
+        self._active: dict[TaskState, _Shuffle] = {}  # by barrier, as are the next two
+        self._left_to_p2p: WeakSet[TaskState] = WeakSet()
+        self._restarts: WeakKeyDictionary[TaskState, int] = WeakKeyDictionary()
+        self._tokens = itertools.count()
+
+    def open(self, shuffle_id: ShuffleId) -> dict[str, Any] | None:
+        """None if it is for P2P."""
+        barrier = self._scheduler.tasks.get(barrier_key(shuffle_id))
+        if barrier is None or barrier in self._left_to_p2p:
+            return None
+        spec = self._p2p._retrieve_spec(shuffle_id)
+        if barrier not in self._active:
+            possible = self._enabled and spec.disk and not self._store.broken
+            if not possible or shuffle_id in self._p2p.active_shuffles:
+                self._left_to_p2p.add(barrier)
+                return None
+            self._active[barrier] = _Shuffle(next(self._tokens))
+        return {"token": self._active[barrier].token, "spec": ToPickle(spec)}
+
+    def reserve(
+        self, shuffle_id: ShuffleId, token: int, worker: str, size: int
+    ) -> tuple[str, int] | None:
+        """The file and offset for an input's shards. None if that start of the shuffle is over."""
+        if (barrier := self._current(shuffle_id, token)) is None:
+            return None
+        shuffle, inputs, room = self._active[barrier], len(barrier.dependencies), self._keeper.room
+        shuffle.blocks, shuffle.size = shuffle.blocks + 1, shuffle.size + size
+        to_come = shuffle.size / shuffle.blocks * max(0, inputs - shuffle.blocks)
+        hopeless = shuffle.blocks > 1 + FORECAST_FROM * inputs and to_come > FORECAST_MARGIN * room
+        fits = size <= room and not hopeless
+        if not (fits and (space := self._store.reserve(size, shuffle.spaces.get(worker)))):
+            self._fall_back(
+                barrier,
+                f"its shards (about {format_size(int(shuffle.size + to_come))}) do not fit in "
+                f"--keep-limit ({format_size(self._store.limit)})",
+                "Raise --keep-limit, with --state-dir on a larger disk",
+            )
+            return None
+        shuffle.spaces[worker] = space
+        return str(self._store.path_of(space)), space.size - size
+
+    def trouble(self, shuffle_id: ShuffleId, token: int, why: str, lost: bool) -> None:
+        """A worker finds shards `lost` or damaged, or cannot use the folder at all."""
+        barrier = self._scheduler.tasks.get(barrier_key(shuffle_id))
+        if barrier is None or barrier.state in _OVER:
+            return
+        if barrier in self._active and self._active[barrier].token != token and token >= 0:
+            return
+        self._restarts[barrier] = self._restarts.get(barrier, 0) + 1
+        if barrier in self._active and (not lost or self._restarts[barrier] > RESTARTS):
+            self._fall_back(barrier, why, "Give --state-dir a folder that all hosts share")
+        elif barrier in self._active or token < 0:
+            self._log.warn("shards", f"A shuffle starts again, because {why}.")
+            self._restart(barrier)
+
+    def p2p_begins(self, shuffle_id: ShuffleId, *args: Any, **kwargs: Any) -> Any:
+        """Dask's `shuffle_get_or_create`, which a worker that is not ours calls in any case."""
+        if barrier := self._scheduler.tasks.get(barrier_key(shuffle_id)):
+            self._leave_to_stock_worker(barrier)
+        return self._p2p.get_or_create(shuffle_id, *args, **kwargs)
+
+    def raised(self, ts: TaskState) -> None:
+        if self._active and ts.processing_on and not self._holders.writes_copies(ts.processing_on):
+            for barrier in (ts, *ts.dependencies):
+                self._leave_to_stock_worker(barrier)
+
+    def tick(self) -> None:
+        for barrier in list(self._active):
+            if barrier.state in _OVER and not self._results.has_copy(barrier):
+                self._end(barrier)
+
+    def _current(self, shuffle_id: ShuffleId, token: int) -> TaskState | None:
+        barrier = self._scheduler.tasks.get(barrier_key(shuffle_id))
+        return barrier if barrier in self._active and self._active[barrier].token == token else None
+
+    def _leave_to_stock_worker(self, barrier: TaskState) -> None:
+        if barrier in self._active:
+            why = "a stock worker, or one of an earlier release, takes part in it"
+            self._fall_back(barrier, why, "Start all workers with this release of elastic-mpi")
+
+    def _fall_back(self, barrier: TaskState, why: str, fix: str) -> None:
+        self._log.warn(
+            f"shuffle: {fix}",
+            f"A shuffle falls back to Dask's P2P, which starts again whenever a section leaves: "
+            f"{why}. {fix}, or choose P2P from the start with --shuffle p2p.",
+        )
+        self._left_to_p2p.add(barrier)
+        self._restart(barrier)
+
+    def _restart(self, barrier: TaskState) -> None:
+        self._end(barrier)
+        if barrier.state == "released":
+            self._results.forget(barrier)
+        self._p2p.start_again(barrier, f"shards-{time.time()}")
+
+    def _end(self, barrier: TaskState) -> None:
+        if shuffle := self._active.pop(barrier, None):
+            for space in shuffle.spaces.values():
+                self._store.give_back(space)

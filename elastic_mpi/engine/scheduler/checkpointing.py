@@ -1,0 +1,51 @@
+"""Answers a worker's calls about checkpoints, if they are of the attempt that counts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dask.typing import Key
+from distributed.protocol import Serialized
+
+from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.roster import Roster
+
+
+class Checkpointing:
+    def __init__(
+        self, roster: Roster, assignments: Assignments, checkpoints: Checkpoints, failures: Failures
+    ) -> None:
+        self._roster, self._assignments = roster, assignments
+        self._checkpoints, self._failures = checkpoints, failures
+
+    def reserve(self, key: Key, run_id: int, size: int) -> dict[str, Any] | None:
+        assignment = self._assignments.current(key, run_id)
+        if assignment is None:
+            return None
+        return self._checkpoints.reserve(assignment.ts, assignment.ws, size)
+
+    def put(
+        self,
+        key: Key,
+        run_id: int,
+        sources: Mapping[str, Sequence[str]],
+        state: Serialized | None = None,
+        file: str | None = None,
+    ) -> None:
+        assignment = self._assignments.current(key, run_id)
+        if assignment and self._checkpoints.put(
+            assignment.ts, assignment.fingerprint, state, file, sources
+        ):
+            self._failures.checkpointed(assignment, self._roster.place_of(assignment.ws))
+
+    def find(self, key: Key) -> str | None:
+        """The file that has it, if it is in one."""
+        assignment = self._assignments.by_key.get(key)
+        return self._checkpoints.path_of(assignment.ts) if assignment else None
+
+    async def get(self, key: Key) -> Serialized | None:
+        assignment = self._assignments.by_key.get(key)
+        return await self._checkpoints.get(assignment.ts) if assignment else None

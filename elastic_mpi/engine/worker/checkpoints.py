@@ -1,0 +1,57 @@
+"""Gets a task's checkpoints out of its section, and the last one back."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from concurrent.futures import Future
+from typing import Any
+
+from dask.typing import Key
+from distributed import Worker
+from distributed.comm.utils import from_frames
+from distributed.protocol import to_serialize
+
+from elastic_mpi.core.keeping import SMALL
+from elastic_mpi.engine.packing import pack_value
+from elastic_mpi.engine.worker.folder import Folder
+from elastic_mpi.store.sources import SourceWatcher
+
+
+class Checkpointer:
+    def __init__(self, worker: Worker, folder: Folder, sources: SourceWatcher) -> None:
+        self._worker, self._folder, self._sources = worker, folder, sources
+        self._loop = asyncio.get_running_loop()
+
+    async def fetch(self, key: Key) -> Any:
+        scheduler = self._worker.scheduler
+        path = await scheduler.find_checkpoint(key=key) if self._folder.is_offered else None
+        if path and (frames := await self._folder.read(path, key, 0)):
+            return await from_frames(frames)
+        return await scheduler.get_checkpoint(key=key)
+
+    def send(self, key: Key, state: bytes, after: Future[None] | None) -> Future[None]:
+        """From any thread. `after` is the task's last one, which it must not overtake."""
+        return asyncio.run_coroutine_threadsafe(self._send(key, state, after), self._loop)
+
+    async def _send(self, key: Key, state: bytes, after: Future[None] | None) -> None:
+        if after and not after.done():
+            await asyncio.wait([asyncio.wrap_future(after)])
+        scheduler = self._worker.scheduler
+        if (ts := self._worker.state.tasks.get(key)) is None:
+            return
+        # Not the id that it began with: a task that is cancelled and submitted again runs on.
+        attempt = {"key": key, "run_id": ts.run_id}
+        put = functools.partial(scheduler.put_checkpoint, **attempt, sources=self._sources.all())
+        if len(state) > SMALL and self._folder.is_offered:
+
+            async def reserve(size: int) -> Any:
+                return await scheduler.reserve_checkpoint(**attempt, size=size)
+
+            notes = await self._folder.write("checkpoint", key, pack_value(state), reserve)
+            put = functools.partial(put, file=notes.get("file"))
+            if "written" in notes:
+                await put()
+            if "unwritten" not in notes and "stalled" not in notes:
+                return  # the coordinator has it, or has warned that there is no room
+        await put(state=to_serialize(state))

@@ -1,0 +1,141 @@
+"""Copies a worker's results out of its section, before any task can change them in place."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import time
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from dask.sizeof import sizeof
+from dask.typing import Key
+from distributed import Worker
+
+from elastic_mpi.core.keeping import SMALL, Stakes, patience_for
+from elastic_mpi.engine.carried import dask_log_muted
+from elastic_mpi.engine.packing import pack_value, size_of
+from elastic_mpi.engine.wire import Notes
+from elastic_mpi.engine.worker.folder import Folder
+from elastic_mpi.store.disk import ends_within
+from elastic_mpi.store.records import Frame
+
+# A task's end waits this long for its file, or for this share of its own time if that is more.
+BRIEF, SHARE = 1.0, 0.1
+
+Write = concurrent.futures.Future[Notes]
+
+
+class Saver:
+    def __init__(self, worker: Worker, folder: Folder) -> None:
+        self._worker, self._folder, self._loop = worker, folder, asyncio.get_running_loop()
+        self._writes: dict[Key, Write] = {}  # that outlasted their task's end
+        self._awaited: dict[Key, float] = {}  # results whose users wait, and until when
+
+    def copy(self, key: Key, result: Any, stakes: Stakes, seconds: float, room: int) -> Notes:
+        """On the task's thread, so the copy is made before the next task can take the GIL."""
+        self._writes.pop(key, None)
+        nbytes = sizeof(result)
+        if not stakes.worth_a_copy(seconds, nbytes):
+            return {}
+        if nbytes > SMALL and (nbytes > room or not self._may_write()):
+            return {}
+        notes, frames = self._pack(result)
+        if notes or not stakes.worth_a_copy(seconds, size := size_of(frames)):
+            return notes or {"size": size}  # sizeof does not look inside objects
+        if not self._may_write():
+            return {"size": size}
+        write = self._write(key, frames)
+        if concurrent.futures.wait([write], max(BRIEF, SHARE * seconds)).done:
+            return write.result()
+        self._writes[key] = write
+        return {"size": size, "writing": True}
+
+    async def save_results(self, keys: Collection[Key]) -> dict[Key, Notes]:
+        """For the coordinator, which wants copies of these after all."""
+        answers: dict[Key, Notes] = {}
+        for key in keys:
+            if (write := self._writes.get(key)) is None:
+                if key not in self._worker.data:
+                    continue
+                notes, frames = await self._pack_off_the_loop(self._worker.data[key])
+                if notes:
+                    answers[key] = notes
+                    continue
+                write = self._writes[key] = self._write(key, frames)
+            ts = self._worker.state.tasks.get(key)
+            patience = 0 if self._folder.stalled else patience_for((ts and ts.nbytes) or 0)
+            if write.done() or await ends_within(asyncio.wrap_future(write), patience):
+                self._writes.pop(key, None)
+                answers[key] = write.result()
+            else:
+                answers[key] = {"stalled": True}
+        return answers
+
+    def saving(self, key: Key, seconds: float) -> None:
+        if seconds:
+            self._awaited[key] = time.monotonic() + seconds
+        else:
+            self._awaited.pop(key, None)
+
+    def holds_back(self, inputs: Iterable[Key]) -> bool:
+        if not self._awaited:
+            return False
+        now = time.monotonic()
+        return any(self._awaited.get(key, 0.0) > now for key in inputs)
+
+    def will_be_used(self, inputs: Iterable[Key]) -> None:
+        """A file that is still being written could get the task's changes."""
+        for key in inputs if self._writes else ():
+            if (write := self._writes.get(key)) and not write.done():
+                del self._writes[key]
+
+    def _may_write(self) -> bool:
+        """Not if the disk is behind. The coordinator will ask for the result when it has time."""
+        writes, tasks = self._writes, self._worker.state.tasks
+        for key in [key for key in list(writes) if key not in tasks]:
+            writes.pop(key, None)
+        behind = sum(not write.done() for write in list(writes.values()))
+        return self._folder.is_offered and behind < self._worker.state.nthreads
+
+    def _write(self, key: Key, frames: Sequence[Frame]) -> Write:
+        async def reserve(size: int) -> Any:
+            worker = self._worker
+            try:
+                return await worker.scheduler.reserve_result(
+                    key=key, worker=worker.address, size=size
+                )
+            except OSError:  # the worker is about to close
+                return None
+
+        writing = self._folder.write("result", key, frames, reserve)
+        return asyncio.run_coroutine_threadsafe(writing, self._loop)
+
+    async def _pack_off_the_loop(self, result: Any) -> tuple[Notes, Sequence[Frame]]:
+        if sizeof(result) <= SMALL:
+            return self._pack(result)
+        return await asyncio.to_thread(self._pack, result)
+
+    def _pack(self, result: Any) -> tuple[Notes, Sequence[Frame]]:
+        """Notes that settle the matter, or else the frames for a file."""
+        token = dask_log_muted.set(True)
+        try:
+            frames = pack_value(result)
+        except Exception as error:
+            return {"unpicklable": str(error.__cause__ or error)[:300]}, ()
+        finally:
+            dask_log_muted.reset(token)
+        if size_of(frames) > SMALL:
+            return {}, frames
+        copy = [bytes(frame) for frame in frames]
+        bound = _bound_to_worker(b"".join(copy), self._worker.local_directory)
+        return {"bound": bound} if bound else {"copy": copy}, ()
+
+
+def _bound_to_worker(pickled: bytes, scratch: str) -> str | None:
+    """Such a copy would load, and then be of no use."""
+    if scratch.encode(errors="surrogatepass") in pickled:
+        return "its worker's scratch folder"
+    if b"distributed.client" in pickled and b"Future" in pickled:
+        return "futures of its worker's client"
+    return None
