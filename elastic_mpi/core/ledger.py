@@ -157,7 +157,9 @@ class Ledger(Generic[K]):
 
     def is_worth_a_copy(self, key: K) -> bool:
         entry = self._entries[key]
-        return Stakes(0.0, entry.frees, self._multiple, self._speed).worth_a_copy(entry.cost, entry.nbytes)
+        return Stakes(0.0, entry.frees, self._multiple, self._speed).worth_a_copy(
+            entry.cost, entry.nbytes
+        )
 
     def protect(self, key: K, *, peer_first: bool = False, only_rescue: bool = False) -> None:
         entry = self._entries.get(key)
@@ -275,8 +277,11 @@ class Ledger(Generic[K]):
                 restore.append(needed)
             elif key in self._to_repeat:
                 self._to_repeat.add(needed)
-        own = self._entries.get(key)  # a client has asked for it anew
-        return restore, self._discard_copy(own) if own else []
+        return restore, self.discard_copy(key)  # it has one if a client has asked for it anew
+
+    def discard_copy(self, key: K) -> list[K]:
+        entry = self._entries.get(key)
+        return self._discard_copy(entry) if entry else []
 
     def released(self, key: K) -> list[K]:
         self._end_errand(key)

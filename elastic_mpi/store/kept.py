@@ -198,7 +198,11 @@ class KeptStore:
             if self._shared is None or self._shared.size >= SEGMENT_BYTES:
                 self._shared = self._new_segment()
             joined = b"".join([piece for _, pieces in small for piece in pieces])
-            self._append(self._shared, small, [joined])
+            try:
+                self._append(self._shared, small, [joined])
+            except FileNotFoundError:  # the user has discarded it
+                self._shared = self._new_segment()
+                self._append(self._shared, small, [joined])
 
     def _new_segment(self) -> _Segment:
         # Made again each time, in case the user has discarded it.

@@ -1,34 +1,184 @@
 """Where a result's copy goes, and what happens when it has nowhere to go."""
 
-import dask.array as da
+from collections import Counter
+from pathlib import Path
+
+import dask
 import numpy as np
 import pytest
+from distributed import Future, get_worker
+from harness import disk
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
 
 MB = 2**20
 
 
-async def kept(pool, **counts):
-    def reached():
-        return all(pool.history.totals.kept.get(name) == n for name, n in counts.items())
-
-    await pool.step()
-    await pool.until(reached, f"the keeper to have {counts}")
+def runs(gate):
+    return Counter(start.task for start in gate.starts())
 
 
-async def test_a_big_result_is_mirrored_in_another_section_and_stays_there(pool, gate):
+async def test_a_worker_writes_a_large_result_and_another_reads_it(pool, gate, monkeypatch):
+    ranks = await pool.section("first")
+    future = pool.client.submit(gate.big, 1, 20 * MB)
+    await pool.kept(results=1)
+    assert [path.stat().st_size // MB for path in pool.files] == [20]
+    await pool.replace(ranks, "second")
+    monkeypatch.setattr("elastic_mpi.store.copies._read", lambda *_: pytest.fail("it read that"))
+    assert await pool.result(pool.client.submit(len, future)) == 20 * MB
+    assert runs(gate) == {"1": 1}
+    future.release()
+    await pool.until(lambda: not pool.files, "the file to go")
+
+
+@pytest.mark.pool(keep_limit=10 * MB)
+async def test_what_does_not_fit_is_mirrored_in_another_section_and_stays_there(pool, gate):
     first, second = await pool.section("first"), await pool.section("second")
     client = pool.client
     future = client.submit(gate.big, 1, 20 * MB, workers="first-0", allow_other_workers=True)
-    await kept(pool, mirrored=1, results=0)
+    await pool.kept(mirrored=1, results=0)
     await client.amm.run_once()
     assert len((await client.who_has(future))[future.key]) == 2
-    await pool.kill(*first)
-    await kept(pool, mirrored=0, results=1)  # with no other section, the disk takes it
+    await pool.replace(first, "third")
+    await pool.advance(5)
+    await pool.kept(mirrored=1)
     await pool.kill(*second)
     assert await pool.result(future) == b"\1" * 20 * MB
-    assert len(gate.starts()) == 1
+    assert runs(gate) == {"1": 1}
+
+
+@pytest.mark.pool(keep_limit=MB)
+async def test_a_section_that_takes_no_mirror_is_passed_over(pool, gate):
+    _, [unreachable] = await pool.section("first"), await pool.section("unreachable")
+    asked = []
+    unreachable.worker.stream_handlers["acquire-replicas"] = lambda **order: asked.append(order)
+    future = pool.client.submit(gate.big, 1, 2 * MB, workers="first-0")
+    await pool.until(lambda: asked, "the request for a mirror")
+    [third] = await pool.section("third")
+    await pool.advance(6)
+    await pool.kept(mirrored=1)
+    assert future.key in third.worker.data
+
+
+async def test_a_worker_that_does_not_see_the_folder_goes_by_the_coordinator(
+    pool, gate, monkeypatch
+):
+    disk.unseen_by_workers(monkeypatch)
+    ranks = await pool.section("first")
+    futures = [pool.client.submit(gate.big, 1, size) for size in (MB, 20 * MB)]
+    await pool.kept(results=2)
+    await pool.replace(ranks, "second")
+    assert await pool.result(pool.client.gather(pool.client.map(len, futures))) == [MB, 20 * MB]
+    assert runs(gate) == {"1": 2}
+    [warning] = pool.warnings
+    assert "cannot write to the state folder" in warning
+
+
+async def test_a_hung_folder_holds_up_no_gather_and_no_drain(pool, gate, monkeypatch):
+    for module in ("store.copies", "engine.worker.folder", "engine.worker.saving"):
+        monkeypatch.setattr(f"elastic_mpi.{module}.patience_for", lambda _: 0.5)
+    [leaving] = await pool.section("leaving")
+    on_disk = pool.client.submit(gate.big, 1, 5000)
+    await pool.kept(results=1)
+    await pool.step()
+    with disk.hung(monkeypatch):
+        unwritten = pool.client.submit(gate.big, 2, MB)
+        assert await pool.result(pool.client.gather([on_disk, unwritten])) == [
+            b"\1" * 5000,
+            b"\2" * MB,
+        ]
+        await pool.section("lasting")
+        leaving.warning = "it got SIGTERM"
+        await pool.until(lambda: leaving.gone, "the drain")
+        assert await pool.result(unwritten) == b"\2" * MB
+        assert any("does not answer" in warning for warning in pool.warnings)
+    assert runs(gate) == {"1": 1, "2": 1}
+
+
+@pytest.mark.parametrize("pool", [{}, {"keep_limit": MB}], indirect=True, ids=["disk", "mirror"])
+@pytest.mark.parametrize("wanted", [True, False], ids=["held", "cheap"])
+@pytest.mark.parametrize("warned", [False, True], ids=["killed", "drained"])
+async def test_an_input_that_is_changed_in_place_is_changed_once(pool, gate, wanted, warned):
+    def shift(values):
+        values += 1
+        gate.hold("shift")
+        return values.mean()
+
+    [first], _ = await pool.section("first"), await pool.section("second")
+    with dask.annotate(workers="first-0", allow_other_workers=True):
+        zeros = dask.delayed(np.zeros)(10**6)
+        shifted = dask.delayed(shift)(zeros)
+    futures = pool.client.compute([shifted, zeros][: 1 + wanted], optimize_graph=False)
+    await pool.started(gate, 1)
+    first.warning = "it got SIGTERM" if warned else None
+    await pool.advance(3)
+    await pool.result(pool.client.run(int))  # by now a copy would have been asked for
+    await pool.advance(3)
+    await pool.kill(first)
+    gate.open()
+    assert await pool.result(futures[0]) == 1
+
+
+class Unloadable:
+    def __reduce__(self):
+        return open, ("/proc/none",)
+
+
+@pytest.mark.parametrize(
+    "trouble", ["deleted", "damaged", "unloadable", "scratch file", "other file", "futures"]
+)
+async def test_a_copy_that_cannot_stand_in_is_computed_again(pool, gate, tmp_path, trouble):
+    def make():
+        gate.note("make")
+        if trouble.endswith("file"):
+            path = Path(
+                get_worker().local_directory if trouble == "scratch file" else tmp_path, "x"
+            )
+            path.touch()
+            return path
+        if trouble == "futures":
+            return [Future("child")]
+        return Unloadable() if trouble == "unloadable" else bytes(MB)
+
+    def use(value):
+        return value.read_text() if isinstance(value, Path) else ""
+
+    ranks = await pool.section("first")
+    future = pool.client.submit(make)
+    await pool.until(future.done, "the result")
+    await pool.kept(results=trouble not in ("scratch file", "futures"))
+    (tmp_path / "x").unlink(missing_ok=True)
+    for path in pool.files:
+        path.unlink() if trouble == "deleted" else path.write_bytes(path.read_bytes()[:-1] + b"!")
+    await pool.replace(ranks, "second")
+    assert await pool.result(pool.client.submit(use, future)) == ""
+    assert runs(gate) == {"make": 2}
+    await pool.step()
+    assert pool.history.totals.tasks["repeated"] == 1 and not pool.attempts
+
+
+async def test_a_task_that_misses_a_file_of_its_own_still_fails(pool, gate):
+    ranks = await pool.section("first")
+    name = pool.client.submit(gate.note, "/proc/none")
+    await pool.kept(results=1)
+    await pool.replace(ranks, "second")
+    with pytest.raises(FileNotFoundError):
+        await pool.result(pool.client.submit(open, name))
+    assert runs(gate) == {"/proc/none": 2}
+
+
+async def test_scattered_data_whose_copy_is_gone_is_an_error_that_names_it(pool, tmp_path):
+    ranks = await pool.section("first")
+    table = (await pool.client.scatter({"table": bytes(5000)}))["table"]
+    await pool.kept(results=1)
+    await pool.step()
+    for path in tmp_path.glob("state/runs/*/kept/*"):
+        path.unlink()
+    await pool.replace(ranks, "second")
+    user = pool.client.submit(len, table)
+    await pool.until(user.done, "the error")
+    assert "scattered data 'table'" in str(user._state.exception)
+    assert await pool.result(pool.client.submit(abs, -1)) == 1
 
 
 async def test_the_keeper_is_no_worker_and_serves_no_old_value(pool):
@@ -39,38 +189,16 @@ async def test_the_keeper_is_no_worker_and_serves_no_old_value(pool):
     old = client.submit(str, "old", key="reused")
     assert await pool.result(old) == "old"
     old.release()
-    await kept(pool, results=0)
+    await pool.kept(results=0)
     new = client.submit(str, "new", key="reused")
     twice = [(await client.scatter({"name": value}))["name"] for value in ("first", "second")]
     actor = client.submit(Counter, actor=True)
     await pool.until(lambda: new.done() and actor.done(), "the results")
-    await kept(pool, results=2)
+    await pool.kept(results=2)
     assert len(await client.nthreads()) == len(await client.run(int)) == 1
     await pool.kill(*ranks)
     assert await client.nthreads() == await client.run(int) == {}
     assert await client.gather([new, *twice]) == ["new", "second", "second"]
     assert await (await client.scatter({"name": "third"}))["name"] == "third"
     await pool.result(client.restart())
-    await kept(pool, results=0)
-
-
-@pytest.mark.parametrize("warned", [False, True])
-async def test_a_rechunk_is_right_after_a_section_leaves_with_its_outputs(pool, gate, warned):
-    def pause(block):
-        gate.hold(0) if len(gate.starts()) >= 3 else gate.note(0)
-        return block
-
-    matrix = np.arange(64).reshape(8, 8)
-    [leaving], _ = await pool.section("leaving"), await pool.section("lasting")
-    columns = da.from_array(matrix, chunks=(1, 8)).rechunk((8, 1), method="p2p")
-    future = pool.client.compute(columns.map_blocks(pause, meta=columns._meta))
-    await pool.started(gate, 4)
-    if warned:
-        leaving.warning = "it got SIGTERM"
-        await pool.step()
-    else:
-        await pool.kill(leaving)
-    await pool.section("late")
-    gate.open()
-    np.testing.assert_array_equal(await pool.result(future), matrix)
-    await pool.until(lambda: leaving.gone, "the rank to leave")
+    await pool.kept(results=0)

@@ -32,6 +32,23 @@ class ControlledPool(Miniature):
     def warnings(self):
         return [note["text"] for note in self.history.notes if note["level"] == "warning"]
 
+    @property
+    def files(self):
+        """Those that workers have written."""
+        return sorted(self._folder.glob("state/runs/*/kept/*.dat"))
+
+    async def kept(self, **counts):
+        def reached():
+            return all(self.history.totals.kept.get(name) == n for name, n in counts.items())
+
+        await self.step()
+        await self.until(reached, f"the keeper to have {counts}")
+
+    async def replace(self, ranks, name):
+        """Kill a section, and start another of its size."""
+        await self.kill(*ranks)
+        return await self.section(name, len(ranks))
+
     async def step(self):
         await super().step()
         self.scheduler.validate_state()

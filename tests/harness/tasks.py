@@ -80,6 +80,12 @@ class Gate:
         opened = f"[ -e '{self.folder}/open-all' -o -e '{self.folder}/open-{task}' ]"
         return f"i=0; until {opened} || [ $i -gt {LONGEST * 10} ]; do sleep 0.1; i=$((i+1)); done"
 
+    def slow(self, task, result):
+        """Long enough for a result of a few MB to be worth a copy."""
+        time.sleep(0.1)
+        self.note(task)
+        return result
+
     def big(self, task, nbytes):
         self.note(task)
         return bytes([task % 256]) * nbytes

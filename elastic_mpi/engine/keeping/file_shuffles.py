@@ -20,7 +20,7 @@ from elastic_mpi.config.units import format_size
 from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.results import Results
-from elastic_mpi.engine.keeping.shuffles import PoolShuffles
+from elastic_mpi.engine.keeping.shuffles import PoolShuffles, transfers_of
 from elastic_mpi.store.copies import CopyStore, Space
 from elastic_mpi.store.pool_log import PoolLog
 
@@ -145,9 +145,12 @@ class FileShuffles:
 
     def _restart(self, barrier: TaskState) -> None:
         self._end(barrier)
-        if barrier.state == "released":
-            self._results.forget(barrier)
-        self._p2p.start_again(barrier, f"shards-{time.time()}")
+        stimulus_id, transfers = f"shards-{time.time()}", transfers_of(barrier)
+        for ts in (barrier, *transfers):  # no copy of a receipt may come back
+            self._results.discard_copy(ts)
+        begun = [ts for ts in transfers if ts.state in ("processing", "memory")]
+        self._scheduler.transitions({ts.key: "released" for ts in begun}, stimulus_id)
+        self._p2p.start_again(barrier, stimulus_id)
 
     def _end(self, barrier: TaskState) -> None:
         if shuffle := self._active.pop(barrier, None):

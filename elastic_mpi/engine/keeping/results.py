@@ -147,6 +147,10 @@ class Results:
         self._keeper.drop(self._ledger.forgotten(ts))
         self._forget_value(ts)
 
+    def discard_copy(self, ts: TaskState) -> None:
+        """It is about to be computed again, from the copies that it leans on."""
+        self._keeper.drop(self._ledger.discard_copy(ts))
+
     def has_copy(self, ts: TaskState) -> bool:
         return ts in self._keeper.copies
 
@@ -194,9 +198,18 @@ class Results:
         elif ts.run_spec:
             self._recompute([ts])
         else:
-            report = report_of_loss(ts, "was in no worker, and its kept copy cannot be used")
-            self._scheduler.transitions({ts.key: "forgotten"}, f"copy-lost-{time.time()}")
-            self._scheduler.report(report)
+            self._give_up_scattered(ts)
+
+    def _give_up_scattered(self, ts: TaskState) -> None:
+        scheduler, stimulus_id = self._scheduler, f"copy-lost-{time.time()}"
+        report = report_of_loss(ts, "was in no worker, and its kept copy cannot be used")
+        self._keeper.hand_over(ts)
+        # Off their workers first: Dask miscounts a running task whose input it forgets.
+        sent = [dts for dts in ts.waiters or () if dts.processing_on]
+        scheduler.transitions({dts.key: "released" for dts in sent}, stimulus_id)
+        scheduler.transitions({ts.key: "forgotten"}, stimulus_id)
+        scheduler.report(report)
+        scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
 
     def _recompute(self, results: list[TaskState]) -> None:
         stimulus_id = f"copy-lost-{time.time()}"

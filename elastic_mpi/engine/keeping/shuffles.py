@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from dask._task_spec import Alias
 from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
@@ -30,7 +31,19 @@ def can_keep(ts: TaskState) -> bool:
     if ts.actor or is_barrier(ts):
         return False
     # A transfer has one dependent. Looking at a few spares the walk for a widely used input.
-    return len(ts.dependents) > 4 or not any(map(is_barrier, ts.dependents))
+    return len(ts.dependents) > 4 or not any(
+        is_barrier(dts) or (isinstance(dts.run_spec, Alias) and not can_keep(dts))
+        for dts in ts.dependents
+    )
+
+
+def transfers_of(barrier: TaskState) -> list[TaskState]:
+    """One that Dask has fused with its input is behind an alias. Both are listed."""
+    found = list(barrier.dependencies)
+    for ts in found:
+        if isinstance(ts.run_spec, Alias):
+            found += ts.dependencies
+    return found
 
 
 class PoolShuffles(ShuffleSchedulerPlugin):

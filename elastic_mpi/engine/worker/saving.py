@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import os
 import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -134,7 +135,7 @@ class Saver:
 
 def _bound_to_worker(pickled: bytes, scratch: str) -> str | None:
     """Such a copy would load, and then be of no use."""
-    if scratch.encode(errors="surrogatepass") in pickled:
+    if os.fsencode(os.path.basename(scratch)) in pickled:  # which has a random part
         return "its worker's scratch folder"
     if b"distributed.client" in pickled and b"Future" in pickled:
         return "futures of its worker's client"

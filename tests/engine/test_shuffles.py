@@ -1,0 +1,177 @@
+"""Shuffles, joins and rechunks outlive their sections, and give what Dask's own give."""
+
+import asyncio
+from collections import Counter
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed import Client, Scheduler
+from harness import disk
+
+pytestmark = pytest.mark.filterwarnings("ignore:elastic-mpi")
+
+MATRIX = np.arange(64).reshape(8, 8)
+
+
+def table(rows=300):
+    random = np.random.default_rng(1)
+    keys = random.integers(0, 40, rows)
+    return pd.DataFrame(
+        {
+            "key": keys,
+            "value": random.random(rows),
+            "text": [None if key % 7 == 0 else f"row {key}" for key in keys],
+            "kind": pd.Categorical(keys % 3),
+            "day": pd.Timestamp("2000-01-01", tz="UTC") + pd.to_timedelta(keys, "D"),
+        },
+        index=pd.Index(np.arange(rows) * 2, name="place"),
+    )
+
+
+def collections():
+    frame = dd.from_pandas(table(), npartitions=5)
+    gappy = frame.map_partitions(lambda part: part[(part.index < 100) | (part.index > 300)])
+    cube = da.from_array(np.arange(210).reshape(5, 6, 7), chunks=((2, 0, 3), 4, 3))
+    return [
+        frame.shuffle("key", npartitions=7),
+        gappy.shuffle("key", npartitions=60).partitions[[3, 11, 59]],
+        gappy.assign(kind=gappy.text.astype("category")).shuffle("value", npartitions=3),
+        frame.set_index("key", divisions=[0, 10, 20, 39]),
+        frame.merge(gappy, on="key", how="outer", broadcast=False),
+        cube.rechunk((5, 1, (1, 6)), method="p2p"),
+        cube.astype(object).rechunk((1, 6, 7), method="p2p")[1:3],
+    ]
+
+
+@pytest.mark.core
+async def test_results_equal_dasks_own_in_their_order(pool):
+    async def compute(client):
+        with dask.config.set({"dataframe.shuffle.method": "p2p"}):
+            return [await client.compute(collection) for collection in collections()]
+
+    await pool.section("one", 2)
+    ours = await asyncio.wait_for(compute(pool.client), 60)
+    assert not pool.scheduler.extensions["shuffle"]._shuffles and not pool.warnings
+    async with (
+        Scheduler(host="127.0.0.1", dashboard_address="127.0.0.1:0") as stock,
+        pool.stock_worker(stock),
+        Client(stock.address, asynchronous=True, set_as_default=False) as client,
+    ):
+        for mine, theirs in zip(ours, await compute(client), strict=True):
+            if isinstance(theirs, pd.DataFrame):
+                pd.testing.assert_frame_equal(mine, theirs, check_categorical=False)
+            else:
+                np.testing.assert_array_equal(mine, theirs, strict=True)
+    await pool.until(lambda: not pool.files, "the shards to go")
+
+
+def rechunk(pool, gate, hold_at):
+    """Its inputs and outputs note their starts, and wait from the start numbered `hold_at`."""
+
+    def pause(block, phase):
+        name = f"{phase}{block[0, 0]}"
+        if len(gate.starts()) < hold_at:
+            return gate.slow(name, block)
+        gate.hold(name)
+        return block
+
+    rows = da.from_array(MATRIX, chunks=(1, 8))
+    columns = rows.map_blocks(pause, "in", meta=rows._meta).rechunk((8, 1), method="p2p")
+    return pool.client.compute(columns.map_blocks(pause, "out", meta=rows._meta))
+
+
+def inputs_run(gate):
+    return sum(start.task.startswith("in") for start in gate.starts())
+
+
+async def is_right(pool, gate, future):
+    gate.open()
+    np.testing.assert_array_equal(await pool.result(future), MATRIX)
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("hold_at", [5, 11], ids=["transfers", "outputs"])
+@pytest.mark.parametrize("warned", [False, True], ids=["killed", "drained"])
+async def test_a_late_section_takes_over_where_the_first_one_left(pool, gate, hold_at, warned):
+    [leaving] = await pool.section("leaving")
+    future = rechunk(pool, gate, hold_at)
+    await pool.started(gate, hold_at + 1)
+    cut_short = gate.starts()[-1].task
+    await pool.section("late")
+    await pool.started(gate, hold_at + 2)  # it shares this phase
+    if warned:
+        leaving.warning = "it got SIGTERM"
+        await pool.step()
+    else:
+        await pool.kill(leaving)
+    await is_right(pool, gate, future)
+    await pool.until(lambda: leaving.gone, "the rank to leave")
+    runs = Counter(start.task for start in gate.starts())
+    twice = {task for task, count in runs.items() if count > 1}
+    assert {task for task in twice if task.startswith("in")} <= {cut_short}
+    assert not twice or not warned
+
+
+@pytest.mark.core
+@pytest.mark.pool(shuffle="p2p")
+@pytest.mark.parametrize("warned", [False, True], ids=["killed", "drained"])
+async def test_dasks_own_can_be_chosen_and_starts_again(pool, gate, warned):
+    [leaving], _ = await pool.section("leaving"), await pool.section("lasting")
+    future = rechunk(pool, gate, 11)
+    await pool.started(gate, 12)
+    assert pool.scheduler.extensions["shuffle"].active_shuffles and not pool.files
+    if warned:
+        leaving.warning = "it got SIGTERM"
+        await pool.step()
+    else:
+        await pool.kill(leaving)
+    await pool.section("late")
+    await is_right(pool, gate, future)
+    await pool.until(lambda: leaving.gone, "the rank to leave")
+
+
+@pytest.mark.parametrize("damage", ["deleted", "wiped", "cut"])
+async def test_lost_shards_are_made_again(pool, gate, damage):
+    ranks = await pool.section("first")
+    future = rechunk(pool, gate, 9)
+    await pool.started(gate, 10)
+    [path] = pool.files
+    size = path.stat().st_size
+    path.unlink() if damage == "deleted" else path.write_bytes(bytes(size * (damage == "wiped")))
+    await pool.replace(ranks, "second")
+    await is_right(pool, gate, future)
+    [warning] = pool.warnings
+    assert "A shuffle starts again" in warning and inputs_run(gate) == 16
+
+
+@pytest.mark.pool(keep_limit=3000)
+async def test_shards_that_do_not_fit_fall_back_with_one_warning(pool, gate):
+    await pool.section("one", 2)
+    for _ in range(2):
+        await is_right(pool, gate, rechunk(pool, gate, 99))
+    [warning] = [text for text in pool.warnings if "shuffle" in text]
+    assert all(flag in warning for flag in ("--keep-limit", "--state-dir", "--shuffle p2p"))
+    await pool.until(lambda: not pool.files, "the shards to go")
+
+
+@pytest.mark.parametrize("hold_at", [5, 11], ids=["transfers", "outputs"])
+@pytest.mark.parametrize("newcomer", ["stock", "blind"])
+async def test_a_worker_that_cannot_use_the_shards_brings_in_p2p(
+    pool, gate, monkeypatch, newcomer, hold_at
+):
+    [ours] = await pool.section("ours")
+    future = rechunk(pool, gate, hold_at)
+    await pool.started(gate, hold_at + 1)
+    await pool.kill(ours)
+    if newcomer == "stock":
+        async with pool.stock_worker():
+            await is_right(pool, gate, future)
+    else:
+        disk.unseen_by_workers(monkeypatch)
+        await pool.section("blind")
+        await is_right(pool, gate, future)
+    assert sum("falls back to Dask's P2P" in warning for warning in pool.warnings) == 1
