@@ -17,7 +17,7 @@ from typing import Any
 
 import dask.config
 import msgspec
-from distributed import get_worker
+from distributed import Lock, get_worker
 from distributed.diagnostics.plugin import Environ
 
 from elastic_mpi.doctor.miniature import PATIENCE, Miniature
@@ -42,6 +42,10 @@ def _count(name: str, *inputs: object) -> str:
 def _hold() -> None:
     _starts["hold"] += 1
     _released.wait(2 * PATIENCE)
+
+
+def _lock() -> bool:
+    return bool(Lock("trial").acquire())
 
 
 async def a_kept_result_survives_its_worker(pool: Miniature) -> None:
@@ -70,6 +74,15 @@ async def a_recalled_task_runs_once(pool: Miniature) -> None:
         raise Misbehaved(f"it ran {_starts['recalled']} times")
 
 
+async def a_lock_is_released_with_its_worker(pool: Miniature) -> None:
+    [rank] = await pool.section("holder")
+    await pool.result(pool.client.submit(_lock, pure=False))
+    await rank.vanish()
+    await pool.until(lambda: not pool.scheduler.workers, "the worker to be removed")
+    await pool.section("next")
+    await pool.result(pool.client.submit(_lock, pure=False), "the lock")
+
+
 async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
     """Makes Dask call the hooks that the other trials do not reach."""
     client, scheduler = pool.client, pool.scheduler
@@ -95,6 +108,7 @@ async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
 TRIALS: list[Callable[[Miniature], Awaitable[None]]] = [
     a_kept_result_survives_its_worker,
     a_recalled_task_runs_once,
+    a_lock_is_released_with_its_worker,
     a_client_can_use_the_pool_as_it_would_dask,
 ]
 

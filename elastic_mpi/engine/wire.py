@@ -21,6 +21,10 @@ FRESH_FOR = 0.1
 IDENTITY = "elastic-mpi"
 TAKES_NANNY_PLUGINS = "elastic-mpi-nanny-plugins"
 
+# An entry of Dask's handshake on each connection that a worker opens: the worker's `id`. A
+# scheduler that does not know it ignores it.
+CALLER = "elastic-mpi-worker"
+
 # Why a worker is turned away. It ends quietly, and its rank joins again.
 RANK_GIVEN_UP = "its rank was given up"
 

@@ -36,6 +36,9 @@ ESSENTIAL: Uses = {
             "async restart_workers(workers, timeout=, wait_for_workers=, on_error=)",
             "async register_nanny_plugin(comm, plugin, name, idempotent)",
             "async unregister_nanny_plugin(comm, name)",
+            "async broadcast()",
+            "async replicate(keys, n, workers)",
+            "async gather_on_worker(worker_address, who_has)",
             "is_rootish(ts)",
             "decide_worker_non_rootish(ts)",
             "stimulus_queue_slots_maybe_opened(stimulus_id=)",
@@ -51,10 +54,11 @@ ESSENTIAL: Uses = {
             "async gather(keys, serializers)",
             "async scatter(data, workers, client)",
             "update_data(who_has=)",
-            "_create_taskstate_from_graph(actors=)",
+            "_create_taskstate_from_graph(actors=, client=, keys=, submitting_task=)",
             "_generate_taskstates(keys)",
             "client_desires_keys(keys)",
-            "remove_client()",
+            "client_releases_keys(keys, client)",
+            "remove_client(client)",
         ],
         calls=[
             "_transition(key, finish, stimulus_id, cause=, exception=, exception_text=)",
@@ -72,6 +76,9 @@ ESSENTIAL: Uses = {
             "add_replica(ts, ws)",
             "remove_replica(ts, ws)",
             "client_releases_keys(keys, client)",
+            "client_desires_keys(keys, client)",
+            "log_worker_event(worker=, topic=, msg=)",
+            "workers_list(workers)",
             "check_idle_saturated(ws)",
             "coerce_address(address)",
             "get_comm_cost(ts, ws)",
@@ -80,10 +87,10 @@ ESSENTIAL: Uses = {
             "worker_objective(ts, ws)",
         ],
         attributes="""
-            _comms _event_finished _ongoing_background_tasks aliases allowed_failures clients
-            extensions handlers http_server idle_task_count nanny_plugins plugins queued rpc
-            running stream_comms stream_handlers task_prefixes tasks total_nthreads unrunnable
-            workers""",
+            _comms _event_finished _ongoing_background_tasks aliases allowed_failures client_comms
+            clients extensions handlers heartbeat_worker http_server idle_task_count nanny_plugins
+            plugins queued rpc running stream_comms stream_handlers task_prefixes tasks
+            total_nthreads unrunnable workers""",
     ),
     "distributed.scheduler": Used(
         calls=[
@@ -106,7 +113,33 @@ ESSENTIAL: Uses = {
         calls=["add_to_long_running(ts)", "clean()"],
         attributes="""
             executing extra has_what last_seen long_running memory_limit metrics nbytes needs_what
-            occupancy processing resources used_resources""",
+            occupancy processing resources server_id used_resources""",
+    ),
+    "distributed.semaphore:SemaphoreExtension": Used(
+        calls=[
+            "async acquire(name=, lease_id=)",
+            "refresh_leases(lease_ids=)",
+            "release(name=, lease_id=)",
+        ],
+        attributes="leases metrics",
+    ),
+    "distributed.multi_lock:MultiLockExtension": Used(
+        calls=["async acquire(id=)", "release(id=)"], attributes="requests"
+    ),
+    "distributed.queues:QueueExtension": Used(
+        calls=[
+            "async get(name=, batch=, timeout=)",
+            "async put(name=, key=)",
+            "future_release(name=, key=, client=)",
+            "qsize(name=)",
+        ],
+        attributes="queues",
+    ),
+    "asyncio:Queue": Used(calls=["_wakeup_next(waiters)"], attributes="_getters _queue"),
+    "distributed.event:EventExtension": Used(calls=["async event_wait()"]),
+    "distributed.variable:VariableExtension": Used(
+        calls=["async get(name=)", "async future_received_confirm(name=, key=, token=, client=)"],
+        attributes="waiting",
     ),
     "distributed.active_memory_manager:ActiveMemoryManagerExtension": Used(
         overrides=["_find_dropper(ts, candidates, pending_drop)"]
@@ -129,7 +162,8 @@ ESSENTIAL: Uses = {
             "batched_send(msg)",
         ],
         calls=["handle_stimulus(event)"],
-        attributes="batched_stream memory_manager startup_information state stream_handlers",
+        attributes="""
+            _client batched_stream memory_manager rpc startup_information state stream_handlers""",
     ),
     "distributed.worker": Used(calls=["async get_data_from_worker(rpc, keys, address)"]),
     "distributed.worker_memory:WorkerMemoryManager": Used(attributes="memory_pause_fraction"),
@@ -155,10 +189,17 @@ ESSENTIAL: Uses = {
     "distributed.comm.tcp": Used(
         calls=["get_stream_address(stream)"], attributes="MAX_BUFFER_SIZE"
     ),
-    "distributed.comm.core": Used(attributes="CommClosedError FatalCommClosedError"),
+    "distributed.comm.core": Used(
+        calls=["async connect(address, handshake_overrides=)"],
+        attributes="CommClosedError FatalCommClosedError",
+    ),
+    "distributed.comm.core:Comm": Used(attributes="remote_info"),
     "distributed.comm.addressing": Used(calls=["parse_host_port(address)"]),
     "distributed.core": Used(calls=["error_message(error)"], attributes="Server Status rpc"),
-    "distributed.client:Client": Used(attributes="_instances"),
+    "distributed.core:ConnectionPool": Used(
+        calls=["async connect(address)", "remove(address)"], attributes="connection_args occupied"
+    ),
+    "distributed.client:Client": Used(attributes="_instances rpc"),
     "distributed.utils": Used(calls=["get_ip(host)", "import_term(name)"]),
     "distributed.protocol": Used(
         calls=["dumps(value, on_error=, context=)", "loads(frames, deserialize=)"],

@@ -10,9 +10,11 @@ from distributed.scheduler import WorkerState
 
 from elastic_mpi.core.sections import Rank
 from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.callers import Callers
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Sections
+from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
 
 
 class Departures:
@@ -23,9 +25,12 @@ class Departures:
         roster: Roster,
         assignments: Assignments,
         failures: Failures,
+        callers: Callers,
+        worker_calls: WorkerCalls,
     ) -> None:
         self._scheduler, self._sections, self._roster = scheduler, sections, roster
         self._assignments, self._failures = assignments, failures
+        self._callers, self._worker_calls = callers, worker_calls
 
     def dismiss(self, ws: WorkerState, reason: str) -> None:
         """Have its rank leave, which would otherwise replace it."""
@@ -51,6 +56,8 @@ class Departures:
     def is_leaving(self, ws: WorkerState, expected: bool) -> None:
         entry = self._roster.remove(ws)
         self._scheduler.running.discard(ws)
+        self._callers.worker_left(ws)
+        self._worker_calls.worker_left(ws.address)
         assigned = [self._assignments.by_key[ts.key] for ts in ws.processing]
         if entry:
             self._failures.worker_left(ws, entry, assigned)

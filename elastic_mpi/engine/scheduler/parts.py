@@ -21,6 +21,10 @@ from elastic_mpi.engine.keeping.scattering import Scattering
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles
 from elastic_mpi.engine.scheduler.arrivals import Arrivals
 from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.callers import Callers
+from elastic_mpi.engine.scheduler.children import Children
+from elastic_mpi.engine.scheduler.claims import Claims
+from elastic_mpi.engine.scheduler.coordination import Coordination
 from elastic_mpi.engine.scheduler.departures import Departures
 from elastic_mpi.engine.scheduler.dispatch import Dispatch
 from elastic_mpi.engine.scheduler.drains import Drains
@@ -37,6 +41,7 @@ from elastic_mpi.engine.scheduler.recalls import Recalls
 from elastic_mpi.engine.scheduler.restarts import Restarts
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.pool_log import PoolLog
@@ -93,8 +98,17 @@ class Parts:
             checkpoints, shuffles, clock,
         )  # fmt: skip
 
+        # What a worker holds, and what waits on it
+        self.callers = callers = Callers(scheduler)
+        self.claims = Claims(scheduler, callers)
+        self.coordination = Coordination(scheduler, self.claims)
+        self.children = Children(scheduler, roster, assignments, callers)
+        self.worker_calls = WorkerCalls(scheduler)
+
         # Workers come and go
-        self.departures = Departures(scheduler, sections, roster, assignments, failures)
+        self.departures = Departures(
+            scheduler, sections, roster, assignments, failures, callers, self.worker_calls
+        )
         self.arrivals = Arrivals(sections, roster, self.departures)
         self.drains = Drains(scheduler, sections, roster, recalls, copier, shuffles)
         self.restarts = Restarts(scheduler, sections, roster, clock)
@@ -117,3 +131,5 @@ class Parts:
         self.rebalancing.recall_the_too_long()
         self.placement.offer_parked("tick")
         self.progress.record()
+        self.claims.tick()
+        self.children.tick()

@@ -176,6 +176,37 @@ class PoolScheduler(Scheduler):
         theirs = await super().unregister_nanny_plugin(comm, name, *args, **kwargs)
         return await self.parts.nanny_plugins.refresh_workers(name, theirs)
 
+    # Calls to workers
+
+    async def broadcast(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """What is meant for all workers, such as a plugin, does not fail for one that leaves."""
+        to_all = kwargs.get("workers") is None and not kwargs.get("nanny")
+        if not to_all or kwargs.get("on_error", "raise") != "raise":
+            return await super().broadcast(*args, **kwargs)
+        answers = await super().broadcast(*args, **{**kwargs, "on_error": "return"})
+        return await self.parts.worker_calls.without_the_departed(answers)
+
+    async def replicate(
+        self,
+        keys: list[Key],
+        n: int | None = None,
+        workers: Iterable[str] | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> dict[str, Any] | None:
+        replicate = super().replicate
+        return await self.parts.worker_calls.replicate(
+            keys, workers, lambda left, targets: replicate(left, n, targets, *args, **kwargs)
+        )
+
+    async def gather_on_worker(
+        self, worker_address: str, who_has: dict[Key, list[str]], *args: Any, **kwargs: Any
+    ) -> set[Key]:
+        fetch = functools.partial(
+            super().gather_on_worker, worker_address, who_has, *args, **kwargs
+        )
+        return await self.parts.worker_calls.fetch(who_has, fetch)
+
     # Placing tasks
 
     def is_rootish(self, ts: TaskState, *args: Any, **kwargs: Any) -> bool:
@@ -302,8 +333,12 @@ class PoolScheduler(Scheduler):
     # Clients
 
     def _create_taskstate_from_graph(self, *args: Any, actors: Any = None, **kwargs: Any) -> Any:
+        children, keys = self.parts.children, kwargs["keys"]
+        children.before_graph(keys)
         with self.parts.carried.graph_has_actors.set_to(bool(actors)):
-            return super()._create_taskstate_from_graph(*args, actors=actors, **kwargs)
+            metrics = super()._create_taskstate_from_graph(*args, actors=actors, **kwargs)
+        children.after_graph(kwargs["client"], kwargs["submitting_task"], keys)
+        return metrics
 
     def _generate_taskstates(self, keys: set[Key], *args: Any, **kwargs: Any) -> Any:
         generated = super()._generate_taskstates(keys, *args, **kwargs)
@@ -317,7 +352,14 @@ class PoolScheduler(Scheduler):
             if ts and ts.state == "memory" and ts.run_spec:  # so far only an intermediate
                 self.parts.copier.protect(ts)
 
-    def remove_client(self, *args: Any, **kwargs: Any) -> None:
+    def client_releases_keys(
+        self, keys: Collection[Key], client: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self.parts.children.before_release(client, keys, died=self.parts.carried.client_died.value)
+        super().client_releases_keys(keys, client, *args, **kwargs)
+
+    def remove_client(self, client: str, *args: Any, **kwargs: Any) -> None:
         """A client that closes says so first. This one has died, and may be run again."""
         with self.parts.carried.client_died.set_to(True):
-            super().remove_client(*args, **kwargs)
+            super().remove_client(client, *args, **kwargs)
+        self.parts.callers.client_left(client)

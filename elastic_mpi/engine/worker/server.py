@@ -27,6 +27,7 @@ from tornado.ioloop import PeriodicCallback
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.worker import subprocesses
+from elastic_mpi.engine.worker.gone_peers import GonePeers
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
 from elastic_mpi.engine.worker.stream import SchedulerStream
 from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
@@ -53,6 +54,8 @@ class PoolWorker(Worker):
         self.startup_information[wire.IDENTITY] = lambda _: msgspec.to_builtins(identity)
         self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
         self.startup_information["nanny"] = lambda _: "rank"  # Client.restart_workers asks
+        introduction = {"handshake_overrides": {wire.CALLER: self.id}}
+        self.rpc.connection_args = {**self.rpc.connection_args, **introduction}
         self.handlers[wire.REFRESH_NANNY_PLUGINS] = self._stand_in_nanny.refresh
         self._stock_recall = self.stream_handlers[wire.RECALL]
         self.stream_handlers.update(
@@ -61,6 +64,7 @@ class PoolWorker(Worker):
                 wire.RECALL: self._give_back,
                 wire.ALLOW_COMPANY: self._allow_company,
                 wire.PEERS_LEFT: self._peers_left,
+                "remove-worker": GonePeers(self).remove,
             }
         )
         if identity.job_memory:

@@ -1,0 +1,53 @@
+"""Keeps a pool of connections from waiting on a worker that is known to be gone.
+
+Dask dials a dead worker for 30 s, and waits for a frozen one without end.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from distributed.comm import Comm
+from distributed.core import ConnectionPool
+
+REMEMBERED = 10_000
+
+
+class Gone:
+    """The names of what has gone lately. Nothing still refers to earlier ones."""
+
+    def __init__(self) -> None:
+        self._names: OrderedDict[str, None] = OrderedDict()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def add(self, name: str) -> None:
+        self.discard(name)
+        self._names[name] = None
+        if len(self._names) > REMEMBERED:
+            self._names.popitem(last=False)
+
+    def discard(self, name: str) -> None:
+        self._names.pop(name, None)
+
+
+def refuse_to_dial(pool: ConnectionPool, is_gone: Callable[[str], Awaitable[bool]]) -> None:
+    dial = pool.connect
+
+    async def connect(addr: str, *args: Any, **kwargs: Any) -> Comm:
+        if await is_gone(addr):
+            raise ConnectionRefusedError(f"the worker at {addr} has left the pool")
+        return await dial(addr, *args, **kwargs)
+
+    pool.connect = connect  # type: ignore[method-assign]
+
+
+def hang_up(pool: ConnectionPool, address: str) -> None:
+    """Fail the calls that are under way."""
+    # Dask's own `remove` first sends what is unsent, which a frozen worker never takes.
+    for comm in pool.occupied.get(address, ()):
+        comm.abort()
+    pool.remove(address)

@@ -1,0 +1,81 @@
+"""Which worker is behind a connection to the scheduler, or behind a client. Dask does not know."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from distributed import Scheduler
+from distributed.comm import Comm
+from distributed.core import Status
+from distributed.scheduler import WorkerState
+
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm.gone import Gone
+
+# How Dask names the client that a worker makes for its tasks. With another name it is the user's
+# own, which shares a process with the worker and must outlive it.
+WORKER_CLIENT = "Client-worker-"
+
+
+class Callers:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._gone = scheduler, Gone()
+        self._heartbeats: WeakKeyDictionary[Comm, str] = WeakKeyDictionary()
+        self._by_id: dict[str, WorkerState] = {}
+        self._homes: dict[str, set[WorkerState]] = {}  # workers of one process share a client
+        self._clients: dict[WorkerState, set[str]] = {}
+        self._take_heartbeat = scheduler.handlers["heartbeat_worker"]
+        self._log_event = scheduler.stream_handlers["log-event"]
+        scheduler.handlers["heartbeat_worker"] = self._heartbeat
+        scheduler.stream_handlers["log-event"] = self._event
+
+    def is_gone(self, comm: Comm) -> bool:
+        """Whether it belongs to a worker that has left. It may be open all the same."""
+        return self._id_behind(comm) in self._gone
+
+    def worker_behind(self, comm: Comm) -> WorkerState | None:
+        if (id := self._id_behind(comm)) is None:
+            return None
+        if id not in self._by_id:
+            self._by_id = {ws.server_id: ws for ws in self._scheduler.workers.values()}
+        return self._by_id.get(id)
+
+    def homes_of(self, client: str) -> set[WorkerState]:
+        return self._homes.get(client, set())
+
+    def is_leaving(self, client: str) -> bool:
+        return any(ws.status not in (Status.running, Status.paused) for ws in self.homes_of(client))
+
+    def add_client(self, client: str, ws: WorkerState) -> None:
+        self._homes.setdefault(client, set()).add(ws)
+        self._clients.setdefault(ws, set()).add(client)
+
+    def client_left(self, client: str) -> None:
+        for ws in self._homes.pop(client, ()):
+            self._clients[ws].remove(client)
+
+    def worker_left(self, ws: WorkerState) -> None:
+        self._gone.add(ws.server_id)
+        self._by_id.pop(ws.server_id, None)
+        for client in self._clients.pop(ws, ()):
+            self._homes[client].remove(ws)
+            if not self._homes[client]:
+                del self._homes[client]
+                if stream := self._scheduler.client_comms.get(client):
+                    stream.abort()  # Dask then removes it, as it does any client that has died
+
+    def _id_behind(self, comm: Comm) -> str | None:
+        return comm.remote_info.get(wire.CALLER) or self._heartbeats.get(comm)
+
+    def _heartbeat(self, comm: Comm, address: str, **message: Any) -> Any:
+        """All that gives away a stock worker's connection, or one of an earlier release."""
+        if wire.CALLER not in comm.remote_info and (ws := self._scheduler.workers.get(address)):
+            self._heartbeats[comm] = ws.server_id
+        return self._take_heartbeat(address=address, **message)
+
+    def _event(self, worker: str, topic: Any, msg: Any, **rest: Any) -> None:
+        ws = self._scheduler.workers.get(worker)
+        if ws and topic == "worker-get-client" and msg["client"].startswith(WORKER_CLIENT):
+            self.add_client(msg["client"], ws)
+        self._log_event(worker=worker, topic=topic, msg=msg, **rest)

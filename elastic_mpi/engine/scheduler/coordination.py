@@ -1,0 +1,169 @@
+"""Serves `Lock`, `Semaphore`, `MultiLock`, `Queue`, `Event` and `Variable` through `Claims`.
+
+Dask's extensions still do the work. This adds how each undoes a wait, and releases what is held.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.comm import Comm
+from distributed.core import Status
+
+from elastic_mpi.engine.comm.gone import Gone
+from elastic_mpi.engine.scheduler.claims import CallerGone, Claim, Claims
+
+Handler = Callable[..., Awaitable[Any]]
+
+
+class Coordination:
+    def __init__(self, scheduler: Scheduler, claims: Claims) -> None:
+        self._scheduler, self._claims = scheduler, claims
+        extensions = scheduler.extensions
+        self._semaphores, self._multi_locks = extensions["semaphores"], extensions["multi_locks"]
+        self._queues, self._variables = extensions["queues"], extensions["variables"]
+        self._events = extensions["events"]
+        self._revoked = Gone()
+        scheduler.handlers["semaphore_refresh_leases"] = self._refresh_leases
+        handlers: dict[str, Handler] = {
+            "semaphore_acquire": self._acquire_lease,
+            "multi_lock_acquire": self._acquire_locks,
+            "queue_get": self._get_items,
+            "queue_put": self._put_item,
+            "event_wait": self._wait_for_event,
+            "variable_get": self._get_variable,
+        }
+        scheduler.handlers.update({op: _hanging_up(serve) for op, serve in handlers.items()})
+
+    async def _acquire_lease(self, comm: Comm, name: Any, lease_id: str, **rest: Any) -> Any:
+        """Of a `Semaphore`, or of a `Lock`, which is a semaphore with one lease."""
+        semaphores = self._semaphores
+        self._claims.check(comm)  # before Dask counts it as pending
+        try:
+            granted = await self._wait(
+                comm, semaphores.acquire, name=name, lease_id=lease_id, **rest
+            )
+        except CallerGone:
+            if name in semaphores.metrics["pending"]:
+                semaphores.metrics["pending"][name] -= 1
+            raise
+        if granted:
+            release = functools.partial(self._revoke, name, lease_id)
+            claim = Claim(comm, lambda: lease_id in semaphores.leases.get(name, ()), release)
+            self._claims.grant(("lease", name, lease_id), claim)
+            self._revoked.discard(lease_id)  # if the caller has asked again
+        return granted
+
+    def _revoke(self, name: Any, lease_id: str) -> None:
+        self._revoked.add(lease_id)
+        self._semaphores.release(name=name, lease_id=lease_id)
+
+    def _refresh_leases(self, lease_ids: list[str], **rest: Any) -> None:
+        """Dask would give a worker that thaws its lease again, beside the new holder."""
+        valid = [lease_id for lease_id in lease_ids if lease_id not in self._revoked]
+        self._semaphores.refresh_leases(lease_ids=valid, **rest)
+
+    async def _acquire_locks(self, comm: Comm, id: str, **rest: Any) -> Any:
+        locks = self._multi_locks
+        claim = Claim(comm, lambda: id in locks.requests, functools.partial(locks.release, id=id))
+        self._claims.check(comm)
+        try:
+            granted = await self._wait(comm, locks.acquire, id=id, **rest)
+        except CallerGone:
+            claim.release()  # a waiter holds those of its locks that were free
+            raise
+        if granted:
+            self._claims.grant(("multi-lock", id), claim)
+        return granted
+
+    async def _get_items(
+        self, comm: Comm, name: Any, batch: bool | int = False, timeout: Any = None, **rest: Any
+    ) -> Any:
+        get = functools.partial(self._wait, comm, self._queues.get, name=name, **rest)
+        taken: list[Any] = []
+        at_hand = self._queues.qsize(name=name)
+        try:
+            if not batch:
+                taken.append(await get(timeout=timeout))
+            elif batch is True or timeout is not None:  # Dask answers these at once
+                taken += await get(batch=batch, timeout=timeout)
+            else:
+                for _ in range(batch):  # one by one, or those of half a batch would be lost
+                    taken.append(await get())
+            if len(taken) > at_hand:  # it has waited
+                await self._claims.check_awake(comm)
+            self._claims.check(comm)
+        except CallerGone:
+            if taken and name in self._queues.queues:
+                _put_back(self._queues.queues[name], taken)
+            raise
+        return taken if batch else taken[0]
+
+    async def _put_item(self, comm: Comm, name: Any, key: Key | None = None, **rest: Any) -> Any:
+        """A task that died waiting for room will put its item again."""
+        queues, owner = self._queues, f"queue-{name}"
+
+        async def put() -> Any:
+            # Dask counts a future before it waits for room, if it knows the key by then.
+            counted = key in self._scheduler.tasks
+            try:
+                return await queues.put(name=name, key=key, **rest)
+            except asyncio.CancelledError:
+                if counted:
+                    queues.future_release(name=name, key=key, client=owner)
+                raise
+
+        return await self._claims.wait(comm, put)
+
+    async def _wait_for_event(self, comm: Comm, **rest: Any) -> Any:
+        return await self._wait(comm, self._events.event_wait, **rest)
+
+    async def _get_variable(self, comm: Comm, name: Any, **rest: Any) -> Any:
+        """Until a reader confirms that it has a future, deleting the variable waits for it."""
+        variables = self._variables
+        record = await self._wait(comm, variables.get, name=name, **rest)
+        if token := record.get("token"):
+            key = record["value"]
+            confirm = functools.partial(
+                self._scheduler._ongoing_background_tasks.call_soon,
+                self._confirm_for_the_dead, name, key, token,
+            )  # fmt: skip
+            claim = Claim(comm, lambda: token in variables.waiting.get((key, name), ()), confirm)
+            self._claims.grant(("variable", name, token), claim)
+        return record
+
+    async def _confirm_for_the_dead(self, name: Any, key: Key, token: str) -> None:
+        variables = self._variables
+        if token in variables.waiting.get((key, name), ()):
+            await variables.future_received_confirm(
+                name=name, key=key, token=token, client=f"variable-{name}"
+            )
+
+    async def _wait(self, comm: Comm, method: Any, /, **arguments: Any) -> Any:
+        # Dask's decorator would log the cancellation as an error. Its server logs the real ones.
+        bare = inspect.unwrap(method.__func__)
+        return await self._claims.wait(comm, lambda: bare(method.__self__, **arguments))
+
+
+def _hanging_up(serve: Handler) -> Handler:
+    async def handler(comm: Comm, **message: Any) -> Any:
+        try:
+            return await serve(comm, **message)
+        except CallerGone:
+            comm.abort()
+            return Status.dont_reply
+
+    return handler
+
+
+def _put_back(queue: Any, items: list[Any]) -> None:
+    """At the front, and even if the queue has filled up, neither of which asyncio offers."""
+    queue._queue.extendleft(reversed(items))
+    for _ in items:
+        queue._wakeup_next(queue._getters)
