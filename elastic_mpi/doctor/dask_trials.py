@@ -17,7 +17,7 @@ from typing import Any
 
 import dask.config
 import msgspec
-from distributed import get_worker
+from distributed import Lock, get_worker
 from distributed.diagnostics.plugin import Environ
 
 from elastic_mpi.doctor.miniature import PATIENCE, Miniature
@@ -44,6 +44,10 @@ def _hold() -> None:
     _released.wait(2 * PATIENCE)
 
 
+def _lock() -> bool:
+    return bool(Lock("trial").acquire())
+
+
 async def a_kept_result_survives_its_worker(pool: Miniature) -> None:
     [rank] = await pool.section("first")
     future = pool.client.submit(_count, "kept")
@@ -68,6 +72,15 @@ async def a_recalled_task_runs_once(pool: Miniature) -> None:
     await pool.result(pool.client.submit(_count, "after", workers=["early-0"]))
     if _starts["recalled"] != 1:
         raise Misbehaved(f"it ran {_starts['recalled']} times")
+
+
+async def a_lock_is_released_with_its_worker(pool: Miniature) -> None:
+    [rank] = await pool.section("holder")
+    await pool.result(pool.client.submit(_lock, pure=False))
+    await rank.vanish()
+    await pool.until(lambda: not pool.scheduler.workers, "the worker to be removed")
+    await pool.section("next")
+    await pool.result(pool.client.submit(_lock, pure=False), "the lock")
 
 
 async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
@@ -97,6 +110,7 @@ async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
 TRIALS: list[Callable[[Miniature], Awaitable[None]]] = [
     a_kept_result_survives_its_worker,
     a_recalled_task_runs_once,
+    a_lock_is_released_with_its_worker,
     a_client_can_use_the_pool_as_it_would_dask,
 ]
 

@@ -101,6 +101,7 @@ async def test_a_late_section_takes_over_where_the_first_one_left(pool, gate, ho
     future = rechunk(pool, gate, hold_at)
     await pool.started(gate, hold_at + 1)
     cut_short = gate.starts()[-1].task
+    assert pool.files
     await pool.section("late")
     await pool.started(gate, hold_at + 2)  # it shares this phase
     if warned:
@@ -166,6 +167,7 @@ async def test_a_worker_that_cannot_use_the_shards_brings_in_p2p(
     [ours] = await pool.section("ours")
     future = rechunk(pool, gate, hold_at)
     await pool.started(gate, hold_at + 1)
+    assert pool.files
     await pool.kill(ours)
     if newcomer == "stock":
         async with pool.stock_worker():

@@ -24,6 +24,8 @@ from elastic_mpi.engine.packing import pack_value, size_of
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.records import Frame
 
+TRIES = 3
+
 
 class Scattering:
     def __init__(
@@ -55,17 +57,29 @@ class Scattering:
         prints = await asyncio.to_thread(lambda: list(map(_fingerprint, packed.values())))
         arriving = dict(zip(packed, map(Scattered, packed.values(), prints), strict=True))
         alone = anywhere and self._fits(sum(map(size_of, packed.values())) + 256 * len(packed))
-        if scheduler.running or not alone:
+        for tries_left in reversed(range(TRIES)):
+            if alone and not scheduler.running:
+                break
             try:
                 with self._carried.scattering(arriving):
                     return await to_workers()
             except (OSError, KeyError):  # a worker has left meanwhile
-                if not alone:
+                if not alone and not (anywhere and tries_left and scheduler.running):
                     raise
         sizes = {key: size_of(frames) for key, frames in packed.items()}
         with self._carried.scattering(arriving):
             scheduler.update_data(who_has={key: [] for key in data}, nbytes=sizes, client=client)
         return list(data)
+
+    def without_the_departed(self, who_has: dict[Key, list[str]]) -> dict[Key, list[str]]:
+        """Dask would take the data for present, and only then stumble over its worker."""
+        scheduler, present = self._scheduler, {}
+        for key, holders in who_has.items():
+            addresses = map(scheduler.coerce_address, holders)
+            present[key] = [address for address in addresses if address in scheduler.workers]
+            if holders and not present[key]:
+                raise ConnectionError(f"The worker that took {key!r} has left. Scatter it again.")
+        return present
 
     def arrived(self, ts: TaskState, holders: Sequence[str], data: Scattered | None) -> None:
         """Data has been put on these workers. It replaces whatever had its name.

@@ -30,6 +30,7 @@ from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
 from elastic_mpi.engine.worker.folder import Folder
+from elastic_mpi.engine.worker.gone_peers import GonePeers
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
 from elastic_mpi.engine.worker.restoring import restore
 from elastic_mpi.engine.worker.saving import Saver
@@ -62,6 +63,8 @@ class PoolWorker(Worker):
         self.startup_information[wire.IDENTITY] = lambda _: msgspec.to_builtins(identity)
         self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
         self.startup_information["nanny"] = lambda _: "rank"  # Client.restart_workers asks
+        introduction = {"handshake_overrides": {wire.CALLER: self.id}}
+        self.rpc.connection_args = {**self.rpc.connection_args, **introduction}
         self.handlers[wire.REFRESH_NANNY_PLUGINS] = self._stand_in_nanny.refresh
         self.handlers[wire.SAVE_RESULTS] = self._saver.save_results
         self._stock_recall = self.stream_handlers[wire.RECALL]
@@ -72,6 +75,7 @@ class PoolWorker(Worker):
                 wire.ALLOW_COMPANY: self._allow_company,
                 wire.PEERS_LEFT: self._peers_left,
                 wire.SAVING: self._saver.saving,
+                "remove-worker": GonePeers(self).remove,
             }
         )
         if identity.job_memory:
