@@ -42,8 +42,8 @@ def collections():
         gappy.assign(kind=gappy.text.astype("category")).shuffle("value", npartitions=3),
         frame.set_index("key", divisions=[0, 10, 20, 39]),
         frame.merge(gappy, on="key", how="outer", broadcast=False),
-        cube.rechunk((5, 1, (1, 6)), method="p2p"),
-        cube.astype(object).rechunk((1, 6, 7), method="p2p")[1:3],
+        cube.rechunk((5, 1, (1, 6)), method="p2p", block_size_limit=1),
+        cube.astype(object).rechunk((1, 6, 7), method="p2p", block_size_limit=1)[1:3],
     ]
 
 
@@ -80,7 +80,9 @@ def rechunk(pool, gate, hold_at):
         return block
 
     rows = da.from_array(MATRIX, chunks=(1, 8))
-    columns = rows.map_blocks(pause, "in", meta=rows._meta).rechunk((8, 1), method="p2p")
+    columns = rows.map_blocks(pause, "in", meta=rows._meta).rechunk(
+        (8, 1), method="p2p", block_size_limit=1
+    )
     return pool.client.compute(columns.map_blocks(pause, "out", meta=rows._meta))
 
 
