@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 
 from elastic_mpi.config.units import format_duration
+from elastic_mpi.core.history.departures import Departure
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.text import counted
+from elastic_mpi.views.words import compute_time, percent
 
 BAR = 20
 
 
 def progress(history: History) -> str:
     tasks = history.totals.tasks
-    done, total = tasks.get("finished", 0) + tasks.get("failed", 0), sum(tasks.values())
+    done = tasks.get("finished", 0) + tasks.get("failed", 0)
+    total = done + tasks.get("waiting", 0) + tasks.get("running", 0)
     filled = BAR * done // total if total else 0
     working = [section for section in history.sections.values() if section.workers]
     workers = sum(section.workers for section in working)
@@ -27,6 +31,7 @@ def progress(history: History) -> str:
         (tasks.get("failed", 0), "failed"),
         (sum(job.state == "pending" for job in history.jobs.values()), "queued"),
         (history.interrupted, "interrupted"),
+        (tasks.get("repeated", 0), "repeated"),
     ):
         if number:
             parts.append(f"{number:,} {what}")
@@ -34,24 +39,42 @@ def progress(history: History) -> str:
 
 
 def summary(history: History) -> str:
-    tasks, pool, states = history.totals.tasks, history.pool, history.section_counts
+    tasks, pool = history.totals.tasks, history.pool
     failed = f" and {tasks['failed']:,} failed" if tasks.get("failed") else ""
     lines = [
         f"{counted(tasks.get('finished', 0), 'task')} finished{failed} in "
         f"{format_duration(pool.updated_at - pool.started_at)}, "
         f"on {counted(history.totals.sections_joined, 'section')}."
     ]
-    killed = states["cancelled"] + states["lost"]
-    if killed or history.interrupted:
-        goodput = "" if history.goodput is None else f" (goodput {history.goodput:.1%})"
-        lines.append(
-            f"Churn took {counted(killed, 'section')}, interrupted "
-            f"{counted(history.interrupted, 'task')} and cost "
-            f"{format_duration(history.lost_seconds)} of compute{goodput}."
-        )
-    else:
-        lines.append("Churn cost nothing.")
+    lines += [*_departures(history), _cost(history)]
     return "\n".join(f"elastic-mpi: {line}" for line in lines)
+
+
+def _departures(history: History) -> Iterator[str]:
+    departures = history.departures
+    drained = departures[Departure.DRAINED]
+    if preempted := drained + departures[Departure.CUT_SHORT]:
+        if preempted == 1:
+            yield f"1 job was preempted; it {'drained' if drained else 'did not drain'} in time."
+        else:
+            share = {0: "none", preempted: "all"}.get(drained, f"{drained:,}")
+            yield f"{preempted:,} jobs were preempted; {share} drained in time."
+    if vanished := departures[Departure.VANISHED]:
+        yield f"{counted(vanished, 'section')} vanished without explanation."
+
+
+def _cost(history: History) -> str:
+    compute, costs = history.compute, []
+    if history.interrupted:
+        runs = counted(history.interrupted, "interrupted run")
+        costs.append(f"{compute_time(compute.lost)} of compute in {runs}")
+    if repeated := history.totals.tasks.get("repeated", 0):
+        runs = counted(repeated, "repeated run")
+        costs.append(f"{compute_time(compute.repeated)} of compute in {runs}")
+    if not costs:
+        return "Churn cost nothing."
+    goodput = "" if compute.goodput is None else f" (goodput {percent(compute.goodput)})"
+    return f"Churn cost {' and '.join(costs)}{goodput}."
 
 
 class StatusLine:

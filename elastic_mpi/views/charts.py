@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from elastic_mpi.config.units import format_duration
-from elastic_mpi.views.model import Overview, Section
+from elastic_mpi.views.model import KINDS, Overview, Section
 
-KINDS = ("useful", "lost", "failed")  # stacked from the bottom
 MAX_TICKS = 10
 
 _TICK_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 43200)

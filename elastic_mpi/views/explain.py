@@ -11,7 +11,7 @@ from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.text import counted, one_line, shorten
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.views import words
-from elastic_mpi.views.model import Overview, Section, Step, Story
+from elastic_mpi.views.model import KINDS, Overview, Section, Step, Story
 from elastic_mpi.views.terminal import STYLES, block, headings, line, span, state, table
 
 LISTED = 30
@@ -116,6 +116,8 @@ def _task_step(step: Step, said: set[str]) -> list[Text]:
     lines = [_dated(step.at, span(words.step_in_words(step), style))]
     if step.event != "moved" and (place := words.place_in_words(step)):
         lines += block(f"in {place}", INDENT)
+    if saved := words.saved_in_words(step):
+        lines += block(saved, INDENT)
     if cost := words.cost_in_words(step):
         lines += block(f"verdict: {step.verdict} ({cost})", INDENT)
     for title, text in (("Python stack", step.stack), ("Last lines of stderr", step.stderr)):
@@ -168,15 +170,16 @@ def _facts(section: Section) -> list[tuple[str, str | None]]:
     if section.joined_at is None:
         return facts
     compute = section.compute
-    spent = (
-        f"{words.compute_time(getattr(compute, k))} {k}"
-        for k in ("useful", "lost", "failed", "idle")
+    spent = (f"{words.compute_time(getattr(compute, kind))} {kind}" for kind in (*KINDS, "idle"))
+    tasks = (
+        f"{section.tasks_done:,} done, {section.tasks_repeated:,} repeated, "
+        f"{section.tasks_interrupted:,} interrupted"
     )
     return [
         *facts,
         ("Joined", f"{words.date(section.joined_at)}, for {format_duration(section.age)}"),
         ("Workers", f"{section.peak_workers} of {section.ranks} started"),
-        ("Tasks", f"{section.tasks_done:,} done, {section.tasks_interrupted:,} interrupted"),
+        ("Tasks", tasks),
         ("Compute", ", ".join(spent)),
     ]
 

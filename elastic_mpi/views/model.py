@@ -14,6 +14,7 @@ from msgspec import Struct, field
 FORMAT = 1
 
 STATES = ("pending", "starting", "active", "draining", "left", "cancelled", "lost", "failed")
+KINDS = ("useful", "repeated", "lost", "failed")  # of time in tasks: fields of Compute and Usage
 
 
 class Pool(Struct):
@@ -34,6 +35,7 @@ class Compute(Struct):
     """Thread-seconds, by what came of them."""
 
     useful: float = 0.0
+    repeated: float = 0.0
     lost: float = 0.0
     failed: float = 0.0
     idle: float = 0.0
@@ -52,6 +54,7 @@ class Usage(Struct):
     start_at: float
     step: float
     useful: list[float]
+    repeated: list[float]
     lost: list[float]
     failed: list[float]
 
@@ -77,6 +80,7 @@ class Section(Struct):
     peak_workers: int = 0
     peak_threads: int = 0
     tasks_done: int = 0
+    tasks_repeated: int = 0
     tasks_interrupted: int = 0
     compute: Compute = field(default_factory=Compute)
     changes: list[Change] = []
@@ -87,6 +91,7 @@ class Tasks(Struct):
     waiting: int = 0
     running: int = 0
     finished: int = 0
+    repeated: int = 0
     failed: int = 0
     interrupted: int = 0
 
@@ -122,6 +127,7 @@ class Step(Struct):
     job: str | None = None
     log: str | None = None
     seconds: float | None = None
+    saved: float | None = None  # how many of those seconds came before its last checkpoint
     verdict: str | None = None
     cause: str | None = None
     stack: str | None = None

@@ -82,6 +82,7 @@ def _section(history: History, record: records.SectionRecord, now: float) -> mod
         peak_workers=record.peak_workers,
         peak_threads=record.peak_threads,
         tasks_done=record.tasks_done,
+        tasks_repeated=record.tasks_repeated,
         tasks_interrupted=record.interrupted,
         compute=_compute(record.compute, record.capacity(now)),
         changes=_changes(changes),
@@ -109,8 +110,8 @@ def _changes(steps: list[records.Event]) -> list[model.Change]:
 
 
 def _compute(spent: records.Compute, capacity: float) -> model.Compute:
-    idle = max(0.0, capacity - spent.useful - spent.lost - spent.failed)
-    return model.Compute(spent.useful, spent.lost, spent.failed, idle, spent.goodput)
+    idle = max(0.0, capacity - spent.total)
+    return model.Compute(**msgspec.structs.asdict(spent), idle=idle, goodput=spent.goodput)
 
 
 def _usage(history: History, section: str) -> model.Usage | None:
@@ -127,7 +128,7 @@ def _usage(history: History, section: str) -> model.Usage | None:
 
     step = history.timeline.width
     start_at = history.pool.started_at + first * step
-    return model.Usage(start_at, step, aligned("useful"), aligned("lost"), aligned("failed"))
+    return model.Usage(start_at, step, **{kind: aligned(kind) for kind in model.KINDS})
 
 
 def _story(story: records.Story) -> model.Story:

@@ -60,12 +60,17 @@ def _most_telling(sections: list[Section], room: int) -> list[Section]:
 
 
 def _table(sections: list[Section]) -> list[Text]:
-    titles = headings("SECTION", "STATE", "WORKERS", "JOB", "AGE", "LEFT", "DONE", "LOST", "WHY")
-    return table([titles, *map(_row, sections)], right=(2, 4, 5, 6, 7))
+    # Most pools repeat nothing, and the reasons need the room.
+    costs = ["lost", "repeated"] if any(s.tasks_repeated for s in sections) else ["lost"]
+    titles = ["SECTION", "STATE", "WORKERS", "JOB", "AGE", "LEFT", "DONE"]
+    titles += [*(kind.upper() for kind in costs), "WHY"]
+    rows = [_row(section, costs) for section in sections]
+    return table([headings(*titles), *rows], right=(2, *range(4, len(titles) - 1)))
 
 
-def _row(section: Section) -> list[Text | str]:
-    joined, lost = section.joined_at is not None, section.compute.lost
+def _row(section: Section, costs: list[str]) -> list[Text | str]:
+    joined = section.joined_at is not None
+    wasted = (getattr(section.compute, kind) for kind in costs)
     workers = f"{section.workers}/{section.ranks}" if joined and not section.ended_at else "-"
     return [
         shorten(section.id if joined else section.name, 32),
@@ -75,7 +80,7 @@ def _row(section: Section) -> list[Text | str]:
         format_duration(section.age),
         "-" if section.time_left is None else format_duration(section.time_left),
         f"{section.tasks_done:,}" if joined else "-",
-        words.compute_time(lost) if lost else "-",
+        *(words.compute_time(seconds) if seconds else "-" for seconds in wasted),
         shorten(one_line(section.reason or ""), 200),
     ]
 
@@ -129,9 +134,10 @@ def _fleet(overview: Overview) -> list[Text]:
 
 def _tasks(overview: Overview) -> Text:
     tasks = overview.tasks
-    text = span(
-        f"{tasks.finished:,} finished, {tasks.running:,} running, {tasks.waiting:,} waiting"
-    )
+    text = span(f"{tasks.finished:,} finished, ")
+    if tasks.repeated:
+        text.append(f"{tasks.repeated:,} repeated, ")
+    text.append(f"{tasks.running:,} running, {tasks.waiting:,} waiting")
     if tasks.failed:
         return line(text, ", ", span(f"{tasks.failed:,} failed", "red"), " (elastic-mpi explain)")
     return line(text, ", 0 failed")
@@ -150,11 +156,14 @@ def _kept(overview: Overview) -> str:
 
 
 def _churn(overview: Overview) -> str:
-    compute, interrupted = overview.compute, overview.tasks.interrupted
-    text = "no compute lost"
-    if interrupted:
-        runs = counted(interrupted, "interrupted run")
-        text = f"{words.compute_time(compute.lost)} of compute lost in {runs}"
+    compute, tasks, costs = overview.compute, overview.tasks, []
+    if tasks.interrupted:
+        runs = counted(tasks.interrupted, "interrupted run")
+        costs.append(f"{words.compute_time(compute.lost)} of compute lost in {runs}")
+    if tasks.repeated:
+        runs = counted(tasks.repeated, "run")
+        costs.append(f"{words.compute_time(compute.repeated)} of compute repeated in {runs}")
+    text = "; ".join(costs) or "no compute lost"
     if compute.goodput is not None:
         text += f"; goodput {words.percent(compute.goodput)}"
     return text

@@ -63,6 +63,13 @@ def step_in_words(step: Step) -> str:
     return f"{step.event}{after}{cause}"
 
 
+def saved_in_words(step: Step) -> str | None:
+    if not step.saved or step.seconds is None:
+        return None
+    rest = format_duration(step.seconds - step.saved)
+    return f"a checkpoint saved the first {format_duration(step.saved)}, so only {rest} was wasted"
+
+
 def cost_in_words(step: Step) -> str | None:
     return _COSTS.get(step.verdict or "")
 

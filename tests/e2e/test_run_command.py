@@ -39,7 +39,7 @@ def test_the_example_survives_rehearsed_preemption(processes):
     assert run.code == 0
     assert "All 40 results are right" in run.output
     assert "40 tasks finished" in run.output
-    assert re.search(r"Churn took [1-9]\d* sections?, interrupted \d+ tasks? and cost", run.output)
+    assert re.search(r"[1-9]\d* (job was|jobs were) preempted; ", run.output)
     assert not re.search(r"\x1b|Traceback", run.output)
     assert not run.family()
     assert not scratch_left_by(run)

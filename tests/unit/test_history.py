@@ -33,6 +33,10 @@ def work(since, name, tasks, seconds):
     return {"kind": "work", "since": START + since, "sections": {name: [tasks, seconds]}}
 
 
+def repeated(since, name, tasks, seconds):
+    return work(since, name, 0, 0) | {"sections": {}, "repeated": {name: [tasks, seconds]}}
+
+
 def test_compute_is_split_by_what_came_of_it():
     history = fold(
         (0, section("a", "active", workers=2, threads=2)),
@@ -43,7 +47,7 @@ def test_compute_is_split_by_what_came_of_it():
         (13, attempt("y", "a", "cancelled", 1.0)),
         (20, section("a", "cancelled", reason="preempted")),
     )
-    assert asdict(history.compute) == {"useful": 12.0, "lost": 3.0, "failed": 1.0}
+    assert asdict(history.compute) == {"useful": 12.0, "repeated": 0, "lost": 3.0, "failed": 1.0}
     assert (history.goodput, history.lost_seconds, history.interrupted) == (0.75, 3.0, 2)
     assert history.capacity(START + 100) == 24.0
     record = history.sections["a"]
@@ -55,6 +59,27 @@ def test_a_long_task_is_spread_over_the_time_that_it_ran():
     history = fold((0, section("a", "active", threads=1)), (40, work(38, "a", 1, 30.0)))
     useful, width = history.timeline.lanes["a"]["useful"], history.timeline.width
     assert (useful[int(5 / width)], useful[int(15 / width)]) == (0, width)
+
+
+def test_repeated_work_is_counted_apart_and_lowers_goodput():
+    history = fold(
+        (0, section("a", "active", threads=2)),
+        (5, work(0, "a", 3, 6.0) | {"repeated": {"a": [1, 1.0]}}),
+        (6, repeated(5, "a", 2, 2.0)),
+        (7, repeated(6, "forgotten", 1, 1.0)),
+    )
+    record = history.sections["a"]
+    assert (record.tasks_done, record.tasks_repeated, record.compute.repeated) == (3, 3, 3.0)
+    assert (history.compute.repeated, history.goodput) == (4.0, 0.6)
+
+
+@pytest.mark.parametrize(("verdict", "kind"), [("cancelled", "lost"), ("crashed", "failed")])
+@pytest.mark.parametrize(("saved", "useful"), [(8.0, 8.0), (None, 0), (10.5, 10.0), (-1.0, 0)])
+def test_the_time_before_a_checkpoint_is_useful(verdict, kind, saved, useful):
+    history = fold((0, section("a", "active")), (10, attempt("k", "a", verdict, 10.0, saved=saved)))
+    for compute in history.compute, history.sections["a"].compute:
+        assert (compute.useful, getattr(compute, kind)) == (useful, 10 - useful)
+    assert history.stories[0].steps[0]["saved"] == useful
 
 
 def test_a_retried_task_is_no_longer_a_failure():
@@ -77,7 +102,7 @@ def test_a_long_stormy_run_stays_bounded_with_exact_totals():
             (t + 50, work(t, name, 400, 50.0)),
             (t + 60, attempt(f"k{n}", name, "crashed", 1.0, stack="s" * 4000, stderr="e" * 4000)),
             (t + 90, attempt("unlucky", name, "cancelled", 2.0)),
-            (t + 90, section(name, "cancelled")),
+            (t + 90, section(name, "cancelled", reason="its job was preempted")),
             (t + 90, {"kind": "job", "ticket": name, "state": "cancelled"}),
             (t + 90, {"kind": "note", "level": "info", "text": name}),
             history=history,
@@ -85,6 +110,7 @@ def test_a_long_stormy_run_stays_bounded_with_exact_totals():
     assert len(json.dumps(history.to_dict())) < 3_000_000
     assert len(history.sections) == len(history.jobs) == limits.MAX_ENDED
     assert history.section_counts == {"cancelled": sections}
+    assert history.departures == {"cut short": sections}
     assert history.lost_seconds == 2.0 * sections
     assert history.capacity(START) == 90.0 * sections
     stories = {story.key: story for story in history.stories}
@@ -97,6 +123,8 @@ seconds = st.floats(0, 1e4)
 events = st.one_of(
     st.builds(section, names, st.sampled_from(["active", "lost"]), threads=st.integers(0, 9)),
     st.builds(attempt, names, names, st.sampled_from(["lost", "crashed"]), seconds),
+    st.builds(attempt, names, names, st.just("lost"), seconds, saved=seconds),
+    st.builds(repeated, seconds, names, st.integers(0, 9), seconds),
     st.builds(work, seconds, names, st.integers(0, 9), seconds),
     st.builds(dict, kind=st.just("task-failed"), key=names, error=st.text()),
     st.builds(dict, kind=st.just("job"), ticket=names, state=st.sampled_from(["pending", "left"])),

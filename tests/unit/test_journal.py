@@ -79,7 +79,7 @@ def test_the_stored_sample_of_format_1_opens():
     history = read_journal(SAMPLE)
     assert history.totals.damaged_records == 0
     assert history.section_counts == {"cancelled": 1, "left": 1}
-    assert asdict(history.compute) == {"useful": 90.0, "lost": 8.0, "failed": 2.0}
+    assert asdict(history.compute) == {"useful": 90.0, "repeated": 0, "lost": 8.0, "failed": 2.0}
     assert {story.key: story.outcome for story in history.stories} == {
         "simulate-7": "failed",
         "simulate-3": "finished",

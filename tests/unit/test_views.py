@@ -287,6 +287,53 @@ def test_a_lane_shows_useful_lost_and_idle_time_where_they_were(cli):
     assert "66.7%" in page.text
 
 
+def write_repeats():
+    """Of two threads' 80 s: 20 useful, 10 repeated, then an attempt that saved 15 of its 20."""
+    work = {"kind": "work", "sections": {}}
+    write(
+        section("a", "active", t=10),
+        work | {"t": 30, "since": START + 10, "sections": {"a": [4, 20.0]}},
+        work | {"t": 40, "since": START + 30, "repeated": {"a": [2, 10.0]}},
+        {"kind": "totals", "t": 40, "tasks": {"finished": 4, "repeated": 2}},
+        attempt("train", "a", "lost", t=50, seconds=20.0, saved=15.0),
+        section("a", "lost", t=50),
+        {"kind": "pool-ended", "t": 50},
+        ended=False,
+    )
+
+
+def test_repeated_and_saved_work_are_in_the_data():
+    write_repeats()
+    history = elastic_mpi.read_history()
+    (only,) = history["sections"]
+    compute = {"useful": 35, "repeated": 10, "lost": 5, "failed": 0, "idle": 30, "goodput": 0.7}
+    assert history["compute"] == only["compute"] == compute
+    assert history["tasks"]["repeated"] == only["tasks_repeated"] == 2
+    assert sum(only["usage"]["repeated"]) == 10
+    assert history["stories"][0]["steps"][0]["saved"] == 15
+
+
+def test_repeated_and_saved_work_are_in_status_and_explain(cli):
+    write_repeats()
+    status = " ".join(cli("status").split())
+    assert "DONE LOST REPEATED WHY a lost - - 40s - 4 5s 10s" in status
+    assert "4 finished, 2 repeated, 0 running" in status
+    assert "1 interrupted run; 10s of compute repeated in 2 runs; goodput 70.0%" in status
+    assert "a checkpoint saved the first 15s, so only 5s was wasted" in cli("explain", "train")
+    story = cli("explain", "a")
+    assert "4 done, 2 repeated" in story and "35s useful, 10s repeated, 5s lost" in story
+
+
+def test_repeated_and_saved_work_are_in_the_report(cli):
+    write_repeats()
+    page = Page(cli("report", "-o", "-"))
+    paths = {found["class"]: found["d"] for tag, found in page.tags if tag == "path"}
+    assert paths["useful"] == "M20 100H20V50H90V100H100V100Z"
+    assert paths["repeated"] == "M20 100H20V50H60V0H80V50H90V100H100V100Z"
+    assert "Repeated10sfor 2 lost results" in page.text
+    assert " ".join(page.text.split()).count("4 35s 10s 5s 30s") == 2  # the pool, and its section
+
+
 def test_a_pool_in_which_nothing_happened_can_be_shown(cli):
     write(ended=False)
     assert "none yet" in cli("status")

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from elastic_mpi.core.attempts import Verdict
+from elastic_mpi.core.history.departures import departure_of
 from elastic_mpi.core.history.records import (
     Compute,
     Event,
@@ -65,7 +66,7 @@ class History:
 
     @property
     def goodput(self) -> float | None:
-        """The share of the time spent in tasks that gave a result."""
+        """The share of the time spent in tasks that was useful."""
         return self.compute.goodput
 
     @property
@@ -87,6 +88,12 @@ class History:
         """All sections that ever joined, by their state now."""
         remembered = Counter(section.state for section in self.sections.values())
         return remembered + Counter(self.totals.forgotten_sections)
+
+    @property
+    def departures(self) -> Counter[str]:
+        """The sections that were taken from the pool, by their `Departure`."""
+        remembered = Counter[str](filter(None, map(departure_of, self.sections.values())))
+        return remembered + Counter(self.totals.forgotten_departures)
 
     def has_story(self, key: str) -> bool:
         """Whether the end of this task is news."""
@@ -148,6 +155,8 @@ class History:
             self.timeline.lanes.pop(section_id, None)
             self.totals.forgotten_capacity += section.thread_seconds
             _increment(self.totals.forgotten_sections, section.state)
+            if departure := departure_of(section):
+                _increment(self.totals.forgotten_departures, departure.value)
 
     def _job(self, event: Event) -> None:
         job = self.jobs.setdefault(event["ticket"], JobRecord(event["ticket"], event["t"]))
@@ -161,31 +170,52 @@ class History:
                 del self.jobs[ticket]
 
     def _work(self, event: Event) -> None:
-        for section_id, (tasks, seconds) in event["sections"].items():
+        for section, tasks in self._spend_work(event, "useful", event["sections"]):
+            section.tasks_done += tasks
+        for section, tasks in self._spend_work(event, "repeated", event.get("repeated") or {}):
+            section.tasks_repeated += tasks
+
+    def _spend_work(
+        self, event: Event, kind: str, work: dict[str, tuple[int, float]]
+    ) -> list[tuple[SectionRecord, int]]:
+        """Returns the sections that are remembered, each with its number of tasks."""
+        counts = []
+        for section_id, (tasks, seconds) in work.items():
             # Work is reported when a task ends, and a long one began before this interval.
             span = max(event["t"] - event["since"], seconds / max(tasks, 1))
-            if section := self._spend(section_id, "useful", seconds, span, event["t"]):
-                section.tasks_done += tasks
+            if section := self._spend(section_id, kind, seconds, span, event["t"]):
+                counts.append((section, tasks))
+        return counts
 
     def _attempt(self, event: Event) -> None:
         churn, seconds = event["verdict"] in CHURN, event["seconds"]
         _increment(self.totals.attempts, event["verdict"])
-        kind = "lost" if churn else "failed"
-        if section := self._spend(event["section"], kind, seconds, seconds, event["t"]):
+        # The checkpoint and the attempt are timed apart, so the two may disagree.
+        saved = max(0.0, min(event.get("saved") or 0.0, seconds))
+        kind, rest = "lost" if churn else "failed", seconds - saved
+        if saved:
+            self._spend(event["section"], "useful", saved, saved, event["t"], earlier=rest)
+        if section := self._spend(event["section"], kind, rest, rest, event["t"]):
             section.interrupted += churn
         story = self._take_story(event["key"], "unfinished")
         story.attempts += 1
-        self._add_step(story, event)
+        self._add_step(story, {**event, "saved": saved} if "saved" in event else event)
 
     def _spend(
-        self, section_id: str, kind: str, seconds: float, span: float, now: float
+        self,
+        section_id: str,
+        kind: str,
+        seconds: float,
+        span: float,
+        now: float,
+        earlier: float = 0,
     ) -> SectionRecord | None:
-        """Count `seconds` of compute that took the last `span` seconds of a section."""
+        """Count `seconds` of compute, in a `span` that ended `earlier` seconds before now."""
         section = self.sections.get(section_id)
         for compute in (self.compute, section.compute) if section else (self.compute,):
             setattr(compute, kind, getattr(compute, kind) + seconds)
         if section:
-            end, origin = min(now, section.ended_at or now), self.pool.started_at
+            end, origin = min(now, section.ended_at or now) - earlier, self.pool.started_at
             start = max(end - span, section.joined_at)
             self.timeline.spread(section_id, kind, start - origin, end - origin, seconds)
         return section

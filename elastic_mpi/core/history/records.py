@@ -32,11 +32,12 @@ class PoolRecord(Struct):
 
 
 class Totals(Struct):
-    tasks: dict[str, int] = {}  # waiting, running, finished, failed
+    tasks: dict[str, int] = {}  # waiting, running, finished, repeated, failed
     kept: dict[str, int] = {}  # results, bytes, limit, mirrored, reused
     attempts: dict[str, int] = {}  # that gave no result, by verdict
     sections_joined: int = 0
     forgotten_sections: dict[str, int] = {}  # by state
+    forgotten_departures: dict[str, int] = {}  # by `Departure`
     forgotten_stories: int = 0
     forgotten_capacity: float = 0.0
     damaged_records: int = 0
@@ -45,15 +46,19 @@ class Totals(Struct):
 class Compute(Struct):
     """Seconds spent in tasks, by what came of them."""
 
-    useful: float = 0.0
+    useful: float = 0.0  # it gave a result, or a checkpoint saved it
     lost: float = 0.0  # to churn: the section was cancelled or lost
     failed: float = 0.0  # the task raised, or its worker crashed
+    repeated: float = 0.0  # the task had finished before, and its result was lost
+
+    @property
+    def total(self) -> float:
+        return self.useful + self.repeated + self.lost + self.failed
 
     @property
     def goodput(self) -> float | None:
-        """The share that gave a result, or None before any task has ended."""
-        total = self.useful + self.lost + self.failed
-        return self.useful / total if total else None
+        """The share that was useful, or None before any task has ended."""
+        return self.useful / self.total if self.total else None
 
 
 class SectionRecord(Struct):
@@ -76,6 +81,7 @@ class SectionRecord(Struct):
     changed_at: float = 0.0
     thread_seconds: float = 0.0  # up to `changed_at`
     tasks_done: int = 0
+    tasks_repeated: int = 0
     interrupted: int = 0
     compute: Compute = field(default_factory=Compute)
     steps: list[Event] = []  # its changes of state

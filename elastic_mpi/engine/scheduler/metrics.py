@@ -68,7 +68,7 @@ def _metrics(history: History) -> Iterator[Metric]:
         "tasks",
         "Tasks that have ended",
         "outcome",
-        {outcome: totals.tasks.get(outcome, 0) for outcome in ("finished", "failed")},
+        {outcome: totals.tasks.get(outcome, 0) for outcome in ("finished", "repeated", "failed")},
     )
     yield counter(
         "attempts",
