@@ -52,12 +52,12 @@ def _arrivals(dask_scheduler):
 
 
 class Pool:
-    def __init__(self, system, processes, flags):
+    def __init__(self, system, processes, flags, name="scheduler"):
         self.system, self.processes, self.folder = system, processes, processes.folder
-        self.scheduler_file = self.folder / "scheduler.json"
+        self.scheduler_file = self.folder / f"{name}.json"
         self._where = ["--scheduler-file", self.scheduler_file, "--interface", "lo"]
         self.scheduler = processes.start(
-            "scheduler",
+            name,
             [*system.scheduler, *self._where, "--dashboard-address", "127.0.0.1:0", *flags],
         )
         wait_until(self._published, "the scheduler file", PATIENCE)
@@ -70,10 +70,10 @@ class Pool:
         with contextlib.suppress(FileNotFoundError):
             return self.scheduler_file.read_text().rstrip().endswith("}")
 
-    def section(self, name, ranks):
+    def section(self, name, ranks, *flags, env=None):
         """Start an mpirun of one-thread workers."""
-        flags = [*self._where, "--no-scheduler", "--nthreads", "1", "--name", name]
-        return self.processes.start(name, [*mpirun(ranks), *self.system.section, *flags])
+        flags = [*self._where, "--no-scheduler", "--nthreads", "1", "--name", name, *flags]
+        return self.processes.start(name, [*mpirun(ranks), *self.system.section, *flags], env)
 
     def wait_for_workers(self, count):
         self.client.wait_for_workers(count, timeout=PATIENCE)

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import dask
 import pytest
 from click.testing import CliRunner
 
@@ -44,6 +45,35 @@ def test_a_patch_can_be_measured_against_its_absence(processes):
     [row] = [line for line in output.splitlines() if "Memory of an idle rank" in line]
     with_it, without_it = map(float, row.split("|")[3:5])
     assert with_it < without_it
+
+
+def test_a_graph_is_timed_and_the_runs_of_its_slow_tasks_are_counted(processes):
+    small = ["--size", "0.05", "--only", "undisturbed"]
+    output = run(processes, "-m", "benchmarks.graphs", "fan", *small)
+    [row] = [line for line in output.splitlines() if "| undisturbed |" in line]
+    seconds, runs = map(float, row.split("|")[5:7])
+    assert seconds >= 1 and runs == 1
+
+
+@pytest.mark.parametrize("name", ["fan", "chain", "bag", "shuffle", "join"])
+def test_a_graphs_check_tells_a_right_answer_from_a_wrong_one(monkeypatch, tmp_path, name):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from benchmarks import graphs
+
+    compute, check = graphs.WORKLOADS[name].build(5, abs, tmp_path)
+    with dask.config.set(scheduler="sync"):
+        result = compute()
+    check(result)
+    with pytest.raises(AssertionError):
+        check(result + 1)
+
+
+def test_both_ways_to_shuffle_are_timed_on_a_slow_disk(processes):
+    small = ["--size", "0.001", "--pieces", "4", "--disk", "slow"]
+    output = run(processes, "-m", "benchmarks.shuffles", *small)
+    rows = [line.split("|") for line in output.splitlines() if "| 4 x 4 | slow |" in line]
+    assert [row[1].strip() for row in rows] == ["dataframe", "array"]
+    assert all(float(row[6].removesuffix("x ")) > 0 for row in rows)
 
 
 def test_simulated_sections_still_speak_the_pools_protocols(processes):
