@@ -15,24 +15,24 @@ WORKERS = 2
 NBYTES = 256_000_000
 PIECES = 32, 500
 WORKLOADS = {"dataframe": shuffle_workloads.dataframe, "array": shuffle_workloads.array}
-METHODS = {"p2p": ["--shuffle", "p2p"], "files": []}  # the coordinator's flags
-DISKS = {"local": "1.1 x or less", "slow": "1.5 x or less"}  # and their targets
+# The coordinator's flags. P2P keeps its shards out of the state folder, so one such pool is the
+# baseline for both disks. That matters, as its 500 x 500 dataframe takes minutes of CPU.
+POOLS = {"p2p": ["--shuffle", "p2p"], "local": [], "slow": []}
 
 
 @contextlib.contextmanager
-def pool_for_each_method(disk):
+def all_pools():
     with owned_processes() as processes, contextlib.ExitStack() as clients:
         pools = {}
-        for method, flags in METHODS.items():
-            pool = pools[method] = Pool(OURS, processes, flags, method)
+        for name, flags in POOLS.items():
+            pool = pools[name] = Pool(OURS, processes, flags, name)
             clients.callback(pool.client.close)
-            preload = ["--preload", slow_opens.__name__] if disk == "slow" else []
+            preload = ["--preload", slow_opens.__name__] if name == "slow" else []
             env = {slow_opens.FOLDER_VARIABLE: f"{pool.scheduler_file}.state"}
-            pool.section(f"{method}-section", WORKERS, *preload, env=env)
+            pool.section(f"{name}-section", WORKERS, *preload, env=env)
         for pool in pools.values():
             pool.wait_for_workers(WORKERS)
-            if disk == "slow":
-                _check_delay(pool)
+        _check_delay(pools["slow"])
         yield pools
 
 
@@ -50,7 +50,7 @@ def timed(pool, workload, pieces, nbytes):
         result = pool.client.compute(collection).result(PATIENCE)
         seconds = time.monotonic() - start
     check(result.sum() == total, "values were lost or repeated")
-    # Or this pool would clear up while the other one is timed.
+    # Or this pool would clear up while the next one is timed.
     wait_until(lambda: not pool.client.run_on_scheduler(_task_count), "an empty pool", PATIENCE)
     return seconds
 
@@ -59,20 +59,22 @@ def _task_count(dask_scheduler):
     return len(dask_scheduler.tasks)
 
 
-def compare(pools, workload, pieces, nbytes, rounds, turn):
-    """Each method's median time. `turn` decides which goes first."""
-    samples = {method: [] for method in pools}
-    for number in range(turn, turn + rounds):
-        for method in reversed(pools) if number % 2 else pools:
-            samples[method].append(timed(pools[method], workload, pieces, nbytes))
-    return {method: statistics.median(times) for method, times in samples.items()}
+def compare(pools, workload, pieces, nbytes, rounds):
+    """Each pool's median time. The pools take turns, and the order flips each round."""
+    samples = {name: [] for name in pools}
+    for number in range(rounds):
+        for name in reversed(pools) if number % 2 else pools:
+            samples[name].append(timed(pools[name], workload, pieces, nbytes))
+    return {name: statistics.median(times) for name, times in samples.items()}
 
 
 def _cells(figures):
     if figures is None:
-        return ["FAILED", "", ""]
-    p2p, files = figures["p2p"], figures["files"]
-    return [report.rounded(p2p), report.rounded(files), f"{files / p2p:.2f} x"]
+        return ["FAILED", "", "", "", ""]
+    cells = [report.rounded(figures["p2p"])]
+    for disk in "local", "slow":
+        cells += [report.rounded(figures[disk]), f"{figures[disk] / figures['p2p']:.2f} x"]
+    return cells
 
 
 @click.command()
@@ -87,26 +89,25 @@ def _cells(figures):
     show_default=True,
     help="The partitions before and after. May be repeated.",
 )
-@click.option("--disk", "only", type=click.Choice(list(DISKS)), help="Skip the other disk.")
-def main(names, rounds, size, pieces, only):
-    """Time the named workloads, or both, on a pool with --shuffle p2p and on a default one.
+def main(names, rounds, size, pieces):
+    """Time the named workloads, or both, with --shuffle p2p and with the default, files.
 
-    Prints a Markdown table. Use an idle machine.
+    The default runs on the local disk and on a slow one. Prints a Markdown table. Use an idle
+    machine.
     """
     nbytes, rows, failed = round(NBYTES * size), [], False
-    for disk in [only] if only else DISKS:
-        with pool_for_each_method(disk) as pools:
-            for name in names or WORKLOADS:
-                for pool in pools.values():
-                    timed(pool, WORKLOADS[name], 2 * WORKERS, 1000)  # imports are not compared
-                for count in pieces:
-                    case = [name, f"{count} x {count}", disk]
-                    arguments = pools, WORKLOADS[name], count, nbytes, rounds, len(rows)
-                    figures = report.measure(", ".join(case), compare, *arguments)
-                    failed |= figures is None
-                    rows.append([*case, *_cells(figures), DISKS[disk]])
-    header = ["Workload", "Partitions", "Disk", "p2p (s)", "files (s)", "Ratio", "Target"]
-    print(report.table(header, rows))
+    with all_pools() as pools:
+        for name in names or WORKLOADS:
+            for pool in pools.values():
+                timed(pool, WORKLOADS[name], 2 * WORKERS, 1000)  # the imports are not compared
+            for count in pieces:
+                case = [name, f"{count} x {count}"]
+                arguments = pools, WORKLOADS[name], count, nbytes, rounds
+                figures = report.measure(", ".join(case), compare, *arguments)
+                failed |= figures is None
+                rows.append([*case, *_cells(figures)])
+    header = ["Workload", "Partitions", "P2P (s)", "Files, local disk (s)", "Ratio (target 1.1)"]
+    print(report.table([*header, "Files, slow disk (s)", "Ratio (target 1.5)"], rows))
     print(
         f"\nMedian of {rounds} rounds, of {nbytes / 1e6:g} MB on {WORKERS} workers. The slow disk "
         f"adds {slow_opens.DELAY * 1000:g} ms to each open in the state folder. {report.machine()}."

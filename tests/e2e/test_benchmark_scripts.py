@@ -68,12 +68,12 @@ def test_a_graphs_check_tells_a_right_answer_from_a_wrong_one(monkeypatch, tmp_p
         check(result + 1)
 
 
-def test_both_ways_to_shuffle_are_timed_on_a_slow_disk(processes):
-    small = ["--size", "0.001", "--pieces", "4", "--disk", "slow"]
-    output = run(processes, "-m", "benchmarks.shuffles", *small)
-    rows = [line.split("|") for line in output.splitlines() if "| 4 x 4 | slow |" in line]
-    assert [row[1].strip() for row in rows] == ["dataframe", "array"]
-    assert all(float(row[6].removesuffix("x ")) > 0 for row in rows)
+def test_shuffles_are_timed_against_dasks_own_on_both_disks(processes):
+    small = ["--size", "0.001", "--pieces", "4"]
+    output = run(processes, "-m", "benchmarks.shuffles", "array", *small)
+    [row] = [line for line in output.splitlines() if line.startswith("| array | 4 x 4 |")]
+    p2p, local, local_ratio, slow, slow_ratio = map(float, row.replace(" x", "").split("|")[3:8])
+    assert [local_ratio, slow_ratio] == pytest.approx([local / p2p, slow / p2p], rel=0.05)
 
 
 def test_simulated_sections_still_speak_the_pools_protocols(processes):
