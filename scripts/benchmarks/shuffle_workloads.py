@@ -26,7 +26,9 @@ def array(pieces, nbytes):
     side = pieces * width
     chunks = (width,) * pieces, (side,)
     rows = da.map_blocks(_rows, width, side, chunks=chunks, meta=np.empty((0, 0), int))
-    return rows.rechunk((side, width), method="p2p").sum(axis=0), math.comb(side * side, 2)
+    # Without the limit Dask would first join small inputs, and exchange far fewer shards.
+    columns = rows.rechunk((side, width), method="p2p", block_size_limit=1)
+    return columns.sum(axis=0), math.comb(side * side, 2)
 
 
 def _partition(number, rows):

@@ -14,9 +14,10 @@ from benchmarks.testbed import OURS, PATIENCE, Pool, check, owned_processes
 WORKERS = 2
 NBYTES = 256_000_000
 PIECES = 32, 500
+LIMIT = 900  # seconds for one shuffle
 WORKLOADS = {"dataframe": shuffle_workloads.dataframe, "array": shuffle_workloads.array}
 # The coordinator's flags. P2P keeps its shards out of the state folder, so one such pool is the
-# baseline for both disks. That matters, as its 500 x 500 dataframe takes minutes of CPU.
+# baseline for both disks. That matters, as each of its 500 x 500 runs takes minutes of CPU.
 POOLS = {"p2p": ["--shuffle", "p2p"], "local": [], "slow": []}
 
 
@@ -25,7 +26,7 @@ def all_pools():
     with owned_processes() as processes, contextlib.ExitStack() as clients:
         pools = {}
         for name, flags in POOLS.items():
-            pool = pools[name] = Pool(OURS, processes, flags, name)
+            pool = pools[name] = Pool(OURS, processes, ["--no-dashboard", *flags], name)
             clients.callback(pool.client.close)
             preload = ["--preload", slow_opens.__name__] if name == "slow" else []
             env = {slow_opens.FOLDER_VARIABLE: f"{pool.scheduler_file}.state"}
@@ -47,7 +48,7 @@ def timed(pool, workload, pieces, nbytes):
     with pool.client.as_current():
         collection, total = workload(pieces, nbytes)
         start = time.monotonic()
-        result = pool.client.compute(collection).result(PATIENCE)
+        result = pool.client.compute(collection).result(LIMIT)
         seconds = time.monotonic() - start
     check(result.sum() == total, "values were lost or repeated")
     # Or this pool would clear up while the next one is timed.

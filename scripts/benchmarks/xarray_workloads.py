@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 LATITUDES, LONGITUDES = 60, 120  # with a value a day, 1.7 MB a month
-BAND = 10  # latitudes in a chunk, after the rechunk
+BAND = 3  # latitudes in a new chunk. Dask joins months up to the size of one of those
 
 
 def climatology(count, slow, folder):
@@ -40,7 +40,8 @@ def zarr(count, slow, folder):
     files = _write_months(count, folder)
     written, serial = folder / "written.zarr", folder / "serial.zarr"
     dataset = _open_slowly(files, slow)
-    bands = dataset.temperature.data.rechunk((-1, BAND, -1), method="p2p")
+    # Without the limit Dask would first join these small months, and send them as one piece.
+    bands = dataset.temperature.data.rechunk((-1, BAND, -1), method="p2p", block_size_limit=1)
 
     def check(_):
         _load(files).to_zarr(serial, consolidated=False)

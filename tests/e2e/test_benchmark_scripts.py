@@ -68,6 +68,14 @@ def test_a_graphs_check_tells_a_right_answer_from_a_wrong_one(monkeypatch, tmp_p
         check(result + 1)
 
 
+def test_dask_does_not_join_the_inputs_of_the_rechunk(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from benchmarks import shuffle_workloads
+
+    collection, _ = shuffle_workloads.array(8, 100_000)
+    assert sum("rechunk-transfer" in key[0] for key in dict(collection.dask)) == 8
+
+
 def test_shuffles_are_timed_against_dasks_own_on_both_disks(processes):
     small = ["--size", "0.001", "--pieces", "4"]
     output = run(processes, "-m", "benchmarks.shuffles", "array", *small)
