@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import dask
 import pytest
 from click.testing import CliRunner
 
@@ -44,6 +45,43 @@ def test_a_patch_can_be_measured_against_its_absence(processes):
     [row] = [line for line in output.splitlines() if "Memory of an idle rank" in line]
     with_it, without_it = map(float, row.split("|")[3:5])
     assert with_it < without_it
+
+
+def test_a_graph_is_timed_and_the_runs_of_its_slow_tasks_are_counted(processes):
+    small = ["--size", "0.05", "--only", "undisturbed"]
+    output = run(processes, "-m", "benchmarks.graphs", "fan", *small)
+    [row] = [line for line in output.splitlines() if "| undisturbed |" in line]
+    seconds, runs = map(float, row.split("|")[5:7])
+    assert seconds >= 1 and runs == 1
+
+
+@pytest.mark.parametrize("name", ["fan", "chain", "bag", "shuffle", "join"])
+def test_a_graphs_check_tells_a_right_answer_from_a_wrong_one(monkeypatch, tmp_path, name):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from benchmarks import graphs
+
+    compute, check = graphs.WORKLOADS[name].build(5, abs, tmp_path)
+    with dask.config.set(scheduler="sync"):
+        result = compute()
+    check(result)
+    with pytest.raises(AssertionError):
+        check(result + 1)
+
+
+def test_dask_does_not_join_the_inputs_of_the_rechunk(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from benchmarks import shuffle_workloads
+
+    collection, _ = shuffle_workloads.array(8, 100_000)
+    assert sum("rechunk-transfer" in key[0] for key in dict(collection.dask)) == 8
+
+
+def test_shuffles_are_timed_against_dasks_own_on_both_disks(processes):
+    small = ["--size", "0.001", "--pieces", "4"]
+    output = run(processes, "-m", "benchmarks.shuffles", "array", *small)
+    [row] = [line for line in output.splitlines() if line.startswith("| array | 4 x 4 |")]
+    p2p, local, local_ratio, slow, slow_ratio = map(float, row.replace(" x", "").split("|")[3:8])
+    assert [local_ratio, slow_ratio] == pytest.approx([local / p2p, slow / p2p], rel=0.05)
 
 
 def test_simulated_sections_still_speak_the_pools_protocols(processes):
