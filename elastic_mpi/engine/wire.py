@@ -102,7 +102,7 @@ class Notes(TypedDict, total=False):
     size: int  # of a larger one's copy
     file: str  # the name that it was granted
     written: float  # the file is whole, and took so many seconds
-    writing: bool  # it is not yet; `SAVE_RESULTS` waits for it
+    unsaved: bool  # unless it is `written`, it needs a copy, which `SAVE_RESULTS` makes
     stalled: bool  # the disk is slow or hangs
     unwritten: str  # why this worker cannot write there
     unpicklable: str  # why the result has no copy

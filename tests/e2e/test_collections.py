@@ -45,7 +45,8 @@ def test_a_2_gb_dataframe_loses_a_section_at_90_percent_and_redoes_only_what_ran
 
 @pytest.mark.slow
 @pytest.mark.parametrize("phase", ["transfer", "unpack"])
-def test_shuffles_and_rechunks_survive_kills_drains_and_arrivals(pool, gate, phase):
+@pytest.mark.parametrize("shuffle", ["files", "p2p"])
+def test_shuffles_and_rechunks_survive_kills_drains_and_arrivals(pool, gate, phase, shuffle):
     def pause(block, task):
         gate.hold(task) if len(gate.starts()) % 7 == 5 else gate.note(task)
         return block
@@ -60,13 +61,13 @@ def test_shuffles_and_rechunks_survive_kills_drains_and_arrivals(pool, gate, pha
     random = np.random.default_rng(0)
     table = pd.DataFrame({"key": random.integers(0, 50, 20_000), "value": np.arange(20_000)})
     matrix = random.random((240, 240))
-    pool.coordinator()
+    pool.coordinator("--shuffle", shuffle)
     killed, drained = pool.section("killed", 2), pool.section("drained", 2, "--grace", "1s")
     client = pool.client(4)
     with dask.config.set({"dataframe.shuffle.method": "p2p"}):
         frame = paused(dd.from_pandas(table, npartitions=12), "transfer").shuffle("key")
         array = paused(da.from_array(matrix, chunks=(20, 240)), "transfer")
-        array = array.rechunk((240, 20), method="p2p")
+        array = array.rechunk((240, 20), method="p2p", block_size_limit=1)
         futures = [client.compute(paused(result, "unpack")) for result in (frame, array)]
     gate.wait_for_starts(6)
     assert not all(future.done() for future in futures)
@@ -99,7 +100,7 @@ def test_an_inconsistent_shuffle_starts_again_only_if_it_has_lost_a_worker(pool,
 
     table = pd.DataFrame({"key": [row % 7 for row in range(100)]})
     frame = dd.from_pandas(table, npartitions=10).map_partitions(pause, meta=table[:0])
-    pool.coordinator()
+    pool.coordinator("--shuffle", "p2p")
     pool.section("lasting", 1)
     doomed = pool.section("doomed", 1)
     client = pool.client(2)

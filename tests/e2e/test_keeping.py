@@ -1,5 +1,6 @@
 """Finished results outlive their sections."""
 
+import os
 import threading
 import time
 import warnings
@@ -101,6 +102,21 @@ def test_past_the_limit_results_are_recomputed_and_lost_scattered_data_is_named(
     assert client.gather(futures) == [bytes([task]) * MB for task in range(8)]
     assert len([start for start in gate.starts() if start.section == "two"]) == 4
     assert coordinator.output.count("--keep-limit") == 1
+
+
+def test_a_hung_state_folder_does_not_hold_up_a_stop(pool, gate):
+    coordinator, section = pool.coordinator(), pool.section("one", 1)
+    client = pool.client(1)
+    [kept] = pool.folder.glob("scheduler.json.state/runs/*/kept")
+    for name in ("00000001.seg", "00000001.dat"):
+        os.mkfifo(kept / name)  # which no writer can open
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        futures = [client.submit(gate.big, 1, size) for size in (1000, MB)]
+        assert list(map(len, client.gather(futures))) == [1000, MB]
+        coordinator.wait_for_output("The state folder is slow or does not answer")
+        assert pool.cli("stop").code == 0
+        assert coordinator.wait(20) == section.wait(20) == 0
 
 
 @pytest.mark.parametrize("trouble", ["no-keep", "full disk", "no folder", "unpicklable"])

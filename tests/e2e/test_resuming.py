@@ -2,6 +2,7 @@
 
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from harness.waiting import wait_until
@@ -166,13 +167,57 @@ def test_a_checkpoint_outlives_the_coordinator(pool, gate):
     assert pool.client(1).submit(task, key=future.key).result(60) == "half way"
 
 
+def test_large_results_and_checkpoints_outlive_everything_and_bypass_the_coordinator(pool, gate):
+    def train():
+        import elastic_mpi
+
+        if state := elastic_mpi.restore():
+            return len(state)
+        elastic_mpi.checkpoint(bytes(150 * 10**6))
+        return gate.hold("saved")
+
+    def submit(client):
+        results = client.map(gate.big, range(2), nbytes=200 * 10**6, key=["big-0", "big-1"])
+        return results, client.submit(train, key="train", priority=-1)
+
+    first, section = pool.coordinator("--resume"), pool.section("one", 1)
+    client = pool.client(1)
+    futures = submit(client)
+    gate.wait_for_starts(3)
+    segments = pool.folder.glob
+    wait_until(
+        lambda: sum(p.read_bytes().count(b".dat") for p in segments("*.state/*/*/*/*.seg")) == 3,
+        "the index",
+    )
+    peak = Path(f"/proc/{first.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
+    assert int(peak) < 200_000  # kB
+    first.kill_all()
+    section.kill_all()
+    pool.coordinator("--resume")
+    pool.section("two", 1)
+    client = pool.client(1)
+    results, training = futures = submit(client)
+    assert client.gather([*client.map(lambda big: big[-1], results), training]) == [
+        0,
+        1,
+        150 * 10**6,
+    ]
+    assert len(gate.starts()) == 3
+    del futures
+
+
 def test_a_signalled_coordinator_fetches_mirrored_results_for_its_successor(pool, gate):
+    def cannot_write():
+        sys.modules["elastic_mpi.store.files"].write_at = lambda *_, **__: open("/proc/none")  # noqa: SIM115
+
     first = pool.coordinator("--resume")
     for name in ("one", "two"):
         pool.section(name, 1)
     client = pool.client(2)
-    future = client.submit(gate.big, 1, 40 * 2**20)
-    wait_until(lambda: pool.history().totals.kept["mirrored"], "the mirror")
+    client.run(cannot_write)  # as on hosts that do not see the state folder
+    with pytest.warns(UserWarning, match="cannot write to the state folder"):
+        future = client.submit(gate.big, 1, 40 * 2**20)
+        wait_until(lambda: pool.history().totals.kept["mirrored"], "the mirror")
     resume_after(pool, first, client)
     assert pool.client(2).submit(gate.big, 1, 40 * 2**20, key=future.key).result(60)[-1] == 1
     assert len(gate.starts()) == 1

@@ -186,7 +186,7 @@ async def test_data_that_went_straight_to_a_worker_that_has_left_is_refused(pool
     address = rank.worker.address
     await pool.kill(rank)
     with pytest.raises(ConnectionError, match="Scatter it again"):
-        await pool.client.scheduler.update_data(who_has={"x": [address]}, nbytes={"x": 1})
+        pool.scheduler.update_data(who_has={"x": [address]}, nbytes={"x": 1})
     assert not pool.scheduler.tasks
 
 

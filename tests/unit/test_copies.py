@@ -1,8 +1,10 @@
 import asyncio
+import errno
 import shutil
 
 import pytest
 
+from elastic_mpi.store import files
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.kept import KeptStore, Label
@@ -22,6 +24,14 @@ class Folder:
         return self.store.add(
             Label("result", key, "print", {}), [key.encode() * SIZE], SIZE, **options
         )
+
+    def write(self, key):
+        """As a worker does."""
+        label, frames = Label("result", key, "print", {}), [key.encode() * SIZE]
+        space = self.store.reserve(files.record_size(label, frames))
+        files.write_record(self.store.path_of(space), label, frames)
+        assert self.store.path_of(space).stat().st_size <= space.size
+        return label, space
 
     async def value(self, copy):
         return bytes((await self.store.read([copy], 10))[copy][0][:1])
@@ -71,5 +81,76 @@ def test_a_failed_write_loses_only_what_can_be_recomputed(play, tmp_path):
         await folder.store.flush()
         assert (folder.lost, folder.warnings) == ([result], ["disk"])
         assert folder.store.room < 0 and await folder.value(scattered) == b"b"
+
+    play(story)
+
+
+def test_a_workers_file_counts_from_its_grant_and_only_an_accepted_one_is_found_again(
+    play, tmp_path
+):
+    async def story(open_shelf):
+        killed = open_shelf(limit=int(2.5 * SIZE))
+        killed.store.add_file(*killed.write("a"))
+        killed.write("b")
+        assert killed.store.reserve(SIZE) is None
+        await killed.store.flush()
+        later = open_shelf()
+        assert [await later.value(copy) for copy in later.store.earlier] == [b"a"]
+        assert SIZE < later.store.used < 2 * SIZE and len(list(tmp_path.rglob("*.dat"))) == 1
+        later.store.drop(*later.store.earlier)
+        await later.store.close()
+        assert not list(tmp_path.rglob("kept"))
+
+    play(story)
+
+
+def test_what_a_thawed_worker_writes_is_collected(play, tmp_path):
+    async def story(open_shelf):
+        folder = open_shelf()
+        (_, void), (_, granted) = folder.write("a"), folder.write("b")
+        folder.store.give_back(void)
+        await folder.store.flush()
+        folder.store.path_of(void).touch()
+        await folder.store.flush(sync=True)
+        assert list(tmp_path.rglob("*.dat")) == [folder.store.path_of(granted)]
+
+    play(story)
+
+
+def test_a_copy_stays_on_disk_until_the_one_that_replaces_it_is_there(play, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    async def story(open_shelf):
+        folder = open_shelf()
+        copy = folder.add("a", pinned=True)
+        await folder.store.flush()
+        with monkeypatch.context() as patch:
+            patch.setattr(KeptStore, "put", full)
+            for key in "bc":
+                copy = folder.add(key, pinned=True, replaces=copy)
+                await folder.store.flush()
+        await folder.store.flush()
+        assert await folder.value(copy) == b"c"
+        later = open_shelf()
+        assert [await later.value(copy) for copy in later.store.earlier] == [b"a"]
+
+    play(story)
+
+
+def test_an_error_that_passes_is_no_damage(play, monkeypatch):
+    errors, read = [OSError(errno.ESTALE, "stale")], KeptStore.read
+
+    def read_at_second_try(*arguments):
+        if errors:
+            raise errors.pop()
+        return read(*arguments)
+
+    async def story(open_shelf):
+        folder = open_shelf()
+        copy = folder.add("a")
+        await folder.store.flush()
+        monkeypatch.setattr(KeptStore, "read", read_at_second_try)
+        assert await folder.value(copy) == b"a" and not errors and not folder.lost
 
     play(story)

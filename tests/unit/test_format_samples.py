@@ -1,5 +1,6 @@
-"""What the first release wrote. Never regenerate these samples: add new ones beside them."""
+"""What earlier releases wrote. Never regenerate these samples: add new ones beside them."""
 
+import asyncio
 import secrets
 import shutil
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from elastic_mpi.core.messages import Beat, Hello, SectionSpec
+from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.kept import KeptStore, Label
 from elastic_mpi.transport import codec, control, handshake, keys, scheduler_file
@@ -23,6 +25,14 @@ def test_kept_results_of_format_1(tmp_path):
         (Label("checkpoint", "long-é", None, {}), [b"", b"state"]),
         (Label("result", "square-4", "f4", {}), [b"four"]),
     ]
+
+
+def test_a_workers_file_of_format_2(tmp_path):
+    folder = StateFolder.open(shutil.copytree(SAMPLES / "kept-format-2", tmp_path / "state"))
+    store = CopyStore(KeptStore(folder, folder.new_run("pool")), 10**6, pytest.fail)
+    [copy] = store.earlier
+    assert (copy.label.key, copy.label.fingerprint) == ("'large'", "f1")
+    assert asyncio.run(store.read([copy], 10)) == {copy: [b"head", b"body"]}
 
 
 def test_the_scheduler_file_stop_marker_and_key_of_format_1():

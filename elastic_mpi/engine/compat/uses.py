@@ -297,6 +297,7 @@ PATCHES: Mapping[Patch, Uses] = {
             calls=["convert_shards(tables, meta, column, drop_column)"],
             attributes="_INPUT_PARTITION_ID_COLUMN",
         ),
+        "distributed.shuffle._exceptions": Used(attributes="ShuffleClosedError"),
         "distributed.shuffle._pickle": Used(
             calls=["pickle_bytelist(value)", "unpickle_bytestream(data)"]
         ),

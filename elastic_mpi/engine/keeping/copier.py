@@ -99,7 +99,7 @@ class Copier:
         if source is None:
             self._ledger.failed(plan, self._clock())
         elif plan.way is Way.DISK:
-            self._fetches.start(plan, source)
+            self._fetches.start(plan, source, then=self.plan_soon)
         else:
             self._mirrors.start(plan, source)
 

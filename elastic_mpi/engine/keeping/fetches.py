@@ -43,13 +43,14 @@ class Fetches:
         self._queues: dict[WorkerState, deque[Save[TaskState]]] = {}
         self._turns = asyncio.Semaphore(FETCHES_AT_ONCE)
 
-    def start(self, save: Save[TaskState], source: WorkerState) -> None:
+    def start(self, save: Save[TaskState], source: WorkerState, then: Callable[[], None]) -> None:
+        """`then` is called after each batch."""
         if source not in self._queues:
             self._queues[source] = deque()
-            self._scheduler._ongoing_background_tasks.call_soon(self._empty_queue, source)
+            self._scheduler._ongoing_background_tasks.call_soon(self._empty_queue, source, then)
         self._queues[source].append(save)
 
-    async def _empty_queue(self, ws: WorkerState) -> None:
+    async def _empty_queue(self, ws: WorkerState, then: Callable[[], None]) -> None:
         try:
             while batch := self._next_batch(self._queues[ws]):
                 try:
@@ -61,6 +62,7 @@ class Fetches:
                         self._ledger.failed(save, self._clock())
                     else:
                         self._ledger.try_another(save)
+                then()
         finally:
             del self._queues[ws]
 

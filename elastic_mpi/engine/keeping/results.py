@@ -12,6 +12,7 @@ from distributed.scheduler import TaskState, WorkerState
 from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine.keeping.copier import Copier
+from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.intake import Intake
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.mirrors import Mirrors
@@ -27,6 +28,7 @@ class Results:
         self,
         scheduler: Scheduler,
         ledger: Ledger[TaskState],
+        holders: Holders,
         store: CopyStore,
         resume: Resume,
         keeper: Keeper,
@@ -36,7 +38,7 @@ class Results:
     ) -> None:
         self._scheduler, self._ledger, self._store = scheduler, ledger, store
         self._resume, self._keeper, self._intake = resume, keeper, intake
-        self._mirrors, self._copier = mirrors, copier
+        self._holders, self._mirrors, self._copier = holders, mirrors, copier
         store.on_lost = self._copy_lost
 
     # A task runs
@@ -91,8 +93,11 @@ class Results:
         self._keeper.drop(self._ledger.finished(ts, _inputs(ts), seconds, size, keepable=keepable))
         if not keepable or (notes and self._intake.take(ts, notes)):
             return
-        worker_tried = "copy" in notes or "writing" in notes
-        if shards or worker_tried or _must_be_kept(ts) or self._ledger.is_worth_a_copy(ts):
+        if self._holders.writes_copies(ws) and "executor" not in (ts.annotations or ()):
+            is_worth = "copy" in notes or "unsaved" in notes  # its worker has judged
+        else:
+            is_worth = self._ledger.is_worth_a_copy(ts)
+        if is_worth or _must_be_kept(ts):
             self._copier.protect(ts, ws, blind="unwritten" in notes)
 
     def distrust_copies(self, ts: TaskState) -> None:

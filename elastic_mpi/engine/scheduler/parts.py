@@ -91,7 +91,7 @@ class Parts:
             scheduler, ledger, roster, store, keeper, fetches, mirrors, log, clock
         )
         self.results = results = Results(
-            scheduler, ledger, store, resume, keeper, intake, mirrors, copier
+            scheduler, ledger, roster, store, resume, keeper, intake, mirrors, copier
         )
         self.checkpoints = checkpoints = Checkpoints(store, resume, keeper, grants, log)
         self.scattering = Scattering(

@@ -40,17 +40,16 @@ class Saver:
         if not stakes.worth_a_copy(seconds, nbytes):
             return {}
         if nbytes > SMALL and (nbytes > room or not self._may_write()):
-            return {}
+            return {"unsaved": True}
         notes, frames = self._pack(result)
         if notes or not stakes.worth_a_copy(seconds, size := size_of(frames)):
             return notes or {"size": size}  # sizeof does not look inside objects
-        if not self._may_write():
-            return {"size": size}
-        write = self._write(key, frames)
-        if concurrent.futures.wait([write], max(BRIEF, SHARE * seconds)).done:
-            return write.result()
-        self._writes[key] = write
-        return {"size": size, "writing": True}
+        if self._may_write():
+            write = self._write(key, frames)
+            if concurrent.futures.wait([write], max(BRIEF, SHARE * seconds)).done:
+                return {**write.result(), "unsaved": True}
+            self._writes[key] = write
+        return {"size": size, "unsaved": True}
 
     async def save_results(self, keys: Collection[Key]) -> dict[Key, Notes]:
         """For the coordinator, which wants copies of these after all."""

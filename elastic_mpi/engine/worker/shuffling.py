@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 from distributed import Reschedule, Worker
+from distributed.shuffle._exceptions import ShuffleClosedError
 
 from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.worker.folder import Folder
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 FORGET_AFTER = 5.0  # an open file keeps its room on the disk, even when it is deleted
 MIXED = -1  # in place of a token
+_REMAINS = "it met the remains of its earlier start"
 
 # Plain tuples, which a stock worker can load and fail on in good order.
 Receipt = tuple[int, Any, tuple[Any, ...]]  # the token, the input and its `Block`
@@ -62,7 +64,7 @@ class FileShufflePlugin:
             place := self._wait(self._worker.scheduler.reserve_shards(**request, size=size))
         ) is None:
             self._open.pop(id, None)
-            raise Reschedule
+            raise ShuffleClosedError
         path, offset = place
         try:
             self._wait(self._folder.call(lambda: files.write_at(path, offset, pieces), size))
@@ -77,7 +79,8 @@ class FileShufflePlugin:
         if tokens <= {None}:
             return int(self._p2p.barrier(shuffle_id, run_ids))
         if (shuffle := self._shuffle(shuffle_id, run_ids[0])) is None or tokens != {shuffle.token}:
-            self._give_up(shuffle_id, MIXED, "it met the remains of its earlier start", lost=True)
+            self._report(shuffle_id, MIXED, _REMAINS, lost=True)
+            raise Reschedule
         _keep_result()
         return shuffle.token, {input_id: block for _, input_id, block in run_ids}
 
@@ -88,7 +91,7 @@ class FileShufflePlugin:
             return self._p2p.get_output_partition(shuffle_id, run_id, partition_id, *args, **kwargs)
         token, blocks = run_id
         if (shuffle := self._shuffle(shuffle_id, run_id)) is None or shuffle.token != token:
-            self._give_up(shuffle_id, MIXED, "it met the remains of its earlier start", lost=True)
+            self._give_up(shuffle_id, MIXED, _REMAINS, lost=True)
         sources = shuffle.splitter.sources(partition_id, blocks)
         wanted = [(Block(*blocks[input_id]), slot) for input_id, slot in sources]
         read = functools.partial(_read_patiently, shuffle.reader, wanted)
@@ -114,10 +117,13 @@ class FileShufflePlugin:
         return shuffle
 
     def _give_up(self, shuffle_id: str, token: int, why: str, *, lost: bool = False) -> NoReturn:
+        self._report(shuffle_id, token, why, lost=lost)
+        raise ShuffleClosedError  # which has Dask run a transfer or an output again
+
+    def _report(self, shuffle_id: str, token: int, why: str, *, lost: bool) -> None:
         self._open.pop(shuffle_id, None)
         report = self._worker.scheduler.shards_in_trouble
         self._wait(report(shuffle_id=shuffle_id, token=token, why=why, lost=lost))
-        raise Reschedule
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
