@@ -137,6 +137,16 @@ async def test_dasks_own_can_be_chosen_and_starts_again(pool, gate, warned):
     await pool.until(lambda: leaving.gone, "the rank to leave")
 
 
+async def test_the_same_shuffle_can_follow_itself_between_two_ticks(pool, gate):
+    await pool.section("one")
+    future = rechunk(pool, gate, 99)
+    await future
+    await future.cancel()
+    gate.folder.joinpath("starts").unlink()
+    await is_right(pool, gate, rechunk(pool, gate, 99))
+    assert not pool.warnings and inputs_run(gate) == 8
+
+
 @pytest.mark.parametrize("damage", ["deleted", "wiped", "cut"])
 async def test_lost_shards_are_made_again(pool, gate, damage):
     ranks = await pool.section("first")
@@ -158,7 +168,8 @@ async def test_shards_that_do_not_fit_fall_back_with_one_warning(pool, gate):
         await is_right(pool, gate, rechunk(pool, gate, 99))
     [warning] = [text for text in pool.warnings if "shuffle" in text]
     assert all(flag in warning for flag in ("--keep-limit", "--state-dir", "--shuffle p2p"))
-    await pool.until(lambda: not pool.files, "the shards to go")
+    await pool.store.flush(sync=True)  # a transfer may have written after its file was deleted
+    assert not pool.files
 
 
 @pytest.mark.parametrize("hold_at", [5, 11], ids=["transfers", "outputs"])

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import itertools
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 from distributed import Scheduler
 from distributed.protocol.serialize import ToPickle
@@ -20,14 +20,14 @@ from elastic_mpi.config.units import format_size
 from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.results import Results
-from elastic_mpi.engine.keeping.shuffles import PoolShuffles, transfers_of
+from elastic_mpi.engine.keeping.shuffles import PoolShuffles, is_barrier, transfers_of
 from elastic_mpi.store.copies import CopyStore, Space
 from elastic_mpi.store.pool_log import PoolLog
 
 RESTARTS = 2  # for lost shards, before P2P takes over
 FORECAST_FROM = 0.05  # of the inputs
 FORECAST_MARGIN = 1.5
-_OVER = frozenset({"released", "erred", "forgotten"})
+_OVER = frozenset({"released", "erred"})
 
 
 @dataclass(eq=False)
@@ -55,8 +55,8 @@ class FileShuffles:
         self._store, self._keeper, self._results = store, keeper, results
         self._enabled = enabled
         self._active: dict[TaskState, _Shuffle] = {}  # by barrier, as are the next two
-        self._left_to_p2p: WeakSet[TaskState] = WeakSet()
-        self._restarts: WeakKeyDictionary[TaskState, int] = WeakKeyDictionary()
+        self._left_to_p2p: set[TaskState] = set()
+        self._restarts: Counter[TaskState] = Counter()
         self._tokens = itertools.count()
 
     def open(self, shuffle_id: ShuffleId) -> dict[str, Any] | None:
@@ -102,7 +102,7 @@ class FileShuffles:
             return
         if barrier in self._active and self._active[barrier].token != token and token >= 0:
             return
-        self._restarts[barrier] = self._restarts.get(barrier, 0) + 1
+        self._restarts[barrier] += 1
         if barrier in self._active and (not lost or self._restarts[barrier] > RESTARTS):
             self._fall_back(barrier, why, "Give --state-dir a folder that all hosts share")
         elif barrier in self._active or token < 0:
@@ -119,6 +119,13 @@ class FileShuffles:
         if self._active and ts.processing_on and not self._holders.writes_copies(ts.processing_on):
             for barrier in (ts, *ts.dependencies):
                 self._leave_to_stock_worker(barrier)
+
+    def forget(self, ts: TaskState) -> None:
+        """At once, as a later task with its key would pass for it."""
+        if is_barrier(ts):
+            self._end(ts)
+            self._left_to_p2p.discard(ts)
+            del self._restarts[ts]
 
     def tick(self) -> None:
         for barrier in list(self._active):

@@ -306,6 +306,7 @@ class PoolScheduler(Scheduler):
         parts, ts = self.parts, self.tasks[key]
         parts.checkpoints.forget(ts, for_later=parts.carried.client_died.value)
         parts.results.forget(ts)
+        parts.file_shuffles.forget(ts)
         parts.failures.forget(ts)
         super()._remove_key(key, *args, **kwargs)
 

@@ -63,8 +63,8 @@ class FileShufflePlugin:
         if (
             place := self._wait(self._worker.scheduler.reserve_shards(**request, size=size))
         ) is None:
-            self._open.pop(id, None)
-            raise ShuffleClosedError
+            self._open.pop(id, None)  # it has started again, or gone to P2P
+            return self.add_partition(data, partition_id, id, **kwargs)
         path, offset = place
         try:
             self._wait(self._folder.call(lambda: files.write_at(path, offset, pieces), size))
