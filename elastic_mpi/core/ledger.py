@@ -26,6 +26,7 @@ K = TypeVar("K", bound=Hashable)
 
 EAGER_MULTIPLE = 2.0  # in place of MUCH_MORE, while losses make the run repeat work
 REVIEW_EVERY = 1.0
+_REVIEWS_AT_ONCE = 10_000
 LONGEST_PAUSE = 30.0  # between tries to save one result
 
 
@@ -40,6 +41,7 @@ class Save(Generic[K]):
 
     key: K
     way: Way
+    uses: int  # of the result, up to now
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,7 @@ class _Entry(Generic[K]):
     inputs: tuple[_Entry[K], ...] = ()  # what it leans on
     leaners: int = 0
     readers: int = 0  # running tasks that have it as an input
+    uses: int = 0  # how many have begun
     kept: bool = False
     keepable: bool = True
     scattered: bool = False
@@ -121,6 +124,7 @@ class Ledger(Generic[K]):
         self._reading[key] = entries = self._known(inputs)
         for entry in entries:
             entry.readers += 1
+            entry.uses += 1
             if not entry.scattered and (errand := self._errands.get(entry.key)):
                 errand.save = None
 
@@ -174,7 +178,7 @@ class Ledger(Generic[K]):
     def plan(self, now: float, room: int) -> Iterator[Save[K] | Unkept[K]]:
         """`room` is how many bytes the disk would take."""
         if now >= self._review_at:
-            self._review_at = now + REVIEW_EVERY
+            self._review_at = now + REVIEW_EVERY * max(1, len(self._errands) / _REVIEWS_AT_ONCE)
             self._due.update(dict.fromkeys(self._errands))
         due, self._due = self._due, {}
         for key in due:
@@ -186,7 +190,7 @@ class Ledger(Generic[K]):
             fits = entry.nbytes <= room
             if way := next((way for way in errand.ways if self._is_open(way, errand, fits)), None):
                 room -= entry.nbytes if way is Way.DISK else 0
-                errand.save = Save(key, way)
+                errand.save = Save(key, way, entry.uses)
                 yield errand.save
             elif not errand.spread and not errand.given_up:
                 errand.given_up = True
@@ -195,6 +199,11 @@ class Ledger(Generic[K]):
     def stands(self, save: Save[K]) -> bool:
         errand = self._errands.get(save.key)
         return errand is not None and errand.save is save
+
+    def is_unchanged_since(self, save: Save[K]) -> bool:
+        """Then what it brings is good, even if it was given up as too slow."""
+        entry = self._entries.get(save.key)
+        return entry is not None and (entry.scattered or entry.uses == save.uses)
 
     def copied(self, key: K) -> list[K]:
         entry = self._entries[key]

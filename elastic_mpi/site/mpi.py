@@ -42,7 +42,7 @@ class MPIChild:
     def end(self, patience: float = EXIT_PATIENCE) -> None:
         """Give the child that long to exit, and then kill it."""
         with self.pipe, contextlib.suppress(ChildProcessError):
-            if not self.pipe.poll(patience):  # its exit closes the pipe
+            if not (patience and self.pipe.poll(patience)):  # its exit closes the pipe
                 os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
 

@@ -60,6 +60,34 @@ async def test_a_section_that_takes_no_mirror_is_passed_over(pool, gate):
     assert future.key in third.worker.data
 
 
+@pytest.mark.pool(keep_limit=MB)
+@pytest.mark.parametrize("used", [False, True])
+async def test_a_late_mirror_counts_unless_a_task_has_used_the_result_since(pool, gate, used):
+    [first], [slow] = await pool.section("first"), await pool.section("slow")
+    asked, acquire = [], slow.worker.stream_handlers["acquire-replicas"]
+    slow.worker.stream_handlers["acquire-replicas"] = lambda **order: asked.append(order)
+    futures = [pool.client.submit(gate.big, 1, 2 * MB, workers="first-0")]
+    await pool.until(lambda: asked, "the request for a mirror")
+    await pool.advance(6)
+    if used:
+        futures.append(pool.client.submit(gate.hold, "user", futures[0], workers="first-0"))
+        await pool.started(gate, 2)
+    acquire(**asked[0])
+    await pool.until(lambda: first.worker.transfer_outgoing_log, "the transfer")
+    await pool.until(lambda: slow.worker.transfer_incoming_log, "its arrival")
+    await pool.until(lambda: (futures[0].key in slow.worker.data) != used, "the verdict")
+    await pool.kept(mirrored=not used)
+
+
+async def test_a_result_that_cannot_be_measured_is_no_error(pool):
+    class Shy:
+        def __sizeof__(self):
+            raise ValueError("no")
+
+    await pool.section("one")
+    assert await pool.result(pool.client.submit(Shy).exception()) is None
+
+
 async def test_a_worker_that_does_not_see_the_folder_goes_by_the_coordinator(
     pool, gate, monkeypatch
 ):

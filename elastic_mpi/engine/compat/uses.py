@@ -209,6 +209,7 @@ ESSENTIAL: Uses = {
     "distributed.comm.core:Comm": Used(attributes="remote_info"),
     "distributed.comm.utils": Used(calls=["async from_frames(frames)"]),
     "distributed.protocol.serialize": Used(calls=["ToPickle(value)"]),
+    "distributed.sizeof": Used(calls=["safe_sizeof(value)"]),
     "distributed.comm.addressing": Used(calls=["parse_host_port(address)"]),
     "distributed.core": Used(
         calls=["error_message(error)"], attributes="PooledRPCCall Server Status rpc"

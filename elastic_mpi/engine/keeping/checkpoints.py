@@ -63,9 +63,10 @@ class Checkpoints:
         self._keeper.headroom = max(self._keeper.headroom, copy.whole_size)
         return True
 
-    def path_of(self, ts: TaskState) -> str | None:
-        copy = self._last(ts)
-        return str(self._store.path_of(copy.space)) if copy and copy.space else None
+    def file_of(self, ts: TaskState) -> tuple[str, int] | None:
+        """Its path and size, if a worker wrote it."""
+        space = copy.space if (copy := self._last(ts)) else None
+        return (str(self._store.path_of(space)), space.size) if space else None
 
     async def get(self, ts: TaskState) -> Serialized | None:
         """It waits for a stalled disk: a task that began afresh would replace what it has saved."""

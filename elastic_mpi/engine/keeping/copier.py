@@ -8,7 +8,7 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.config.units import format_size
-from elastic_mpi.core.keeping import BIG, patience_for
+from elastic_mpi.core.keeping import BIG, SMALL, patience_for
 from elastic_mpi.core.ledger import Ledger, Save, Unkept, Way
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.fetches import Fetches
@@ -49,7 +49,14 @@ class Copier:
         blind = blind or not (holder and self._holders.writes_copies(holder))
         self._ledger.protect(ts, peer_first=blind and ts.get_nbytes() > BIG)
         self._mirrors.holders_changed(ts)
-        if ws and self._holders.writes_copies(ws) and self._ledger.is_being_saved(ts):
+        # A small result that nothing waits for yet is not worth the two messages.
+        may_be_used = ts.waiters or ts.get_nbytes() > SMALL or not ts.run_spec
+        if (
+            ws
+            and may_be_used
+            and self._holders.writes_copies(ws)
+            and self._ledger.is_being_saved(ts)
+        ):
             self._held_back[ts] = ws
             self._scheduler.worker_send(ws.address, wire.saving(ts.key, patience_for(ts.nbytes)))
         self.plan_soon()

@@ -60,9 +60,7 @@ class Mirrors:
 
     def gained_holder(self, ts: TaskState, ws: WorkerState) -> None:
         save = self._asked.get(ts, {}).pop(ws, None)
-        is_input_there = any(dts.processing_on is ws for dts in ts.waiters or ()) if save else True
-        if save and not is_input_there and not self._ledger.stands(save):
-            # A task may have changed it on its way.
+        if save and not self._ledger.is_unchanged_since(save) and not _is_input_on(ts, ws):
             self._scheduler.loop.add_callback(self._remove, ts, ws)
         else:
             self.holders_changed(ts)
@@ -126,3 +124,7 @@ class Mirrors:
         if ts in ws.has_what and len(ts.who_has or ()) > 1:
             with contextlib.suppress(CommClosedError):  # it is leaving
                 self._scheduler.request_remove_replicas(ws.address, [ts.key], stimulus_id="void")
+
+
+def _is_input_on(ts: TaskState, ws: WorkerState) -> bool:
+    return any(dts.processing_on is ws for dts in ts.waiters or ())

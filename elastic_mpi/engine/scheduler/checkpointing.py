@@ -41,10 +41,9 @@ class Checkpointing:
         ):
             self._failures.checkpointed(assignment, self._roster.place_of(assignment.ws))
 
-    def find(self, key: Key) -> str | None:
-        """The file that has it, if it is in one."""
+    def find(self, key: Key) -> tuple[str, int] | None:
         assignment = self._assignments.by_key.get(key)
-        return self._checkpoints.path_of(assignment.ts) if assignment else None
+        return self._checkpoints.file_of(assignment.ts) if assignment else None
 
     async def get(self, key: Key) -> Serialized | None:
         assignment = self._assignments.by_key.get(key)

@@ -25,8 +25,8 @@ class Checkpointer:
 
     async def fetch(self, key: Key) -> Any:
         scheduler = self._worker.scheduler
-        path = await scheduler.find_checkpoint(key=key) if self._folder.is_offered else None
-        if path and (frames := await self._folder.read(path, key, 0)):
+        file = await scheduler.find_checkpoint(key=key) if self._folder.is_offered else None
+        if file and (frames := await self._folder.read(file[0], key, nbytes=file[1])):
             return await from_frames(frames)
         return await scheduler.get_checkpoint(key=key)
 

@@ -9,9 +9,9 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from dask.sizeof import sizeof
 from dask.typing import Key
 from distributed import Worker
+from distributed.sizeof import safe_sizeof
 
 from elastic_mpi.core.keeping import SMALL, Stakes, patience_for
 from elastic_mpi.engine.carried import dask_log_muted
@@ -36,7 +36,7 @@ class Saver:
     def copy(self, key: Key, result: Any, stakes: Stakes, seconds: float, room: int) -> Notes:
         """On the task's thread, so the copy is made before the next task can take the GIL."""
         self._writes.pop(key, None)
-        nbytes = sizeof(result)
+        nbytes = int(safe_sizeof(result))
         if not stakes.worth_a_copy(seconds, nbytes):
             return {}
         if nbytes > SMALL and (nbytes > room or not self._may_write()):
@@ -112,7 +112,7 @@ class Saver:
         return asyncio.run_coroutine_threadsafe(writing, self._loop)
 
     async def _pack_off_the_loop(self, result: Any) -> tuple[Notes, Sequence[Frame]]:
-        if sizeof(result) <= SMALL:
+        if safe_sizeof(result) <= SMALL:
             return self._pack(result)
         return await asyncio.to_thread(self._pack, result)
 
