@@ -206,6 +206,7 @@ def test_large_results_and_checkpoints_outlive_everything_and_bypass_the_coordin
     del futures
 
 
+@pytest.mark.filterwarnings("ignore:elastic-mpi")
 def test_a_signalled_coordinator_fetches_mirrored_results_for_its_successor(pool, gate):
     def cannot_write():
         sys.modules["elastic_mpi.store.files"].write_at = lambda *_, **__: open("/proc/none")  # noqa: SIM115
@@ -215,9 +216,9 @@ def test_a_signalled_coordinator_fetches_mirrored_results_for_its_successor(pool
         pool.section(name, 1)
     client = pool.client(2)
     client.run(cannot_write)  # as on hosts that do not see the state folder
-    with pytest.warns(UserWarning, match="cannot write to the state folder"):
-        future = client.submit(gate.big, 1, 40 * 2**20)
-        wait_until(lambda: pool.history().totals.kept["mirrored"], "the mirror")
+    future = client.submit(gate.big, 1, 40 * 2**20)
+    first.wait_for_output("cannot write to the state folder")
+    wait_until(lambda: pool.history().totals.kept["mirrored"], "the mirror")
     resume_after(pool, first, client)
     assert pool.client(2).submit(gate.big, 1, 40 * 2**20, key=future.key).result(60)[-1] == 1
     assert len(gate.starts()) == 1

@@ -51,7 +51,7 @@ def test_a_script_gets_its_arguments_its_modules_and_its_exit_code_on_a_terminal
         import pathlib, sys, time
         from distributed import Client
         from beside import double
-        print("answer", Client().submit(double, sys.argv[1:]).result(), flush=True)
+        print(f"answer {Client().submit(double, sys.argv[1:]).result()}", flush=True)  # one write
         while not pathlib.Path("seen").exists():
             time.sleep(0.05)
         sys.exit(7)

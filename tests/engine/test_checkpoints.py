@@ -61,7 +61,7 @@ async def test_those_of_a_task_that_was_cancelled_and_submitted_again_count(pool
     [rank] = await pool.section("first")
     future = pool.client.submit(train, gate, 10, 20, key="train")
     await pool.started(gate, 1)
-    await future.cancel()
+    future.release()  # which cancels it, with no answer that could reach the next future
     await pool.until(lambda: rank.worker.state.tasks["train"].state == "cancelled", "the cancel")
     future = pool.client.submit(train, gate, 10, 20, key="train")
     await pool.until(lambda: rank.worker.state.tasks["train"].state == "executing", "its return")

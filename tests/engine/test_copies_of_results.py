@@ -63,7 +63,7 @@ async def test_a_section_that_takes_no_mirror_is_passed_over(pool, gate):
 @pytest.mark.pool(keep_limit=MB)
 @pytest.mark.parametrize("used", [False, True])
 async def test_a_late_mirror_counts_unless_a_task_has_used_the_result_since(pool, gate, used):
-    [first], [slow] = await pool.section("first"), await pool.section("slow")
+    _, [slow] = await pool.section("first"), await pool.section("slow")
     asked, acquire = [], slow.worker.stream_handlers["acquire-replicas"]
     slow.worker.stream_handlers["acquire-replicas"] = lambda **order: asked.append(order)
     futures = [pool.client.submit(gate.big, 1, 2 * MB, workers="first-0")]
@@ -73,8 +73,8 @@ async def test_a_late_mirror_counts_unless_a_task_has_used_the_result_since(pool
         futures.append(pool.client.submit(gate.hold, "user", futures[0], workers="first-0"))
         await pool.started(gate, 2)
     acquire(**asked[0])
-    await pool.until(lambda: first.worker.transfer_outgoing_log, "the transfer")
-    await pool.until(lambda: slow.worker.transfer_incoming_log, "its arrival")
+    story = slow.worker.state.story
+    await pool.until(lambda: "put-in-memory" in str(story(futures[0].key)), "its arrival")
     await pool.until(lambda: (futures[0].key in slow.worker.data) != used, "the verdict")
     await pool.kept(mirrored=not used)
 

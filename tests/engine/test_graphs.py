@@ -12,6 +12,7 @@ from dask import delayed
 pytestmark = pytest.mark.filterwarnings("ignore:elastic-mpi")
 
 COUNT = 9
+BLOCK = 40_000  # numbers: just too many to travel with the news of their task
 
 
 def fans(gate):
@@ -31,11 +32,11 @@ def large_chains(gate):
 
 def tree(gate):
     def load(block):
-        return gate.slow(block[0] // 10**5, block)
+        return gate.slow(block[0] // BLOCK, block)
 
-    array = da.arange(COUNT * 10**5, chunks=10**5)
+    array = da.arange(COUNT * BLOCK, chunks=BLOCK)
     loaded = array.map_blocks(load, meta=array._meta)
-    return (loaded - loaded.min()).max(split_every=2), COUNT * 10**5 - 1
+    return (loaded - loaded.min()).max(split_every=2), COUNT * BLOCK - 1
 
 
 def bag(gate):

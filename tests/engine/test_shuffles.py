@@ -141,7 +141,10 @@ async def test_the_same_shuffle_can_follow_itself_between_two_ticks(pool, gate):
     await pool.section("one")
     future = rechunk(pool, gate, 99)
     await future
-    await future.cancel()
+    future.release()
+    async with asyncio.timeout(10):
+        while pool.scheduler.tasks:
+            await asyncio.sleep(0.01)
     gate.folder.joinpath("starts").unlink()
     await is_right(pool, gate, rechunk(pool, gate, 99))
     assert not pool.warnings and inputs_run(gate) == 8

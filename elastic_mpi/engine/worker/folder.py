@@ -58,17 +58,21 @@ class Folder:
             return notes
         if not grant:
             return {**notes, "unwritten": "the coordinator has no disk"}
-        notes["file"], began = grant["name"], time.monotonic()
+        notes["file"] = grant["name"]
+
+        def timed_write() -> float:
+            began = time.monotonic()
+            files.write_record(grant["path"], label, frames)
+            return time.monotonic() - began
+
         try:
-            await self.call(
-                functools.partial(files.write_record, grant["path"], label, frames), size
-            )
+            seconds = await self.call(timed_write, size)
         except TimeoutError:
             return {**notes, "stalled": True}
         except OSError as error:
             self._failure, self._retry_at = str(error), time.monotonic() + RETRY_AFTER
             return {**notes, "unwritten": self._failure}
-        return {**notes, "written": time.monotonic() - began}
+        return {**notes, "written": seconds}
 
     async def read(self, path: str, key: Key, nbytes: int) -> Sequence[Frame] | None:
         """None if it cannot. The coordinator then tries, and it alone judges what is damage."""
