@@ -175,6 +175,22 @@ async def test_shards_that_do_not_fit_fall_back_with_one_warning(pool, gate):
     assert not pool.files
 
 
+@pytest.mark.pool(keep_limit=10**7)
+async def test_shards_may_need_the_room_that_their_inputs_give_up(pool, gate):
+    ranks = await pool.section("one")
+    matrix = da.ones((8, 125_000), chunks=(1, -1))  # 8 MB
+    rows = pool.client.persist(matrix)
+    await pool.kept(results=8)
+    await pool.kill(*ranks)
+    future = pool.client.compute(rows.rechunk((8, 25_000), method="p2p", block_size_limit=1).sum())
+    del rows
+    wanted = pool.scheduler.clients[pool.client.id].wants_what
+    await pool.until(lambda: len(wanted) == 1, "the inputs to be let go")
+    await pool.section("two")
+    assert await pool.result(future) == 10**6
+    assert not pool.warnings
+
+
 @pytest.mark.parametrize("hold_at", [5, 11], ids=["transfers", "outputs"])
 @pytest.mark.parametrize("newcomer", ["stock", "blind"])
 async def test_a_worker_that_cannot_use_the_shards_brings_in_p2p(

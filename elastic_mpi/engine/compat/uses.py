@@ -107,7 +107,7 @@ ESSENTIAL: Uses = {
         attributes="""
             actor annotations dependencies dependents host_restrictions loose_restrictions nbytes
             prefix processing_on resource_restrictions retries run_id run_spec state type waiters
-            who_has who_wants worker_restrictions""",
+            who_has who_wants worker_restrictions has_lost_dependencies""",
     ),
     "distributed.scheduler:TaskPrefix": Used(attributes="duration_average states"),
     "distributed.scheduler:ClientState": Used(attributes="client_key wants_what"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,8 @@ from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.intake import Intake
 from elastic_mpi.engine.packing import pack_value, size_of
 from elastic_mpi.store.copies import CopyStore
+
+logger = logging.getLogger(__name__)
 
 BATCH_BYTES = 32 * 2**20
 BATCH_RESULTS = 1000
@@ -57,6 +60,8 @@ class Fetches:
                     await self._save(ws, batch)
                 except OSError:  # it has left, or cannot be reached
                     await asyncio.sleep(BUSY_PAUSE)
+                except Exception:  # they must not count as under way for ever
+                    logger.exception("Could not save the results on %s.", ws.address)
                 for save in batch.values():
                     if save.key in ws.has_what:
                         self._ledger.failed(save, self._clock())

@@ -81,13 +81,14 @@ class FileShuffles:
             return None
         shuffle, inputs, room = self._active[barrier], len(barrier.dependencies), self._keeper.room
         shuffle.blocks, shuffle.size = shuffle.blocks + 1, shuffle.size + size
-        to_come = shuffle.size / shuffle.blocks * max(0, inputs - shuffle.blocks)
-        hopeless = shuffle.blocks > 1 + FORECAST_FROM * inputs and to_come > FORECAST_MARGIN * room
-        fits = size <= room and not hopeless
+        forecast = shuffle.size * max(inputs, shuffle.blocks) // shuffle.blocks
+        # Against the limit, not the room: copies of its inputs go as their shards come.
+        too_large = forecast > FORECAST_MARGIN * self._store.limit
+        fits = size <= room and not (too_large and shuffle.blocks > 1 + FORECAST_FROM * inputs)
         if not (fits and (space := self._store.reserve(size, shuffle.spaces.get(worker)))):
             self._fall_back(
                 barrier,
-                f"its shards (about {format_size(int(shuffle.size + to_come))}) do not fit in "
+                f"its shards (about {format_size(forecast)}) do not fit in "
                 f"--keep-limit ({format_size(self._store.limit)})",
                 "Raise --keep-limit, with --state-dir on a larger disk",
             )

@@ -45,6 +45,8 @@ class Results:
 
     def will_run(self, ts: TaskState) -> None:
         """Before Dask looks at its inputs, put back those that it has released and we have not."""
+        if ts.has_lost_dependencies:  # Dask forgets it instead
+            return
         released = [dts for dts in ts.dependencies if dts.state == "released"]
         restore, dropped = self._ledger.will_run(ts, released)
         self._keeper.drop(dropped)

@@ -88,7 +88,7 @@ class Saver:
         """A file that is still being written could get the task's changes."""
         for key in inputs if self._writes else ():
             if (write := self._writes.get(key)) and not write.done():
-                del self._writes[key]
+                self._writes.pop(key, None)
 
     def _may_write(self) -> bool:
         """Not if the disk is behind. The coordinator will ask for the result when it has time."""
