@@ -59,18 +59,6 @@ async def test_no_finished_slow_task_runs_again(pool, gate, build):
     await pool.kept(results=1)
 
 
-async def test_what_is_computed_from_scattered_data_outlives_it(pool, gate):
-    ranks = await pool.section("first")
-    data = await pool.client.scatter([1, 2])
-    future = pool.client.compute(delayed(gate.hold)(delayed(sum)(data)), optimize_graph=False)
-    del data
-    await pool.started(gate, 1)
-    await pool.until(lambda: len(pool.scheduler.tasks) == 2, "the data to be forgotten")
-    await pool.replace(ranks, "second")
-    gate.open()
-    assert await pool.result(future) == 3
-
-
 @pytest.mark.pool(keep=False)
 async def test_work_that_is_done_again_is_counted_and_a_run_that_keeps_at_it_is_told(
     pool, gate, monkeypatch

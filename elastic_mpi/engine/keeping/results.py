@@ -52,14 +52,14 @@ class Results:
         self._keeper.drop(dropped)
         for dts in restore:
             dts.state = "memory"
-            self._resume.fingerprints[dts] = self._keeper.copies[dts].label.fingerprint
+            self._resume.fingerprints.setdefault(dts, self._keeper.copies[dts].label.fingerprint)
             self._keeper.take_over(dts)
 
     def stakes(self, ts: TaskState) -> Stakes | None:
         """What its worker needs to know to tell whether a result is worth a copy."""
         if not self._keeper.enabled or not can_keep(ts):
             return None
-        return self._ledger.stakes(_inputs(ts), wanted=_must_be_kept(ts))
+        return self._ledger.stakes(_inputs(ts), wanted=self._must_be_kept(ts))
 
     @property
     def room(self) -> int:
@@ -99,7 +99,7 @@ class Results:
             is_worth = "copy" in notes or "unsaved" in notes  # its worker has judged
         else:
             is_worth = self._ledger.is_worth_a_copy(ts)
-        if is_worth or _must_be_kept(ts):
+        if is_worth or self._must_be_kept(ts):
             self._copier.protect(ts, ws, blind="unwritten" in notes)
 
     def distrust_copies(self, ts: TaskState) -> None:
@@ -192,10 +192,17 @@ class Results:
             "folder, and do not use --shuffle p2p. Or add a section that is not preempted."
         )
 
+    def _must_be_kept(self, ts: TaskState) -> bool:
+        """A client holds it, or Dask is about to forget unkept data that it is computed from."""
+        return bool(ts.who_wants) or not all(
+            dts.run_spec or dts.who_wants or self.has_copy(dts) for dts in ts.dependencies
+        )
+
     def _forget_value(self, ts: TaskState) -> None:
         self._intake.forget(ts)
         self._mirrors.forget(ts)
-        self._resume.fingerprints.pop(ts, None)
+        if ts.run_spec or not self.has_copy(ts):  # a copy of scattered data has no label for it
+            self._resume.fingerprints.pop(ts, None)
 
     def _copy_lost(self, copy: Copy) -> None:
         if (ts := self._keeper.disown(copy)) is None:
@@ -228,8 +235,3 @@ class Results:
 
 def _inputs(ts: TaskState) -> list[tuple[TaskState, int]]:
     return [(dts, len(dts.dependents)) for dts in ts.dependencies]
-
-
-def _must_be_kept(ts: TaskState) -> bool:
-    """A client holds it, or Dask is about to forget scattered data that it is computed from."""
-    return bool(ts.who_wants) or any(not (d.run_spec or d.who_wants) for d in ts.dependencies)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from dask.typing import Key
@@ -81,6 +81,17 @@ class Scattering:
                 raise ConnectionError(f"The worker that took {key!r} has left. Scatter it again.")
         return present
 
+    def is_held(self, ts: TaskState) -> bool:
+        """Released, though an unkept result leans on it. Dask would forget it, and cancel that."""
+        return _is_released_data(ts) and ts in self._keeper.copies
+
+    def make_way(self, keys: Iterable[Key]) -> None:
+        """Forget the released data whose names are about to get another meaning."""
+        for key in keys:
+            ts, data = self._scheduler.tasks.get(key), self._carried.scattered.get(key)
+            if ts and _is_released_data(ts) and not self._is_the_same(ts, data):
+                self._scheduler.transitions({key: "forgotten"}, "name-reused")
+
     def arrived(self, ts: TaskState, holders: Sequence[str], data: Scattered | None) -> None:
         """Data has been put on these workers. It replaces whatever had its name.
 
@@ -88,13 +99,13 @@ class Scattering:
         """
         scheduler = self._scheduler
         frames, fingerprint = data or (None, None)
-        if fingerprint is None or fingerprint != self._resume.fingerprints.get(ts):
+        if self._is_the_same(ts, data):
+            stale = []
+        else:
             stale = [ws for ws in ts.who_has or () if ws.address not in holders]
             self._results.forget(ts)
             self._resume.fingerprints[ts] = fingerprint
-            self._ledger.scattered(ts, ts.get_nbytes())
-        else:
-            stale = []
+        self._ledger.scattered(ts, ts.get_nbytes())
         if ts not in self._keeper.copies:
             if frames is not None and (not holders or self._takes(frames)):
                 self._keeper.keep(ts, frames)
@@ -112,6 +123,9 @@ class Scattering:
                 }
                 scheduler.worker_send(ws.address, order)
 
+    def _is_the_same(self, ts: TaskState, data: Scattered | None) -> bool:
+        return data is not None and data.fingerprint == self._resume.fingerprints.get(ts)
+
     def _takes(self, frames: Sequence[Frame]) -> bool:
         return self._fits(size_of(frames)) and not (self._store.is_behind and self._store.stalled)
 
@@ -126,6 +140,10 @@ class Scattering:
             for ts in ws.has_what
             if not ts.run_spec and ts not in self._keeper.copies and ts.who_has == {ws}
         ]
+
+
+def _is_released_data(ts: TaskState) -> bool:
+    return not ts.run_spec and ts.state == "released" and not (ts.who_wants or ts.waiters)
 
 
 def _fingerprint(frames: Sequence[Frame]) -> str:

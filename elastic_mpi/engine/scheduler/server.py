@@ -281,13 +281,22 @@ class PoolScheduler(Scheduler):
     # Results
 
     def _transition_released_waiting(self, key: Key, *args: Any, **kwargs: Any) -> Any:
+        if not self.tasks[key].run_spec:  # scattered data, whose copy has gone since its release
+            return {key: "forgotten"}, {}, {}
         self.parts.results.will_run(self.tasks[key])
         return super()._transition_released_waiting(key, *args, **kwargs)
+
+    def _transition_memory_released(self, key: Key, *args: Any, **kwargs: Any) -> Any:
+        recommendations, *messages = super()._transition_memory_released(key, *args, **kwargs)
+        if self.parts.scattering.is_held(self.tasks[key]):
+            recommendations.pop(key, None)  # to forget it
+        return recommendations, *messages
 
     # Dask finds its transitions in this table, and not by their names.
     _TRANSITIONS_TABLE: ClassVar = {
         **Scheduler._TRANSITIONS_TABLE,
         ("released", "waiting"): _transition_released_waiting,
+        ("memory", "released"): _transition_memory_released,
     }
 
     def add_replica(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
@@ -337,6 +346,7 @@ class PoolScheduler(Scheduler):
 
     def update_data(self, *args: Any, who_has: dict[Key, list[str]], **kwargs: Any) -> None:
         who_has = self.parts.scattering.without_the_departed(who_has)
+        self.parts.scattering.make_way(who_has)
         super().update_data(*args, who_has=who_has, **kwargs)
         for key, holders in who_has.items():
             scattered = self.parts.carried.scattered.get(key)
@@ -347,6 +357,7 @@ class PoolScheduler(Scheduler):
     def _create_taskstate_from_graph(self, *args: Any, actors: Any = None, **kwargs: Any) -> Any:
         children, keys = self.parts.children, kwargs["keys"]
         children.before_graph(keys)
+        self.parts.scattering.make_way(kwargs["dsk"])
         with self.parts.carried.graph_has_actors.set_to(bool(actors)):
             metrics = super()._create_taskstate_from_graph(*args, actors=actors, **kwargs)
         children.after_graph(kwargs["client"], kwargs["submitting_task"], keys)
