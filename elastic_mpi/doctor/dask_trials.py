@@ -89,6 +89,9 @@ async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
     [one], [two] = await pool.section("one"), await pool.section("two")
     await pool.result(client.gather(client.map(abs, range(20))))
     await pool.result(client.submit(int, "raises").exception())
+    waiting = client.submit(abs, client.submit(int, workers=["nobody"]))
+    await pool.until(lambda: waiting.key in scheduler.tasks, "a task to wait for its input")
+    waiting.release()
     data = await pool.result(client.scatter(b"data", broadcast=True))
     await pool.result(client.amm.run_once())
     if importlib.util.find_spec("numpy"):

@@ -69,7 +69,7 @@ async def test_results_equal_dasks_own_in_their_order(pool):
     await pool.until(lambda: not pool.files, "the shards to go")
 
 
-def rechunk(pool, gate, hold_at):
+def rechunk(pool, gate, hold_at, rows=None):
     """Its inputs and outputs note their starts, and wait from the start numbered `hold_at`."""
 
     def pause(block, phase):
@@ -79,7 +79,7 @@ def rechunk(pool, gate, hold_at):
         gate.hold(name)
         return block
 
-    rows = da.from_array(MATRIX, chunks=(1, 8))
+    rows = da.from_array(MATRIX, chunks=(1, 8)) if rows is None else rows
     columns = rows.map_blocks(pause, "in", meta=rows._meta).rechunk(
         (8, 1), method="p2p", block_size_limit=1
     )
@@ -135,6 +135,44 @@ async def test_dasks_own_can_be_chosen_and_starts_again(pool, gate, warned):
     await pool.section("late")
     await is_right(pool, gate, future)
     await pool.until(lambda: leaving.gone, "the rank to leave")
+
+
+@pytest.mark.core
+@pytest.mark.pool(shuffle="p2p")
+async def test_a_new_start_keeps_what_unfinished_inputs_wait_with(pool, gate):
+    ranks = await pool.section("leaving", 2)
+    late = dask.delayed(max)(dask.delayed(gate.slow)("slow", -1), dask.delayed(gate.hold)(0))
+    rows = [da.from_delayed(dask.delayed(np.add)(MATRIX[:4], late), (4, 8), int), MATRIX[4:]]
+    columns = da.concatenate(rows).rechunk((8, 1), method="p2p", block_size_limit=1)
+    future = pool.client.compute(columns, optimize_graph=False)
+    await pool.until(lambda: pool.scheduler.extensions["shuffle"].active_shuffles, "its start")
+    await pool.started(gate, 2)
+    await pool.kept(results=1)
+    await pool.replace(ranks, "late")
+    await is_right(pool, gate, future)
+    assert len(gate.starts("slow")) == 1
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("hold_at", [5, 11], ids=["transfers", "outputs"])
+async def test_p2p_can_take_over_though_the_inputs_were_scattered_and_dropped(
+    pool, gate, monkeypatch, hold_at
+):
+    await pool.section("one")
+    blocks = await pool.client.scatter(np.split(MATRIX, 8))
+    rows = da.concatenate([da.from_delayed(block, (1, 8), int) for block in blocks])
+    future = rechunk(pool, gate, hold_at, rows)
+    keys = [block.key for block in blocks]
+    for block in blocks:
+        block.release()
+    await pool.started(gate, hold_at + 1)
+    await pool.step()
+    disk.unseen_by_workers(monkeypatch)
+    await pool.section("blind")
+    await pool.started(gate, hold_at + 2)
+    await is_right(pool, gate, future)
+    assert any("falls back to Dask's P2P" in warning for warning in pool.warnings)
+    await pool.until(lambda: not pool.scheduler.tasks.keys() & keys, "the data to be forgotten")
 
 
 async def test_the_same_shuffle_can_follow_itself_between_two_ticks(pool, gate):

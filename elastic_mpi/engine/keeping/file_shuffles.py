@@ -18,6 +18,7 @@ from distributed.shuffle._core import ShuffleId, barrier_key
 
 from elastic_mpi.config.units import format_size
 from elastic_mpi.engine.keeping.holders import Holders
+from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, is_barrier, transfers_of
@@ -47,13 +48,14 @@ class FileShuffles:
         store: CopyStore,
         keeper: Keeper,
         results: Results,
+        irreplaceable: Irreplaceable,
         log: PoolLog,
         *,
         enabled: bool,
     ) -> None:
         self._scheduler, self._p2p, self._holders, self._log = scheduler, p2p, holders, log
         self._store, self._keeper, self._results = store, keeper, results
-        self._enabled = enabled
+        self._irreplaceable, self._enabled = irreplaceable, enabled
         self._active: dict[TaskState, _Shuffle] = {}  # by barrier, as are the next two
         self._left_to_p2p: set[TaskState] = set()
         self._restarts: Counter[TaskState] = Counter()
@@ -71,6 +73,7 @@ class FileShuffles:
                 self._left_to_p2p.add(barrier)
                 return None
             self._active[barrier] = _Shuffle(next(self._tokens))
+            self._irreplaceable.hold_for(barrier)
         return {"token": self._active[barrier].token, "spec": ToPickle(spec)}
 
     def reserve(
@@ -132,6 +135,11 @@ class FileShuffles:
         for barrier in list(self._active):
             if barrier.state in _OVER and not self._results.has_copy(barrier):
                 self._end(barrier)
+
+    @property
+    def unfinished(self) -> set[TaskState]:
+        """Their barriers."""
+        return {barrier for barrier in self._active if barrier.state not in _OVER}
 
     def _current(self, shuffle_id: ShuffleId, token: int) -> TaskState | None:
         barrier = self._scheduler.tasks.get(barrier_key(shuffle_id))

@@ -51,9 +51,13 @@ class Results:
         restore, dropped = self._ledger.will_run(ts, released)
         self._keeper.drop(dropped)
         for dts in restore:
-            dts.state = "memory"
-            self._resume.fingerprints.setdefault(dts, self._keeper.copies[dts].label.fingerprint)
-            self._keeper.take_over(dts)
+            self.restore(dts)
+
+    def restore(self, ts: TaskState) -> None:
+        """Put a released result back in Dask's memory, from its copy."""
+        ts.state = "memory"
+        self._resume.fingerprints.setdefault(ts, self._keeper.copies[ts].label.fingerprint)
+        self._keeper.take_over(ts)
 
     def stakes(self, ts: TaskState) -> Stakes | None:
         """What its worker needs to know to tell whether a result is worth a copy."""
@@ -201,7 +205,7 @@ class Results:
     def _forget_value(self, ts: TaskState) -> None:
         self._intake.forget(ts)
         self._mirrors.forget(ts)
-        if ts.run_spec or not self.has_copy(ts):  # a copy of scattered data has no label for it
+        if ts.run_spec or not self.has_copy(ts):  # the label of scattered data has no fingerprint
             self._resume.fingerprints.pop(ts, None)
 
     def _copy_lost(self, copy: Copy) -> None:

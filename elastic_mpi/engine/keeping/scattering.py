@@ -16,6 +16,7 @@ from elastic_mpi.core.keeping import BIG
 from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine.carried import CarriedArguments, Scattered
 from elastic_mpi.engine.keeping.copier import Copier
+from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
@@ -37,11 +38,12 @@ class Scattering:
         keeper: Keeper,
         copier: Copier,
         results: Results,
+        irreplaceable: Irreplaceable,
         carried: CarriedArguments,
     ) -> None:
         self._scheduler, self._ledger, self._carried = scheduler, ledger, carried
         self._store, self._resume, self._keeper = store, resume, keeper
-        self._copier, self._results = copier, results
+        self._copier, self._results, self._irreplaceable = copier, results, irreplaceable
 
     async def scatter(
         self,
@@ -81,16 +83,12 @@ class Scattering:
                 raise ConnectionError(f"The worker that took {key!r} has left. Scatter it again.")
         return present
 
-    def is_held(self, ts: TaskState) -> bool:
-        """Released, though an unkept result leans on it. Dask would forget it, and cancel that."""
-        return _is_released_data(ts) and ts in self._keeper.copies
-
     def make_way(self, keys: Iterable[Key]) -> None:
-        """Forget the released data whose names are about to get another meaning."""
-        for key in keys:
-            ts, data = self._scheduler.tasks.get(key), self._carried.scattered.get(key)
-            if ts and _is_released_data(ts) and not self._is_the_same(ts, data):
-                self._scheduler.transitions({key: "forgotten"}, "name-reused")
+        """Data is arriving under these names."""
+        tasks, arriving = self._scheduler.tasks, self._carried.scattered
+        self._irreplaceable.make_way(
+            key for key in keys if key in tasks and not self._is_same(tasks[key], arriving.get(key))
+        )
 
     def arrived(self, ts: TaskState, holders: Sequence[str], data: Scattered | None) -> None:
         """Data has been put on these workers. It replaces whatever had its name.
@@ -99,7 +97,7 @@ class Scattering:
         """
         scheduler = self._scheduler
         frames, fingerprint = data or (None, None)
-        if self._is_the_same(ts, data):
+        if self._is_same(ts, data):
             stale = []
         else:
             stale = [ws for ws in ts.who_has or () if ws.address not in holders]
@@ -123,7 +121,7 @@ class Scattering:
                 }
                 scheduler.worker_send(ws.address, order)
 
-    def _is_the_same(self, ts: TaskState, data: Scattered | None) -> bool:
+    def _is_same(self, ts: TaskState, data: Scattered | None) -> bool:
         return data is not None and data.fingerprint == self._resume.fingerprints.get(ts)
 
     def _takes(self, frames: Sequence[Frame]) -> bool:
@@ -140,10 +138,6 @@ class Scattering:
             for ts in ws.has_what
             if not ts.run_spec and ts not in self._keeper.copies and ts.who_has == {ws}
         ]
-
-
-def _is_released_data(ts: TaskState) -> bool:
-    return not ts.run_spec and ts.state == "released" and not (ts.who_wants or ts.waiters)
 
 
 def _fingerprint(frames: Sequence[Frame]) -> str:

@@ -85,7 +85,7 @@ class PoolShuffles(ShuffleSchedulerPlugin):
 
     def start_again(self, barrier: TaskState, stimulus_id: str) -> None:
         """Run all tasks of its shuffle again."""
-        if shuffle := id_from_key(barrier.key):
+        if barrier.state != "forgotten" and (shuffle := id_from_key(barrier.key)):
             self._restart_shuffle(shuffle, self.scheduler, stimulus_id=stimulus_id)
 
     def _calculate_worker_for(

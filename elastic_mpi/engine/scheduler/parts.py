@@ -20,6 +20,7 @@ from elastic_mpi.engine.keeping.fetches import Fetches
 from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
 from elastic_mpi.engine.keeping.grants import Grants
 from elastic_mpi.engine.keeping.intake import Intake
+from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.mirrors import Mirrors
 from elastic_mpi.engine.keeping.reads import Reads
@@ -94,11 +95,12 @@ class Parts:
             scheduler, ledger, roster, store, resume, keeper, intake, mirrors, copier
         )
         self.checkpoints = checkpoints = Checkpoints(store, resume, keeper, grants, log)
+        self.irreplaceable = irreplaceable = Irreplaceable(scheduler, results)
         self.scattering = Scattering(
-            scheduler, ledger, store, resume, keeper, copier, results, carried
+            scheduler, ledger, store, resume, keeper, copier, results, irreplaceable, carried
         )
         self.file_shuffles = FileShuffles(
-            scheduler, shuffles, roster, store, keeper, results, log,
+            scheduler, shuffles, roster, store, keeper, results, irreplaceable, log,
             enabled=settings.shuffle == "files",
         )  # fmt: skip
 
@@ -158,6 +160,7 @@ class Parts:
         self.rebalancing.recall_the_too_long()
         self.placement.offer_parked("tick")
         self.file_shuffles.tick()
+        self.irreplaceable.tick(self.file_shuffles.unfinished)
         self.progress.record()
         self.claims.tick()
         self.children.tick()

@@ -25,7 +25,7 @@ from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
 from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
-from elastic_mpi.engine.keeping.shuffles import PoolShuffles
+from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
 from elastic_mpi.engine.scheduler.arrivals import Refused
 from elastic_mpi.engine.scheduler.outcomes import Outcome
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
@@ -286,17 +286,25 @@ class PoolScheduler(Scheduler):
         self.parts.results.will_run(self.tasks[key])
         return super()._transition_released_waiting(key, *args, **kwargs)
 
-    def _transition_memory_released(self, key: Key, *args: Any, **kwargs: Any) -> Any:
-        recommendations, *messages = super()._transition_memory_released(key, *args, **kwargs)
-        if self.parts.scattering.is_held(self.tasks[key]):
-            recommendations.pop(key, None)  # to forget it
+    def _transition_waiting_released(self, key: Key, *args: Any, **kwargs: Any) -> Any:
+        """A shuffle's new start has Dask release the inputs of tasks that go on waiting."""
+        recommendations, *messages = super()._transition_waiting_released(key, *args, **kwargs)
+        if recommendations.get(key) == "waiting":
+            for dts in filter(can_keep, self.tasks[key].dependencies):
+                recommendations.pop(dts.key, None)
         return recommendations, *messages
+
+    def _transition_released_forgotten(self, key: Key, *args: Any, **kwargs: Any) -> Any:
+        if self.parts.irreplaceable.postpones_forgetting(self.tasks[key]):
+            return {}, {}, {}
+        return super()._transition_released_forgotten(key, *args, **kwargs)
 
     # Dask finds its transitions in this table, and not by their names.
     _TRANSITIONS_TABLE: ClassVar = {
         **Scheduler._TRANSITIONS_TABLE,
         ("released", "waiting"): _transition_released_waiting,
-        ("memory", "released"): _transition_memory_released,
+        ("waiting", "released"): _transition_waiting_released,
+        ("released", "forgotten"): _transition_released_forgotten,
     }
 
     def add_replica(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
@@ -357,7 +365,7 @@ class PoolScheduler(Scheduler):
     def _create_taskstate_from_graph(self, *args: Any, actors: Any = None, **kwargs: Any) -> Any:
         children, keys = self.parts.children, kwargs["keys"]
         children.before_graph(keys)
-        self.parts.scattering.make_way(kwargs["dsk"])
+        self.parts.irreplaceable.make_way(kwargs["dsk"])
         with self.parts.carried.graph_has_actors.set_to(bool(actors)):
             metrics = super()._create_taskstate_from_graph(*args, actors=actors, **kwargs)
         children.after_graph(kwargs["client"], kwargs["submitting_task"], keys)

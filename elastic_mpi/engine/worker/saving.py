@@ -105,7 +105,7 @@ class Saver:
                 return await worker.scheduler.reserve_result(
                     key=key, worker=worker.address, size=size
                 )
-            except OSError:  # the worker is about to close
+            except (OSError, RuntimeError):  # the worker is closing, or has closed its connections
                 return None
 
         writing = self._folder.write("result", key, frames, reserve)
