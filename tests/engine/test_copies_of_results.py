@@ -48,6 +48,22 @@ async def test_what_does_not_fit_is_mirrored_in_another_section_and_stays_there(
 
 
 @pytest.mark.pool(keep_limit=MB)
+async def test_a_worker_can_compute_what_it_was_about_to_mirror(pool, gate):
+    first, [second] = await pool.section("first"), await pool.section("second")
+    state, client = second.worker.state, pool.client
+    on_first = {"workers": "first-0", "allow_other_workers": True}
+    state.transfer_incoming_count_limit = state.transfer_incoming_bytes_throttle_threshold = 0
+    size = client.submit(int, 2 * MB, **on_first)
+    future = client.submit(gate.big, 1, size, **on_first)
+    await pool.until(lambda: future.key in state.tasks, "the request for a mirror")
+    await pool.kill(*first)
+    await pool.until(lambda: size.key in state.tasks, "the order to compute it")
+    state.transfer_incoming_count_limit = 10
+    await pool.result(client.submit(abs, 1))  # after which the worker fetches again
+    assert await pool.result(future) == b"\1" * 2 * MB
+
+
+@pytest.mark.pool(keep_limit=MB)
 async def test_a_section_that_takes_no_mirror_is_passed_over(pool, gate):
     _, [unreachable] = await pool.section("first"), await pool.section("unreachable")
     asked = []

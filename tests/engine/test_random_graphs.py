@@ -83,8 +83,9 @@ async def disturb(pool, rng, data, troubles):
     for trouble in [*rng.choices(["kill", "kill", "warning", *troubles], k=8), None]:
         while len(sections) < 2:
             sections.append(await pool.section(next(names), rng.choice((1, 2))))
-        await asyncio.sleep(rng.uniform(0, 2 * SLOW))  # so that it strikes at any point
-        await pool.advance(rng.choice((0, 0.5, 2)))
+        for _ in range(rng.randrange(12)):  # so that it strikes at any point
+            await asyncio.sleep(0.01)
+            await pool.advance(0.01)  # no faster, as a worker's silence is judged by this clock
         if trouble == "kill":
             for _ in range(rng.choice((1, 1, 2))):
                 await pool.kill(*sections.pop(0))

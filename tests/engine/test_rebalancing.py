@@ -158,6 +158,24 @@ async def test_silence_after_a_recall_means_that_the_task_has_not_begun(pool, ga
     assert runs_once(gate)
 
 
+async def test_silence_moves_no_task_away_from_the_only_holder_of_its_input(pool, gate):
+    [rank] = await pool.section("early")
+    given = pool.client.submit(list, "abc")
+    await pool.result(given)
+    _running = pool.client.submit(gate.hold, "running")
+    await pool.started(gate, 1)
+    waiting = pool.client.submit(gate.hold, "waiting", given)
+    await pool.placed(waiting, "early-0")
+    answer = rank.worker.stream_handlers[wire.RECALL]
+    missed = deafen(rank.worker)
+    await pool.section("late")
+    await pool.until(lambda: missed, "the recall")
+    await pool.advance(5)
+    assert pool.where(waiting) == "early-0"
+    answer(**missed[0])
+    await pool.placed(waiting, "late-0")
+
+
 @pytest.mark.pool(without="silent-recall")
 async def test_without_that_patch_a_recall_waits_for_its_answer(pool, gate):
     rank, _running, waiting = await two_on_one_worker(pool, gate)

@@ -60,7 +60,7 @@ class Mirrors:
 
     def gained_holder(self, ts: TaskState, ws: WorkerState) -> None:
         save = self._asked.get(ts, {}).pop(ws, None)
-        if save and not self._ledger.is_unchanged_since(save) and not _is_input_on(ts, ws):
+        if save and not self._ledger.is_unchanged_since(save):
             self._scheduler.loop.add_callback(self._remove, ts, ws)
         else:
             self.holders_changed(ts)
@@ -75,8 +75,14 @@ class Mirrors:
         return self._ledger.wants_a_copy(ts) and not self._is_spread(list(others))
 
     def forget(self, ts: TaskState) -> None:
-        if self._asked.pop(ts, None) is not None:
-            self._end(ts)
+        """A peer would go on trying to fetch it, and fail if told to compute it meanwhile."""
+        if (asked := self._asked.pop(ts, None)) is None:
+            return
+        self._end(ts)
+        for peer in asked.keys() - (ts.who_has or ()):
+            if peer.address in self._scheduler.stream_comms and not _is_input_on(ts, peer):
+                order = {"op": "free-keys", "keys": [ts.key], "stimulus_id": "no-mirror"}
+                self._scheduler.worker_send(peer.address, order)
 
     def tick(self, now: float) -> None:
         self._peers.clear()
@@ -121,7 +127,9 @@ class Mirrors:
                 del self._incoming[mirror.peer]
 
     def _remove(self, ts: TaskState, ws: WorkerState) -> None:
-        if ts in ws.has_what and len(ts.who_has or ()) > 1:
+        if _is_input_on(ts, ws):
+            self.holders_changed(ts)
+        elif ts in ws.has_what and len(ts.who_has or ()) > 1:
             with contextlib.suppress(CommClosedError):  # it is leaving
                 self._scheduler.request_remove_replicas(ws.address, [ts.key], stimulus_id="void")
 

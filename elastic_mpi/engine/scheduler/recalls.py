@@ -75,11 +75,14 @@ class Recalls:
         for assignment, recall in list(self.unanswered.items()):
             if not self._assignments.is_current(assignment) or assignment.started_at is not None:
                 del self.unanswered[assignment]
-            elif now - recall.asked_at > ANSWER_WITHIN and self._has_not_begun(assignment.ws):
+            elif now - recall.asked_at > ANSWER_WITHIN and self._may_move_unasked(assignment):
                 self._move(assignment, self.unanswered.pop(assignment))
 
-    def _has_not_begun(self, ws: WorkerState) -> bool:
+    def _may_move_unasked(self, assignment: Assignment) -> bool:
         """Our workers speak before they begin a task, so silence means that they have not."""
+        ws = assignment.ws
+        if any(dts.who_has == {ws} for dts in assignment.ts.dependencies):
+            return False  # it would wait for this worker anyway, which might yet change the input
         entry = self._roster.supervised.get(ws)
         if not (self._trusts_silence and entry and entry.identity.announces_first):
             return False
