@@ -32,7 +32,8 @@ async def test_a_loss_does_not_cancel_what_was_computed_from_it(pool, gate, earl
     ranks = await pool.section("first")
     future = await hold_a_cheap_result_of_dropped_data(pool, gate, early)
     for starts, name in enumerate(["second", "third"], 2):
-        assert "table" not in ranks[0].worker.data
+        held = ranks[0].worker.data
+        await pool.until(lambda held=held: "table" not in held, "its worker to free the data")
         ranks = await pool.replace(ranks, name)
         await pool.started(gate, starts)
     gate.open()
