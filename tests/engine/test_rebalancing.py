@@ -35,6 +35,17 @@ def deafen(worker):
     return missed
 
 
+async def moves_only_on_an_answer(pool, rank, waiting):
+    answer = rank.worker.stream_handlers[wire.RECALL]
+    missed = deafen(rank.worker)
+    await pool.section("late")
+    await pool.until(lambda: missed, "the recall")
+    await pool.advance(5)
+    assert pool.where(waiting) == "early-0"
+    answer(**missed[0])
+    await pool.placed(waiting, "late-0")
+
+
 @pytest.mark.parametrize("pool", [{}, {"without": "silent-recall"}], indirect=True, ids=str)
 async def test_a_waiting_task_moves_to_a_worker_that_joins(pool, gate):
     _, *futures = await two_on_one_worker(pool, gate)
@@ -166,27 +177,13 @@ async def test_silence_moves_no_task_away_from_the_only_holder_of_its_input(pool
     await pool.started(gate, 1)
     waiting = pool.client.submit(gate.hold, "waiting", given)
     await pool.placed(waiting, "early-0")
-    answer = rank.worker.stream_handlers[wire.RECALL]
-    missed = deafen(rank.worker)
-    await pool.section("late")
-    await pool.until(lambda: missed, "the recall")
-    await pool.advance(5)
-    assert pool.where(waiting) == "early-0"
-    answer(**missed[0])
-    await pool.placed(waiting, "late-0")
+    await moves_only_on_an_answer(pool, rank, waiting)
 
 
 @pytest.mark.pool(without="silent-recall")
 async def test_without_that_patch_a_recall_waits_for_its_answer(pool, gate):
     rank, _running, waiting = await two_on_one_worker(pool, gate)
-    answer = rank.worker.stream_handlers[wire.RECALL]
-    missed = deafen(rank.worker)
-    await pool.section("late")
-    await pool.until(lambda: missed, "the recall")
-    await pool.advance(5)
-    assert pool.where(waiting) == "early-0"
-    answer(**missed[0])
-    await pool.placed(waiting, "late-0")
+    await moves_only_on_an_answer(pool, rank, waiting)
 
 
 async def test_a_task_that_begins_during_its_recall_stays(pool, gate):

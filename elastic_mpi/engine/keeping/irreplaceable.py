@@ -29,7 +29,7 @@ class Irreplaceable:
         return True
 
     def make_way(self, keys: Iterable[Key]) -> None:
-        """These keys are about to get a new meaning, which Dask's own would be free to take."""
+        """These keys get a new meaning. Stock Dask would have forgotten the old one by now."""
         if self._postponed:
             self._forget(self._postponed.intersection(map(self._scheduler.tasks.get, keys)))
 
