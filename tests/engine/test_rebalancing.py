@@ -1,6 +1,7 @@
 """A task that waits on one worker moves to a free one, and never runs twice for it."""
 
 from collections import Counter
+from functools import partial
 
 import dask
 import dask.array as da
@@ -28,21 +29,35 @@ async def two_on_one_worker(pool, gate, **options):
     return rank, running, waiting
 
 
-def deafen(worker):
-    """It reads no recall, as if its task held the GIL. Returns those that it has missed."""
-    missed = []
-    worker.stream_handlers[wire.RECALL] = lambda **message: missed.append(message)
-    return missed
+class Deafness:
+    """A worker reads no order from its first recall on, as if its task held the GIL."""
+
+    def __init__(self, worker):
+        self.missed, self._handlers = [], worker.stream_handlers
+        orders = {wire.RECALL, wire.COMPUTE, "compute-task", "free-keys"}
+        self._own = {op: handler for op, handler in self._handlers.items() if op in orders}
+        self._handlers.update({op: partial(self._arrive, op) for op in self._own})
+
+    def _arrive(self, op, **message):
+        if self.missed or op == wire.RECALL:
+            self.missed.append((op, message))
+        else:
+            self._own[op](**message)
+
+    def end(self):
+        """A worker that gets the GIL back reads them, in their order, before it begins a task."""
+        self._handlers.update(self._own)
+        for op, message in self.missed:
+            self._own[op](**message)
 
 
 async def moves_only_on_an_answer(pool, rank, waiting):
-    answer = rank.worker.stream_handlers[wire.RECALL]
-    missed = deafen(rank.worker)
+    deafness = Deafness(rank.worker)
     await pool.section("late")
-    await pool.until(lambda: missed, "the recall")
+    await pool.until(lambda: deafness.missed, "the recall")
     await pool.advance(5)
     assert pool.where(waiting) == "early-0"
-    answer(**missed[0])
+    deafness.end()
     await pool.placed(waiting, "late-0")
 
 
@@ -154,15 +169,14 @@ async def test_tasks_spread_by_their_resources_and_not_only_by_threads(pool, gat
 
 async def test_silence_after_a_recall_means_that_the_task_has_not_begun(pool, gate):
     rank, _running, waiting = await two_on_one_worker(pool, gate)
-    answer = rank.worker.stream_handlers[wire.RECALL]
-    missed = deafen(rank.worker)
+    deafness = Deafness(rank.worker)
     await pool.section("late")
-    await pool.until(lambda: missed, "the recall")
+    await pool.until(lambda: deafness.missed, "the recall")
     await pool.advance(0.9 * ANSWER_WITHIN)
     assert pool.where(waiting) == "early-0"
     await pool.advance(0.2 * ANSWER_WITHIN)
     await pool.placed(waiting, "late-0")
-    answer(**missed[0])  # a worker that gets the GIL back reads its recall before anything else
+    deafness.end()
     gate.open()
     await pool.result(waiting)
     await pool.result(pool.client.submit(gate.note, "last", workers=["early-0"]))
@@ -188,9 +202,9 @@ async def test_without_that_patch_a_recall_waits_for_its_answer(pool, gate):
 
 async def test_a_task_that_begins_during_its_recall_stays(pool, gate):
     rank, _running, waiting = await two_on_one_worker(pool, gate)
-    missed = deafen(rank.worker)
+    deafness = Deafness(rank.worker)
     await pool.section("late")
-    await pool.until(lambda: missed, "the recall")
+    await pool.until(lambda: deafness.missed, "the recall")
     gate.open("running")
     await pool.started(gate, 2)
     await pool.advance(5)
@@ -202,9 +216,9 @@ async def test_a_stock_workers_silence_proves_nothing(pool, gate):
     async with pool.stock_worker(name="stock") as worker:
         futures = [pool.client.submit(gate.hold, task) for task in range(2)]
         await pool.started(gate, 1)
-        missed = deafen(worker)
+        deafness = Deafness(worker)
         await pool.section("late")
-        await pool.until(lambda: missed, "the recall")
+        await pool.until(lambda: deafness.missed, "the recall")
         await pool.advance(5)
         assert [pool.where(future) for future in futures] == ["stock", "stock"]
         gate.open()
@@ -212,11 +226,12 @@ async def test_a_stock_workers_silence_proves_nothing(pool, gate):
 
 async def test_a_task_whose_target_dies_during_the_recall_is_not_lost(pool, gate):
     rank, _running, waiting = await two_on_one_worker(pool, gate)
-    missed = deafen(rank.worker)
+    deafness = Deafness(rank.worker)
     late = await pool.section("late")
-    await pool.until(lambda: missed, "the recall")
+    await pool.until(lambda: deafness.missed, "the recall")
     await pool.kill(*late)
     await pool.advance(1)
+    deafness.end()
     gate.open()
     assert await pool.result(waiting) == "waiting"
     assert runs_once(gate)
