@@ -7,6 +7,7 @@ import warnings
 from concurrent.futures import CancelledError
 
 import pytest
+from dask import delayed
 from distributed import wait
 from harness.pool import ELASTIC_MPI
 from harness.waiting import wait_until
@@ -78,6 +79,24 @@ def test_a_costly_intermediate_is_kept_and_a_small_result_is_safe_from_the_gil(p
     pool.section("two", 1)
     assert future.result(60) == "costly"
     assert [start.section for start in gate.starts()] == ["one", "one", "two"]
+
+
+def test_scattered_data_that_was_dropped_still_serves_after_a_loss(pool, gate):
+    pool.coordinator()
+    section = pool.section("one", 2)
+    client = pool.client(2)
+    table = client.scatter({"table": bytes(3 * MB)})["table"]
+    wait_for_kept(pool, results=1)
+    cheap = delayed(abs)(delayed(len)(table))
+    future = client.compute(delayed(gate.hold)(cheap), optimize_graph=False)
+    table.release()
+    gate.wait_for_starts(1)
+    wait_until(lambda: not client.who_has().get("table"), "the data to be released")
+    lose(pool, section)
+    pool.section("two", 1)
+    gate.open()
+    assert future.result(60) == 3 * MB
+    assert [start.section for start in gate.starts()] == ["one", "two"]
 
 
 def test_past_the_limit_results_are_recomputed_and_lost_scattered_data_is_named(pool, gate):

@@ -9,6 +9,8 @@ import pytest
 from distributed import Future, get_worker
 from harness import disk
 
+from elastic_mpi.engine import wire
+
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
 
 MB = 2**20
@@ -45,6 +47,19 @@ async def test_what_does_not_fit_is_mirrored_in_another_section_and_stays_there(
     await pool.kill(*second)
     assert await pool.result(future) == b"\1" * 20 * MB
     assert runs(gate) == {"1": 1}
+
+
+async def test_a_worker_that_has_closed_its_connections_writes_no_copy(pool):
+    [rank] = await pool.section("closing")
+    worker = rank.worker
+    await pool.result(pool.client.submit(abs, 0))  # by which time its start-up calls are over
+    worker.periodic_callbacks["heartbeat"].stop()  # as a closing worker does first
+    worker.data["late"] = bytes(MB)
+    await worker.rpc.close()
+    answers = await worker.handlers[wire.SAVE_RESULTS](keys=["late"])
+    del worker.data["late"]
+    assert answers["late"].keys() == {"size"}
+    assert not pool.files
 
 
 @pytest.mark.pool(keep_limit=MB)

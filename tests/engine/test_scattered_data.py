@@ -43,6 +43,19 @@ async def test_a_loss_does_not_cancel_what_was_computed_from_it(pool, gate, earl
     await pool.until(lambda: not pool.scheduler.tasks, "all to be forgotten")
 
 
+@pytest.mark.pool(keep_limit=2**20)
+async def test_if_it_was_too_large_to_keep_a_cheap_result_of_it_is_kept_instead(pool, gate):
+    ranks = await pool.section("first")
+    data = await scatter(pool, bytes(2**21))
+    future = pool.client.compute(delayed(gate.hold)(delayed(len)(data)), optimize_graph=False)
+    data.release()
+    await pool.started(gate, 1)
+    await pool.until(lambda: "table" not in pool.scheduler.tasks, "the data to be forgotten")
+    await pool.replace(ranks, "second")
+    gate.open()
+    assert await pool.result(future) == 2**21
+
+
 async def test_the_same_data_may_be_scattered_and_dropped_again(pool, gate):
     ranks = await pool.section("first")
     future = await hold_a_cheap_result_of_dropped_data(pool, gate)
