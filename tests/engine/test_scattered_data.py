@@ -47,9 +47,14 @@ async def test_a_loss_does_not_cancel_what_was_computed_from_it(pool, gate, earl
 async def test_if_it_was_too_large_to_keep_a_cheap_result_of_it_is_kept_instead(pool, gate):
     ranks = await pool.section("first")
     data = await scatter(pool, bytes(2**21))
-    future = pool.client.compute(delayed(gate.hold)(delayed(len)(data)), optimize_graph=False)
-    data.release()
+    _ahead = pool.client.submit(gate.hold, "ahead")  # so that the data is dropped before its use
     await pool.started(gate, 1)
+    future = pool.client.compute(delayed(gate.hold)(delayed(len)(data)), optimize_graph=False)
+    await pool.placed(future, "waiting")
+    data.release()
+    await pool.until(lambda: not pool.scheduler.tasks["table"].who_wants, "the data's release")
+    gate.open("ahead")
+    await pool.started(gate, 2)
     await pool.until(lambda: "table" not in pool.scheduler.tasks, "the data to be forgotten")
     await pool.replace(ranks, "second")
     gate.open()
