@@ -6,6 +6,7 @@ import inspect
 import dask.config
 import pytest
 from harness.miniature import ControlledPool, guard_core_state
+from harness.stopwatch import time_tasks_as_declared
 
 from elastic_mpi.engine.compat import probe
 
@@ -25,6 +26,7 @@ def pool(request, tmp_path, monkeypatch, gate):
     }
     monkeypatch.setenv(probe.WITHOUT_VARIABLE, settings.pop("without", ""))
     guard_core_state(monkeypatch)
+    time_tasks_as_declared(monkeypatch)
     probe.works.cache_clear()
     with dask.config.set(configuration):
         yield ControlledPool(tmp_path, **settings)

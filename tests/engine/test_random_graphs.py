@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 from dask import delayed
 from distributed import SchedulerPlugin
+from harness.stopwatch import declare
 
 pytestmark = pytest.mark.filterwarnings("ignore:elastic-mpi")
 
@@ -39,6 +40,7 @@ class Node(NamedTuple):
         if self.spoils_its_input:
             arrays[0][...] = -1
         time.sleep(self.seconds)
+        declare(self.seconds)
         return np.arange(self.size) + (self.number + total) % 10007
 
 

@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 from distributed import Worker, get_worker
 
+from harness.stopwatch import declare
 from harness.waiting import wait_until
 
 LONGEST = 150  # so that no task outlasts a test that has failed
+SLOW = 0.1  # long enough for a result of a few MB to be worth a copy
 
 
 class Start(NamedTuple):
@@ -55,6 +57,7 @@ class Gate:
         return task
 
     def hold(self, task, *inputs):
+        declare(0 if self.is_open(task) else SLOW)
         self.note(task)
         wait_until(lambda: self.is_open(task), "the gate", LONGEST)
         return task
@@ -81,8 +84,8 @@ class Gate:
         return f"i=0; until {opened} || [ $i -gt {LONGEST * 10} ]; do sleep 0.1; i=$((i+1)); done"
 
     def slow(self, task, result):
-        """Long enough for a result of a few MB to be worth a copy."""
-        time.sleep(0.1)
+        time.sleep(SLOW)
+        declare(SLOW)
         self.note(task)
         return result
 
