@@ -79,6 +79,8 @@ async def lose(pool, rank):
     """Its client's connection stays open, as a frozen one's does. Returns when that is gone too."""
     client = rank.worker._client
     client._reconnect = client._close  # the dead do not dial again
+    await pool.until(lambda: pool.scheduler.parts.callers.homes_of(client.id), "news of its client")
+    await pool.step()
     await pool.kill(rank)
     await pool.until(lambda: client.id not in pool.scheduler.clients, "its client's removal")
     await pool.step()
@@ -123,6 +125,21 @@ async def test_children_run_once_across_several_losses(pool, gate, in_thread):
     assert starts(gate) == (1, 1)
     assert last.worker._client.status == "running"
     await nothing_is_left(pool, "parent")
+
+
+async def test_children_may_arrive_before_the_news_of_their_client(pool, gate):
+    await pool.section("safe")
+    rank = await host(pool, "first")
+    log_event, overtaken = rank.worker.log_event, []
+    rank.worker.log_event = lambda *event: overtaken.append(event)
+    future = submit(pool, parent, gate, "parent", True)
+    await pool.started(gate, 1, "slow")
+    for event in overtaken:
+        log_event(*event)
+    await lose(pool, rank)
+    assert {"done", "slow"} < set(pool.scheduler.tasks)
+    future.release()
+    await nothing_is_left(pool)
 
 
 async def test_the_children_of_a_nested_parent_run_once(pool, gate):

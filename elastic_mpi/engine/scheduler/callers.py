@@ -44,6 +44,11 @@ class Callers:
     def homes_of(self, client: str) -> set[WorkerState]:
         return self._homes.get(client, set())
 
+    def awaits_home(self, client: str) -> bool:
+        """A worker's news of its client travels apart from that client's first graphs."""
+        is_there = client in self._scheduler.clients
+        return is_there and client.startswith(WORKER_CLIENT) and client not in self._homes
+
     def is_leaving(self, client: str) -> bool:
         return any(ws.status not in (Status.running, Status.paused) for ws in self.homes_of(client))
 

@@ -29,6 +29,7 @@ class Children:
         self._wanted: dict[str, dict[Key, set[Key]]] = {}  # by client, then by parent
         self._held: dict[Key, set[Key]] = {}  # by parent
         self._holds: Counter[Key] = Counter()  # for how many parents each child is held
+        self._early: dict[str, set[Key]] = {}  # by client, until its worker is known
 
     def before_graph(self, keys: Iterable[Key]) -> None:
         """Let go of those that wait for a lost worker, so that they take the new `workers=`."""
@@ -40,6 +41,8 @@ class Children:
                 self._let_go(parent, stuck)
 
     def after_graph(self, client: str, submitter: Key | None, keys: set[Key]) -> None:
+        if submitter is None and self._callers.awaits_home(client):
+            self._early.setdefault(client, set()).update(keys)
         for parent in self._parents(client, submitter):
             self._wanted.setdefault(client, {}).setdefault(parent, set()).update(keys - {parent})
             self._held.setdefault(parent, set())
@@ -59,6 +62,9 @@ class Children:
                 self._hold(parent, released)
 
     def tick(self) -> None:
+        for client in list(self._early):
+            if not self._callers.awaits_home(client):
+                self.after_graph(client, None, self._early.pop(client))
         for parent in list(self._held):
             if not self._is_unfinished(parent):
                 self._let_go(parent, set(self._held[parent]))
