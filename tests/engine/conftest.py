@@ -2,9 +2,11 @@
 
 import asyncio
 import inspect
+import os
 
 import dask.config
 import pytest
+from harness.jitter import add_jitter
 from harness.miniature import ControlledPool, guard_core_state
 from harness.stopwatch import time_tasks_as_declared
 
@@ -27,6 +29,8 @@ def pool(request, tmp_path, monkeypatch, gate):
     monkeypatch.setenv(probe.WITHOUT_VARIABLE, settings.pop("without", ""))
     guard_core_state(monkeypatch)
     time_tasks_as_declared(monkeypatch)
+    if longest := os.environ.get("JITTER"):
+        add_jitter(monkeypatch, float(longest))
     probe.works.cache_clear()
     with dask.config.set(configuration):
         yield ControlledPool(tmp_path, **settings)
