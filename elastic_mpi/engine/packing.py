@@ -6,6 +6,7 @@ the worker before its turn had come, and nothing could say which task it was.
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 import pickle
@@ -60,6 +61,11 @@ def pack_task(task: GraphNode) -> PackedTask:
 def _pickled_function(function: types.FunctionType) -> bytes:
     pickled: bytes = dask_pickle.dumps(function)
     return pickled
+
+
+def is_coroutine(task: GraphNode) -> bool:
+    """Dask notes the answer in the task, which would give it another digest when it is resent."""
+    return bool(copy.copy(task).is_coro)
 
 
 def unpack_task(key: Key, function: bytes | None, rest: bytes) -> GraphNode:

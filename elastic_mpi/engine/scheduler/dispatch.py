@@ -8,7 +8,7 @@ from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.results import Results
-from elastic_mpi.engine.packing import pack_task
+from elastic_mpi.engine.packing import is_coroutine, pack_task
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.roster import Roster
@@ -40,7 +40,7 @@ class Dispatch:
         _, frees, multiple, speed = stakes or Stakes(0.0)
         keeping = frees, multiple, speed, self._results.room
         terms = wire.Terms(
-            is_coro=ts.run_spec.is_coro,
+            is_coro=is_coroutine(ts.run_spec),
             cost=stakes.cost if stakes else None,
             alone=self._placement.runs_alone(ts),
             has_checkpoint=self._checkpoints.exists_for(ts, assignment.fingerprint),
