@@ -167,6 +167,7 @@ def test_a_checkpoint_outlives_the_coordinator(pool, gate):
     assert pool.client(1).submit(task, key=future.key).result(60) == "half way"
 
 
+@pytest.mark.slow
 def test_large_results_and_checkpoints_outlive_everything_and_bypass_the_coordinator(pool, gate):
     def train():
         import elastic_mpi

@@ -91,6 +91,7 @@ def test_a_retried_task_is_no_longer_a_failure():
     assert (story.outcome, story.call, list(history.failed)) == ("finished", "f(1)", [])
 
 
+@pytest.mark.slow
 def test_a_long_stormy_run_stays_bounded_with_exact_totals():
     history = fold((0, {"kind": "task-failed", "key": "first", "error": "Boom"}))
     sections = 3 * limits.MAX_ENDED
