@@ -39,6 +39,8 @@ TICK = 0.05
 SLOW_TICK = 0.5
 REBALANCE_TICK = 0.02
 GOODBYE_PATIENCE = 5.0
+CLOSING_PATIENCE = 35.0  # more, for ranks that say that their workers are still closing
+CLOSING_SILENCE = 2.0
 LATECOMER_PATIENCE = 60.0
 SAVE_PATIENCE = 10.0
 
@@ -236,7 +238,12 @@ class Coordinator:
                 logger.warning("Jobs still queued will not know that the pool has ended: %s", error)
         elif own := self._own:  # with no marker to read, its late ranks must be told in person
             await _until(lambda: len(pool.greeted[own.id]) >= own.size, LATECOMER_PATIENCE)
-        await _until(lambda: not pool.membership.ranks, GOODBYE_PATIENCE)
+        ranks = pool.membership.ranks
+        await _until(lambda: not ranks, GOODBYE_PATIENCE)
+        await _until(
+            lambda: all(time.monotonic() - r.heard_at > CLOSING_SILENCE for r in ranks.values()),
+            CLOSING_PATIENCE,
+        )
 
 
 def _open_state(

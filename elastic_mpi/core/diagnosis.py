@@ -16,6 +16,10 @@ STDERR_LINES = 15
 # The file that calls the task. Stacks in older journals name the first.
 _TASK_ENTRY = re.compile(r"/elastic_mpi/engine/(?:attempt|worker/task_wrapper)\.py")
 _PLUMBING = re.compile(r"/dask/_task_spec\.py|/elastic_mpi/")
+_MACHINERY = re.compile(
+    r"/(?:elastic_mpi|distributed|dask|tornado|click)/|/lib(?:64)?/python[\d.]+t?/(?!\w+-packages)"
+    r'|/bin/elastic-mpi"|File "<frozen'
+)
 
 _RETRY = "The other tasks go on. future.retry() runs this one again with a fresh budget."
 
@@ -94,6 +98,15 @@ def task_frames(stack: str) -> str:
     if frames:
         return "\n".join([*(frame.strip() for frame in frames), "(most recent call first)"])
     return re.sub(r"\nExtension modules:.*", "", stack).strip("\n")
+
+
+def busy_frames(stack: str) -> list[str]:
+    """The innermost frame of each thread in a dump by faulthandler that is in others' code."""
+    found = []
+    for thread in stack.split("\n\n"):
+        frames = [line.strip() for line in thread.splitlines() if line.startswith("  File ")]
+        found += [frame for frame in frames if not _MACHINERY.search(frame)][:1]
+    return list(dict.fromkeys(found))[:STACK_LINES]
 
 
 def _explain(

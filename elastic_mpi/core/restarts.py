@@ -16,10 +16,16 @@ class Restarts:
 
     failed_starts: int = 0
     idle_deaths: int = 0
+    has_joined: bool = False
 
-    def delay(self, *, closed: bool, joined: bool, worked: bool, lived: float) -> float | None:
+    def delay(
+        self, *, closed: bool, joined: bool, worked: bool, lived: float, disk_full: bool = False
+    ) -> float | None:
         """How long to wait before the next worker starts, or None to give up."""
+        self.has_joined |= joined
         if not joined and not closed:
+            if disk_full and self.has_joined:  # the set-up is right, and room may come again
+                return MAX_DELAY
             self.failed_starts += 1
             return 0.5 * self.failed_starts if self.failed_starts < MAX_FAILED_STARTS else None
         self.failed_starts = 0

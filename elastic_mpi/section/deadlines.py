@@ -1,4 +1,4 @@
-"""When a section's time is up."""
+"""When a section's time is up, and a closing worker's."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ from elastic_mpi.section.world import World
 from elastic_mpi.site import batch
 
 DEFAULT_GRACE = 600.0
+CLOSE_PATIENCE = 30.0
+DEAF_PATIENCE = 5.0  # for a worker that does not even begin to close
+LEAST_PATIENCE = 1.0
 
 
 def job_ends_at(settings: Settings, world: World) -> float:
@@ -25,3 +28,9 @@ def drain_deadline(settings: Settings, began_at: float, ends_at: float) -> float
     if settings.grace is not None:
         return min(began_at + settings.grace, ends_at)
     return ends_at if math.isfinite(ends_at) else began_at + DEFAULT_GRACE
+
+
+def close_deadline(began_at: float, must_end_by: float, *, responds: bool) -> float:
+    """It leaves a moment before `must_end_by`, in which to say what was cut off."""
+    patient = began_at + (CLOSE_PATIENCE if responds else DEAF_PATIENCE)
+    return max(began_at + LEAST_PATIENCE, min(patient, must_end_by - 0.5))

@@ -71,6 +71,11 @@ class Link:
             self._pause = min(self._longest_pause, self._pause * 1.5)
             self._mind_the_wait(now)
 
+    def beat(self) -> None:
+        """Between the last `step` and `close`, to say that the rank is still there."""
+        if self.client and self.welcome:
+            self.client.send(self._last_beat or Beat())
+
     def close(self, goodbye: Goodbye | None = None) -> None:
         if self.client:
             if goodbye:

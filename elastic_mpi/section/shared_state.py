@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import mmap
+import os
 import time
+from typing import Any
 
 from elastic_mpi.core.messages import Running
+from elastic_mpi.site import linux
 
 _SLOTS = 2048
-_DRAINING, _CROWDED, _USED, _FIRST_SLOT = range(4)
+_DRAINING, _CROWDED, _USED, _CLOSING, _FIRST_SLOT = range(5)
 _RUN, _SINCE, _SECEDED, _SLOT_SIZE = range(4)
 _CELLS = _FIRST_SLOT + _SLOTS * _SLOT_SIZE
 
 
 class SharedState:
-    def __init__(self) -> None:
-        self._cells = memoryview(mmap.mmap(-1, 8 * _CELLS)).cast("q")
+    def __init__(self, descriptor: int = -1) -> None:
+        """Without a descriptor it is shared with forks and threads only."""
+        self.descriptor = descriptor
+        self._cells = memoryview(mmap.mmap(descriptor, 8 * _CELLS)).cast("q")
         self._free = list(reversed(range(_FIRST_SLOT, _CELLS, _SLOT_SIZE)))
+
+    @classmethod
+    def for_another_program(cls) -> SharedState:
+        os.ftruncate(descriptor := linux.memory_file(), 8 * _CELLS)
+        return cls(descriptor)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SharedState, (self.descriptor,)
 
     @property
     def draining(self) -> bool:
@@ -34,6 +47,15 @@ class SharedState:
     @crowded.setter
     def crowded(self, value: bool) -> None:
         self._cells[_CROWDED] = value
+
+    @property
+    def closing(self) -> bool:
+        """Whether the worker has begun to close, which a task that holds the GIL prevents."""
+        return bool(self._cells[_CLOSING])
+
+    @closing.setter
+    def closing(self, value: bool) -> None:
+        self._cells[_CLOSING] = value
 
     @property
     def used(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import itertools
 import logging
@@ -19,13 +20,15 @@ from elastic_mpi.core.text import counted
 from elastic_mpi.engine.wire import Identity
 from elastic_mpi.engine.worker import main as worker_main
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section import memory
+from elastic_mpi.section.closing import Closing
 from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
 from elastic_mpi.section.link import Link, PoolStopped
+from elastic_mpi.section.memory import MemoryWatch
 from elastic_mpi.section.worker_handle import WorkerHandle, WorkerThread
 from elastic_mpi.section.worker_process import WorkerProcess
 from elastic_mpi.section.world import World
 from elastic_mpi.site import checks, linux
+from elastic_mpi.site.fresh import FreshInterpreters
 from elastic_mpi.site.signals import Signals
 from elastic_mpi.transport.scheduler_file import Contact
 
@@ -33,9 +36,10 @@ logger = logging.getLogger(__name__)
 
 STEP = 0.1
 HURRIED_GRACE = 1.5  # after SIGINT or the launcher's death: time to save, not to finish
-CLOSE_PATIENCE = 2.0
+LAST_BEATS_EVERY = 0.5
 # A SIGTERM that the worker got, but not its rank, was meant for the worker alone.
 LONE_SIGTERM_PATIENCE = 3.0
+_DISK_FULL = (f"[Errno {errno.ENOSPC}]", f"[Errno {errno.EDQUOT}]")
 
 
 class Supervisor:
@@ -46,15 +50,22 @@ class Supervisor:
         signals: Signals,
         contact: Contact | None,
         worker_name: str | int | None,
+        fresh: FreshInterpreters | None,
     ) -> None:
+        """Workers are forks of the rank, unless they are to come from `fresh`."""
         self._settings, self._world, self._signals = settings, world, signals
-        self._worker_name = worker_name
+        self._worker_name, self._fresh = worker_name, fresh
         self._inherited = linux.open_descriptors()
         self._launcher = linux.find_launcher()
         self._link = Link(settings, world, contact, self._hello)
         self._joined: Welcome | None = None
         self._obeyed = Orders()
         self._worker: WorkerHandle | None = None
+        self._memory: MemoryWatch | None = None
+        # It begins while `_worker` is still that worker, and lasts until the process has gone.
+        self._closing: Closing | None = None
+        self._is_stale = False  # the closing worker's tasks belong to an earlier incarnation
+        self._lacks_room = False
         self._serials = itertools.count()
         self._restarts = Restarts()
         self._start_due = self._watch_due = 0.0
@@ -68,6 +79,7 @@ class Supervisor:
     def run(self) -> int:
         if self._settings.nanny:
             linux.adopt_orphans()
+        if self._settings.nanny and not self._fresh:
             worker_main.import_for_workers()
         try:
             while True:
@@ -80,7 +92,7 @@ class Supervisor:
         except ElasticMPIError as error:
             self._goodbye = Goodbye(str(error), failed=True)
         finally:
-            self._end_worker(CLOSE_PATIENCE)
+            self._end_worker()
             self._link.close(self._goodbye)
         if self._goodbye.failed:
             self._complain(self._goodbye.reason)
@@ -92,25 +104,34 @@ class Supervisor:
 
     def _step(self, now: float) -> None:
         self._heed_warnings(now)
-        if self._worker and (ended := self._worker.poll()):
-            self._worker_ended(self._worker, ended, now)
+        self._poll(now)
         if self._worker and self._worker.signalled_at is not None:
             self._worker_signalled = True
         self._link.step(now, self._warning, self._worker_signalled and self._warning is not None)
         if self._link.welcome is not self._joined:
-            self._rejoin()
+            self._rejoin(now)
         self._obey(self._link.orders, now)
         if self._worker:
             self._watch(self._worker, now)
         if self._warning:
             self._drain(self._warning, now)
-        vacant = not self._worker and not self._goodbye and now >= self._start_due
+        vacant = not (self._worker or self._closing or self._goodbye) and now >= self._start_due
         if vacant and self._joined and self._link.answered:
             self._start_worker(self._joined)
 
+    def _poll(self, now: float) -> None:
+        if self._worker and (ended := self._worker.poll()):
+            self._worker_ended(self._worker, ended, now)
+        if closing := self._closing:
+            if closing.worker is not self._worker and not closing.worker.is_gone:
+                closing.worker.poll()
+            if closing.step(now, self._must_end_by()):
+                self._closing = self._worker = None
+
     def _sleep(self) -> None:
         poller = zmq.Poller()
-        descriptors = self._worker.descriptors() if self._worker else []
+        worker = self._closing.worker if self._closing else self._worker
+        descriptors = worker.descriptors() if worker else []
         for source in (self._signals.fileno(), *descriptors):
             poller.register(source, zmq.POLLIN)
         if self._link.client:
@@ -159,22 +180,31 @@ class Supervisor:
         if orders.leave:
             self._goodbye = Goodbye(orders.leave)
         if self._worker and self._worker.serial == orders.replace_worker:
-            self._worker.close()
+            self._close(self._worker, now)
 
     def _drain(self, reason: str, now: float) -> None:
         """The coordinator says when the results are safe. This only keeps the deadline."""
-        deadline = drain_deadline(self._settings, self._warned_at, self._ends_at)
         # Even with no grace for running tasks, finished ones get a moment to be saved.
-        if now >= max(min(deadline, self._hurry_by), self._warned_at + 0.5):
+        if now >= max(self._drain_deadline(), self._warned_at + 0.5):
             self._link.close(Goodbye(reason))  # first, so that no end of a task is believed
-            self._end_worker(0.5)
+            self._end_worker()
         if self._worker is None:
             self._goodbye = self._goodbye or Goodbye(reason)
 
-    def _rejoin(self) -> None:
+    def _drain_deadline(self) -> float:
+        return min(drain_deadline(self._settings, self._warned_at, self._ends_at), self._hurry_by)
+
+    def _must_end_by(self) -> float:
+        if self._is_stale and self._closing and self._closing.worker.shared.running():
+            return -math.inf
+        return self._drain_deadline() if self._warning else self._ends_at
+
+    def _rejoin(self, now: float) -> None:
         """A worker belongs to one incarnation, so that nothing stale reaches the next."""
-        self._joined = self._link.welcome
-        self._end_worker(0.0)
+        self._joined, self._is_stale = self._link.welcome, True
+        if self._worker:
+            self._close(self._worker, now)
+            self._worker = None
         if self._joined and self._link.contact:
             share, size = self._world.share, self._world.spec.size
             limit = f" and {format_size(share.memory)}" if share.memory else ""
@@ -202,59 +232,66 @@ class Supervisor:
         )
         main = functools.partial(worker_main.run_worker, self._settings, order)
         if self._settings.nanny:
-            self._worker = WorkerProcess(serial, main, self._inherited)
+            self._worker = WorkerProcess(serial, main, self._inherited, self._fresh)
         else:
             self._worker = WorkerThread(serial, main)
-        self._worker_signalled = False
+        self._worker_signalled = self._is_stale = False
+        terminate = worker_main.terminate_fraction()
+        self._memory = MemoryWatch(world.share, terminate, world.neighbours, self._worker.shared)
 
     def _watch(self, worker: WorkerHandle, now: float) -> None:
-        if worker.closing_since is not None and now - worker.closing_since > CLOSE_PATIENCE:
-            worker.kill("closed", "it did not close in time")
         if (
             worker.signalled_at
             and not self._warning
             and now - worker.signalled_at > LONE_SIGTERM_PATIENCE
         ):
             worker.kill("killed", "SIGTERM, sent to the worker but not to its rank")
-        if isinstance(worker, WorkerProcess) and now >= self._watch_due:
+        if isinstance(worker, WorkerProcess) and self._memory and now >= self._watch_due:
             self._watch_due = now + 0.9 * STEP
-            family, world = worker.family(), self._world
-            worker.guard(family)
-            terminate = worker_main.terminate_fraction()
-            if why := memory.objection(
-                world.share, terminate, family, world.neighbours, worker.shared
-            ):
+            worker.guard(family := worker.family())
+            if why := self._memory.objection(family):
                 worker.kill("memory", why)
 
     def _worker_ended(self, worker: WorkerHandle, ended: WorkerEnded, now: float) -> None:
+        self._link.ask(ended)  # before any tidying up, which may be slow
+        self._close(worker, now)
         self._worker = None
-        self._link.ask(ended)
         closed, joined = ended.how == "closed", worker.scratch is not None
         if not closed and joined and not self._warning:
             lines = [f"The worker of rank {self._world.rank} died: {ended.cause}."]
             logger.warning("%s", "\n    ".join([*lines, *task_frames(ended.stack).splitlines()]))
+        disk_full = not joined and any(error in ended.cause for error in _DISK_FULL)
+        lived, worked = now - worker.born_at, worker.shared.used
         delay = self._restarts.delay(
-            closed=closed, joined=joined, worked=worker.shared.used, lived=now - worker.born_at
+            closed=closed, joined=joined, worked=worked, lived=lived, disk_full=disk_full
         )
         if delay is None:
             what = "keep dying before they run a task" if joined else "cannot start"
             raise ElasticMPIError(f"Workers on {self._world.host} {what}: {ended.cause}")
-        self._start_due = now + delay
+        if disk_full and self._restarts.has_joined and not self._lacks_room:
+            logger.warning(
+                "Rank %d waits for room on the disk, to start a new worker: %s",
+                self._world.rank,
+                ended.cause,
+            )
+        self._start_due, self._lacks_room = now + delay, disk_full
 
-    def _end_worker(self, patience: float) -> None:
-        worker, self._worker = self._worker, None
-        if worker is None:
-            return
+    def _close(self, worker: WorkerHandle, now: float) -> None:
         worker.close()
-        began = time.monotonic()
-        while worker.poll() is None:
-            waited = time.monotonic() - began
-            if waited >= patience:
-                worker.kill("closed", "it did not close in time")
-            if waited > patience + 30:
-                logger.warning("A killed worker of rank %d has not ended.", self._world.rank)
-                return
+        self._closing = self._closing or Closing(worker, self._world.rank, now)
+
+    def _end_worker(self) -> None:
+        beat_due = (now := time.monotonic()) + LAST_BEATS_EVERY
+        if self._worker:
+            self._close(self._worker, now)
+            self._worker = None
+        while self._closing:
             time.sleep(0.005)
+            self._heed_warnings(now := time.monotonic())
+            self._poll(now)
+            if now >= beat_due:
+                beat_due = now + LAST_BEATS_EVERY
+                self._link.beat()
 
     def _complain(self, problem: str) -> None:
         """Say it once. The launcher usually ends the other ranks when the speaker has failed."""

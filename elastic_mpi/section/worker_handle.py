@@ -22,15 +22,17 @@ WorkerMain = Callable[[SharedState, socket.socket, Callable[[str], None]], str]
 
 
 class WorkerHandle(ABC):
-    def __init__(self, serial: int) -> None:
-        self.serial = serial
-        self.shared = SharedState()
+    def __init__(self, serial: int, shared: SharedState) -> None:
+        self.serial, self.shared = serial, shared
         self.born_at = time.monotonic()
+        self.closing_since: float | None = None
+        self.signalled_at: float | None = None  # when it got a SIGTERM of its own
+        self.is_gone = False  # nothing is left of it, and the handle is spent
+        # The worker sets these, through `tell`.
         self.scratch: str | None = None  # known once it has joined the pool
         self.closed: str | None = None
         self.failure: str | None = None
-        self.closing_since: float | None = None
-        self.signalled_at: float | None = None  # when it got a SIGTERM of its own
+        self.stage: str | None = None  # what its process does since it has closed
         self._ours, self._theirs = socket.socketpair()
         self._ours.setblocking(False)
         self._heard = b""
@@ -38,10 +40,19 @@ class WorkerHandle(ABC):
 
     @abstractmethod
     def poll(self) -> WorkerEnded | None:
-        """Take in the news. Once this has told of the worker's end, the handle is spent."""
+        """Take in the news. It tells of the worker's end once, and tidies up on later calls."""
 
     @abstractmethod
     def kill(self, how: str, cause: str) -> None: ...
+
+    @abstractmethod
+    def cut_off(self) -> None:
+        """It has no more time to close in."""
+
+    @property
+    @abstractmethod
+    def unfinished(self) -> str | None:
+        """What a worker that is to close is busy with. None once it has ended or is cut off."""
 
     def descriptors(self) -> list[int]:
         """Readable when `poll` has news."""
@@ -63,48 +74,59 @@ class WorkerHandle(ABC):
         for line in lines:
             setattr(self, *json.loads(line))
 
-    def _release(self) -> None:
-        self._ours.close()
+    def _why_not_closed(self) -> str:
+        if self.shared.closing:
+            return "the teardown of its plugins and preloads"
+        return "a task that holds the GIL" if self.shared.running() else "its event loop"
 
-    def _serve(self, main: WorkerMain) -> int:
-        """The worker's side."""
 
-        def tell(name: str, value: str) -> None:
-            with contextlib.suppress(OSError):  # the rank has given up on it
-                self._theirs.sendall(json.dumps([name, value]).encode() + b"\n")
+def tell(rank: socket.socket, name: str, value: str) -> None:
+    with contextlib.suppress(OSError):  # the rank has given up on it
+        rank.sendall(json.dumps([name, value]).encode() + b"\n")
 
-        try:
-            tell("closed", main(self.shared, self._theirs, lambda folder: tell("scratch", folder)))
-        except Exception as error:
-            cause = error.__cause__ or error  # Dask wraps whatever fails a start
-            if not isinstance(cause, ElasticMPIError):
-                traceback.print_exception(cause)
-            tell("failure", shorten(one_line(f"{type(cause).__name__}: {cause}"), 1000))
-            return 1
-        return 0
+
+def serve(main: WorkerMain, shared: SharedState, rank: socket.socket) -> bool:
+    """The worker's side. Returns whether it closed in good order."""
+    try:
+        tell(rank, "closed", main(shared, rank, lambda folder: tell(rank, "scratch", folder)))
+    except Exception as error:
+        cause = error.__cause__ or error  # Dask wraps whatever fails a start
+        if not isinstance(cause, ElasticMPIError):
+            traceback.print_exception(cause)
+        tell(rank, "failure", shorten(one_line(f"{type(cause).__name__}: {cause}"), 1000))
+        return False
+    return True
 
 
 class WorkerThread(WorkerHandle):
     """For --no-nanny. Its tasks share the rank's MPI, and their crash is the rank's."""
 
     def __init__(self, serial: int, main: WorkerMain) -> None:
-        super().__init__(serial)
+        super().__init__(serial, SharedState())
         self._abandoned = False
         threading.Thread(target=self._run, args=(main,), name="worker", daemon=True).start()
 
     def _run(self, main: WorkerMain) -> None:
         with self._theirs:
-            self._serve(main)
+            serve(main, self.shared, self._theirs)
 
     def kill(self, how: str, cause: str) -> None:
         self.close()
         self._abandoned = True  # a thread cannot be killed
 
+    def cut_off(self) -> None:
+        self.kill("closed", "it did not close in time")
+
+    @property
+    def unfinished(self) -> str | None:
+        return None if self._abandoned or self.is_gone else self._why_not_closed()
+
     def poll(self) -> WorkerEnded | None:
         self._listen()
         if self._listening and not self._abandoned:
             return None
-        self._release()
+        self._ours.close()
+        self.is_gone, self._listening = True, False
         if self.closed or self.closing_since is not None:
             return WorkerEnded(self.serial, "closed", self.closed or "its rank closed the worker")
         cause = self.failure or "a task called sys.exit()"

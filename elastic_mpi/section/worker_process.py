@@ -3,59 +3,73 @@
 from __future__ import annotations
 
 import contextlib
-import faulthandler
-import gc
 import os
-import random
 import shutil
 import signal
-import sys
-import tempfile
+import socket
+import struct
+import threading
 import time
-import traceback
-from typing import NoReturn
 
 from elastic_mpi.core.messages import WorkerEnded
+from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.section.worker_child import DUMP_STACK, WorkerChild
 from elastic_mpi.section.worker_handle import WorkerHandle, WorkerMain
-from elastic_mpi.site import environment, linux
+from elastic_mpi.site import linux, stderr
+from elastic_mpi.site.fresh import FreshInterpreters
 
 TAIL_BYTES = 4000
+FAMILY_PATIENCE = 2.0
+SCRATCH_PATIENCE = 10.0  # its removal goes on, but the next worker no longer waits for the room
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
-_DUMP_STACK = signal.SIGRTMAX
+_CREDENTIALS = struct.Struct("iII")
 
 
 class WorkerProcess(WorkerHandle):
-    def __init__(self, serial: int, main: WorkerMain, inherited: set[int]) -> None:
+    def __init__(
+        self, serial: int, main: WorkerMain, inherited: set[int], fresh: FreshInterpreters | None
+    ) -> None:
         """`inherited` are the descriptors that belong to the program, not to the rank."""
-        super().__init__(serial)
-        self._spared = set(linux.children(os.getpid()))
-        self._stack = tempfile.TemporaryFile()  # noqa: SIM115
+        super().__init__(serial, SharedState.for_another_program() if fresh else SharedState())
+        self.stack = ""
+        self.spoilt_by: str | None = None  # what ended it, other than its rank, while it closed
+        self._spared = set(linux.adopted())
         self._tail = b""
         self._verdict: tuple[str, str] | None = None
-        self._stderr, stderr = os.pipe()
-        self._caught, caught = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._has_told = False
+        self._ended_at: float | None = None
+        self._removal: threading.Thread | None = None
+        self._stderr, its_stderr = os.pipe()
         os.set_blocking(self._stderr, False)
+        self._stack, its_stack = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+        self._caught, its_caught = socket.socketpair(type=kind)
+        self._caught.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
+        theirs = self._theirs.detach(), its_stderr, its_caught.detach(), its_stack
+        child = WorkerChild(main, self.shared, *theirs, None if fresh else inherited)
         # Until the child has handlers of its own, it would note a signal as if it were the rank.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            self.pid = linux.fork(lambda: self._be_the_worker(main, inherited, stderr, caught))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        with linux.blocking(signal.valid_signals()):
+            if fresh:
+                self.pid = fresh.start(child, {*theirs, self.shared.descriptor})
+                os.close(self.shared.descriptor)
+            else:
+                self.pid = linux.fork(child)
         with contextlib.suppress(OSError):  # whichever of the two comes first does it
             os.setpgid(self.pid, self.pid)
         self._group_killers = {self.pid: linux.GroupKiller(self.pid)}
-        self._theirs.close()
-        os.close(stderr)
-        os.close(caught)
-        self._open = {self._stderr, self._caught}
+        for descriptor in theirs:
+            os.close(descriptor)
+        self._has_stderr = True
 
     def descriptors(self) -> list[int]:
-        return [*super().descriptors(), *self._open]
+        if self._ended_at is not None:
+            return []
+        relays = self._has_stderr and not stderr.is_behind()
+        return [*super().descriptors(), self._caught.fileno(), *[self._stderr] * relays]
 
     def family(self) -> list[int]:
         """The worker, then all that its tasks have started."""
-        orphans = set(linux.children(os.getpid())) - self._spared - {self.pid}
-        return linux.with_descendants([self.pid, *orphans])
+        return linux.with_descendants([self.pid, *self._orphans() - {self.pid}])
 
     def guard(self, family: list[int]) -> None:
         """Reap orphans, and see that groups which tasks have made will die with the rank."""
@@ -73,133 +87,120 @@ class WorkerProcess(WorkerHandle):
                 self._group_killers.pop(group).close()
 
     def kill(self, how: str, cause: str) -> None:
+        if self._ended_at is not None:
+            return
         if self._verdict is None:
             self._verdict = how, cause
-            if how == "memory":
-                os.kill(self.pid, _DUMP_STACK)
+            if how in ("memory", "closed"):
+                os.kill(self.pid, DUMP_STACK)
                 time.sleep(0.02)
+                self._read_stack()
         os.kill(self.pid, signal.SIGKILL)
 
-    def poll(self) -> WorkerEnded | None:
-        pid, status = os.waitpid(self.pid, os.WNOHANG)
-        if pid:
-            self._end_the_family()
-        self._listen()
-        if signal.SIGTERM in self._read(self._caught) and self.signalled_at is None:
-            self.signalled_at = time.monotonic()
-        self._relay_stderr()
-        if not pid:
+    def cut_off(self) -> None:
+        self.kill("closed", "it did not close in time")
+
+    @property
+    def unfinished(self) -> str | None:
+        if self._ended_at is not None or self._verdict:
             return None
-        self._stack.seek(0)
-        stack = self._stack.read(TAIL_BYTES).decode(errors="replace")
-        self._release()
-        how, cause = self._explain(os.waitstatus_to_exitcode(status))
-        stderr = self._tail.decode(errors="replace")
-        return WorkerEnded(self.serial, how, cause, self.shared.running(), stack, stderr)
+        return self.stage or self._why_not_closed()
+
+    def poll(self) -> WorkerEnded | None:
+        if self._ended_at is not None:
+            self._tidy_up(time.monotonic() - self._ended_at)
+            return None
+        pid, status = os.waitpid(self.pid, os.WNOHANG)
+        self._listen()
+        self._note_signals()
+        if pid or not stderr.is_behind():  # else the task waits for the log, as it would in Dask
+            self._relay_stderr()
+        code = os.waitstatus_to_exitcode(status)
+        if pid:
+            if code and self.closed and not self._verdict:
+                self.spoilt_by = _in_words(code)
+            self._ended_at = time.monotonic()
+            self._read_stack()
+            self._kill(self._orphans())  # at once, as the task is about to run elsewhere
+        if self._has_told or not (pid or self.closed):
+            return None
+        self._has_told = True
+        how, cause = self._explain(code)
+        tail = self._tail.decode(errors="replace")
+        return WorkerEnded(self.serial, how, cause, self.shared.running(), self.stack, tail)
 
     def _explain(self, code: int) -> tuple[str, str]:
         if self.closed or self.closing_since is not None:
             return "closed", self.closed or "its rank closed the worker"
         if code >= 0:
-            return "exited", self.failure or f"exit code {code}"
+            return "exited", self.failure or _in_words(code)
         if -code == signal.SIGKILL:
             return self._verdict or ("killed", "SIGKILL, from the kernel or someone else")
-        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-        cause = f"{name} ({signal.strsignal(-code) or 'unknown'})"
-        return "faulted" if -code in _FAULTS else "killed", cause
+        return "faulted" if -code in _FAULTS else "killed", _in_words(code)
 
-    def _end_the_family(self) -> None:
-        deadline = time.monotonic() + 2
-        while time.monotonic() < deadline:
-            if not (orphans := set(linux.children(os.getpid())) - self._spared):
-                return
-            for pid in linux.with_descendants(list(orphans)):
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
-                    os.waitpid(pid, os.WNOHANG)
-            time.sleep(0.002)
+    def _note_signals(self) -> None:
+        """A fork by compiled code has the worker's handler too, but what it gets is its own."""
+        room = socket.CMSG_SPACE(_CREDENTIALS.size)
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                numbers, [(_, _, credentials)], *_ = self._caught.recvmsg(16, room)
+                if signal.SIGTERM in numbers and _CREDENTIALS.unpack(credentials)[0] == self.pid:
+                    self.signalled_at = self.signalled_at or time.monotonic()
+
+    def _read_stack(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self.stack += os.read(self._stack, 2**16).decode(errors="replace")
+        if self._verdict is None or self._verdict[0] != "closed":
+            self.stack = self.stack[:TAIL_BYTES]
 
     def _relay_stderr(self) -> None:
-        if data := self._read(self._stderr):
-            self._tail = (self._tail + data)[-TAIL_BYTES:]
-            with contextlib.suppress(OSError):  # the launcher has gone
-                while data:
-                    data = data[os.write(2, data) :]
+        with contextlib.suppress(BlockingIOError):
+            if data := os.read(self._stderr, 2**20):
+                self._tail = (self._tail + data)[-TAIL_BYTES:]
+                stderr.relay(data)
+            else:
+                self._has_stderr = False
 
-    def _read(self, descriptor: int) -> bytes:
-        try:
-            data = os.read(descriptor, 2**20)
-        except BlockingIOError:
-            return b""
-        if not data:
-            self._open.discard(descriptor)
-        return data
+    # What it leaves behind
 
-    def _release(self) -> None:
-        super()._release()
-        for killer in self._group_killers.values():
-            killer.close()
-        self._stack.close()
-        os.close(self._stderr)
-        os.close(self._caught)
-        if self.scratch:
-            shutil.rmtree(self.scratch, ignore_errors=True)
+    def _orphans(self) -> set[int]:
+        return set(linux.adopted()) - self._spared
+
+    def _kill(self, orphans: set[int]) -> None:
+        for pid in linux.with_descendants(list(orphans)):
             with contextlib.suppress(OSError):
-                os.unlink(f"{self.scratch}.dirlock")
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, os.WNOHANG)
 
-    # The child's side
-
-    def _be_the_worker(self, main: WorkerMain, keep: set[int], stderr: int, caught: int) -> int:
-        os.setpgid(0, 0)  # out of reach of the signals that a launcher forwards
-        gc.freeze()  # so that the pages of the rank's imports stay shared
-        os.dup2(stderr, 2)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        keep = keep - {int(os.environ.get("PMI_FD", -1))}
-        keep |= {0, 1, 2, caught, self._theirs.fileno(), self._stack.fileno()}
-        for descriptor in linux.open_descriptors() - keep:
-            os.close(descriptor)
-        for name in environment.of_the_launcher(os.environ):
-            del os.environ[name]
-        _take_over_signals(caught)
-        self._leave_a_stack()
-        try:
-            return self._serve(main)
-        except SystemExit as exit_:
-            traceback.print_exc(file=open(self._stack.fileno(), "w", 1))  # noqa: SIM115
-            return exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
-
-    def _leave_a_stack(self) -> None:
-        stack, worker, real_exit = self._stack.fileno(), os.getpid(), os._exit
-        faulthandler.enable(stack, all_threads=False)
-        faulthandler.register(_DUMP_STACK, stack, all_threads=True)
-
-        def exit_with_a_stack(status: int) -> NoReturn:
-            if os.getpid() == worker:
-                faulthandler.dump_traceback(stack, all_threads=False)
-            real_exit(status)
-
-        os._exit = exit_with_a_stack
+    def _tidy_up(self, waited: float) -> None:
+        if self._removal is None:
+            if (orphans := self._orphans()) and waited < FAMILY_PATIENCE:
+                return self._kill(orphans)
+            self._relay_stderr()
+            for killer in self._group_killers.values():
+                killer.close()
+            self._ours.close()
+            self._caught.close()
+            os.close(self._stderr)
+            os.close(self._stack)
+            self._removal = threading.Thread(target=_remove, args=(self.scratch,), daemon=True)
+            self._removal.start()
+            self._removal.join(0.01)
+        self.is_gone = not self._removal.is_alive() or waited > SCRATCH_PATIENCE
 
 
-def _take_over_signals(caught: int) -> None:
-    """A SIGTERM is only passed to the rank, by a write that needs no GIL."""
-    signal.set_wakeup_fd(caught, warn_on_full_buffer=False)
-    signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.siginterrupt(signal.SIGTERM, False)
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)  # which the tasks' subprocesses inherit
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
-        signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+def _remove(scratch: str | None) -> None:
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{scratch}.dirlock")
 
-    def be_an_ordinary_child() -> None:
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        faulthandler.disable()
 
-    os.register_at_fork(after_in_child=be_an_ordinary_child)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(random.getrandbits(32))  # or each new worker would repeat the last
+def _in_words(code: int) -> str:
+    if code >= 0:
+        return f"exit code {code}"
+    name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+    return f"{name} ({signal.strsignal(-code) or 'unknown'})"
 
 
 def _exists(group: int) -> bool:

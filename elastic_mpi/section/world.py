@@ -17,7 +17,7 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.messages import SectionSpec
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section import preflight
-from elastic_mpi.site import batch, linux
+from elastic_mpi.site import batch, interpreter, linux
 from elastic_mpi.site.mpi import MPIChild, start_mpi
 from elastic_mpi.site.refusal import refuse
 from elastic_mpi.site.shares import Share, share_of
@@ -163,6 +163,7 @@ class ChildMeeting:
 def _meet_and_tell(settings: Settings, me: _Introduction, rank: Connection) -> None:
     try:
         mpi = start_mpi()
+        interpreter.import_from_start_folder()  # as the rank will, for the check of --preload
         world = _meet(mpi.COMM_WORLD, settings, (), me)
         mpi.Finalize()
         rank.send(world)

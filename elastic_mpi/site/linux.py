@@ -6,23 +6,25 @@ import contextlib
 import ctypes
 import fcntl
 import os
+import re
 import resource
 import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_PAGE = resource.getpagesize()
+_MFD_CLOEXEC = 1
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _LAUNCHERS = ("mpirun", "mpiexec", "prte", "orte", "hydra_", "slurmstepd", "palsd")
 
-_prctl = ctypes.CDLL(None).prctl
+_libc = ctypes.CDLL(None, use_errno=True)
+_prctl = _libc.prctl
 _exit = os._exit  # a worker wraps os._exit, to note who called it
 
 
@@ -32,6 +34,10 @@ def fork(main: Callable[[], int]) -> int:
     parent = os.getpid()
     if pid := os.fork():
         return pid
+    be_child_of(parent, main)
+
+
+def be_child_of(parent: int, main: Callable[[], int]) -> NoReturn:
     code = 1
     try:
         _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
@@ -70,6 +76,24 @@ def open_descriptors() -> set[int]:
     return {fd for fd in listed if os.path.lexists(f"/proc/self/fd/{fd}")}
 
 
+def memory_file() -> int:
+    """One that needs no disk and no $TMPDIR. Some builds of Python lack `os.memfd_create`."""
+    descriptor: int = _libc.memfd_create(b"elastic-mpi", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return descriptor
+
+
+@contextlib.contextmanager
+def blocking(signals: Iterable[int]) -> Iterator[None]:
+    """A child that starts meanwhile has them blocked too."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def process_age() -> float:
     """Seconds since this process began. psutil's figure can be a second off."""
     with open("/proc/self/stat", "rb") as file:
@@ -88,6 +112,14 @@ def children(pid: int) -> list[int]:
     return found
 
 
+def adopted() -> list[int]:
+    """The main thread's children. Orphans are among them, and other threads' children are not."""
+    if not _LISTS_CHILDREN:
+        return children(os.getpid())
+    with open(f"/proc/self/task/{os.getpid()}/children") as file:
+        return list(map(int, file.read().split()))
+
+
 def with_descendants(pids: list[int]) -> list[int]:
     family = list(pids)
     for pid in family:
@@ -95,14 +127,37 @@ def with_descendants(pids: list[int]) -> list[int]:
     return family
 
 
-def private_memory(pids: list[int]) -> int:
-    """Resident bytes, less mapped files and shared memory, which would count many times."""
-    pages = 0
+def resident_memory(pids: list[int]) -> int:
+    """Less mapped files. Quick, but a page counts once for each process that has it."""
+    return sum(_bytes_in(_read(pid, "status"), b"RssAnon", b"RssShmem") for pid in pids)
+
+
+def charged_memory(pids: list[int]) -> int:
+    """Like `resident_memory`, with shared pages counted once. It takes some 10 ms for each GB."""
+    total = 0
     for pid in pids:
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/statm", "rb") as file:
-            _, resident, shared, *_ = file.read().split()
-            pages += int(resident) - int(shared)
-    return pages * _PAGE
+        status = _read(pid, "status")
+        parent = re.search(rb"^PPid:\s*(\d+)", status, re.MULTILINE)
+        # Until its exec, the child of a vfork shows its parent's memory as its own.
+        if parent and _read(pid, "statm") != _read(int(parent[1]), "statm"):
+            resident = _bytes_in(status, b"RssAnon", b"RssShmem")
+            maps = _read(pid, "smaps_rollup") or _read(pid, "smaps")
+            share = _bytes_in(maps, b"Pss") - _bytes_in(maps, b"Pss_File")
+            total += min(resident, share) if maps else resident
+    return total
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb") as file:
+            return file.read()
+    except OSError:  # it has just ended
+        return b""
+
+
+def _bytes_in(table: bytes, *rows: bytes) -> int:
+    pattern = rb"^(?:%b):\s*(\d+) kB" % b"|".join(rows)
+    return 1024 * sum(map(int, re.findall(pattern, table, re.MULTILINE)))
 
 
 def find_launcher() -> psutil.Process | None:

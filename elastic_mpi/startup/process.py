@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import logging
 import os
-import sys
+import signal
 from collections.abc import Callable
+
+import cloudpickle
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.compat.imports import import_dask
 from elastic_mpi.engine.compat.probe import dask_warning, require_dask
 from elastic_mpi.section.world import ChildMeeting, World, meet
-from elastic_mpi.site import checks, environment, interpreter, linux
+from elastic_mpi.site import checks, environment, interpreter, linux, stderr
+from elastic_mpi.site.fresh import FreshInterpreters
 from elastic_mpi.site.mpi import start_mpi
 from elastic_mpi.site.refusal import BAD_INPUT
-from elastic_mpi.site.signals import Signals
+from elastic_mpi.site.signals import ENDINGS, Signals
 from elastic_mpi.transport.scheduler_file import Contact
 
 logger = logging.getLogger("elastic_mpi")
@@ -30,8 +34,10 @@ def run_section(settings: Settings) -> int:
         if settings.nanny:
             meeting = ChildMeeting(settings)
             import_dask()
+            interpreter.import_from_start_folder()
             world = meeting.world()
         else:
+            interpreter.import_from_start_folder()
             world = meet(start_mpi().COMM_WORLD, settings)
         return _play_part(settings, world, signals)
 
@@ -44,15 +50,17 @@ def run_rank(
     worker_name: str | int | None = None,
     announce: Announce | None = None,
 ) -> int:
-    """Like `run_section`, for a rank that has met the others over the caller's own MPI."""
+    """Like `run_section`, for a rank of a script, which has met the others over its own MPI."""
     with Signals() as signals:
-        return _play_part(settings, world, signals, contact, worker_name, announce)
+        return _play_part(settings, world, signals, contact, worker_name, announce, in_script=True)
 
 
 def run_coordinator(settings: Settings) -> int:
     with Signals(final=True) as signals:
         prepare_process()
-        return _coordinate(settings, signals, None, None)
+        interpreter.import_from_start_folder()
+        with stderr.never_blocking():
+            return _coordinate(settings, signals, None, None)
 
 
 def _play_part(
@@ -62,52 +70,77 @@ def _play_part(
     contact: Contact | None = None,
     worker_name: str | int | None = None,
     announce: Announce | None = None,
+    *,
+    in_script: bool = False,
 ) -> int:
     if world.refused:
         return BAD_INPUT
     prepare_process()
-    if world.speaks:
-        _warn_of_surroundings(settings, world)
-    if not world.works:
-        return _coordinate(settings, signals, world, announce) if world.leads else 0
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(stderr.never_blocking())
+        if world.speaks:
+            _warn_of_surroundings(settings, world)
+        if not world.works:
+            return _coordinate(settings, signals, world, announce) if world.leads else 0
 
-    from elastic_mpi.section.supervisor import Supervisor
+        from elastic_mpi.section.supervisor import Supervisor
 
-    threads = environment.blas_threads(os.environ, cpus=world.cpus, nthreads=world.share.nthreads)
-    os.environ.update(threads)
-    if not world.leads:
-        return Supervisor(settings, world, signals, contact, worker_name).run()
+        nthreads = world.share.nthreads
+        os.environ.update(environment.blas_threads(os.environ, cpus=world.cpus, nthreads=nthreads))
+        has_children = settings.nanny or world.leads
+        if fresh := _fresh_interpreters(settings, world) if in_script and has_children else None:
+            stack.callback(fresh.close)
+        if not world.leads:
+            return Supervisor(settings, world, signals, contact, worker_name, fresh).run()
 
-    # A rank forks its workers, so it must stay free of the coordinator's threads.
-    coordinator, contact = _fork_coordinator(settings, world, signals)
-    code = 0
-    if contact is not None:
-        if announce:
-            announce(contact)
-        code = Supervisor(settings, world, signals, contact, worker_name).run()
-    return os.waitstatus_to_exitcode(os.waitpid(coordinator, 0)[1]) or code
+        # A rank may fork its workers, so it must stay free of the coordinator's threads.
+        coordinator, contact = _start_coordinator(settings, world, signals, fresh)
+        code = 0
+        if contact is not None:
+            if announce:
+                announce(contact)
+            code = Supervisor(settings, world, signals, contact, worker_name, fresh).run()
+        return os.waitstatus_to_exitcode(os.waitpid(coordinator, 0)[1]) or code
 
 
-def _fork_coordinator(
-    settings: Settings, world: World, signals: Signals
+def _fresh_interpreters(settings: Settings, world: World) -> FreshInterpreters | None:
+    try:
+        cloudpickle.dumps(settings)
+        return FreshInterpreters(prepare_process)
+    except Exception as error:
+        if world.speaks:
+            logger.warning(
+                "Workers are forks of the script, as its worker_options or Dask configuration "
+                "cannot be given to a new process: %s. A library that has used threads may hang in "
+                "them, and a replaced worker repeats the random numbers of the last.",
+                error,
+            )
+        return None
+
+
+def _start_coordinator(
+    settings: Settings, world: World, signals: Signals, fresh: FreshInterpreters | None
 ) -> tuple[int, Contact | None]:
     hears, tells = os.pipe()
-
-    def tell(contact: Contact) -> None:
-        with open(tells, "w") as pipe:
-            json.dump(contact.to_json(), pipe)
-
-    def coordinate() -> int:
-        with Signals(final=True) as own:
-            own.received += signals.received
-            return _coordinate(settings, own, world, tell)
-
-    pid = linux.fork(coordinate)
-    signals.forward_to = pid
+    main = functools.partial(_coordinate_in_child, settings, world, signals.received, tells)
+    with linux.blocking(ENDINGS):
+        pid = signals.forward_to = fresh.start(main, [tells]) if fresh else linux.fork(main)
     os.close(tells)
     with open(hears) as pipe:
         told = pipe.read()
     return pid, Contact.from_json(json.loads(told)) if told else None
+
+
+def _coordinate_in_child(
+    settings: Settings, world: World, received: list[signal.Signals], tells: int
+) -> int:
+    def tell(contact: Contact) -> None:
+        with open(tells, "w") as pipe:
+            json.dump(contact.to_json(), pipe)
+
+    with Signals(final=True) as signals, stderr.never_blocking():
+        signals.received += received
+        return _coordinate(settings, signals, world, tell)
 
 
 def _coordinate(
@@ -127,18 +160,11 @@ def prepare_process() -> None:
 
     quieten_dask()
     if not logger.handlers:
-        handler = _Stderr()
+        handler = logging.StreamHandler(stderr.LogStream())
         handler.setFormatter(logging.Formatter("%(asctime)s elastic-mpi: %(message)s", "%F %T"))
         logger.addHandler(handler)
         logger.setLevel(logger.level or logging.INFO)
         logger.propagate = False
-
-
-class _Stderr(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(OSError):  # the launcher has gone, and the rank must still save
-            sys.stderr.write(f"{self.format(record)}\n")
-            sys.stderr.flush()
 
 
 def _warn_of_surroundings(settings: Settings, world: World) -> None:

@@ -32,10 +32,17 @@ def stamp(path: str) -> str:
         return UNSURE
 
 
+def is_users(name: str, path: str) -> bool:
+    """Whether a module is neither Python's, nor installed, nor ours."""
+    installed = any(folder in path for folder in _INSTALLED)
+    top = name.partition(".")[0]
+    return not (installed or top in _OURS or path.startswith(_STANDARD_LIBRARY))
+
+
 def first_changed(sources: Mapping[str, Sequence[str]]) -> str | None:
     """The file of a module that is no longer as it was, if there is one."""
     for name, (recorded, stamped) in sources.items():
-        path = _file_of(sys.modules.get(name)) or recorded
+        path = file_of(sys.modules.get(name)) or recorded
         if stamped == UNSURE or stamp(path) != stamped:
             return path
     return None
@@ -89,12 +96,12 @@ class SourceWatcher:
         self._count = len(modules)
         for name in modules.keys() - self._seen:
             self._seen.add(name)
-            top, path = name.partition(".")[0], _file_of(modules[name])
+            top, path = name.partition(".")[0], file_of(modules[name])
             if path is None or top in _OURS or top in sys.stdlib_module_names:
                 continue
             if path.startswith(_STANDARD_LIBRARY) and not _is_installed(modules[name]):
                 continue  # under another name
-            if name == top or not _is_installed(modules[name]) or not _file_of(modules.get(top)):
+            if name == top or not _is_installed(modules[name]) or not file_of(modules.get(top)):
                 self._sources[name] = self._unsent[name] = (path, self._stamp(name, path))
 
     def _stamp(self, name: str, path: str) -> str:
@@ -105,7 +112,7 @@ class SourceWatcher:
         return UNSURE if edited_since else stamp(path)
 
 
-def _file_of(module: object) -> str | None:
+def file_of(module: object) -> str | None:
     # Through its dictionary, because a lazy module would load itself to answer getattr.
     try:
         path = object.__getattribute__(module, "__dict__").get("__file__")
@@ -115,5 +122,5 @@ def _file_of(module: object) -> str | None:
 
 
 def _is_installed(module: object) -> bool:
-    path = _file_of(module) or ""
+    path = file_of(module) or ""
     return any(folder in path for folder in _INSTALLED)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import sys
 
 import dask.config
 
 from elastic_mpi.engine.carried import dask_log_muted
+from elastic_mpi.site.stderr import LogStream
 
 _ROUTINE = (
     "Failed to communicate with scheduler during heartbeat",
@@ -31,6 +33,8 @@ def quieten_dask() -> None:
         return
     for handler in logging.getLogger("distributed").handlers:
         handler.addFilter(_is_news)
+        if type(handler) is logging.StreamHandler and handler.stream is sys.__stderr__:
+            handler.setStream(LogStream())
 
 
 def _is_news(record: logging.LogRecord) -> bool:

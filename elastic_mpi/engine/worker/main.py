@@ -23,6 +23,8 @@ from elastic_mpi.engine.worker.task_wrapper import SharedState
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.store.sources import SourceWatcher
 
+LAST_MESSAGES_PATIENCE = 1.0  # the coordinator may be frozen or gone
+
 
 @dataclass(frozen=True)
 class WorkerOrder:
@@ -101,7 +103,8 @@ async def _serve(
     waiting.cancel()
     if not living.done():
         living.cancel()
-        await worker.close(reason="dismissed")
+        shared.closing = True
+        await worker.close(timeout=LAST_MESSAGES_PATIENCE, reason="dismissed")
         return "its rank closed the worker"
     try:
         living.result()

@@ -30,6 +30,8 @@ SAVE_SECONDS = 120.0  # and one more for each MB
 class SharedState(Protocol):
     """Where the rank reads what was running, even after a crash."""
 
+    closing: bool
+
     @property
     def draining(self) -> bool: ...
 

@@ -1,0 +1,54 @@
+"""Gives a closing worker the time that there is, and says what that was not enough for."""
+
+from __future__ import annotations
+
+import logging
+
+from elastic_mpi.config.units import format_duration
+from elastic_mpi.core.diagnosis import busy_frames
+from elastic_mpi.section.deadlines import close_deadline
+from elastic_mpi.section.worker_handle import WorkerHandle
+from elastic_mpi.section.worker_process import WorkerProcess
+
+logger = logging.getLogger(__name__)
+
+QUIET_WAIT = 2.0  # a shorter wait is not worth a line
+KILLED_PATIENCE = 30.0
+
+
+class Closing:
+    def __init__(self, worker: WorkerHandle, rank: int, now: float) -> None:
+        self.worker = worker
+        self._name = f"The worker of rank {rank}"
+        self._began_at = self._busy_at = now
+        self._has_spoken = False
+
+    def step(self, now: float, must_end_by: float) -> bool:
+        """Call this after each `poll`. Returns whether there is nothing more to wait for."""
+        worker = self.worker
+        if worker.is_gone:
+            if isinstance(worker, WorkerProcess) and worker.spoilt_by:
+                logger.warning("%s died in %s: %s.", self._name, worker.stage, worker.spoilt_by)
+            return True
+        if (unfinished := worker.unfinished) is not None:
+            self._busy_at = now
+            self._mind_the_time(unfinished, now, must_end_by)
+        elif now - self._busy_at > KILLED_PATIENCE:
+            logger.warning("%s was killed, but has not ended.", self._name)
+            return True
+        return False
+
+    def _mind_the_time(self, unfinished: str, now: float, must_end_by: float) -> None:
+        worker, waited = self.worker, now - self._began_at
+        responds = worker.shared.closing or worker.closed is not None
+        deadline = close_deadline(self._began_at, must_end_by, responds=responds)
+        if now >= deadline:
+            worker.cut_off()
+            stack = worker.stack if isinstance(worker, WorkerProcess) else ""
+            what = f"{self._name} was cut off after {format_duration(waited)}, in {unfinished}."
+            if worker.stage is None:
+                what += " Its open files were not flushed, and its atexit handlers did not run."
+            logger.warning("%s", "\n    ".join([what, *busy_frames(stack)]))
+        elif waited > QUIET_WAIT and not self._has_spoken:
+            self._has_spoken, left = True, format_duration(deadline - now)
+            logger.info("%s closes, and waits up to %s more for %s.", self._name, left, unfinished)

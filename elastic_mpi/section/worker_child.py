@@ -1,0 +1,175 @@
+"""The life of a worker's process, from the inside. Its tasks should find an ordinary Python."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import gc
+import io
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import NoReturn
+
+from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.section.worker_handle import WorkerMain, serve, tell
+from elastic_mpi.site import environment, linux
+
+DUMP_STACK = signal.SIGRTMAX
+
+
+@dataclass(frozen=True)
+class WorkerChild:
+    main: WorkerMain
+    shared: SharedState
+    # Descriptors, each of which the rank has the other end of.
+    rank: int
+    stderr: int
+    caught: int
+    stack: int
+    # For a fork: the descriptors that belong to the program, not to the rank.
+    inherited: set[int] | None
+
+    @property
+    def descriptors(self) -> set[int]:
+        return {self.rank, self.stderr, self.caught, self.stack}
+
+    def __call__(self) -> int:
+        os.setpgid(0, 0)  # out of reach of the signals that a launcher forwards
+        os.dup2(self.stderr, 2)
+        os.close(self.stderr)
+        with open(os.devnull) as nothing:
+            os.dup2(nothing.fileno(), 0)
+        if self.inherited is not None:
+            self._shed_the_rank(self.inherited)
+        for descriptor in (self.rank, self.caught, self.stack):
+            os.set_inheritable(descriptor, False)
+        _leave_a_stack(self.stack)
+        _take_over_signals(self.caught)
+        rank = socket.socket(fileno=self.rank)
+        enter = functools.partial(tell, rank, "stage")
+        atexit.register(_after_the_tasks_handlers, os.getpid(), enter)  # the first runs last
+        try:
+            if not serve(self.main, self.shared, rank):
+                return 1
+        except SystemExit as exit_:
+            with contextlib.suppress(OSError):  # the pipe is full
+                os.write(self.stack, traceback.format_exc().encode(errors="replace"))
+            return exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
+        _end_as_python_does(enter, abandons_tasks=bool(self.shared.running()))
+
+    def _shed_the_rank(self, inherited: set[int]) -> None:
+        gc.freeze()  # so that the pages of the rank's imports stay shared
+        keep = inherited - {int(os.environ.get("PMI_FD", -1))} | {0, 1, 2} | self.descriptors
+        for descriptor in linux.open_descriptors() - keep:
+            os.close(descriptor)
+        for name in environment.of_the_launcher(os.environ):
+            del os.environ[name]
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed(random.getrandbits(32))  # or each new worker would repeat the last
+
+
+def _leave_a_stack(stack: int) -> None:
+    worker, real_exit = os.getpid(), os._exit
+    faulthandler.enable(stack, all_threads=False)
+    faulthandler.register(DUMP_STACK, stack, all_threads=True)
+
+    def exit_with_a_stack(status: int) -> NoReturn:
+        if os.getpid() == worker:
+            faulthandler.dump_traceback(stack, all_threads=False)
+        real_exit(status)
+
+    os._exit = exit_with_a_stack
+
+
+# Signals
+
+
+def _leave_it_to_the_rank(number: int, frame: FrameType | None) -> None:
+    pass
+
+
+def _take_over_signals(caught: int) -> None:
+    """A SIGTERM is only passed to the rank, by a write that needs no GIL."""
+    signal.set_wakeup_fd(caught, warn_on_full_buffer=False)
+    signal.signal(signal.SIGTERM, _leave_it_to_the_rank)
+    signal.siginterrupt(signal.SIGTERM, False)
+    for number in (signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)  # which the tasks' subprocesses inherit
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    _give_forks_ordinary_signals()
+
+
+def _give_forks_ordinary_signals() -> None:
+    """A signal can reach a child before its first line, so it is blocked until the child is set."""
+    worker, forking = os.getpid(), threading.local()
+
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+        forking.is_worker = os.getpid() == worker
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def be_an_ordinary_child() -> None:
+        if forking.is_worker:
+            signal.set_wakeup_fd(-1)
+            faulthandler.disable()
+            if signal.getsignal(signal.SIGTERM) is _leave_it_to_the_rank:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()  # now, as a KeyboardInterrupt would be lost in this hook
+        if forking.is_worker and signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=be_an_ordinary_child)
+
+
+# The end
+
+
+def _end_as_python_does(enter: Callable[[str], None], *, abandons_tasks: bool) -> NoReturn:
+    """Without unwinding the stack, which in a fork is the rank's."""
+    enter("the flushing of open files")
+    _flush_files()  # first, in case a later stage is cut off
+    if abandons_tasks:  # they run again elsewhere, so their threads and processes are not awaited
+        threading._shutdown = lambda: None  # type: ignore[attr-defined]
+        for child in multiprocessing.active_children():
+            child.terminate()
+    enter("threads and atexit handlers that tasks have left")
+    ctypes.pythonapi.Py_Exit(0)
+    raise AssertionError("Python has not exited")
+
+
+def _after_the_tasks_handlers(worker: int, enter: Callable[[str], None]) -> None:
+    if os.getpid() == worker:
+        _flush_files()  # Python would miss those that a running task's thread refers to
+        enter("finalisers and the exit handlers of compiled libraries")
+
+
+def _flush_files() -> None:
+    linux.flush_output()
+    ctypes.CDLL(None).fflush(None)
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    files = [file for file in objects if type(file) in kinds]
+    for file in reversed(files):  # a wrapper is younger than what it wraps
+        try:
+            if not file.closed and file.writable():
+                file.flush()
+        except OSError as error:
+            print(f"elastic-mpi: A closing worker cannot flush {file!r}: {error}", file=sys.stderr)
+        except Exception:  # it is detached, or only half made
+            continue
