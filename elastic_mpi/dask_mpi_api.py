@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dask_mpi import WorldTooSmallException, send_close_signal
 
+from elastic_mpi.engine.comm import script_end
 from elastic_mpi.startup.script_rank import (
     ScriptRank,
     abort_at_exit,
@@ -178,10 +179,16 @@ def execute(
         return
 
     def call() -> None:
+        succeeded = False
         try:
             rank.await_pool()
             client_function(*client_args, **(client_kwargs or {}))
+            succeeded = True
+        except SystemExit as ending:
+            succeeded = not ending.code
+            raise
         finally:
+            script_end.report(succeeded=succeeded)
             rank.stop_pool()
 
     try:

@@ -43,10 +43,13 @@ async def _run(settings: Settings, argv: list[str]) -> int:
             asyncio.get_running_loop().add_signal_handler(number, script.end, number)
     coordinator = Coordinator(settings, local_fleet=settings.sbatch is None)
     await coordinator.start()
+    resume = coordinator.scheduler.parts.resume
+    resume.is_told_the_end = True
     try:
         script.start(argv, client_variables(settings, coordinator.contact.address))
         with StatusLine() as line:
             code = await _follow(script, coordinator, line)
+        resume.run_ended(succeeded=code == 0 and not script.was_signalled)
     finally:
         script.kill()
         await coordinator.stop("its script ended")
@@ -74,6 +77,10 @@ class _Script:
         self._process: subprocess.Popen[bytes] | None = None
         self._signalled: int | None = None
         self._kill_at = math.inf
+
+    @property
+    def was_signalled(self) -> bool:
+        return self._signalled is not None
 
     def start(self, argv: list[str], variables: dict[str, str]) -> None:
         if self._signalled is None:

@@ -9,6 +9,7 @@ VERBS = {
     "scale": ("scale:command", "Change how many sections the fleet keeps."),
     "drain": ("control:drain", "Let a section finish its running tasks and leave."),
     "stop": ("control:stop", "End the pool and all its sections."),
+    "discard": ("discard:command", "Delete the results that are kept for --resume."),
     "status": ("status:command", "Show the sections, the tasks and what churn has cost."),
     "explain": ("explain:command", "Tell the story of a task or a section."),
     "report": ("report:command", "Write the pool's history as an HTML page."),

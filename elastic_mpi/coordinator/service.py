@@ -192,6 +192,8 @@ class Coordinator:
                 return {"sections": [section.id for section in sections]}
             case "scale", arguments:
                 return self.fleet.scale(**arguments)
+            case "discard", _:
+                return self.scheduler.parts.resume.discard()
             case "stop", _:
                 self._stopping = asyncio.create_task(self.stop("it was stopped (elastic-mpi stop)"))
                 return {}

@@ -13,7 +13,7 @@ _MOVED_WORK = 0.2
 
 
 def prefetch_depth(duration: float, nbytes: float) -> int:
-    """Tasks a thread may be given, by the measured duration and result size of their kind."""
+    """Tasks a thread may be given. `nbytes` are those of one task and its result."""
     if duration < 0:  # not measured yet
         return 0
     by_time = _PREFETCH_SECONDS / max(duration, 1e-6)
@@ -34,11 +34,12 @@ def worth_moving(waited: float, still_to_wait: float, transfer: float) -> bool:
     return waited + still_to_wait > _MOVE_SECONDS + 2 * transfer
 
 
-def tasks_per_move(duration: float) -> int:
+def tasks_per_move(duration: float, nbytes: int = 0) -> int:
     """How many tasks to move for each free thread, to keep it busy until the next move."""
     if duration < 0:  # not measured yet
         return 1
-    return max(1, min(_MAX_PREFETCH, int(_MOVED_WORK / max(duration, 1e-6))))
+    by_time = int(_MOVED_WORK / max(duration, 1e-6))
+    return max(1, min(_MAX_PREFETCH, by_time, _PREFETCH_BYTES // max(nbytes, 1)))
 
 
 def sections_for(

@@ -101,7 +101,7 @@ class Miniature:
     async def __aenter__(self) -> Self:
         keys.ensure_key()
         async with contextlib.AsyncExitStack() as stack:
-            self._sources = stack.enter_context(contextlib.closing(SourceWatcher()))
+            self._sources = stack.enter_context(contextlib.closing(SourceWatcher(time.time())))
             log, state = PoolLog(self.journal), StateFolder.open(self._folder / "state")
             on_disk = KeptStore(state, state.new_run("miniature"))
             self.store = CopyStore(on_disk, self._settings.keep_limit, log.warn)

@@ -45,6 +45,12 @@ class Scattered(NamedTuple):
     fingerprint: str
 
 
+class Graph(NamedTuple):
+    client: str
+    parent: TaskState | None  # the task that submits it
+    has_actors: bool
+
+
 class CarriedArguments:
     """Those of one scheduler."""
 
@@ -56,7 +62,7 @@ class CarriedArguments:
         # `remove_client` to the release of each key: the client did not give it up.
         self.client_died = Carried(False)
         # `_create_taskstate_from_graph` to `_generate_taskstates`.
-        self.graph_has_actors = Carried(False)
+        self.graph = Carried(Graph("", None, has_actors=False))
         # `scatter` to `update_data`. It awaits, so this one is by key.
         self.scattered: dict[Key, Scattered] = {}
 

@@ -10,7 +10,10 @@ import copy
 import functools
 import hashlib
 import pickle
+import socket
+import sys
 import types
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -24,6 +27,7 @@ from elastic_mpi.store.records import Frame
 
 MAX_DIGESTED_BYTES = 2**23  # hashing more would stall the scheduler
 _MAX_INLINE_BYTES = 2**16
+_MAX_FUNCTIONS, _MAX_FUNCTION_BYTES = 32, 2**26
 _SCALARS = frozenset({int, float, bool, types.NoneType})
 
 
@@ -33,14 +37,19 @@ class PackedTask(NamedTuple):
     function: bytes | None
     rest: bytes
 
+    @property
+    def size(self) -> int:
+        return len(self.rest) + len(self.function or b"")
+
     def digest(self) -> bytes | None:
-        if len(self.rest) + len(self.function or b"") > MAX_DIGESTED_BYTES:
+        """As the fingerprints of earlier releases have it, so a task's bytes must not change."""
+        if self.size > MAX_DIGESTED_BYTES:
             return None
         return hashlib.sha256(b"%b\0%b" % (self.function or b"", self.rest)).digest()
 
     def for_message(self) -> Any:
         """msgpack copies what it packs, and stops at 4 GB. Large bytes go as frames."""
-        if len(self.rest) + len(self.function or b"") > _MAX_INLINE_BYTES:
+        if self.size > _MAX_INLINE_BYTES:
             return [protocol.to_serialize(part) for part in self]
         return tuple(self)
 
@@ -53,13 +62,23 @@ def pack_task(task: GraphNode) -> PackedTask:
             arguments = None  # they need cloudpickle
         # Arguments from the user's script may share its globals, so they travel with it.
         if arguments and b"__main__" not in arguments:
-            return PackedTask(_pickled_function(task.func), arguments)
+            return PackedTask(pickled_function(task.func), arguments)
     return PackedTask(None, dask_pickle.dumps(task))
 
 
-@functools.lru_cache(maxsize=32)
-def _pickled_function(function: types.FunctionType) -> bytes:
-    pickled: bytes = dask_pickle.dumps(function)
+# Oldest first. An entry goes with its function, and so with the last task that has that.
+_functions: weakref.WeakKeyDictionary[types.FunctionType, bytes] = weakref.WeakKeyDictionary()
+
+
+def pickled_function(function: types.FunctionType) -> bytes:
+    if (pickled := _functions.get(function)) is None:
+        pickled = dask_pickle.dumps(function)
+        for oldest in list(_functions):
+            size = len(pickled) + sum(map(len, _functions.values()))
+            if len(_functions) < _MAX_FUNCTIONS and size <= _MAX_FUNCTION_BYTES:
+                break
+            del _functions[oldest]
+        _functions[function] = pickled
     return pickled
 
 
@@ -74,6 +93,24 @@ def unpack_task(key: Key, function: bytes | None, rest: bytes) -> GraphNode:
         return task
     args, kwargs = pickle.loads(rest)
     return Task(key, pickle.loads(function), *args, **kwargs)
+
+
+def why_not_loaded(error: BaseException | None, role: str) -> str | None:
+    """For an error in unpickling a task, if it is of a kind that has a usual cause."""
+    where = f"The {role} on {socket.gethostname()} cannot load a task: {error}."
+    if isinstance(error, ModuleNotFoundError):
+        return (
+            f"{where} The coordinator and every section must be able to import {error.name}. Start "
+            "them from the folder that has it, put that folder on their PYTHONPATH, or install it "
+            f"for {sys.executable}. client.upload_file() sends a single file to a running pool."
+        )
+    lacks_a_name = isinstance(error, AttributeError) and "module" in str(error)
+    if lacks_a_name or isinstance(error, ImportError):
+        return (
+            f"{where} It may have another version of that module than the script has, or have "
+            f"imported it before an edit. Give it the same files, and start the {role} again."
+        )
+    return None
 
 
 def pack_value(value: object) -> list[Frame]:

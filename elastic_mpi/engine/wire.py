@@ -24,6 +24,14 @@ TAKES_NANNY_PLUGINS = "elastic-mpi-nanny-plugins"
 # An entry of Dask's handshake on each connection that a worker opens: the worker's `id`. A
 # scheduler that does not know it ignores it.
 CALLER = "elastic-mpi-worker"
+# Entries of that handshake in the pool's own protocol: what a script calls itself, and from a
+# coordinator with --resume, where it keeps its files.
+SCRIPT = "elastic-mpi-script"
+RESUMES = "elastic-mpi-resumes"
+
+# How Dask names the client that a worker makes for its tasks. With another name it is the user's
+# own, which shares a process with the worker and must outlive it.
+WORKER_CLIENT = "Client-worker-"
 
 # Why a worker is turned away. It ends quietly, and its rank joins again.
 RANK_GIVEN_UP = "its rank was given up"
@@ -40,6 +48,7 @@ class Identity(Struct, frozen=True):
     announces_first: bool = True  # the news of a task's start is out before the task begins
     version: int = VERSION
     writes_copies: bool = False  # it knows `Terms.keeping`, and all below that is about files
+    vouches: bool = False  # it knows `Terms.vouch` and `EXAMINE`, and stamps all its modules
 
 
 # From the scheduler to a worker
@@ -51,6 +60,7 @@ PEERS_LEFT = "remove-workers"
 SAVING = "saving"
 REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
 SAVE_RESULTS = "save_results"
+EXAMINE = "examine_basis"
 
 
 class Terms(NamedTuple):
@@ -62,11 +72,13 @@ class Terms(NamedTuple):
     has_checkpoint: bool
     # The rest of its `Stakes`, and the room on disk. An earlier release neither sends nor takes it.
     keeping: tuple[float, float, float, int] | None = None
+    vouch: bool | None = None  # tell which files it read. None for a worker that does not know this
 
 
 def compute(stock: Message, packed: Any, terms: Terms) -> Message:
     """Dask's `compute-task`, with the task as bytes."""
-    stock.update(op=COMPUTE, run_spec=packed, terms=tuple(terms) if terms.keeping else terms[:-1])
+    unknown = (terms.keeping is None) + (terms.vouch is None)
+    stock.update(op=COMPUTE, run_spec=packed, terms=terms[: len(terms) - unknown])
     return stock
 
 
@@ -110,6 +122,8 @@ class Notes(TypedDict, total=False):
     shards: bool  # it says where the shards of a shuffle are
     dangling: bool  # the task raised as it would if an input had lost a file or a connection
     signalled: bool  # present if a subprocess ended: whether a signal is known to have ended one
+    read: list[tuple[bytes, int, int, int]]  # files that its arguments name, as `File` has them
+    altered: list[bytes]  # such files that changed while it ran
 
 
 def started(key: Key, run_id: int) -> Message:
@@ -125,3 +139,11 @@ def sources_loaded(sources: Mapping[str, Sequence[str]]) -> Message:
 
 
 # A worker also calls the handlers that `engine/scheduler/server.py` adds to Dask's.
+
+# From a script to the scheduler
+
+SCRIPT_ENDED = "script_ended"
+
+
+def script_ended(process: str, succeeded: bool) -> Message:
+    return {"op": SCRIPT_ENDED, "process": process, "succeeded": succeeded}

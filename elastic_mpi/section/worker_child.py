@@ -165,7 +165,7 @@ def _flush_files() -> None:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
     files = [file for file in objects if type(file) in kinds]
-    for file in reversed(files):  # a wrapper is younger than what it wraps
+    for file in files:
         try:
             if not file.closed and file.writable():
                 file.flush()

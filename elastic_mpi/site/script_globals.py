@@ -26,7 +26,7 @@ from typing import Any, BinaryIO, NamedTuple
 import cloudpickle
 
 from elastic_mpi.site import linux
-from elastic_mpi.store.sources import file_of, is_users
+from elastic_mpi.store.stamps import file_of, is_users
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ SYNC_EVERY = 30.0
 RETRY_AFTER = 30.0
 READ_RETRIES = (0.2, 1.0)  # pauses after an error that may pass, such as ESTALE or EMFILE
 MAX_BACKLOG = 64 * 2**20
+MAX_SPARES = 500_000  # each takes about a kilobyte of memory
 _RECORD_OVERHEAD = 200
 _STAYS_IN_MEMORY = 512  # bytes: about what its bookkeeping takes anyway
 
@@ -59,7 +61,8 @@ class CopyStore:
         self.backlog = 0  # bytes that wait to be written
         self.on_lost: Callable[[Copy], None] = lambda _: None
         self._store, self._warn = store, warn
-        self._spare: dict[Copy, None] = {}  # for a later run, oldest first
+        # For a later run, oldest first. Of the two, those in the first go first.
+        self._spares: tuple[OrderedDict[Copy, None], ...] = OrderedDict(), OrderedDict()
         self._spare_bytes = self._waste = self._space_bytes = 0
         self._spaces: set[Space] = set()
         self._unwritten: dict[Copy, None] = {}
@@ -80,6 +83,10 @@ class CopyStore:
     @property
     def broken(self) -> bool:
         return time.monotonic() < self._broken_until
+
+    @property
+    def has_disk(self) -> bool:
+        return self._store is not None
 
     @property
     def stalled(self) -> bool:
@@ -141,16 +148,31 @@ class CopyStore:
             self.drop(copy)
             self.on_lost(copy)
 
-    def set_aside(self, copy: Copy) -> None:
+    def set_aside(self, copy: Copy, *, goes_first: bool = False) -> None:
         """Keep a copy that nobody needs now, until its room is needed."""
-        if copy in self.copies and copy not in self._spare:
-            self._spare[copy] = None
+        if copy in self.copies and not self.is_spare(copy):
+            self._spares[not goes_first][copy] = None
             self._spare_bytes += copy.whole_size
+            if sum(map(len, self._spares)) > MAX_SPARES:
+                self._evict_one(f"their number within {MAX_SPARES:,}")
 
     def take_back(self, copy: Copy) -> None:
-        if copy in self._spare:
-            del self._spare[copy]
-            self._spare_bytes -= copy.whole_size
+        for spares in self._spares:
+            if copy in spares:
+                del spares[copy]
+                self._spare_bytes -= copy.whole_size
+
+    def is_spare(self, copy: Copy) -> bool:
+        return copy in self._spares[0] or copy in self._spares[1]
+
+    def has_failed(self, copy: Copy) -> bool:
+        """Whether it is not on disk nor on its way there, though the disk would take it now."""
+        is_idle = copy not in self._unwritten and not self._writing.locked()
+        return copy.entry is None and is_idle and self.room > copy.size
+
+    def run_began_at(self, copy: Copy) -> float:
+        """When the earlier coordinator that wrote it had begun, or zero if that is not known."""
+        return self._store.run_began_at(copy.entry) if self._store and copy.entry else 0.0
 
     # Files that workers write
 
@@ -195,6 +217,9 @@ class CopyStore:
                 self._warn("damaged", f"A kept {copy.label.kind} cannot be used: {read}.")
                 self.lose(copy)
         return found
+
+    def write_soon(self) -> None:
+        self._urgent.set()
 
     async def keep_writing(self) -> None:
         synced_at = time.monotonic()
@@ -292,13 +317,14 @@ class CopyStore:
         return space
 
     def _evict(self) -> None:
-        while self._spare and self.used + self._waste > self.limit:
-            self._warn(
-                "evict",
-                f"Deleting the oldest results of earlier runs, to stay within --keep-limit "
-                f"({format_size(self.limit)}).",
-            )
-            self.lose(next(iter(self._spare)))
+        while self._spare_bytes and self.used + self._waste > self.limit:
+            self._evict_one(f"within --keep-limit ({format_size(self.limit)})")
+
+    def _evict_one(self, to_stay: str) -> None:
+        if not self._spares[0]:
+            text = "Deleting the oldest results that were left for a later run, to keep"
+            self._warn("evict", f"{text} {to_stay}.")
+        self.lose(next(iter(self._spares[0] or self._spares[1])))
 
     def _settle(self, copy: Copy) -> None:
         if copy.entry is None:

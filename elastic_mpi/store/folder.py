@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import calendar
 import os
 import re
 import time
@@ -14,6 +15,7 @@ FORMAT = 2
 
 # The version is in the name of an empty file, where no kill or full disk can tear it.
 _FORMAT_NAME = re.compile(r"format-([0-9]+)")
+_DATE = "%Y%m%dT%H%M%SZ"
 _RUN_NAME = re.compile(r"([0-9]{6,7})-.+")
 
 
@@ -46,7 +48,7 @@ class StateFolder:
         """Make the one folder in which this coordinator writes."""
         # Counted, not only dated: a successor may run on a host whose clock is behind.
         number = max(map(run_number, self.runs(self.path)), default=0) + 1
-        date = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+        date = time.strftime(_DATE, time.gmtime())
         pool = re.sub(r"[^A-Za-z0-9_-]", "_", pool_id)[:64]
         run = self.path / "runs" / f"{number:06}-{date}-{pool}"
         run.mkdir(mode=0o700)
@@ -65,6 +67,14 @@ class StateFolder:
 
 def run_number(run: Path) -> int:
     return int(run.name.partition("-")[0])
+
+
+def run_began_at(run: Path) -> float:
+    """The end of the second in its name, or zero if it has none."""
+    try:
+        return calendar.timegm(time.strptime(run.name.split("-")[1], _DATE)) + 1.0
+    except ValueError:
+        return 0.0
 
 
 def _check_format(path: Path) -> None:

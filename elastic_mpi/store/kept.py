@@ -20,7 +20,7 @@ from typing import BinaryIO
 
 from elastic_mpi.store import records
 from elastic_mpi.store.files import WorkerFiles
-from elastic_mpi.store.folder import StateFolder, run_number
+from elastic_mpi.store.folder import StateFolder, run_began_at, run_number
 from elastic_mpi.store.records import Damaged, Frame, Label
 
 __all__ = ["Damaged", "Entry", "KeptStore", "Label"]
@@ -82,6 +82,7 @@ class KeptStore:
         self.files = WorkerFiles(run)
         runs = StateFolder.runs(folder.path)
         del runs[runs.index(run) :]
+        self._began_at = {run_number(other): run_began_at(other) for other in runs}
         self.earlier = self._load([other / "kept" for other in runs])
         named = {entry.label.meta.get("file", "") for entry in self.earlier}
         for other in runs:
@@ -124,6 +125,9 @@ class KeptStore:
             self._bury(segment)
         for segment in sparse:
             self._compact(segment)
+
+    def run_began_at(self, entry: Entry) -> float:
+        return self._began_at.get(entry._serial >> _SERIAL_BITS, 0.0)
 
     def remove_orphans(self, known: Collection[str], named: int) -> None:
         self.files.remove_orphans(self._folder.parent, known, named)

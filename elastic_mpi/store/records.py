@@ -27,7 +27,7 @@ class Damaged(Exception):
 class Label:
     """What is known of an entry without reading its body."""
 
-    kind: str  # "result", "checkpoint" or "code"
+    kind: str  # "result" or "checkpoint", or "code", "script" or "claim", which describe those
     key: str
     fingerprint: str | None
     meta: dict[str, Any]  # small msgpack data; tuples come back as lists

@@ -1,55 +1,36 @@
-"""Which code computed a result, so that a resumed pool can tell whether it has changed since.
-
-The user's own modules are stamped by their content. An installed package is stamped by the size
-and date of its top file, which any reinstallation changes.
-"""
+"""Which code a worker has loaded, and whether it would load the code of an earlier result."""
 
 from __future__ import annotations
 
-import hashlib
+import importlib
 import os
+import platform
 import sys
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+from elastic_mpi.core.vouching import Finding, Module
+from elastic_mpi.store.stamps import (
+    UNSURE,
+    Stamp,
+    file_of,
+    is_compared,
+    is_installed,
+    locate,
+    stamp,
+)
 
 Sources = dict[str, tuple[str, str]]  # by module: its file and its stamp
 
-UNSURE = "changed while it was in use"
-_INSTALLED = ("/site-packages/", "/dist-packages/")
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_OURS = frozenset({"__main__", "__mp_main__", "elastic_mpi", "dask", "distributed"})
-
-
-def stamp(path: str) -> str:
-    try:
-        if any(folder in path for folder in _INSTALLED):
-            status = os.stat(path)
-            return f"{status.st_size} {int(status.st_mtime)}"
-        with open(path, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError:  # in a zip file, for one
-        return UNSURE
-
-
-def is_users(name: str, path: str) -> bool:
-    """Whether a module is neither Python's, nor installed, nor ours."""
-    installed = any(folder in path for folder in _INSTALLED)
-    top = name.partition(".")[0]
-    return not (installed or top in _OURS or path.startswith(_STANDARD_LIBRARY))
-
-
-def first_changed(sources: Mapping[str, Sequence[str]]) -> str | None:
-    """The file of a module that is no longer as it was, if there is one."""
-    for name, (recorded, stamped) in sources.items():
-        path = file_of(sys.modules.get(name)) or recorded
-        if stamped == UNSURE or stamp(path) != stamped:
-            return path
-    return None
+PYTHON = "(python)"  # the interpreter, among the modules
+OFF_PATH = "@"  # before the stamp of a module that a task has shown Python the way to
+PACKAGE_CHECK_LASTS = 5.0
 
 
 def merge(into: Sources, news: Mapping[str, Sequence[str]]) -> bool:
-    """Add what one worker has loaded. Returns whether anything was new."""
+    """Add what a worker has loaded since. Returns whether anything was new."""
     changed = False
     for name, (path, stamped) in news.items():
         known = into.get(name)
@@ -62,14 +43,17 @@ def merge(into: Sources, news: Mapping[str, Sequence[str]]) -> bool:
 class SourceWatcher:
     """In a worker. It sits among the import finders only to note when a module is read."""
 
-    def __init__(self) -> None:
-        self._began_at = time.time()
+    def __init__(self, began_at: float) -> None:
+        """What is loaded already was read after `began_at`."""
+        self._began_at = began_at
+        self._first_path = tuple(os.path.join(os.path.abspath(entry), "") for entry in sys.path)
         self._imported_at: dict[str, float] = {}
-        # The packages that were there before any task are the pool's own dependencies.
-        self._seen = {name for name, module in list(sys.modules.items()) if _is_installed(module)}
-        self._sources: Sources = {}
-        self._unsent: Sources = {}
+        self._seen: set[str] = set()
+        self._sources: Sources = {PYTHON: (sys.executable, platform.python_version())}
+        self._unsent = dict(self._sources)
         self._count = -1
+        self._looking = threading.Lock()
+        self._packages: dict[str, tuple[str, float, Stamp]] = {}
         sys.meta_path.insert(0, self)
 
     def close(self) -> None:
@@ -77,50 +61,89 @@ class SourceWatcher:
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
         self._imported_at[name] = time.time()
-        if name in self._sources:  # it is being reloaded
-            self._seen.discard(name)
-            self._count = -1
+        self._seen.discard(name)  # it may be being reloaded
+        self._count = -1
+
+    def look(self) -> None:
+        """Stamp what has been imported. It may take a while, so it is for a task's thread."""
+        with self._looking:
+            if len(sys.modules) == self._count:
+                return
+            modules = sys.modules.copy()
+            self._count = len(modules)
+            for name in modules.keys() - self._seen:
+                self._seen.add(name)
+                if (path := file_of(modules[name])) and _is_stamped(name, path, modules):
+                    self._sources[name] = self._unsent[name] = path, self._stamp(name, path)
 
     def all(self) -> Sources:
-        if len(sys.modules) != self._count:
-            self._look()
-        return self._sources
+        return self._sources.copy()
 
     def news(self) -> Sources:
-        self.all()
-        news, self._unsent = self._unsent, {}
-        return news
-
-    def _look(self) -> None:
-        modules = sys.modules.copy()
-        self._count = len(modules)
-        for name in modules.keys() - self._seen:
-            self._seen.add(name)
-            top, path = name.partition(".")[0], file_of(modules[name])
-            if path is None or top in _OURS or top in sys.stdlib_module_names:
-                continue
-            if path.startswith(_STANDARD_LIBRARY) and not _is_installed(modules[name]):
-                continue  # under another name
-            if name == top or not _is_installed(modules[name]) or not file_of(modules.get(top)):
-                self._sources[name] = self._unsent[name] = (path, self._stamp(name, path))
+        return dict(self._unsent.popitem() for _ in range(len(self._unsent)))
 
     def _stamp(self, name: str, path: str) -> str:
-        try:
-            edited_since = os.stat(path).st_mtime > self._imported_at.get(name, self._began_at)
-        except OSError:
+        stamped = stamp(path)
+        if stamped.text == UNSURE or stamped.changed_at > self._imported_at.get(
+            name, self._began_at
+        ):
             return UNSURE
-        return UNSURE if edited_since else stamp(path)
+        inside = name.replace(".", os.sep)
+        on_path = any(path.startswith(folder + inside) for folder in self._first_path)
+        return stamped.text if on_path else OFF_PATH + stamped.text
+
+    # Comparing
+
+    def compare(self, modules: Iterable[Module], script: str) -> list[tuple[Finding, str]]:
+        """What this worker makes of each, and the file that it went by."""
+        self.look()
+        importlib.invalidate_caches()
+        return [self._compare(module, script) for module in modules]
+
+    def _compare(self, module: Module, script: str) -> tuple[Finding, str]:
+        name, recorded_path, recorded, since = module
+        loaded_from, loaded = self._sources.get(name, (None, None))
+        if name == PYTHON:
+            return Finding.SAME if loaded == recorded else Finding.CHANGED, "the version of Python"
+        path = loaded_from or locate(name, [f for f in sys.meta_path if f is not self])
+        if path is None and recorded.startswith(OFF_PATH) and os.path.exists(recorded_path):
+            path = recorded_path
+        if path is None:
+            return Finding.ABSENT, f"the module {name}"
+        now = self._on_disk(path, script)
+        if since is not None and (is_installed(path) or not recorded):
+            is_same = recorded in ("", _stamp_of_format_1(path)) and now.changed_at <= since
+        else:
+            is_same = recorded.removeprefix(OFF_PATH) == now.text
+        if not is_same or now.text == UNSURE:
+            return Finding.CHANGED, path
+        if loaded and loaded.removeprefix(OFF_PATH) != now.text:
+            return Finding.STALE, path
+        return Finding.SAME, path
+
+    def _on_disk(self, path: str, script: str) -> Stamp:
+        """A script that asks for one result after another must not walk each package each time."""
+        if not is_installed(path):
+            return stamp(path)
+        known = self._packages.get(path)
+        if known is None or known[0] != script or time.monotonic() > known[1]:
+            known = script, time.monotonic() + PACKAGE_CHECK_LASTS, stamp(path)
+            self._packages[path] = known
+        return known[2]
 
 
-def file_of(module: object) -> str | None:
-    # Through its dictionary, because a lazy module would load itself to answer getattr.
+def _is_stamped(name: str, path: str, modules: Mapping[str, object]) -> bool:
+    """The stamp of an installed package covers its modules."""
+    if not is_compared(name, path):
+        return False
+    parts = name.split(".")
+    parents = (modules.get(".".join(parts[:count])) for count in range(1, len(parts)))
+    return not (is_installed(path) and any(map(file_of, parents)))
+
+
+def _stamp_of_format_1(path: str) -> str:
     try:
-        path = object.__getattribute__(module, "__dict__").get("__file__")
-    except AttributeError:
-        return None
-    return path if isinstance(path, str) and os.path.isabs(path) else None
-
-
-def _is_installed(module: object) -> bool:
-    path = file_of(module) or ""
-    return any(folder in path for folder in _INSTALLED)
+        status = os.stat(path)
+    except OSError:
+        return UNSURE
+    return f"{status.st_size} {int(status.st_mtime)}"

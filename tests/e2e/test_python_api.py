@@ -184,3 +184,93 @@ def test_too_few_ranks_raise_dask_mpis_exception(script):
     )
     assert job.wait() == 1
     assert "needs at least 3" in job.output
+
+
+MODEL = """
+import random, secrets
+from concurrent.futures import ThreadPoolExecutor
+import numpy
+
+threads = ThreadPoolExecutor(1)
+unseeded, hand_made = numpy.random.default_rng(), secrets.randbits(64)
+seeded = by_rank = table = connection = None
+SCALE, OPTIONS = 1, {}
+
+class Solver:
+    steps = 1
+
+def total(n):
+    return threads.submit(sum, range(n)).result()
+
+def draw():
+    return [unseeded.random(), hand_made, by_rank.random(), random.random(), numpy.random.random()]
+
+def settings(options=OPTIONS):
+    return SCALE, options, Solver.steps, len(table), connection
+"""
+
+
+@pytest.mark.parametrize("start", ["initialize()", "execute(main, exclusive_workers=False)"])
+def test_each_worker_starts_afresh_with_what_the_script_has_set(pool, script, start):
+    (pool.folder / "library").mkdir()
+    (pool.folder / "library" / "model.py").write_text(MODEL)
+    job = script(
+        3 if start == "initialize()" else 2,
+        f"""
+        import logging, threading
+        import dask, numpy
+        sys.path.insert(0, os.path.abspath("library"))
+        import model
+
+        model.total(3)  # which starts a thread
+        model.SCALE, model.Solver.steps, model.table = 2, 3, bytes(70 * 2**20)
+        model.OPTIONS["fast"] = True
+        model.by_rank = numpy.random.default_rng(world.rank)
+        model.connection = threading.Lock()
+        GREETING = "hello"
+        os.environ["SET_BY_SCRIPT"] = "yes"
+        dask.config.set(own_setting=4)
+        logging.basicConfig(level=logging.INFO, format="logged: %(message)s")
+        os.chdir("library")
+
+        def surroundings():
+            logging.info("by a task")
+            found = os.environ["SET_BY_SCRIPT"], os.getcwd(), sys.argv
+            return *found, dask.config.get("own_setting"), sys.modules["__main__"].GREETING
+
+        def main():
+            client, drawn = Client(), []
+            worker = max(names(client))
+            def call(*task):
+                return client.submit(*task, workers=[worker], pure=False).result(60)
+            for _ in range(3):
+                assert call(model.total, 10) == 45
+                assert call(model.settings) == (2, {{"fast": True}}, 3, 70 * 2**20, None)
+                assert call(surroundings) == ("yes", os.getcwd(), sys.argv, 4, "hello")
+                drawn += call(model.draw)
+                client.restart_workers([worker])
+            assert drawn[2] == numpy.random.default_rng(worker).random()
+            assert len(set(drawn)) == len(drawn), drawn
+            print("finished")
+
+        if {start}:
+            main()
+        """,
+    )
+    assert_ends_well(job)
+    assert "finished" in job.output and job.output.count("logged: by a task") == 3
+    assert "Workers do not have the script's value of model.connection" in job.output
+
+
+@pytest.mark.slow
+def test_worker_options_that_cannot_be_pickled_still_work_with_a_warning(script):
+    job = script(
+        3,
+        """
+        from concurrent.futures import ThreadPoolExecutor
+        initialize(worker_options={"executor": ThreadPoolExecutor(1)})
+        assert Client().submit(abs, -1).result(60) == 1
+        """,
+    )
+    assert_ends_well(job)
+    assert "Workers are forks of the script" in job.output

@@ -1,9 +1,12 @@
-"""What a task went through in one run does not change whether the next can reuse its result."""
+"""Results that one client has left, on their way to the tasks of the next."""
 
+import asyncio
 import operator
 
 import pytest
 from distributed import Client
+
+from elastic_mpi.engine import wire
 
 pytestmark = [pytest.mark.core, pytest.mark.pool(resume=True)]
 
@@ -20,9 +23,6 @@ async def test_a_result_and_what_follows_it_are_reused(pool, gate, kind, trouble
         first = client.submit(*call, key="first")
         return [first, client.submit(operator.neg, first, key="second")]
 
-    def connect():
-        return Client(pool.scheduler.address, asynchronous=True, set_as_default=False)
-
     ranks = await pool.section("one")
     futures = submit(pool.client)
     await pool.started(gate, 1)
@@ -30,7 +30,7 @@ async def test_a_result_and_what_follows_it_are_reused(pool, gate, kind, trouble
         await pool.replace(ranks, "two")
         await pool.started(gate, 2)
     else:
-        async with connect() as other:
+        async with connect(pool) as other:
             same = submit(other)
             wanted = pool.scheduler.clients[other.id].wants_what
             await pool.until(lambda: len(wanted) == len(same), "the same graph")
@@ -40,6 +40,138 @@ async def test_a_result_and_what_follows_it_are_reused(pool, gate, kind, trouble
     await pool.kept(results=2)
     with pool.scheduler.parts.carried.client_died.set_to(True):
         pool.scheduler.client_releases_keys(["first", "second"], pool.client.id)
-    async with connect() as client:
+    async with connect(pool) as client:
         assert await pool.result(client.gather(submit(client))) == [1, -1]
     await pool.kept(reused=2)
+
+
+def add(gate, task, *inputs):
+    return gate.note(task) + sum(inputs)
+
+
+def connect(pool):
+    return Client(pool.scheduler.address, asynchronous=True, set_as_default=False)
+
+
+async def leave(pool, submit):
+    """Compute these futures, and let go of them as a client that dies does."""
+    futures = submit(pool.client)
+    values = await pool.result(pool.client.gather(futures))
+    await pool.step()
+    with pool.scheduler.parts.carried.client_died.set_to(True):
+        pool.scheduler.client_releases_keys([future.key for future in futures], pool.client.id)
+    for future in futures:
+        future.release()
+    return values
+
+
+def chain(gate, length=3):
+    def submit(client):
+        futures = [client.submit(add, gate, 1)]
+        for task in range(2, length + 1):
+            futures.append(client.submit(add, gate, task, futures[-1]))
+        return futures
+
+    return submit
+
+
+def notes(pool):
+    return " ".join(note["text"] for note in pool.history.notes)
+
+
+async def test_nothing_runs_or_is_reused_until_a_worker_has_checked(pool, gate):
+    ranks = await pool.section("one")
+    values = await leave(pool, chain(gate))
+    await pool.kill(*ranks)
+    async with connect(pool) as client:
+        futures = chain(gate)(client)
+        await pool.placed(futures[-1], "waiting")
+        await pool.kept(reused=0)
+        await pool.section("two")
+        assert await pool.result(client.gather(futures)) == values
+    assert len(gate.starts()) == 3
+
+
+async def test_a_worker_that_leaves_while_it_checks_is_not_the_last_word(pool, gate):
+    [rank] = await pool.section("one")
+    values = await leave(pool, chain(gate))
+    asked = asyncio.Event()
+
+    async def never_answer(**_):
+        asked.set()
+        await asyncio.Event().wait()
+
+    rank.worker.handlers[wire.EXAMINE] = never_answer
+    async with connect(pool) as client:
+        futures = chain(gate)(client)
+        await pool.result(asked.wait())
+        await pool.replace([rank], "two")
+        assert await pool.result(client.gather(futures)) == values
+    assert len(gate.starts()) == 3
+
+
+async def test_tasks_that_are_cancelled_while_they_wait_leave_the_offers(pool, gate):
+    ranks = await pool.section("one")
+    values = await leave(pool, chain(gate))
+    await pool.kill(*ranks)
+    async with connect(pool) as client:
+        futures = chain(gate)(client)
+        await pool.placed(futures[-1], "waiting")
+        await client.cancel(futures)
+        await pool.until(lambda: not pool.scheduler.tasks, "the tasks to be forgotten")
+        await pool.section("two")
+        assert await pool.result(client.gather(chain(gate)(client))) == values
+    assert len(gate.starts()) == 3
+
+
+async def test_a_graph_goes_on_from_where_the_last_one_got(pool, gate):
+    await pool.section("one")
+    await leave(pool, chain(gate))
+    async with connect(pool) as client:
+        assert await pool.result(chain(gate, 5)(client)[-1]) == 15
+    assert [start.task for start in gate.starts()] == list("12345")
+
+
+async def test_tasks_that_were_held_for_nothing_are_queued_as_any_others(pool, gate, tmp_path):
+    def submit(client):
+        return client.map(gate.note, range(40), [tmp_path / "input"] * 40)
+
+    (tmp_path / "input").write_text("old")
+    await pool.section("one")
+    await leave(pool, submit)
+    (tmp_path / "input").unlink()
+    async with connect(pool) as client:
+        assert await pool.result(client.gather(submit(client))) == list(range(40))
+        await pool.advance(2)
+    assert len(gate.starts()) == 80
+    assert f"the workers do not find the input {tmp_path}/input (40)" in notes(pool)
+    queued = {step.key for step in pool.scheduler.transition_log if step.finish == "queued"}
+    assert len(queued) > 30
+
+
+async def test_with_only_stock_workers_nothing_is_reused_and_nothing_waits(pool, gate):
+    ranks = await pool.section("one")
+    values = await leave(pool, chain(gate))
+    await pool.kill(*ranks)
+    async with pool.stock_worker(), connect(pool) as client:
+        assert await pool.result(client.gather(chain(gate)(client))) == values
+        await pool.advance(2)
+    assert len(gate.starts()) == 6
+    assert "no worker of this release" in notes(pool)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "reason"),
+    [
+        ((abs, 1), (operator.neg, 1), "no task so far is called 'abs'"),
+        ((abs, 1), (abs, 2), "'abs' has had other arguments so far"),
+        ((lambda: 1,), (lambda: 2,), "the function of 'lambda', or a global that it uses"),
+    ],
+)
+async def test_the_log_says_why_an_offer_was_not_taken(pool, first, second, reason):
+    await pool.section("one")
+    await leave(pool, lambda client: [client.submit(*first), client.submit(max, 1, 2)])
+    async with connect(pool) as client:
+        await pool.result(client.gather([client.submit(*second), client.submit(max, 1, 2)]))
+        await pool.advance(2)
+    assert f"Reused 1 kept result. Not reused: {reason}" in notes(pool)

@@ -47,3 +47,27 @@ def test_results_and_the_checkpoint_are_reused(pool, monkeypatch):
     assert client.gather(stored_tasks.submit(client)) == expected
     assert client.submit(stored_tasks.train, key="train").result(60) == {"epoch": 7}
     assert pool.history().totals.kept["reused"] == len(expected)
+
+
+def test_they_are_not_reused_once_their_module_is_another(pool, monkeypatch):
+    (edited := pool.folder / "edited").mkdir()
+    (edited / "stored_tasks.py").write_text((SAMPLE / "stored_tasks.py").read_text() + "# edited\n")
+    monkeypatch.syspath_prepend(SAMPLE)
+    monkeypatch.setenv("PYTHONPATH", str(SAMPLE))
+    import stored_tasks
+
+    shutil.copytree(SAMPLE / "state", f"{pool.scheduler_file}.state")
+    coordinator = pool.coordinator("--resume")
+    pool.section("next", 1, env={"PYTHONPATH": str(edited)})
+    stored = json.loads((SAMPLE / "results.json").read_text())
+    with pytest.warns(UserWarning, match="stored_tasks.py differs from /scratch/sweep"):
+        client = pool.client(1)
+        assert client.submit(stored_tasks.draw, key="alone").result(60) != stored["alone"]
+        coordinator.wait_for_output("No kept result was reused")
+        client.submit(abs, -1).result(60)  # which comes after the warning
+
+
+def test_they_can_be_discarded(pool):
+    shutil.copytree(SAMPLE / "state", state := Path(f"{pool.scheduler_file}.state"))
+    assert "Discarded 4 results and 1 checkpoint" in pool.cli("discard").output
+    assert [path.name for path in state.glob("runs/*/*")] == ["journal.jsonl"]

@@ -40,6 +40,13 @@ def test_a_rank_gives_up_on_workers_that_die_by_themselves_but_not_on_those_that
     assert last is None and waits == sorted(waits) and waits[0] < 0.1 < waits[-1]
 
 
+def test_a_full_disk_is_waited_out_only_where_a_worker_has_run_before():
+    restarts, failed = Restarts(), {"closed": False, "joined": False, "worked": False, "lived": 1}
+    assert [restarts.delay(**failed, disk_full=True) for _ in range(3)][-1] is None
+    restarts.delay(closed=False, joined=True, worked=True, lived=1)
+    assert all(restarts.delay(**failed, disk_full=True) for _ in range(100))
+
+
 def test_tasks_see_the_job_but_not_the_launcher():
     names = ["PMI_FD", "PMIX_RANK", "OMPI_COMM_WORLD_SIZE", "SLURM_PROCID", "SLURM_JOB_ID", "PATH"]
     assert environment.of_the_launcher(dict.fromkeys(names, "")) == names[:4]

@@ -15,7 +15,7 @@ import resource
 from pathlib import Path
 from typing import Any
 
-from distributed.comm.addressing import parse_host_port
+from distributed.comm.addressing import parse_host_port, unparse_host_port
 from distributed.comm.core import CommClosedError, FatalCommClosedError
 from distributed.comm.tcp import (
     MAX_BUFFER_SIZE,
@@ -27,6 +27,8 @@ from distributed.comm.tcp import (
 )
 from tornado.iostream import IOStream, StreamClosedError
 
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm import script_end
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import handshake, keys
 from elastic_mpi.transport.refusals import Refusals
@@ -49,16 +51,24 @@ class KeyedComm(TCP):
     """The caller's end. The handshake waits for first use, as Dask times `connect` out."""
 
     _trusted = False
+    _dialled: handshake.Address
 
     async def read(self, *args: Any, **kwargs: Any) -> Any:
         if not self._trusted:
             await self._authenticate()
         return await super().read(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-    async def write(self, *args: Any, **kwargs: Any) -> Any:
+    async def write(self, msg: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._trusted:
             await self._authenticate()
-        return await super().write(*args, **kwargs)  # type: ignore[no-untyped-call]
+        if wire.RESUMES in self.remote_info and _registers_a_script(msg):
+            # By number: to look up a name takes a thread, which an exiting Python does not start.
+            address = PREFIX + unparse_host_port(*self._dialled)
+            script_end.remember(address, self.remote_info[wire.RESUMES])
+        return await super().write(msg, *args, **kwargs)  # type: ignore[no-untyped-call]
+
+    def handshake_info(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {**super().handshake_info(*args, **kwargs), wire.SCRIPT: script_end.process_name()}
 
     async def _authenticate(self) -> None:
         try:
@@ -88,6 +98,7 @@ class KeyedComm(TCP):
             if dialled is None:
                 return False
             self._check_not_relayed(answer, dialled)
+            self._dialled = dialled
             _accepted_keys[keys.key_path()] = key
             await stream.write(handshake.make_proof(key, greeting, answer))
             return await stream.read_bytes(len(handshake.ACCEPTED)) == handshake.ACCEPTED
@@ -140,6 +151,11 @@ class KeyedComm(TCP):
         TCP.__init__(
             self, stream, PREFIX + get_stream_address(stream), self.peer_address, self.deserialize
         )
+
+
+def _registers_a_script(message: Any) -> bool:
+    is_registration = isinstance(message, dict) and message.get("op") == "register-client"
+    return is_registration and not message["client"].startswith(wire.WORKER_CLIENT)
 
 
 def _refusal(text: str) -> Exception:
@@ -213,6 +229,10 @@ class KeyedListener(TCPListener):
         self._key = keys.read_key()
         self._waiting = WaitingRoom()
         self._refusals = Refusals()
+        self.introduction: dict[str, Any] = {}  # added to Dask's handshake
+
+    async def on_connection(self, comm: Any, *_: Any, **__: Any) -> None:
+        await super().on_connection(comm, self.introduction)
 
     def stop(self, *args: Any, **kwargs: Any) -> None:
         super().stop(*args, **kwargs)  # type: ignore[no-untyped-call]

@@ -57,7 +57,8 @@ ESSENTIAL: Uses = {
             "async gather(keys, serializers)",
             "async scatter(data, workers, client)",
             "update_data(who_has=)",
-            "_create_taskstate_from_graph(actors=, client=, dsk=, keys=, submitting_task=)",
+            "_create_taskstate_from_graph(actors=, client=, dsk=, keys=, submitting_task=,"
+            " span_metadata=)",
             "_generate_taskstates(keys)",
             "client_desires_keys(keys)",
             "client_releases_keys(keys, client)",
@@ -65,6 +66,7 @@ ESSENTIAL: Uses = {
         ],
         calls=[
             "_transition(key, finish, stimulus_id, cause=, exception=, exception_text=)",
+            "_add_to_memory(ts, ws, recommendations, to_clients, type, typename)",
             "_transitions(recommendations, to_clients, to_workers, stimulus_id)",
             "transitions(recommendations, stimulus_id)",
             "send_all(to_clients, to_workers)",
@@ -92,9 +94,9 @@ ESSENTIAL: Uses = {
         ],
         attributes="""
             _comms _event_finished _ongoing_background_tasks aliases allowed_failures client_comms
-            clients extensions handlers heartbeat_worker http_server idle_task_count nanny_plugins
-            plugins queued rpc running stream_comms stream_handlers task_prefixes tasks
-            total_nthreads unrunnable workers _TRANSITIONS_TABLE""",
+            clients extensions handlers heartbeat_worker http_server idle_task_count listeners
+            nanny_plugins plugins queued rpc running stream_comms stream_handlers task_prefixes
+            tasks total_nthreads unrunnable workers _TRANSITIONS_TABLE""",
     ),
     "distributed.scheduler": Used(
         calls=[
@@ -109,7 +111,7 @@ ESSENTIAL: Uses = {
         attributes="""
             actor annotations dependencies dependents host_restrictions loose_restrictions nbytes
             prefix processing_on resource_restrictions retries run_id run_spec state type waiters
-            who_has who_wants worker_restrictions has_lost_dependencies""",
+            who_has who_wants worker_restrictions has_lost_dependencies priority""",
     ),
     "distributed.scheduler:TaskPrefix": Used(attributes="duration_average states"),
     "distributed.scheduler:ClientState": Used(attributes="client_key wants_what"),
@@ -190,12 +192,12 @@ ESSENTIAL: Uses = {
     ),
     _BATCHED_SEND: Used(calls=["abort()", "send(message)"]),
     "distributed.comm.tcp:TCP": Used(
-        overrides=["async read()", "async write()"],
+        overrides=["async read()", "async write(msg)", "handshake_info()"],
         calls=["__init__(stream, local_address, peer_address, deserialize)"],
         attributes="_finalizer stream",
     ),
     "distributed.comm.tcp:TCPListener": Used(
-        overrides=["async _prepare_stream(stream, address)", "stop()"],
+        overrides=["async _prepare_stream(stream, address)", "async on_connection(comm)", "stop()"],
         attributes="prefix tcp_server",
     ),
     "distributed.comm.tcp:TCPConnector": Used(attributes="client comm_class prefix"),
@@ -208,11 +210,13 @@ ESSENTIAL: Uses = {
         calls=["async connect(address, handshake_overrides=)"],
         attributes="CommClosedError FatalCommClosedError",
     ),
-    "distributed.comm.core:Comm": Used(attributes="remote_info"),
+    "distributed.comm.core:Comm": Used(attributes="local_info remote_info"),
     "distributed.comm.utils": Used(calls=["async from_frames(frames)"]),
     "distributed.protocol.serialize": Used(calls=["ToPickle(value)"]),
     "distributed.sizeof": Used(calls=["safe_sizeof(value)"]),
-    "distributed.comm.addressing": Used(calls=["parse_host_port(address)"]),
+    "distributed.comm.addressing": Used(
+        calls=["parse_host_port(address)", "unparse_host_port(host, port)"]
+    ),
     "distributed.core": Used(
         calls=["error_message(error)"], attributes="PooledRPCCall Server Status rpc"
     ),
@@ -229,7 +233,7 @@ ESSENTIAL: Uses = {
         attributes="Alias DataNode Dict GraphNode NestedContainer TaskRef _execute_subgraph"
     ),
     "dask._task_spec:Task": Used(attributes="args func is_coro kwargs"),
-    "dask.utils": Used(attributes="apply is_dataframe_like parse_timedelta"),
+    "dask.utils": Used(attributes="apply funcname is_dataframe_like key_split parse_timedelta"),
 }
 
 # Only `ElasticCluster` needs these.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distributed.protocol import Serialized
@@ -12,6 +11,8 @@ from distributed.scheduler import TaskState, WorkerState
 from elastic_mpi.config.units import format_size
 from elastic_mpi.engine.keeping.grants import Grants
 from elastic_mpi.engine.keeping.keeper import Keeper
+from elastic_mpi.engine.keeping.offers import Match
+from elastic_mpi.engine.keeping.origins import Origin
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.packing import pack_value, sealed_value, size_of
 from elastic_mpi.store.copies import Copy, CopyStore
@@ -24,14 +25,24 @@ class Checkpoints:
     ) -> None:
         self._store, self._resume, self._keeper = store, resume, keeper
         self._grants, self._log = grants, log
-        self._saved: dict[TaskState, Copy] = {}
+        self.saved: dict[TaskState, Copy] = {}
+        self._origins: dict[TaskState, Origin | None] = {}
 
-    def exists_for(self, ts: TaskState, fingerprint: str | None) -> bool:
-        if self._saved and self._last(ts):
-            return True
-        if copy := self._resume.take("checkpoint", ts, fingerprint):
-            self._saved[ts] = copy
-        return copy is not None
+    def exists_for(self, ts: TaskState) -> bool:
+        return bool(self.saved) and self._last(ts) is not None
+
+    def continued(self, ts: TaskState, origin: Origin | None) -> Origin | None:
+        """What goes on from a checkpoint is also made from all that the checkpoint was."""
+        if ts not in self._origins:
+            return origin
+        saved = self._origins[ts]
+        return saved and self._resume.origins.with_more(origin, saved.basis)
+
+    def inherit(self, ts: TaskState, match: Match) -> None:
+        """An earlier run has left it."""
+        if not self.exists_for(ts):
+            self._resume.take(match.copy)
+            self.saved[ts], self._origins[ts] = match
 
     def reserve(self, ts: TaskState, ws: WorkerState, size: int) -> dict[str, Any] | None:
         """Without a name in the answer, there is no disk and the worker is to send the state."""
@@ -40,16 +51,10 @@ class Checkpoints:
         return self._grants.give(ts, ws, size) or {}
 
     def put(
-        self,
-        ts: TaskState,
-        fingerprint: str | None,
-        state: Serialized | None,
-        file: str | None,
-        sources: Mapping[str, Sequence[str]],
+        self, ts: TaskState, origin: Origin | None, state: Serialized | None, file: str | None
     ) -> bool:
         """With a `state`, `file` is one that the worker could not write. Returns if it is saved."""
-        self._resume.loaded(sources)
-        label, last = self._resume.label("checkpoint", ts, fingerprint), self._last(ts)
+        label, last = self._resume.origins.label("checkpoint", ts, origin), self._last(ts)
         if state is not None:
             self._grants.withdraw(ts, file or "")
             if not self._make_room(ts, size := size_of(frames := pack_value(state))):
@@ -59,14 +64,15 @@ class Checkpoints:
             copy = self._store.add_file(label, space, replaces=last)
         else:
             return False
-        self._saved[ts] = copy
+        self.saved[ts], self._origins[ts] = copy, origin
         self._keeper.headroom = max(self._keeper.headroom, copy.whole_size)
         return True
 
-    def file_of(self, ts: TaskState) -> tuple[str, int] | None:
-        """Its path and size, if a worker wrote it."""
-        space = copy.space if (copy := self._last(ts)) else None
-        return (str(self._store.path_of(space)), space.size) if space else None
+    def file_of(self, ts: TaskState) -> tuple[str, int, str] | None:
+        """Its path, its size and the key in its label, if a worker wrote it."""
+        if (copy := self._last(ts)) is None or copy.space is None:
+            return None
+        return str(self._store.path_of(copy.space)), copy.space.size, copy.label.key
 
     async def get(self, ts: TaskState) -> Serialized | None:
         """It waits for a stalled disk: a task that began afresh would replace what it has saved."""
@@ -75,16 +81,25 @@ class Checkpoints:
         frames = (await self._store.read([copy], math.inf)).get(copy)
         return None if frames is None else sealed_value(frames)
 
-    def forget(self, ts: TaskState, *, for_later: bool = False) -> None:
-        if ts in self._saved:
-            if copy := self._last(ts):
-                self._resume.release(copy, for_later=for_later)
-            del self._saved[ts]
-            if not self._saved:
-                self._keeper.headroom = 0
+    def delete(self, ts: TaskState) -> None:
+        if copy := self._give_up(ts):
+            self._store.drop(copy)
+
+    def forget(self, ts: TaskState, *, client_died: bool) -> None:
+        if copy := self._give_up(ts):
+            self._resume.release(ts, copy, client_died=client_died)
+
+    def _give_up(self, ts: TaskState) -> Copy | None:
+        if ts not in self.saved:
+            return None
+        copy = self._last(ts)
+        del self.saved[ts], self._origins[ts]
+        if not self.saved:
+            self._keeper.headroom = 0
+        return copy
 
     def _last(self, ts: TaskState) -> Copy | None:
-        copy = self._saved.get(ts)
+        copy = self.saved.get(ts)
         return copy if copy in self._store.copies else None
 
     def _make_room(self, ts: TaskState, size: int) -> bool:

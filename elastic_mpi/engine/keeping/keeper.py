@@ -65,22 +65,29 @@ class Keeper:
         return size_of(frames) <= self.room and not self._store.is_behind
 
     def keep(self, ts: TaskState, frames: Sequence[Frame]) -> None:
-        label = self._resume.label_result(ts)
+        label = self._resume.origins.label_result(ts)
         self.adopt(ts, self._store.add(label, frames, size_of(frames), pinned=not ts.run_spec))
 
     def keep_file(self, ts: TaskState, space: Space) -> None:
-        self.adopt(ts, self._store.add_file(self._resume.label_result(ts), space))
+        self.adopt(ts, self._store.add_file(self._resume.origins.label_result(ts), space))
 
     def adopt(self, ts: TaskState, copy: Copy) -> None:
         self.copies[ts], self._owners[copy] = copy, ts
         self.drop(self._ledger.copied(ts))
 
     def drop(self, results: Iterable[TaskState]) -> None:
-        """The copies of a client that died are offered to the next graph that asks for the same."""
+        """Their copies are not needed any more, but may be of use to a later run."""
         for ts in results:
-            copy = self.copies.pop(ts)
-            del self._owners[copy]
-            self._resume.release(copy, for_later=self._client_died.value)
+            self._resume.release(ts, self._give_up(ts), client_died=self._client_died.value)
+
+    def delete(self, results: Iterable[TaskState]) -> None:
+        """Their copies are not to be trusted."""
+        for ts in results:
+            self._store.drop(self._give_up(ts))
+
+    def _give_up(self, ts: TaskState) -> Copy:
+        del self._owners[copy := self.copies.pop(ts)]
+        return copy
 
     def disown(self, copy: Copy) -> TaskState | None:
         """The copy is lost. Returns whose it was, if it was in use."""

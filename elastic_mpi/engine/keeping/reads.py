@@ -54,12 +54,13 @@ class Reads:
 
     async def serve_own(self, comm: Comm, keys: Collection[Key], as_files: bool) -> Any:
         """Our own workers read files themselves, and unpickle each copy by itself."""
-        spaces = {key: copy.space for key, copy in self._copies(keys).items() if as_files}
-        paths = {key: str(self._store.path_of(space)) for key, space in spaces.items() if space}
+        copies = self._copies(keys) if as_files else {}
+        paths = {key: str(self._store.path_of(c.space)) for key, c in copies.items() if c.space}
+        labels = {key: copies[key].label.key for key in paths}
         async with self._reading:
             read = await self._read(key for key in keys if key not in paths)
             frames = {k: [to_serialize(frame or b"") for frame in v] for k, v in read.items()}
-            await comm.write({"paths": paths, "frames": frames})
+            await comm.write({"paths": paths, "labels": labels, "frames": frames})
         return Status.dont_reply
 
     def unusable(self, key: Key, why: str) -> None:

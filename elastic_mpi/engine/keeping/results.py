@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import Any
 
+from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
@@ -16,6 +18,8 @@ from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.intake import Intake
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.mirrors import Mirrors
+from elastic_mpi.engine.keeping.offers import Match
+from elastic_mpi.engine.keeping.origins import Origin
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.keeping.scattered import report_of_loss
 from elastic_mpi.engine.keeping.shuffles import can_keep
@@ -39,6 +43,7 @@ class Results:
         self._scheduler, self._ledger, self._store = scheduler, ledger, store
         self._resume, self._keeper, self._intake = resume, keeper, intake
         self._holders, self._mirrors, self._copier = holders, mirrors, copier
+        self.reused = 0
         store.on_lost = self._copy_lost
 
     # A task runs
@@ -56,7 +61,6 @@ class Results:
     def restore(self, ts: TaskState) -> None:
         """Put a released result back in Dask's memory, from its copy."""
         ts.state = "memory"
-        self._resume.fingerprints.setdefault(ts, self._keeper.copies[ts].label.fingerprint)
         self._keeper.take_over(ts)
 
     def stakes(self, ts: TaskState) -> Stakes | None:
@@ -68,9 +72,6 @@ class Results:
     @property
     def room(self) -> int:
         return self._keeper.room
-
-    def fingerprint(self, ts: TaskState, digest: bytes | None) -> str | None:
-        return self._resume.fingerprint(ts, digest)
 
     def began(self, ts: TaskState) -> None:
         if ts.dependencies:
@@ -86,14 +87,16 @@ class Results:
         self,
         ts: TaskState,
         ws: WorkerState,
-        fingerprint: str | None,
+        origin: Origin | None,
         nbytes: int,
         seconds: float,
         notes: Notes,
     ) -> None:
         """Call this before Dask hears of the result, and so before any dependent is sent."""
         shards = notes.get("shards", False)  # it says where they are, which no other run can use
-        self._resume.fingerprints[ts] = None if shards else fingerprint
+        origins = self._resume.origins
+        origin = origins.after_running(ts, origin, ws, self._holders.group_of(ws), notes)
+        origins.set(ts, None if shards else origin)
         ts.set_nbytes(nbytes)
         size, keepable = max(nbytes, notes.get("size", 0)), shards or can_keep(ts)
         self._keeper.drop(self._ledger.finished(ts, _inputs(ts), seconds, size, keepable=keepable))
@@ -117,15 +120,22 @@ class Results:
         if restored:
             self._recompute(restored)
 
-    def reuse(self, wanted: Iterable[TaskState]) -> None:
-        """Put in memory what a new graph can take from an earlier run or a dead client."""
-        for ts, copy in self._resume.reusable(wanted):
-            self._keeper.drop(self._ledger.forgotten(ts))
-            ts.state, ts.type = "memory", "kept"
-            ts.set_nbytes(copy.label.meta["n"])
-            self._ledger.inherited(ts, ts.nbytes)
-            self._keeper.adopt(ts, copy)
-            self._keeper.take_over(ts)
+    def inherit(self, ts: TaskState, match: Match) -> tuple[Any, ...]:
+        """Dask's transition to memory, for a released task whose result an earlier run has left."""
+        self._keeper.drop(self._ledger.forgotten(ts))
+        self._resume.take(match.copy)
+        self._resume.origins.set(ts, match.origin)
+        self.reused += 1
+        ts.set_nbytes(match.copy.label.meta["n"])
+        self._ledger.inherited(ts, ts.nbytes)
+        self._keeper.adopt(ts, match.copy)
+        self._ledger.restored(ts)
+        ts.waiters = {dts for dts in ts.dependents if dts.state == "waiting"}
+        next_steps: dict[Key, Any] = {}
+        to_clients: dict[str, Any] = {}
+        holder = self._keeper.stand_in
+        self._scheduler._add_to_memory(ts, holder, next_steps, to_clients, b"", "kept")
+        return next_steps, to_clients, {}
 
     # Its result is in memory
 
@@ -149,8 +159,10 @@ class Results:
                         scheduler.handle_request_refresh_who_has([ts.key], waiting.address, "kept")
 
     def left_memory(self, ts: TaskState) -> None:
-        is_needed = ts.run_spec and (ts.waiters or ts.who_wants)
-        self._keeper.drop(self._ledger.lost(ts) if is_needed else self._ledger.released(ts))
+        if ts.run_spec and (ts.waiters or ts.who_wants):
+            self._keeper.delete(self._ledger.lost(ts))
+        else:
+            self._keeper.drop(self._ledger.released(ts))
         self._forget_value(ts)
 
     def forget(self, ts: TaskState) -> None:
@@ -160,7 +172,7 @@ class Results:
 
     def discard_copy(self, ts: TaskState) -> None:
         """It is about to be computed again, from the copies that it leans on."""
-        self._keeper.drop(self._ledger.discard_copy(ts))
+        self._keeper.delete(self._ledger.discard_copy(ts))
 
     def has_copy(self, ts: TaskState) -> bool:
         return ts in self._keeper.copies
@@ -178,7 +190,7 @@ class Results:
             "bytes": self._store.used,
             "limit": self._store.limit,
             "mirrored": self._ledger.mirrored,
-            "reused": self._resume.reused,
+            "reused": self.reused,
         }
 
     def advice(self) -> str | None:
@@ -197,16 +209,20 @@ class Results:
         )
 
     def _must_be_kept(self, ts: TaskState) -> bool:
-        """A client holds it, or Dask is about to forget unkept data that it is computed from."""
-        return bool(ts.who_wants) or not all(
+        """A client holds it, or Dask is about to forget unkept data that it is computed from.
+
+        A resumed script asks for each stage before it shows that the next makes this needless.
+        """
+        is_wanted = bool(ts.who_wants) or ts in self._resume.scripts.asked_for
+        return is_wanted or not all(
             dts.run_spec or dts.who_wants or self.has_copy(dts) for dts in ts.dependencies
         )
 
     def _forget_value(self, ts: TaskState) -> None:
         self._intake.forget(ts)
         self._mirrors.forget(ts)
-        if ts.run_spec or not self.has_copy(ts):  # the label of scattered data has no fingerprint
-            self._resume.fingerprints.pop(ts, None)
+        if not self.has_copy(ts):
+            self._resume.origins.forget(ts)
 
     def _copy_lost(self, copy: Copy) -> None:
         if (ts := self._keeper.disown(copy)) is None:

@@ -1,222 +1,254 @@
-"""Fingerprints, and the reuse of what an earlier coordinator or a dead client left behind."""
+"""What becomes of a copy that is no longer needed, which depends on how its script ends.
+
+With --resume it is held until then: deleted if the script succeeds, and else offered to the next.
+"""
 
 from __future__ import annotations
 
-import hashlib
-import json
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from distributed.scheduler import TaskState
 
-from elastic_mpi.config.units import format_size
-from elastic_mpi.core.text import counted
-from elastic_mpi.engine.keeping.shuffles import can_keep, is_barrier
-from elastic_mpi.engine.packing import pack_task
-from elastic_mpi.store import sources
+from elastic_mpi.engine.keeping import bases, file_histories
+from elastic_mpi.engine.keeping.offers import Offers
+from elastic_mpi.engine.keeping.origins import Origins
+from elastic_mpi.engine.keeping.reuse_reports import ReuseReports
+from elastic_mpi.engine.keeping.scripts import Fate, Script, Scripts
+from elastic_mpi.store import discarding
 from elastic_mpi.store.copies import Copy, CopyStore
-from elastic_mpi.store.kept import Label
 from elastic_mpi.store.pool_log import PoolLog
 
-REPORT_AFTER = 1.0  # without a new graph, so that a loop of submits gets one line
-CHECK_LASTS = 1.0
-
-_OTHER_KEYS = (
-    "no task has the key of a kept result. Keys must be the same in each run: pure=False and "
-    "default delayed() make new ones. Use pure=True, or give key= or dask_key_name="
-)
-_OTHER_TASKS = (
-    "tasks such as {key} have another function, arguments or inputs now. Classes defined in "
-    "__main__ pickle differently in each run: move them into a module"
-)
+# A file that is edited as soon as its script has ended must not pass for one that the script wrote.
+DEATH_IS_NOTICED_WITHIN = 0.5
+END_IS_NOTICED_WITHIN = 0.05
 
 
 class Resume:
-    def __init__(
-        self, store: CopyStore, log: PoolLog, clock: Callable[[], float], *, enabled: bool
-    ) -> None:
-        self._store, self._log, self._clock, self._enabled = store, log, clock, enabled
-        self.fingerprints: dict[TaskState, str | None] = {}  # of the results in memory
-        self.reused = 0
-        self._coordinator_ends = False
-        self._sources: sources.Sources = {}
-        self._code: Copy | None = None  # `_sources` as stored
-        self._codes: dict[str, Copy] = {}
-        self._checks: dict[str, tuple[float, str | None]] = {}
-        self._offers: dict[tuple[str, str], list[Copy]] = defaultdict(list)
-        self._why_not = _OTHER_KEYS
-        self._report_due: float | None = None
-        self._reported: int | None = None
+    def __init__(self, store: CopyStore, log: PoolLog, *, enabled: bool) -> None:
+        self._store, self._log, self.enabled = store, log, enabled
+        earlier = defaultdict(list)
         for copy in store.earlier:
-            if copy.label.kind == "code":
-                self._codes[copy.label.key] = copy
-            else:
-                self._spare(copy)
+            earlier[copy.label.kind].append(copy)
         store.earlier.clear()
-        self._drop_unused_code()
+        self.scripts = Scripts()
+        self._bases = bases.Bases(store, earlier.pop(bases.KIND, []))
+        self.histories = file_histories.FileHistories(store, earlier.pop(file_histories.KIND, []))
+        self.origins = Origins(self._bases, self.histories, self.scripts)
+        self.offers = Offers(self.origins, self._bases)
+        self.reports = ReuseReports(self.offers, log)
+        self.is_told_the_end = False  # by `elastic-mpi run`, which has the exit code
+        self._holders: dict[Copy, Script] = {}
+        self._coordinator_ends = self._was_shut_down = self._run_succeeded = False
+        for copies in earlier.values():
+            for copy in copies:
+                self._offer(copy)
+        self._collect()
 
     def announce(self) -> None:
-        count = sum(map(len, self._offers.values()))
-        if count:
-            found = f"{counted(count, 'result')} of earlier runs ({format_size(self._store.used)})"
+        if self.offers:
+            found = _amount(self.offers, " of earlier runs")
             self._log.note(
                 f"Offering {found} to tasks that have not changed."
-                if self._enabled
+                if self.enabled
                 else f"Found {found}. Only --resume reuses them; they go when the room is needed."
             )
 
-    # Labelling what is kept
+    def tick(self, now: float) -> None:
+        self.reports.tick(now)
+        for script in self.scripts.open:
+            if script.clients:
+                alive_at = time.time() - DEATH_IS_NOTICED_WITHIN
+                self.histories.ran_until(script.name, alive_at, at_once=False)
 
-    def fingerprint(self, ts: TaskState, digest: bytes | None) -> str | None:
-        """For a task whose inputs are in memory."""
-        return _combine(ts, digest, self.fingerprints)
+    # Copies
 
-    def loaded(self, news: Mapping[str, Sequence[str]]) -> None:
-        if sources.merge(self._sources, news):
-            self._code = None
-
-    def workers_restarted(self) -> None:
-        self._sources, self._code = {}, None
-
-    def label_result(self, ts: TaskState) -> Label:
-        # A client scatters its data again in any case.
-        fingerprint = self.fingerprints.get(ts) if ts.run_spec else None
-        return self.label("result", ts, fingerprint)
-
-    def label(self, kind: str, ts: TaskState, fingerprint: str | None) -> Label:
-        if self._code is None:
-            known = dict(self._sources)
-            name = hashlib.sha256(json.dumps(known, sort_keys=True).encode()).hexdigest()[:16]
-            if name not in self._codes or self._codes[name].entry is None:
-                label = Label("code", name, None, {"sources": known})
-                self._codes[name] = self._store.add(label, (), 200 * len(known), pinned=True)
-            self._code = self._codes[name]
-        return Label(
-            kind, repr(ts.key), fingerprint, {"code": self._code.label.key, "n": ts.nbytes}
-        )
-
-    # Leaving things behind
-
-    def release(self, copy: Copy, *, for_later: bool) -> None:
-        if for_later or self._coordinator_ends:
-            self._spare(copy)
+    def release(self, ts: TaskState, copy: Copy, *, client_died: bool) -> None:
+        script = self.scripts.owner_of(ts)
+        if self.enabled and script.fate is Fate.SUCCEEDED:
+            self._store.drop(copy)
+        elif self.enabled and script.fate is Fate.OPEN and not client_died:
+            self._hold(copy, script)
+        elif self.enabled or client_died or self._coordinator_ends:
+            if self._offer(copy) and self.enabled and script.fate is Fate.OPEN:
+                script.orphaned.add(copy)  # the script may yet succeed, with another client
         else:
             self._store.drop(copy)
+
+    def take(self, copy: Copy) -> None:
+        self.withdraw(copy)
+        self._store.take_back(copy)
+
+    def withdraw(self, copy: Copy) -> None:
+        """It is held or offered no longer, if it was."""
+        self.offers.withdraw(copy)
+        if script := self._holders.pop(copy, None):
+            script.held.pop(copy, None)
+            script.lent.discard(copy)
+
+    def lend_to(self, asker: Script) -> None:
+        """A script that has closed its clients may have been killed since, and never say so."""
+        for script in self.scripts.open:
+            if script is not asker and not script.clients:
+                self._lend(script)
+
+    def _hold(self, copy: Copy, script: Script) -> None:
+        if self._set_aside(copy):
+            script.held[copy] = None
+            self._holders[copy] = script
+
+    def _lend(self, script: Script) -> None:
+        for copy in script.held:
+            self.offers.add(copy)
+        script.lent.update(script.held)
+        script.held.clear()
+
+    def _offer(self, copy: Copy) -> bool:
+        if is_kept := self._set_aside(copy):
+            self.offers.add(copy)
+        return is_kept
+
+    def _set_aside(self, copy: Copy) -> bool:
+        if not self._can_be_reused(copy):
+            self._store.drop(copy)
+        self._store.set_aside(copy, goes_first="inner" in copy.label.meta)
+        return copy in self._store.copies
+
+    def _can_be_reused(self, copy: Copy) -> bool:
+        return copy.label.fingerprint is not None and self._bases.backs(copy.label)
+
+    def _drop(self, copies: Iterable[Copy]) -> None:
+        for copy in list(copies):
+            self.withdraw(copy)
+            self._store.drop(copy)
+
+    def _collect(self) -> None:
+        labels = [copy.label for copy in self._store.copies if copy.label.fingerprint]
+        running = {script.name for script in self.scripts.open}
+        self.histories.keep_only(self._bases.collect(labels) | running)
+
+    # Scripts end
+
+    def client_left(self, client: str, *, died: bool) -> None:
+        """After its keys have been released."""
+        script = self.scripts.left(client)
+        if script is None or script.fate is not Fate.OPEN:
+            return
+        margin = DEATH_IS_NOTICED_WITHIN if died else END_IS_NOTICED_WITHIN
+        self.histories.ran_until(script.name, time.time() - margin, at_once=True)
+        if self._coordinator_ends or (self.enabled and self.is_told_the_end):
+            return
+        if died:
+            self._fail(script, "A script's client has died")
+        elif not (self.enabled and script.process):  # it will not say more
+            self._succeed(script)
+
+    def script_ended(
+        self, process: str, succeeded: bool, in_use: Mapping[TaskState, Copy]
+    ) -> str | None:
+        """Returns what the script should tell its user."""
+        script = self.scripts.of_process(process)
+        if script is None or self._coordinator_ends or self.is_told_the_end:
+            return None
+        if succeeded:
+            self._succeed(script)
+            return None
+        self.histories.ran_until(script.name, time.time() - END_IS_NOTICED_WITHIN, at_once=True)
+        own = (copy for ts, copy in in_use.items() if self.scripts.owner_of(ts) is script)
+        return self._fail(script, "A script has failed", filter(self._can_be_reused, own))
+
+    def run_ended(self, *, succeeded: bool) -> None:
+        """All scripts under `elastic-mpi run` share its exit code."""
+        self._run_succeeded = succeeded and self.enabled
+        for script in list(self.scripts.open) if self._run_succeeded else ():
+            self._succeed(script)
+
+    def _succeed(self, script: Script) -> None:
+        self.scripts.ended(script, Fate.SUCCEEDED)
+        self.reports.conclude(script)
+        if (spent := self._spent_by(script)) or script.name in self.histories:
+            self._drop(spent)
+            self._collect()
+        _clear(script)
+
+    def _fail(self, script: Script, what: str, in_use: Iterable[Copy] = ()) -> str | None:
+        self.scripts.ended(script, Fate.FAILED)
+        self.reports.conclude(script)
+        self._lend(script)
+        usable = (script.matched - script.objections.keys()) | script.orphaned
+        left = script.lent | {copy for copy in usable if copy in self.offers} | set(in_use)
+        for copy in script.lent:
+            del self._holders[copy]
+        _clear(script)
+        if not (self.enabled and left):
+            return None
+        self._log.note(f"{what}. {(text := _left_behind(left))}")
+        return text
+
+    def _spent_by(self, script: Script) -> set[Copy]:
+        """What its success makes needless."""
+        offers = script.lent | script.orphaned | script.matched | self.reports.never_for(script)
+        return {*script.held, *(copy for copy in offers if copy in self.offers)}
+
+    # The coordinator ends
+
+    def shut_down(self) -> None:
+        """By a client, whose script has yet to end."""
+        self._was_shut_down = True
 
     def coordinator_ends(self) -> None:
         """What is released from now on was not given up by its client, and is for the next run."""
         self._coordinator_ends = True
 
     def close(self) -> None:
-        self._report()
-        for copy in [copy for copy in self._store.copies if copy.label.kind != "code"]:
-            if copy.label.fingerprint is None:
+        for script in self.scripts.open:
+            self.reports.conclude(script)
+        for copy in list(self._store.copies):
+            is_in_use = not self._store.is_spare(copy)
+            is_useless = not self._can_be_reused(copy) or (self._run_succeeded and is_in_use)
+            if copy.label.kind in discarding.VALUES and is_useless:
                 self._store.drop(copy)
-        self._drop_unused_code()
+        self._collect()
+        for script in self.scripts.open:
+            may_succeed = not script.clients or self._was_shut_down
+            if script.process and may_succeed and not self.is_told_the_end:
+                discarding.claim(self._store, script.process, self._spent_by(script))
+        left = [copy for copy in self._store.copies if copy.label.kind in discarding.VALUES]
+        if (
+            left
+            and self._store.has_disk
+            and (self.enabled or any(c not in self.offers for c in left))
+        ):
+            self._log.note(_left_behind(left))
 
-    def _spare(self, copy: Copy) -> None:
-        if copy.label.fingerprint is None:
-            self._store.drop(copy)
-        else:
-            self._store.set_aside(copy)
-            self._offers[copy.label.kind, copy.label.key].append(copy)
-
-    def _drop_unused_code(self) -> None:
-        used = {copy.label.meta.get("code") for copy in self._store.copies}
-        for name in self._codes.keys() - used:
-            self._store.drop(self._codes.pop(name))
-        self._code = None
-
-    # Reusing them
-
-    def reusable(self, wanted: Iterable[TaskState]) -> Iterator[tuple[TaskState, Copy]]:
-        """The copies that a new graph can use, as far downstream as there are any."""
-        if not self._enabled or not self._offers:
-            return
-        self._report_due = self._clock() + REPORT_AFTER
-        prints: dict[TaskState, str | None] = {}
-        stack = [ts for ts in wanted if ts.state == "released"]
-        seen = set(stack)
-        while stack:
-            ts = stack.pop()
-            if ("result", repr(ts.key)) in self._offers and can_keep(ts):
-                fingerprint = self._foresee(ts, prints)
-                if copy := self.take("result", ts, fingerprint):
-                    self.fingerprints[ts] = fingerprint
-                    self.reused += 1
-                    yield ts, copy
-                    continue
-            inputs = {dts for dts in ts.dependencies if dts.state == "released"} - seen
-            seen |= inputs
-            stack += inputs
-
-    def take(self, kind: str, ts: TaskState, fingerprint: str | None) -> Copy | None:
-        if not self._enabled or not self._offers:
-            return None
-        for copy in reversed(self._offers.get((kind, repr(ts.key)), ())):
-            if (code := self._codes.get(copy.label.meta["code"])) is None:
-                continue
-            if copy.label.fingerprint != fingerprint:
-                self._why_not = _OTHER_TASKS.format(key=copy.label.key)
-            elif changed := self._first_changed(code.label):
-                self._why_not = f"{changed} has changed since, or cannot be read here"
-            else:
-                self.withdraw(copy)
-                self._store.take_back(copy)
-                self.loaded(code.label.meta["sources"])  # it is part of what is built on this
-                return copy
-        return None
-
-    def withdraw(self, copy: Copy) -> None:
-        """Offer it no longer, if it was on offer."""
-        name = copy.label.kind, copy.label.key
-        if copy in self._offers.get(name, ()):
-            self._offers[name].remove(copy)
-            if not self._offers[name]:
-                del self._offers[name]
-
-    def _first_changed(self, code: Label) -> str | None:
-        now = self._clock()
-        if now > self._checks.get(code.key, (0.0, None))[0]:
-            self._checks[code.key] = now + CHECK_LASTS, sources.first_changed(code.meta["sources"])
-        return self._checks[code.key][1]
-
-    def _foresee(self, wanted: TaskState, prints: dict[TaskState, str | None]) -> str | None:
-        """The fingerprint that a task would have if it were computed now."""
-        stack = [wanted]
-        while stack:
-            ts = stack[-1]
-            if ts in prints:
-                stack.pop()
-            elif ts.state == "memory" or ts.run_spec is None:
-                prints[ts] = self.fingerprints.get(ts)
-            elif unknown := [dts for dts in ts.dependencies if dts not in prints]:
-                stack += unknown
-            else:
-                prints[ts] = _combine(ts, pack_task(ts.run_spec).digest(), prints)
-        return prints[wanted]
-
-    def tick(self, now: float) -> None:
-        if self._report_due is not None and now >= self._report_due:
-            self._report()
-
-    def _report(self) -> None:
-        if self._report_due is not None and self.reused != self._reported:
-            self._reported = self.reused
-            if self.reused:
-                self._log.note(f"Reused {counted(self.reused, 'kept result')}.")
-            else:
-                self._log.warn("resume", f"No kept result was reused: {self._why_not}.")
-        self._report_due = None
+    def discard(self) -> dict[str, Any]:
+        """What is in use stays until it is released, but is never offered."""
+        values = [copy for copy in self._store.copies if copy.label.kind in discarding.VALUES]
+        spare = list(filter(self._store.is_spare, values))
+        self._drop(spare)
+        self._bases.void_all()
+        self._collect()
+        self._store.write_soon()
+        self._log.note(f"Discarded {_amount(spare)} (elastic-mpi discard).")
+        return discarding.tally(spare) | {"in_use": len(values) - len(spare)}
 
 
-def _combine(
-    ts: TaskState, digest: bytes | None, prints: Mapping[TaskState, str | None]
-) -> str | None:
-    """None for what must never be reused, and so for all that is computed from it."""
-    inputs = [prints.get(dts) for dts in ts.dependencies]
-    # Two runs of a shuffle need not put a row in the same output.
-    if digest is None or None in inputs or ts.actor or is_barrier(ts):
-        return None
-    text = repr((ts.key, sorted(inputs)))  # type: ignore[type-var]
-    return hashlib.sha256(digest + text.encode(errors="backslashreplace")).hexdigest()[:32]
+def _clear(script: Script) -> None:
+    for collection in (
+        script.held,
+        script.lent,
+        script.orphaned,
+        script.matched,
+        script.objections,
+    ):
+        collection.clear()
+
+
+def _amount(copies: Iterable[Copy], of_what: str = "") -> str:
+    return discarding.in_words(discarding.tally(copies), of_what)
+
+
+def _left_behind(copies: Iterable[Copy]) -> str:
+    return discarding.left_behind(discarding.tally(copies))

@@ -16,8 +16,10 @@ from elastic_mpi.core.keeping import BIG
 from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine.carried import CarriedArguments, Scattered
 from elastic_mpi.engine.keeping.copier import Copier
+from elastic_mpi.engine.keeping.fingerprints import of_data_known_by_name
 from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.keeper import Keeper
+from elastic_mpi.engine.keeping.origins import Origin
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.keeping.scattered import report_of_loss
@@ -96,13 +98,13 @@ class Scattering:
         `data` is None if it went from the client straight to the workers.
         """
         scheduler = self._scheduler
-        frames, fingerprint = data or (None, None)
+        frames, fingerprint = data or (None, of_data_known_by_name(ts.key))
         if self._is_same(ts, data):
             stale = []
         else:
             stale = [ws for ws in ts.who_has or () if ws.address not in holders]
             self._results.forget(ts)
-            self._resume.fingerprints[ts] = fingerprint
+            self._resume.origins.set(ts, Origin(fingerprint) if fingerprint else None)
         self._ledger.scattered(ts, ts.get_nbytes())
         if ts not in self._keeper.copies:
             if frames is not None and (not holders or self._takes(frames)):
@@ -122,7 +124,7 @@ class Scattering:
                 scheduler.worker_send(ws.address, order)
 
     def _is_same(self, ts: TaskState, data: Scattered | None) -> bool:
-        return data is not None and data.fingerprint == self._resume.fingerprints.get(ts)
+        return data is not None and data.fingerprint == self._resume.origins.fingerprint_of(ts)
 
     def _takes(self, frames: Sequence[Frame]) -> bool:
         return self._fits(size_of(frames)) and not (self._store.is_behind and self._store.stalled)

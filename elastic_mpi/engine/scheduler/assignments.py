@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
+from elastic_mpi.engine.keeping.origins import Origin
 from elastic_mpi.engine.keeping.shuffles import is_barrier
 from elastic_mpi.engine.scheduler.sections import Clock
 
@@ -21,7 +22,8 @@ class Assignment:
     id: int  # Dask's `run_id`
     sent_at: float
     kind: Hashable  # tasks of one kind may run on the same workers
-    fingerprint: str | None = None
+    size: int = 0  # of the task as it was sent, if that is known
+    origin: Origin | None = None
     started_at: float | None = None
 
 

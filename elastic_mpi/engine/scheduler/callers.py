@@ -13,10 +13,6 @@ from distributed.scheduler import WorkerState
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.gone import Gone
 
-# How Dask names the client that a worker makes for its tasks. With another name it is the user's
-# own, which shares a process with the worker and must outlive it.
-WORKER_CLIENT = "Client-worker-"
-
 
 class Callers:
     def __init__(self, scheduler: Scheduler) -> None:
@@ -47,7 +43,7 @@ class Callers:
     def awaits_home(self, client: str) -> bool:
         """A worker's news of its client travels apart from that client's first graphs."""
         is_there = client in self._scheduler.clients
-        return is_there and client.startswith(WORKER_CLIENT) and client not in self._homes
+        return is_there and client.startswith(wire.WORKER_CLIENT) and client not in self._homes
 
     def is_leaving(self, client: str) -> bool:
         return any(ws.status not in (Status.running, Status.paused) for ws in self.homes_of(client))
@@ -81,6 +77,6 @@ class Callers:
 
     def _event(self, worker: str, topic: Any, msg: Any, **rest: Any) -> None:
         ws = self._scheduler.workers.get(worker)
-        if ws and topic == "worker-get-client" and msg["client"].startswith(WORKER_CLIENT):
+        if ws and topic == "worker-get-client" and msg["client"].startswith(wire.WORKER_CLIENT):
             self.add_client(msg["client"], ws)
         self._log_event(worker=worker, topic=topic, msg=msg, **rest)

@@ -9,17 +9,24 @@ from dask.typing import Key
 from distributed.protocol import Serialized
 
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.origins import Origins
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.wire import Notes
 
 
 class Checkpointing:
     def __init__(
-        self, roster: Roster, assignments: Assignments, checkpoints: Checkpoints, failures: Failures
+        self,
+        roster: Roster,
+        assignments: Assignments,
+        checkpoints: Checkpoints,
+        origins: Origins,
+        failures: Failures,
     ) -> None:
         self._roster, self._assignments = roster, assignments
-        self._checkpoints, self._failures = checkpoints, failures
+        self._checkpoints, self._origins, self._failures = checkpoints, origins, failures
 
     def reserve(self, key: Key, run_id: int, size: int) -> dict[str, Any] | None:
         assignment = self._assignments.current(key, run_id)
@@ -34,14 +41,18 @@ class Checkpointing:
         sources: Mapping[str, Sequence[str]],
         state: Serialized | None = None,
         file: str | None = None,
+        notes: Notes | None = None,
     ) -> None:
-        assignment = self._assignments.current(key, run_id)
-        if assignment and self._checkpoints.put(
-            assignment.ts, assignment.fingerprint, state, file, sources
-        ):
-            self._failures.checkpointed(assignment, self._roster.place_of(assignment.ws))
+        if (assignment := self._assignments.current(key, run_id)) is None:
+            return
+        ts, ws, origins = assignment.ts, assignment.ws, self._origins
+        origins.loaded(ws, sources)
+        section = self._roster.group_of(ws)
+        origin = origins.after_running(ts, assignment.origin, ws, section, notes or {})
+        if self._checkpoints.put(ts, origin, state, file):
+            self._failures.checkpointed(assignment, self._roster.place_of(ws))
 
-    def find(self, key: Key) -> tuple[str, int] | None:
+    def find(self, key: Key) -> tuple[str, int, str] | None:
         assignment = self._assignments.by_key.get(key)
         return self._checkpoints.file_of(assignment.ts) if assignment else None
 

@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from distributed.core import error_message
 from distributed.scheduler import TaskState
 
 from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.origins import Origins
 from elastic_mpi.engine.keeping.results import Results
-from elastic_mpi.engine.packing import is_coroutine, pack_task
+from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, is_coroutine, pack_task
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.roster import Roster
+
+
+class Unsendable(Exception):
+    """The scheduler could unpickle a task, and cannot pickle it again. The cause says why."""
+
+    def for_dask(self, ts: TaskState) -> dict[str, Any]:
+        """The arguments of its transition to "erred"."""
+        assert self.__cause__ is not None
+        self.__cause__.add_note(
+            f"The coordinator cannot pickle {ts.key!r}, to send it to a worker."
+        )
+        message = error_message(self.__cause__)
+        fields = ("exception", "traceback", "exception_text", "traceback_text")
+        return {"cause": ts.key, **{name: message[name] for name in fields}}  # type: ignore[literal-required]
 
 
 class Dispatch:
@@ -22,9 +40,11 @@ class Dispatch:
         placement: Placement,
         results: Results,
         checkpoints: Checkpoints,
+        origins: Origins | None,
     ) -> None:
+        """Without `origins` nothing is kept, and nothing need be known of how it was made."""
         self._roster, self._assignments, self._placement = roster, assignments, placement
-        self._results, self._checkpoints = results, checkpoints
+        self._results, self._checkpoints, self._origins = results, checkpoints, origins
 
     def assign(self, ts: TaskState, stock: wire.Message) -> wire.Message:
         """Returns what to send in place of Dask's own message."""
@@ -34,8 +54,13 @@ class Dispatch:
         if ws not in self._roster.supervised:
             self._results.began(ts)  # it will not say when
             return stock
-        packed = pack_task(ts.run_spec)
-        assignment.fingerprint = self._results.fingerprint(ts, packed.digest())
+        try:
+            packed = pack_task(ts.run_spec)
+        except Exception as error:
+            raise Unsendable from error
+        assignment.size, vouches = packed.size, self._roster.vouches(ws)
+        if self._origins and vouches and len(packed.rest) <= MAX_DIGESTED_BYTES:
+            assignment.origin = self._checkpoints.continued(ts, self._origins.before_running(ts))
         stakes = self._results.stakes(ts)
         _, frees, multiple, speed = stakes or Stakes(0.0)
         keeping = frees, multiple, speed, self._results.room
@@ -43,7 +68,8 @@ class Dispatch:
             is_coro=is_coroutine(ts.run_spec),
             cost=stakes.cost if stakes else None,
             alone=self._placement.runs_alone(ts),
-            has_checkpoint=self._checkpoints.exists_for(ts, assignment.fingerprint),
+            has_checkpoint=self._checkpoints.exists_for(ts),
             keeping=keeping if self._roster.writes_copies(ws) else None,
+            vouch=self._origins is not None if vouches else None,
         )
         return wire.compute(stock, packed.for_message(), terms)

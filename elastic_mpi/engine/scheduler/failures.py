@@ -172,7 +172,7 @@ class Failures:
         call = describe_call(ts.run_spec)
         self._journal.record("task-failed", key=str(ts.key), call=call, error=error, text=text)
         self.failed_tasks += 1
-        self._checkpoints.forget(ts)
+        self._checkpoints.delete(ts)
         self.forget(ts)
 
     def _record(self, kind: str, key: object, place: Place, **details: Any) -> None:

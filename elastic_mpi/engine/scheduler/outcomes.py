@@ -105,11 +105,11 @@ class Outcomes:
         ts, ws, seconds = assignment.ts, assignment.ws, outcome.seconds
         place, nbytes = self._roster.place_of(ws), outcome.message["nbytes"]
         self._progress.add(place.section, seconds, repeated=self._results.is_repeat(ts))
-        self._results.finished(ts, ws, assignment.fingerprint, nbytes, seconds, outcome.notes)
-        self._checkpoints.forget(ts)
+        self._results.finished(ts, ws, assignment.origin, nbytes, seconds, outcome.notes)
+        self._checkpoints.delete(ts)
         outcome.tell_dask()
         self._failures.succeeded(ts, place, seconds)
-        self._queueing.prefetch(ws, ts, seconds)
+        self._queueing.prefetch(assignment, seconds)
 
     def _accept_error(self, assignment: Assignment, outcome: Outcome) -> None:
         error, trace = outcome.message["exception_text"], outcome.message["traceback_text"]

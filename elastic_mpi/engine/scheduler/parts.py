@@ -34,11 +34,13 @@ from elastic_mpi.engine.scheduler.callers import Callers
 from elastic_mpi.engine.scheduler.checkpointing import Checkpointing
 from elastic_mpi.engine.scheduler.children import Children
 from elastic_mpi.engine.scheduler.claims import Claims
+from elastic_mpi.engine.scheduler.code_versions import CodeVersions
 from elastic_mpi.engine.scheduler.coordination import Coordination
 from elastic_mpi.engine.scheduler.departures import Departures
 from elastic_mpi.engine.scheduler.dispatch import Dispatch
 from elastic_mpi.engine.scheduler.drains import Drains
 from elastic_mpi.engine.scheduler.durations import Durations
+from elastic_mpi.engine.scheduler.examinations import Examinations
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.nanny_plugins import NannyPlugins
 from elastic_mpi.engine.scheduler.outcomes import Outcomes
@@ -49,7 +51,9 @@ from elastic_mpi.engine.scheduler.queueing import Queueing
 from elastic_mpi.engine.scheduler.rebalancing import Rebalancing
 from elastic_mpi.engine.scheduler.recalls import Recalls
 from elastic_mpi.engine.scheduler.restarts import Restarts
+from elastic_mpi.engine.scheduler.reuse import Reuse
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.script_ends import ScriptEnds
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
 from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
 from elastic_mpi.store.copies import CopyStore
@@ -78,7 +82,7 @@ class Parts:
         self.assignments = assignments = Assignments(clock)
 
         # Keeping results
-        self.resume = resume = Resume(store, log, clock, enabled=settings.resume)
+        self.resume = resume = Resume(store, log, enabled=settings.resume)
         self.ledger = ledger = Ledger[TaskState]()
         keeper = Keeper(
             scheduler, ledger, store, resume, carried.client_died, enabled=settings.keep
@@ -107,8 +111,13 @@ class Parts:
         # Placing tasks
         durations = Durations(sections, roster, log, clock)
         self.placement = placement = Placement(scheduler, roster, durations, carried.destinations)
-        self.queueing = queueing = Queueing(scheduler, carried.prefetcher)
-        self.dispatch = Dispatch(roster, assignments, placement, results, checkpoints)
+        self.queueing = queueing = Queueing(scheduler, assignments, carried.prefetcher)
+        origins = resume.origins if settings.keep else None
+        self.dispatch = Dispatch(roster, assignments, placement, results, checkpoints, origins)
+        examinations = Examinations(scheduler, roster, resume.histories, log)
+        self.reuse = Reuse(scheduler, resume, results, checkpoints, placement, examinations, clock)
+        self.script_ends = ScriptEnds(scheduler, store, resume, keeper, checkpoints)
+        self.code_versions = CodeVersions(scheduler, resume.origins, log)
         self.recalls = recalls = Recalls(
             scheduler, roster, assignments, requeue, carried.destinations, journal, clock
         )
@@ -120,7 +129,9 @@ class Parts:
             settings.max_losses,
         )  # fmt: skip
         self.progress = Progress(scheduler, roster, assignments, failures, results, journal, log)
-        self.checkpointing = Checkpointing(roster, assignments, checkpoints, failures)
+        self.checkpointing = Checkpointing(
+            roster, assignments, checkpoints, resume.origins, failures
+        )
         self.outcomes = Outcomes(
             scheduler, sections, roster, assignments, queueing, failures, self.progress, results,
             checkpoints, shuffles, self.file_shuffles, clock,

@@ -28,12 +28,14 @@ class Placement:
         self._scheduler, self._roster, self._durations = scheduler, roster, durations
         self._destinations = destinations
         self._steering: dict[Key, Steering] = {}
+        self.on_offer: set[TaskState] = set()  # held back, as a kept result may make them needless
         # Tasks that declare a duration wait here for a free place in a section with time enough.
         self._parked: dict[Hashable, dict[TaskState, None]] = {}
 
     def is_special(self, ts: TaskState) -> bool:
         return (
             ts.key in self._steering
+            or ts in self.on_offer
             or ts.key in self._destinations.value
             or DURATION in (ts.annotations or ())
         )
@@ -56,17 +58,21 @@ class Placement:
             return
         if before.alone and not steering.alone and ts.processing_on in self._roster.supervised:
             scheduler.worker_send(ts.processing_on.address, wire.allow_company(key))
-        if ts.state == "no-worker" and not steering.held:
+        if not steering.held:
+            self.place_again(ts)
+
+    def place_again(self, ts: TaskState) -> None:
+        if ts.state == "no-worker":
             # Only through "released" does a task get back into the scheduler's queue.
-            queues = scheduler.is_rootish(ts) and not is_barrier(ts)
-            scheduler.transitions({key: "released" if queues else "processing"}, "steer")
+            queues = self._scheduler.is_rootish(ts) and not is_barrier(ts)
+            self._scheduler.transitions({ts.key: "released" if queues else "processing"}, "steer")
 
     def forget(self, ts: TaskState) -> None:
         self._steering.pop(ts.key, None)
 
     def choose(self, ts: TaskState) -> WorkerState | None:
         scheduler, steering = self._scheduler, self._steering.get(ts.key, FREE)
-        if steering.held:
+        if steering.held or ts in self.on_offer:
             return None
         if (target := self._destinations.value.get(ts.key)) in scheduler.running:
             return target

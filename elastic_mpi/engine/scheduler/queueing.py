@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 from distributed import Scheduler
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import WorkerState
 
 from elastic_mpi.core.pacing import prefetch_depth
 from elastic_mpi.engine.carried import Carried
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
+from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
 
 FEW_WORKERS = 64
 
 
 class Queueing:
-    def __init__(self, scheduler: Scheduler, prefetcher: Carried[WorkerState | None]) -> None:
-        self._scheduler, self._prefetcher = scheduler, prefetcher
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        assignments: Assignments,
+        prefetcher: Carried[WorkerState | None],
+    ) -> None:
+        self._scheduler, self._assignments, self._prefetcher = scheduler, assignments, prefetcher
         self._prefetches, self._chooses = works(Patch.PREFETCH), works(Patch.QUEUE_CHOICE)
         self._emptiest: list[WorkerState] = []
         self._least_load = 0.0
@@ -37,19 +43,22 @@ class Queueing:
         self._emptiest = [ws for ws in with_room if _load(ws) == self._least_load]
         return self._emptiest.pop()
 
-    def prefetch(self, ws: WorkerState, done: TaskState, seconds: float) -> None:
+    def prefetch(self, done: Assignment, seconds: float) -> None:
         """A worker that has finished a quick task gets more of that kind than Dask would give."""
-        scheduler, queued, prefix = self._scheduler, self._scheduler.queued, done.prefix
-        if not (queued and self._prefetches):
+        scheduler, ws, prefix = self._scheduler, done.ws, done.ts.prefix
+        if not ((queued := scheduler.queued) and self._prefetches):
             return
-        depth = prefetch_depth(max(seconds, prefix.duration_average), done.nbytes) * ws.nthreads
+        duration, nbytes = max(seconds, prefix.duration_average), done.ts.nbytes
+        depth = prefetch_depth(duration, nbytes + done.size) * ws.nthreads
         if 2 * len(ws.processing) >= depth or ws not in scheduler.running:
             return
         with self._prefetcher.set_to(ws):
             while queued and len(ws.processing) < depth and (ts := queued.peek()).prefix is prefix:
                 scheduler.transitions({ts.key: "processing"}, "prefetch")
-                if ts.state == "queued":  # this Dask has not asked us
+                if (sent := self._assignments.by_key.get(ts.key)) is None:  # Dask has not asked us
                     return
+                if sent.size > done.size:
+                    depth = min(depth, prefetch_depth(duration, nbytes + sent.size) * ws.nthreads)
 
 
 def _load(ws: WorkerState) -> float:

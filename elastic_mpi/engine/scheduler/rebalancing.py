@@ -110,7 +110,7 @@ class Rebalancing:
             taken.add(target)
             self.newcomers.discard(target)
             slots, left = _slots(target, ts), surplus - moved
-            each = 1 if ts.dependencies else tasks_per_move(ts.prefix.duration_average)
+            each = 1 if ts.dependencies else tasks_per_move(ts.prefix.duration_average, newest.size)
             count = max(min(slots, left), min(slots * each, left // 2))
             for assignment in list(itertools.islice(reversed(group), count)):
                 self._recalls.ask(assignment, target, why)

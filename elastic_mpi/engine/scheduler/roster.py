@@ -60,6 +60,10 @@ class Roster:
         entry = self.supervised.get(ws)
         return entry is not None and entry.identity.writes_copies
 
+    def vouches(self, ws: WorkerState) -> bool:
+        entry = self.supervised.get(ws)
+        return entry is not None and entry.identity.vouches
+
     def status_for(self, ws: WorkerState, own: Status) -> Status:
         """The worker's `own` status, unless its section gives a reason to send it nothing."""
         entry = self.supervised.get(ws)

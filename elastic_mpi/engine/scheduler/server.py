@@ -27,6 +27,8 @@ from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
 from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
 from elastic_mpi.engine.scheduler.arrivals import Refused
+from elastic_mpi.engine.scheduler.dispatch import Unsendable
+from elastic_mpi.engine.scheduler.load_errors import LoadErrors
 from elastic_mpi.engine.scheduler.outcomes import Outcome
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
 
@@ -51,7 +53,8 @@ class PoolScheduler(Scheduler):
             if plugin is self.extensions.get("stealing"):
                 self.remove_plugin(name)
         self.parts = parts = Parts(self, self.extensions["shuffle"], given)
-        self.add_plugin(parts.arrivals)
+        for plugin in (parts.arrivals, parts.code_versions, LoadErrors()):
+            self.add_plugin(plugin)
         self.handlers.update(
             get_data=parts.reads.serve,
             read_copies=parts.reads.serve_own,
@@ -72,8 +75,8 @@ class PoolScheduler(Scheduler):
             {
                 wire.STARTED: parts.outcomes.started,
                 wire.RECALL_ANSWER: parts.recalls.answered,
-                wire.SOURCES: lambda sources, worker: parts.resume.loaded(sources),
-                "close-client": super().remove_client,
+                wire.SOURCES: parts.code_versions.loaded,
+                "close-client": self._close_client,
             }
         )
         compare_distinct_versions()
@@ -83,6 +86,7 @@ class PoolScheduler(Scheduler):
 
     async def close(self, *args: Any, reason: str = "unknown", **kwargs: Any) -> None:
         await self._before_closing("it was idle (--idle-timeout)" if "idle" in reason else reason)
+        self.parts.reuse.close()
         # Dask waits without end for a frozen peer, and can stop half way if one is dialling.
         try:
             async with asyncio.timeout(CLOSE_PATIENCE):
@@ -96,6 +100,7 @@ class PoolScheduler(Scheduler):
             self._event_finished.set()
 
     async def _shut_down(self) -> None:
+        self.parts.resume.shut_down()
         for cs in self.clients.values():
             self.client_releases_keys([ts.key for ts in cs.wants_what], cs.client_key)
         await self.close(reason="a client shut it down")
@@ -161,7 +166,6 @@ class PoolScheduler(Scheduler):
         self, workers: list[str] | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         if workers is None:
-            self.parts.resume.workers_restarted()
             workers = list(self.workers)
         supervised = self.parts.roster.supervised
         chosen = [self.workers[address] for address in workers if address in self.workers]
@@ -243,10 +247,17 @@ class PoolScheduler(Scheduler):
     def _add_to_processing(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> Any:
         """Dask fails a task whose inputs exceed its worker's limit, but a share is no limit."""
         entry = self.parts.roster.supervised.get(ws)
-        if ts.dependencies and ws.memory_limit and entry and entry.identity.job_memory:
-            with carried.memory_limit(ws, entry.identity.job_memory):
-                return super()._add_to_processing(ts, ws, *args, **kwargs)
-        return super()._add_to_processing(ts, ws, *args, **kwargs)
+        try:
+            if ts.dependencies and ws.memory_limit and entry and entry.identity.job_memory:
+                with carried.memory_limit(ws, entry.identity.job_memory):
+                    return super()._add_to_processing(ts, ws, *args, **kwargs)
+            return super()._add_to_processing(ts, ws, *args, **kwargs)
+        except Unsendable as error:
+            asyncio.get_running_loop().call_soon(
+                functools.partial(self.stimulus_queue_slots_maybe_opened, stimulus_id="unsendable")
+            )
+            failure = error.for_dask(ts)
+            return self._transition(ts.key, "erred", "unsendable", worker=ws.address, **failure)
 
     def _task_to_msg(self, ts: TaskState, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return self.parts.dispatch.assign(ts, super()._task_to_msg(ts, *args, **kwargs))
@@ -283,6 +294,8 @@ class PoolScheduler(Scheduler):
     def _transition_released_waiting(self, key: Key, *args: Any, **kwargs: Any) -> Any:
         if not self.tasks[key].run_spec:  # scattered data, whose copy has gone since its release
             return {key: "forgotten"}, {}, {}
+        if match := self.parts.reuse.accepted.pop(self.tasks[key], None):
+            return self.parts.results.inherit(self.tasks[key], match)
         self.parts.results.will_run(self.tasks[key])
         return super()._transition_released_waiting(key, *args, **kwargs)
 
@@ -321,10 +334,11 @@ class PoolScheduler(Scheduler):
 
     def _remove_key(self, key: Key, *args: Any, **kwargs: Any) -> None:
         parts, ts = self.parts, self.tasks[key]
-        parts.checkpoints.forget(ts, for_later=parts.carried.client_died.value)
+        parts.checkpoints.forget(ts, client_died=parts.carried.client_died.value)
         parts.results.forget(ts)
         parts.file_shuffles.forget(ts)
         parts.failures.forget(ts)
+        parts.resume.scripts.forget(ts)
         super()._remove_key(key, *args, **kwargs)
 
     def _replica_is_needed(self, ts: TaskState, ws: WorkerState, dropped: set[WorkerState]) -> bool:
@@ -366,15 +380,21 @@ class PoolScheduler(Scheduler):
         children, keys = self.parts.children, kwargs["keys"]
         children.before_graph(keys)
         self.parts.irreplaceable.make_way(kwargs["dsk"])
-        with self.parts.carried.graph_has_actors.set_to(bool(actors)):
+        resume, parent = self.parts.resume, self.tasks.get(kwargs["submitting_task"])
+        if {"type": "Future"} in (kwargs["span_metadata"] or {}).get("collections", ()):
+            resume.origins.fingerprints.were_mapped(keys)
+        graph = carried.Graph(kwargs["client"], parent, has_actors=bool(actors))
+        with self.parts.carried.graph.set_to(graph):
             metrics = super()._create_taskstate_from_graph(*args, actors=actors, **kwargs)
         children.after_graph(kwargs["client"], kwargs["submitting_task"], keys)
         return metrics
 
     def _generate_taskstates(self, keys: set[Key], *args: Any, **kwargs: Any) -> Any:
         generated = super()._generate_taskstates(keys, *args, **kwargs)
-        if not self.parts.carried.graph_has_actors.value:
-            self.parts.results.reuse(self.tasks[key] for key in keys)
+        graph, scripts = self.parts.carried.graph.value, self.parts.resume.scripts
+        scripts.own(script := scripts.submitter(graph.client, graph.parent), generated[0])
+        if not graph.has_actors:
+            self.parts.reuse.graph_came(script, [self.tasks[key] for key in keys])
         return generated
 
     def client_desires_keys(self, keys: Collection[Key], *args: Any, **kwargs: Any) -> None:
@@ -389,8 +409,13 @@ class PoolScheduler(Scheduler):
         self.parts.children.before_release(client, keys, died=self.parts.carried.client_died.value)
         super().client_releases_keys(keys, client, *args, **kwargs)
 
+    def _close_client(self, client: str, **kwargs: Any) -> None:
+        super().remove_client(client, **kwargs)
+        self.parts.resume.client_left(client, died=False)
+
     def remove_client(self, client: str, *args: Any, **kwargs: Any) -> None:
         """A client that closes says so first. This one has died, and may be run again."""
         with self.parts.carried.client_died.set_to(True):
             super().remove_client(client, *args, **kwargs)
+        self.parts.resume.client_left(client, died=True)
         self.parts.callers.client_left(client)

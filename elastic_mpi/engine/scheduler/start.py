@@ -43,6 +43,7 @@ async def start_scheduler(
         await scheduler
     except RuntimeError as error:
         raise ElasticMPIError(f"The scheduler cannot start: {error.__cause__ or error}.") from error
+    scheduler.parts.script_ends.invite(settings)
     add_metrics(given.journal)
     given.log.also_warn(functools.partial(_warn_clients, scheduler))
     return scheduler

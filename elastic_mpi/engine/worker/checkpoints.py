@@ -14,6 +14,7 @@ from distributed.protocol import to_serialize
 
 from elastic_mpi.core.keeping import SMALL
 from elastic_mpi.engine.packing import pack_value
+from elastic_mpi.engine.wire import Notes
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.store.sources import SourceWatcher
 
@@ -26,15 +27,19 @@ class Checkpointer:
     async def fetch(self, key: Key) -> Any:
         scheduler = self._worker.scheduler
         file = await scheduler.find_checkpoint(key=key) if self._folder.is_offered else None
-        if file and (frames := await self._folder.read(file[0], key, nbytes=file[1])):
-            return await from_frames(frames)
+        if file:
+            label = file[2] if file[2:] else repr(key)  # an earlier release sends none
+            if frames := await self._folder.read(file[0], label, nbytes=file[1]):
+                return await from_frames(frames)
         return await scheduler.get_checkpoint(key=key)
 
-    def send(self, key: Key, state: bytes, after: Future[None] | None) -> Future[None]:
+    def send(
+        self, key: Key, state: bytes, notes: Notes, after: Future[None] | None
+    ) -> Future[None]:
         """From any thread. `after` is the task's last one, which it must not overtake."""
-        return asyncio.run_coroutine_threadsafe(self._send(key, state, after), self._loop)
+        return asyncio.run_coroutine_threadsafe(self._send(key, state, notes, after), self._loop)
 
-    async def _send(self, key: Key, state: bytes, after: Future[None] | None) -> None:
+    async def _send(self, key: Key, state: bytes, notes: Notes, after: Future[None] | None) -> None:
         if after and not after.done():
             await asyncio.wait([asyncio.wrap_future(after)])
         scheduler = self._worker.scheduler
@@ -43,15 +48,17 @@ class Checkpointer:
         # Not the id that it began with: a task that is cancelled and submitted again runs on.
         attempt = {"key": key, "run_id": ts.run_id}
         put = functools.partial(scheduler.put_checkpoint, **attempt, sources=self._sources.all())
+        if notes:  # which only a coordinator that has asked for them gets
+            put = functools.partial(put, notes=notes)
         if len(state) > SMALL and self._folder.is_offered:
 
             async def reserve(size: int) -> Any:
                 return await scheduler.reserve_checkpoint(**attempt, size=size)
 
-            notes = await self._folder.write("checkpoint", key, pack_value(state), reserve)
-            put = functools.partial(put, file=notes.get("file"))
-            if "written" in notes:
+            saved = await self._folder.write("checkpoint", key, pack_value(state), reserve)
+            put = functools.partial(put, file=saved.get("file"))
+            if "written" in saved:
                 await put()
-            if "unwritten" not in notes and "stalled" not in notes:
+            if "unwritten" not in saved and "stalled" not in saved:
                 return  # the coordinator has it, or has warned that there is no room
         await put(state=to_serialize(state))

@@ -74,11 +74,11 @@ class Folder:
             return {**notes, "unwritten": self._failure}
         return {**notes, "written": seconds}
 
-    async def read(self, path: str, key: Key, nbytes: int) -> Sequence[Frame] | None:
+    async def read(self, path: str, label: str, nbytes: int) -> Sequence[Frame] | None:
         """None if it cannot. The coordinator then tries, and it alone judges what is damage."""
         if self.stalled:
             return None
         try:
-            return await self.call(functools.partial(files.read_record, path, repr(key)), nbytes)
+            return await self.call(functools.partial(files.read_record, path, label), nbytes)
         except (OSError, Damaged):
             return None

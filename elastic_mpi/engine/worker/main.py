@@ -6,6 +6,7 @@ import asyncio
 import importlib
 import os
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,9 +22,11 @@ from elastic_mpi.engine.worker.options import worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
 from elastic_mpi.engine.worker.task_wrapper import SharedState
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.site import linux
 from elastic_mpi.store.sources import SourceWatcher
 
 LAST_MESSAGES_PATIENCE = 1.0  # the coordinator may be frozen or gone
+_BEGAN_AT = time.time() - linux.process_age()  # in a fork, that of the rank and its imports
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ def run_worker(
     joined: Callable[[str], None],
 ) -> str:
     """Returns why the worker closed. The rank asks for that by shutting its socket."""
-    sources = SourceWatcher()
+    sources = SourceWatcher(_BEGAN_AT)
     for name, value in dask.config.get("distributed.nanny.environ").items():
         if value is not None:
             os.environ.setdefault(name, str(value))

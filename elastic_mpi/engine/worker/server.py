@@ -29,6 +29,7 @@ from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
+from elastic_mpi.engine.worker.evidence import examine
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.engine.worker.gone_peers import GonePeers
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
@@ -58,7 +59,7 @@ class PoolWorker(Worker):
         self._notes: dict[Key, wire.Notes] = {}
         self.close_reason = ""
         identity = msgspec.structs.replace(
-            identity, announces_first=self._stream.sends_at_once, writes_copies=True
+            identity, announces_first=self._stream.sends_at_once, writes_copies=True, vouches=True
         )
         self.startup_information[wire.IDENTITY] = lambda _: msgspec.to_builtins(identity)
         self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
@@ -67,6 +68,7 @@ class PoolWorker(Worker):
         self.rpc.connection_args = {**self.rpc.connection_args, **introduction}
         self.handlers[wire.REFRESH_NANNY_PLUGINS] = self._stand_in_nanny.refresh
         self.handlers[wire.SAVE_RESULTS] = self._saver.save_results
+        self.handlers[wire.EXAMINE] = self._examine
         self._stock_recall = self.stream_handlers[wire.RECALL]
         self.stream_handlers.update(
             {
@@ -124,7 +126,13 @@ class PoolWorker(Worker):
         given = wire.Terms(*terms)
         self._folder.is_offered = given.keeping is not None
         wrapper = TaskWrapper(
-            task["key"], run_spec, given, self._shared, self._saver, self._checkpointer
+            task["key"],
+            run_spec,
+            given,
+            self._shared,
+            self._saver,
+            self._checkpointer,
+            self._sources,
         )
         self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
 
@@ -165,6 +173,8 @@ class PoolWorker(Worker):
             await self._stream.send_now(wire.started(key, wrapper.run_id))
             wrapper.unpack()
             event = await super().execute(key, *args, **kwargs)
+            if not wrapper.was_called:  # its executor runs it in another process
+                self._sources.look()
             if wrapper.notes and ts.state in ("executing", "long-running"):
                 self._notes[key], wrapper.notes = wrapper.notes, {}
             return event
@@ -240,6 +250,9 @@ class PoolWorker(Worker):
         return GatherDepSuccessEvent(
             worker=worker, total_nbytes=total_nbytes, data=data, stimulus_id=f"kept-{time.time()}"
         )
+
+    async def _examine(self, **question: Any) -> dict[str, Any]:
+        return await asyncio.to_thread(examine, self._sources, **question)
 
     async def _fetch_checkpoint(self, wrapper: TaskWrapper) -> None:
         await self._stream.send_now()

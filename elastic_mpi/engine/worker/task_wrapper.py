@@ -16,11 +16,13 @@ from distributed.protocol import pickle as dask_pickle
 
 from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.engine.current import current_task
-from elastic_mpi.engine.packing import unpack_task
+from elastic_mpi.engine.packing import unpack_task, why_not_loaded
 from elastic_mpi.engine.wire import Notes, Terms
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
+from elastic_mpi.engine.worker.evidence import InputFiles
 from elastic_mpi.engine.worker.saving import Saver
+from elastic_mpi.store.sources import SourceWatcher
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,7 @@ class TaskWrapper:
         shared: SharedState,
         saver: Saver,
         checkpointer: Checkpointer,
+        sources: SourceWatcher,
     ) -> None:
         self.key, self.is_coro = key, terms.is_coro
         self.alone = terms.alone
@@ -64,6 +67,9 @@ class TaskWrapper:
         self.notes: Notes = {}  # for the scheduler, along with the outcome
         self._packed, self._cost, self._keeping = packed, terms.cost, terms.keeping
         self._shared, self._saver, self._checkpointer = shared, saver, checkpointer
+        self._sources, self._vouch = sources, terms.vouch
+        self._files: InputFiles | None = None
+        self.was_called = False
         self._last_checkpoint: Future[None] | None = None
         self._task: Any = None
 
@@ -84,17 +90,17 @@ class TaskWrapper:
         try:
             self._task = unpack_task(self.key, *self._packed)
         except Exception as error:
-            self._task = functools.partial(_raise, error)
+            self._task = functools.partial(_raise, _explained(error))
         if slot is not None:  # not after SystemExit, so that the rank sees who did it
             self._shared.end(slot)
 
     def __call__(self, data: dict[Key, Any]) -> Any:
         if self.is_coro:
             return self._call_async(data)
-        before, began = self._begin(), time.monotonic()
+        before, began = self._begin(data), time.monotonic()
         try:
             result = self._task(data)
-            self._copy(result, began)
+            self._finish(result, began)
             return result
         except (SystemExit, KeyboardInterrupt):
             self.slot = None  # these end the worker, and the rank must still see who did it
@@ -106,26 +112,34 @@ class TaskWrapper:
             self._end(before)
 
     async def _call_async(self, data: dict[Key, Any]) -> Any:
-        before, began = self._begin(), time.monotonic()
+        before, began = self._begin(data), time.monotonic()
         try:
             result = await self._task(data)
-            await asyncio.to_thread(self._copy, result, began)
+            await asyncio.to_thread(self._finish, result, began)
             return result
         finally:
             self._end(before)
 
-    def _begin(self) -> subprocesses.Tally:
-        self.slot = self._shared.begin(self.run_id)
+    def _begin(self, data: dict[Key, Any]) -> subprocesses.Tally:
+        self.slot, self.was_called = self._shared.begin(self.run_id), True
+        if self._vouch:
+            self._files = InputFiles([self._task, *data.values()])
         current_task.set(self)  # Dask gives each task a context of its own
         return subprocesses.tally()
 
-    def _copy(self, result: Any, began: float) -> None:
+    def _evidence(self) -> Notes:
+        self._sources.look()
+        return self._files.notes() if self._files else {}
+
+    def _finish(self, result: Any, began: float) -> None:
+        seconds = time.monotonic() - began
+        self._task = None  # Dask holds on to this wrapper for as long as to the result
         if (cost := self._cost) is not None:
             *rest, room = self._keeping or (0,)
-            seconds = time.monotonic() - began
             self.notes |= self._saver.copy(
                 self.key, result, Stakes(cost, *rest), seconds, int(room)
             )
+        self.notes |= self._evidence()
 
     def _end(self, before: subprocesses.Tally) -> None:
         if (signalled := subprocesses.ended_since(before)) is not None:
@@ -145,7 +159,7 @@ class TaskWrapper:
 
     def save(self, state: object) -> None:
         pickled = dask_pickle.dumps(state)
-        sent = self._checkpointer.send(self.key, pickled, self._last_checkpoint)
+        sent = self._checkpointer.send(self.key, pickled, self._evidence(), self._last_checkpoint)
         self._last_checkpoint = sent
         if self.is_coro:  # it runs on the loop, and cannot wait for it
             return
@@ -157,6 +171,14 @@ class TaskWrapper:
     def wrote_shards(self) -> None:
         self.notes["shards"] = True
         self._cost = math.inf
+
+
+def _explained(error: Exception) -> Exception:
+    if why := why_not_loaded(error, "worker"):
+        error.args = (why,)
+        if isinstance(error, ImportError):
+            error.msg = why
+    return error
 
 
 def _raise(error: Exception, data: object) -> NoReturn:

@@ -1,0 +1,64 @@
+"""`elastic-mpi discard`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from elastic_mpi.cli.options import settings_options
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.text import counted
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.store import discarding
+from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.transport.control import request
+from elastic_mpi.transport.lock import hold_lock
+from elastic_mpi.transport.remote import our_contact
+from elastic_mpi.transport.scheduler_file import NotReady, is_listening
+
+PATIENCE = 120.0
+
+
+@click.command()
+@settings_options("scheduler_file", "state_dir")
+def command(settings: Settings) -> None:
+    """Delete the kept results and checkpoints of a pool, running or not.
+
+    The next run computes everything afresh. The journals stay. What a running script is using
+    stays until the script lets go of it, but no later run gets it.
+    """
+    file, state = settings.scheduler_file, settings.state_folder
+    assert file is not None and state is not None  # the flag has a default
+    try:
+        contact = our_contact(file)
+    except NotReady:
+        contact = None
+    its_state = Path(contact.state_dir) if contact and contact.state_dir else None
+    if settings.state_dir is None:
+        state = its_state or state
+    if contact and is_listening(contact):
+        if its_state and its_state.resolve() != state.resolve():
+            raise ElasticMPIError(
+                f"The pool on {file} keeps its results in {its_state}, not in {state}. Leave out "
+                "--state-dir, or give the --scheduler-file of the pool that is meant."
+            )
+        counts = request(contact, "discard", timeout=PATIENCE)
+    else:
+        counts = _discard_offline(file, state)
+    click.echo(f"Discarded {discarding.in_words(counts)}.")
+    if in_use := counts.get("in_use"):
+        click.echo(f"A script is using {counted(in_use, 'other')}, which no later run will get.")
+
+
+def _discard_offline(file: Path, state: Path) -> dict[str, int]:
+    try:
+        if not StateFolder.runs(state):
+            raise ElasticMPIError(
+                f"No pool has kept anything in {state}. Check --scheduler-file, and give "
+                "--state-dir if the pool had one."
+            )
+        with hold_lock(file):
+            return discarding.discard_all(state)
+    except OSError as error:
+        raise ElasticMPIError(f"Cannot discard the results in {state}: {error}.") from None

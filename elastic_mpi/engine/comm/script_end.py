@@ -1,0 +1,89 @@
+"""In a user's script: tells each pool with --resume, as the script exits, whether it has failed.
+
+A client closes in the same way after an exception as after a success, so a pool cannot tell.
+Dask loads this package for the pool's protocol, which is why scripts need no change.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import os
+import secrets
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+from distributed.comm.core import connect
+
+from elastic_mpi.engine import wire
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.store import discarding
+from elastic_mpi.transport.lock import hold_lock
+from elastic_mpi.transport.scheduler_file import knock
+
+PATIENCE = 20.0
+
+_TOKEN = secrets.token_hex(8)
+_pools: dict[str, Mapping[str, str]] = {}  # by address: where each keeps its files
+
+
+def process_name() -> str:
+    return f"{_TOKEN}-{os.getpid()}"
+
+
+def remember(address: str, pool: Mapping[str, str]) -> None:
+    """Each client moves the report to the front of the exit handlers, before the pool's own."""
+    _pools[address] = pool
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+
+
+def _at_exit() -> None:
+    report(succeeded=getattr(sys, "last_value", None) is None)  # set by an uncaught exception
+
+
+def report(*, succeeded: bool) -> None:
+    while _pools:
+        address, pool = _pools.popitem()
+        try:
+            text = _tell(address, succeeded) if knock(address) is None else _settle(pool, succeeded)
+        except (OSError, ElasticMPIError) as error:
+            text = (
+                f"The pool at {address} was not told that this script has ended ({error!r}), so "
+                "its next run may reuse the results. 'elastic-mpi discard' deletes them."
+            )
+        if text:
+            with contextlib.suppress(OSError, ValueError):  # the terminal has gone
+                print(f"elastic-mpi: {text}", file=sys.stderr)
+
+
+def _tell(address: str, succeeded: bool) -> str | None:
+    async def call() -> str | None:
+        async with asyncio.timeout(PATIENCE):
+            comm = await connect(address)
+            try:
+                await comm.write(wire.script_ended(process_name(), succeeded))
+                answer = await comm.read()
+                return answer if isinstance(answer, str) else None
+            finally:
+                comm.abort()
+
+    return asyncio.run(call())
+
+
+def _settle(pool: Mapping[str, str], succeeded: bool) -> str | None:
+    """The pool has ended first, as it does after `client.shutdown()`."""
+    if not os.path.isdir(pool.get("state", "")):
+        return None
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(hold_lock(Path(pool["lock"])))
+        except ElasticMPIError:  # a successor has the results, and offers them
+            return None
+        counts = discarding.settle_claims(Path(pool["state"]), process_name(), succeeded=succeeded)
+    return discarding.left_behind(counts) if counts["bytes"] and not succeeded else None
+
+
+os.register_at_fork(after_in_child=_pools.clear)

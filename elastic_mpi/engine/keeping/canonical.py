@@ -1,0 +1,99 @@
+"""Digests of values that come out the same in every run.
+
+A pickle does not: it has sets in the order of the hash seed, and a script's functions and classes
+with their line numbers, their file's name and a random id.
+"""
+
+from __future__ import annotations
+
+import dis
+import hashlib
+import io
+import pickle
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import is_dataclass
+from typing import Any
+
+import cloudpickle
+
+from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES
+
+MAX_SEARCHED_BYTES = 2**18  # a larger pickle is not made again, slowly, to sort its sets
+
+_OF_A_SET = (pickle.EMPTY_SET, pickle.FROZENSET)
+_READS_A_GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+_BOOKKEEPING = frozenset(
+    {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl", "__annotations__"}
+)
+
+
+def digest_of(value: object, limit: float = MAX_DIGESTED_BYTES) -> bytes | None:
+    """None if it is too large, or cannot be pickled."""
+    try:
+        pickled = _plainly(value) or _canonically(value)
+    except Exception:
+        return None
+    return hashlib.sha256(pickled).digest() if len(pickled) <= limit else None
+
+
+def _plainly(value: object) -> bytes | None:
+    try:
+        pickled = pickle.dumps(value, protocol=5)
+    except Exception:  # it has a part of the user's script
+        return None
+    may_have_sets = len(pickled) <= MAX_SEARCHED_BYTES and any(op in pickled for op in _OF_A_SET)
+    return None if may_have_sets or b"__main__" in pickled else pickled
+
+
+def _canonically(value: object) -> bytes:
+    _Pickler(file := io.BytesIO(), protocol=5).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def persistent_id(self, value: Any) -> object:
+        kind = type(value)
+        if kind is set or kind is frozenset:
+            return kind.__name__, b"".join(sorted(map(_canonically, value)))
+        if kind is types.CodeType:
+            arguments = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
+            names = repr((value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars))
+            steps = value.co_code, value.co_exceptiontable, value.co_flags
+            return value.co_name, arguments, names, steps, value.co_consts
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        """What refers to itself goes in the state, which is pickled after the thing."""
+        if isinstance(value, types.FunctionType) and not _is_importable(value):
+            return str, (value.__qualname__,), _state_of_function(value)
+        if isinstance(value, type) and value.__module__ != "builtins" and not _is_importable(value):
+            # A dataclass puts the repr of its defaults in its docstring.
+            ignored = _BOOKKEEPING | {"__doc__"} if is_dataclass(value) else _BOOKKEEPING
+            members = sorted(item for item in vars(value).items() if item[0] not in ignored)
+            return str, (value.__qualname__,), (type(value), value.__bases__, members)
+        return super().reducer_override(value)
+
+
+def _is_importable(thing: types.FunctionType | type) -> bool:
+    found: object = sys.modules.get(thing.__module__) if thing.__module__ != "__main__" else None
+    for name in thing.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is thing
+
+
+def _state_of_function(function: types.FunctionType) -> tuple[Any, ...]:
+    known, code = function.__globals__, function.__code__
+    used = [(name, known[name]) for name in sorted(known.keys() & set(_names_in(code)))]
+    defaults = function.__defaults__, function.__kwdefaults__
+    return code, used, defaults, function.__closure__, vars(function)
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    """Those that it reads as globals. An attribute that has a global's name is none."""
+    steps = dis.get_instructions(code)
+    yield from (step.argval for step in steps if step.opname in _READS_A_GLOBAL)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)

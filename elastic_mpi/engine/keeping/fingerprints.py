@@ -1,0 +1,152 @@
+"""A fingerprint says what a task computes: its function, its arguments, and which input is which.
+
+It has three parts, so that the log can say what differs: of the function, of the function with
+its arguments, and of everything.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import types
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from dask._task_spec import (
+    Alias,
+    DataNode,
+    GraphNode,
+    NestedContainer,
+    Task,
+    TaskRef,
+    _execute_subgraph,
+)
+from dask.typing import Key
+from dask.utils import funcname
+from distributed.scheduler import TaskState
+
+from elastic_mpi.core.misses import PART, without_token
+from elastic_mpi.engine.keeping.canonical import digest_of
+from elastic_mpi.engine.keeping.shuffles import is_barrier
+from elastic_mpi.engine.packing import pickled_function
+
+MAX_FUNCTIONS = 1024
+
+_SCATTERED_BY_CONTENT = re.compile(r"\w+-[0-9a-f]{32}")
+_VALUE, _INPUT, _LOCAL, _CALL, _FUSED = range(5)
+
+Resolve = Callable[[Key], object]
+
+
+class Fingerprints:
+    def __init__(self) -> None:
+        self._mapped: set[str] = set()  # the names that `Client.map` has put before its tokens
+        self._functions: weakref.WeakKeyDictionary[types.FunctionType, bytes | None]
+        self._functions = weakref.WeakKeyDictionary()
+        self._by_pickle: dict[bytes, bytes | None] = {}
+
+    def were_mapped(self, keys: Collection[Key]) -> None:
+        if len(keys) > 1 and isinstance(key := next(iter(keys)), str) and without_token(key) != key:
+            self._mapped.add(without_token(key))
+
+    def of(self, ts: TaskState, known: Callable[[TaskState], str | None]) -> str | None:
+        """None for what must never be reused, and so for all that is computed from it."""
+        inputs = {dts.key: known(dts) for dts in ts.dependencies}
+        # Two runs of a shuffle need not put a row in the same output.
+        if ts.run_spec is None or None in inputs.values() or ts.actor or is_barrier(ts):
+            return None
+        outline = _Outline(self._of_function)
+        try:
+            digest = digest_of(outline.of(ts.run_spec, outline.place_of))
+        except Exception:  # it is nested too deeply, or has a function that cannot be pickled
+            return None
+        if digest is None or None in outline.functions:
+            return None
+        others = sorted(inputs.keys() - outline.places.keys(), key=repr)
+        in_order = [inputs.get(key) for key in (*outline.places, *others)]
+        rest = repr((self._name_of(ts, outline), in_order)).encode(errors="backslashreplace")
+        function = hashlib.sha256(b"".join(outline.functions)).hexdigest()[:PART]  # type: ignore[arg-type]
+        return function + digest.hex()[:PART] + hashlib.sha256(digest + rest).hexdigest()[:32]
+
+    def _name_of(self, ts: TaskState, outline: _Outline) -> Key:
+        """Its key, less a token that Dask made of nothing but the call.
+
+        Such a token follows the hash seed, and is random if an argument is a future.
+        """
+        key, task = ts.key, ts.run_spec
+        if not isinstance(key, str) or not isinstance(task, Task) or outline.has_own_token:
+            return key
+        name = without_token(key)
+        return name if name in self._mapped or name == funcname(task.func) else key
+
+    def _of_function(self, function: types.FunctionType) -> bytes | None:
+        """Each `submit` brings a new object, and the canonical digest is the slow one."""
+        if function not in self._functions:
+            name = hashlib.sha256(pickled_function(function)).digest()
+            if name not in self._by_pickle:
+                if len(self._by_pickle) >= MAX_FUNCTIONS:
+                    self._by_pickle.clear()
+                self._by_pickle[name] = digest_of(function, limit=float("inf"))
+            self._functions[function] = self._by_pickle[name]
+        return self._functions[function]
+
+
+def of_data_known_by_name(key: Key) -> str | None:
+    """For data that went straight to the workers. Dask names it by its content, if asked to."""
+    if isinstance(key, str) and _SCATTERED_BY_CONTENT.fullmatch(key):
+        return hashlib.sha256(key.encode()).hexdigest()[:40]
+    return None
+
+
+class _Outline:
+    """A task with no key in it: an input is known by the place where it is first used."""
+
+    def __init__(self, of_function: Callable[[types.FunctionType], bytes | None]) -> None:
+        self._of_function = of_function
+        self.places: dict[Key, int] = {}
+        self.functions: list[bytes | None] = []
+        self.has_own_token = False  # which may stand for more than is pickled
+
+    def place_of(self, key: Key) -> object:
+        return _INPUT, self.places.setdefault(key, len(self.places))
+
+    def of(self, node: Any, resolve: Resolve) -> object:
+        if not isinstance(node, GraphNode | TaskRef):
+            self.has_own_token |= hasattr(type(node), "__dask_tokenize__")
+            return _VALUE, node
+        if isinstance(node, Alias | TaskRef):
+            return resolve(node.target if isinstance(node, Alias) else node.key)
+        if isinstance(node, DataNode):
+            return _VALUE, node.value
+        if isinstance(node, NestedContainer):
+            return _CALL, type(node).__name__, [self.of(value, resolve) for value in node.args]
+        if type(node) is not Task:
+            return _VALUE, node
+        if node.func is _execute_subgraph:
+            return _FUSED, self._of_fused(resolve, *node.args)
+        function = self._of_callable(node.func, resolve)
+        named = [(name, self.of(value, resolve)) for name, value in node.kwargs.items()]
+        return _CALL, function, [self.of(value, resolve) for value in node.args], named
+
+    def _of_callable(self, function: Any, resolve: Resolve) -> object:
+        if type(function) is types.FunctionType:
+            self.functions.append(self._of_function(function))
+            return self.functions[-1]
+        self.functions.append(funcname(function).encode(errors="backslashreplace"))
+        self.has_own_token |= hasattr(getattr(function, "__self__", None), "__dask_tokenize__")
+        return self.of(function, resolve)
+
+    def _of_fused(
+        self, outer: Resolve, inner: Mapping[Key, Any], last: Key, names: Any, *inputs: Any
+    ) -> list[object]:
+        given, steps, places = dict(zip(names, inputs, strict=True)), [last], {last: 0}
+
+        def resolve(key: Key) -> object:
+            if key in given:
+                return self.of(given[key], outer)
+            if places.setdefault(key, len(steps)) == len(steps):
+                steps.append(key)
+            return _LOCAL, places[key]
+
+        return [self.of(inner[key], resolve) for key in steps]  # which grows meanwhile

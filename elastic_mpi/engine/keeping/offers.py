@@ -1,0 +1,120 @@
+"""The copies that a later script can take, and those that match the tasks of a new graph."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distributed.scheduler import TaskState
+
+from elastic_mpi.core.misses import may_be_random, without_token
+from elastic_mpi.engine.keeping import old_fingerprints
+from elastic_mpi.engine.keeping.bases import Bases, Basis
+from elastic_mpi.engine.keeping.old_fingerprints import OldPrint, old_print
+from elastic_mpi.engine.keeping.origins import Origin, Origins
+from elastic_mpi.engine.keeping.scripts import Script
+from elastic_mpi.store.copies import Copy
+
+_AMBIGUOUS = "an earlier release did not note which scattered input was which"
+_RANDOM = "their keys end in a random id, which makes each run's tasks new ones"
+_NO_BASIS = "the note of the code that computed them was lost or discarded"
+
+
+class Match(NamedTuple):
+    """It is for the task, if the workers find its basis unchanged."""
+
+    copy: Copy
+    origin: Origin
+
+
+class Offers:
+    def __init__(self, origins: Origins, bases: Bases) -> None:
+        self._origins, self._bases = origins, bases
+        self._by_print: dict[str | None, dict[Copy, None]] = {}  # oldest first
+        self._stems: Counter[str] = Counter()  # keys less their tokens
+        self._not_random: set[str] = set()  # those that have had a token that is surely Dask's
+        self._old_keys: Counter[str] = Counter()
+
+    def __bool__(self) -> bool:
+        return bool(self._by_print)
+
+    def __contains__(self, copy: Copy) -> bool:
+        return copy in self._by_print.get(copy.label.fingerprint, ())
+
+    def __iter__(self) -> Iterator[Copy]:
+        return (copy for copies in self._by_print.values() for copy in copies)
+
+    def add(self, copy: Copy) -> None:
+        if copy not in self:
+            self._by_print.setdefault(copy.label.fingerprint, {})[copy] = None
+            self._count(copy, 1)
+
+    def withdraw(self, copy: Copy) -> None:
+        if copy in self:
+            copies = self._by_print[copy.label.fingerprint]
+            del copies[copy]
+            if not copies:
+                del self._by_print[copy.label.fingerprint]
+            self._count(copy, -1)
+
+    def _count(self, copy: Copy, change: int) -> None:
+        self._stems[stem := without_token(copy.label.key)] += change
+        if stem != copy.label.key and not may_be_random(copy.label.key):
+            self._not_random.add(stem)
+        if is_old(copy):
+            self._old_keys[copy.label.key] += change
+
+    def matches(
+        self, ts: TaskState, script: Script, old: dict[TaskState, OldPrint | None]
+    ) -> list[Match]:
+        """`old` is a cache for one graph."""
+        script.asked.names.add(ts.prefix.name)
+        if not self._stems[stem := without_token(key := repr(ts.key))]:
+            return []
+        script.asked.add(stem, fingerprint := self._origins.foresee(ts))
+        if fingerprint is None:
+            return []
+        earlier = self._foresee_old(ts, old) if self._old_keys[key] else None
+        is_random = stem not in self._not_random and may_be_random(key)
+        found = []
+        for wanted in filter(None, (fingerprint, earlier and earlier.fingerprint)):
+            for copy in self._by_print.get(wanted, ()):
+                if copy in script.lent:
+                    continue
+                script.matched.add(copy)
+                if is_random and copy.label.key != key:
+                    script.objections[copy] = _RANDOM
+                elif isinstance(basis := self._basis_of(copy, earlier), str):
+                    script.objections[copy] = basis
+                else:
+                    found.append(Match(copy, Origin(fingerprint, basis)))
+        return found
+
+    def _basis_of(self, copy: Copy, earlier: OldPrint | None) -> Basis | str:
+        """Or why there is none."""
+        if earlier is None or not is_old(copy):
+            return self._bases.of_label(copy.label) or _NO_BASIS
+        if earlier.is_ambiguous:
+            return _AMBIGUOUS
+        return self._bases.of_old_copy(copy, earlier.names, earlier.packages) or _NO_BASIS
+
+    def _foresee_old(
+        self, wanted: TaskState, prints: dict[TaskState, OldPrint | None]
+    ) -> OldPrint | None:
+        stack = [wanted]
+        while stack:
+            if (ts := stack[-1]) in prints:
+                stack.pop()
+            elif ts.run_spec is None:  # scattered data has the same fingerprint in every release
+                fingerprint = self._origins.fingerprint_of(ts)
+                prints[ts] = OldPrint(fingerprint) if fingerprint else None
+            elif unknown := [dts for dts in ts.dependencies if dts not in prints]:
+                stack += unknown
+            else:
+                prints[ts] = old_print(ts, prints.get)
+        return prints[wanted]
+
+
+def is_old(copy: Copy) -> bool:
+    return len(copy.label.fingerprint or "") == old_fingerprints.LENGTH

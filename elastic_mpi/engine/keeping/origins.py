@@ -1,0 +1,126 @@
+"""What each result was computed from, as its label will say."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from distributed.scheduler import TaskState, WorkerState
+
+from elastic_mpi.engine.keeping.bases import Bases, Basis, Record
+from elastic_mpi.engine.keeping.file_histories import FileHistories
+from elastic_mpi.engine.keeping.fingerprints import Fingerprints
+from elastic_mpi.engine.keeping.scripts import Scripts
+from elastic_mpi.engine.wire import Notes
+from elastic_mpi.store import sources
+from elastic_mpi.store.kept import Label
+
+
+class Origin(NamedTuple):
+    fingerprint: str
+    basis: Basis = frozenset()
+
+
+@dataclass
+class _Loaded:
+    """By one worker."""
+
+    sources: sources.Sources = field(default_factory=dict)
+    record: Record | None = None
+
+
+class Origins:
+    def __init__(self, bases: Bases, histories: FileHistories, scripts: Scripts) -> None:
+        self._bases, self._histories, self._scripts = bases, histories, scripts
+        self.fingerprints = Fingerprints()
+        self._known: dict[TaskState, Origin] = {}  # of what is in memory or has a copy
+        self._foreseen: dict[TaskState, str | None] = {}
+        self._loaded: dict[WorkerState, _Loaded] = {}
+
+    def fingerprint_of(self, ts: TaskState) -> str | None:
+        origin = self._known.get(ts)
+        return origin.fingerprint if origin else None
+
+    def set(self, ts: TaskState, origin: Origin | None) -> None:
+        if origin:
+            self._known[ts] = origin
+        else:
+            self._known.pop(ts, None)
+        if ts.run_spec is None and ts.dependents:  # data has been scattered under an old name
+            self._foreseen.clear()
+
+    def forget(self, ts: TaskState) -> None:
+        self._known.pop(ts, None)
+        self._foreseen.pop(ts, None)
+
+    def foresee(self, wanted: TaskState) -> str | None:
+        """The fingerprint that a task would have if it were computed now."""
+        prints, stack = self._foreseen, [wanted]
+
+        def is_settled(ts: TaskState) -> bool:
+            return ts.state == "memory" or ts.run_spec is None
+
+        def known(ts: TaskState) -> str | None:
+            return self.fingerprint_of(ts) if is_settled(ts) else prints[ts]
+
+        while stack:
+            if (ts := stack[-1]) in prints or is_settled(ts):
+                stack.pop()
+            elif unknown := [d for d in ts.dependencies if d not in prints and not is_settled(d)]:
+                stack += unknown
+            else:
+                prints[ts] = self.fingerprints.of(ts, known)
+        return known(wanted)
+
+    # A task runs
+
+    def before_running(self, ts: TaskState) -> Origin | None:
+        """For a task whose inputs are in memory."""
+        if (fingerprint := self.fingerprints.of(ts, self.fingerprint_of)) is None:
+            return None
+        if not ts.dependencies:
+            return Origin(fingerprint)
+        return Origin(fingerprint, self._bases.join(self._known[d].basis for d in ts.dependencies))
+
+    def after_running(
+        self,
+        ts: TaskState,
+        origin: Origin | None,
+        ws: WorkerState,
+        section: Hashable,
+        notes: Notes,
+    ) -> Origin | None:
+        """With what its worker has loaded and read, up to its end or a checkpoint."""
+        files = self._histories.read_by(self._scripts.owner_of(ts).name, notes, section)
+        if origin is None or (loaded := self._loaded.get(ws)) is None:
+            return None
+        if loaded.record is None or loaded.record.is_void:
+            loaded.record = self._bases.of_sources(loaded.sources)
+        return Origin(origin.fingerprint, self._bases.join([origin.basis, [loaded.record], files]))
+
+    def with_more(self, origin: Origin | None, basis: Basis) -> Origin | None:
+        return origin and Origin(origin.fingerprint, self._bases.join([origin.basis, basis]))
+
+    def loaded(self, ws: WorkerState, news: Mapping[str, Sequence[str]]) -> None:
+        loaded = self._loaded.setdefault(ws, _Loaded())
+        if sources.merge(loaded.sources, news):
+            loaded.record = None
+
+    def worker_left(self, ws: WorkerState) -> None:
+        self._loaded.pop(ws, None)
+
+    # Labels
+
+    def label_result(self, ts: TaskState) -> Label:
+        # A client scatters its data again in any case.
+        label = self.label("result", ts, self._known.get(ts) if ts.run_spec else None)
+        if not ts.who_wants:
+            label.meta["inner"] = True
+        return label
+
+    def label(self, kind: str, ts: TaskState, origin: Origin | None) -> Label:
+        meta: dict[str, Any] = {"code": None, "n": ts.nbytes}  # earlier releases look for "code"
+        if origin:
+            meta["basis"] = self._bases.for_label(origin.basis)
+        return Label(kind, repr(ts.key), origin.fingerprint if origin else None, meta)

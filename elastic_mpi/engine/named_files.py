@@ -1,0 +1,102 @@
+"""Finds the files that a task's arguments name."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import stat
+import types
+import zlib
+from collections.abc import Callable, Iterable
+from pathlib import PurePath
+from typing import Any
+
+from dask._task_spec import DataNode, GraphNode, Task
+
+from elastic_mpi.core.vouching import FileNow
+
+MAX_NAME = 1024
+MAX_VALUES = 10_000
+MAX_DEPTH = 8
+GIVE_UP_AFTER = 32  # values in a row that name no file: it is data, and each look costs a call
+MAX_MISSES = 256
+
+_PLAIN = frozenset({int, float, bool, bytes, types.NoneType})
+_CODE = (type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType)
+
+
+def status_of(name: bytes) -> FileNow | None:
+    """None unless it is a regular file."""
+    try:
+        found = os.stat(name)
+    except (OSError, ValueError):
+        return None
+    if not stat.S_ISREG(found.st_mode):
+        return None
+    place = zlib.crc32(os.path.realpath(name))
+    return FileNow(found.st_size, found.st_mtime_ns, found.st_ctime_ns, place)
+
+
+def search(values: Iterable[Any], is_file: Callable[[bytes], object]) -> None:
+    """Call `is_file` with each text that may be a file's name."""
+    with contextlib.suppress(RuntimeError):  # another task is changing an input that they share
+        _Search(is_file).among(values, MAX_DEPTH, MAX_VALUES)
+
+
+class _Search:
+    def __init__(self, is_file: Callable[[bytes], object]) -> None:
+        self._is_file = is_file
+        self._values_left, self._misses_left = MAX_VALUES, MAX_MISSES
+
+    def among(self, values: Iterable[Any], depth: int, patience: int) -> bool:
+        found, left = False, patience
+        for value in values:
+            self._values_left -= 1
+            if type(value) not in _PLAIN and self._in(value, depth):
+                found, left = True, patience
+            elif not (left := left - 1):
+                break
+            if self._values_left <= 0 or self._misses_left <= 0:
+                break
+        return found
+
+    def _in(self, value: Any, depth: int) -> bool:
+        if isinstance(value, str | PurePath):
+            return self._names_a_file(str(value))
+        if not depth or isinstance(value, _CODE):
+            return False
+        if type(value) in (list, tuple, set, frozenset):
+            return self.among(value, depth - 1, GIVE_UP_AFTER)
+        if isinstance(value, dict):
+            return self.among(dict.values(value), depth - 1, MAX_MISSES)
+        return self.among(_parts_of(value), depth - 1, MAX_MISSES)
+
+    def _names_a_file(self, text: str) -> bool:
+        if not 0 < len(text) <= MAX_NAME or "\n" in text:
+            return False
+        try:
+            found = bool(self._is_file(os.fsencode(text)))
+        except UnicodeError:
+            return False
+        self._misses_left -= not found
+        return found
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, Task | functools.partial):
+        named = value.kwargs if isinstance(value, Task) else value.keywords
+        return itertools.chain([value.func], named.values(), value.args)
+    if isinstance(value, GraphNode):
+        return (value.value,) if isinstance(value, DataNode) else ()
+    if isinstance(value, types.MethodType):
+        return (value.__self__,)
+    if isinstance(value, tuple):
+        return value
+    # Not through getattr, which a proxy or a lazy object would act on.
+    try:
+        return tuple(object.__getattribute__(value, "__dict__").values())
+    except AttributeError:
+        slots = [s for s in vars(type(value)).values() if isinstance(s, types.MemberDescriptorType)]
+        return [getattr(value, slot.__name__, None) for slot in slots]

@@ -1,0 +1,57 @@
+"""Takes the news of what each worker has imported, and warns if they disagree."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from distributed import Scheduler
+from distributed.diagnostics.plugin import SchedulerPlugin
+from distributed.scheduler import WorkerState
+
+from elastic_mpi.engine.keeping.origins import Origins
+from elastic_mpi.store.pool_log import PoolLog
+from elastic_mpi.store.sources import OFF_PATH, PYTHON
+from elastic_mpi.store.stamps import UNSURE, is_installed
+
+
+class CodeVersions(SchedulerPlugin):
+    name = "elastic-mpi-code-versions"
+
+    def __init__(self, scheduler: Scheduler, origins: Origins, log: PoolLog) -> None:
+        self._scheduler, self._origins, self._log = scheduler, origins, log
+        self._workers: dict[str, WorkerState] = {}
+        # By the user's module, then by its stamp: the file from which each worker has it.
+        self._users: dict[str, dict[str, dict[WorkerState, str]]] = {}
+
+    def loaded(self, sources: Mapping[str, Sequence[str]], worker: str) -> None:
+        if (ws := self._scheduler.workers.get(worker)) is None:
+            return
+        self._workers[worker] = ws
+        self._origins.loaded(ws, sources)
+        for name, (path, stamp) in sources.items():
+            is_uploaded = path.startswith(ws.local_directory)  # all workers get each version
+            if name != PYTHON and stamp != UNSURE and not (is_installed(path) or is_uploaded):
+                self._compare(name, stamp.removeprefix(OFF_PATH), ws, path)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:
+        if ws := self._workers.pop(worker, None):
+            self._origins.worker_left(ws)
+            for versions in self._users.values():
+                for holders in versions.values():
+                    holders.pop(ws, None)
+
+    def _compare(self, module: str, stamp: str, ws: WorkerState, path: str) -> None:
+        versions = self._users.setdefault(module, {})
+        for holders in versions.values():
+            holders.pop(ws, None)
+        versions.setdefault(stamp, {})[ws] = path
+        for other_stamp, holders in versions.items():
+            if other_stamp != stamp and holders:
+                other, other_path = next(iter(holders.items()))
+                self._log.warn(
+                    "versions",
+                    f"Workers run different versions of the module {module}: {other.name} has "
+                    f"loaded one from {other_path}, and {ws.name} another from {path}. A result "
+                    "depends on where its task runs. Give all sections the same files, and call "
+                    "client.restart() after an edit.",
+                )

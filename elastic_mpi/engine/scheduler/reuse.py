@@ -1,0 +1,147 @@
+"""Gives the tasks of a new graph the results that earlier runs have left for them.
+
+Only a worker knows what it would import and which files it sees. So a task that has a match, and
+all that it is computed from, waits until some workers have examined the match's basis.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from distributed import Scheduler
+from distributed.scheduler import TaskState
+
+from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.offers import Match
+from elastic_mpi.engine.keeping.old_fingerprints import OldPrint
+from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.keeping.resume import Resume
+from elastic_mpi.engine.keeping.scripts import Script
+from elastic_mpi.engine.keeping.shuffles import can_keep
+from elastic_mpi.engine.scheduler.examinations import Examinations, Verdicts
+from elastic_mpi.engine.scheduler.placement import Placement
+from elastic_mpi.engine.scheduler.sections import Clock
+
+logger = logging.getLogger(__name__)
+
+_UNSTARTED = ("waiting", "no-worker", "queued")
+
+
+@dataclass
+class _Batch:
+    matches: dict[TaskState, list[Match]] = field(default_factory=dict)  # earlier stages first
+    held: set[TaskState] = field(default_factory=set)
+
+
+class Reuse:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        resume: Resume,
+        results: Results,
+        checkpoints: Checkpoints,
+        placement: Placement,
+        examinations: Examinations,
+        clock: Clock,
+    ) -> None:
+        self._scheduler, self._resume, self._results = scheduler, resume, results
+        self._checkpoints, self._placement = checkpoints, placement
+        self._examinations, self._clock = examinations, clock
+        self._batches: dict[Script, _Batch] = {}
+        self._work: asyncio.Task[None] | None = None
+        self.accepted: dict[TaskState, Match] = {}  # on their way through "released" to memory
+
+    def graph_came(self, script: Script, wanted: list[TaskState]) -> None:
+        """Before any of its tasks is placed."""
+        resume = self._resume
+        if not resume.enabled:
+            return
+        resume.scripts.asked_for.update(wanted)
+        resume.lend_to(script)
+        if not resume.offers:
+            return
+        old: dict[TaskState, OldPrint | None] = {}
+        found = {}
+        for ts in self._to_compute(wanted):
+            if can_keep(ts) and (matches := resume.offers.matches(ts, script, old)):
+                found[ts] = matches
+        if found:
+            batch = self._batches.setdefault(script, _Batch())
+            batch.matches.update(reversed(found.items()))
+            held = self._to_compute(found)
+            batch.held.update(held)
+            self._placement.on_offer.update(held)
+            resume.reports.postpone(script)
+            if self._work is None or self._work.done():
+                self._work = asyncio.create_task(self._work_off())
+        elif self._work is None or self._work.done():
+            resume.reports.changed(script, self._clock())
+
+    def close(self) -> None:
+        if self._work:
+            self._work.cancel()
+
+    def _to_compute(self, wanted: Iterable[TaskState]) -> list[TaskState]:
+        def lacks_a_value(ts: TaskState) -> bool:
+            return ts.state == "released" and not self._results.has_copy(ts)
+
+        tasks = list(filter(lacks_a_value, wanted))
+        seen = set(tasks)
+        for ts in tasks:
+            inputs = list(filter(lacks_a_value, ts.dependencies - seen))
+            seen.update(inputs)
+            tasks += inputs
+        return tasks
+
+    async def _work_off(self) -> None:
+        while self._batches:
+            script = next(iter(self._batches))
+            batch = self._batches.pop(script)
+            bases = {match.origin.basis for found in batch.matches.values() for match in found}
+            try:
+                self._settle(script, batch, await self._examinations.examine(script.name, bases))
+            except Exception:
+                logger.exception("The coordinator met an internal error, and reuses nothing.")
+            self._let_go(batch)
+            if script not in self._batches:
+                self._resume.reports.changed(script, self._clock())
+
+    def _settle(self, script: Script, batch: _Batch, verdicts: Verdicts) -> None:
+        for ts, matches in reversed(batch.matches.items()):
+            good = []
+            for match in matches:
+                if objection := verdicts.objection(match.origin.basis):
+                    script.objections[match.copy] = objection
+                elif match.copy in self._resume.offers:
+                    good.append(match)
+            if good and ts.state in _UNSTARTED:
+                match = _best(good, verdicts)
+                if self._resume.origins.foresee(ts) == match.origin.fingerprint:
+                    self._accept(script, ts, match)
+                    if name := verdicts.busy_file(match.origin.basis):
+                        self._resume.reports.overlooked(script, name)
+
+    def _accept(self, script: Script, ts: TaskState, match: Match) -> None:
+        if match.copy.label.kind == "checkpoint":
+            return self._checkpoints.inherit(ts, match)
+        self.accepted[ts] = match
+        self._scheduler.transitions({ts.key: "released"}, "reuse")
+        if self.accepted.pop(ts, None) is None:
+            script.reused += 1
+
+    def _let_go(self, batch: _Batch) -> None:
+        free = batch.held.difference(*(other.held for other in self._batches.values()))
+        self._placement.on_offer -= free
+        waiting = [ts for ts in free if ts.state == "no-worker"]
+        for ts in sorted(waiting, key=operator.attrgetter("priority")):
+            self._placement.place_again(ts)
+
+
+def _best(matches: list[Match], verdicts: Verdicts) -> Match:
+    """The oldest result, so that a repeated call gets its values in turn. Else a checkpoint."""
+    results = [match for match in matches if match.copy.label.kind == "result"]
+    return min(results or matches[::-1], key=lambda m: bool(verdicts.busy_file(m.origin.basis)))
