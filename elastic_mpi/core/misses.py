@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 PART = 8  # characters of a fingerprint for the function, and as many for its arguments
-REASONS_SHOWN = 4
+REASONS_SHOWN = 10
 
-_TOKEN = re.compile(r"-[0-9a-f]{32}(?='?$)")
-_RANDOM_TOKEN = re.compile(r"-[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}'$")
+_TOKEN = re.compile(r"-[0-9a-f]{32}\b")
+_RANDOM_TOKEN = re.compile(r"-[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}\b")
 _ANY_TOKEN = re.compile(r"[0-9a-f]{32}")
 _RANDOM = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -23,7 +23,7 @@ def without_token(key: str) -> str:
 
 
 def may_be_random(key: str) -> bool:
-    """Whether a key's `repr` ends as `uuid4().hex` would. So does one in 64 of Dask's tokens."""
+    """Whether its token looks like `uuid4().hex`. So does one in 64 of Dask's own."""
     return _RANDOM_TOKEN.search(key) is not None
 
 

@@ -53,6 +53,11 @@ class WorkerChild:
             os.dup2(nothing.fileno(), 0)
         if self.inherited is not None:
             self._shed_the_rank(self.inherited)
+        for name in environment.of_the_launcher(os.environ):
+            del os.environ[name]
+        # In a fork of a script, the exit handlers and finalisers would be the script's and MPI's.
+        if is_scripts_fork := self.inherited is not None and "mpi4py.MPI" in sys.modules:
+            atexit._clear()
         for descriptor in (self.rank, self.caught, self.stack):
             os.set_inheritable(descriptor, False)
         _leave_a_stack(self.stack)
@@ -67,15 +72,18 @@ class WorkerChild:
             with contextlib.suppress(OSError):  # the pipe is full
                 os.write(self.stack, traceback.format_exc().encode(errors="replace"))
             return exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
-        _end_as_python_does(enter, abandons_tasks=bool(self.shared.running()))
+        _prepare_the_end(enter, abandons_tasks=bool(self.shared.running()))
+        if is_scripts_fork:
+            atexit._run_exitfuncs()
+        else:
+            ctypes.pythonapi.Py_Exit(0)  # without unwinding the stack, which may be the rank's
+        return 0
 
     def _shed_the_rank(self, inherited: set[int]) -> None:
         gc.freeze()  # so that the pages of the rank's imports stay shared
         keep = inherited - {int(os.environ.get("PMI_FD", -1))} | {0, 1, 2} | self.descriptors
         for descriptor in linux.open_descriptors() - keep:
             os.close(descriptor)
-        for name in environment.of_the_launcher(os.environ):
-            del os.environ[name]
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed(random.getrandbits(32))  # or each new worker would repeat the last
 
@@ -140,8 +148,7 @@ def _give_forks_ordinary_signals() -> None:
 # The end
 
 
-def _end_as_python_does(enter: Callable[[str], None], *, abandons_tasks: bool) -> NoReturn:
-    """Without unwinding the stack, which in a fork is the rank's."""
+def _prepare_the_end(enter: Callable[[str], None], *, abandons_tasks: bool) -> None:
     enter("the flushing of open files")
     _flush_files()  # first, in case a later stage is cut off
     if abandons_tasks:  # they run again elsewhere, so their threads and processes are not awaited
@@ -149,8 +156,6 @@ def _end_as_python_does(enter: Callable[[str], None], *, abandons_tasks: bool) -
         for child in multiprocessing.active_children():
             child.terminate()
     enter("threads and atexit handlers that tasks have left")
-    ctypes.pythonapi.Py_Exit(0)
-    raise AssertionError("Python has not exited")
 
 
 def _after_the_tasks_handlers(worker: int, enter: Callable[[str], None]) -> None:

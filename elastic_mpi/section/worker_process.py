@@ -19,7 +19,8 @@ from elastic_mpi.site import linux, stderr
 from elastic_mpi.site.fresh import FreshInterpreters
 
 TAIL_BYTES = 4000
-FAMILY_PATIENCE = 2.0
+ORPHANS_GRACE = 1.0  # to finish, for those that end with their input: a compressor, for one
+FAMILY_PATIENCE = 3.0
 SCRATCH_PATIENCE = 10.0  # its removal goes on, but the next worker no longer waits for the room
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _CREDENTIALS = struct.Struct("iII")
@@ -38,6 +39,7 @@ class WorkerProcess(WorkerHandle):
         self._verdict: tuple[str, str] | None = None
         self._has_told = False
         self._ended_at: float | None = None
+        self._orphans_grace = 0.0
         self._removal: threading.Thread | None = None
         self._stderr, its_stderr = os.pipe()
         os.set_blocking(self._stderr, False)
@@ -121,7 +123,10 @@ class WorkerProcess(WorkerHandle):
                 self.spoilt_by = _in_words(code)
             self._ended_at = time.monotonic()
             self._read_stack()
-            self._kill(self._orphans())  # at once, as the task is about to run elsewhere
+            if self.closed and not code and not self.shared.running():
+                self._orphans_grace = ORPHANS_GRACE
+            else:
+                self._kill(self._orphans())  # at once, as the task is about to run elsewhere
         if self._has_told or not (pid or self.closed):
             return None
         self._has_told = True
@@ -174,7 +179,9 @@ class WorkerProcess(WorkerHandle):
 
     def _tidy_up(self, waited: float) -> None:
         if self._removal is None:
-            if (orphans := self._orphans()) and waited < FAMILY_PATIENCE:
+            if (orphans := self._orphans()) and waited < self._orphans_grace:
+                return self.guard([self.pid, *orphans])
+            if orphans and waited < FAMILY_PATIENCE:
                 return self._kill(orphans)
             self._relay_stderr()
             for killer in self._group_killers.values():

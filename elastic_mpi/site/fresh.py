@@ -31,7 +31,7 @@ _PROGRAM = (
 class FreshInterpreters:
     def __init__(self, prepare: Callable[[], None]) -> None:
         """Each calls `prepare` before it loads its work."""
-        self._globals = ScriptGlobals.of_this_process()
+        self._globals = ScriptGlobals()
         surroundings = sys.argv, dask.config.config, _logging_settings()
         self._steps = [cloudpickle.dumps(step) for step in (self._globals, surroundings, prepare)]
 
@@ -44,7 +44,7 @@ class FreshInterpreters:
             linux.flush_output()
             child = subprocess.Popen(
                 [sys.executable, *_flags(), "-c", _PROGRAM.format(orders.fileno())],
-                pass_fds=[orders.fileno(), *self._globals.descriptors, *descriptors],
+                pass_fds=[orders.fileno(), self._globals.file.descriptor, *descriptors],
                 env=_environment(),
                 process_group=0,
             )
@@ -52,7 +52,7 @@ class FreshInterpreters:
         return child.pid
 
     def close(self) -> None:
-        self._globals.close()
+        os.close(self._globals.file.descriptor)
 
 
 def obey(orders: BinaryIO) -> NoReturn:
@@ -77,8 +77,9 @@ def _flags() -> list[str]:
 
 
 def _environment() -> dict[str, str]:
+    """Outside the job's MPI. A coordinator must still know when the job ends."""
     variables = {"PYTHONHASHSEED": interpreter.HASH_SEED, **os.environ}
-    for name in environment.of_the_launcher(variables):
+    for name in set(environment.of_the_launcher(variables)) - {"SLURM_JOB_END_TIME"}:
         del variables[name]
     return variables
 

@@ -24,7 +24,9 @@ from elastic_mpi.store.stamps import (
 
 Sources = dict[str, tuple[str, str]]  # by module: its file and its stamp
 
-PYTHON = "(python)"  # the interpreter, among the modules
+# Among the modules, with no file.
+PYTHON = "the version of Python"
+SET_IN = "a value that the script sets in "
 OFF_PATH = "@"  # before the stamp of a module that a task has shown Python the way to
 PACKAGE_CHECK_LASTS = 5.0
 
@@ -43,13 +45,18 @@ def merge(into: Sources, news: Mapping[str, Sequence[str]]) -> bool:
 class SourceWatcher:
     """In a worker. It sits among the import finders only to note when a module is read."""
 
-    def __init__(self, began_at: float) -> None:
-        """What is loaded already was read after `began_at`."""
+    def __init__(self, began_at: float, set_by_script: Mapping[str, str] | None = None) -> None:
+        """What is loaded already was read after `began_at`.
+
+        `set_by_script` has a stamp of the values that each module will get from the script.
+        """
+        self._known = {SET_IN + name: text for name, text in (set_by_script or {}).items()}
+        self._known[PYTHON] = platform.python_version()
         self._began_at = began_at
-        self._first_path = tuple(os.path.join(os.path.abspath(entry), "") for entry in sys.path)
+        self._first_path = tuple(os.path.join(entry, "") for entry in sys.path)
         self._imported_at: dict[str, float] = {}
         self._seen: set[str] = set()
-        self._sources: Sources = {PYTHON: (sys.executable, platform.python_version())}
+        self._sources: Sources = {PYTHON: ("", self._known[PYTHON])}
         self._unsent = dict(self._sources)
         self._count = -1
         self._looking = threading.Lock()
@@ -75,6 +82,8 @@ class SourceWatcher:
                 self._seen.add(name)
                 if (path := file_of(modules[name])) and _is_stamped(name, path, modules):
                     self._sources[name] = self._unsent[name] = path, self._stamp(name, path)
+                if (values := SET_IN + name) in self._known:
+                    self._sources[values] = self._unsent[values] = "", self._known[values]
 
     def all(self) -> Sources:
         return self._sources.copy()
@@ -103,8 +112,10 @@ class SourceWatcher:
     def _compare(self, module: Module, script: str) -> tuple[Finding, str]:
         name, recorded_path, recorded, since = module
         loaded_from, loaded = self._sources.get(name, (None, None))
-        if name == PYTHON:
-            return Finding.SAME if loaded == recorded else Finding.CHANGED, "the version of Python"
+        if name == PYTHON or name.startswith(SET_IN):
+            if name not in self._known:
+                return Finding.ABSENT, name
+            return Finding.SAME if self._known[name] == recorded else Finding.CHANGED, name
         path = loaded_from or locate(name, [f for f in sys.meta_path if f is not self])
         if path is None and recorded.startswith(OFF_PATH) and os.path.exists(recorded_path):
             path = recorded_path

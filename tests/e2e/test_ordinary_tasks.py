@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -37,6 +38,9 @@ def leave_output_in_buffers():
     module.files = open("python.out", "w"), gzip.open("zipped.out", "wt")  # noqa: SIM115
     for file in module.files:
         file.write("written")
+    slow_copy = "read -r line; sleep 0.2; printf $line > piped.out"
+    module.child = subprocess.Popen(["sh", "-c", slow_copy], stdin=subprocess.PIPE)
+    module.child.stdin.write(b"written")
     atexit.register(Path("atexit.out").write_text, "written")
 
 
@@ -74,6 +78,8 @@ def test_a_worker_ends_as_python_does(pool, gate, ending):
         assert section.wait() == 0
     for name in ("python", "c", "atexit", "plugin"):
         assert (pool.folder / f"{name}.out").read_text() == "written"
+    if "preemption" not in ending:  # where a task is abandoned, and all processes with it
+        assert (pool.folder / "piped.out").read_text() == "written"
     assert gzip.decompress((pool.folder / "zipped.out").read_bytes()) == b"written"
     section.wait_for_output("printed by C")
     section.wait_for_output("printed by Python")

@@ -1,5 +1,6 @@
 """`initialize` and `execute`, in scripts as dask-mpi's users write them."""
 
+import re
 import sys
 import textwrap
 
@@ -193,20 +194,26 @@ import numpy
 
 threads = ThreadPoolExecutor(1)
 unseeded, hand_made = numpy.random.default_rng(), secrets.randbits(64)
-seeded = by_rank = table = connection = None
-SCALE, OPTIONS = 1, {}
+by_rank = table = connection = None
+SCALE, OPTIONS, PLUGINS = 1, {}, []
 
 class Solver:
     steps = 1
+    def __init__(self, rng):
+        self.rng, self.is_fitted = rng, False
+
+solver = Solver(unseeded)
 
 def total(n):
     return threads.submit(sum, range(n)).result()
 
 def draw():
-    return [unseeded.random(), hand_made, by_rank.random(), random.random(), numpy.random.random()]
+    own = [unseeded.random(), hand_made, by_rank.random(), solver.rng.random()]
+    return [*own, random.random(), numpy.random.random()]
 
 def settings(options=OPTIONS):
-    return SCALE, options, Solver.steps, len(table), connection
+    import plugin
+    return SCALE, options, Solver.steps, len(table), connection, solver.is_fitted, PLUGINS
 """
 
 
@@ -214,17 +221,18 @@ def settings(options=OPTIONS):
 def test_each_worker_starts_afresh_with_what_the_script_has_set(pool, script, start):
     (pool.folder / "library").mkdir()
     (pool.folder / "library" / "model.py").write_text(MODEL)
+    (pool.folder / "library" / "plugin.py").write_text("import model; model.PLUGINS.append(1)")
     job = script(
         3 if start == "initialize()" else 2,
         f"""
         import logging, threading
         import dask, numpy
         sys.path.insert(0, os.path.abspath("library"))
-        import model
+        import model, plugin
 
         model.total(3)  # which starts a thread
         model.SCALE, model.Solver.steps, model.table = 2, 3, bytes(70 * 2**20)
-        model.OPTIONS["fast"] = True
+        model.OPTIONS["fast"] = model.solver.is_fitted = True
         model.by_rank = numpy.random.default_rng(world.rank)
         model.connection = threading.Lock()
         GREETING = "hello"
@@ -245,7 +253,7 @@ def test_each_worker_starts_afresh_with_what_the_script_has_set(pool, script, st
                 return client.submit(*task, workers=[worker], pure=False).result(60)
             for _ in range(3):
                 assert call(model.total, 10) == 45
-                assert call(model.settings) == (2, {{"fast": True}}, 3, 70 * 2**20, None)
+                assert call(model.settings) == (2, {{"fast": True}}, 3, 70 * 2**20, None, True, [1])
                 assert call(surroundings) == ("yes", os.getcwd(), sys.argv, 4, "hello")
                 drawn += call(model.draw)
                 client.restart_workers([worker])
@@ -259,7 +267,7 @@ def test_each_worker_starts_afresh_with_what_the_script_has_set(pool, script, st
     )
     assert_ends_well(job)
     assert "finished" in job.output and job.output.count("logged: by a task") == 3
-    assert "Workers do not have the script's value of model.connection" in job.output
+    assert set(re.findall(r"A worker has its own (\S+),", job.output)) == {"model.connection"}
 
 
 @pytest.mark.slow
@@ -268,9 +276,41 @@ def test_worker_options_that_cannot_be_pickled_still_work_with_a_warning(script)
         3,
         """
         from concurrent.futures import ThreadPoolExecutor
+        import atexit
+        atexit.register(print, "the script ends")
         initialize(worker_options={"executor": ThreadPoolExecutor(1)})
         assert Client().submit(abs, -1).result(60) == 1
         """,
     )
     assert_ends_well(job)
     assert "Workers are forks of the script" in job.output
+    assert job.output.count("the script ends") == 3
+
+
+@pytest.mark.slow
+def test_resume_compares_what_a_script_imports_and_sets_before_initialize(pool, script):
+    (package := pool.folder / "site-packages" / "library").mkdir(parents=True)
+    (pool.folder / "config.py").write_text("import time; SCALE = 10**6; STARTED = time.time()")
+
+    def run(version, scale):
+        (package / "__init__.py").write_text("from library.inner import VERSION")
+        (package / "inner.py").write_text(f"VERSION = {version}")
+        job = script(
+            3,
+            f"""
+            sys.path.append(os.path.abspath("site-packages"))
+            import config, library
+            config.SCALE = {scale}
+            initialize(scheduler_file="scheduler.json", resume=True)
+            def task():
+                print("computes", flush=True)
+                return library.VERSION * config.SCALE
+            print("answer", Client().submit(task).result(60), "and", flush=True)
+            typo
+            """,
+        )
+        job.wait()
+        return int(re.search(r"answer (\d+)", job.output)[1]), "computes" in job.output
+
+    runs = [run(1, 1), run(1, 1), run(20, 1), run(20, 3)]
+    assert runs == [(1, True), (1, False), (20, True), (60, True)]

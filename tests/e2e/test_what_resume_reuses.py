@@ -116,6 +116,16 @@ TASKS = {
         10,
         True,
     ),
+    "collection-with-a-set-and-scattered-data": Row(
+        """
+        import dask.bag
+        def scale(x, by): return gate.note(NAME) and x * by * ("a" in {"a", "b", "c", "d", "e"})
+        bag = dask.bag.from_sequence(range(4), npartitions=2)
+        future = client.compute(bag.map(scale, dask.delayed(client.scatter(2))).sum())
+        """,
+        12,
+        True,
+    ),
     "same-input-file": Row("future = client.submit(read, NAME, 'same.txt')", "old", True),
     "shared-log": Row(
         """

@@ -98,9 +98,27 @@ def test_a_fused_task_is_known_by_its_steps_and_not_by_their_keys():
     assert fingerprint("x", "a1", "b1") != fingerprint("x", "b1", "a1")
 
 
+@pytest.mark.parametrize(
+    ("argument", "has_input", "is_same"),
+    [
+        (1, True, True),
+        ({"a", "b"}, False, True),
+        (1, False, False),  # nothing explains the other token
+        ("s3://bucket/table.csv", True, False),  # it may have the file's checksum
+    ],
+)
+def test_the_token_of_a_collection_counts_where_it_may_say_more(argument, has_input, is_same):
+    def fingerprint(token):
+        key, inputs = (f"chunk-{token * 32}", 0), ["input"] * has_input
+        ts = State(key, Task(key, max, argument, *map(TaskRef, inputs)), *map(State, inputs))
+        return Fingerprints().of(ts, lambda dts: dts.key)
+
+    assert (fingerprint("a") == fingerprint("b")) == is_same
+
+
 DIGESTS = """
 import abc, collections, dataclasses, enum, functools, typing
-from elastic_mpi.engine.keeping.canonical import digest_of
+from elastic_mpi.engine.keeping.canonical import bytes_of
 class Mode(enum.Enum): FAST = {0}
 class Base(abc.ABC):
     @abc.abstractmethod
@@ -113,7 +131,7 @@ class Case: tags: frozenset = frozenset("abcdef{0}")
 def recursive(n): return n and recursive(n - 1) + {0}
 def closing(value): return lambda: value
 for value in Mode.FAST, Base, Point(), Case, recursive, closing({0}), functools.partial(recursive):
-    print(digest_of(value).hex())
+    print(bytes_of(value).hex())
 """
 
 

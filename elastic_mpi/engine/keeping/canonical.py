@@ -1,13 +1,12 @@
-"""Digests of values that come out the same in every run.
+"""Bytes for a value that come out the same in every run. They are for hashing only.
 
-A pickle does not: it has sets in the order of the hash seed, and a script's functions and classes
+A plain pickle has sets in the order of the hash seed, and a script's functions and classes
 with their line numbers, their file's name and a random id.
 """
 
 from __future__ import annotations
 
 import dis
-import hashlib
 import io
 import pickle
 import sys
@@ -18,24 +17,22 @@ from typing import Any
 
 import cloudpickle
 
-from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES
-
 MAX_SEARCHED_BYTES = 2**18  # a larger pickle is not made again, slowly, to sort its sets
 
-_OF_A_SET = (pickle.EMPTY_SET, pickle.FROZENSET)
+_SORTED = "(sorted set)"
 _READS_A_GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
 _BOOKKEEPING = frozenset(
     {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl", "__annotations__"}
 )
 
 
-def digest_of(value: object, limit: float = MAX_DIGESTED_BYTES) -> bytes | None:
-    """None if it is too large, or cannot be pickled."""
-    try:
-        pickled = _plainly(value) or _canonically(value)
-    except Exception:
-        return None
-    return hashlib.sha256(pickled).digest() if len(pickled) <= limit else None
+def bytes_of(value: object) -> bytes:
+    """Raises if it cannot be pickled."""
+    return _plainly(value) or _canonically(value)
+
+
+def has_sets(canonical: bytes) -> bool:
+    return _SORTED.encode() in canonical
 
 
 def _plainly(value: object) -> bytes | None:
@@ -43,8 +40,9 @@ def _plainly(value: object) -> bytes | None:
         pickled = pickle.dumps(value, protocol=5)
     except Exception:  # it has a part of the user's script
         return None
-    may_have_sets = len(pickled) <= MAX_SEARCHED_BYTES and any(op in pickled for op in _OF_A_SET)
-    return None if may_have_sets or b"__main__" in pickled else pickled
+    may_have_sets = pickle.EMPTY_SET in pickled or pickle.FROZENSET in pickled
+    is_unsteady = b"__main__" in pickled or (may_have_sets and len(pickled) <= MAX_SEARCHED_BYTES)
+    return None if is_unsteady else pickled
 
 
 def _canonically(value: object) -> bytes:
@@ -56,7 +54,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: Any) -> object:
         kind = type(value)
         if kind is set or kind is frozenset:
-            return kind.__name__, b"".join(sorted(map(_canonically, value)))
+            return _SORTED, kind.__name__, b"".join(sorted(map(_canonically, value)))
         if kind is types.CodeType:
             arguments = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
             names = repr((value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars))

@@ -11,7 +11,7 @@ import re
 import types
 import weakref
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask._task_spec import (
     Alias,
@@ -27,24 +27,31 @@ from dask.utils import funcname
 from distributed.scheduler import TaskState
 
 from elastic_mpi.core.misses import PART, without_token
-from elastic_mpi.engine.keeping.canonical import digest_of
+from elastic_mpi.engine.keeping import canonical
 from elastic_mpi.engine.keeping.shuffles import is_barrier
-from elastic_mpi.engine.packing import pickled_function
+from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, pickled_function
 
 MAX_FUNCTIONS = 1024
+FINAL = "finalizecompute-"  # in the key of the task that puts a computed collection together
 
+_NODES = (GraphNode, TaskRef)
+_PATH = re.compile(rb"/[\w.-]{3}")
 _SCATTERED_BY_CONTENT = re.compile(r"\w+-[0-9a-f]{32}")
 _VALUE, _INPUT, _LOCAL, _CALL, _FUSED = range(5)
 
 Resolve = Callable[[Key], object]
 
 
+class _Function(NamedTuple):
+    digest: str
+    has_sets: bool = False
+
+
 class Fingerprints:
     def __init__(self) -> None:
         self._mapped: set[str] = set()  # the names that `Client.map` has put before its tokens
-        self._functions: weakref.WeakKeyDictionary[types.FunctionType, bytes | None]
-        self._functions = weakref.WeakKeyDictionary()
-        self._by_pickle: dict[bytes, bytes | None] = {}
+        self._functions = weakref.WeakKeyDictionary[types.FunctionType, _Function]()
+        self._by_pickle: dict[bytes, _Function] = {}
 
     def were_mapped(self, keys: Collection[Key]) -> None:
         if len(keys) > 1 and isinstance(key := next(iter(keys)), str) and without_token(key) != key:
@@ -58,61 +65,73 @@ class Fingerprints:
             return None
         outline = _Outline(self._of_function)
         try:
-            digest = digest_of(outline.of(ts.run_spec, outline.place_of))
-        except Exception:  # it is nested too deeply, or has a function that cannot be pickled
+            call = canonical.bytes_of(outline.of(ts.run_spec, outline.place_of))
+        except Exception:  # it is nested too deeply, or cannot be pickled
             return None
-        if digest is None or None in outline.functions:
+        if len(call) > MAX_DIGESTED_BYTES:
             return None
-        others = sorted(inputs.keys() - outline.places.keys(), key=repr)
-        in_order = [inputs.get(key) for key in (*outline.places, *others)]
-        rest = repr((self._name_of(ts, outline), in_order)).encode(errors="backslashreplace")
-        function = hashlib.sha256(b"".join(outline.functions)).hexdigest()[:PART]  # type: ignore[arg-type]
-        return function + digest.hex()[:PART] + hashlib.sha256(digest + rest).hexdigest()[:32]
+        in_order = [inputs.pop(key, None) for key in outline.places]
+        in_order += (inputs[key] for key in sorted(inputs, key=repr))
+        name = repr(ts.key)
+        if self._token_says_no_more(ts, outline, call):
+            name = without_token(name)
+        functions, of_call = "".join(f.digest for f in outline.functions), _hash(call)
+        whole = _hash(f"{of_call}{name}{in_order}".encode(errors="backslashreplace"))
+        return _hash(functions.encode(errors="replace"))[:PART] + of_call[:PART] + whole[:32]
 
-    def _name_of(self, ts: TaskState, outline: _Outline) -> Key:
-        """Its key, less a token that Dask made of nothing but the call.
+    def _token_says_no_more(self, ts: TaskState, outline: _Outline, call: bytes) -> bool:
+        """Whether Dask made the token in its key of nothing but the call and the inputs.
 
-        Such a token follows the hash seed, and is random if an argument is a future.
+        Such a token follows the hash seed, and is random if a future went into it.
         """
         key, task = ts.key, ts.run_spec
-        if not isinstance(key, str) or not isinstance(task, Task) or outline.has_own_token:
-            return key
-        name = without_token(key)
-        return name if name in self._mapped or name == funcname(task.func) else key
+        if outline.has_own_token:
+            return False
+        if isinstance(key, str) and FINAL not in key:
+            name = without_token(key)
+            return name in self._mapped or (isinstance(task, Task) and name == funcname(task.func))
+        # A collection that reads files puts their dates or checksums in its token.
+        has_sets = canonical.has_sets(call) or any(f.has_sets for f in outline.functions)
+        return bool(ts.dependencies or has_sets) and not _PATH.search(call)
 
-    def _of_function(self, function: types.FunctionType) -> bytes | None:
-        """Each `submit` brings a new object, and the canonical digest is the slow one."""
-        if function not in self._functions:
+    def _of_function(self, function: types.FunctionType) -> _Function:
+        """Each `submit` brings a new object, and the canonical bytes are the slow ones."""
+        if (known := self._functions.get(function)) is None:
             name = hashlib.sha256(pickled_function(function)).digest()
-            if name not in self._by_pickle:
+            if (known := self._by_pickle.get(name)) is None:
                 if len(self._by_pickle) >= MAX_FUNCTIONS:
                     self._by_pickle.clear()
-                self._by_pickle[name] = digest_of(function, limit=float("inf"))
-            self._functions[function] = self._by_pickle[name]
-        return self._functions[function]
+                pickled = canonical.bytes_of(function)
+                known = _Function(_hash(pickled), canonical.has_sets(pickled))
+            self._functions[function] = self._by_pickle[name] = known
+        return known
+
+
+def _hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def of_data_known_by_name(key: Key) -> str | None:
     """For data that went straight to the workers. Dask names it by its content, if asked to."""
     if isinstance(key, str) and _SCATTERED_BY_CONTENT.fullmatch(key):
-        return hashlib.sha256(key.encode()).hexdigest()[:40]
+        return _hash(key.encode())[:40]
     return None
 
 
 class _Outline:
     """A task with no key in it: an input is known by the place where it is first used."""
 
-    def __init__(self, of_function: Callable[[types.FunctionType], bytes | None]) -> None:
+    def __init__(self, of_function: Callable[[types.FunctionType], _Function]) -> None:
         self._of_function = of_function
         self.places: dict[Key, int] = {}
-        self.functions: list[bytes | None] = []
+        self.functions: list[_Function] = []
         self.has_own_token = False  # which may stand for more than is pickled
 
     def place_of(self, key: Key) -> object:
         return _INPUT, self.places.setdefault(key, len(self.places))
 
     def of(self, node: Any, resolve: Resolve) -> object:
-        if not isinstance(node, GraphNode | TaskRef):
+        if not isinstance(node, _NODES):
             self.has_own_token |= hasattr(type(node), "__dask_tokenize__")
             return _VALUE, node
         if isinstance(node, Alias | TaskRef):
@@ -132,8 +151,8 @@ class _Outline:
     def _of_callable(self, function: Any, resolve: Resolve) -> object:
         if type(function) is types.FunctionType:
             self.functions.append(self._of_function(function))
-            return self.functions[-1]
-        self.functions.append(funcname(function).encode(errors="backslashreplace"))
+            return self.functions[-1].digest
+        self.functions.append(_Function(funcname(function)))
         self.has_own_token |= hasattr(getattr(function, "__self__", None), "__dask_tokenize__")
         return self.of(function, resolve)
 

@@ -11,6 +11,7 @@ from distributed.scheduler import TaskState
 from elastic_mpi.core.misses import may_be_random, without_token
 from elastic_mpi.engine.keeping import old_fingerprints
 from elastic_mpi.engine.keeping.bases import Bases, Basis
+from elastic_mpi.engine.keeping.fingerprints import FINAL
 from elastic_mpi.engine.keeping.old_fingerprints import OldPrint, old_print
 from elastic_mpi.engine.keeping.origins import Origin, Origins
 from elastic_mpi.engine.keeping.scripts import Script
@@ -76,7 +77,7 @@ class Offers:
         if fingerprint is None:
             return []
         earlier = self._foresee_old(ts, old) if self._old_keys[key] else None
-        is_random = stem not in self._not_random and may_be_random(key)
+        is_random = may_be_random(key) and stem not in self._not_random and FINAL not in key
         found = []
         for wanted in filter(None, (fingerprint, earlier and earlier.fingerprint)):
             for copy in self._by_print.get(wanted, ()):

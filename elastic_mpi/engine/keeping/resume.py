@@ -33,6 +33,7 @@ class Resume:
         for copy in store.earlier:
             earlier[copy.label.kind].append(copy)
         store.earlier.clear()
+        store.on_lost = self.withdraw  # until there are results in use
         self.scripts = Scripts()
         self._bases = bases.Bases(store, earlier.pop(bases.KIND, []))
         self.histories = file_histories.FileHistories(store, earlier.pop(file_histories.KIND, []))

@@ -10,7 +10,7 @@ from distributed.scheduler import WorkerState
 
 from elastic_mpi.engine.keeping.origins import Origins
 from elastic_mpi.store.pool_log import PoolLog
-from elastic_mpi.store.sources import OFF_PATH, PYTHON
+from elastic_mpi.store.sources import OFF_PATH
 from elastic_mpi.store.stamps import UNSURE, is_installed
 
 
@@ -30,7 +30,7 @@ class CodeVersions(SchedulerPlugin):
         self._origins.loaded(ws, sources)
         for name, (path, stamp) in sources.items():
             is_uploaded = path.startswith(ws.local_directory)  # all workers get each version
-            if name != PYTHON and stamp != UNSURE and not (is_installed(path) or is_uploaded):
+            if path and stamp != UNSURE and not (is_installed(path) or is_uploaded):
                 self._compare(name, stamp.removeprefix(OFF_PATH), ws, path)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:

@@ -52,6 +52,7 @@ class Reuse:
         self._checkpoints, self._placement = checkpoints, placement
         self._examinations, self._clock = examinations, clock
         self._batches: dict[Script, _Batch] = {}
+        self._examined: Script | None = None
         self._work: asyncio.Task[None] | None = None
         self.accepted: dict[TaskState, Match] = {}  # on their way through "released" to memory
 
@@ -78,7 +79,7 @@ class Reuse:
             resume.reports.postpone(script)
             if self._work is None or self._work.done():
                 self._work = asyncio.create_task(self._work_off())
-        elif self._work is None or self._work.done():
+        elif script not in self._batches and script is not self._examined:
             resume.reports.changed(script, self._clock())
 
     def close(self) -> None:
@@ -99,13 +100,14 @@ class Reuse:
 
     async def _work_off(self) -> None:
         while self._batches:
-            script = next(iter(self._batches))
+            script = self._examined = next(iter(self._batches))
             batch = self._batches.pop(script)
             bases = {match.origin.basis for found in batch.matches.values() for match in found}
             try:
                 self._settle(script, batch, await self._examinations.examine(script.name, bases))
             except Exception:
                 logger.exception("The coordinator met an internal error, and reuses nothing.")
+            self._examined = None
             self._let_go(batch)
             if script not in self._batches:
                 self._resume.reports.changed(script, self._clock())

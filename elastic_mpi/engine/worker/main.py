@@ -23,6 +23,7 @@ from elastic_mpi.engine.worker.server import PoolWorker
 from elastic_mpi.engine.worker.task_wrapper import SharedState
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import linux
+from elastic_mpi.site.script_globals import stamps_of_the_script
 from elastic_mpi.store.sources import SourceWatcher
 
 LAST_MESSAGES_PATIENCE = 1.0  # the coordinator may be frozen or gone
@@ -56,7 +57,7 @@ def run_worker(
     joined: Callable[[str], None],
 ) -> str:
     """Returns why the worker closed. The rank asks for that by shutting its socket."""
-    sources = SourceWatcher(_BEGAN_AT)
+    sources = SourceWatcher(_BEGAN_AT, stamps_of_the_script())
     for name, value in dask.config.get("distributed.nanny.environ").items():
         if value is not None:
             os.environ.setdefault(name, str(value))
