@@ -155,7 +155,7 @@ class Settings:
         "With files, shuffles, joins and rechunks go through the state folder and outlive their "
         "sections. p2p is Dask's own, which starts again when one leaves.")
     resume: bool = _define(False, v.SWITCH, KEEPING, For.COORDINATOR,
-        "Reuse what an earlier coordinator kept, for tasks that have not changed.")
+        "Keep what a failed script has computed, and reuse it for unchanged tasks.")
 
     sbatch: Path | None = _define(None, v.PATH, FLEET, For.FLEET,
         "A Slurm job script that starts one section. It is submitted unchanged.")
