@@ -169,6 +169,11 @@ class Coordinator:
                 "open",
                 "With --protocol tcp, anyone who can reach this pool's ports can run code as you.",
             )
+        if settings.resume and settings.protocol in ("tcp", "tls"):
+            self._log.note(
+                f"With --protocol {settings.protocol}, --resume cannot tell a script's exception "
+                "from its success, and deletes its results. Only 'elastic-mpi run' can."
+            )
         if untested := dask_warning():
             self._log.warn("dask", untested)
         self.scheduler.parts.resume.announce()

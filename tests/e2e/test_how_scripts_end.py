@@ -21,7 +21,7 @@ def end():
     if sys.argv[1] == "wait":
         print("waiting", flush=True)
         time.sleep(150)
-    exec(sys.argv[1])
+    exec(sys.argv[1], globals())
 """
 TASKS = 7
 BODIES = {
@@ -123,6 +123,16 @@ def test_a_script_that_brings_its_own_pool(pool, sweep, body, failure):
     assert (failed.code != 0, failed.computed, LEFT in failed.output) == (True, TASKS, True)
     mended = sweep(body, "pass", *launcher)
     assert (mended.code, mended.computed, on_disk(pool)) == (0, 0, [])
+
+
+def test_the_log_counts_what_a_killed_script_found_and_not_what_it_left(pool, sweep):
+    coordinator = start(pool)
+    holding = "f = client.submit(abs, -{}); f.result(); os._exit(1)"
+    sweep("open", holding.format(1))
+    sweep("open", holding.format(2))
+    coordinator.wait_for_output(
+        f"Reused {TASKS} kept results. Not reused: 'abs' has had other arguments so far (1).\n"
+    )
 
 
 def test_a_running_script_computes_again_what_it_has_dropped(pool, gate):

@@ -258,6 +258,17 @@ TASKS = {
         "new",
         False,
     ),
+    "input-file-of-a-task-that-it-submits": Row(
+        """
+        def parent():
+            from distributed import worker_client
+            with worker_client() as own:
+                return gate.note(NAME) and own.submit(read, "child", "edited.txt").result()
+        future = client.submit(parent)
+        """,
+        "new",
+        False,
+    ),
     "link-to-another-input-file": Row("future = client.submit(read, NAME, 'link')", "other", False),
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,6 +37,9 @@ class Origins:
         self._known: dict[TaskState, Origin] = {}  # of what is in memory or has a copy
         self._foreseen: dict[TaskState, str | None] = {}
         self._loaded: dict[WorkerState, _Loaded] = {}
+        # A task's result is also made from the tasks that it submits, on whichever workers.
+        self._parents: dict[TaskState, list[TaskState]] = {}
+        self._of_children: dict[TaskState, Basis] = {}
 
     def fingerprint_of(self, ts: TaskState) -> str | None:
         origin = self._known.get(ts)
@@ -45,14 +48,31 @@ class Origins:
     def set(self, ts: TaskState, origin: Origin | None) -> None:
         if origin:
             self._known[ts] = origin
+            self._pass_up(ts, origin.basis)
         else:
             self._known.pop(ts, None)
         if ts.run_spec is None and ts.dependents:  # data has been scattered under an old name
             self._foreseen.clear()
 
-    def forget(self, ts: TaskState) -> None:
+    def forget_value(self, ts: TaskState) -> None:
         self._known.pop(ts, None)
         self._foreseen.pop(ts, None)
+
+    def submitted(self, parent: TaskState, children: Iterable[TaskState]) -> None:
+        self._of_children.setdefault(parent, frozenset())
+        for ts in children:
+            self._parents.setdefault(ts, []).append(parent)
+            if origin := self._known.get(ts):
+                self._pass_up(ts, origin.basis)
+
+    def task_forgotten(self, ts: TaskState) -> None:
+        self._parents.pop(ts, None)
+        self._of_children.pop(ts, None)
+
+    def _pass_up(self, ts: TaskState, basis: Basis) -> None:
+        for parent in self._parents.pop(ts, ()):
+            if parent in self._of_children:
+                self._of_children[parent] = self._bases.join([self._of_children[parent], basis])
 
     def foresee(self, wanted: TaskState) -> str | None:
         """The fingerprint that a task would have if it were computed now."""
@@ -93,11 +113,15 @@ class Origins:
     ) -> Origin | None:
         """With what its worker has loaded and read, up to its end or a checkpoint."""
         files = self._histories.read_by(self._scripts.owner_of(ts).name, notes, section)
-        if origin is None or (loaded := self._loaded.get(ws)) is None:
+        if (loaded := self._loaded.get(ws)) is None:
             return None
         if loaded.record is None or loaded.record.is_void:
             loaded.record = self._bases.of_sources(loaded.sources)
-        return Origin(origin.fingerprint, self._bases.join([origin.basis, [loaded.record], files]))
+        earlier = origin.basis if origin else ()
+        basis = self._bases.join([earlier, [loaded.record], files, self._of_children.get(ts, ())])
+        if origin is None:
+            self._pass_up(ts, basis)
+        return origin and Origin(origin.fingerprint, basis)
 
     def with_more(self, origin: Origin | None, basis: Basis) -> Origin | None:
         return origin and Origin(origin.fingerprint, self._bases.join([origin.basis, basis]))

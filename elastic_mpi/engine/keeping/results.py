@@ -222,7 +222,7 @@ class Results:
         self._intake.forget(ts)
         self._mirrors.forget(ts)
         if not self.has_copy(ts):
-            self._resume.origins.forget(ts)
+            self._resume.origins.forget_value(ts)
 
     def _copy_lost(self, copy: Copy) -> None:
         if (ts := self._keeper.disown(copy)) is None:

@@ -71,10 +71,11 @@ class ReuseReports:
         return {copy for copy, miss in self._misses(script) if miss.is_final}
 
     def _misses(self, script: Script) -> Iterator[tuple[Copy, Miss]]:
+        own = script.lent if script.clients else script.lent | script.orphaned
         for copy in self._offers:
             if objection := script.objections.get(copy):
                 yield copy, Miss(objection, True)
-            elif copy not in script.matched and copy not in script.lent:  # else it was not needed
+            elif copy not in script.matched and copy not in own:  # else it was not needed
                 key, fingerprint = copy.label.key, copy.label.fingerprint or ""
                 name = key_split(key.strip("'"))
                 miss = script.asked.miss(key, name, fingerprint, is_old=is_old(copy))

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
+from elastic_mpi.engine.carried import Graph
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.offers import Match
 from elastic_mpi.engine.keeping.old_fingerprints import OldPrint
@@ -56,11 +57,17 @@ class Reuse:
         self._work: asyncio.Task[None] | None = None
         self.accepted: dict[TaskState, Match] = {}  # on their way through "released" to memory
 
-    def graph_came(self, script: Script, wanted: list[TaskState]) -> None:
+    def graph_came(self, graph: Graph, wanted: list[TaskState], tasks: list[TaskState]) -> None:
         """Before any of its tasks is placed."""
         resume = self._resume
-        if not resume.enabled:
-            return
+        resume.scripts.own(script := resume.scripts.submitter(graph.client, graph.parent), tasks)
+        if graph.parent:
+            resume.origins.submitted(graph.parent, tasks)
+        if resume.enabled and not graph.has_actors:
+            self._look_for_offers(script, wanted)
+
+    def _look_for_offers(self, script: Script, wanted: list[TaskState]) -> None:
+        resume = self._resume
         resume.scripts.asked_for.update(wanted)
         resume.lend_to(script)
         if not resume.offers:

@@ -339,6 +339,7 @@ class PoolScheduler(Scheduler):
         parts.file_shuffles.forget(ts)
         parts.failures.forget(ts)
         parts.resume.scripts.forget(ts)
+        parts.resume.origins.task_forgotten(ts)
         super()._remove_key(key, *args, **kwargs)
 
     def _replica_is_needed(self, ts: TaskState, ws: WorkerState, dropped: set[WorkerState]) -> bool:
@@ -391,10 +392,8 @@ class PoolScheduler(Scheduler):
 
     def _generate_taskstates(self, keys: set[Key], *args: Any, **kwargs: Any) -> Any:
         generated = super()._generate_taskstates(keys, *args, **kwargs)
-        graph, scripts = self.parts.carried.graph.value, self.parts.resume.scripts
-        scripts.own(script := scripts.submitter(graph.client, graph.parent), generated[0])
-        if not graph.has_actors:
-            self.parts.reuse.graph_came(script, [self.tasks[key] for key in keys])
+        wanted = [self.tasks[key] for key in keys]
+        self.parts.reuse.graph_came(self.parts.carried.graph.value, wanted, generated[0])
         return generated
 
     def client_desires_keys(self, keys: Collection[Key], *args: Any, **kwargs: Any) -> None:
