@@ -238,11 +238,12 @@ def test_each_worker_starts_afresh_with_what_the_script_has_set(pool, script, st
         GREETING = "hello"
         os.environ["SET_BY_SCRIPT"] = "yes"
         dask.config.set(own_setting=4)
-        logging.basicConfig(level=logging.INFO, format="logged: %(message)s")
+        logging.basicConfig(format="logged: %(message)s")
+        logging.getLogger("own").setLevel(logging.INFO)
         os.chdir("library")
 
         def surroundings():
-            logging.info("by a task")
+            logging.getLogger("own").info("by a task")
             found = os.environ["SET_BY_SCRIPT"], os.getcwd(), sys.argv
             return *found, dask.config.get("own_setting"), sys.modules["__main__"].GREETING
 

@@ -14,6 +14,7 @@ from dask._task_spec import DataNode, List, Task, TaskRef
 
 from elastic_mpi.core.vouching import File, FileNow, Finding, Module, judge_file, objection
 from elastic_mpi.engine import named_files
+from elastic_mpi.engine.keeping.canonical import bytes_of
 from elastic_mpi.engine.keeping.fingerprints import Fingerprints
 from elastic_mpi.engine.keeping.old_fingerprints import OldPrint, old_print
 from elastic_mpi.store.sources import SourceWatcher
@@ -114,6 +115,11 @@ def test_the_token_of_a_collection_counts_where_it_may_say_more(argument, has_in
         return Fingerprints().of(ts, lambda dts: dts.key)
 
     assert (fingerprint("a") == fingerprint("b")) == is_same
+
+
+def test_it_does_not_matter_which_equal_strings_are_one_object():
+    word, copy = "a word", " ".join(["a", "word"])
+    assert bytes_of([word, word]) == bytes_of([word, copy]) != bytes_of([word, word.encode()])
 
 
 DIGESTS = """

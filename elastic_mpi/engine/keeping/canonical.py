@@ -1,7 +1,7 @@
 """Bytes for a value that come out the same in every run. They are for hashing only.
 
-A plain pickle has sets in the order of the hash seed, and a script's functions and classes
-with their line numbers, their file's name and a random id.
+A plain pickle has sets in the order of the hash seed, shows which equal strings are one object, and
+has a script's functions and classes with their line numbers, their file's name and a random id.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from typing import Any
 
 import cloudpickle
 
-MAX_SEARCHED_BYTES = 2**18  # a larger pickle is not made again, slowly, to sort its sets
+# The plain pickle must do above these sizes, where going through each of its objects is slow.
+MAX_BYTES, MAX_BYTES_WITH_SETS = 2**14, 2**18
 
 _SORTED = "(sorted set)"
 _READS_A_GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
@@ -41,18 +42,23 @@ def _plainly(value: object) -> bytes | None:
     except Exception:  # it has a part of the user's script
         return None
     may_have_sets = pickle.EMPTY_SET in pickled or pickle.FROZENSET in pickled
-    is_unsteady = b"__main__" in pickled or (may_have_sets and len(pickled) <= MAX_SEARCHED_BYTES)
-    return None if is_unsteady else pickled
+    is_large = len(pickled) > (MAX_BYTES_WITH_SETS if may_have_sets else MAX_BYTES)
+    return pickled if is_large and b"__main__" not in pickled else None
 
 
 def _canonically(value: object) -> bytes:
-    _Pickler(file := io.BytesIO(), protocol=5).dump(value)
+    _Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self._texts: dict[type, dict[object, object]] = {str: {}, bytes: {}}
+
     def persistent_id(self, value: Any) -> object:
-        kind = type(value)
+        if (kind := type(value)) is str or kind is bytes:
+            return self._texts[kind].setdefault(value, value)
         if kind is set or kind is frozenset:
             return _SORTED, kind.__name__, b"".join(sorted(map(_canonically, value)))
         if kind is types.CodeType:

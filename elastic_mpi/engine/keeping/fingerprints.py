@@ -34,6 +34,7 @@ from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, pickled_function
 MAX_FUNCTIONS = 1024
 FINAL = "finalizecompute-"  # in the key of the task that puts a computed collection together
 
+_PLAIN = frozenset({int, float, bool, str, types.NoneType})
 _NODES = (GraphNode, TaskRef)
 _PATH = re.compile(rb"/[\w.-]{3}")
 _SCATTERED_BY_CONTENT = re.compile(r"\w+-[0-9a-f]{32}")
@@ -65,7 +66,8 @@ class Fingerprints:
             return None
         outline = _Outline(self._of_function)
         try:
-            call = canonical.bytes_of(outline.of(ts.run_spec, outline.place_of))
+            shape = outline.of(ts.run_spec, outline.place_of)
+            call = ascii(shape).encode() if outline.is_plain else canonical.bytes_of(shape)
         except Exception:  # it is nested too deeply, or cannot be pickled
             return None
         if len(call) > MAX_DIGESTED_BYTES:
@@ -125,6 +127,7 @@ class _Outline:
         self._of_function = of_function
         self.places: dict[Key, int] = {}
         self.functions: list[_Function] = []
+        self.is_plain = True  # it has only values that their repr says all about
         self.has_own_token = False  # which may stand for more than is pickled
 
     def place_of(self, key: Key) -> object:
@@ -132,21 +135,26 @@ class _Outline:
 
     def of(self, node: Any, resolve: Resolve) -> object:
         if not isinstance(node, _NODES):
-            self.has_own_token |= hasattr(type(node), "__dask_tokenize__")
-            return _VALUE, node
+            return self._of_value(node)
         if isinstance(node, Alias | TaskRef):
             return resolve(node.target if isinstance(node, Alias) else node.key)
         if isinstance(node, DataNode):
-            return _VALUE, node.value
+            return self._of_value(node.value)
         if isinstance(node, NestedContainer):
             return _CALL, type(node).__name__, [self.of(value, resolve) for value in node.args]
         if type(node) is not Task:
-            return _VALUE, node
+            return self._of_value(node)
         if node.func is _execute_subgraph:
             return _FUSED, self._of_fused(resolve, *node.args)
         function = self._of_callable(node.func, resolve)
         named = [(name, self.of(value, resolve)) for name, value in node.kwargs.items()]
         return _CALL, function, [self.of(value, resolve) for value in node.args], named
+
+    def _of_value(self, value: object) -> object:
+        if type(value) not in _PLAIN:
+            self.is_plain = False
+            self.has_own_token |= hasattr(type(value), "__dask_tokenize__")
+        return _VALUE, value
 
     def _of_callable(self, function: Any, resolve: Resolve) -> object:
         if type(function) is types.FunctionType:
