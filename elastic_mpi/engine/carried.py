@@ -42,7 +42,7 @@ class Carried(Generic[T]):
 
 class Scattered(NamedTuple):
     frames: Sequence[Frame]
-    fingerprint: str
+    content: str  # their hash
 
 
 class Graph(NamedTuple):

@@ -238,7 +238,7 @@ def test_each_worker_starts_afresh_with_what_the_script_has_set(pool, script, st
         GREETING = "hello"
         os.environ["SET_BY_SCRIPT"] = "yes"
         dask.config.set(own_setting=4)
-        logging.basicConfig(format="logged: %(message)s")
+        logging.basicConfig(filename="own.log", format="logged: %(message)s")
         logging.getLogger("own").setLevel(logging.INFO)
         os.chdir("library")
 
@@ -267,7 +267,8 @@ def test_each_worker_starts_afresh_with_what_the_script_has_set(pool, script, st
         """,
     )
     assert_ends_well(job)
-    assert "finished" in job.output and job.output.count("logged: by a task") == 3
+    assert "finished" in job.output
+    assert (pool.folder / "own.log").read_text().count("logged: by a task") == 3
     assert set(re.findall(r"A worker has its own (\S+),", job.output)) == {"model.connection"}
 
 

@@ -93,6 +93,22 @@ TASKS = {
         "text",
         True,
     ),
+    "scattered-set": Row(
+        """
+        [words] = client.scatter([{f"word {n}" for n in range(50)}])
+        future = client.submit(lambda words: gate.note(NAME) and len(words), words)
+        """,
+        50,
+        True,
+    ),
+    "scattered-data-changed": Row(
+        """
+        data = client.scatter(either({"data": [1]}, {"data": [2]}))["data"]
+        future = client.submit(lambda data: gate.note(NAME) and data, data)
+        """,
+        [2],
+        False,
+    ),
     "scattered-directly": Row(
         "future = client.submit(lambda x: gate.note(NAME) and x, client.scatter(7, direct=True))",
         7,

@@ -26,7 +26,7 @@ from dask.typing import Key
 from dask.utils import funcname
 from distributed.scheduler import TaskState
 
-from elastic_mpi.core.misses import PART, without_token
+from elastic_mpi.core.misses import PART, may_be_random, without_token
 from elastic_mpi.engine.keeping import canonical
 from elastic_mpi.engine.keeping.shuffles import is_barrier
 from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, pickled_function
@@ -37,7 +37,8 @@ FINAL = "finalizecompute-"  # in the key of the task that puts a computed collec
 _PLAIN = frozenset({int, float, bool, str, types.NoneType})
 _NODES = (GraphNode, TaskRef)
 _PATH = re.compile(rb"/[\w.-]{3}")
-_SCATTERED_BY_CONTENT = re.compile(r"\w+-[0-9a-f]{32}")
+_NAMED_BY_DASK = re.compile(r"(\w+)-[0-9a-f]{32}")
+_CONTAINERS = ("dict", "list", "tuple", "set", "frozenset")
 _VALUE, _INPUT, _LOCAL, _CALL, _FUSED = range(5)
 
 Resolve = Callable[[Key], object]
@@ -113,11 +114,16 @@ def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def of_data_known_by_name(key: Key) -> str | None:
-    """For data that went straight to the workers. Dask names it by its content, if asked to."""
-    if isinstance(key, str) and _SCATTERED_BY_CONTENT.fullmatch(key):
-        return _hash(key.encode())[:40]
-    return None
+def of_scattered(key: Key, content: str | None) -> str | None:
+    """`content` is the hash of its pickle, unless it went straight to the workers.
+
+    Dask names data by its content, if asked to. For a container that is the better guide, as it
+    does not depend on the order in a set.
+    """
+    named = _NAMED_BY_DASK.fullmatch(key) if isinstance(key, str) else None
+    if named and (content is None or (named[1] in _CONTAINERS and not may_be_random(named[0]))):
+        return _hash(named[0].encode())[:40]
+    return content
 
 
 class _Outline:

@@ -107,9 +107,9 @@ class Offers:
         while stack:
             if (ts := stack[-1]) in prints:
                 stack.pop()
-            elif ts.run_spec is None:  # scattered data has the same fingerprint in every release
-                fingerprint = self._origins.fingerprint_of(ts)
-                prints[ts] = OldPrint(fingerprint) if fingerprint else None
+            elif ts.run_spec is None:
+                content = self._origins.content_of(ts)
+                prints[ts] = OldPrint(content) if content else None
             elif unknown := [dts for dts in ts.dependencies if dts not in prints]:
                 stack += unknown
             else:

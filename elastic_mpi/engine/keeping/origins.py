@@ -20,6 +20,7 @@ from elastic_mpi.store.kept import Label
 class Origin(NamedTuple):
     fingerprint: str
     basis: Basis = frozenset()
+    content: str | None = None  # of scattered data: the hash of its pickle
 
 
 @dataclass
@@ -44,6 +45,10 @@ class Origins:
     def fingerprint_of(self, ts: TaskState) -> str | None:
         origin = self._known.get(ts)
         return origin.fingerprint if origin else None
+
+    def content_of(self, ts: TaskState) -> str | None:
+        origin = self._known.get(ts)
+        return origin.content if origin else None
 
     def set(self, ts: TaskState, origin: Origin | None) -> None:
         if origin:

@@ -16,7 +16,7 @@ from elastic_mpi.core.keeping import BIG
 from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine.carried import CarriedArguments, Scattered
 from elastic_mpi.engine.keeping.copier import Copier
-from elastic_mpi.engine.keeping.fingerprints import of_data_known_by_name
+from elastic_mpi.engine.keeping.fingerprints import of_scattered
 from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.origins import Origin
@@ -58,8 +58,8 @@ class Scattering:
         if self._store.is_behind:
             await self._store.flush()
         packed = {key: pack_value(value) for key, value in data.items()}
-        prints = await asyncio.to_thread(lambda: list(map(_fingerprint, packed.values())))
-        arriving = dict(zip(packed, map(Scattered, packed.values(), prints), strict=True))
+        hashes = await asyncio.to_thread(lambda: list(map(_hash_of, packed.values())))
+        arriving = dict(zip(packed, map(Scattered, packed.values(), hashes), strict=True))
         alone = anywhere and self._fits(sum(map(size_of, packed.values())) + 256 * len(packed))
         for tries_left in reversed(range(TRIES)):
             if alone and not scheduler.running:
@@ -98,13 +98,16 @@ class Scattering:
         `data` is None if it went from the client straight to the workers.
         """
         scheduler = self._scheduler
-        frames, fingerprint = data or (None, of_data_known_by_name(ts.key))
+        frames, content = data or (None, None)
         if self._is_same(ts, data):
             stale = []
         else:
             stale = [ws for ws in ts.who_has or () if ws.address not in holders]
             self._results.forget(ts)
-            self._resume.origins.set(ts, Origin(fingerprint) if fingerprint else None)
+            fingerprint = of_scattered(ts.key, content)
+            self._resume.origins.set(
+                ts, Origin(fingerprint, content=content) if fingerprint else None
+            )
         self._ledger.scattered(ts, ts.get_nbytes())
         if ts not in self._keeper.copies:
             if frames is not None and (not holders or self._takes(frames)):
@@ -124,7 +127,7 @@ class Scattering:
                 scheduler.worker_send(ws.address, order)
 
     def _is_same(self, ts: TaskState, data: Scattered | None) -> bool:
-        return data is not None and data.fingerprint == self._resume.origins.fingerprint_of(ts)
+        return data is not None and data.content == self._resume.origins.content_of(ts)
 
     def _takes(self, frames: Sequence[Frame]) -> bool:
         return self._fits(size_of(frames)) and not (self._store.is_behind and self._store.stalled)
@@ -142,7 +145,7 @@ class Scattering:
         ]
 
 
-def _fingerprint(frames: Sequence[Frame]) -> str:
+def _hash_of(frames: Sequence[Frame]) -> str:
     digest = hashlib.sha256()
     for frame in frames:
         digest.update(b"%d:" % size_of([frame]))
