@@ -79,8 +79,8 @@ class Supervisor:
     def run(self) -> int:
         if self._settings.nanny:
             linux.adopt_orphans()
-        if self._settings.nanny and not self._fresh:
-            worker_main.import_for_workers()
+            if not self._fresh:
+                worker_main.import_for_workers()
         try:
             while True:
                 self._step(time.monotonic())

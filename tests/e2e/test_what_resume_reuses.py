@@ -285,6 +285,15 @@ TASKS = {
         "new",
         False,
     ),
+    "input-file-that-an-earlier-task-rewrites": Row(
+        """
+        def rewrite(path, text): pathlib.Path(path).write_text(text)
+        client.submit(rewrite, "between.txt", either("first", "second")).result()
+        future = client.submit(read, NAME, "between.txt")
+        """,
+        "second",
+        False,
+    ),
     "link-to-another-input-file": Row("future = client.submit(read, NAME, 'link')", "other", False),
 }
 
@@ -307,8 +316,8 @@ def script_of_all_rows(*, edited):
 @pytest.mark.core
 @pytest.mark.parametrize("coordinator", ["the same", pytest.param("a new", marks=pytest.mark.slow)])
 def test_changes_to_tasks_and_their_files(pool, gate, coordinator):
-    for name, text in {"same.txt": "old", "edited.txt": "old", "other.txt": "other"}.items():
-        (pool.folder / name).write_text(text)
+    for name in ("same", "edited", "between", "other"):
+        (pool.folder / f"{name}.txt").write_text("other" if name == "other" else "old")
     (link := pool.folder / "link").symlink_to("same.txt")
     first = pool.coordinator("--resume")
     pool.section("lasting", 1)

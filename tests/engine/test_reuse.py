@@ -2,11 +2,13 @@
 
 import asyncio
 import operator
+import secrets
 
 import pytest
 from distributed import Client
 
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm.script_end import process_name
 
 pytestmark = [pytest.mark.core, pytest.mark.pool(resume=True)]
 
@@ -119,6 +121,7 @@ async def test_tasks_that_are_cancelled_while_they_wait_leave_the_offers(pool, g
         await pool.placed(futures[-1], "waiting")
         await client.cancel(futures)
         await pool.until(lambda: not pool.scheduler.tasks, "the tasks to be forgotten")
+    async with connect(pool) as client:  # as late news of a cancellation would hit the same keys
         await pool.section("two")
         assert await pool.result(client.gather(chain(gate)(client))) == values
     assert len(gate.starts()) == 3
@@ -175,3 +178,21 @@ async def test_the_log_says_why_an_offer_was_not_taken(pool, first, second, reas
         await pool.result(client.gather([client.submit(*second), client.submit(max, 1, 2)]))
         await pool.advance(2)
     assert f"Reused 1 kept result. Not reused: {reason}" in notes(pool)
+
+
+async def test_a_call_that_was_repeated_gets_its_values_in_turn(pool):
+    async def draw(client):
+        future = client.submit(secrets.token_hex)
+        value = await pool.result(future)
+        future.release()
+        await pool.until(lambda: not pool.scheduler.tasks, "its release")
+        return value
+
+    await pool.section("one")
+    async with connect(pool) as client:
+        drawn = [await draw(client) for _ in range(3)]
+        pool.scheduler.parts.resume.script_ended(process_name(), False, {})
+    assert len(set(drawn)) == 3
+    async with connect(pool) as client:
+        again = [await draw(client) for _ in range(4)]
+    assert again[:3] == drawn and again[3] not in drawn

@@ -20,7 +20,6 @@ MAX_STORED_BYTES = 2**23
 class _History:
     ran_until: int = 0  # in nanoseconds, by the clock that dates files
     busy: set[bytes] = field(default_factory=set)
-    altered: set[bytes] = field(default_factory=set)  # busy too, once a task has read them
     last_seen: dict[bytes, tuple[Hashable, int, int]] = field(default_factory=dict)
     copy: Copy | None = None
     due: float = 0.0
@@ -44,12 +43,12 @@ class FileHistories:
         if "read" not in notes and "altered" not in notes:
             return []
         history = self._histories.setdefault(script, _History())
-        for name in notes.get("altered", ()):
-            (history.busy if name in history.last_seen else history.altered).add(name)
+        # What one task writes and a later one only reads is an input of the later one.
+        history.busy.update(history.last_seen.keys() & notes.get("altered", ()))
         for name, size, time, _ in notes.get("read", ()):
             seen = section, size, time
             last, history.last_seen[name] = history.last_seen.get(name, seen), seen
-            if name in history.altered or (last[0] == section and last != seen):
+            if last[0] == section and last != seen:
                 history.busy.add(name)
         return [File(*file, script) for file in notes.get("read", ())]
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from distributed.scheduler import TaskState
@@ -16,6 +17,8 @@ from elastic_mpi.engine.keeping.old_fingerprints import OldPrint, old_print
 from elastic_mpi.engine.keeping.origins import Origin, Origins
 from elastic_mpi.engine.keeping.scripts import Script
 from elastic_mpi.store.copies import Copy
+
+COMPARED = 64  # of the oldest and of the newest copies with one fingerprint
 
 _AMBIGUOUS = "an earlier release did not note which scattered input was which"
 _RANDOM = "their keys end in a random id, which makes each run's tasks new ones"
@@ -80,10 +83,12 @@ class Offers:
         is_random = may_be_random(key) and stem not in self._not_random and FINAL not in key
         found = []
         for wanted in filter(None, (fingerprint, earlier and earlier.fingerprint)):
-            for copy in self._by_print.get(wanted, ()):
+            copies = self._by_print.get(wanted, {})
+            if copies and next(reversed(copies)) not in script.matched:
+                script.matched.update(copies)
+            for copy in _both_ends(copies):
                 if copy in script.lent:
                     continue
-                script.matched.add(copy)
                 if is_random and copy.label.key != key:
                     script.objections[copy] = _RANDOM
                 elif isinstance(basis := self._basis_of(copy, earlier), str):
@@ -115,6 +120,13 @@ class Offers:
             else:
                 prints[ts] = old_print(ts, prints.get)
         return prints[wanted]
+
+
+def _both_ends(copies: dict[Copy, None]) -> Iterable[Copy]:
+    """A script that repeats one call leaves a copy for each time."""
+    if len(copies) <= 2 * COMPARED:
+        return copies
+    return [*islice(copies, COMPARED), *reversed(list(islice(reversed(copies), COMPARED)))]
 
 
 def is_old(copy: Copy) -> bool:

@@ -128,7 +128,7 @@ class Reuse:
                 elif match.copy in self._resume.offers:
                     good.append(match)
             if good and ts.state in _UNSTARTED:
-                match = _best(good, verdicts)
+                match = _best(ts, good, verdicts)
                 if self._resume.origins.foresee(ts) == match.origin.fingerprint:
                     self._accept(script, ts, match)
                     if name := verdicts.busy_file(match.origin.basis):
@@ -150,7 +150,11 @@ class Reuse:
             self._placement.place_again(ts)
 
 
-def _best(matches: list[Match], verdicts: Verdicts) -> Match:
+def _best(ts: TaskState, matches: list[Match], verdicts: Verdicts) -> Match:
     """The oldest result, so that a repeated call gets its values in turn. Else a checkpoint."""
+
+    def doubts(match: Match) -> tuple[bool, bool]:
+        return bool(verdicts.busy_file(match.origin.basis)), match.copy.label.key != repr(ts.key)
+
     results = [match for match in matches if match.copy.label.kind == "result"]
-    return min(results or matches[::-1], key=lambda m: bool(verdicts.busy_file(m.origin.basis)))
+    return min(results or matches[::-1], key=doubts)
