@@ -89,7 +89,7 @@ def test_a_failure_leaves_even_what_was_dropped_and_a_success_nothing(
     start(pool)
     failed = sweep(body, ending, number=number)
     assert (failed.computed, LEFT in failed.output) == (TASKS, number != signal.SIGKILL)
-    mended = sweep(body, "pass")
+    mended = sweep(body, "(f := client.submit(abs, 1)).result()" if body == "open" else "pass")
     assert (mended.code, mended.computed, mended.output) == (0, 0, "")
     wait_until(lambda: not on_disk(pool), "its results to go")
     assert sweep(body, "pass").computed == TASKS

@@ -135,6 +135,8 @@ class Resume:
     def client_left(self, client: str, *, died: bool) -> None:
         """After its keys have been released."""
         script = self.scripts.left(client)
+        if script and script.fate is Fate.SUCCEEDED:
+            self._collect()  # it has held some results to the last
         if script is None or script.fate is not Fate.OPEN:
             return
         margin = DEATH_IS_NOTICED_WITHIN if died else END_IS_NOTICED_WITHIN
