@@ -197,7 +197,9 @@ class Supervisor:
     def _must_end_by(self) -> float:
         if self._is_stale and self._closing and self._closing.worker.shared.running():
             return -math.inf
-        return self._drain_deadline() if self._warning else self._ends_at
+        # After a signal the grace is all that is known of when the kill comes.
+        is_doomed = self._signals.received or math.isfinite(self._hurry_by)
+        return self._drain_deadline() if self._warning and is_doomed else self._ends_at
 
     def _rejoin(self, now: float) -> None:
         """A worker belongs to one incarnation, so that nothing stale reaches the next."""

@@ -38,7 +38,7 @@ def leave_output_in_buffers():
     module.files = open("python.out", "w"), gzip.open("zipped.out", "wt")  # noqa: SIM115
     for file in module.files:
         file.write("written")
-    slow_copy = "read -r line; sleep 0.2; printf $line > piped.out"
+    slow_copy = "read -r line; sleep 0.1; printf $line > piped.out"
     module.child = subprocess.Popen(["sh", "-c", slow_copy], stdin=subprocess.PIPE)
     module.child.stdin.write(b"written")
     atexit.register(Path("atexit.out").write_text, "written")
@@ -57,18 +57,18 @@ class Teardown(WorkerPlugin):
     "ending",
     [
         pytest.param("shutdown", marks=pytest.mark.core),
-        "preemption with a task running",
+        "a drain with a task running",
         pytest.param("restart", marks=pytest.mark.slow),
         pytest.param("a slow teardown", marks=pytest.mark.slow),
     ],
 )
 def test_a_worker_ends_as_python_does(pool, gate, ending):
-    section, client = start(pool, "--grace", "2s")
-    client.register_plugin(Teardown(8 if ending == "a slow teardown" else 0))
+    section, client = start(pool, "--grace", "0.5s")
+    client.register_plugin(Teardown({"a slow teardown": 8, "shutdown": 0}.get(ending, 1.5)))
     client.submit(leave_output_in_buffers).result(60)
     if ending == "restart":
         client.restart()
-    elif "preemption" in ending:
+    elif "drain" in ending:
         running = client.submit(gate.hold, 0)
         gate.wait_for_starts(1)
         assert pool.cli("drain", "one").code == 0
@@ -78,7 +78,7 @@ def test_a_worker_ends_as_python_does(pool, gate, ending):
         assert section.wait() == 0
     for name in ("python", "c", "atexit", "plugin"):
         assert (pool.folder / f"{name}.out").read_text() == "written"
-    if "preemption" not in ending:  # where a task is abandoned, and all processes with it
+    if "drain" not in ending:  # where a task is abandoned, and all processes with it
         assert (pool.folder / "piped.out").read_text() == "written"
     assert gzip.decompress((pool.folder / "zipped.out").read_bytes()) == b"written"
     section.wait_for_output("printed by C")
@@ -90,10 +90,10 @@ def test_what_the_job_has_no_time_for_is_named_and_the_rest_is_done(pool):
     def never_returns():
         threading.Event().wait()
 
-    section, client = start(pool, "--grace", "2s")
+    section, client = start(pool, "--grace", "4s")
     client.submit(leave_output_in_buffers).result(60)
     client.submit(lambda: atexit.register(never_returns) and None).result(60)
-    assert pool.cli("drain", "one").code == 0
+    os.kill(client.submit(os.getppid).result(60), signal.SIGUSR1)
     assert section.wait() == 0
     assert "was cut off" in section.output and "atexit handlers" in section.output
     assert "in never_returns" in section.output
