@@ -14,7 +14,7 @@ import socket
 import sys
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dask._task_spec import GraphNode, Task
@@ -31,50 +31,85 @@ _MAX_FUNCTIONS, _MAX_FUNCTION_BYTES = 32, 2**26
 _SCALARS = frozenset({int, float, bool, types.NoneType})
 
 
-class PackedTask(NamedTuple):
-    """A pickled task: either whole, or as a function and its plain arguments."""
+class Pickled(NamedTuple):
+    """The memory of arrays is beside the pickle, so that neither side need copy it."""
 
-    function: bytes | None
-    rest: bytes
+    data: bytes
+    buffers: Sequence[memoryview] = ()
 
     @property
     def size(self) -> int:
-        return len(self.rest) + len(self.function or b"")
+        return len(self.data) + sum(map(len, self.buffers))
+
+
+class PackedTask(NamedTuple):
+    """A pickled task: either whole, or as a function and its plain arguments."""
+
+    function: Pickled | None
+    rest: Pickled
+
+    @property
+    def size(self) -> int:
+        return self.rest.size + (self.function.size if self.function else 0)
 
     def digest(self) -> bytes | None:
         """As the fingerprints of earlier releases have it, so a task's bytes must not change."""
         if self.size > MAX_DIGESTED_BYTES:
             return None
-        return hashlib.sha256(b"%b\0%b" % (self.function or b"", self.rest)).digest()
+        function = self.function.data if self.function else b""
+        return hashlib.sha256(b"%b\0%b" % (function, self.rest.data)).digest()
 
-    def for_message(self) -> Any:
-        """msgpack copies what it packs, and stops at 4 GB. Large bytes go as frames."""
-        if self.size > _MAX_INLINE_BYTES:
-            return [protocol.to_serialize(part) for part in self]
-        return tuple(self)
+    def for_message(self) -> tuple[Any, ...]:
+        """The arguments of `unpack_task`."""
+        function, rest = self
+        parts = function and _for_message(function.data), _for_message(rest.data)
+        buffers = function.buffers if function else (), rest.buffers
+        if not any(buffers):
+            return parts
+        return *parts, *([_for_message(buffer) for buffer in some] for some in buffers)
 
 
-def pack_task(task: GraphNode) -> PackedTask:
+def _for_message(data: bytes | memoryview) -> Any:
+    """msgpack copies what it packs, and stops at 4 GB. Large bytes go as frames."""
+    if len(data) > _MAX_INLINE_BYTES:
+        return protocol.to_serialize(memoryview(data))
+    return bytes(data)
+
+
+def pack_task(task: GraphNode, *, with_buffers: bool = False) -> PackedTask:
+    """An earlier release's workers take no buffers, and its fingerprints had none."""
     if type(task) is Task and type(task.func) is types.FunctionType:
         try:
-            arguments = pickle.dumps((task.args, task.kwargs), protocol=5)
+            arguments = _pickled(_dump_plainly, (task.args, task.kwargs), with_buffers)
         except Exception:
             arguments = None  # they need cloudpickle
         # Arguments from the user's script may share its globals, so they travel with it.
-        if arguments and b"__main__" not in arguments:
-            return PackedTask(pickled_function(task.func), arguments)
-    return PackedTask(None, dask_pickle.dumps(task))
+        if arguments and b"__main__" not in arguments.data:
+            function = pickled_function(task.func)
+            if function.buffers and not with_buffers:
+                function = Pickled(dask_pickle.dumps(task.func))
+            return PackedTask(function, arguments)
+    return PackedTask(None, _pickled(dask_pickle.dumps, task, with_buffers))
+
+
+_dump_plainly = functools.partial(pickle.dumps, protocol=5)
+
+
+def _pickled(dumps: Callable[..., bytes], value: object, with_buffers: bool) -> Pickled:
+    buffers: list[pickle.PickleBuffer] = []
+    data = dumps(value, buffer_callback=buffers.append if with_buffers else None)
+    return Pickled(data, [buffer.raw() for buffer in buffers])
 
 
 # Oldest first. An entry goes with its function, and so with the last task that has that.
-_functions: weakref.WeakKeyDictionary[types.FunctionType, bytes] = weakref.WeakKeyDictionary()
+_functions: weakref.WeakKeyDictionary[types.FunctionType, Pickled] = weakref.WeakKeyDictionary()
 
 
-def pickled_function(function: types.FunctionType) -> bytes:
+def pickled_function(function: types.FunctionType) -> Pickled:
     if (pickled := _functions.get(function)) is None:
-        pickled = dask_pickle.dumps(function)
+        pickled = _pickled(dask_pickle.dumps, function, with_buffers=True)
         for oldest in list(_functions):
-            size = len(pickled) + sum(map(len, _functions.values()))
+            size = sum(len(known.data) for known in (pickled, *_functions.values()))
             if len(_functions) < _MAX_FUNCTIONS and size <= _MAX_FUNCTION_BYTES:
                 break
             del _functions[oldest]
@@ -87,12 +122,30 @@ def is_coroutine(task: GraphNode) -> bool:
     return bool(copy.copy(task).is_coro)
 
 
-def unpack_task(key: Key, function: bytes | None, rest: bytes) -> GraphNode:
+def unpack_task(
+    key: Key,
+    function: Frame | None,
+    rest: Frame,
+    buffers_of_function: Sequence[Frame] = (),
+    buffers_of_rest: Sequence[Frame] = (),
+) -> GraphNode:
     if function is None:
-        task: GraphNode = pickle.loads(rest)
+        task: GraphNode = _loads(rest, buffers_of_rest)
         return task
-    args, kwargs = pickle.loads(rest)
-    return Task(key, pickle.loads(function), *args, **kwargs)
+    args, kwargs = _loads(rest, buffers_of_rest)
+    return Task(key, _loads(function, buffers_of_function), *args, **kwargs)
+
+
+def _loads(data: Frame, buffers: Sequence[Frame]) -> Any:
+    """A task may write to its arrays."""
+    return pickle.loads(data, buffers=[bytearray(b) if type(b) is bytes else b for b in buffers])
+
+
+def as_bytes(parts: Any) -> Any:
+    """The arguments of `unpack_task`, in a form that can be pickled."""
+    if isinstance(parts, list | tuple):
+        return tuple(map(as_bytes, parts))
+    return parts if parts is None else bytes(parts)
 
 
 def why_not_loaded(error: BaseException | None, role: str) -> str | None:

@@ -48,7 +48,7 @@ class Identity(Struct, frozen=True):
     announces_first: bool = True  # the news of a task's start is out before the task begins
     version: int = VERSION
     writes_copies: bool = False  # it knows `Terms.keeping`, and all below that is about files
-    vouches: bool = False  # it knows `Terms.vouch` and `EXAMINE`, and stamps all its modules
+    vouches: bool = False  # it knows `Terms.vouch`, `EXAMINE` and the buffers of a packed task
 
 
 # From the scheduler to a worker

@@ -11,7 +11,7 @@ import pytest
 
 PRELUDE = """
 import dataclasses, functools, json, operator, os, pathlib, sys, uuid
-import dask
+import dask, numpy
 from distributed import Client
 from harness.tasks import Gate
 
@@ -78,6 +78,9 @@ TASKS = {
         """,
         9,
         True,
+    ),
+    "same-array": Row(
+        "future = client.submit(lambda x: gate.note(NAME) and len(x), numpy.ones(9))", 9, True
     ),
     "later-stages": Row(
         """
@@ -203,6 +206,22 @@ TASKS = {
     "argument-changed": Row(
         "future = client.submit(lambda x: gate.note(NAME) and repr(x), either(1, 1.0), key='arg')",
         "1.0",
+        False,
+    ),
+    "array-changed": Row(
+        """
+        table = numpy.full(10**5, either(1, 2))
+        future = client.submit(lambda x: gate.note(NAME) and int(x[-1]), table, key="array")
+        """,
+        2,
+        False,
+    ),
+    "global-array-changed": Row(
+        """
+        TABLE = numpy.full(10**5, either(1, 2))
+        future = client.submit(lambda: gate.note(NAME) and int(TABLE[-1]), key="global-array")
+        """,
+        2,
         False,
     ),
     "scattered-inputs-swapped": Row(

@@ -64,3 +64,21 @@ async def test_a_task_that_cannot_be_pickled_again_fails_with_that_error(pool):
         error = await pool.result(future.exception())
         assert isinstance(error, TypeError) and "cannot pickle 'generator'" in str(error)
     assert await pool.result(pool.client.gather(others)) == list(range(20))
+
+
+@pytest.mark.parametrize("size", [0, 3, 10**5])
+@pytest.mark.parametrize("order", ["C", "F"])
+async def test_arrays_in_a_task_arrive_whole_and_are_each_tasks_own(pool, size, order):
+    import numpy
+
+    table = numpy.arange(2 * size).reshape(2, size).copy(order)
+
+    def spoil(argument, _=None):
+        total = int(table[-1].sum() + argument[0].sum())
+        table[:], argument[:] = 0, 0
+        return total
+
+    await pool.section("one")
+    futures = pool.client.map(spoil, [table.copy(order)] * 3, pure=False)
+    futures.append(pool.client.submit(spoil, table.copy(order), lambda: "needs cloudpickle"))
+    assert await pool.result(pool.client.gather(futures)) == [table.sum()] * 4

@@ -7,6 +7,7 @@ from distributed.protocol import dumps, loads, to_serialize
 
 from elastic_mpi.engine.packing import (
     _scalar_headers,
+    as_bytes,
     pack_task,
     pack_value,
     sealed_value,
@@ -21,11 +22,22 @@ def test_tasks_survive_packing_and_pack_alike_each_time():
         return x + y
 
     for task in (Task("k", local, TaskRef("a"), y=2), Task("k", sum, Task(None, list, (1, 4)))):
-        assert unpack_task("k", *pack_task(task))({"a": 3}) == 5
+        assert unpack_task("k", *pack_task(task).for_message())({"a": 3}) == 5
         copies = (
             [pickle.loads(pickle.dumps(task)) for _ in "ab"] if task.func is sum else [task] * 2
         )
         assert pack_task(copies[0]).digest() == pack_task(copies[1]).digest()
+
+
+@pytest.mark.parametrize("with_buffers", [True, False])
+def test_a_task_with_more_than_one_frame_of_array_can_go_on_to_another_process(with_buffers):
+    table = np.ones(10**7)
+    task = Task("k", lambda other: table.sum() + other.sum(), np.ones(3))
+    packed = pack_task(task, with_buffers=with_buffers)
+    assert (len(packed.function.data) < 10**4) == with_buffers
+    received = loads(dumps([{"run_spec": packed.for_message()}]))[0]["run_spec"]
+    for parts in (received, pickle.loads(pickle.dumps(as_bytes(received)))):
+        assert unpack_task("k", *parts)({}) == 10**7 + 3
 
 
 def test_a_value_passes_through_the_keeper_unopened():

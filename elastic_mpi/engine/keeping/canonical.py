@@ -7,11 +7,13 @@ has a script's functions and classes with their line numbers, their file's name 
 from __future__ import annotations
 
 import dis
+import hashlib
 import io
+import math
 import pickle
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -26,19 +28,28 @@ _BOOKKEEPING = frozenset(
     {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl", "__annotations__"}
 )
 
+OnBuffer = Callable[[pickle.PickleBuffer], None] | None
 
-def bytes_of(value: object) -> bytes:
-    """Raises if it cannot be pickled."""
-    return _plainly(value) or _canonically(value)
+
+def bytes_of(value: object, limit: float = math.inf) -> bytes:
+    """Raises if it is larger, or cannot be pickled. An array's memory is in them as its hash."""
+    buffers: list[pickle.PickleBuffer] = []
+    if (pickled := _plainly(value, buffers.append)) is None:
+        buffers.clear()
+        pickled = _canonically(value, buffers.append)
+    memory = [buffer.raw() for buffer in buffers]
+    if len(pickled) + sum(map(len, memory)) > limit:
+        raise OverflowError("it is too large to hash")
+    return pickled + "".join(hashlib.sha256(part).hexdigest() for part in memory).encode()
 
 
 def has_sets(canonical: bytes) -> bool:
     return _SORTED.encode() in canonical
 
 
-def _plainly(value: object) -> bytes | None:
+def _plainly(value: object, on_buffer: OnBuffer) -> bytes | None:
     try:
-        pickled = pickle.dumps(value, protocol=5)
+        pickled = pickle.dumps(value, protocol=5, buffer_callback=on_buffer)
     except Exception:  # it has a part of the user's script
         return None
     may_have_sets = pickle.EMPTY_SET in pickled or pickle.FROZENSET in pickled
@@ -46,14 +57,14 @@ def _plainly(value: object) -> bytes | None:
     return pickled if is_large and b"__main__" not in pickled else None
 
 
-def _canonically(value: object) -> bytes:
-    _Pickler(file := io.BytesIO()).dump(value)
+def _canonically(value: object, on_buffer: OnBuffer = None) -> bytes:
+    _Pickler(file := io.BytesIO(), on_buffer).dump(value)
     return file.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=5)
+    def __init__(self, file: io.BytesIO, on_buffer: OnBuffer) -> None:
+        super().__init__(file, protocol=5, buffer_callback=on_buffer)
         self._texts: dict[type, dict[object, object]] = {str: {}, bytes: {}}
 
     def persistent_id(self, value: Any) -> object:

@@ -68,10 +68,12 @@ class Fingerprints:
         outline = _Outline(self._of_function)
         try:
             shape = outline.of(ts.run_spec, outline.place_of)
-            call = ascii(shape).encode() if outline.is_plain else canonical.bytes_of(shape)
-        except Exception:  # it is nested too deeply, or cannot be pickled
-            return None
-        if len(call) > MAX_DIGESTED_BYTES:
+            call = (
+                ascii(shape).encode()
+                if outline.is_plain
+                else canonical.bytes_of(shape, MAX_DIGESTED_BYTES)
+            )
+        except Exception:  # it is nested too deeply, too large, or cannot be pickled
             return None
         in_order = [inputs.pop(key, None) for key in outline.places]
         in_order += (inputs[key] for key in sorted(inputs, key=repr))
@@ -100,7 +102,8 @@ class Fingerprints:
     def _of_function(self, function: types.FunctionType) -> _Function:
         """Each `submit` brings a new object, and the canonical bytes are the slow ones."""
         if (known := self._functions.get(function)) is None:
-            name = hashlib.sha256(pickled_function(function)).digest()
+            data, buffers = pickled_function(function)
+            name = b"".join(hashlib.sha256(part).digest() for part in (memoryview(data), *buffers))
             if (known := self._by_pickle.get(name)) is None:
                 if len(self._by_pickle) >= MAX_FUNCTIONS:
                     self._by_pickle.clear()

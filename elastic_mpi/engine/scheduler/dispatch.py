@@ -54,12 +54,13 @@ class Dispatch:
         if ws not in self._roster.supervised:
             self._results.began(ts)  # it will not say when
             return stock
+        vouches = self._roster.vouches(ws)
         try:
-            packed = pack_task(ts.run_spec)
+            packed = pack_task(ts.run_spec, with_buffers=vouches)
         except Exception as error:
             raise Unsendable from error
-        assignment.size, vouches = packed.size, self._roster.vouches(ws)
-        if self._origins and vouches and len(packed.rest) <= MAX_DIGESTED_BYTES:
+        assignment.size = packed.size
+        if self._origins and vouches and packed.rest.size <= MAX_DIGESTED_BYTES:
             assignment.origin = self._checkpoints.continued(ts, self._origins.before_running(ts))
         stakes = self._results.stakes(ts)
         _, frees, multiple, speed = stakes or Stakes(0.0)

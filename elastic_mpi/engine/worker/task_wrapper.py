@@ -8,6 +8,7 @@ import logging
 import math
 import pickle
 import time
+from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, NoReturn, Protocol
 
@@ -16,7 +17,7 @@ from distributed.protocol import pickle as dask_pickle
 
 from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.engine.current import current_task
-from elastic_mpi.engine.packing import unpack_task, why_not_loaded
+from elastic_mpi.engine.packing import as_bytes, unpack_task, why_not_loaded
 from elastic_mpi.engine.wire import Notes, Terms
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
@@ -51,7 +52,7 @@ class TaskWrapper:
     def __init__(
         self,
         key: Key,
-        packed: tuple[bytes | None, bytes],
+        packed: Sequence[Any],
         terms: Terms,
         shared: SharedState,
         saver: Saver,
@@ -78,7 +79,7 @@ class TaskWrapper:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An executor that uses other processes gets the plain task."""
-        return unpack_task, (self.key, *self._packed)
+        return unpack_task, (self.key, *as_bytes(self._packed))
 
     @property
     def has_begun(self) -> bool:
