@@ -47,7 +47,8 @@ class Closing:
             stack = worker.stack if isinstance(worker, WorkerProcess) else ""
             what = f"{self._name} was cut off after {format_duration(waited)}, in {unfinished}."
             if worker.stage is None:
-                what += " Its open files were not flushed, and its atexit handlers did not run."
+                unflushed = "" if responds else ", and its open files were not flushed"
+                what += f" Its atexit handlers did not run{unflushed}."
             logger.warning("%s", "\n    ".join([what, *busy_frames(stack)]))
         elif waited > QUIET_WAIT and not self._has_spoken:
             self._has_spoken, left = True, format_duration(deadline - now)

@@ -8,7 +8,6 @@ import ctypes
 import faulthandler
 import functools
 import gc
-import io
 import multiprocessing
 import os
 import random
@@ -24,7 +23,7 @@ from typing import NoReturn
 
 from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.section.worker_handle import WorkerMain, serve, tell
-from elastic_mpi.site import environment, linux
+from elastic_mpi.site import environment, interpreter, linux
 
 DUMP_STACK = signal.SIGRTMAX
 
@@ -150,7 +149,7 @@ def _give_forks_ordinary_signals() -> None:
 
 def _prepare_the_end(enter: Callable[[str], None], *, abandons_tasks: bool) -> None:
     enter("the flushing of open files")
-    _flush_files()  # first, in case a later stage is cut off
+    interpreter.flush_files()  # first, in case a later stage is cut off
     if abandons_tasks:  # they run again elsewhere, so their threads and processes are not awaited
         threading._shutdown = lambda: None  # type: ignore[attr-defined]
         for child in multiprocessing.active_children():
@@ -160,21 +159,5 @@ def _prepare_the_end(enter: Callable[[str], None], *, abandons_tasks: bool) -> N
 
 def _after_the_tasks_handlers(worker: int, enter: Callable[[str], None]) -> None:
     if os.getpid() == worker:
-        _flush_files()  # Python would miss those that a running task's thread refers to
+        interpreter.flush_files()  # Python would miss those that a running task's thread refers to
         enter("finalisers and the exit handlers of compiled libraries")
-
-
-def _flush_files() -> None:
-    linux.flush_output()
-    ctypes.CDLL(None).fflush(None)
-    objects = gc.get_objects()
-    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
-    files = [file for file in objects if type(file) in kinds]
-    for file in files:
-        try:
-            if not file.closed and file.writable():
-                file.flush()
-        except OSError as error:
-            print(f"elastic-mpi: A closing worker cannot flush {file!r}: {error}", file=sys.stderr)
-        except Exception:  # it is detached, or only half made
-            continue

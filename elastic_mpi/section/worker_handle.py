@@ -76,7 +76,7 @@ class WorkerHandle(ABC):
 
     def _why_not_closed(self) -> str:
         if self.shared.closing:
-            return "the teardown of its plugins and preloads"
+            return "the teardown of its plugins, preloads and clients"
         return "a task that holds the GIL" if self.shared.running() else "its event loop"
 
 

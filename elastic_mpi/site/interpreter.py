@@ -1,10 +1,14 @@
-"""Settings of the Python process that a Nanny would give, and that forked workers inherit."""
+"""The Python process: the settings that a Nanny would give it, its path, and its open files."""
 
 import contextlib
 import ctypes
+import gc
+import io
 import os
 import site
 import sys
+
+from elastic_mpi.site import linux
 
 # The Nanny's value. Bags group by hash(), so one seed must hold across the pool.
 HASH_SEED = "6640"
@@ -40,3 +44,20 @@ def tune_malloc() -> None:
     ):
         mallopt(_M_MMAP_THRESHOLD, 320 * 1024)
         mallopt(_M_TRIM_THRESHOLD, 1024 * 1024)
+
+
+def flush_files() -> None:
+    """All that are open, in Python and in C."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, io.IOBase)}
+    files = [file for file in objects if type(file) in kinds]
+    for file in files:
+        try:
+            if not file.closed and file.writable():
+                file.flush()
+        except OSError as error:
+            print(f"elastic-mpi: A closing worker cannot flush {file!r}: {error}", file=sys.stderr)
+        except Exception:  # it is detached, or only half made
+            continue
+    ctypes.CDLL(None).fflush(None)
+    linux.flush_output()  # last, as the log may be stalled

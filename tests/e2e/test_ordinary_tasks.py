@@ -86,17 +86,23 @@ def test_a_worker_ends_as_python_does(pool, gate, ending):
     assert "cut off" not in section.output
 
 
-def test_what_the_job_has_no_time_for_is_named_and_the_rest_is_done(pool):
+@pytest.mark.parametrize("stuck", ["atexit handlers", "plugins"])
+def test_what_the_job_has_no_time_for_is_named_and_files_are_flushed_all_the_same(pool, stuck):
     def never_returns():
         threading.Event().wait()
 
     section, client = start(pool, "--grace", "4s")
     client.submit(leave_output_in_buffers).result(60)
-    client.submit(lambda: atexit.register(never_returns) and None).result(60)
+    if stuck == "plugins":
+        client.register_plugin(Teardown(150))
+    else:
+        client.submit(lambda: atexit.register(never_returns) and None).result(60)
     os.kill(client.submit(os.getppid).result(60), signal.SIGUSR1)
     assert section.wait() == 0
-    assert "was cut off" in section.output and "atexit handlers" in section.output
-    assert "in never_returns" in section.output
+    report = section.output.partition("was cut off")[2]
+    assert (
+        stuck in report and ("in teardown" if stuck == "plugins" else "in never_returns") in report
+    )
     assert (pool.folder / "python.out").read_text() == "written"
 
 

@@ -1,6 +1,7 @@
 """Workers that drain, vanish, fall silent, are replaced or are turned away."""
 
 import pytest
+from distributed.comm import connect
 
 from elastic_mpi.core.membership import SETTLE
 from elastic_mpi.engine import wire
@@ -129,3 +130,19 @@ async def test_a_worker_of_another_wire_version_is_told_why_it_is_refused(pool, 
         await pool.section("old")
     assert "Use one release of elastic-mpi" in str(caught.value.__cause__)
     assert not pool.scheduler.workers
+
+
+async def test_a_client_that_comes_twice_keeps_only_its_later_stream(pool):
+    async def register():
+        comm = await connect(pool.scheduler.address)
+        await comm.write(
+            {"op": "register-client", "client": "twice", "reply": False, "versions": {}}
+        )
+        await pool.result(comm.read())
+        return comm
+
+    first, second = await register(), await register()
+    await pool.until(first.closed, "the first to be hung up on")
+    assert "twice" in pool.scheduler.clients and not second.closed()
+    await second.close()
+    await pool.until(lambda: "twice" not in pool.scheduler.client_comms, "it to go")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,6 +15,8 @@ from distributed.scheduler import WorkerState
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.gone import Gone
 
+HANG_UP_PATIENCE = 5.0
+
 
 class Callers:
     def __init__(self, scheduler: Scheduler) -> None:
@@ -23,6 +27,8 @@ class Callers:
         self._clients: dict[WorkerState, set[str]] = {}
         self._take_heartbeat = scheduler.handlers["heartbeat_worker"]
         self._log_event = scheduler.stream_handlers["log-event"]
+        self._add_client = scheduler.handlers["register-client"]
+        scheduler.handlers["register-client"] = self._client_came
         scheduler.handlers["heartbeat_worker"] = self._heartbeat
         scheduler.stream_handlers["log-event"] = self._event
 
@@ -68,6 +74,14 @@ class Callers:
 
     def _id_behind(self, comm: Comm) -> str | None:
         return comm.remote_info.get(wire.CALLER) or self._heartbeats.get(comm)
+
+    async def _client_came(self, comm: Comm, client: str, **rest: Any) -> Any:
+        """One that closes as it reconnects can come twice, and Dask mixes the two streams up."""
+        deadline = time.monotonic() + HANG_UP_PATIENCE
+        while (older := self._scheduler.client_comms.get(client)) and time.monotonic() < deadline:
+            older.abort()
+            await asyncio.sleep(0.01)
+        return await self._add_client(comm=comm, client=client, **rest)
 
     def _heartbeat(self, comm: Comm, address: str, **message: Any) -> Any:
         """All that gives away a stock worker's connection, or one of an earlier release."""

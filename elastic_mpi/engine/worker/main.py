@@ -22,7 +22,7 @@ from elastic_mpi.engine.worker.options import worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
 from elastic_mpi.engine.worker.task_wrapper import SharedState
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import linux
+from elastic_mpi.site import interpreter, linux
 from elastic_mpi.site.script_globals import stamps_of_the_script
 from elastic_mpi.store.sources import SourceWatcher
 
@@ -108,6 +108,7 @@ async def _serve(
     if not living.done():
         living.cancel()
         shared.closing = True
+        interpreter.flush_files()  # first, as the rest may be cut off
         await worker.close(timeout=LAST_MESSAGES_PATIENCE, reason="dismissed")
         return "its rank closed the worker"
     try:
