@@ -25,7 +25,7 @@ class WorkerHandle(ABC):
     def __init__(self, serial: int, shared: SharedState) -> None:
         self.serial, self.shared = serial, shared
         self.born_at = time.monotonic()
-        self.closing_since: float | None = None
+        self.is_dismissed = False
         self.signalled_at: float | None = None  # when it got a SIGTERM of its own
         self.is_gone = False  # nothing is left of it, and the handle is spent
         # The worker sets these, through `tell`.
@@ -45,9 +45,9 @@ class WorkerHandle(ABC):
     @abstractmethod
     def kill(self, how: str, cause: str) -> None: ...
 
-    @abstractmethod
     def cut_off(self) -> None:
         """It has no more time to close in."""
+        self.kill("closed", "it did not close in time")
 
     @property
     @abstractmethod
@@ -60,8 +60,8 @@ class WorkerHandle(ABC):
 
     def close(self) -> None:
         """Ask the worker to close."""
-        if self.closing_since is None:
-            self.closing_since = time.monotonic()
+        if not self.is_dismissed:
+            self.is_dismissed = True
             with contextlib.suppress(OSError):  # it has ended already
                 self._ours.shutdown(socket.SHUT_WR)
 
@@ -114,9 +114,6 @@ class WorkerThread(WorkerHandle):
         self.close()
         self._abandoned = True  # a thread cannot be killed
 
-    def cut_off(self) -> None:
-        self.kill("closed", "it did not close in time")
-
     @property
     def unfinished(self) -> str | None:
         return None if self._abandoned or self.is_gone else self._why_not_closed()
@@ -127,7 +124,7 @@ class WorkerThread(WorkerHandle):
             return None
         self._ours.close()
         self.is_gone, self._listening = True, False
-        if self.closed or self.closing_since is not None:
+        if self.closed or self.is_dismissed:
             return WorkerEnded(self.serial, "closed", self.closed or "its rank closed the worker")
         cause = self.failure or "a task called sys.exit()"
         return WorkerEnded(self.serial, "exited", cause, self.shared.running())

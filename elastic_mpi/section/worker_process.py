@@ -99,9 +99,6 @@ class WorkerProcess(WorkerHandle):
                 self._read_stack()
         os.kill(self.pid, signal.SIGKILL)
 
-    def cut_off(self) -> None:
-        self.kill("closed", "it did not close in time")
-
     @property
     def unfinished(self) -> str | None:
         if self._ended_at is not None or self._verdict:
@@ -135,7 +132,7 @@ class WorkerProcess(WorkerHandle):
         return WorkerEnded(self.serial, how, cause, self.shared.running(), self.stack, tail)
 
     def _explain(self, code: int) -> tuple[str, str]:
-        if self.closed or self.closing_since is not None:
+        if self.closed or self.is_dismissed:
             return "closed", self.closed or "its rank closed the worker"
         if code >= 0:
             return "exited", self.failure or _in_words(code)

@@ -133,7 +133,7 @@ def resident_memory(pids: list[int]) -> int:
 
 
 def charged_memory(pids: list[int]) -> int:
-    """Like `resident_memory`, with shared pages counted once. It takes some 10 ms for each GB."""
+    """Like `resident_memory`, with shared pages counted once. It is slow for a large heap."""
     total = 0
     for pid in pids:
         status = _read(pid, "status")

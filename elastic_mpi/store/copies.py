@@ -25,7 +25,7 @@ SYNC_EVERY = 30.0
 RETRY_AFTER = 30.0
 READ_RETRIES = (0.2, 1.0)  # pauses after an error that may pass, such as ESTALE or EMFILE
 MAX_BACKLOG = 64 * 2**20
-MAX_SPARES = 500_000  # each takes about a kilobyte of memory
+MAX_SPARES = 500_000  # each has its label in the coordinator's memory
 _RECORD_OVERHEAD = 200
 _STAYS_IN_MEMORY = 512  # bytes: about what its bookkeeping takes anyway
 

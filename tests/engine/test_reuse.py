@@ -77,14 +77,19 @@ def chain(gate, length=3):
     return submit
 
 
+async def leave_a_chain_and_no_worker(pool, gate):
+    ranks = await pool.section("one")
+    values = await leave(pool, chain(gate))
+    await pool.kill(*ranks)
+    return values
+
+
 def notes(pool):
     return " ".join(note["text"] for note in pool.history.notes)
 
 
 async def test_nothing_runs_or_is_reused_until_a_worker_has_checked(pool, gate):
-    ranks = await pool.section("one")
-    values = await leave(pool, chain(gate))
-    await pool.kill(*ranks)
+    values = await leave_a_chain_and_no_worker(pool, gate)
     async with connect(pool) as client:
         futures = chain(gate)(client)
         await pool.placed(futures[-1], "waiting")
@@ -113,9 +118,7 @@ async def test_a_worker_that_leaves_while_it_checks_is_not_the_last_word(pool, g
 
 
 async def test_tasks_that_are_cancelled_while_they_wait_leave_the_offers(pool, gate):
-    ranks = await pool.section("one")
-    values = await leave(pool, chain(gate))
-    await pool.kill(*ranks)
+    values = await leave_a_chain_and_no_worker(pool, gate)
     async with connect(pool) as client:
         futures = chain(gate)(client)
         await pool.placed(futures[-1], "waiting")
@@ -153,9 +156,7 @@ async def test_tasks_that_were_held_for_nothing_are_queued_as_any_others(pool, g
 
 
 async def test_with_only_stock_workers_nothing_is_reused_and_nothing_waits(pool, gate):
-    ranks = await pool.section("one")
-    values = await leave(pool, chain(gate))
-    await pool.kill(*ranks)
+    values = await leave_a_chain_and_no_worker(pool, gate)
     async with pool.stock_worker(), connect(pool) as client:
         assert await pool.result(client.gather(chain(gate)(client))) == values
         await pool.advance(2)

@@ -14,7 +14,7 @@ from elastic_mpi.engine.keeping import old_fingerprints
 from elastic_mpi.engine.keeping.bases import Bases, Basis
 from elastic_mpi.engine.keeping.fingerprints import FINAL
 from elastic_mpi.engine.keeping.old_fingerprints import OldPrint, old_print
-from elastic_mpi.engine.keeping.origins import Origin, Origins
+from elastic_mpi.engine.keeping.origins import Origin, Origins, inputs_first
 from elastic_mpi.engine.keeping.scripts import Script
 from elastic_mpi.store.copies import Copy
 
@@ -108,15 +108,10 @@ class Offers:
     def _foresee_old(
         self, wanted: TaskState, prints: dict[TaskState, OldPrint | None]
     ) -> OldPrint | None:
-        stack = [wanted]
-        while stack:
-            if (ts := stack[-1]) in prints:
-                stack.pop()
-            elif ts.run_spec is None:
+        for ts in inputs_first(wanted, prints.__contains__):
+            if ts.run_spec is None:
                 content = self._origins.content_of(ts)
                 prints[ts] = OldPrint(content) if content else None
-            elif unknown := [dts for dts in ts.dependencies if dts not in prints]:
-                stack += unknown
             else:
                 prints[ts] = old_print(ts, prints.get)
         return prints[wanted]

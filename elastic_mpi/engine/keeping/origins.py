@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ class Origins:
         self.fingerprints = Fingerprints()
         self._known: dict[TaskState, Origin] = {}  # of what is in memory or has a copy
         self._foreseen: dict[TaskState, str | None] = {}
-        self._loaded: dict[WorkerState, _Loaded] = {}
+        self._loaded: dict[str, _Loaded] = {}  # by address
         # A task's result is also made from the tasks that it submits, on whichever workers.
         self._parents: dict[TaskState, list[TaskState]] = {}
         self._of_children: dict[TaskState, Basis] = {}
@@ -81,21 +81,15 @@ class Origins:
 
     def foresee(self, wanted: TaskState) -> str | None:
         """The fingerprint that a task would have if it were computed now."""
-        prints, stack = self._foreseen, [wanted]
 
         def is_settled(ts: TaskState) -> bool:
             return ts.state == "memory" or ts.run_spec is None
 
         def known(ts: TaskState) -> str | None:
-            return self.fingerprint_of(ts) if is_settled(ts) else prints[ts]
+            return self.fingerprint_of(ts) if is_settled(ts) else self._foreseen[ts]
 
-        while stack:
-            if (ts := stack[-1]) in prints or is_settled(ts):
-                stack.pop()
-            elif unknown := [d for d in ts.dependencies if d not in prints and not is_settled(d)]:
-                stack += unknown
-            else:
-                prints[ts] = self.fingerprints.of(ts, known)
+        for ts in inputs_first(wanted, lambda ts: ts in self._foreseen or is_settled(ts)):
+            self._foreseen[ts] = self.fingerprints.of(ts, known)
         return known(wanted)
 
     # A task runs
@@ -118,7 +112,7 @@ class Origins:
     ) -> Origin | None:
         """With what its worker has loaded and read, up to its end or a checkpoint."""
         files = self._histories.read_by(self._scripts.owner_of(ts).name, notes, section)
-        if (loaded := self._loaded.get(ws)) is None:
+        if (loaded := self._loaded.get(ws.address)) is None:
             return None
         if loaded.record is None or loaded.record.is_void:
             loaded.record = self._bases.of_sources(loaded.sources)
@@ -132,12 +126,12 @@ class Origins:
         return origin and Origin(origin.fingerprint, self._bases.join([origin.basis, basis]))
 
     def loaded(self, ws: WorkerState, news: Mapping[str, Sequence[str]]) -> None:
-        loaded = self._loaded.setdefault(ws, _Loaded())
+        loaded = self._loaded.setdefault(ws.address, _Loaded())
         if sources.merge(loaded.sources, news):
             loaded.record = None
 
-    def worker_left(self, ws: WorkerState) -> None:
-        self._loaded.pop(ws, None)
+    def worker_left(self, address: str) -> None:
+        self._loaded.pop(address, None)
 
     # Labels
 
@@ -153,3 +147,15 @@ class Origins:
         if origin:
             meta["basis"] = self._bases.for_label(origin.basis)
         return Label(kind, repr(ts.key), origin.fingerprint if origin else None, meta)
+
+
+def inputs_first(wanted: TaskState, is_done: Callable[[TaskState], bool]) -> Iterator[TaskState]:
+    """What is left to do for a task, in order. The caller must make each one done."""
+    stack = [wanted]
+    while stack:
+        if is_done(ts := stack[-1]):
+            stack.pop()
+        elif left := [dts for dts in ts.dependencies if not is_done(dts)]:
+            stack += left
+        else:
+            yield ts

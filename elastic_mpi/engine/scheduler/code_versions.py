@@ -19,14 +19,12 @@ class CodeVersions(SchedulerPlugin):
 
     def __init__(self, scheduler: Scheduler, origins: Origins, log: PoolLog) -> None:
         self._scheduler, self._origins, self._log = scheduler, origins, log
-        self._workers: dict[str, WorkerState] = {}
-        # By the user's module, then by its stamp: the file from which each worker has it.
-        self._users: dict[str, dict[str, dict[WorkerState, str]]] = {}
+        # By the user's module, then by its stamp: the name and the file of each worker, by address.
+        self._users: dict[str, dict[str, dict[str, tuple[object, str]]]] = {}
 
     def loaded(self, sources: Mapping[str, Sequence[str]], worker: str) -> None:
         if (ws := self._scheduler.workers.get(worker)) is None:
             return
-        self._workers[worker] = ws
         self._origins.loaded(ws, sources)
         for name, (path, stamp) in sources.items():
             is_uploaded = path.startswith(ws.local_directory)  # all workers get each version
@@ -34,23 +32,22 @@ class CodeVersions(SchedulerPlugin):
                 self._compare(name, stamp.removeprefix(OFF_PATH), ws, path)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:
-        if ws := self._workers.pop(worker, None):
-            self._origins.worker_left(ws)
-            for versions in self._users.values():
-                for holders in versions.values():
-                    holders.pop(ws, None)
+        self._origins.worker_left(worker)
+        for versions in self._users.values():
+            for holders in versions.values():
+                holders.pop(worker, None)
 
     def _compare(self, module: str, stamp: str, ws: WorkerState, path: str) -> None:
         versions = self._users.setdefault(module, {})
         for holders in versions.values():
-            holders.pop(ws, None)
-        versions.setdefault(stamp, {})[ws] = path
+            holders.pop(ws.address, None)
+        versions.setdefault(stamp, {})[ws.address] = ws.name, path
         for other_stamp, holders in versions.items():
             if other_stamp != stamp and holders:
-                other, other_path = next(iter(holders.items()))
+                other, other_path = next(iter(holders.values()))
                 self._log.warn(
                     "versions",
-                    f"Workers run different versions of the module {module}: {other.name} has "
+                    f"Workers run different versions of the module {module}: {other} has "
                     f"loaded one from {other_path}, and {ws.name} another from {path}. A result "
                     "depends on where its task runs. Give all sections the same files, and call "
                     "client.restart() after an edit.",
