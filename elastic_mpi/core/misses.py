@@ -55,7 +55,8 @@ class Asked:
         if (prints := self.prints.get(without_token(key))) is None:
             return _of_another_key(key)
         if prints == {None}:
-            return Miss("{name} cannot be compared now: an input is random, or very large", True)
+            why = "it is very large, or follows a shuffle, an actor or a stock worker"
+            return Miss(f"{{name}} cannot be compared now: {why}", True)
         if is_old:
             return Miss("{name} has another key, function, arguments or inputs now", True)
         if fingerprint[:PART] not in prints:

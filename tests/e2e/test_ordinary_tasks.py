@@ -166,6 +166,21 @@ def test_pages_that_a_tasks_children_share_count_once_and_their_own_count_too(po
     assert isinstance(error, KilledWorker) and "memory limit" in error.__notes__[0]
 
 
+class OneWay:
+    """It arrives as something that cannot be pickled."""
+
+    def __reduce__(self):
+        return (lambda: (number for number in ())), ()
+
+
+def test_a_task_that_the_coordinator_cannot_pickle_again_fails_and_others_go_on(pool):
+    _, client = start(pool)
+    error = client.submit(repr, OneWay(), pure=False).exception(60)
+    assert isinstance(error, TypeError) and "cannot pickle 'generator'" in str(error)
+    assert "The coordinator cannot pickle" in error.__notes__[0]
+    assert client.submit(abs, -1).result(60) == 1
+
+
 def test_a_rank_outlives_its_temporary_folder(pool, gate):
     (temporary := pool.folder / "tmp").mkdir()
     pool.coordinator()

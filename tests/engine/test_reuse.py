@@ -169,6 +169,7 @@ async def test_with_only_stock_workers_nothing_is_reused_and_nothing_waits(pool,
     [
         ((abs, 1), (operator.neg, 1), "no task so far is called 'abs'"),
         ((abs, 1), (abs, 2), "'abs' has had other arguments so far"),
+        ((len, b"1"), (len, bytes(9 * 2**20)), "'len' cannot be compared now: it is very large"),
         ((lambda: 1,), (lambda: 2,), "the function of 'lambda', or a global that it uses"),
     ],
 )

@@ -1,6 +1,12 @@
 """The small pure decisions: pacing, restarting and the workers' environment."""
 
-from elastic_mpi.core.pacing import free_slots, prefetch_depth, sections_for, worth_moving
+from elastic_mpi.core.pacing import (
+    free_slots,
+    prefetch_depth,
+    sections_for,
+    tasks_per_move,
+    worth_moving,
+)
 from elastic_mpi.core.restarts import MAX_IDLE_DEATHS, Restarts
 from elastic_mpi.site import environment
 
@@ -57,3 +63,8 @@ def test_blas_threads_share_the_ranks_cpus_unless_the_user_has_chosen():
     assert set(environment.blas_threads({"OMP_NUM_THREADS": "3"}, cpus=8, nthreads=8).values()) == {
         "3"
     }
+
+
+def test_large_tasks_are_moved_one_at_a_time_however_quick():
+    assert tasks_per_move(0.001, 100) > 100
+    assert tasks_per_move(0.001, 10 * 2**20) == 1
