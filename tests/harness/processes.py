@@ -66,9 +66,13 @@ class Process:
         send(self.family(), number)
 
     def kill_all(self):
+        """As at one instant: none of them gets to see the end of another, and to report it."""
+
         def gone():
-            family = self.family()
-            send(family, signal.SIGKILL)
+            family = sorted(self.family(), key=lambda process: (process.create_time(), process.pid))
+            send(family, signal.SIGSTOP)
+            # Parents last, as the kernel wakes a stopped group that has lost its parent.
+            send(reversed(family), signal.SIGKILL)
             return not family
 
         wait_until(gone, f"the end of {self.name}")
