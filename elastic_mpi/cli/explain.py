@@ -6,9 +6,10 @@ import click
 
 from elastic_mpi.cli.history_options import history_options
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.present import Matches
 from elastic_mpi.views.explain import explain_lines
 from elastic_mpi.views.overview import overview_of
-from elastic_mpi.views.source import find_history
+from elastic_mpi.views.source import ask, find_history
 from elastic_mpi.views.terminal import open_console, show
 
 
@@ -18,6 +19,12 @@ from elastic_mpi.views.terminal import open_console, show
 def command(settings: Settings, previous: int, subject: str | None) -> None:
     """Tell the story of a task or a section: attempts, moves, verdicts and their evidence.
 
+    For a running task, show its stack and subprocesses, and for a waiting one what it waits for.
     The start of a KEY is enough. A SECTION is a name or a job id. With neither, list what failed.
     """
-    show(open_console(), explain_lines(overview_of(find_history(settings, previous)), subject))
+    reading = find_history(settings, previous)
+    overview, live = overview_of(reading), None
+    if subject and reading.present:
+        exactly = bool(overview.sections_called(subject))
+        live = ask(reading, "explain", Matches, subject=subject, exactly=exactly)
+    show(open_console(), explain_lines(overview, subject, live))

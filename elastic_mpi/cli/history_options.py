@@ -1,4 +1,4 @@
-"""The flags by which `status`, `explain` and `report` find a pool's history."""
+"""The flags by which `status`, `explain` and the like find a pool's history."""
 
 from __future__ import annotations
 
@@ -6,6 +6,10 @@ import click
 
 from elastic_mpi.cli.options import Callback, Parsed, settings_options
 from elastic_mpi.config import values
+
+all_runs_option = click.option(
+    "--all-runs", is_flag=True, help="Add up the core-hours of all runs in the state folder."
+)
 
 
 def history_options(callback: Callback) -> Callback:

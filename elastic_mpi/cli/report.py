@@ -7,12 +7,11 @@ from pathlib import Path
 
 import click
 
-from elastic_mpi.cli.history_options import history_options
+from elastic_mpi.cli.history_options import all_runs_option, history_options
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.views.overview import overview_of
+from elastic_mpi.views.overview import find_overview
 from elastic_mpi.views.report import report_page
-from elastic_mpi.views.source import find_history
 
 
 @click.command(epilog="Example:  elastic-mpi report --output sweep.html")
@@ -24,13 +23,14 @@ from elastic_mpi.views.source import find_history
     show_default=True,
     help="Where to write the page, or - for the standard output.",
 )
+@all_runs_option
 @history_options
-def command(settings: Settings, previous: int, output: str) -> None:
+def command(settings: Settings, previous: int, output: str, all_runs: bool) -> None:
     """Write the pool's history as one HTML page that needs no network.
 
     It holds the arguments and the stderr of failed tasks, so read it before you share it.
     """
-    page = report_page(overview_of(find_history(settings, previous))).encode()
+    page = report_page(find_overview(settings, previous, all_runs=all_runs)).encode()
     if output == "-":
         sys.stdout.buffer.write(page)
         return

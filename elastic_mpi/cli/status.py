@@ -11,11 +11,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from elastic_mpi.cli.history_options import history_options
+from elastic_mpi.cli.history_options import all_runs_option, history_options
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.views.model import Overview
-from elastic_mpi.views.overview import overview_of
-from elastic_mpi.views.source import find_history
+from elastic_mpi.views.overview import find_overview
 from elastic_mpi.views.status import status_lines
 from elastic_mpi.views.terminal import open_console, show
 
@@ -27,15 +26,16 @@ PIPED_HEIGHT = 40
 @click.option("--watch", is_flag=True, help="Follow the pool until it ends.")
 @click.option("--all", "everything", is_flag=True, help="List every section, however many.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, a line each time.")
+@all_runs_option
 @history_options
 def command(
-    settings: Settings, previous: int, watch: bool, everything: bool, as_json: bool
+    settings: Settings, previous: int, watch: bool, everything: bool, as_json: bool, all_runs: bool
 ) -> None:
     """Show the sections, the tasks, what is kept and what churn has cost.
 
     After the pool has ended or crashed, this reads its journal.
     """
-    overviews = _follow(settings, previous, watch)
+    overviews = _follow(settings, previous, watch, all_runs)
     if as_json:
         for overview in overviews:
             click.echo(json.dumps(overview.to_data(details=False), indent=None if watch else 2))
@@ -49,9 +49,9 @@ def command(
         show(console, status_lines(overview, None if everything else height) + [Text()] * watch)
 
 
-def _follow(settings: Settings, previous: int, watch: bool) -> Iterator[Overview]:
+def _follow(settings: Settings, previous: int, watch: bool, all_runs: bool) -> Iterator[Overview]:
     while True:
-        overview = overview_of(find_history(settings, previous))
+        overview = find_overview(settings, previous, all_runs=all_runs)
         yield overview
         if not watch or overview.pool.state in ("ended", "crashed"):
             return

@@ -11,7 +11,10 @@ VERBS = {
     "stop": ("control:stop", "End the pool and all its sections."),
     "discard": ("discard:command", "Delete the results that are kept for --resume."),
     "status": ("status:command", "Show the sections, the tasks and what churn has cost."),
-    "explain": ("explain:command", "Tell the story of a task or a section."),
+    "tasks": ("tasks:tasks", "List the tasks that run, wait or have failed."),
+    "explain": ("explain:command", "Show what a task is doing, or tell its or a section's story."),
+    "logs": ("tasks:logs", "Show what a task or a section has printed."),
+    "cancel": ("tasks:cancel", "End tasks, whatever they are doing."),
     "report": ("report:command", "Write the pool's history as an HTML page."),
     "doctor": ("doctor:command", "Check what commonly breaks start-up."),
 }

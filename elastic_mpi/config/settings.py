@@ -135,6 +135,9 @@ class Settings:
         "How long a rank may be silent before it is given up and its work moves.")
     max_losses: int = _define(20, v.COUNT, FAILURES, For.COORDINATOR,
         "Fail a task that was executing in this many unexplained section losses. 0 for no limit.")
+    task_timeout: float | None = _define(None, v.PERIOD, FAILURES, For.COORDINATOR,
+        "How long one attempt of a task may run. dask.annotate(timeout=...) wins over it.",
+        "no limit")
     walltime: float | None = _define(None, v.PERIOD, FAILURES, For.WORKER,
         "How long the section may run. It drains before then.", "the batch job's")
     grace: float | None = _define(None, v.DURATION, FAILURES, For.WORKER,

@@ -43,6 +43,13 @@ def parse_duration(text: str) -> float:
     raise ValueError("is not a duration. Write it like 90s, 10m, 2h or 1-12:00:00")
 
 
+def seconds_in(duration: object) -> float:
+    """Of a number, a `timedelta`, or a text for `parse_duration`."""
+    if hasattr(duration, "total_seconds"):
+        return float(duration.total_seconds())
+    return parse_duration(str(duration))
+
+
 def _clock(days: str, hours: str, minutes: str, seconds: str) -> float:
     return ((float(days) * 24 + float(hours)) * 60 + float(minutes)) * 60 + float(seconds)
 

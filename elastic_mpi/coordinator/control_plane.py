@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+import logging
+from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 from elastic_mpi.core.messages import Message, Reply, Request
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.control import ControlServer
 
+logger = logging.getLogger(__name__)
+
 BATCH = 1000
 
-Answer = Callable[[Request], dict[str, Any]]
+Answer = Callable[[Request], Awaitable[dict[str, Any]]]
 
 
 class Listener(Protocol):
@@ -28,6 +31,7 @@ class ControlPlane:
         self._server: ControlServer | None = None
         self._receive_is_due = False
         self._unreachable: set[str] = set()
+        self._answering: set[asyncio.Task[None]] = set()
 
     def open(self, host: str, key: bytes, listener: Listener, answer: Answer) -> str:
         self._server, self._listener, self._answer = ControlServer(host, key), listener, answer
@@ -35,6 +39,8 @@ class ControlPlane:
         return self._server.address
 
     def close(self) -> None:
+        for answering in self._answering:
+            answering.cancel()
         if self._server:
             asyncio.get_running_loop().remove_reader(self._server.fileno())
             self._server.close()
@@ -56,7 +62,8 @@ class ControlPlane:
         received = self._server.receive(BATCH)
         for peer, message in received:
             if isinstance(message, Request):
-                self.send(peer, self._reply_to(message))
+                self._answering.add(answering := asyncio.create_task(self._reply(peer, message)))
+                answering.add_done_callback(self._answering.discard)
             else:
                 self._listener.heard(peer, message)
         if len(received) == BATCH:
@@ -66,8 +73,12 @@ class ControlPlane:
         for peer in unreachable - {peer for peer, _ in received}:
             self._listener.unreachable(peer)
 
-    def _reply_to(self, request: Request) -> Reply:
+    async def _reply(self, peer: str, request: Request) -> None:
         try:
-            return Reply(self._answer(request))
+            reply = Reply(await self._answer(request))
         except ElasticMPIError as error:
-            return Reply(error=str(error))
+            reply = Reply(error=str(error))
+        except Exception as error:
+            logger.exception("The coordinator met an internal error, and goes on.")
+            reply = Reply(error=f"The coordinator met an internal error, {error!r}. See its log.")
+        self.send(peer, reply)

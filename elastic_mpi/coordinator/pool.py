@@ -11,14 +11,16 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Protocol
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.coordinator.looks import Looks
 from elastic_mpi.coordinator.section_log import SectionLog
+from elastic_mpi.core.attempts import Place
 from elastic_mpi.core.membership import Changed, Evict, Instruction, Membership, Send
-from elastic_mpi.core.messages import Hello, Message, WorkerEnded
+from elastic_mpi.core.messages import Hello, Message, Printed, Sight, WorkerEnded
 from elastic_mpi.core.sections import Rank, Section
 from elastic_mpi.engine.scheduler.parts import Surroundings
 from elastic_mpi.engine.scheduler.sections import Clock
 from elastic_mpi.engine.scheduler.server import PoolScheduler
-from elastic_mpi.engine.scheduler.start import start_scheduler
+from elastic_mpi.engine.scheduler.start import chosen_worker_ttl, start_scheduler
 from elastic_mpi.site import checks
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.journal import Journal
@@ -29,12 +31,16 @@ class SectionSupply(Protocol):
     @property
     def expects_more(self) -> bool: ...
 
+    @property
+    def trouble(self) -> str | None: ...
+
     def exclude(self, host: str) -> None: ...
 
 
 class Pool:
     scheduler: PoolScheduler
     fleet: SectionSupply | None = None
+    on_output: Callable[[Place, Printed], None] | None = None
 
     def __init__(
         self,
@@ -46,7 +52,10 @@ class Pool:
     ) -> None:
         self._settings, self._journal, self._log = settings, journal, log
         self._send, self._clock = send, clock
-        self.membership = Membership(settings.lost_after, checks.package_versions())
+        self.membership = Membership(
+            settings.lost_after, checks.package_versions(), chosen_worker_ttl()
+        )
+        self._looks = Looks(send)
         self.greeted: dict[str, set[int]] = {}  # the ranks of the specs that someone waits for
         self._section_log = SectionLog(journal)
         self._unrecorded: dict[Section, None] = {}
@@ -81,6 +90,7 @@ class Pool:
                 self.probe(rank)
         self.record_sections()
         self._parts.tick_slowly()
+        self.membership.work_waits(self._parts.progress.ready() > 0)
 
     def record_sections(self) -> None:
         for section in list(self._unrecorded):
@@ -92,10 +102,17 @@ class Pool:
         if isinstance(message, Hello) and message.spec.id in self.greeted:
             self.greeted[message.spec.id].add(message.rank)
         self._carry_out(self.membership.heard(peer, message, self._clock()))
-        if isinstance(message, WorkerEnded) and (rank := self.rank_of(peer)):
-            self._parts.failures.worker_ended(rank, message)
-            if rank.worker == message.serial:  # a process that it forked may hold its connection
-                self._parts.departures.evict(rank)
+        if (rank := self.rank_of(peer)) is None:
+            return
+        match message:
+            case WorkerEnded():
+                self._parts.failures.worker_ended(rank, message)
+                if rank.worker == message.serial:  # a process that it forked may hold its socket
+                    self._parts.departures.evict(rank)
+            case Sight():
+                self._looks.heard(message)
+            case Printed() if self.on_output:
+                self.on_output(rank.place, message)
 
     def unreachable(self, peer: str) -> None:
         self._carry_out(self.membership.unreachable(peer, self._clock()))
@@ -109,6 +126,10 @@ class Pool:
     @property
     def expects_more(self) -> bool:
         return self.fleet is not None and self.fleet.expects_more
+
+    @property
+    def supply_trouble(self) -> str | None:
+        return self.fleet.trouble if self.fleet else None
 
     def rank_of(self, peer: str) -> Rank | None:
         return self.membership.ranks.get(peer)
@@ -127,8 +148,14 @@ class Pool:
     def probe(self, rank: Rank) -> None:
         self._carry_out(self.membership.probe(rank, self._clock()))
 
-    def replace_worker(self, rank: Rank) -> None:
-        self._carry_out(self.membership.replace_worker(rank, self._clock()))
+    async def look(self, rank: Rank, run_id: int | None = None) -> Sight | None:
+        return await self._looks.look(rank, run_id)
+
+    def end_runs(self, rank: Rank, run_ids: tuple[int, ...]) -> None:
+        self._carry_out(self.membership.end_runs(rank, run_ids, self._clock()))
+
+    def replace_worker(self, rank: Rank, because: str | None = None) -> None:
+        self._carry_out(self.membership.replace_worker(rank, self._clock(), because))
 
     def dismiss(self, rank: Rank, reason: str) -> None:
         self._carry_out(self.membership.dismiss(rank, reason, self._clock()))

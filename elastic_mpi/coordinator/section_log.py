@@ -42,6 +42,10 @@ class SectionLog:
             threads=sum(threads),
             hosts=sorted(section.hosts),
             ends_at=None if section.ends_at is None else time.time() + section.ends_at - now,
+            allocation=spec.allocation or spec.id,
+            cores=spec.cores,
+            allocated_at=time.time() + section.allocated_at - now,
+            cores_per_thread=section.cores_per_thread,
         )
 
     def log(self, section: Section) -> None:

@@ -13,10 +13,13 @@ from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_size
 from elastic_mpi.coordinator.control_plane import ControlPlane
 from elastic_mpi.coordinator.pool import Pool
+from elastic_mpi.coordinator.task_requests import TaskRequests
 from elastic_mpi.core.messages import Request, SectionSpec
 from elastic_mpi.core.sections import Section
 from elastic_mpi.engine.compat.probe import dask_warning
@@ -24,10 +27,12 @@ from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import has_dashboard, http_address
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.service import Fleet
+from elastic_mpi.site import batch
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.kept import KeptStore
+from elastic_mpi.store.output_log import OutputLog
 from elastic_mpi.store.pool_log import PoolLog
 from elastic_mpi.transport import keys, scheduler_file
 from elastic_mpi.transport.lock import hold_lock
@@ -109,6 +114,9 @@ class Coordinator:
         pool = self._pool = Pool(settings, self.journal, self._log, self._control.send)
         await pool.start(self._store, before_closing=self._wind_up)
         self.scheduler = pool.scheduler
+        output = OutputLog(run, self._log.warn)
+        self._resources.push_async_callback(output.close)
+        pool.on_output, self._task_requests = output.add, TaskRequests(pool, output)
         if self._own:
             pool.greeted[self._own.id] = set()
 
@@ -132,6 +140,7 @@ class Coordinator:
         chores = (
             _every(TICK, self._tick),
             _every(SLOW_TICK, pool.tick_slowly),
+            _every(SLOW_TICK, output.tick),
             _every(REBALANCE_TICK, pool.rebalance),
             self._store.keep_writing(),
         )
@@ -147,6 +156,7 @@ class Coordinator:
             **{name: getattr(contact, name) for name in ("pool", "address", "host", "pid")},
             dashboard=url if has_dashboard(settings) else None,
             resume=settings.resume,
+            **_own_allocation(),
         )
         through = f", through {settings.scheduler_file}" if settings.scheduler_file else ""
         logger.info("The pool is at %s%s.", contact.address, through)
@@ -182,14 +192,15 @@ class Coordinator:
         self._control.receive()
         self._pool.tick()
 
-    def _answer(self, request: Request) -> dict[str, Any]:
+    async def _answer(self, request: Request) -> dict[str, Any]:
         match request.verb, request.args:
             case "ping", _:
                 versions, workers = self._pool.membership.versions, len(self.scheduler.running)
                 return {"pool": self.contact.pool, "workers": workers, "versions": versions}
             case "status", _:
                 self._pool.tick_slowly()
-                return {"history": self.journal.snapshot()}
+                present = msgspec.to_builtins(self.scheduler.parts.present())
+                return {"history": self.journal.snapshot(), "present": present}
             case "drain", {"section": str(name)}:
                 sections = self._find(name)
                 for section in sections:
@@ -202,7 +213,7 @@ class Coordinator:
             case "stop", _:
                 self._stopping = asyncio.create_task(self.stop("it was stopped (elastic-mpi stop)"))
                 return {}
-        raise ElasticMPIError(f"This coordinator does not know the request {request.verb!r}.")
+        return await self._task_requests.answer(request)
 
     def _find(self, name: str) -> list[Section]:
         """The live sections with this id, name or job id."""
@@ -251,6 +262,12 @@ class Coordinator:
             lambda: all(time.monotonic() - r.heard_at > CLOSING_SILENCE for r in ranks.values()),
             CLOSING_PATIENCE,
         )
+
+
+def _own_allocation() -> dict[str, Any]:
+    if (own := batch.current_allocation()) is None or not own.cores:
+        return {}
+    return {"allocation": own.id, "cores": own.cores, "allocated_at": own.began_at or time.time()}
 
 
 def _open_state(

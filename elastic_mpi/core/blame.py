@@ -109,6 +109,7 @@ class _Past:
     crashes: list[Place] = field(default_factory=list)
     raises: list[Place] = field(default_factory=list)
     losses: dict[str, Section | None] = field(default_factory=dict)
+    charged: int = 0  # attempts, also those that are no longer remembered
     unnamed_crashes: int = 0
     suspected: bool = False
     on_last_retry: bool = False
@@ -202,6 +203,11 @@ class Blame:
         self._at_max_losses.pop(key, None)
         return [Steer(key, FREE)] if past and past.steering != FREE else []
 
+    def attempts_of(self, key: Hashable) -> int:
+        """Those that await a verdict count too."""
+        past = self._pasts.get(key)
+        return past.charged + len(past.provisional) if past else 0
+
     def tick(self, now: float) -> list[Instruction]:
         todo: list[Instruction] = []
         for (peer, serial), departure in list(self._departures.items()):
@@ -275,6 +281,7 @@ class Blame:
     ) -> list[Instruction]:
         past = self._pasts.setdefault(key, _Past())
         past.attempts = [*past.attempts[1 - ATTEMPTS_REMEMBERED :], attempt]
+        past.charged += 1
         todo: list[Instruction] = [Record(key, attempt)]
         match attempt.verdict:
             case Verdict.RAISED:

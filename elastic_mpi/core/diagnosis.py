@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Sequence
 
 from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
+from elastic_mpi.core.messages import Sight
 from elastic_mpi.core.text import counted, one_line, plain, shorten
 
 ATTEMPTS_SHOWN = 10
@@ -20,11 +21,22 @@ _MACHINERY = re.compile(
     r"/(?:elastic_mpi|distributed|dask|tornado|click)/|/lib(?:64)?/python[\d.]+t?/(?!\w+-packages)"
     r'|/bin/elastic-mpi"|File "<frozen'
 )
+_ESCAPED = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U00(?:0[0-9a-f]|10)[0-9a-f]{4}")
 
 _RETRY = "The other tasks go on. future.retry() runs this one again with a fresh budget."
 
 # The first entry with a word that occurs in the cause gives the advice.
 _ADVICE = (
+    (
+        ("worker-ttl",),
+        "The task held the GIL for longer than Dask's worker-ttl. The pool does not need that "
+        "setting: remove it, or raise it.",
+    ),
+    (
+        ("was stopped",),
+        "The task, a library or a watchdog of the site sent the worker SIGSTOP. Look for it in "
+        "the job's log.",
+    ),
     (
         ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"),
         "Compiled code crashed. Make this call in a plain `python -X faulthandler`, or under gdb. "
@@ -77,6 +89,17 @@ def explain_losses(call: str, attempts: Sequence[FailedAttempt], max_losses: int
     return _explain(headline, call, attempts, losses, advice)
 
 
+def explain_timeout(call: str, place: Place, limit: str, sight: Sight | None) -> str:
+    """`limit` is in words, with where it comes from."""
+    paragraphs = [f"{one_line(call)} ran for longer than {limit}, in {describe_place(place)}."]
+    if sight and sight.stack:
+        paragraphs.append(_block("Python stack:", _stack_lines(sight.stack)))
+    if sight and sight.subprocesses:
+        commands = [shorten(child.command, 200) for child in sight.subprocesses[:STACK_LINES]]
+        paragraphs.append(_block("Subprocesses:", commands))
+    return "\n\n".join(paragraphs)
+
+
 def describe_place(place: Place) -> str:
     parts = [f"section {place.section}"]
     if place.rank is not None:
@@ -98,6 +121,18 @@ def task_frames(stack: str) -> str:
     if frames:
         return "\n".join([*(frame.strip() for frame in frames), "(most recent call first)"])
     return re.sub(r"\nExtension modules:.*", "", stack).strip("\n")
+
+
+def frames_of_thread(dump: str, thread: int) -> str:
+    """One thread's `task_frames`, from a dump of all. Empty if that thread is not in a task."""
+    for stack in dump.split("\n\n"):
+        ident = re.match(r"\s*(?:Current thread|Thread) 0x([0-9a-f]+)", stack)
+        if ident and int(ident[1], 16) == thread:
+            # faulthandler writes ASCII, and only the first hundred frames.
+            is_in_task = _TASK_ENTRY.search(stack) or stack.rstrip().endswith("...")
+            frames = task_frames(stack) if is_in_task else ""
+            return _ESCAPED.sub(lambda escape: chr(int(escape[0][2:], 16)), frames)
+    return ""
 
 
 def busy_frames(stack: str) -> list[str]:
@@ -147,14 +182,18 @@ def _evidence(attempts: Sequence[FailedAttempt]) -> list[str]:
     newest = attempts[::-1]
     blocks = []
     if stack := next((attempt.stack for attempt in newest if attempt.stack.strip()), None):
-        lines = _lines(task_frames(stack))
-        if len(lines) > STACK_LINES:
-            lines[STACK_LINES // 2 : -STACK_LINES // 2] = ["..."]
-        blocks.append(_block("Python stack at the crash:", lines))
+        blocks.append(_block("Python stack at the crash:", _stack_lines(task_frames(stack))))
     if stderr := next((attempt.stderr for attempt in newest if attempt.stderr.strip()), None):
         blocks.append(_block("Last lines of stderr:", _lines(stderr)[-STDERR_LINES:]))
     log = next((attempt.place.log for attempt in newest if attempt.place.log), None)
     return [*blocks, f"Log: {one_line(log) if log else 'the output of that section'}"]
+
+
+def _stack_lines(frames: str) -> list[str]:
+    lines = _lines(frames)
+    if len(lines) > STACK_LINES:
+        lines[STACK_LINES // 2 : -STACK_LINES // 2] = ["..."]
+    return lines
 
 
 def _lines(text: str) -> list[str]:

@@ -30,6 +30,9 @@ GIL_PATIENCE = 300.0
 # How long an ended section stays known, for the batch system's late explanation.
 REMEMBER = 600.0
 MAX_WALLTIME_MARGIN = 60.0
+# Ranks send what their tasks print this often, or less often if they are many.
+OUTPUT_EVERY = 0.25
+OUTPUTS_A_SECOND = 200
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,14 @@ class Membership:
 
     lost_after: float
     versions: dict[str, str] = field(default_factory=dict)
+    worker_ttl: float | None = None
     sections: dict[str, Section] = field(default_factory=dict)
     ranks: dict[str, Rank] = field(default_factory=dict)
     stopping: str | None = None
     _live: dict[str, Section] = field(default_factory=dict)  # by the id of their spec
     _names: Counter[str] = field(default_factory=Counter)
     _banned_hosts: dict[str, str] = field(default_factory=dict)
+    _work_waits: bool = False
     _ticked_at: float | None = None
     _counted_at: float = float("-inf")
 
@@ -130,9 +135,19 @@ class Membership:
         rank.leave = reason
         return [self._orders(rank, now)]
 
-    def replace_worker(self, rank: Rank, now: float) -> list[Instruction]:
-        rank.replace_worker = rank.worker
+    def replace_worker(
+        self, rank: Rank, now: float, because: str | None = None
+    ) -> list[Instruction]:
+        rank.replace_worker, rank.replace_because = rank.worker, because
         return [self._orders(rank, now)]
+
+    def end_runs(self, rank: Rank, run_ids: tuple[int, ...], now: float) -> list[Instruction]:
+        rank.end_runs = run_ids
+        return [self._orders(rank, now)]
+
+    def work_waits(self, waits: bool) -> None:
+        """Each rank hears of it with its next orders."""
+        self._work_waits = waits
 
     def stop(self, reason: str, now: float) -> list[Instruction]:
         self.stopping = reason
@@ -208,7 +223,9 @@ class Membership:
                 todo += self.drain(section, self._banned_hosts[hello.host], now)
         rank.heard_at = now
         section = rank.section
-        welcome = Welcome(section.id, section.name_is_taken, self.lost_after / 4, self.versions)
+        welcome = Welcome(
+            section.id, section.name_is_taken, self.lost_after / 4, self.versions, self.worker_ttl
+        )
         return [Send(peer, welcome), *todo, self._orders(rank, now)]
 
     def _new_section(self, hello: Hello, now: float) -> Section:
@@ -222,11 +239,14 @@ class Membership:
         section = Section(id_, hello.spec, now, taken, idle_exit=hello.idle_exit, busy_at=now)
         if hello.ends_in is not None:
             section.ends_at = now + hello.ends_in
+        section.allocated_at = now - hello.allocated_for
+        section.cores_per_thread = hello.cores_per_thread
         self.sections[id_] = self._live[hello.spec.id] = section
         return section
 
     def _beat(self, rank: Rank, beat: Beat, now: float) -> list[Instruction]:
         section = rank.section
+        rank.scratch_trouble = beat.scratch_trouble
         if beat.probe == rank.probe:
             rank.answered_at = rank.probed_at
         if beat.worker_signalled and section.worker_signalled_at is None:
@@ -324,5 +344,9 @@ class Membership:
             leave=rank.leave,
             replace_worker=rank.replace_worker,
             ends_in=None if section.ends_at is None else section.ends_at - now,
+            replace_because=rank.replace_because,
+            end_runs=rank.end_runs,
+            work_waits=self._work_waits,
+            output_every=max(OUTPUT_EVERY, len(self.ranks) / OUTPUTS_A_SECOND),
         )
         return Send(rank.peer, orders)

@@ -25,6 +25,8 @@ class SectionSpec(Struct, frozen=True):
     batch_system: str | None = None  # "slurm" or "pbs"
     ticket: str | None = None  # the fleet's name for the submission, if it made one
     log: str | None = None
+    allocation: str | None = None  # the same for all sections of one start of a batch job
+    cores: int = 0  # what that allocation is billed for
 
 
 class Hello(Struct, frozen=True):
@@ -37,6 +39,9 @@ class Hello(Struct, frozen=True):
     walltime_given: bool = False  # by the user, so the batch system's word cannot extend it
     idle_exit: Seconds | None = None
     shares_gil: bool = False  # tasks run in the rank's process and can keep it from answering
+    watches: bool = False  # it answers a `Look`, and obeys `Orders.end_runs`
+    allocated_for: Seconds = 0.0
+    cores_per_thread: float = 1.0
 
 
 class Welcome(Struct, frozen=True):
@@ -44,6 +49,7 @@ class Welcome(Struct, frozen=True):
     name_is_taken: bool  # by another live section, so workers are named after the id
     beat_every: Seconds
     versions: dict[str, str] = {}
+    worker_ttl: Seconds | None = None  # Dask's, if the user has set it
 
 
 class Beat(Struct, frozen=True):
@@ -53,6 +59,7 @@ class Beat(Struct, frozen=True):
     warning: str | None = None  # why it is about to end, if it is
     # The signal reached its worker too, and so the tasks' subprocesses.
     worker_signalled: bool = field(default=False, name="swept")
+    scratch_trouble: str | None = None
 
 
 class Orders(Struct, frozen=True):
@@ -63,6 +70,10 @@ class Orders(Struct, frozen=True):
     leave: str | None = None
     replace_worker: int | None = None  # the serial number of a worker to end and replace
     ends_in: Seconds | None = None
+    replace_because: str | None = None  # with a reason, that worker gets no time to close in
+    end_runs: tuple[int, ...] = ()  # attempts whose subprocesses are to be ended
+    work_waits: bool = False
+    output_every: Seconds | None = None  # how often it may send `Printed`, if at all
 
 
 class Running(Struct, frozen=True):
@@ -76,11 +87,50 @@ class WorkerEnded(Struct, frozen=True):
     """A rank outlived its worker, and says how that died."""
 
     serial: int
-    how: str  # "closed", "exited", "faulted", "killed" or "memory"
+    how: str  # "closed", "exited", "faulted", "killed", "memory" or "frozen"
     cause: str  # in words
     running: tuple[Running, ...] = ()
     stack: str = ""
     stderr: str = ""
+
+
+class Look(Struct, frozen=True):
+    """The coordinator asks a rank about its worker. The rank first sends all output that it has."""
+
+    number: int
+    run_id: int | None = None  # the attempt whose stack and subprocesses are wanted
+
+
+class Subprocess(Struct, frozen=True):
+    pid: int
+    state: str
+    seconds: Seconds
+    memory: int
+    command: str
+
+
+class Sight(Struct, frozen=True):
+    """The answer to a `Look`."""
+
+    number: int
+    memory: int = 0  # of the worker and its subprocesses
+    running: tuple[Running, ...] = ()  # their time in a suspended job is left out
+    stack: str = ""
+    remark: str = ""  # on the stack, or on why there is none
+    subprocesses: tuple[Subprocess, ...] = ()
+
+
+class Excerpt(Struct, frozen=True):
+    """Some of a worker's output."""
+
+    # The attempts that it may be from, each as its `run_id` and key. The worker's own has none.
+    writers: tuple[tuple[int, str], ...]
+    text: str
+    omitted: int = 0  # characters before it that were left out
+
+
+class Printed(Struct, frozen=True):
+    excerpts: tuple[Excerpt, ...]
 
 
 class Goodbye(Struct, frozen=True):
@@ -104,4 +154,6 @@ class Reply(Struct, frozen=True):
     error: str | None = None
 
 
-Message = Hello | Welcome | Beat | Orders | WorkerEnded | Goodbye | Stale | Request | Reply
+_FromRank = Hello | Beat | WorkerEnded | Sight | Printed | Goodbye
+_ToRank = Welcome | Orders | Look | Stale
+Message = _FromRank | _ToRank | Request | Reply

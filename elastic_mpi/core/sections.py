@@ -55,6 +55,8 @@ class Section:
     vanished_at: float | None = None  # when a rank last went without a goodbye
     on_hold: bool = False  # it gets no tasks until its ranks have answered
     failure: str | None = None
+    allocated_at: float = 0.0  # when its batch job began, or else its launch
+    cores_per_thread: float = 1.0
 
     @property
     def live(self) -> bool:
@@ -85,6 +87,9 @@ class Rank:
     exited_at: float = float("-inf")  # when a worker of its last ended with an exit code
     leave: str | None = None
     replace_worker: int | None = None
+    replace_because: str | None = None
+    end_runs: tuple[int, ...] = ()
+    scratch_trouble: str | None = None
 
     @property
     def place(self) -> Place:

@@ -13,9 +13,9 @@ from elastic_mpi.core.messages import WorkerEnded
 from elastic_mpi.core.sections import Rank
 
 # How long a section must stay undisturbed before a death in it counts as a crash. No
-# cancellation looks like a fault or the memory limit. Any of them can look like a SIGKILL,
-# and may spend a few of its steps on processes that the pool does not see.
-CRASH_SETTLE = {"faulted": 0.0, "memory": 0.0, "exited": SETTLE, "killed": 3 * SETTLE}
+# cancellation looks like a fault, a freeze or the memory limit. Any of them can look like a
+# SIGKILL, and may spend a few of its steps on processes that the pool does not see.
+CRASH_SETTLE = {"faulted": 0, "memory": 0, "frozen": 0, "exited": SETTLE, "killed": 3 * SETTLE}
 # A rank that is still connected but says nothing of its dead worker is frozen.
 REPORT_PATIENCE = 5.0
 # Bounds for a section in which something dies all the time.

@@ -23,9 +23,12 @@ from elastic_mpi.core.messages import (
     Beat,
     Goodbye,
     Hello,
+    Look,
     Message,
     Orders,
+    Running,
     SectionSpec,
+    Sight,
     WorkerEnded,
 )
 from elastic_mpi.engine.scheduler.sections import Clock
@@ -54,10 +57,17 @@ class MiniatureRank:
         self.peer = f"{hello.spec.id}-{hello.rank}"
         self.orders = Orders()
         self.warning: str | None = None
+        self.scratch_trouble: str | None = None
         self.frozen = self.gone = False
+        self._stepped_at: float | None = None
 
     def say(self, message: Message) -> None:
         self._pool.heard(self.peer, message)
+
+    def answer(self, look: Look) -> None:
+        if not self.frozen:
+            running = (Running(a.run_id, a.awake_seconds) for a in self.shared.attempts())
+            self.say(Sight(look.number, running=tuple(running)))
 
     async def start_worker(self) -> None:
         self.serial, self.shared = next(self._serials), SharedState()
@@ -71,18 +81,21 @@ class MiniatureRank:
         self.gone = True
         await self.worker.close()
 
-    async def step(self) -> None:
+    async def step(self, now: float) -> None:
+        elapsed, self._stepped_at = now - (self._stepped_at or now), now
         if self.gone or self.frozen:
             return
+        self.shared.awake_ms += round(1000 * elapsed)
         self.shared.draining = bool(self.warning or self.orders.drain)
-        self.say(Beat(self.orders.probe, self.warning))
+        self.say(Beat(self.orders.probe, self.warning, scratch_trouble=self.scratch_trouble))
         if reason := self.orders.leave:
             await self.worker.close()
             self.say(Goodbye(reason))
             self.gone = True
         elif self.orders.replace_worker == self.serial:
+            cause = self.orders.replace_because or "its rank closed the worker"
             await self.worker.close()
-            self.say(WorkerEnded(self.serial, "closed", "its rank closed the worker"))
+            self.say(WorkerEnded(self.serial, "closed", cause, self.shared.running()))
             await self.start_worker()
 
 
@@ -130,7 +143,7 @@ class Miniature:
         spec = SectionSpec(f"{name}.{next(self._spec_ids)}", name, ranks)
         own, joined = dataclasses.replace(self._settings, **settings), []
         for number in range(ranks):
-            hello = Hello(spec, number, host or name, ends_in)
+            hello = Hello(spec, number, host or name, ends_in, watches=True)
             rank = MiniatureRank(self.pool, own, self._sources, hello)
             rank.say(hello)
             await rank.start_worker()
@@ -140,7 +153,7 @@ class Miniature:
 
     async def step(self) -> None:
         for rank in list(self._ranks.values()):
-            await rank.step()
+            await rank.step(self._clock())
         while self._unreachable:
             self.pool.unreachable(self._unreachable.pop())
         self.pool.rebalance()
@@ -171,6 +184,8 @@ class Miniature:
             self._unreachable.add(peer)
         elif rank and isinstance(message, Orders):
             rank.orders = message
+        elif rank and isinstance(message, Look):
+            rank.answer(message)
 
     async def _close_workers(self, reason: str) -> None:
         await asyncio.gather(*(rank.worker.close() for rank in self._ranks.values()))

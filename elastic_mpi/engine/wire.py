@@ -49,6 +49,7 @@ class Identity(Struct, frozen=True):
     version: int = VERSION
     writes_copies: bool = False  # it knows `Terms.keeping`, and all below that is about files
     vouches: bool = False  # it knows `Terms.vouch`, `EXAMINE` and the buffers of a packed task
+    tells_of_ends: bool = False  # it knows `TELL_OF_END`
 
 
 # From the scheduler to a worker
@@ -56,6 +57,7 @@ class Identity(Struct, frozen=True):
 COMPUTE = "compute-parcel"
 RECALL = "steal-request"
 ALLOW_COMPANY = "allow-company"
+TELL_OF_END = "tell-of-end"
 PEERS_LEFT = "remove-workers"
 SAVING = "saving"
 REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
@@ -92,6 +94,11 @@ def allow_company(key: Key) -> Message:
     return {"op": ALLOW_COMPANY, "key": key}
 
 
+def tell_of_end(key: Key, run_id: int) -> Message:
+    """Say when this attempt has left its thread. Dask says nothing of a task that was released."""
+    return {"op": TELL_OF_END, "key": key, "run_id": run_id}
+
+
 def saving(key: Key, seconds: float) -> Message:
     """Begin no task that uses this result for so long, or until this comes again with zero."""
     return {"op": SAVING, "key": key, "seconds": seconds}
@@ -104,8 +111,10 @@ def peers_left(addresses: list[str], stimulus_id: str) -> Message:
 # From a worker to the scheduler
 
 STARTED = "task-started"
+ATTEMPT_ENDED = "attempt-ended"
 RECALL_ANSWER = "steal-response"
 SOURCES = "sources"
+REACH = "elastic-mpi-reach"  # a topic of Dask's events: whether a `peer` was `reached`
 NOTES = "notes"  # a field of Dask's `task-finished` and `task-erred`
 
 
@@ -128,6 +137,10 @@ class Notes(TypedDict, total=False):
 
 def started(key: Key, run_id: int) -> Message:
     return {"op": STARTED, "key": key, "run_id": run_id}
+
+
+def attempt_ended(run_id: int) -> Message:
+    return {"op": ATTEMPT_ENDED, "run_id": run_id}
 
 
 def given_back(key: Key, stimulus_id: str) -> Message:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-import os
 import re
 from collections.abc import Sequence
 
 from elastic_mpi.core.fleet.jobs import Job
 from elastic_mpi.core.fleet.policy import FAILED_ROUNDS_TO_PAUSE, REFUSAL_RETRY
 from elastic_mpi.core.text import counted, plain, shorten
+from elastic_mpi.site.log_files import last_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +21,11 @@ class Notices:
     def __init__(self) -> None:
         self.last_failure: str | None = None
         self._said: dict[str, str] = {}  # the last message on each topic, without its numbers
+        self._troubles: dict[str, str] = {}  # they last, and the pool announces them
+
+    @property
+    def trouble(self) -> str | None:
+        return next(iter(self._troubles.values()), None)
 
     def forget(self) -> None:
         self._said.clear()
@@ -42,14 +47,25 @@ class Notices:
         self._warn("submit", f"Slurm takes no more jobs for now ({error}). {_RETRY}")
 
     def unanswered(self, error: Exception) -> None:
-        text = f"A submission got no answer ({error}). The queue will show whether it arrived."
-        self._warn("submit", text)
+        self._troubles["submit"] = (
+            f"Slurm does not answer a submission ({error}). The queue will show whether it arrived."
+        )
 
-    def cannot_query(self, error: Exception) -> None:
-        text = f"Cannot ask about jobs ({error}). Until that works, none is taken to have ended."
-        self._warn("query", text)
+    def submitted(self) -> None:
+        self._troubles.pop("submit", None)
+
+    def cannot_query(self, error: Exception, *, matters: bool) -> None:
+        text = (
+            f"Slurm does not answer ({error}). Until it does, no job is taken to have ended, and "
+            "none may be submitted. Try squeue on the coordinator's host."
+        )
+        if matters:
+            self._troubles["query"] = text
+        else:
+            self._warn("query", f"Cannot ask Slurm why jobs end ({error}).")
 
     def queried(self) -> None:
+        self._troubles.clear()
         self._said.pop("query", None)
 
     def cannot_cancel(self, ids: Sequence[str], error: Exception) -> None:
@@ -80,10 +96,7 @@ def _evidence(log: str | None) -> str:
     if log is None:
         return ""
     try:
-        # Without O_NONBLOCK, a log that is a pipe would stop the coordinator.
-        with open(os.open(log, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            file.seek(max(0, os.fstat(file.fileno()).st_size - TAIL_BYTES))
-            tail = plain(file.read(TAIL_BYTES).decode(errors="replace"))
+        tail = plain(last_bytes(log, TAIL_BYTES).decode(errors="replace"))
     except OSError as error:
         return f" Its log {log} cannot be read: {error.strerror}."
     lines = [f"    {shorten(line, 500)}" for line in tail.splitlines() if line.strip()]

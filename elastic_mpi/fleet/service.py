@@ -11,12 +11,14 @@ import hashlib
 import logging
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Any, Protocol
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.fleet.demand import Demand, Load
 from elastic_mpi.core.fleet.inquiry import EndsIn, Explain, Inquiry, Pace
 from elastic_mpi.core.fleet.jobs import Cause, Job, JobState, Listing
@@ -40,6 +42,7 @@ from elastic_mpi.fleet.slurm import Slurm
 logger = logging.getLogger(__name__)
 
 TICK = 0.1
+SLOW_ANSWER = 10.0
 EXIT_PATIENCE = 5.0  # for jobs whose sections were told to leave to end by themselves
 
 
@@ -76,7 +79,7 @@ class Fleet:
         self._pace = Pace(tempo.query_fastest, tempo.query_sustained, tempo.query_slowest)
         self._inquiry = Inquiry()
         self._notices = Notices()
-        self._requests: dict[asyncio.Task[None], str] = {}
+        self._requests: dict[asyncio.Task[None], tuple[str, float]] = {}  # of what kind, and when
         self._bad_hosts: set[str] = set()
         self._seen: set[tuple[str, str]] = set()
         self._recorded: dict[str, Any] | None = None
@@ -99,6 +102,17 @@ class Fleet:
         jobs = self._policy.counted(time.monotonic())
         refills = self._policy.demand.maximum > 0 and not self._policy.paused
         return refills or any(job.state in coming for job in jobs)
+
+    @property
+    def trouble(self) -> str | None:
+        """What is wrong with the batch system."""
+        waited = max((time.monotonic() - at for _, at in self._requests.values()), default=0)
+        if waited > SLOW_ANSWER and not isinstance(self._backend, Local):
+            return (
+                f"Slurm does not answer: a request has waited for {format_duration(waited)}. Try "
+                "squeue on the coordinator's host."
+            )
+        return self._notices.trouble
 
     def scale(self, minimum: object = None, maximum: object = None) -> dict[str, Any]:
         """Resume the fleet if it is paused, and set its bounds if they are given."""
@@ -140,7 +154,7 @@ class Fleet:
         if self._closed:
             return
         self._closed = True
-        for request, kind in self._requests.items():
+        for request, (kind, _) in self._requests.items():
             if kind == "query":  # but a submission's answer is needed to cancel its job
                 request.cancel()
         await asyncio.gather(*self._requests, return_exceptions=True)
@@ -170,7 +184,10 @@ class Fleet:
             self._pace.stir(now)
         self._seen = seen
         curious = cases or policy.jobs or (self._submits and policy.needs_listing)
-        if curious and "query" not in self._requests.values() and self._pace.take_turn(now):
+        is_asking = any(kind == "query" for kind, _ in self._requests.values())
+        if not curious:
+            self._notices.queried()  # no answer is lacking
+        elif not is_asking and self._pace.take_turn(now):
             self._request("query", self._query(now))
 
     def _follow_backlog(self, sections: list[Section], now: float) -> None:
@@ -217,7 +234,7 @@ class Fleet:
                 self._notices.internal_error(error)
 
         task = asyncio.create_task(work)
-        self._requests[task] = kind
+        self._requests[task] = kind, time.monotonic()
         task.add_done_callback(finished)
 
     async def _submit(self, ticket: str) -> None:
@@ -233,6 +250,7 @@ class Fleet:
             why = str(error) if isinstance(error, BackendError) else repr(error)
             self._policy.rejected(ticket, f"was refused: {why}", time.monotonic())
         else:
+            self._notices.submitted()
             self._policy.submitted(ticket, job_id)
 
     async def _cancel(self, ids: tuple[str, ...]) -> None:
@@ -245,7 +263,9 @@ class Fleet:
         try:
             listings = await self._backend.query(self._job_ids())
         except BackendError as error:
-            self._notices.cannot_query(error)
+            # Where the pool submits nothing, a missing squeue holds nothing up.
+            matters = self._submits or shutil.which("squeue") is not None
+            self._notices.cannot_query(error, matters=matters)
             return
         self._notices.queried()
         self._explain_sections(listings, asked_at)

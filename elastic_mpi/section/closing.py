@@ -40,7 +40,7 @@ class Closing:
 
     def _mind_the_time(self, unfinished: str, now: float, must_end_by: float) -> None:
         worker, waited = self.worker, now - self._began_at
-        responds = worker.shared.closing or worker.closed is not None
+        responds = bool(worker.shared.closing) or worker.closed is not None
         deadline = close_deadline(self._began_at, must_end_by, responds=responds)
         if now >= deadline:
             worker.cut_off()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration
-from elastic_mpi.core.messages import Beat, Goodbye, Hello, Message, Orders, Stale, Welcome
+from elastic_mpi.core.messages import Beat, Goodbye, Hello, Look, Message, Orders, Stale, Welcome
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.finder import Finder
 from elastic_mpi.section.world import World
@@ -36,6 +36,7 @@ class Link:
         self.welcome: Welcome | None = None
         self.orders = Orders()
         self.answered = False  # whether the coordinator has spoken since the last `ask`
+        self.looks: list[Look] = []  # that came in the last step
         self._settings, self._world, self._hello = settings, world, hello
         self._finder = Finder(settings, contact)
         self._question: Message | None = None
@@ -51,15 +52,21 @@ class Link:
     def ask(self, question: Message) -> None:
         """Send a message, and again until the coordinator speaks."""
         self.answered, self._question = False, question
-        if self.client and self.welcome:
-            self.client.send(question)
+        self.tell(question)
 
-    def step(self, now: float, warning: str | None, worker_signalled: bool) -> None:
+    def tell(self, message: Message) -> None:
+        if self.client and self.welcome:
+            self.client.send(message)
+
+    def step(
+        self, now: float, warning: str | None, worker_signalled: bool, scratch_trouble: str | None
+    ) -> None:
+        self.looks = []
         self._silence += min(STALL, now - (self._stepped_at or now))
         self._stepped_at = now
         self._receive(now)
         if self.client and self.welcome:
-            beat = Beat(self.orders.probe, warning, worker_signalled)
+            beat = Beat(self.orders.probe, warning, worker_signalled, scratch_trouble)
             if now >= self._beat_due or beat != self._last_beat:
                 self.client.send(beat)
                 self._last_beat, self._beat_due = beat, now + self.welcome.beat_every
@@ -73,8 +80,7 @@ class Link:
 
     def beat(self) -> None:
         """Between the last `step` and `close`, to say that the rank is still there."""
-        if self.client and self.welcome:
-            self.client.send(self._last_beat or Beat())
+        self.tell(self._last_beat or Beat())
 
     def close(self, goodbye: Goodbye | None = None) -> None:
         if self.client:
@@ -93,6 +99,8 @@ class Link:
                     self.welcome = self.welcome or message
                 case Orders():
                     self.orders = message
+                case Look():
+                    self.looks.append(message)
                 case Stale():
                     self._log("was given up by the coordinator, and joins again")
                     self.close()

@@ -4,23 +4,61 @@ from __future__ import annotations
 
 import mmap
 import os
+import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
+from elastic_mpi.core.excerpts import KEY_LENGTH, label_of
 from elastic_mpi.core.messages import Running
 from elastic_mpi.site import linux
 
 _SLOTS = 2048
-_DRAINING, _CROWDED, _USED, _CLOSING, _FIRST_SLOT = range(5)
-_RUN, _SINCE, _SECEDED, _SLOT_SIZE = range(4)
+_DRAINING, _CROWDED, _USED, _CLOSING, _AWAKE, _PULSE, _CALLS, _SPILL_ERROR, _FIRST_SLOT = range(9)
+_RUN, _SINCE, _AWAKE_AT, _THREAD, _NATIVE_THREAD, _SECEDED, _KEY_SIZE, _KEY = range(8)
+_KEY_BYTES = 4 * KEY_LENGTH
+_SLOT_SIZE = _KEY + _KEY_BYTES // 8
 _CELLS = _FIRST_SLOT + _SLOTS * _SLOT_SIZE
 
 
+class Attempt(NamedTuple):
+    run_id: int
+    key: str
+    seconds: float
+    awake_seconds: float  # less the time in a suspended job
+    thread: int  # as Python knows it
+    native_thread: int  # as the kernel does
+    has_seceded: bool
+
+
+class _Cell:
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __get__(self, state: SharedState, _: type) -> int:
+        return state._cells[self._index]
+
+    def __set__(self, state: SharedState, value: int) -> None:
+        state._cells[self._index] = value
+
+
 class SharedState:
+    # The rank sets these.
+    draining = _Cell(_DRAINING)
+    crowded = _Cell(_CROWDED)  # the job as a whole is short of memory on this node
+    awake_ms = _Cell(_AWAKE)  # its `AwakeClock`
+
+    # The worker sets these.
+    used = _Cell(_USED)  # the last slot that a task has had, so zero until one has begun
+    closing = _Cell(_CLOSING)  # it has begun to close, which a task that holds the GIL prevents
+    pulse = _Cell(_PULSE)  # its event loop counts it up
+    calls = _Cell(_CALLS)  # how many of the clients' calls that loop is in
+    spill_error = _Cell(_SPILL_ERROR)  # the errno of a failed spill. The rank clears it
+
     def __init__(self, descriptor: int = -1) -> None:
         """Without a descriptor it is shared with forks and threads only."""
         self.descriptor = descriptor
-        self._cells = memoryview(mmap.mmap(descriptor, 8 * _CELLS)).cast("q")
+        self._bytes = mmap.mmap(descriptor, 8 * _CELLS)
+        self._cells = memoryview(self._bytes).cast("q")
         self._free = list(reversed(range(_FIRST_SLOT, _CELLS, _SLOT_SIZE)))
 
     @classmethod
@@ -31,47 +69,22 @@ class SharedState:
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedState, (self.descriptor,)
 
-    @property
-    def draining(self) -> bool:
-        return bool(self._cells[_DRAINING])
-
-    @draining.setter
-    def draining(self, value: bool) -> None:
-        self._cells[_DRAINING] = value
-
-    @property
-    def crowded(self) -> bool:
-        """Whether the job as a whole is short of memory on this node."""
-        return bool(self._cells[_CROWDED])
-
-    @crowded.setter
-    def crowded(self, value: bool) -> None:
-        self._cells[_CROWDED] = value
-
-    @property
-    def closing(self) -> bool:
-        """Whether the worker has begun to close, which a task that holds the GIL prevents."""
-        return bool(self._cells[_CLOSING])
-
-    @closing.setter
-    def closing(self, value: bool) -> None:
-        self._cells[_CLOSING] = value
-
-    @property
-    def used(self) -> bool:
-        """Whether any task has begun."""
-        return bool(self._cells[_USED])
-
-    def begin(self, run_id: int) -> int | None:
-        """Note that a task begins, from any thread. Returns its slot, unless all are taken."""
+    def begin(self, run_id: int, key: object) -> int | None:
+        """Note that a task begins on this thread. Returns its slot, unless all are taken."""
         try:
             slot = self._free.pop()
         except IndexError:
             return None
-        cells = self._cells
-        cells[_USED] = 1
+        cells, label = self._cells, label_of(key).encode(errors="replace")
+        if slot > cells[_USED]:
+            cells[_USED] = slot
         cells[slot + _SINCE] = time.monotonic_ns()
+        cells[slot + _AWAKE_AT] = cells[_AWAKE]
+        cells[slot + _THREAD] = threading.get_ident()
+        cells[slot + _NATIVE_THREAD] = threading.get_native_id()
         cells[slot + _SECEDED] = 0
+        cells[slot + _KEY_SIZE] = len(label)
+        self._bytes[8 * (slot + _KEY) : 8 * (slot + _KEY) + len(label)] = label
         cells[slot + _RUN] = run_id + 1
         return slot
 
@@ -82,11 +95,18 @@ class SharedState:
         self._cells[slot + _RUN] = 0
         self._free.append(slot)
 
+    def attempts(self) -> list[Attempt]:
+        cells, found = self._cells, []
+        for slot in range(_FIRST_SLOT, cells[_USED] + 1, _SLOT_SIZE):
+            run, since, awake_at, thread, native, seceded, size = cells[slot : slot + _KEY]
+            key = self._bytes[8 * (slot + _KEY) : 8 * (slot + _KEY) + size].decode(errors="replace")
+            if run and run == cells[slot + _RUN]:  # else it is free, or has changed meanwhile
+                ages = (time.monotonic_ns() - since) / 1e9, (cells[_AWAKE] - awake_at) / 1e3
+                found.append(Attempt(run - 1, key, *ages, thread, native, bool(seceded)))
+        return found
+
     def running(self) -> tuple[Running, ...]:
         """A task that has seceded is most likely waiting for others, so those are the suspects."""
-        cells, now = self._cells, time.monotonic_ns()
-        taken = [slot for slot in range(_FIRST_SLOT, _CELLS, _SLOT_SIZE) if cells[slot + _RUN]]
-        suspects = [slot for slot in taken if not cells[slot + _SECEDED]] or taken
-        return tuple(
-            Running(cells[slot + _RUN] - 1, (now - cells[slot + _SINCE]) / 1e9) for slot in suspects
-        )
+        attempts = self.attempts()
+        suspects = [attempt for attempt in attempts if not attempt.has_seceded] or attempts
+        return tuple(Running(attempt.run_id, attempt.seconds) for attempt in suspects)

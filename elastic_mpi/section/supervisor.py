@@ -9,6 +9,7 @@ import logging
 import math
 import time
 
+import msgspec
 import zmq
 
 from elastic_mpi.config.settings import Settings
@@ -17,15 +18,20 @@ from elastic_mpi.core.diagnosis import task_frames
 from elastic_mpi.core.messages import Goodbye, Hello, Orders, Welcome, WorkerEnded
 from elastic_mpi.core.restarts import Restarts
 from elastic_mpi.core.text import counted
+from elastic_mpi.core.vitals import AwakeClock
 from elastic_mpi.engine.wire import Identity
 from elastic_mpi.engine.worker import main as worker_main
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.closing import Closing
 from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
 from elastic_mpi.section.link import Link, PoolStopped
+from elastic_mpi.section.lookout import Lookout
 from elastic_mpi.section.memory import MemoryWatch
+from elastic_mpi.section.scratch import ScratchWatch
+from elastic_mpi.section.task_processes import Terminations
 from elastic_mpi.section.worker_handle import WorkerHandle, WorkerThread
 from elastic_mpi.section.worker_process import WorkerProcess
+from elastic_mpi.section.worker_watch import WorkerWatch
 from elastic_mpi.section.world import World
 from elastic_mpi.site import checks, linux
 from elastic_mpi.site.fresh import FreshInterpreters
@@ -37,8 +43,6 @@ logger = logging.getLogger(__name__)
 STEP = 0.1
 HURRIED_GRACE = 1.5  # after SIGINT or the launcher's death: time to save, not to finish
 LAST_BEATS_EVERY = 0.5
-# A SIGTERM that the worker got, but not its rank, was meant for the worker alone.
-LONE_SIGTERM_PATIENCE = 3.0
 _DISK_FULL = (f"[Errno {errno.ENOSPC}]", f"[Errno {errno.EDQUOT}]")
 
 
@@ -61,14 +65,18 @@ class Supervisor:
         self._joined: Welcome | None = None
         self._obeyed = Orders()
         self._worker: WorkerHandle | None = None
-        self._memory: MemoryWatch | None = None
+        self._watch: WorkerWatch | None = None
+        self._terminations: Terminations | None = None
+        self._lookout, self._awake = Lookout(self._link.tell), AwakeClock()
+        self._scratch = ScratchWatch(measures=world.first_on_host)
         # It begins while `_worker` is still that worker, and lasts until the process has gone.
         self._closing: Closing | None = None
         self._is_stale = False  # the closing worker's tasks belong to an earlier incarnation
-        self._lacks_room = False
+        self._replaced_because: str | None = None  # the closing worker gets no time
+        self._lacks_room: str | None = None
         self._serials = itertools.count()
         self._restarts = Restarts()
-        self._start_due = self._watch_due = 0.0
+        self._start_due = 0.0
         self._ends_at = job_ends_at(settings, world)
         self._warning: str | None = None  # why it drains
         self._warned_at = 0.0
@@ -93,7 +101,7 @@ class Supervisor:
             self._goodbye = Goodbye(str(error), failed=True)
         finally:
             self._end_worker()
-            self._link.close(self._goodbye)
+            self._say_goodbye(self._goodbye)
         if self._goodbye.failed:
             self._complain(self._goodbye.reason)
             return 1
@@ -107,17 +115,36 @@ class Supervisor:
         self._poll(now)
         if self._worker and self._worker.signalled_at is not None:
             self._worker_signalled = True
-        self._link.step(now, self._warning, self._worker_signalled and self._warning is not None)
+        if self._worker and self._worker.scratch:
+            self._lacks_room = None
+        signalled = self._worker_signalled and self._warning is not None
+        trouble = self._lacks_room or self._scratch.trouble(self._worker, now)
+        self._link.step(now, self._warning, signalled, trouble)
         if self._link.welcome is not self._joined:
             self._rejoin(now)
         self._obey(self._link.orders, now)
-        if self._worker:
-            self._watch(self._worker, now)
+        self._look_after_the_tasks(self._link.orders, now)
         if self._warning:
             self._drain(self._warning, now)
         vacant = not (self._worker or self._closing or self._goodbye) and now >= self._start_due
         if vacant and self._joined and self._link.answered:
             self._start_worker(self._joined)
+
+    def _look_after_the_tasks(self, orders: Orders, now: float) -> None:
+        worker, awake = self._worker, self._awake.read(now)
+        if worker and self._terminations:
+            worker.shared.awake_ms = int(1000 * awake)
+            self._terminations.step(orders.end_runs, now)
+        if worker and self._watch:
+            self._watch.step(now, awake, warned=bool(self._warning), work_waits=orders.work_waits)
+        self._lookout.answer(self._link.looks, worker, now)
+        if orders.output_every is not None:
+            self._lookout.send_output(worker, orders.output_every, now)
+
+    def _say_goodbye(self, goodbye: Goodbye | None) -> None:
+        if self._link.orders.output_every is not None:
+            self._lookout.flush(self._worker, time.monotonic())
+        self._link.close(goodbye)
 
     def _poll(self, now: float) -> None:
         if self._worker and (ended := self._worker.poll()):
@@ -148,6 +175,9 @@ class Supervisor:
             walltime_given=self._settings.walltime is not None,
             idle_exit=self._settings.idle_exit,
             shares_gil=not self._settings.nanny,
+            watches=True,
+            allocated_for=max(0.0, time.time() - self._world.allocated_at),
+            cores_per_thread=self._world.cores_per_thread,
         )
 
     def _heed_warnings(self, now: float) -> None:
@@ -180,13 +210,14 @@ class Supervisor:
         if orders.leave:
             self._goodbye = Goodbye(orders.leave)
         if self._worker and self._worker.serial == orders.replace_worker:
+            self._replaced_because = orders.replace_because
             self._close(self._worker, now)
 
     def _drain(self, reason: str, now: float) -> None:
         """The coordinator says when the results are safe. This only keeps the deadline."""
         # Even with no grace for running tasks, finished ones get a moment to be saved.
         if now >= max(self._drain_deadline(), self._warned_at + 0.5):
-            self._link.close(Goodbye(reason))  # first, so that no end of a task is believed
+            self._say_goodbye(Goodbye(reason))  # first, so that no end of a task is believed
             self._end_worker()
         if self._worker is None:
             self._goodbye = self._goodbye or Goodbye(reason)
@@ -195,7 +226,8 @@ class Supervisor:
         return min(drain_deadline(self._settings, self._warned_at, self._ends_at), self._hurry_by)
 
     def _must_end_by(self) -> float:
-        if self._is_stale and self._closing and self._closing.worker.shared.running():
+        is_unwanted = self._is_stale or self._replaced_because
+        if is_unwanted and self._closing and self._closing.worker.shared.running():
             return -math.inf
         # After a signal the grace is all that is known of when the kill comes.
         is_doomed = self._signals.received or math.isfinite(self._hurry_by)
@@ -234,27 +266,20 @@ class Supervisor:
         )
         main = functools.partial(worker_main.run_worker, self._settings, order)
         if self._settings.nanny:
-            self._worker = WorkerProcess(serial, main, self._inherited, self._fresh)
+            excerpts, terminate = self._lookout.excerpts, worker_main.terminate_fraction()
+            self._worker = WorkerProcess(serial, main, self._inherited, self._fresh, excerpts)
+            memory = MemoryWatch(world.share, terminate, world.neighbours, self._worker.shared)
+            self._watch = WorkerWatch(self._worker, memory, welcome.worker_ttl)
         else:
             self._worker = WorkerThread(serial, main)
+        self._worker.shared.awake_ms = int(1000 * self._awake.seconds)
+        self._terminations = Terminations(self._worker)
         self._worker_signalled = self._is_stale = False
-        terminate = worker_main.terminate_fraction()
-        self._memory = MemoryWatch(world.share, terminate, world.neighbours, self._worker.shared)
-
-    def _watch(self, worker: WorkerHandle, now: float) -> None:
-        if (
-            worker.signalled_at
-            and not self._warning
-            and now - worker.signalled_at > LONE_SIGTERM_PATIENCE
-        ):
-            worker.kill("killed", "SIGTERM, sent to the worker but not to its rank")
-        if isinstance(worker, WorkerProcess) and self._memory and now >= self._watch_due:
-            self._watch_due = now + 0.9 * STEP
-            worker.guard(family := worker.family())
-            if why := self._memory.objection(family):
-                worker.kill("memory", why)
+        self._replaced_because = None
 
     def _worker_ended(self, worker: WorkerHandle, ended: WorkerEnded, now: float) -> None:
+        if self._replaced_because:
+            ended = msgspec.structs.replace(ended, cause=self._replaced_because)
         self._link.ask(ended)  # before any tidying up, which may be slow
         self._close(worker, now)
         self._worker = None
@@ -263,20 +288,22 @@ class Supervisor:
             lines = [f"The worker of rank {self._world.rank} died: {ended.cause}."]
             logger.warning("%s", "\n    ".join([*lines, *task_frames(ended.stack).splitlines()]))
         disk_full = not joined and any(error in ended.cause for error in _DISK_FULL)
-        lived, worked = now - worker.born_at, worker.shared.used
+        lived, worked = now - worker.born_at, worker.shared.used > 0
         delay = self._restarts.delay(
             closed=closed, joined=joined, worked=worked, lived=lived, disk_full=disk_full
         )
         if delay is None:
             what = "keep dying before they run a task" if joined else "cannot start"
             raise ElasticMPIError(f"Workers on {self._world.host} {what}: {ended.cause}")
-        if disk_full and self._restarts.has_joined and not self._lacks_room:
+        waits = disk_full and self._restarts.has_joined
+        if waits and not self._lacks_room:
             logger.warning(
                 "Rank %d waits for room on the disk, to start a new worker: %s",
                 self._world.rank,
                 ended.cause,
             )
-        self._start_due, self._lacks_room = now + delay, disk_full
+        self._start_due = now + delay
+        self._lacks_room = f"no worker can start: {ended.cause}" if waits else None
 
     def _close(self, worker: WorkerHandle, now: float) -> None:
         worker.close()

@@ -21,7 +21,9 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import NoReturn
 
+from elastic_mpi.engine.worker import printing
 from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.section.stacks import serve_stacks
 from elastic_mpi.section.worker_handle import WorkerMain, serve, tell
 from elastic_mpi.site import environment, interpreter, linux
 
@@ -34,20 +36,23 @@ class WorkerChild:
     shared: SharedState
     # Descriptors, each of which the rank has the other end of.
     rank: int
-    stderr: int
     caught: int
     stack: int
+    output: tuple[int, int, int]  # standard output and error, and where to announce other pipes
+    stacks: tuple[int, int]
     # For a fork: the descriptors that belong to the program, not to the rank.
     inherited: set[int] | None
 
     @property
     def descriptors(self) -> set[int]:
-        return {self.rank, self.stderr, self.caught, self.stack}
+        return {self.rank, self.caught, self.stack, *self.output, *self.stacks}
 
     def __call__(self) -> int:
         os.setpgid(0, 0)  # out of reach of the signals that a launcher forwards
-        os.dup2(self.stderr, 2)
-        os.close(self.stderr)
+        *standard, announcements = self.output
+        for stream, pipe in enumerate(standard, 1):
+            os.dup2(pipe, stream)
+            os.close(pipe)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         if self.inherited is not None:
@@ -57,13 +62,15 @@ class WorkerChild:
         # In a fork of a script, the exit handlers and finalisers would be the script's and MPI's.
         if is_scripts_fork := self.inherited is not None and "mpi4py.MPI" in sys.modules:
             atexit._clear()
-        for descriptor in (self.rank, self.caught, self.stack):
+        for descriptor in self.descriptors - {*standard}:
             os.set_inheritable(descriptor, False)
         _leave_a_stack(self.stack)
         _take_over_signals(self.caught)
+        serve_stacks(*self.stacks)
+        printing.capture(socket.socket(fileno=announcements))
         rank = socket.socket(fileno=self.rank)
         enter = functools.partial(tell, rank, "stage")
-        atexit.register(_after_the_tasks_handlers, os.getpid(), enter)  # the first runs last
+        atexit.register(_after_the_tasks_handlers, os.getpid(), enter)  # before any task's
         try:
             if not serve(self.main, self.shared, rank):
                 return 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import socket
 import threading
 import time
@@ -15,6 +16,8 @@ from elastic_mpi.core.messages import WorkerEnded
 from elastic_mpi.core.text import one_line, shorten
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.section.stacks import own_stacks
+from elastic_mpi.site import linux
 
 # Runs a worker until it closes, or the socket does, and returns why. Once the worker has joined
 # the pool it calls back with its scratch folder.
@@ -22,6 +25,8 @@ WorkerMain = Callable[[SharedState, socket.socket, Callable[[str], None]], str]
 
 
 class WorkerHandle(ABC):
+    pid: int
+
     def __init__(self, serial: int, shared: SharedState) -> None:
         self.serial, self.shared = serial, shared
         self.born_at = time.monotonic()
@@ -44,6 +49,14 @@ class WorkerHandle(ABC):
 
     @abstractmethod
     def kill(self, how: str, cause: str) -> None: ...
+
+    @abstractmethod
+    def family(self) -> list[int]:
+        """Its process, then all that its tasks have started."""
+
+    @abstractmethod
+    def stacks(self, now: float) -> tuple[str, str] | None:
+        """A dump of all its threads and a remark on it, or None to be asked again."""
 
     def cut_off(self) -> None:
         """It has no more time to close in."""
@@ -103,6 +116,8 @@ class WorkerThread(WorkerHandle):
 
     def __init__(self, serial: int, main: WorkerMain) -> None:
         super().__init__(serial, SharedState())
+        self.pid = os.getpid()
+        self._spared = set(linux.children(self.pid))  # such as the coordinator
         self._abandoned = False
         threading.Thread(target=self._run, args=(main,), name="worker", daemon=True).start()
 
@@ -113,6 +128,13 @@ class WorkerThread(WorkerHandle):
     def kill(self, how: str, cause: str) -> None:
         self.close()
         self._abandoned = True  # a thread cannot be killed
+
+    def family(self) -> list[int]:
+        started = set(linux.children(self.pid)) - self._spared
+        return [self.pid, *linux.with_descendants(list(started))]
+
+    def stacks(self, now: float) -> tuple[str, str]:
+        return own_stacks(), ""
 
     @property
     def unfinished(self) -> str | None:

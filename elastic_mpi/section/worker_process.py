@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shutil
 import signal
@@ -11,14 +12,18 @@ import struct
 import threading
 import time
 
+from elastic_mpi.core.excerpts import Excerpts
 from elastic_mpi.core.messages import WorkerEnded
+from elastic_mpi.section.output import Output
 from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.section.stacks import Stacks
 from elastic_mpi.section.worker_child import DUMP_STACK, WorkerChild
 from elastic_mpi.section.worker_handle import WorkerHandle, WorkerMain
 from elastic_mpi.site import linux, stderr
 from elastic_mpi.site.fresh import FreshInterpreters
 
-TAIL_BYTES = 4000
+STACK_BYTES = 4000
+KILL_PATIENCE = 2.0  # on a file system that hangs, even SIGKILL may not end it
 ORPHANS_GRACE = 1.0  # to finish, for those that end with their input: a compressor, for one
 FAMILY_PATIENCE = 3.0
 SCRATCH_PATIENCE = 10.0  # its removal goes on, but the next worker no longer waits for the room
@@ -28,49 +33,62 @@ _CREDENTIALS = struct.Struct("iII")
 
 class WorkerProcess(WorkerHandle):
     def __init__(
-        self, serial: int, main: WorkerMain, inherited: set[int], fresh: FreshInterpreters | None
+        self,
+        serial: int,
+        main: WorkerMain,
+        inherited: set[int],
+        fresh: FreshInterpreters | None,
+        excerpts: Excerpts,
     ) -> None:
         """`inherited` are the descriptors that belong to the program, not to the rank."""
         super().__init__(serial, SharedState.for_another_program() if fresh else SharedState())
         self.stack = ""
         self.spoilt_by: str | None = None  # what ended it, other than its rank, while it closed
         self._spared = set(linux.adopted())
-        self._tail = b""
         self._verdict: tuple[str, str] | None = None
+        self._killed_at = math.inf
         self._has_told = False
         self._ended_at: float | None = None
         self._orphans_grace = 0.0
         self._removal: threading.Thread | None = None
-        self._stderr, its_stderr = os.pipe()
-        os.set_blocking(self._stderr, False)
+        self._output, self._stacks = Output(self.shared, excerpts), Stacks()
         self._stack, its_stack = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
         self._caught, its_caught = socket.socketpair(type=kind)
         self._caught.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, True)
-        theirs = self._theirs.detach(), its_stderr, its_caught.detach(), its_stack
-        child = WorkerChild(main, self.shared, *theirs, None if fresh else inherited)
+        child = WorkerChild(
+            main,
+            self.shared,
+            self._theirs.detach(),
+            its_caught.detach(),
+            its_stack,
+            self._output.worker_ends,
+            self._stacks.worker_ends,
+            None if fresh else inherited,
+        )
         # Until the child has handlers of its own, it would note a signal as if it were the rank.
         with linux.blocking(signal.valid_signals()):
             if fresh:
-                self.pid = fresh.start(child, {*theirs, self.shared.descriptor})
+                self.pid = fresh.start(child, {*child.descriptors, self.shared.descriptor})
                 os.close(self.shared.descriptor)
             else:
                 self.pid = linux.fork(child)
         with contextlib.suppress(OSError):  # whichever of the two comes first does it
             os.setpgid(self.pid, self.pid)
         self._group_killers = {self.pid: linux.GroupKiller(self.pid)}
-        for descriptor in theirs:
+        for descriptor in child.descriptors:
             os.close(descriptor)
-        self._has_stderr = True
 
     def descriptors(self) -> list[int]:
         if self._ended_at is not None:
             return []
-        relays = self._has_stderr and not stderr.is_behind()
-        return [*super().descriptors(), self._caught.fileno(), *[self._stderr] * relays]
+        output = [] if stderr.is_behind() else self._output.descriptors()
+        return [*super().descriptors(), self._caught.fileno(), *output]
+
+    def stacks(self, now: float) -> tuple[str, str] | None:
+        return self._stacks.take(self.pid, now)
 
     def family(self) -> list[int]:
-        """The worker, then all that its tasks have started."""
         return linux.with_descendants([self.pid, *self._orphans() - {self.pid}])
 
     def guard(self, family: list[int]) -> None:
@@ -92,8 +110,8 @@ class WorkerProcess(WorkerHandle):
         if self._ended_at is not None:
             return
         if self._verdict is None:
-            self._verdict = how, cause
-            if how in ("memory", "closed"):
+            self._verdict, self._killed_at = (how, cause), time.monotonic()
+            if how in ("memory", "closed", "frozen"):
                 os.kill(self.pid, DUMP_STACK)
                 time.sleep(0.02)
                 self._read_stack()
@@ -113,7 +131,7 @@ class WorkerProcess(WorkerHandle):
         self._listen()
         self._note_signals()
         if pid or not stderr.is_behind():  # else the task waits for the log, as it would in Dask
-            self._relay_stderr()
+            self._output.read()
         code = os.waitstatus_to_exitcode(status)
         if pid:
             if code and self.closed and not self._verdict:
@@ -124,11 +142,12 @@ class WorkerProcess(WorkerHandle):
                 self._orphans_grace = ORPHANS_GRACE
             else:
                 self._kill(self._orphans())  # at once, as the task is about to run elsewhere
-        if self._has_told or not (pid or self.closed):
+        lingers = time.monotonic() - self._killed_at > KILL_PATIENCE
+        if self._has_told or not (pid or self.closed or lingers):
             return None
         self._has_told = True
-        how, cause = self._explain(code)
-        tail = self._tail.decode(errors="replace")
+        how, cause = self._explain(-signal.SIGKILL if lingers and not pid else code)
+        tail = self._output.last_errors.decode(errors="replace")
         return WorkerEnded(self.serial, how, cause, self.shared.running(), self.stack, tail)
 
     def _explain(self, code: int) -> tuple[str, str]:
@@ -153,15 +172,7 @@ class WorkerProcess(WorkerHandle):
         with contextlib.suppress(BlockingIOError):
             self.stack += os.read(self._stack, 2**16).decode(errors="replace")
         if self._verdict is None or self._verdict[0] != "closed":
-            self.stack = self.stack[:TAIL_BYTES]
-
-    def _relay_stderr(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            if data := os.read(self._stderr, 2**20):
-                self._tail = (self._tail + data)[-TAIL_BYTES:]
-                stderr.relay(data)
-            else:
-                self._has_stderr = False
+            self.stack = self.stack[:STACK_BYTES]
 
     # What it leaves behind
 
@@ -180,12 +191,12 @@ class WorkerProcess(WorkerHandle):
                 return self.guard([self.pid, *orphans])
             if orphans and waited < FAMILY_PATIENCE:
                 return self._kill(orphans)
-            self._relay_stderr()
+            self._output.close()
+            self._stacks.close()
             for killer in self._group_killers.values():
                 killer.close()
             self._ours.close()
             self._caught.close()
-            os.close(self._stderr)
             os.close(self._stack)
             self._removal = threading.Thread(target=_remove, args=(self.scratch,), daemon=True)
             self._removal.start()

@@ -20,7 +20,7 @@ from elastic_mpi.section import preflight
 from elastic_mpi.site import batch, interpreter, linux
 from elastic_mpi.site.mpi import MPIChild, start_mpi
 from elastic_mpi.site.refusal import refuse
-from elastic_mpi.site.shares import Share, share_of
+from elastic_mpi.site.shares import Share, read_allowance, share_of
 from elastic_mpi.transport.scheduler_file import read_stop_marker
 
 
@@ -42,6 +42,19 @@ class World:
     began_at: float  # since the epoch
     queued_at: float  # the same, or earlier if the job is known to have waited in a queue
     refused: bool
+
+    @property
+    def allocated_at(self) -> float:
+        allocation = batch.current_allocation()
+        return allocation.began_at if allocation and allocation.began_at else self.began_at
+
+    @property
+    def cores_per_thread(self) -> float:
+        """How many of the cores that are billed a running task stands for."""
+        if batch.current_job() is None:
+            return 1.0
+        nthreads = self.share.nthreads
+        return min(self.cpus, read_allowance().cpus_per_rank or nthreads) / nthreads
 
 
 @dataclass(frozen=True)
@@ -72,19 +85,22 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
     here = [number for number, other in enumerate(everyone) if other and other.host == me.host]
     workers_here = [number for number in here if number not in idle]
 
+    cpus = {"local_affinities": [everyone[number].affinity for number in here], "own": me.affinity}
+    share = share_of(settings, **cpus)  # type: ignore[arg-type]
+
     refused = None in everyone  # that rank failed earlier, and has said why
     spec, queued_at = SectionSpec("", settings.name, len(workers)), me.began_at
     if not refused:
         problems = preflight.problems(
             settings, rank=rank, size=size, leads=rank == leader, local_workers=len(workers_here)
         )
-        facts = _find_facts(settings, len(workers), me.began_at) if rank == 0 else None
+        cores = len(workers) * share.nthreads + size - len(workers)
+        facts = _find_facts(settings, len(workers), cores, me.began_at) if rank == 0 else None
         findings = comm.allgather((problems, facts))
         spec, queued_at = findings[0][1]
         if refused := any(problems for problems, _ in findings):
             _refuse_together(comm, [problem for found, _ in findings for problem in found])
 
-    cpus = {"local_affinities": [everyone[number].affinity for number in here], "own": me.affinity}
     return World(
         rank=rank,
         size=size,
@@ -94,7 +110,7 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
         first_on_host=[rank] == workers_here[:1],
         host=_node_name(),
         spec=spec,
-        share=share_of(settings, **cpus),  # type: ignore[arg-type]
+        share=share,
         cpus=share_of(dataclasses.replace(settings, nthreads=None), **cpus).nthreads,  # type: ignore[arg-type]
         neighbours=tuple(everyone[number].pid for number in here),
         began_at=min(other.began_at for other in everyone if other and other.host == me.host),
@@ -111,8 +127,11 @@ def _refuse_together(comm: Any, problems: list[str]) -> None:
     comm.Barrier()  # a launcher kills all ranks when one fails, so none may fail before this
 
 
-def _find_facts(settings: Settings, size: int, began_at: float) -> tuple[SectionSpec, float]:
-    job = batch.current_job()
+def _find_facts(
+    settings: Settings, size: int, cores: int, began_at: float
+) -> tuple[SectionSpec, float]:
+    """`cores` are those that its ranks use, for where the batch system does not say."""
+    job, allocation = batch.current_job(), batch.current_allocation()
     spec = SectionSpec(
         id=secrets.token_hex(8),
         name=settings.name,
@@ -121,6 +140,8 @@ def _find_facts(settings: Settings, size: int, began_at: float) -> tuple[Section
         batch_system=job.system if job else None,
         ticket=os.environ.get("ELASTIC_MPI_TICKET"),
         log=linux.find_log(),
+        allocation=allocation.id if allocation and allocation.cores else None,
+        cores=(allocation and allocation.cores) or cores,
     )
     path = settings.scheduler_file
     if job and path and not settings.scheduler and read_stop_marker(path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import time
 from dataclasses import dataclass
@@ -33,6 +34,29 @@ def current_job() -> Job | None:
     if job_id := environ.get("PBS_JOBID"):
         return Job(job_id, "pbs")
     return None
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """One start of a batch job, as the site bills it."""
+
+    id: str
+    cores: int  # 0 if the job's environment does not say
+    began_at: float | None
+
+
+def current_allocation() -> Allocation | None:
+    environ = os.environ
+    if (job := current_job()) is None:
+        return None
+    # Such as "72(x2),36".
+    nodes = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
+    began = environ.get("SLURM_JOB_START_TIME", "")  # Slurm 23.02 and later
+    return Allocation(
+        id=f"{job.id}/{environ.get('SLURM_RESTART_COUNT', 0)}",
+        cores=sum(int(cores) * int(count or 1) for cores, count in nodes),
+        began_at=float(began) if began.isdecimal() else None,
+    )
 
 
 def query_environment() -> dict[str, str]:

@@ -8,8 +8,10 @@ import fcntl
 import os
 import re
 import resource
+import select
 import signal
 import sys
+import termios
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -94,11 +96,37 @@ def blocking(signals: Iterable[int]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def process_age() -> float:
-    """Seconds since this process began. psutil's figure can be a second off."""
-    with open("/proc/self/stat", "rb") as file:
+def process_age(pid: int | None = None) -> float:
+    """Seconds since a process began, by default this one. psutil's figure can be a second off."""
+    with open(f"/proc/{pid or 'self'}/stat", "rb") as file:
         ticks = int(file.read().rpartition(b")")[2].split()[19])
     return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
+
+
+def is_stopped(pid: int) -> bool:
+    """By a signal. A debugger's stop does not count."""
+    return _read(pid, "stat").rpartition(b")")[2].split()[:1] == [b"T"]
+
+
+def bytes_moved(pid: int) -> int:
+    """What a process's main thread has read and written."""
+    return sum(map(int, re.findall(rb"[rw]char: (\d+)", _read(pid, f"task/{pid}/io"))))
+
+
+def unread_bytes(pipe: int) -> int:
+    """Either end will do."""
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+def is_spent(pipe: int) -> bool:
+    """Whether it is empty, and nobody can write to it any more."""
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    return poller.poll(0) == [(pipe, select.POLLHUP)]
+
+
+def children_of_thread(pid: int, thread: int) -> list[int]:
+    return list(map(int, _read(pid, f"task/{thread}/children").split()))
 
 
 def children(pid: int) -> list[int]:

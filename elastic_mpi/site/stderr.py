@@ -1,4 +1,4 @@
-"""The standard error of a process that must go on when nobody reads its log."""
+"""The log of a process that must go on when nobody reads it, and the output that it passes on."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ class _Backlog:
 
     def __init__(self) -> None:
         self.size = self._dropped = 0
-        self._pieces: deque[bytes | None] = deque()
+        self._pieces: deque[tuple[int, bytes] | None] = deque()
         self._changed = threading.Condition()
         threading.Thread(target=self._write_all, name="stderr", daemon=True).start()
 
-    def add(self, data: bytes, patience: float) -> None:
+    def add(self, descriptor: int, data: bytes, patience: float) -> None:
         with self._changed:
             if self.size > MAX_BYTES:
                 self._dropped += len(data)
                 return
             keeps_up = not self.size
-            self._append(data)
+            self._append(descriptor, data)
             if keeps_up:
                 self._changed.wait_for(lambda: not self.size, patience)
 
@@ -42,8 +42,8 @@ class _Backlog:
             self._pieces.append(None)
             self._changed.notify_all()
 
-    def _append(self, data: bytes) -> None:
-        self._pieces.append(data)
+    def _append(self, descriptor: int, data: bytes) -> None:
+        self._pieces.append((descriptor, data))
         self.size += len(data)
         self._changed.notify_all()
 
@@ -51,14 +51,14 @@ class _Backlog:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._pieces)
-                if (data := self._pieces.popleft()) is None:
+                if (piece := self._pieces.popleft()) is None:
                     return
-            _write(data)
+            _write(*piece)
             with self._changed:
-                self.size -= len(data)
+                self.size -= len(piece[1])
                 if self._dropped and not self.size:
                     dropped, self._dropped = self._dropped, 0
-                    self._append(b"elastic-mpi: The log stalled, and lost %d bytes.\n" % dropped)
+                    self._append(2, b"elastic-mpi: The log stalled, and lost %d bytes.\n" % dropped)
                 self._changed.notify_all()
 
 
@@ -89,12 +89,12 @@ def is_behind() -> bool:
     return _backlog is not None and _backlog.size > BEHIND_BYTES
 
 
-def relay(data: bytes) -> None:
+def relay(descriptor: int, data: bytes) -> None:
     """Pass on what another process has written."""
     if _backlog:
-        _backlog.add(data, 0)
+        _backlog.add(descriptor, data, 0)
     else:
-        _write(data)
+        _write(descriptor, data)
 
 
 class LogStream:
@@ -102,17 +102,17 @@ class LogStream:
 
     def write(self, text: str) -> None:
         if _backlog and (real := sys.__stderr__) and sys.stderr is real:
-            _backlog.add(text.encode(real.encoding, "backslashreplace"), LINE_PATIENCE)
+            _backlog.add(2, text.encode(real.encoding, "backslashreplace"), LINE_PATIENCE)
             return
         with contextlib.suppress(OSError):  # the launcher has gone, and the rank must still save
             sys.stderr.write(text)
             sys.stderr.flush()
 
 
-def _write(data: bytes) -> None:
+def _write(descriptor: int, data: bytes) -> None:
     with contextlib.suppress(OSError):  # the launcher has gone, or the log's disk is full
         while data:
             try:
-                data = data[os.write(2, data) :]
+                data = data[os.write(descriptor, data) :]
             except BlockingIOError:
-                select.select([], [2], [])
+                select.select([], [descriptor], [])

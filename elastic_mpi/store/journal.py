@@ -20,9 +20,12 @@ from typing import Any
 import msgspec
 from msgspec import MsgspecError
 
+from elastic_mpi.core.history.bill import Bill, bill_of
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.text import plain, shorten
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.store.old_bills import add_old_bill
+from elastic_mpi.store.output_log import remove_output
 
 logger = logging.getLogger(__name__)
 
@@ -147,6 +150,12 @@ def read_journal(path: Path) -> History:
     return history
 
 
+def read_bill(path: Path) -> Bill:
+    """Of a run that is over."""
+    history = read_journal(path)
+    return bill_of(history, history.pool.ended_at or history.pool.updated_at)
+
+
 def _as_data(value: Any, name: str = "") -> Any:
     """The value as JSON would give it back, so that the live fold equals the one read later."""
     if isinstance(value, str):
@@ -185,10 +194,12 @@ def _remove_old_journals(run: Path) -> None:
     earlier = sorted(path.parent for path in run.parent.glob(f"*/{FILE_NAME}") if path.parent < run)
     for old in earlier[: -(JOURNALS_KEPT - 1)]:
         try:
+            add_old_bill(old, read_bill(old / FILE_NAME))
+            remove_output(old)
             (old / _DRAFT_NAME).unlink(missing_ok=True)
             (old / FILE_NAME).unlink(missing_ok=True)
-        except OSError as error:
-            logger.warning("Cannot remove the old journal in %s: %s.", old, error.strerror)
+        except (OSError, ElasticMPIError) as error:
+            logger.warning("Cannot remove the old journal in %s: %s", old, error)
             return
         with contextlib.suppress(OSError):  # it stays while it holds kept results
             old.rmdir()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 
+from elastic_mpi.core.text import plain
 from elastic_mpi.store.journal import Journal
 
 logger = logging.getLogger(__name__)
@@ -20,14 +21,22 @@ class PoolLog:
         self._listeners.append(listener)
 
     def note(self, text: str) -> None:
-        logger.info("%s", text)
+        logger.info("%s", plain(text))
         self._journal.record("note", level="info", text=text)
 
     def warn(self, topic: str, text: str) -> None:
         """Once for each topic."""
-        if topic not in self._warned:
-            self._warned.add(topic)
-            logger.warning("%s", text)
-            self._journal.record("note", level="warning", text=text)
+        if self._record_once(topic, text):
             for listener in self._listeners:
                 listener(text)
+
+    def stalled(self, topic: str, text: str) -> None:
+        """A warning that holds only while its cause lasts. The caller tells the clients."""
+        self._record_once(topic, text, stall=True)
+
+    def _record_once(self, topic: str, text: str, **details: bool) -> bool:
+        if is_new := topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning("%s", plain(text))
+            self._journal.record("note", level="warning", text=text, **details)
+        return is_new

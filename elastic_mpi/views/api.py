@@ -7,8 +7,7 @@ from typing import Any
 
 from elastic_mpi.config import values
 from elastic_mpi.config.settings import Settings, read
-from elastic_mpi.views.overview import overview_of
-from elastic_mpi.views.source import find_history
+from elastic_mpi.views.overview import find_overview
 
 
 def read_history(
@@ -16,6 +15,7 @@ def read_history(
     *,
     state_dir: str | os.PathLike[str] | None = None,
     previous: int = 0,
+    all_runs: bool = False,
 ) -> dict[str, Any]:
     """All that `status`, `explain` and `report` show, as plain dicts and lists.
 
@@ -33,6 +33,8 @@ def read_history(
         The pool's `--state-dir`, if it had one.
     previous
         How many runs to go back. Each start of a coordinator is one run.
+    all_runs
+        Have "core_hours" add up all runs of the state folder.
 
     Raises
     ------
@@ -42,4 +44,5 @@ def read_history(
     settings = Settings.load(scheduler_file=scheduler_file, state_dir=state_dir)
     if settings.scheduler_file is None:
         settings = Settings.load(scheduler_file="scheduler.json", state_dir=state_dir)
-    return overview_of(find_history(settings, read(values.COUNT, "previous", previous))).to_data()
+    previous = read(values.COUNT, "previous", previous)
+    return find_overview(settings, previous, all_runs=all_runs).to_data()

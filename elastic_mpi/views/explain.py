@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from elastic_mpi.config.units import format_duration
+from elastic_mpi.core.present import Matches, TaskDetails, TaskList, TaskRow
 from elastic_mpi.core.text import counted, one_line, shorten
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.views import words
 from elastic_mpi.views.model import KINDS, Overview, Section, Step, Story
+from elastic_mpi.views.tasks import details_lines, headline, task_table
 from elastic_mpi.views.terminal import STYLES, block, headings, line, span, state, table
 
 LISTED = 30
@@ -19,36 +21,62 @@ STORIES_TOLD = 3
 INDENT = 10  # past the time of day
 
 
-def explain_lines(overview: Overview, subject: str | None) -> list[Text]:
+def explain_lines(
+    overview: Overview, subject: str | None, live: Matches | None = None
+) -> list[Text]:
+    """`live` are the tasks that the scheduler finds for the subject."""
     if not subject:
         return _what_failed(overview)
-    exact = [story for story in overview.stories if story.key == subject]
-    if sections := _find_sections(overview.sections, subject):
-        return _about_sections(overview, sections) + [
-            text for story in exact for text in (Text(), *_task_story(story))
-        ]
-    stories = (
+    live = live or Matches(TaskList([]), [])
+    stories = {story.key: story for story in overview.stories}
+    rows = {row.key: row for row in live.found.tasks}
+    calls = {key: story.call for key, story in stories.items()} | {
+        k: r.call for k, r in rows.items()
+    }
+    exact = [subject] if subject in calls else []
+    if sections := overview.sections_called(subject):
+        of_task = [Text(), *_about_task(stories.get(subject), live.details)] if exact else []
+        return _about_sections(overview, sections) + of_task
+    keys = (
         exact
-        or [story for story in overview.stories if story.key.startswith(subject)]
-        or [story for story in overview.stories if subject in f"{story.key}\n{story.call or ''}"]
+        or [key for key in calls if key.startswith(subject)]
+        or [key for key, call in calls.items() if subject in f"{key}\n{call or ''}"]
     )
-    if len(stories) == 1:
-        return _task_story(stories[0])
-    if stories:
-        title = span(f"{len(stories):,} tasks match. Give more of a key to pick one.", "bold")
-        return [title, *_list_tasks(sorted(stories, key=lambda s: s.outcome == "failed"))]
+    if len(keys) == 1:
+        details = [each for each in live.details if each.row.key == keys[0]]
+        return _about_task(stories.get(keys[0]), details)
+    if keys:
+        past = [stories[key] for key in keys if key not in rows]
+        return _several([rows[key] for key in keys if key in rows], past, more=live.found.more)
     if sections := [section for section in overview.sections if section.id.startswith(subject)]:
         return _about_sections(overview, sections)
     unknown = (
-        f"No section, job or troubled task matches {one_line(subject)!r}. A task that simply ran "
-        "once and finished leaves no story. 'elastic-mpi explain' lists what failed."
+        f"No section, job or task matches {one_line(subject)!r}. A task that had no trouble is "
+        "known only while the pool runs and holds it. 'elastic-mpi tasks' lists what runs, and "
+        "'elastic-mpi explain' what failed."
     )
     raise ElasticMPIError(" ".join([unknown, *words.gaps_in_words(overview)]))
 
 
-def _find_sections(sections: list[Section], subject: str) -> list[Section]:
-    """A name or a job stands for all its incarnations."""
-    return [section for section in sections if subject in (section.id, section.name, section.job)]
+def _several(rows: list[TaskRow], stories: list[Story], *, more: bool) -> list[Text]:
+    count = f"{'At least ' * more}{len(rows) + len(stories):,}"
+    lines = [span(f"{count} tasks match. Give more of a key to pick one.", "bold")]
+    if rows:
+        lines += [*task_table(rows), *[Text()] * bool(stories)]
+    if stories:
+        lines += _list_tasks(sorted(stories, key=lambda story: story.outcome == "failed"))
+    return lines
+
+
+def _about_task(story: Story | None, details: list[TaskDetails]) -> list[Text]:
+    """Its story tells all of a task that has ended."""
+    has_ended = story and story.outcome != "unfinished"
+    current = [d for d in details if d.row.state in ("running", "waiting") or not has_ended]
+    if not current:
+        assert story is not None
+        return [*headline(TaskRow(story.key, story.call, story.outcome)), *_task_story(story)]
+    lines = headline(current[0].row) + ([*_task_story(story), Text()] if story else [])
+    return lines + [text for each in current for text in (Text(), *details_lines(each))][1:]
 
 
 def _what_failed(overview: Overview) -> list[Text]:
@@ -94,10 +122,7 @@ def _more(count: int) -> list[Text]:
 
 
 def _task_story(story: Story) -> list[Text]:
-    lines = [line(span(f"Task {story.key} ", "bold"), state(story.outcome))]
-    if story.call:
-        lines += block(story.call, 4)
-    lines.append(Text())
+    lines = []
     said: set[str] = set()
     for number, step in enumerate(story.steps):
         lines += _task_step(step, said)

@@ -11,7 +11,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from elastic_mpi.core.present import TaskRow
+
 FORMAT = 1
+_DIGITS = {"core_hours": 6, "rate": 6}
 
 STATES = ("pending", "starting", "active", "draining", "left", "cancelled", "lost", "failed")
 KINDS = ("useful", "repeated", "lost", "failed")  # of time in tasks: fields of Compute and Usage
@@ -94,6 +97,19 @@ class Tasks(Struct):
     repeated: int = 0
     failed: int = 0
     interrupted: int = 0
+    # Only a live coordinator knows these.
+    cancelled: int = 0  # of the running ones
+    oldest: TaskRow | None = None
+    rate: float | None = None
+    time_left: float | None = None
+
+
+class CoreHours(Struct):
+    runs: int
+    allocated: float
+    used: float
+    lost: float
+    failed: float
 
 
 class Kept(Struct):
@@ -115,11 +131,12 @@ class Note(Struct):
     at: float
     level: str
     text: str
+    stall: bool
 
 
 class Step(Struct):
     at: float
-    event: str  # "attempt", "moved", "finished" or "failed"
+    event: str  # "attempt", "moved", "finished", "failed" or "cancelled"
     section: str | None = None
     source: str | None = None  # the section that it was moved from
     rank: int | None = None
@@ -160,6 +177,8 @@ class Overview(Struct):
     tasks: Tasks
     kept: Kept
     compute: Compute
+    core_hours: CoreHours
+    stalls: list[str] | None  # None if the coordinator was not asked
     fleet: Fleet | None
     notes: list[Note]
     omitted: Omitted
@@ -172,16 +191,20 @@ class Overview(Struct):
             del data["stories"]
             for section in data["sections"]:
                 del section["changes"], section["usage"]
-        return {"format": FORMAT, **_rounded(data)}
+        return {"format": FORMAT, **_rounded(data, 3)}
+
+    def sections_called(self, name: str) -> list[Section]:
+        """A name or a job stands for all its incarnations."""
+        return [each for each in self.sections if name in (each.id, each.name, each.job)]
 
     @property
     def failures(self) -> list[Story]:
         return [story for story in self.stories if story.outcome == "failed"]
 
 
-def _rounded(value: Any) -> Any:
+def _rounded(value: Any, digits: int) -> Any:
     if isinstance(value, list):
-        return [_rounded(item) for item in value]
+        return [_rounded(item, digits) for item in value]
     if isinstance(value, dict):
-        return {name: _rounded(item) for name, item in value.items()}
-    return round(value, 3) if isinstance(value, float) else value
+        return {name: _rounded(item, _DIGITS.get(name, digits)) for name, item in value.items()}
+    return round(value, digits) if isinstance(value, float) else value

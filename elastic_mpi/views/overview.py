@@ -6,14 +6,23 @@ from collections import Counter
 
 import msgspec
 
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.diagnosis import task_frames
 from elastic_mpi.core.history import records
+from elastic_mpi.core.history.bill import Bill, bill_of
 from elastic_mpi.core.history.fold import History
+from elastic_mpi.core.present import Present
 from elastic_mpi.views import model
-from elastic_mpi.views.source import Reading
+from elastic_mpi.views.source import Reading, find_bill, find_history
 
 
-def overview_of(reading: Reading) -> model.Overview:
+def find_overview(settings: Settings, previous: int, *, all_runs: bool) -> model.Overview:
+    reading = find_history(settings, previous)
+    return overview_of(reading, find_bill(settings, reading) if all_runs else None)
+
+
+def overview_of(reading: Reading, bill: Bill | None = None) -> model.Overview:
+    """Without a `bill`, it has that of its own run."""
     history, now = reading.history, reading.as_of
     totals = history.totals
     sections = [_section(history, record, now) for record in history.sections.values()]
@@ -23,11 +32,13 @@ def overview_of(reading: Reading) -> model.Overview:
         pool=_pool(reading, now),
         sections=sections,
         section_counts={state: counts[state] for state in model.STATES},
-        tasks=msgspec.convert({**totals.tasks, "interrupted": history.interrupted}, model.Tasks),
+        tasks=_tasks(history, reading.present or Present()),
         kept=msgspec.convert(totals.kept, model.Kept),
         compute=_compute(history.compute, history.capacity(now)),
+        core_hours=_core_hours(bill or bill_of(history, now)),
+        stalls=reading.present.stalls if reading.present else None,
         fleet=msgspec.convert(history.fleet, model.Fleet) if history.fleet else None,
-        notes=[model.Note(note["t"], note["level"], note["text"]) for note in history.notes],
+        notes=[model.Note(n["t"], n["level"], n["text"], "stall" in n) for n in history.notes],
         omitted=model.Omitted(
             sum(totals.forgotten_sections.values()),
             totals.forgotten_stories,
@@ -35,6 +46,18 @@ def overview_of(reading: Reading) -> model.Overview:
         ),
         stories=sorted(map(_story, history.stories), key=lambda story: story.steps[-1].at),
     )
+
+
+def _tasks(history: History, present: Present) -> model.Tasks:
+    tasks = msgspec.convert(history.totals.tasks, model.Tasks)
+    tasks.interrupted, tasks.cancelled = history.interrupted, present.cancelled
+    tasks.oldest, tasks.rate, tasks.time_left = present.oldest, present.rate, present.time_left
+    return tasks
+
+
+def _core_hours(bill: Bill) -> model.CoreHours:
+    seconds = bill.allocated, bill.used, bill.lost, bill.failed
+    return model.CoreHours(bill.runs, *(amount / 3600 for amount in seconds))
 
 
 def _pool(reading: Reading, now: float) -> model.Pool:

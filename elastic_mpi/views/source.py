@@ -5,22 +5,30 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, TypeVar
+
+import msgspec
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.history.bill import Bill, add_up, bill_of
 from elastic_mpi.core.history.fold import History
+from elastic_mpi.core.present import Present
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.store.folder import StateFolder
-from elastic_mpi.store.journal import ALIVE_EVERY, FILE_NAME, read_journal
+from elastic_mpi.store.folder import StateFolder, run_number
+from elastic_mpi.store.journal import ALIVE_EVERY, FILE_NAME, read_bill, read_journal
+from elastic_mpi.store.old_bills import read_old_bills
 from elastic_mpi.transport.control import Unreachable, request
 from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock, read_contact
 
+T = TypeVar("T")
 PoolState = Literal["running", "ended", "crashed", "unreachable"]
 
 # Short, because the journal is nearly as fresh as the coordinator's answer.
 CONNECT_SECONDS = 1.0
 ANSWER_SECONDS = 3.0
+BUSY_SECONDS = 30.0  # for a command that the journal cannot serve
+SEARCH_SECONDS = 120.0
 # A live coordinator writes more often than this, even allowing for a file system's caches.
 STALE_AFTER = 8 * ALIVE_EVERY
 
@@ -30,6 +38,8 @@ class Reading:
     history: History
     state: PoolState
     journal: Path | None = None  # None if the coordinator itself answered
+    contact: Contact | None = None  # if it did
+    present: Present | None = None  # likewise, unless it is of an earlier release
 
     @property
     def as_of(self) -> float:
@@ -39,18 +49,22 @@ class Reading:
         return pool.ended_at or pool.updated_at
 
 
-def find_history(settings: Settings, previous: int = 0) -> Reading:
+def find_history(
+    settings: Settings, previous: int = 0, patience: float = ANSWER_SECONDS
+) -> Reading:
     """The latest run of the pool, or the one `previous` runs before it."""
     contact = _contact(settings.scheduler_file)
     port = _knock(contact.control) if contact and contact.control and not previous else "silent"
     if contact and port == "open":
         try:
-            reply = request(contact, "status", timeout=ANSWER_SECONDS)
+            reply = request(contact, "status", timeout=patience)
         except Unreachable:
             pass  # it is suspended or swamped, which the state will say
         else:
             history = History.from_dict(reply["history"])
-            return Reading(history, "ended" if history.pool.ended_at else "running")
+            present = msgspec.convert(reply.get("present"), Present | None)
+            state: PoolState = "ended" if history.pool.ended_at else "running"
+            return Reading(history, state, None, contact, present)
 
     journal = _find_journal(settings, contact, previous)
     history = read_journal(journal)
@@ -59,6 +73,31 @@ def find_history(settings: Settings, previous: int = 0) -> Reading:
     stale = time.time() - history.pool.updated_at > STALE_AFTER
     dead = previous or port == "closed" or (port == "silent" and stale)
     return Reading(history, "crashed" if dead else "unreachable", journal)
+
+
+def find_bill(settings: Settings, reading: Reading) -> Bill:
+    """Of all runs in the state folder, of which one has been read."""
+    folder = _state_folder(settings, reading.contact or _contact(settings.scheduler_file))
+    old, own = read_old_bills(folder / "runs"), f"-{reading.history.pool.pool}"
+    others = [
+        read_bill(journal)
+        for journal in _journals_in(folder)
+        if journal != reading.journal
+        and not journal.parent.name.endswith(own)
+        and run_number(journal.parent) > old.through
+    ]
+    return add_up([old.bill, *others, bill_of(reading.history, reading.as_of)])
+
+
+def ask(reading: Reading, verb: str, kind: type[T], **arguments: Any) -> T:
+    """Ask the coordinator that gave the reading about its tasks."""
+    assert reading.contact is not None
+    if reading.present is None:
+        raise ElasticMPIError(
+            f"The pool's coordinator is of an earlier release, which does not know '{verb}'."
+        )
+    reply = request(reading.contact, verb, timeout=SEARCH_SECONDS, **arguments)
+    return msgspec.convert(reply["answer"], kind)
 
 
 def _contact(path: Path | None) -> Contact | None:
@@ -80,17 +119,8 @@ def _find_journal(settings: Settings, contact: Contact | None, previous: int) ->
             f"{settings.scheduler_file} was written by a stock Dask scheduler, which keeps no "
             "history. Start the pool with elastic-mpi."
         )
-    published = Path(contact.state_dir) if contact and contact.state_dir else None
-    folder = settings.state_dir or published or settings.state_folder
-    assert folder is not None  # the scheduler file has a default
-    try:
-        journals = [run / FILE_NAME for run in StateFolder.runs(folder)]
-        journals = [journal for journal in journals if journal.exists()]
-    except OSError as error:
-        raise ElasticMPIError(
-            f"Cannot read the state folder {folder}: {error.strerror}. It is private to the user "
-            "who started the pool."
-        ) from None
+    folder = _state_folder(settings, contact)
+    journals = _journals_in(folder)
     if not journals:
         raise ElasticMPIError(
             f"No pool answers on {settings.scheduler_file}, and {folder} holds no journal. Give "
@@ -102,3 +132,21 @@ def _find_journal(settings: Settings, contact: Contact | None, previous: int) ->
             f"{counted(len(journals), 'run')}."
         )
     return journals[-1 - previous]
+
+
+def _state_folder(settings: Settings, contact: Contact | None) -> Path:
+    published = Path(contact.state_dir) if contact and contact.state_dir else None
+    folder = settings.state_dir or published or settings.state_folder
+    assert folder is not None  # the scheduler file has a default
+    return folder
+
+
+def _journals_in(folder: Path) -> list[Path]:
+    try:
+        journals = [run / FILE_NAME for run in StateFolder.runs(folder)]
+        return [journal for journal in journals if journal.exists()]
+    except OSError as error:
+        raise ElasticMPIError(
+            f"Cannot read the state folder {folder}: {error.strerror}. It is private to the user "
+            "who started the pool."
+        ) from None

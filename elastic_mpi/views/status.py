@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import chain, zip_longest
 
 from rich.text import Text
@@ -10,13 +11,14 @@ from rich.text import Text
 from elastic_mpi.config.units import format_duration, format_size
 from elastic_mpi.core.text import counted, one_line, shorten
 from elastic_mpi.views import words
-from elastic_mpi.views.model import STATES, Overview, Section
+from elastic_mpi.views.model import STATES, Overview, Section, Tasks
 from elastic_mpi.views.terminal import headings, line, span, state, table
 
 MIN_ROWS = 6
 QUEUE_REASONS = 3
 JOBS_NAMED = 4
 WARNINGS = 2
+STALLS = 3
 
 
 def status_lines(overview: Overview, height: int | None) -> list[Text]:
@@ -91,14 +93,21 @@ def _totals(overview: Overview) -> list[tuple[str, Text | str]]:
     if workers := sum(section.workers for section in overview.sections):
         threads = sum(section.threads for section in overview.sections)
         sections.append(f"; {counted(workers, 'worker')}, {counted(threads, 'thread')}")
-    warnings = [note for note in overview.notes if note.level != "info"][-WARNINGS:]
+    # A live coordinator says which stalls still last.
+    notes = (note for note in overview.notes if not note.stall or overview.stalls is None)
+    stalls = (overview.stalls or [])[:STALLS]
+    room = min(WARNINGS, STALLS - len(stalls))
+    warnings = [note for note in notes if note.level != "info"][-room:] if room else []
     return [
         ("Sections", sections),
         *(("Queued", text) for text in _queue(overview.sections)),
         *(("Fleet", text) for text in _fleet(overview)),
         ("Tasks", _tasks(overview)),
+        *_progress(overview.tasks),
         ("Kept", _kept(overview)),
         ("Churn", _churn(overview)),
+        ("Cost", words.bill_in_words(overview.core_hours)),
+        *(("Stalled", span(shorten(one_line(text), 400), "red")) for text in stalls),
         *(("Warning", span(shorten(one_line(note.text), 300), "yellow")) for note in warnings),
     ]
 
@@ -137,10 +146,20 @@ def _tasks(overview: Overview) -> Text:
     text = span(f"{tasks.finished:,} finished, ")
     if tasks.repeated:
         text.append(f"{tasks.repeated:,} repeated, ")
-    text.append(f"{tasks.running:,} running, {tasks.waiting:,} waiting")
+    cancelled = f" ({tasks.cancelled:,} cancelled but still busy)" if tasks.cancelled else ""
+    text.append(f"{tasks.running:,} running{cancelled}, {tasks.waiting:,} waiting")
     if tasks.failed:
         return line(text, ", ", span(f"{tasks.failed:,} failed", "red"), " (elastic-mpi explain)")
     return line(text, ", 0 failed")
+
+
+def _progress(tasks: Tasks) -> Iterator[tuple[str, str]]:
+    if row := tasks.oldest:
+        age, key = format_duration(row.age or 0), shorten(one_line(row.key), 60)
+        yield "Oldest", f"{key}, for {age} on {row.host} (elastic-mpi tasks)"
+    if tasks.rate:
+        left = tasks.time_left and f"; about {format_duration(max(1, round(tasks.time_left)))} left"
+        yield "Rate", f"{words.rate_in_words(tasks.rate)}{left or ''}"
 
 
 def _kept(overview: Overview) -> str:

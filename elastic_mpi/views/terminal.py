@@ -15,7 +15,7 @@ GAP = 2
 
 STYLES = {
     **dict.fromkeys(("running", "active", "finished", "ok"), "green"),
-    **dict.fromkeys(("pending", "starting"), "cyan"),
+    **dict.fromkeys(("pending", "starting", "waiting"), "cyan"),
     **dict.fromkeys(("draining", "cancelled", "unreachable", "warning"), "yellow"),
     **dict.fromkeys(("lost", "failed", "crashed", "problem"), "red"),
     "skipped": "dim",

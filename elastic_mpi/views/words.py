@@ -6,7 +6,7 @@ import time
 
 from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.text import counted, one_line
-from elastic_mpi.views.model import Overview, Pool, Step, Story
+from elastic_mpi.views.model import CoreHours, Overview, Pool, Step, Story
 
 _VERDICTS = {
     "raised": "raised",
@@ -40,6 +40,26 @@ def compute_time(seconds: float) -> str:
     return format_duration(seconds) if seconds < 86400 else f"{seconds / 3600:,.0f}h"
 
 
+def hours(amount: float) -> str:
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}" if amount >= 0.0001 else "0"
+
+
+def bill_in_words(bill: CoreHours) -> str:
+    runs = f", over {bill.runs:,} runs" if bill.runs > 1 else ""
+    failed = f", {hours(bill.failed)} in failed attempts" if hours(bill.failed) != "0" else ""
+    return (
+        f"{hours(bill.allocated)} core-hours allocated, {hours(bill.used)} used, "
+        f"{hours(bill.lost)} lost{failed}{runs}"
+    )
+
+
+def rate_in_words(rate: float) -> str:
+    units = ("a second", 1), ("a minute", 60), ("an hour", 3600)
+    unit, seconds = next((each for each in units if rate * each[1] >= 1), units[-1])
+    amount = rate * seconds
+    return f"{amount:,.0f} tasks {unit}" if amount >= 10 else f"{amount:.1f} tasks {unit}"
+
+
 def pool_in_words(pool: Pool) -> str:
     """What follows the pool's state in a headline."""
     age = format_duration(pool.as_of - pool.started_at)
@@ -60,6 +80,8 @@ def step_in_words(step: Step) -> str:
         return (
             f"was moved from {step.source}" + (f" to {step.section}" * bool(step.section)) + cause
         )
+    if step.event == "cancelled":
+        return f"was ended by 'elastic-mpi cancel'{after}"
     return f"{step.event}{after}{cause}"
 
 

@@ -116,12 +116,14 @@ class History:
 
     def _pool_started(self, event: Event) -> None:
         _update(self.pool, event, "pool", "address", "host", "pid", "dashboard", "resume")
+        _update(self.pool, event, "allocation", "cores", "allocated_at")
 
     def _pool_ended(self, event: Event) -> None:
         self.pool.ended_at, self.pool.reason = event["t"], event.get("reason")
 
     def _note(self, event: Event) -> None:
-        self.notes.append({"t": event["t"], "level": event["level"], "text": event["text"]})
+        note = {"t": event["t"], "level": event["level"], "text": event["text"]}
+        self.notes.append({**note, "stall": True} if event.get("stall") else note)
         del self.notes[:-MAX_NOTES]
 
     def _totals(self, event: Event) -> None:
@@ -142,6 +144,7 @@ class History:
         section.thread_seconds, section.changed_at = section.capacity(now), now
         _change_state(section, event)
         _update(section, event, "job", "ticket", "log", "size", "workers", "threads", "ends_at")
+        _update(section, event, "allocation", "cores", "allocated_at", "cores_per_thread")
         section.hosts = event.get("hosts", [])[:MAX_HOSTS] or section.hosts
         section.peak_workers = max(section.peak_workers, section.workers)
         section.peak_threads = max(section.peak_threads, section.threads)
@@ -154,9 +157,16 @@ class History:
             section = self.sections.pop(section_id)
             self.timeline.lanes.pop(section_id, None)
             self.totals.forgotten_capacity += section.thread_seconds
+            self._settle_allocation(section)
             _increment(self.totals.forgotten_sections, section.state)
             if departure := departure_of(section):
                 _increment(self.totals.forgotten_departures, departure.value)
+
+    def _settle_allocation(self, section: SectionRecord) -> None:
+        others = {self.pool.allocation, *(other.allocation for other in self.sections.values())}
+        if section.allocated_at and section.ended_at and section.allocation not in others:
+            seconds = section.ended_at - section.allocated_at
+            self.totals.forgotten_allocated += section.cores * seconds
 
     def _job(self, event: Event) -> None:
         job = self.jobs.setdefault(event["ticket"], JobRecord(event["ticket"], event["t"]))
@@ -231,6 +241,12 @@ class History:
         _update(story, event, "call", "error", "text")
         self._add_step(story, {name: event.get(name) for name in ("t", "kind", "error")})
 
+    def _task_cancelled(self, event: Event) -> None:
+        self._spend(event["section"], "failed", event["seconds"], event["seconds"], event["t"])
+        story = self._take_story(event["key"], "cancelled")
+        story.call = event["call"]
+        self._add_step(story, {name: value for name, value in event.items() if name != "call"})
+
     def _take_story(self, key: str, outcome: str) -> Story:
         story = self.failed.take(key) or self.troubled.take(key) or Story(key)
         story.outcome = outcome
@@ -288,6 +304,7 @@ _HANDLERS: dict[str, Callable[[History, Event], None]] = {
     "moved": History._moved,
     "task-finished": History._task_finished,
     "task-failed": History._task_failed,
+    "task-cancelled": History._task_cancelled,
 }
 
 

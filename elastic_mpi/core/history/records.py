@@ -29,6 +29,9 @@ class PoolRecord(Struct):
     updated_at: float = 0.0
     ended_at: float | None = None
     reason: str | None = None
+    allocation: str | None = None  # the coordinator's own, in a batch job
+    cores: int = 0
+    allocated_at: float | None = None
 
 
 class Totals(Struct):
@@ -40,6 +43,7 @@ class Totals(Struct):
     forgotten_departures: dict[str, int] = {}  # by `Departure`
     forgotten_stories: int = 0
     forgotten_capacity: float = 0.0
+    forgotten_allocated: float = 0.0  # core-seconds
     damaged_records: int = 0
 
 
@@ -85,6 +89,10 @@ class SectionRecord(Struct):
     interrupted: int = 0
     compute: Compute = field(default_factory=Compute)
     steps: list[Event] = []  # its changes of state
+    allocation: str | None = None
+    cores: int = 0
+    allocated_at: float | None = None
+    cores_per_thread: float = 1.0
 
     def capacity(self, now: float) -> float:
         """The thread-seconds that it has offered."""
@@ -109,7 +117,7 @@ class Story(Struct):
     """What happened to a task that did not simply run once and finish."""
 
     key: str
-    outcome: str = "unfinished"  # or "finished" or "failed"
+    outcome: str = "unfinished"  # or "finished", "failed" or "cancelled"
     call: str | None = None
     error: str | None = None
     text: str | None = None

@@ -72,6 +72,9 @@ ESSENTIAL: Uses = {
             "send_all(to_clients, to_workers)",
             "worker_send(address, message)",
             "report(message)",
+            "client_send(client, message)",
+            "handle_task_erred(key, stimulus_id=)",
+            "coerce_hostname(host)",
             "async broadcast(msg=, workers=, on_error=)",
             "async remove_worker(address, stimulus_id=)",
             "handle_worker_status_change(status, ws, stimulus_id)",
@@ -96,10 +99,11 @@ ESSENTIAL: Uses = {
             _comms _event_finished _ongoing_background_tasks aliases allowed_failures client_comms
             clients extensions handlers heartbeat_worker http_server idle_task_count listeners
             nanny_plugins plugins queued rpc running stream_comms stream_handlers task_prefixes
-            tasks total_nthreads unrunnable workers _TRANSITIONS_TABLE""",
+            task_groups tasks total_nthreads unrunnable workers _TRANSITIONS_TABLE""",
     ),
     "distributed.scheduler": Used(
         calls=[
+            "heartbeat_interval(workers)",
             "KilledWorker(task, last_worker, allowed_failures)",
             "WorkerState(address=, status=, pid=, name=, nthreads=, memory_limit=,"
             " local_directory=, nanny=, server_id=, scheduler=)",
@@ -111,8 +115,10 @@ ESSENTIAL: Uses = {
         attributes="""
             actor annotations dependencies dependents host_restrictions loose_restrictions nbytes
             prefix processing_on resource_restrictions retries run_id run_spec state type waiters
-            who_has who_wants worker_restrictions has_lost_dependencies priority""",
+            who_has who_wants worker_restrictions has_lost_dependencies priority group waiting_on
+            exception_blame exception_text""",
     ),
+    "distributed.scheduler:TaskGroup": Used(attributes="name states"),
     "distributed.scheduler:TaskPrefix": Used(attributes="duration_average states"),
     "distributed.scheduler:ClientState": Used(attributes="client_key wants_what"),
     "distributed.scheduler:WorkerState": Used(
@@ -184,7 +190,7 @@ ESSENTIAL: Uses = {
             "RescheduleEvent(key=, stimulus_id=)",
             "GatherDepSuccessEvent(worker=, total_nbytes=, data=, stimulus_id=)",
         ],
-        attributes="ComputeTaskEvent StateMachineEvent",
+        attributes="ComputeTaskEvent GatherDepNetworkFailureEvent StateMachineEvent",
     ),
     "distributed.worker_state_machine:WorkerState": Used(attributes="executing long_running tasks"),
     "distributed.worker_state_machine:TaskState": Used(

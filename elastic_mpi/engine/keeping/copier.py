@@ -61,20 +61,25 @@ class Copier:
             self._scheduler.worker_send(ws.address, wire.saving(ts.key, patience_for(ts.nbytes)))
         self.plan_soon()
 
-    def begin_rescue(self, ws: WorkerState) -> None:
+    def reconsider(self, ws: WorkerState) -> None:
+        """It is about to leave, or no longer is."""
         for ts in ws.has_what:
             self._mirrors.holders_changed(ts)
             self._ledger.try_again(ts)
-        self.rescue(ws)
 
     def rescue(self, ws: WorkerState) -> bool:
-        """Save all that would leave with a draining worker. Returns whether that is done."""
-        draining = self._holders.draining
-        alone = [ts for ts in ws.has_what if draining.issuperset(ts.who_has or ())]
+        """Save all that would leave with a worker. Returns whether that is done."""
+        alone = self._leaving_with(ws)
         for ts in sorted(alone, key=lambda ts: (not ts.who_wants, ts.nbytes)):
             big = ts.get_nbytes() > BIG and not self._holders.writes_copies(ws)
             self._ledger.protect(ts, peer_first=big, only_rescue=True)
         return not any(map(self._ledger.is_being_saved, alone))
+
+    def unsaved_on(self, ws: WorkerState) -> list[TaskState]:
+        return [ts for ts in self._leaving_with(ws) if ts not in self._keeper.copies]
+
+    def _leaving_with(self, ws: WorkerState) -> list[TaskState]:
+        return [ts for ts in ws.has_what if all(map(self._holders.is_leaving, ts.who_has or ()))]
 
     def plan_soon(self) -> None:
         """Not at once, as Dask may be in the middle of a transition."""

@@ -12,6 +12,10 @@ from elastic_mpi.core.attempts import Place
 
 class Holders(Protocol):
     draining: set[WorkerState]
+    held: dict[WorkerState, set[str]]
+
+    def is_leaving(self, ws: WorkerState) -> bool:
+        """Its section drains, or it is held, and may be replaced."""
 
     def place_of(self, ws: WorkerState) -> Place: ...
 

@@ -44,7 +44,7 @@ class Mirrors:
         self._peers: dict[Hashable, list[WorkerState]] = {}  # by the section to leave
 
     def start(self, save: Save[TaskState], source: WorkerState) -> None:
-        ts, group_of, now = save.key, self._holders.group_of, self._clock()
+        ts, group_of, now = save.key, self._group_of, self._clock()
         self._end(ts)
         if (peer := self._roomiest(group_of(source), ts)) is None:
             return self._ledger.failed(save, now)
@@ -96,11 +96,16 @@ class Mirrors:
                 self._end(ts)
                 self._ledger.try_another(mirror.save)
 
+    def _group_of(self, ws: WorkerState) -> Hashable:
+        """A worker that is replaced goes alone, so one of its own section can take its results."""
+        is_alone = ws in self._holders.held and ws not in self._holders.draining
+        return ws if is_alone else self._holders.group_of(ws)
+
     def _is_spread(self, workers: Collection[WorkerState]) -> bool:
         groups, stays = set(), False
         for ws in workers:
-            groups.add(self._holders.group_of(ws))
-            stays = stays or ws not in self._holders.draining
+            groups.add(self._group_of(ws))
+            stays = stays or not self._holders.is_leaving(ws)
             if stays and len(groups) > 1:
                 return True
         return False
@@ -110,7 +115,7 @@ class Mirrors:
             return peer.nbytes + self._incoming[peer] + ts.get_nbytes()
 
         def is_open(peer: WorkerState) -> bool:
-            other = self._holders.group_of(peer)
+            other = self._group_of(peer)
             return other != group and (group, other) not in self._shunned
 
         running = self._scheduler.running

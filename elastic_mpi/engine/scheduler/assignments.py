@@ -25,6 +25,7 @@ class Assignment:
     size: int = 0  # of the task as it was sent, if that is known
     origin: Origin | None = None
     started_at: float | None = None
+    has_returned: bool = False  # its outcome has come, and may be held for a moment
 
 
 Group = dict[Assignment, None]  # of one worker and kind, oldest first
@@ -34,6 +35,7 @@ class Assignments:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.by_key: dict[Key, Assignment] = {}
+        self.begun: dict[Assignment, None] = {}
         # Those that have not begun and could go elsewhere.
         self.movable: dict[WorkerState, dict[Hashable, Group]] = {}
 
@@ -52,14 +54,30 @@ class Assignments:
     def is_current(self, assignment: Assignment) -> bool:
         return self.by_key.get(assignment.ts.key) is assignment
 
-    def start(self, assignment: Assignment) -> None:
+    def start(self, assignment: Assignment, ago: float = 0.0) -> None:
         if assignment.started_at is None:
-            assignment.started_at = self._clock()
+            assignment.started_at = self._clock() - ago
+            self.begun[assignment] = None
             self.pin(assignment)
 
-    def end(self, ts: TaskState) -> None:
+    def read_heartbeat(self, ws: WorkerState) -> None:
+        """All that tells what a stock worker has begun."""
+        for ts, seconds in ws.executing.items():
+            if (assignment := self.by_key.get(ts.key)) and assignment.ws is ws:
+                self.start(assignment, seconds)
+
+    def age_of(self, assignment: Assignment) -> float:
+        return 0.0 if assignment.started_at is None else self._clock() - assignment.started_at
+
+    def running_on(self, ws: WorkerState) -> list[Assignment]:
+        assigned = (self.by_key[ts.key] for ts in ws.processing)
+        return [assignment for assignment in assigned if assignment in self.begun]
+
+    def end(self, ts: TaskState) -> Assignment | None:
         if assignment := self.by_key.pop(ts.key, None):
+            self.begun.pop(assignment, None)
             self.pin(assignment)
+        return assignment
 
     def pin(self, assignment: Assignment) -> None:
         """It is no longer one to move."""

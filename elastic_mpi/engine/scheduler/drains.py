@@ -34,7 +34,8 @@ class Drains:
         if section.state is State.DRAINING:
             self._shuffles.restart_without(new)
             for ws in new:
-                self._copier.begin_rescue(ws)
+                self._copier.reconsider(ws)
+                self._copier.rescue(ws)
                 self._recalls.ask_for_all(ws, "its section drains")
 
     def tick(self) -> None:

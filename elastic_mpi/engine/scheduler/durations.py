@@ -6,7 +6,7 @@ import math
 
 from distributed.scheduler import TaskState, WorkerState
 
-from elastic_mpi.config.units import format_duration, parse_duration
+from elastic_mpi.config.units import format_duration, seconds_in
 from elastic_mpi.core.pacing import sections_for
 from elastic_mpi.core.sections import State
 from elastic_mpi.engine.scheduler.roster import STOCK_WORKERS, Roster
@@ -24,9 +24,7 @@ class Durations:
         if not ts.annotations or (declared := ts.annotations.get(DURATION)) is None:
             return None
         try:
-            if hasattr(declared, "total_seconds"):
-                return float(declared.total_seconds())
-            return parse_duration(str(declared))
+            return seconds_in(declared)
         except ValueError as error:
             self._log.warn(DURATION, f"The annotation duration={declared!r} {error}.")
             return None

@@ -65,6 +65,10 @@ class Failures:
     def worker_ended(self, rank: Rank, report: WorkerEnded) -> None:
         self._carry_out(self._blame.worker_ended(rank, report, self._clock()))
 
+    def attempts_of(self, key: Key) -> int:
+        """Those that have ended without a result."""
+        return self._blame.attempts_of(key)
+
     def checkpointed(self, assignment: Assignment, place: Place) -> None:
         seconds = self._clock() - (assignment.started_at or assignment.sent_at)
         self._saved.setdefault(assignment.ts.key, {})[place] = seconds
@@ -86,6 +90,11 @@ class Failures:
         attempt = FailedAttempt(place, seconds, Verdict.CANCELLED, cause)
         self._carry_out(self._blame.interrupted(ts.key, attempt, self._clock()))
         self._requeue(ts, "disbelieved")
+
+    def ended_by_hand(self, ts: TaskState, place: Place, seconds: float) -> None:
+        self._record(
+            "task-cancelled", ts.key, place, seconds=seconds, call=describe_call(ts.run_spec)
+        )
 
     def forget(self, ts: TaskState) -> None:
         self._to_fail.pop(ts, None)

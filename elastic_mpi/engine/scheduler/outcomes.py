@@ -15,7 +15,9 @@ from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles
+from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
+from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.progress import Progress
 from elastic_mpi.engine.scheduler.queueing import Queueing
@@ -43,6 +45,8 @@ class Outcomes:
         sections: Sections,
         roster: Roster,
         assignments: Assignments,
+        abandoned: AbandonedAttempts,
+        endings: Endings,
         queueing: Queueing,
         failures: Failures,
         progress: Progress,
@@ -56,19 +60,26 @@ class Outcomes:
         self._assignments, self._queueing = assignments, queueing
         self._failures, self._progress, self._clock = failures, progress, clock
         self._results, self._checkpoints, self._shuffles = results, checkpoints, shuffles
-        self._file_shuffles = file_shuffles
+        self._file_shuffles, self._abandoned, self._endings = file_shuffles, abandoned, endings
         self._held: dict[Assignment, tuple[HeldOutcome, Outcome]] = {}
 
     def started(self, key: Key, run_id: int, worker: str) -> None:
         if assignment := self._assignments.current(key, run_id):
             self._assignments.start(assignment)
             self._results.began(assignment.ts)
+            self._roster.supervised[assignment.ws].has_worked = True
+        else:
+            self._abandoned.began_too_late(key, run_id, worker)
 
     def receive(self, assignment: Assignment, outcome: Outcome) -> None:
-        if "signalled" in outcome.notes:
-            self._hold(assignment, outcome)
-        else:
+        assignment.has_returned = True
+        if "signalled" not in outcome.notes:
             self._accept(assignment, outcome)
+        elif outcome.raised and self._endings.may_have_hit(assignment.ws, assignment.started_at):
+            place = self._roster.place_of(assignment.ws)
+            self._failures.disbelieved(assignment.ts, place, outcome.seconds)
+        else:
+            self._hold(assignment, outcome)
 
     def tick(self, now: float) -> None:
         for assignment, (held, outcome) in list(self._held.items()):
@@ -104,7 +115,7 @@ class Outcomes:
     def _accept_result(self, assignment: Assignment, outcome: Outcome) -> None:
         ts, ws, seconds = assignment.ts, assignment.ws, outcome.seconds
         place, nbytes = self._roster.place_of(ws), outcome.message["nbytes"]
-        self._progress.add(place.section, seconds, repeated=self._results.is_repeat(ts))
+        self._progress.add(ts, place.section, seconds, repeated=self._results.is_repeat(ts))
         self._results.finished(ts, ws, assignment.origin, nbytes, seconds, outcome.notes)
         self._checkpoints.delete(ts)
         outcome.tell_dask()

@@ -13,6 +13,7 @@ from distributed.scheduler import TaskState
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.ledger import Ledger
+from elastic_mpi.core.present import Present
 from elastic_mpi.engine.carried import CarriedArguments
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.copier import Copier
@@ -28,9 +29,11 @@ from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.keeping.scattering import Scattering
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles
+from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.arrivals import Arrivals
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.callers import Callers
+from elastic_mpi.engine.scheduler.cancelling import Cancelling
 from elastic_mpi.engine.scheduler.checkpointing import Checkpointing
 from elastic_mpi.engine.scheduler.children import Children
 from elastic_mpi.engine.scheduler.claims import Claims
@@ -40,21 +43,32 @@ from elastic_mpi.engine.scheduler.departures import Departures
 from elastic_mpi.engine.scheduler.dispatch import Dispatch
 from elastic_mpi.engine.scheduler.drains import Drains
 from elastic_mpi.engine.scheduler.durations import Durations
+from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.examinations import Examinations
 from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.forecasts import Forecasts
 from elastic_mpi.engine.scheduler.nanny_plugins import NannyPlugins
 from elastic_mpi.engine.scheduler.outcomes import Outcomes
+from elastic_mpi.engine.scheduler.pauses import Pauses
 from elastic_mpi.engine.scheduler.peer_news import PeerNews
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.progress import Progress
 from elastic_mpi.engine.scheduler.queueing import Queueing
+from elastic_mpi.engine.scheduler.reach import Reach
 from elastic_mpi.engine.scheduler.rebalancing import Rebalancing
 from elastic_mpi.engine.scheduler.recalls import Recalls
+from elastic_mpi.engine.scheduler.replacements import Replacements
 from elastic_mpi.engine.scheduler.restarts import Restarts
 from elastic_mpi.engine.scheduler.reuse import Reuse
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.script_ends import ScriptEnds
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.stall_watch import StallWatch
+from elastic_mpi.engine.scheduler.task_rows import TaskRows
+from elastic_mpi.engine.scheduler.task_search import TaskSearch
+from elastic_mpi.engine.scheduler.time_limits import TimeLimits
+from elastic_mpi.engine.scheduler.timeouts import Timeouts
+from elastic_mpi.engine.scheduler.waits import Waits
 from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.journal import Journal
@@ -77,9 +91,12 @@ class Parts:
     def __init__(self, scheduler: Scheduler, shuffles: PoolShuffles, given: Surroundings) -> None:
         settings, sections, store = given.settings, given.sections, given.store
         journal, log, clock, requeue = given.journal, given.log, given.clock, shuffles.requeue
+        self._scheduler = scheduler
         self.carried = carried = CarriedArguments()
         self.roster = roster = Roster()
         self.assignments = assignments = Assignments(clock)
+        limits = TimeLimits(settings.task_timeout, log)
+        self.abandoned = abandoned = AbandonedAttempts(scheduler, roster, limits, clock)
 
         # Keeping results
         self.resume = resume = Resume(store, log, enabled=settings.resume)
@@ -110,7 +127,9 @@ class Parts:
 
         # Placing tasks
         durations = Durations(sections, roster, log, clock)
-        self.placement = placement = Placement(scheduler, roster, durations, carried.destinations)
+        self.placement = placement = Placement(
+            scheduler, roster, durations, abandoned, carried.destinations
+        )
         self.queueing = queueing = Queueing(scheduler, assignments, carried.prefetcher)
         origins = resume.origins if settings.keep else None
         self.dispatch = Dispatch(roster, assignments, placement, results, checkpoints, origins)
@@ -119,23 +138,53 @@ class Parts:
         self.script_ends = ScriptEnds(scheduler, store, resume, keeper, checkpoints)
         self.code_versions = CodeVersions(scheduler, resume.origins, log)
         self.recalls = recalls = Recalls(
-            scheduler, roster, assignments, requeue, carried.destinations, journal, clock
+            scheduler, roster, assignments, abandoned, requeue, carried.destinations, journal, clock
         )
-        self.rebalancing = Rebalancing(scheduler, roster, assignments, placement, recalls)
+        self.rebalancing = Rebalancing(
+            scheduler, roster, assignments, abandoned, placement, recalls
+        )
 
-        # What comes of them
+        # Ending tasks, and workers that are of no more use
+        replacements = Replacements(scheduler, sections, roster, recalls, copier, log)
+        self.endings = endings = Endings(
+            sections, roster, assignments, abandoned, replacements, clock
+        )
+        self.timeouts = Timeouts(
+            scheduler, sections, roster, assignments, abandoned, limits, endings, clock
+        )
+        self.pauses = Pauses(scheduler, roster, assignments, replacements, clock)
+
+        # What comes of tasks
         self.failures = failures = Failures(
             scheduler, sections, placement, checkpoints, requeue, journal, log, clock,
             settings.max_losses,
         )  # fmt: skip
-        self.progress = Progress(scheduler, roster, assignments, failures, results, journal, log)
+        self.forecasts = forecasts = Forecasts(scheduler, assignments, clock)
+        self.progress = progress = Progress(
+            scheduler, roster, assignments, abandoned, forecasts, failures, results, journal, log
+        )
         self.checkpointing = Checkpointing(
             roster, assignments, checkpoints, resume.origins, failures
         )
         self.outcomes = Outcomes(
-            scheduler, sections, roster, assignments, queueing, failures, self.progress, results,
-            checkpoints, shuffles, self.file_shuffles, clock,
+            scheduler, sections, roster, assignments, abandoned, endings, queueing, failures,
+            progress, results, checkpoints, shuffles, self.file_shuffles, clock,
         )  # fmt: skip
+
+        # What people see of them, and do to them
+        waits = Waits(scheduler, roster, abandoned, placement, durations)
+        self.reach = Reach(scheduler, roster)
+        self.stall_watch = StallWatch(
+            scheduler, sections, roster, assignments, progress, forecasts, durations, waits,
+            (self.reach.stalls, self.pauses.stalls, endings.stalls), log, clock,
+        )  # fmt: skip
+        self.rows = rows = TaskRows(
+            sections, roster, assignments, abandoned, failures, limits, waits, clock
+        )
+        self.search = TaskSearch(scheduler, sections, roster, rows)
+        self.cancelling = Cancelling(
+            scheduler, roster, assignments, abandoned, endings, failures, rows, log, clock
+        )
 
         # What a worker holds, and what waits on it
         self.callers = callers = Callers(scheduler)
@@ -161,6 +210,7 @@ class Parts:
     def tick(self, now: float) -> None:
         self.failures.tick(now)
         self.outcomes.tick(now)
+        self.endings.tick(now)
         self.grants.tick()
         self.copier.tick(now)
         self.drains.tick()
@@ -172,6 +222,23 @@ class Parts:
         self.placement.offer_parked("tick")
         self.file_shuffles.tick()
         self.irreplaceable.tick(self.file_shuffles.unfinished)
+        for ws in self._scheduler.workers.values():
+            if ws not in self.roster.supervised:
+                self.assignments.read_heartbeat(ws)
+        self.timeouts.tick()
+        self.pauses.tick(work_waits=self.progress.ready() > 0)
+        self.forecasts.tick()
+        self.stall_watch.tick()
         self.progress.record()
         self.claims.tick()
         self.children.tick()
+
+    def present(self) -> Present:
+        oldest = map(self.rows.row, self.rows.running())
+        return Present(
+            self.stall_watch.standing,
+            self.forecasts.rate(),
+            self.forecasts.time_left(),
+            next(oldest, None),
+            len(self.abandoned.by_id),
+        )

@@ -13,6 +13,7 @@ from elastic_mpi.core.blame import FREE, Steering
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.carried import Carried
 from elastic_mpi.engine.keeping.shuffles import is_barrier
+from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.durations import DURATION, Durations
 from elastic_mpi.engine.scheduler.roster import Roster
 
@@ -23,10 +24,11 @@ class Placement:
         scheduler: Scheduler,
         roster: Roster,
         durations: Durations,
+        abandoned: AbandonedAttempts,
         destinations: Carried[Mapping[Key, WorkerState]],
     ) -> None:
         self._scheduler, self._roster, self._durations = scheduler, roster, durations
-        self._destinations = destinations
+        self._abandoned, self._destinations = abandoned, destinations
         self._steering: dict[Key, Steering] = {}
         self.on_offer: set[TaskState] = set()  # held back, as a kept result may make them needless
         # Tasks that declare a duration wait here for a free place in a section with time enough.
@@ -44,10 +46,13 @@ class Placement:
         if ts.key in self._steering:
             return ts
         duration = self._durations.declared_by(ts)
-        return _restrictions_of(ts) if duration is None else (duration, _restrictions_of(ts))
+        return restrictions_of(ts) if duration is None else (duration, restrictions_of(ts))
 
     def runs_alone(self, ts: TaskState) -> bool:
         return self._steering.get(ts.key, FREE).alone
+
+    def is_held(self, ts: TaskState) -> bool:
+        return self._steering.get(ts.key, FREE).held
 
     def steer(self, key: Key, steering: Steering) -> None:
         before = self._steering.pop(key, FREE)
@@ -81,6 +86,8 @@ class Placement:
             workers = workers & scheduler.idle_task_count
             if not workers:
                 self._parked.setdefault(self.kind_of(ts), {})[ts] = None
+        if self._abandoned.by_worker:
+            workers = {ws for ws in workers if not self._abandoned.blocks(ws, ts.key)} or workers
         elsewhere = {ws for ws in workers if not self._is_avoided(ws, steering)}
         if elsewhere and (steering.insist or not elsewhere.isdisjoint(scheduler.idle_task_count)):
             workers = elsewhere
@@ -103,7 +110,7 @@ class Placement:
     def welcomes(self, ts: TaskState, ws: WorkerState) -> bool:
         """Whether moving a task to this eligible worker agrees with its past."""
         steering, place_of = self._steering.get(ts.key, FREE), self._roster.place_of
-        if steering.alone and ws.processing:
+        if (steering.alone and ws.processing) or self._abandoned.blocks(ws, ts.key):
             return False
         if place_of(ws).host in steering.avoid_hosts:
             here = ts.processing_on
@@ -129,7 +136,7 @@ class Placement:
         return place.host in steering.avoid_hosts or place.section in steering.avoid_sections
 
 
-def _restrictions_of(ts: TaskState) -> Hashable:
+def restrictions_of(ts: TaskState) -> Hashable:
     if not (ts.resource_restrictions or ts.worker_restrictions or ts.host_restrictions):
         return None
     return (

@@ -6,11 +6,14 @@ import time
 from typing import Any
 
 from distributed import Scheduler
+from distributed.scheduler import TaskState
 
 from elastic_mpi.core.sections import Section
 from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.forecasts import Forecasts
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.pool_log import PoolLog
@@ -22,6 +25,8 @@ class Progress:
         scheduler: Scheduler,
         roster: Roster,
         assignments: Assignments,
+        abandoned: AbandonedAttempts,
+        forecasts: Forecasts,
         failures: Failures,
         results: Results,
         journal: Journal,
@@ -29,14 +34,19 @@ class Progress:
     ) -> None:
         self._scheduler, self._roster, self._assignments = scheduler, roster, assignments
         self._failures, self._results, self._journal = failures, results, journal
-        self._log = log
+        self._abandoned, self._forecasts, self._log = abandoned, forecasts, log
         self._finished = self._repeated = 0
         self._work: dict[str, list[float]] = {}
         self._repeats: dict[str, list[float]] = {}
         self._since = time.time()
         self._totals: dict[str, Any] = {}
 
-    def add(self, section: str, seconds: float, *, repeated: bool) -> None:
+    @property
+    def outcomes(self) -> int:
+        return self._finished + self._repeated + self._failures.failed_tasks
+
+    def add(self, ts: TaskState, section: str, seconds: float, *, repeated: bool) -> None:
+        self._forecasts.add(ts, seconds)
         self._finished += not repeated
         self._repeated += repeated
         work = (self._repeats if repeated else self._work).setdefault(section, [0, 0.0])
@@ -60,6 +70,14 @@ class Progress:
         leaving = sum(ws.nthreads for ws in self._roster.draining)
         return tasks, scheduler.total_nthreads - leaving
 
+    def ready(self) -> int:
+        """The tasks that have their inputs, and have not begun."""
+        return self.backlog()[0] - len(self._assignments.begun)
+
+    def waiting(self) -> int:
+        prefixes = self._scheduler.task_prefixes.values()
+        return self.ready() + sum(prefix.states["waiting"] for prefix in prefixes)
+
     def record(self) -> None:
         if self._work or self._repeats:
             repeats = {"repeated": self._repeats} if self._repeats else {}
@@ -68,13 +86,10 @@ class Progress:
             text = f"The run keeps computing again what lost sections had finished. {advice}"
             self._log.warn("repeats", text)
         self._work, self._repeats, self._since = {}, {}, time.time()
-        groups = (group for kinds in self._assignments.movable.values() for group in kinds.values())
-        running = len(self._assignments.by_key) - sum(map(len, groups))
-        unready = sum(prefix.states["waiting"] for prefix in self._scheduler.task_prefixes.values())
         totals = {
             "tasks": {
-                "waiting": self.backlog()[0] - running + unready,
-                "running": running,
+                "waiting": self.waiting(),
+                "running": len(self._assignments.begun) + len(self._abandoned.by_id),
                 "finished": self._finished,
                 "repeated": self._repeated,
                 "failed": self._failures.failed_tasks,

@@ -15,6 +15,7 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.pacing import free_slots, tasks_per_move, worth_moving
+from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments, Group
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.recalls import Recalls
@@ -30,11 +31,12 @@ class Rebalancing:
         scheduler: Scheduler,
         roster: Roster,
         assignments: Assignments,
+        abandoned: AbandonedAttempts,
         placement: Placement,
         recalls: Recalls,
     ) -> None:
         self._scheduler, self._roster, self._movable = scheduler, roster, assignments.movable
-        self._placement, self._recalls = placement, recalls
+        self._abandoned, self._placement, self._recalls = abandoned, placement, recalls
         self.newcomers: set[WorkerState] = set()  # they have run nothing yet
 
     def recall_the_too_long(self) -> None:
@@ -50,13 +52,13 @@ class Rebalancing:
             return
         promised = {recall.target for recall in self._recalls.unanswered.values()}
         with_room = self._scheduler.idle_task_count
-        free = [ws for ws in with_room if _active(ws) < ws.nthreads and ws not in promised]
+        free = [ws for ws in with_room if self._active(ws) < ws.nthreads and ws not in promised]
         if not free:
             return
         leaving = Counter(assignment.ws for assignment in self._recalls.unanswered)
         takers: dict[Hashable, list[WorkerState]] = {}
         taken: set[WorkerState] = set()
-        for ws in sorted(self._movable, key=_active, reverse=True):
+        for ws in sorted(self._movable, key=self._active, reverse=True):
             for kind, group in list(self._movable[ws].items()):
                 surplus = self._surplus(ws, group, leaving[ws], now)
                 if surplus > 0:
@@ -69,7 +71,7 @@ class Rebalancing:
     def _surplus(self, ws: WorkerState, group: Group, leaving: int, now: float) -> int:
         """How many of these tasks cannot begin where they are."""
         oldest = next(iter(group))
-        over = [_active(ws) - ws.nthreads]
+        over = [self._active(ws) - ws.nthreads]
         for name, need in (oldest.ts.resource_restrictions or {}).items():
             if need > 0:
                 over.append(math.ceil((ws.used_resources[name] - ws.resources.get(name, 0)) / need))
@@ -84,11 +86,11 @@ class Rebalancing:
             return False
         unstarted = sum(map(len, self._movable[ws].values()))
         has_inputs = not ws.needs_what or ws.needs_what.keys().isdisjoint(inputs)
-        return has_inputs and _active(ws) > unstarted
+        return has_inputs and self._active(ws) > unstarted
 
     def _takers(self, ts: TaskState, free: list[WorkerState]) -> list[WorkerState]:
         eligible, welcomes = self._placement.eligible(ts), self._placement.welcomes
-        return [ws for ws in free if ws in eligible and _slots(ws, ts) and welcomes(ts, ws)]
+        return [ws for ws in free if ws in eligible and self._slots(ws, ts) and welcomes(ts, ws)]
 
     def _share_out(
         self,
@@ -109,7 +111,7 @@ class Rebalancing:
             why = "a worker joined" if target in self.newcomers else "a worker was free"
             taken.add(target)
             self.newcomers.discard(target)
-            slots, left = _slots(target, ts), surplus - moved
+            slots, left = self._slots(target, ts), surplus - moved
             each = 1 if ts.dependencies else tasks_per_move(ts.prefix.duration_average, newest.size)
             count = max(min(slots, left), min(slots * each, left // 2))
             for assignment in list(itertools.islice(reversed(group), count)):
@@ -126,14 +128,13 @@ class Rebalancing:
         transfer = self._scheduler.get_comm_cost(assignment.ts, target)
         return worth_moving(now - assignment.sent_at, source.occupancy / source.nthreads, transfer)
 
+    def _active(self, ws: WorkerState) -> int:
+        abandoned = self._abandoned.threads_on(ws) if self._abandoned.by_worker else 0
+        return len(ws.processing) - len(ws.long_running) + abandoned
 
-def _active(ws: WorkerState) -> int:
-    return len(ws.processing) - len(ws.long_running)
-
-
-def _slots(ws: WorkerState, ts: TaskState) -> int:
-    available = {name: total - ws.used_resources[name] for name, total in ws.resources.items()}
-    return free_slots(ws.nthreads - _active(ws), ts.resource_restrictions or {}, available)
+    def _slots(self, ws: WorkerState, ts: TaskState) -> int:
+        available = {name: total - ws.used_resources[name] for name, total in ws.resources.items()}
+        return free_slots(ws.nthreads - self._active(ws), ts.resource_restrictions or {}, available)
 
 
 def _untaken(takers: list[WorkerState], taken: set[WorkerState]) -> Iterator[WorkerState]:

@@ -16,6 +16,7 @@ from elastic_mpi.engine.comm.network import has_unread
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.keeping.shuffles import Requeue
+from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock
@@ -38,6 +39,7 @@ class Recalls:
         scheduler: Scheduler,
         roster: Roster,
         assignments: Assignments,
+        abandoned: AbandonedAttempts,
         requeue: Requeue,
         destinations: Carried[Mapping[Key, WorkerState]],
         journal: Journal,
@@ -45,7 +47,7 @@ class Recalls:
     ) -> None:
         self._scheduler, self._roster, self._assignments = scheduler, roster, assignments
         self._requeue, self._destinations = requeue, destinations
-        self._journal, self._clock = journal, clock
+        self._abandoned, self._journal, self._clock = abandoned, journal, clock
         self._trusts_silence = works(Patch.SILENT_RECALL)
         self.unanswered: dict[Assignment, Recall] = {}
 
@@ -66,7 +68,7 @@ class Recalls:
         if assignment not in self.unanswered or stimulus_id != _stimulus(assignment):
             return
         recall = self.unanswered.pop(assignment)
-        if state in _BEGUN:
+        if state in _BEGUN and not self._abandoned.has_key(assignment.ws, key):
             self._assignments.start(assignment)
         else:
             self._move(assignment, recall)

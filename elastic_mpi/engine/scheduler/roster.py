@@ -23,12 +23,14 @@ class Supervised:
     identity: Identity
     place: Place
     own_status: Status  # what the worker says of itself
+    has_worked: bool = False
 
 
 class Roster:
     def __init__(self) -> None:
         self.supervised: dict[WorkerState, Supervised] = {}
         self.draining: set[WorkerState] = set()
+        self.held: dict[WorkerState, set[str]] = {}  # they may be replaced, for these purposes
         self._by_rank: dict[Rank, WorkerState] = {}
 
     def add(self, ws: WorkerState, rank: Rank, identity: Identity) -> None:
@@ -37,6 +39,7 @@ class Roster:
 
     def remove(self, ws: WorkerState) -> Supervised | None:
         self.draining.discard(ws)
+        self.held.pop(ws, None)
         if entry := self.supervised.pop(ws, None):
             del self._by_rank[entry.rank]
         return entry
@@ -50,6 +53,13 @@ class Roster:
     def place_of(self, ws: WorkerState) -> Place:
         entry = self.supervised.get(ws)
         return entry.place if entry else Place(STOCK_WORKERS, None, ws.host)
+
+    def name_of(self, ws: WorkerState) -> str:
+        """For people."""
+        return f"worker {ws.name} on {self.place_of(ws).host}"
+
+    def is_leaving(self, ws: WorkerState) -> bool:
+        return ws in self.draining or ws in self.held
 
     def group_of(self, ws: WorkerState) -> Hashable:
         """Equal for workers that one cancellation takes together."""
@@ -75,4 +85,4 @@ class Roster:
         if section.state is State.DRAINING or entry.rank.leave or entry.rank.gone:
             self.draining.add(ws)
             return Status.closing_gracefully
-        return Status.paused if section.on_hold else own
+        return Status.paused if section.on_hold or ws in self.held else own

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from elastic_mpi.core.messages import Sight
 from elastic_mpi.core.sections import Rank, Section
 
 Clock = Callable[[], float]  # seconds, on the clock of the sections' times
@@ -18,6 +19,10 @@ class Sections(Protocol):
     def expects_more(self) -> bool:
         """Whether further sections are on their way."""
 
+    @property
+    def supply_trouble(self) -> str | None:
+        """Why the batch system cannot be asked, or takes no jobs."""
+
     def rank_of(self, peer: str) -> Rank | None: ...
 
     def worker_joined(self, rank: Rank, serial: int) -> None: ...
@@ -28,7 +33,12 @@ class Sections(Protocol):
 
     def probe(self, rank: Rank) -> None: ...
 
-    def replace_worker(self, rank: Rank) -> None: ...
+    async def look(self, rank: Rank, run_id: int | None = None) -> Sight | None:
+        """None if the rank does not answer, or is of a release that cannot."""
+
+    def end_runs(self, rank: Rank, run_ids: tuple[int, ...]) -> None: ...
+
+    def replace_worker(self, rank: Rank, because: str | None = None) -> None: ...
 
     def dismiss(self, rank: Rank, reason: str) -> None: ...
 

@@ -53,7 +53,7 @@ class PoolScheduler(Scheduler):
             if plugin is self.extensions.get("stealing"):
                 self.remove_plugin(name)
         self.parts = parts = Parts(self, self.extensions["shuffle"], given)
-        for plugin in (parts.arrivals, parts.code_versions, LoadErrors()):
+        for plugin in (parts.arrivals, parts.code_versions, parts.reach, LoadErrors()):
             self.add_plugin(plugin)
         self.handlers.update(
             get_data=parts.reads.serve,
@@ -74,6 +74,7 @@ class PoolScheduler(Scheduler):
         self.stream_handlers.update(
             {
                 wire.STARTED: parts.outcomes.started,
+                wire.ATTEMPT_ENDED: parts.abandoned.ended,
                 wire.RECALL_ANSWER: parts.recalls.answered,
                 wire.SOURCES: parts.code_versions.loaded,
                 "close-client": self._close_client,
@@ -138,6 +139,7 @@ class PoolScheduler(Scheduler):
         lost_data = parts.scattering.reports_of_loss(ws, parts.roster.place_of(ws).section)
         parts.rebalancing.newcomers.discard(ws)
         parts.departures.is_leaving(ws, expected)
+        parts.abandoned.worker_left(ws)
         parts.peer_news.add(ws.address)
         # Dask would charge every task on the worker. `Failures` charges those that deserve it.
         result = await super().remove_worker(address, *args, expected=True, close=close, **kwargs)
@@ -229,7 +231,9 @@ class PoolScheduler(Scheduler):
     ) -> WorkerState | None:
         if self.parts.placement.is_special(ts):
             return self.parts.placement.choose(ts)
-        return super().decide_worker_non_rootish(ts, *args, **kwargs)
+        ws = super().decide_worker_non_rootish(ts, *args, **kwargs)
+        is_blocked = ws and self.parts.abandoned.blocks(ws, ts.key)
+        return self.parts.placement.choose(ts) if is_blocked else ws
 
     def decide_worker_rootish_queuing_enabled(
         self, *args: Any, **kwargs: Any
@@ -265,7 +269,8 @@ class PoolScheduler(Scheduler):
     def _exit_processing_common(
         self, ts: TaskState, *args: Any, **kwargs: Any
     ) -> WorkerState | None:
-        self.parts.assignments.end(ts)
+        if assignment := self.parts.assignments.end(ts):
+            self.parts.abandoned.left_dask(assignment)
         self.parts.results.stopped(ts)
         return super()._exit_processing_common(ts, *args, **kwargs)
 
@@ -338,6 +343,7 @@ class PoolScheduler(Scheduler):
         parts.results.forget(ts)
         parts.file_shuffles.forget(ts)
         parts.failures.forget(ts)
+        parts.endings.forget(ts)
         parts.resume.scripts.forget(ts)
         parts.resume.origins.task_forgotten(ts)
         super()._remove_key(key, *args, **kwargs)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib.util
+import os
 import pickle
 import warnings
 from collections.abc import Awaitable, Callable
 from typing import Any
+
+import dask.config
+from dask.utils import parse_timedelta
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.comm.network import listening, security_for
@@ -19,6 +23,15 @@ from elastic_mpi.errors import ElasticMPIError
 
 def has_dashboard(settings: Settings) -> bool:
     return settings.dashboard and importlib.util.find_spec("bokeh") is not None
+
+
+def chosen_worker_ttl() -> float | None:
+    """Dask's worker-ttl, if the user has set it."""
+    name = "distributed.scheduler.worker-ttl"
+    ttl = dask.config.get(name, None)
+    default = dask.config.get(name, None, config=dask.config.merge(*dask.config.defaults))
+    is_chosen = ttl != default or "DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL" in os.environ
+    return parse_timedelta(ttl) if ttl and is_chosen else None
 
 
 async def start_scheduler(

@@ -18,6 +18,7 @@ from distributed.comm import CommClosedError
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.network import listening, security_for
+from elastic_mpi.engine.worker import signs_of_life
 from elastic_mpi.engine.worker.options import worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
 from elastic_mpi.engine.worker.task_wrapper import SharedState
@@ -93,6 +94,8 @@ async def _serve(
     joined: Callable[[str], None],
 ) -> str:
     worker = make_worker(settings, order, shared, sources)
+    signs_of_life.keep_pulsing(shared)
+    signs_of_life.note_failed_spills(shared)
 
     async def live() -> None:
         await worker

@@ -17,6 +17,7 @@ from distributed.core import Status
 from distributed.worker_state_machine import (
     ComputeTaskEvent,
     FreeKeysEvent,
+    GatherDepNetworkFailureEvent,
     GatherDepSuccessEvent,
     RescheduleEvent,
     StateMachineEvent,
@@ -35,6 +36,7 @@ from elastic_mpi.engine.worker.gone_peers import GonePeers
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
 from elastic_mpi.engine.worker.restoring import restore
 from elastic_mpi.engine.worker.saving import Saver
+from elastic_mpi.engine.worker.signs_of_life import counted_as_a_call
 from elastic_mpi.engine.worker.stream import SchedulerStream
 from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
 from elastic_mpi.store.sources import SourceWatcher
@@ -57,9 +59,15 @@ class PoolWorker(Worker):
         self._begun: dict[Key, TaskWrapper] = {}
         self._solos: dict[Key, TaskWrapper] = {}
         self._notes: dict[Key, wire.Notes] = {}
+        self._awaited: set[int] = set()  # attempts whose end the scheduler wants to hear of
+        self._unreached: set[str] = set()
         self.close_reason = ""
         identity = msgspec.structs.replace(
-            identity, announces_first=self._stream.sends_at_once, writes_copies=True, vouches=True
+            identity,
+            announces_first=self._stream.sends_at_once,
+            writes_copies=True,
+            vouches=True,
+            tells_of_ends=True,
         )
         self.startup_information[wire.IDENTITY] = lambda _: msgspec.to_builtins(identity)
         self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
@@ -69,12 +77,15 @@ class PoolWorker(Worker):
         self.handlers[wire.REFRESH_NANNY_PLUGINS] = self._stand_in_nanny.refresh
         self.handlers[wire.SAVE_RESULTS] = self._saver.save_results
         self.handlers[wire.EXAMINE] = self._examine
+        for name in ("run", "plugin-add", "plugin-remove", wire.REFRESH_NANNY_PLUGINS):
+            self.handlers[name] = counted_as_a_call(self.handlers[name], shared)
         self._stock_recall = self.stream_handlers[wire.RECALL]
         self.stream_handlers.update(
             {
                 wire.COMPUTE: self._take_task,
                 wire.RECALL: self._give_back,
                 wire.ALLOW_COMPANY: self._allow_company,
+                wire.TELL_OF_END: self._tell_of_end,
                 wire.PEERS_LEFT: self._peers_left,
                 wire.SAVING: self._saver.saving,
                 "remove-worker": GonePeers(self).remove,
@@ -155,8 +166,15 @@ class PoolWorker(Worker):
         if (ts := self.state.tasks.get(key)) and isinstance(ts.run_spec, TaskWrapper):
             ts.run_spec.alone = False
 
+    def _tell_of_end(self, key: Key, run_id: int) -> None:
+        if (wrapper := self._begun.get(key)) and wrapper.run_id == run_id:
+            self._awaited.add(run_id)
+        else:
+            self.batched_send(wire.attempt_ended(run_id))
+
     def _peers_left(self, workers: Iterable[str], stimulus_id: str) -> None:
         for address in workers:
+            self._unreached.discard(address)
             self.stream_handlers["remove-worker"](worker=address, stimulus_id=stimulus_id)
 
     # Running a task
@@ -179,7 +197,9 @@ class PoolWorker(Worker):
                 self._notes[key], wrapper.notes = wrapper.notes, {}
             return event
         finally:
-            self._begun.pop(key, None)
+            if (ended := self._begun.pop(key, None)) and ended.run_id in self._awaited:
+                self._awaited.remove(ended.run_id)
+                self.batched_send(wire.attempt_ended(ended.run_id))
             self._solos.pop(key, None)
 
     async def _wait_to_begin(self, ts: TaskState) -> TaskWrapper | None:
@@ -242,7 +262,9 @@ class PoolWorker(Worker):
         self, worker: str, to_gather: Collection[Key], total_nbytes: int, *args: Any, **kwargs: Any
     ) -> StateMachineEvent:
         if worker != self.scheduler.address or not self._folder.is_offered:
-            return await super().gather_dep(worker, to_gather, total_nbytes, *args, **kwargs)
+            event = await super().gather_dep(worker, to_gather, total_nbytes, *args, **kwargs)
+            self._note_reach(worker, reached=not isinstance(event, GatherDepNetworkFailureEvent))
+            return event
         try:
             data = await restore(self.scheduler, self._folder, to_gather, total_nbytes)
         except OSError:  # the worker is about to close, or else Dask asks again
@@ -250,6 +272,14 @@ class PoolWorker(Worker):
         return GatherDepSuccessEvent(
             worker=worker, total_nbytes=total_nbytes, data=data, stimulus_id=f"kept-{time.time()}"
         )
+
+    def _note_reach(self, peer: str, *, reached: bool) -> None:
+        if not reached:
+            self._unreached.add(peer)
+        if peer in self._unreached:
+            self.log_event(wire.REACH, {"peer": peer, "reached": reached})
+        if reached:
+            self._unreached.discard(peer)
 
     async def _examine(self, **question: Any) -> dict[str, Any]:
         return await asyncio.to_thread(examine, self._sources, **question)

@@ -19,7 +19,7 @@ from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.packing import as_bytes, unpack_task, why_not_loaded
 from elastic_mpi.engine.wire import Notes, Terms
-from elastic_mpi.engine.worker import subprocesses
+from elastic_mpi.engine.worker import printing, subprocesses
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
 from elastic_mpi.engine.worker.evidence import InputFiles
 from elastic_mpi.engine.worker.saving import Saver
@@ -33,15 +33,14 @@ SAVE_SECONDS = 120.0  # and one more for each MB
 class SharedState(Protocol):
     """Where the rank reads what was running, even after a crash."""
 
-    closing: bool
+    closing: int
+    draining: int
+    crowded: int
+    pulse: int
+    calls: int
+    spill_error: int
 
-    @property
-    def draining(self) -> bool: ...
-
-    @property
-    def crowded(self) -> bool: ...
-
-    def begin(self, run_id: int) -> int | None: ...
+    def begin(self, run_id: int, key: object) -> int | None: ...
 
     def secede(self, slot: int) -> None: ...
 
@@ -87,7 +86,7 @@ class TaskWrapper:
 
     def unpack(self) -> None:
         """On the event loop, as in Dask: threads that import one package at once can break it."""
-        slot = self._shared.begin(self.run_id)
+        slot = self._shared.begin(self.run_id, self.key)
         try:
             self._task = unpack_task(self.key, *self._packed)
         except Exception as error:
@@ -122,10 +121,11 @@ class TaskWrapper:
             self._end(before)
 
     def _begin(self, data: dict[Key, Any]) -> subprocesses.Tally:
-        self.slot, self.was_called = self._shared.begin(self.run_id), True
+        self.slot, self.was_called = self._shared.begin(self.run_id, self.key), True
         if self._vouch:
             self._files = InputFiles([self._task, *data.values()])
         current_task.set(self)  # Dask gives each task a context of its own
+        printing.task_begins(self, self.run_id, self.key)
         return subprocesses.tally()
 
     def _evidence(self) -> Notes:
@@ -145,6 +145,7 @@ class TaskWrapper:
     def _end(self, before: subprocesses.Tally) -> None:
         if (signalled := subprocesses.ended_since(before)) is not None:
             self.notes["signalled"] = signalled
+        printing.task_ends(self)
         slot, self.slot, self.checkpoint = self.slot, None, None
         if slot is not None:
             self._shared.end(slot)
@@ -153,7 +154,7 @@ class TaskWrapper:
 
     @property
     def draining(self) -> bool:
-        return self._shared.draining
+        return bool(self._shared.draining)
 
     def restore(self, default: Any) -> Any:
         return default if self.checkpoint is None else pickle.loads(self.checkpoint)

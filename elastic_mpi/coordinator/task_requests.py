@@ -1,0 +1,64 @@
+"""Answers the commands that are about tasks: `tasks`, `explain`, `cancel` and `logs`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from typing import Any
+
+import msgspec
+
+from elastic_mpi.coordinator.pool import Pool
+from elastic_mpi.core.messages import Request
+from elastic_mpi.engine.scheduler.parts import Parts
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.store.output_log import OutputLog
+from elastic_mpi.store.output_search import find_output
+
+FLUSH_PATIENCE = 2.0
+RANKS_FLUSHED = 200
+
+
+class TaskRequests:
+    def __init__(self, pool: Pool, output: OutputLog) -> None:
+        self._pool, self._output = pool, output
+        self._parts: Parts = pool.scheduler.parts
+
+    async def answer(self, request: Request) -> dict[str, Any]:
+        parts = self._parts
+        result: object
+        match request.verb, request.args:
+            case "tasks", {"states": list(states), "text": str(text), "limit": int(limit)}:
+                result = await parts.search.select(states, text, limit)
+            case "explain", {"subject": str(subject), "exactly": bool(exactly)}:
+                result = await parts.search.explain(subject, exactly=exactly)
+            case "cancel", {"keys": list(keys)}:
+                result = await parts.cancelling.cancel(keys)
+            case "logs", {"subject": str(subject), "sections": list(sections)}:
+                result = await self._logs(subject, sections)
+            case _:
+                raise ElasticMPIError(
+                    f"This coordinator does not know the request {request.verb!r}."
+                )
+        return {"answer": msgspec.to_builtins(result)}
+
+    async def _logs(self, subject: str, sections: list[str]) -> object:
+        if (run := self._output.run) is None:
+            raise ElasticMPIError("This pool has no state folder, so it keeps no output.")
+        await self._flush(subject, sections)
+        return await self._output.after_writing(
+            functools.partial(find_output, run, subject, sections)
+        )
+
+    async def _flush(self, subject: str, sections: list[str]) -> None:
+        """A rank that is asked anything first sends the output that it holds."""
+        rows, ranks = self._parts.rows, self._pool.membership.ranks.values()
+        named = (rows.attempt_of(task) for task in rows.running() if subject in str(task.key))
+        running = (self._parts.roster.supervised.get(attempt.ws) for attempt in named if attempt)
+        chosen = [entry.rank for entry in running if entry]
+        chosen += [rank for rank in ranks if rank.section.id in sections]
+        asked = list(dict.fromkeys(chosen))[:RANKS_FLUSHED]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FLUSH_PATIENCE):
+                await asyncio.gather(*map(self._pool.look, asked))

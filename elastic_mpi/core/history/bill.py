@@ -1,0 +1,81 @@
+"""What runs have cost, in the core-seconds that a site bills."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from elastic_mpi.core.history.fold import History
+
+
+class Allocation(Struct, array_like=True):
+    cores: int
+    began_at: float
+    ended_at: float
+
+    @property
+    def core_seconds(self) -> float:
+        return self.cores * max(0.0, self.ended_at - self.began_at)
+
+
+class Bill(Struct):
+    """The field names are part of a stored format."""
+
+    runs: int = 0
+    used: float = 0.0  # in attempts that gave a result, or up to a checkpoint
+    lost: float = 0.0  # to churn, in interrupted and in repeated attempts
+    failed: float = 0.0
+    # One job can have several sections, in several runs, and is billed once.
+    allocations: dict[str, Allocation] = {}
+    settled: float = 0.0  # for the allocations that are no longer known one by one
+
+    @property
+    def allocated(self) -> float:
+        return self.settled + sum(each.core_seconds for each in self.allocations.values())
+
+    def include(self, name: str, allocation: Allocation) -> None:
+        known = self.allocations.get(name, allocation)
+        self.allocations[name] = Allocation(
+            max(known.cores, allocation.cores),
+            min(known.began_at, allocation.began_at),
+            max(known.ended_at, allocation.ended_at),
+        )
+
+    def settle_all_but(self, names: Iterable[str]) -> None:
+        for name in self.allocations.keys() - names:
+            self.settled += self.allocations.pop(name).core_seconds
+
+
+def bill_of(history: History, now: float) -> Bill:
+    pool, totals, sections = history.pool, history.totals, history.sections.values()
+    bill = Bill(runs=1, settled=totals.forgotten_allocated or totals.forgotten_capacity)
+    if pool.allocation and pool.allocated_at:
+        bill.include(pool.allocation, Allocation(pool.cores, pool.allocated_at, now))
+    for section in sections:
+        # The journal of an earlier release knows only of workers.
+        name, cores = section.allocation or f"{pool.pool}/{section.id}", section.cores
+        began_at = section.allocated_at or section.joined_at
+        ended_at = section.ended_at or now
+        bill.include(name, Allocation(cores or section.peak_threads, began_at, ended_at))
+    # The time of forgotten sections is in the pool's totals only, and gets the others' weight.
+    weighted = [(section.compute, section.cores_per_thread) for section in sections]
+    usual = sum(weight for _, weight in weighted) / len(weighted) if weighted else 1.0
+
+    def spent(kind: str) -> float:
+        beyond = sum(getattr(compute, kind) * (weight - usual) for compute, weight in weighted)
+        return float(getattr(history.compute, kind) * usual + beyond)
+
+    bill.used, bill.failed = spent("useful"), spent("failed")
+    bill.lost = spent("lost") + spent("repeated")
+    return bill
+
+
+def add_up(bills: Iterable[Bill]) -> Bill:
+    total = Bill()
+    for bill in bills:
+        for name in ("runs", "used", "lost", "failed", "settled"):
+            setattr(total, name, getattr(total, name) + getattr(bill, name))
+        for name, allocation in bill.allocations.items():
+            total.include(name, allocation)
+    return total

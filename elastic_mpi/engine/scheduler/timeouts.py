@@ -1,0 +1,99 @@
+"""Fails an attempt that has run for longer than its limit, and has it ended."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import time
+
+from distributed import Scheduler
+
+from elastic_mpi.core.diagnosis import explain_timeout
+from elastic_mpi.core.messages import Sight
+from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
+from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
+from elastic_mpi.engine.scheduler.describe import describe_call
+from elastic_mpi.engine.scheduler.endings import Endings
+from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.time_limits import TimeLimit, TimeLimits
+
+LOOK_AGAIN_AFTER = 1.0
+STIMULUS = "timeout"
+
+
+class Timeouts:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        sections: Sections,
+        roster: Roster,
+        assignments: Assignments,
+        abandoned: AbandonedAttempts,
+        limits: TimeLimits,
+        endings: Endings,
+        clock: Clock,
+    ) -> None:
+        self._scheduler, self._sections, self._roster = scheduler, sections, roster
+        self._assignments, self._abandoned, self._limits = assignments, abandoned, limits
+        self._endings, self._clock = endings, clock
+        self._not_before: dict[Assignment, float] = {}
+        self._unseen: set[Assignment] = set()
+
+    def tick(self) -> None:
+        now, begun = self._clock(), self._assignments.begun
+        self._not_before = {a: at for a, at in self._not_before.items() if a in begun}
+        self._unseen = {assignment for assignment in self._unseen if assignment in begun}
+        for assignment in begun:
+            limit = self._limits.of(assignment.ts)
+            is_over = limit.seconds and self._assignments.age_of(assignment) >= limit.seconds
+            if is_over and now >= self._not_before.get(assignment, now):
+                self._not_before[assignment] = math.inf
+                self._scheduler._ongoing_background_tasks.call_soon(self._check, assignment, limit)
+        for attempt in self._abandoned:
+            if attempt.timeout and now - attempt.started_at >= attempt.timeout:
+                self._endings.end(attempt.id, is_urgent=False)
+
+    async def _check(self, assignment: Assignment, limit: TimeLimit) -> None:
+        """Only its rank knows for how long its job was suspended."""
+        assert limit.seconds is not None
+        entry, sight = self._roster.supervised.get(assignment.ws), None
+        seconds = self._assignments.age_of(assignment)
+        if entry and entry.rank.hello.watches:
+            sight = await self._sections.look(entry.rank, assignment.id)
+            seen = {task.run_id: task.seconds for task in sight.running} if sight else {}
+            # It has just ended, or runs in an executor's process, where its rank does not see it.
+            is_in_doubt = assignment.id not in seen and assignment not in self._unseen
+            seconds = 0 if sight is None or is_in_doubt else seen.get(assignment.id, seconds)
+            if sight and is_in_doubt:
+                self._unseen.add(assignment)
+            if seconds < limit.seconds:
+                rest = limit.seconds - seconds if assignment.id in seen else LOOK_AGAIN_AFTER
+                self._not_before[assignment] = self._clock() + rest
+                return
+        if self._assignments.is_current(assignment) and not assignment.has_returned:
+            self._fail(assignment, limit, seconds, sight)
+
+    def _fail(
+        self, assignment: Assignment, limit: TimeLimit, seconds: float, sight: Sight | None
+    ) -> None:
+        ts, ws, now = assignment.ts, assignment.ws, time.time()
+        place = self._roster.place_of(ws)
+        text = explain_timeout(describe_call(ts.run_spec), place, str(limit), sight)
+        self._abandoned.left_dask(assignment)
+        self._endings.end(assignment.id, is_urgent=False)  # first, so that a retry goes elsewhere
+        release = {"op": "free-keys", "keys": [ts.key], "stimulus_id": STIMULUS}
+        self._scheduler.worker_send(ws.address, release)
+        self._scheduler.handle_task_erred(
+            ts.key,
+            stimulus_id=STIMULUS,
+            worker=ws.address,
+            run_id=assignment.id,
+            exception=pickle.dumps(TimeoutError(text)),
+            exception_text=f"TimeoutError: it ran for longer than {limit}",
+            traceback_text=f"{text}\n\n",
+            # For Dask's task stream.
+            startstops=[{"action": "compute", "start": now - seconds, "stop": now}],
+            status="error",
+            thread=0,
+        )

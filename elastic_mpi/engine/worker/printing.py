@@ -1,0 +1,196 @@
+"""Gives a task that prints, or starts a subprocess, pipes of its own to the rank.
+
+What compiled code and other threads write still goes to the worker's standard output and error.
+The rank ascribes that to whatever is running, so a task does not end while any of it is unread.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TextIO, cast
+
+import msgspec
+
+from elastic_mpi.core.excerpts import Writers, label_of
+from elastic_mpi.engine.current import current_task
+from elastic_mpi.site import linux
+
+READ_PATIENCE = 0.2
+REST_AFTER_A_STALL = 5.0
+_IOLBF = 1
+
+
+class Announcement(NamedTuple):
+    """Goes to the rank with the end of a pipe."""
+
+    stream: int  # 1 or 2
+    writers: Writers
+
+
+class _Standard(NamedTuple):
+    file: TextIO
+    pipe: int  # a duplicate of its descriptor, which a task may point elsewhere
+    inode: int
+
+
+class _Capture:
+    def __init__(self, rank: socket.socket, standard: dict[int, _Standard]) -> None:
+        self._rank, self.standard = rank, standard
+        self._loop_thread = threading.get_ident()
+        self._files: dict[object, dict[int, TextIO]] = {None: {}}  # by task, and the worker's own
+        self._running: dict[object, tuple[int, object]] = {}  # each task's run id and key
+        self._rests_until = 0.0
+
+    def task_begins(self, task: object, run_id: int, key: object) -> None:
+        self._running[task] = run_id, key
+
+    def task_ends(self, task: object) -> None:
+        del self._running[task]
+        for file in self._files.pop(task, {}).values():
+            with contextlib.suppress(OSError):  # the rank has gone
+                file.close()
+        for stream, standard in self.standard.items():
+            with contextlib.suppress(OSError, ValueError):  # a task has closed it
+                type(standard.file).flush(standard.file)
+            self._let_the_rank_read(stream)
+
+    def file_for(self, stream: int) -> TextIO | None:
+        """Where the caller's output goes, if not to the standard stream."""
+        task = current_task.get()
+        is_the_loop = task is None and threading.get_ident() == self._loop_thread
+        if task not in self._running and not is_the_loop:
+            return None
+        try:
+            if os.fstat(stream).st_ino != self.standard[stream].inode:
+                return None
+            if task:
+                self._let_the_rank_read(stream)  # so that the log stays in order
+            files = self._files.setdefault(task, {})
+            return files.get(stream) or files.setdefault(stream, self._open(stream, task))
+        except OSError:  # no descriptor is left, which is no reason to lose the text
+            return None
+
+    def open_file(self, stream: int) -> TextIO | None:
+        return self._files.get(current_task.get(), {}).get(stream)
+
+    def drop_pipes(self) -> None:
+        """Without a flush, which would take a lock that another thread may have held."""
+        for files in self._files.values():
+            for file in files.values():
+                cast(Any, file.buffer).raw.close()
+
+    def _open(self, stream: int, task: object) -> TextIO:
+        known = self._running.get(task)
+        writers = ((known[0], label_of(known[1])),) if known else ()
+        theirs, ours = os.pipe()
+        try:
+            message = msgspec.msgpack.encode(Announcement(stream, writers))
+            socket.send_fds(self._rank, [message], [theirs])
+        except OSError:
+            os.close(ours)
+            raise
+        finally:
+            os.close(theirs)
+        like = self.standard[stream].file
+        return open(ours, "w", buffering=1, encoding=like.encoding, errors=like.errors)
+
+    def _let_the_rank_read(self, stream: int) -> None:
+        pipe = self.standard[stream].pipe
+        if linux.unread_bytes(pipe) and (began := time.monotonic()) >= self._rests_until:
+            while linux.unread_bytes(pipe):
+                if time.monotonic() - began > READ_PATIENCE:
+                    self._rests_until = began + REST_AFTER_A_STALL
+                    return
+                time.sleep(0.0002)
+
+
+_capture: _Capture | None = None
+
+
+def capture(rank: socket.socket) -> None:
+    """Call this on the thread that is to run the worker's loop."""
+    global _capture
+    files = {1: sys.__stdout__, 2: sys.__stderr__}
+    standard = {n: _Standard(f, os.dup(n), os.fstat(n).st_ino) for n, f in files.items() if f}
+    _capture = _Capture(rank, standard)
+    for stream, (file, *_) in standard.items():
+        _divert(file, stream)
+    subprocess.Popen.__init__ = _diverting(subprocess.Popen.__init__)  # type: ignore[method-assign]
+    libc = ctypes.CDLL(None)
+    libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IOLBF, 0)
+    os.register_at_fork(after_in_child=_leave_to_the_parent)
+    atexit.register(_release)
+
+
+def task_begins(task: object, run_id: int, key: object) -> None:
+    if _capture:
+        _capture.task_begins(task, run_id, key)
+
+
+def task_ends(task: object) -> None:
+    if _capture:
+        _capture.task_ends(task)
+
+
+def _divert(file: Any, stream: int) -> None:
+    """In place, as log handlers and libraries hold on to these objects."""
+    write, flush, is_unbuffered = file.write, file.flush, file.write_through
+
+    def diverted_write(text: str) -> int:
+        if _capture is None or (own := _capture.file_for(stream)) is None:
+            return int(write(text))
+        count = own.write(text)
+        if is_unbuffered:
+            own.flush()
+        return count
+
+    def diverted_flush() -> None:
+        if _capture and (own := _capture.open_file(stream)):
+            own.flush()
+        flush()
+
+    file.reconfigure(line_buffering=True)
+    file.write, file.flush = diverted_write, diverted_flush
+
+
+def _diverting(start: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(start)
+    def diverted_start(process: object, *args: Any, **kwargs: Any) -> None:
+        if _capture and current_task.get() and len(args) < 5:  # the fifth is `stdout`
+            for name, inherited in ("stdout", 1), ("stderr", 2):
+                given = kwargs.get(name)
+                stream = next(
+                    (n for n, its in _capture.standard.items() if its.file is given), None
+                )
+                if (stream or given is None) and (own := _capture.file_for(stream or inherited)):
+                    own.flush()
+                    kwargs[name] = own
+        start(process, *args, **kwargs)
+
+    return diverted_start
+
+
+def _leave_to_the_parent() -> None:
+    """A fork may serve later tasks too, so it writes to the standard streams."""
+    if _capture:
+        _capture.drop_pipes()
+    _release()
+
+
+def _release() -> None:
+    global _capture
+    if _capture:
+        for file, *_ in _capture.standard.values():
+            vars(file).pop("write", None)
+            vars(file).pop("flush", None)
+    _capture = None

@@ -1,0 +1,65 @@
+"""Tells the coordinator what a rank's tasks do and print. None of it needs the worker's GIL."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from elastic_mpi.core.diagnosis import frames_of_thread
+from elastic_mpi.core.excerpts import Excerpts
+from elastic_mpi.core.messages import Look, Message, Printed, Running, Sight
+from elastic_mpi.core.text import shorten
+from elastic_mpi.section.task_processes import describe, subprocesses_of
+from elastic_mpi.section.worker_handle import WorkerHandle
+from elastic_mpi.site import linux
+
+MAX_STACK = 40_000
+AWAITS = "It is a coroutine that awaits something, so it has no stack."
+
+
+class Lookout:
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self.excerpts = Excerpts()
+        self._send = send
+        self._looks: list[Look] = []
+        self._output_due = 0.0
+
+    def answer(self, looks: list[Look], worker: WorkerHandle | None, now: float) -> None:
+        """Call this at every step, as an answer with a stack takes several."""
+        if looks:
+            self.flush(worker, now)
+        self._looks += looks
+        wants_stack = any(look.run_id is not None for look in self._looks)
+        stacks = worker.stacks(now) if worker and wants_stack else None
+        for look in list(self._looks):
+            if worker is None or look.run_id is None or stacks:
+                self._looks.remove(look)
+                self._send(_sight(look, worker, stacks) if worker else Sight(look.number))
+
+    def send_output(self, worker: WorkerHandle | None, every: float, now: float) -> None:
+        if self.excerpts and now >= self._output_due and self._send_some(worker, now, flush=False):
+            self._output_due = now + every
+
+    def flush(self, worker: WorkerHandle | None, now: float) -> None:
+        while self._send_some(worker, now, flush=True):
+            pass
+
+    def _send_some(self, worker: WorkerHandle | None, now: float, *, flush: bool) -> bool:
+        running = {attempt.run_id for attempt in worker.shared.attempts()} if worker else set()
+        if excerpts := self.excerpts.take(running, now, flush=flush):
+            self._send(Printed(tuple(excerpts)))
+        return bool(excerpts)
+
+
+def _sight(look: Look, worker: WorkerHandle, stacks: tuple[str, str] | None) -> Sight:
+    attempts, family = worker.shared.attempts(), worker.family()
+    memory = linux.charged_memory(family) if family[1:] else linux.resident_memory(family)
+    running = tuple(Running(attempt.run_id, attempt.awake_seconds) for attempt in attempts)
+    attempt = next((attempt for attempt in attempts if attempt.run_id == look.run_id), None)
+    if attempt is None or stacks is None:
+        return Sight(look.number, memory, running)
+    dump, remark = stacks
+    stack = shorten(frames_of_thread(dump, attempt.thread), MAX_STACK)
+    if dump and not stack and attempt.native_thread == worker.pid:
+        remark = AWAITS
+    children = describe(subprocesses_of(attempt, worker))
+    return Sight(look.number, memory, running, stack, remark, children)
