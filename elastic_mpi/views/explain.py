@@ -53,7 +53,7 @@ def explain_lines(
     unknown = (
         f"No section, job or task matches {one_line(subject)!r}. A task that had no trouble is "
         "known only while the pool runs and holds it. 'elastic-mpi tasks' lists what runs, and "
-        "'elastic-mpi explain' what failed."
+        "'elastic-mpi explain' lists what failed."
     )
     raise ElasticMPIError(" ".join([unknown, *words.gaps_in_words(overview)]))
 

@@ -137,9 +137,10 @@ def test_one_rank_of_a_section_is_lost_and_the_other_works_on(pool, gate):
 
 
 def test_a_task_that_holds_the_gil_is_not_disturbed(pool, gate):
-    pool.coordinator("--lost-after", "2s", env={"DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL": "1s"})
+    pool.coordinator("--lost-after", "2s")
     pool.section("busy", 1)
-    future = pool.client(1).submit(gate.hold_the_gil, 0)
+    client = pool.client(1)
+    future = client.submit(gate.hold_the_gil, 0)
     gate.wait_for_starts(1)
     # A section that freezes later and is given up shows that the time to do so has passed twice.
     for name in ("clock1", "clock2"):
@@ -147,6 +148,13 @@ def test_a_task_that_holds_the_gil_is_not_disturbed(pool, gate):
         pool.wait_for_state(name, "active")
         clock.signal_all(signal.SIGSTOP)
         pool.wait_for_state(name, "lost")
+
+    async def let_dasks_own_limit_pass(dask_scheduler):
+        for ws in dask_scheduler.workers.values():
+            ws.last_seen -= dask_scheduler.worker_ttl
+        await dask_scheduler.check_worker_ttl()
+
+    client.run_on_scheduler(let_dasks_own_limit_pass)
     gate.open()
     assert future.result(60) == 0
     assert len(gate.starts()) == 1

@@ -1,6 +1,5 @@
 """Pools that span hosts, over real links that can fail."""
 
-import json
 import sys
 
 import pytest
@@ -21,8 +20,7 @@ def start_client(host, script):
 
 
 def states(pool):
-    status = json.loads(pool.cli("status", "--json").output)
-    return {section["id"]: section["state"] for section in status["sections"]}
+    return {section["id"]: section["state"] for section in pool.json("status")["sections"]}
 
 
 def cut_off_a_busy_section(network, script, *flags):
@@ -85,3 +83,26 @@ def test_a_host_with_two_interfaces_uses_the_one_that_leads_to_the_pool(network)
     doctor = node1.pool(None).cli("doctor", "--interface", "eth0").output
     assert "Workers would listen on eth0, but the coordinator is reached over ib0." in doctor
     assert "--interface ib0" in doctor
+
+
+def test_workers_that_cannot_reach_each_other_are_named(network):
+    head = network.host("head", net0="10.1.0.1")
+    node1, node2 = network.host("node1", net0="10.1.0.2"), network.host("node2", net0="10.1.0.3")
+    node2.ip("route add blackhole 10.1.0.2/32")
+    pool = head.pool("net0")
+    coordinator = pool.coordinator()
+    node1.pool("net0").section("one", 1)
+    node2.pool("net0").section("two", 1, env={"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "5s"})
+    code = (
+        "import distributed; c = distributed.Client(scheduler_file='scheduler.json');"
+        "c.wait_for_workers(2); x = c.submit(bytes, 10, workers=['one-0']);"
+        "print(c.submit(len, x, workers=['two-0'], key='user').result())"
+    )
+    client = head.start("client", [sys.executable, "-c", code])
+    news = "worker two-0 on node2 cannot fetch results from worker one-0 on node1"
+    client.wait_for_output(news)
+    assert news in coordinator.output and news in pool.cli("status").output
+    assert "1 input to reach worker two-0 on node2" in pool.cli("explain", "user").output
+    node2.ip("route del blackhole 10.1.0.2/32")
+    assert client.wait() == 0
+    wait_until(lambda: not pool.json("status")["stalls"], "the news to go")

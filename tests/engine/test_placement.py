@@ -39,7 +39,7 @@ async def test_a_task_that_fits_nowhere_runs_where_the_most_time_is_left(pool, g
 @pytest.mark.filterwarnings("ignore:elastic-mpi")
 async def test_it_waits_instead_if_a_new_section_would_have_the_time(pool, gate):
     class Fleet:
-        expects_more = True
+        expects_more, trouble = True, None
 
     pool.pool.fleet = Fleet()
     await pool.section("old", ends_in=100)

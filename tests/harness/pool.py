@@ -1,6 +1,7 @@
 """A pool of real processes on loopback, started the way that users start one."""
 
 import functools
+import json
 import sys
 from pathlib import Path
 
@@ -67,6 +68,11 @@ class Pool:
         """Run a command against this pool. The result has `.code` and `.output`."""
         argv = [ELASTIC_MPI, verb, "--scheduler-file", self.scheduler_file, *arguments]
         return self.processes.run(verb, argv, env, timeout=timeout)
+
+    def json(self, verb, *arguments):
+        done = self.cli(verb, "--json", *arguments)
+        assert done.code == 0, done.output
+        return json.loads(done.output)
 
     def history(self):
         """The live coordinator's `History`."""

@@ -17,6 +17,11 @@ MESSAGES = [
     m.Beat(4, "SIGTERM", worker_signalled=True),
     m.Orders(drain="why", replace_worker=2),
     m.WorkerEnded(1, "faulted", "SIGSEGV", (m.Running(9, 0.5),), "stack", "stderr"),
+    m.Look(1, 9),
+    m.Sight(
+        1, 10**8, (m.Running(9, 0.5),), "stack", "", (m.Subprocess(7, "running", 1.0, 0, "ls"),)
+    ),
+    m.Printed((m.Excerpt(((9, "key"),), "é\n", 3),)),
     m.Goodbye("done"),
     m.Stale(),
     m.Request("drain", {"section": "a"}),

@@ -63,7 +63,8 @@ def test_version_1_of_the_control_plane():
     assert control._password(KEY).hex() == "312a4cdf6176341c298cecfbbb565948"
     beat = b"\x00\x01\x92\xa4Beat\x83\xa5probe\x03\xa7warning\xa7SIGTERM\xa5swept\xc2"
     assert codec.decode(beat) == Beat(3, "SIGTERM")
-    assert codec.encode(Beat(3, "SIGTERM")) == beat
+    with_a_later_field = beat.replace(b"\x83", b"\x84") + b"\xafscratch_trouble\xc0"
+    assert codec.encode(Beat(3, "SIGTERM")) == with_a_later_field
     hello = b"\x00\x01\x92\xa5Hello\x83\xa6launch\x83\xa2id\xa1i\xa4name\xa1n\xa4size\x02"
     assert codec.decode(hello + b"\xa4rank\x01\xa4host\xa1h") == Hello(
         SectionSpec("i", "n", 2), 1, "h"

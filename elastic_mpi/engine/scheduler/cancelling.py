@@ -23,7 +23,7 @@ from elastic_mpi.engine.scheduler.sections import Clock
 from elastic_mpi.engine.scheduler.task_rows import Attempt, Task, TaskRows
 from elastic_mpi.store.pool_log import PoolLog
 
-PATIENCE = 10.0
+PATIENCE = 6.0
 REASON = "elastic-mpi cancel"
 
 
@@ -61,9 +61,7 @@ class Cancelling:
             else:
                 done.append(Cancellation(subject, problem=_why_not_one(found)))
                 attempts.append([])
-        await self._wait_for(
-            [a for group in attempts for a in group if self._endings.can_end(a.ws)]
-        )
+        await self._wait_for([attempt for group in attempts for attempt in group])
         for cancellation, group in zip(done, attempts, strict=True):
             for attempt in group:
                 self._tell_of(attempt, cancellation)
@@ -120,10 +118,8 @@ class Cancelling:
             cancellation.replaced = str(attempt.ws.name)
         elif entry is None or not entry.identity.tells_of_ends:
             cancellation.problem = f"runs on in {name}, which is not one of this release"
-        elif not self._endings.can_end(attempt.ws):
-            cancellation.problem = (
-                f"may run on in {name}: --no-nanny lets only subprocesses be ended"
-            )
+        elif attempt.id in self._abandoned.by_id and not self._endings.can_end(attempt.ws):
+            cancellation.problem = f"runs on in {name}: --no-nanny lets only subprocesses be ended"
         elif attempt.id in self._abandoned.by_id:
             cancellation.problem = f"has not ended yet in {name}. Its job may be suspended"
 
