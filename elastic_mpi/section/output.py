@@ -18,6 +18,7 @@ from elastic_mpi.site import linux, stderr
 
 TAIL_BYTES = 4000
 CHUNK = 2**20
+STREAM_FROM = 2**14  # in one read. Its writer would soon fill the pipe
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -33,6 +34,7 @@ class Output:
     def __init__(self, shared: SharedState, excerpts: Excerpts) -> None:
         self._shared, self._excerpts = shared, excerpts
         self.last_errors = b""
+        self._just_read = 0
         (out, its_out), (errors, its_errors) = os.pipe(), os.pipe()
         self._standard = [_Pipe(out, 1, None), _Pipe(errors, 2, None)]
         self._own: list[_Pipe] = []
@@ -47,7 +49,12 @@ class Output:
         pipes = [pipe.descriptor for pipe in (*self._standard, *self._own)]
         return pipes + [self._announcements.fileno()] * self._is_announcing
 
+    @property
+    def trickles(self) -> bool:
+        return 0 < self._just_read < STREAM_FROM
+
     def read(self) -> None:
+        self._just_read = 0
         # Whoever wrote these bytes is still running, and what it printed before is in its own pipe.
         waiting = [linux.unread_bytes(pipe.descriptor) for pipe in self._standard]
         attempts = self._shared.attempts() if any(waiting) else []
@@ -83,6 +90,7 @@ class Output:
             data = os.read(pipe.descriptor, size)
         except BlockingIOError:
             return True
+        self._just_read += len(data)
         if text := pipe.decoder.decode(data, final=not data):
             self._excerpts.add(writers, text, time.monotonic())
         if not data:

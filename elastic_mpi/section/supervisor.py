@@ -41,6 +41,7 @@ from elastic_mpi.transport.scheduler_file import Contact
 logger = logging.getLogger(__name__)
 
 STEP = 0.1
+GATHER_OUTPUT = 0.002  # or a task that prints in a loop would wake its rank for each line
 HURRIED_GRACE = 1.5  # after SIGINT or the launcher's death: time to save, not to finish
 LAST_BEATS_EVERY = 0.5
 _DISK_FULL = (f"[Errno {errno.ENOSPC}]", f"[Errno {errno.EDQUOT}]")
@@ -158,6 +159,8 @@ class Supervisor:
     def _sleep(self) -> None:
         poller = zmq.Poller()
         worker = self._closing.worker if self._closing else self._worker
+        if worker and worker.trickles:
+            time.sleep(GATHER_OUTPUT)
         descriptors = worker.descriptors() if worker else []
         for source in (self._signals.fileno(), *descriptors):
             poller.register(source, zmq.POLLIN)

@@ -71,6 +71,11 @@ class WorkerHandle(ABC):
         """Readable when `poll` has news."""
         return [self._ours.fileno()] if self._listening else []
 
+    @property
+    def trickles(self) -> bool:
+        """Whether it prints in small pieces just now."""
+        return False
+
     def close(self) -> None:
         """Ask the worker to close."""
         if not self.is_dismissed:

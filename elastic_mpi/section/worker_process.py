@@ -85,6 +85,10 @@ class WorkerProcess(WorkerHandle):
         output = [] if stderr.is_behind() else self._output.descriptors()
         return [*super().descriptors(), self._caught.fileno(), *output]
 
+    @property
+    def trickles(self) -> bool:
+        return self._ended_at is None and self._output.trickles
+
     def stacks(self, now: float) -> tuple[str, str] | None:
         return self._stacks.take(self.pid, now)
 

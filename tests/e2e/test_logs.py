@@ -14,6 +14,7 @@ from distributed import wait
 from harness.waiting import wait_until
 
 WAYS = ("print", "stderr", "log", "child", "child's stderr", "unfinished line")
+BUFFERED = {"PYTHONUNBUFFERED": ""}
 UNTRACED_WAYS = ("system", "printf", "thread", "fork", "bytes")
 
 
@@ -42,6 +43,7 @@ def say_in_other_ways(name):
 
 
 def capture_own_output():
+    print("not mine ", end="", flush=True)
     with tempfile.TemporaryFile() as file:
         saved = os.dup(1)
         os.dup2(file.fileno(), 1)
@@ -67,7 +69,7 @@ def crash_after_printing():
 @pytest.mark.core
 def test_tasks_that_share_a_worker_each_get_their_own_output(pool, gate):
     pool.coordinator()
-    section = pool.section("a", 1, "--nthreads", "3")
+    section = pool.section("a", 1, "--nthreads", "3", env={"PYTHONUNBUFFERED": "1"})
     client = pool.client(1)
     names = ("ann", "bob", "cy")
     futures = [client.submit(say, gate, name, key=(name, 1)) for name in names]
@@ -86,7 +88,7 @@ def test_tasks_that_share_a_worker_each_get_their_own_output(pool, gate):
 @pytest.mark.core
 def test_what_bypasses_python_is_traced_too_and_outlives_the_pool(pool, gate):
     pool.coordinator(env={"DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "0"})
-    section = pool.section("a", 1)
+    section = pool.section("a", 1, env=BUFFERED)
     client = pool.client(1)
     client.gather([client.submit(say_in_other_ways, f"n{n}", key=f"t{n}") for n in range(10)])
     assert client.submit(capture_own_output).result() == b"mine\ntoo\n"
@@ -112,7 +114,7 @@ def test_what_bypasses_python_is_traced_too_and_outlives_the_pool(pool, gate):
 
 def test_of_a_flood_the_start_and_the_end_are_shown_while_the_task_hangs(pool, gate):
     pool.coordinator()
-    section = pool.section("a", 1)
+    section = pool.section("a", 1, env=BUFFERED)
     future = pool.client(1).submit(flood, gate)
     gate.wait_for_starts(1)
     shown = pool.cli("logs", future.key, "--lines", "0").output

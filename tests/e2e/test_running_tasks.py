@@ -233,6 +233,5 @@ def test_listing_stays_quick_with_100_000_tasks(pool, gate):
     ):
         began = time.monotonic()
         assert len(pool.json("tasks", *arguments)["tasks"]) == count
-        print(arguments, time.monotonic() - began, submitting)
         assert time.monotonic() - began < submitting / 2
     assert "waits for a free thread" in pool.cli("explain", futures[-1].key).output

@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TextIO, cast
 
 import msgspec
@@ -145,16 +146,24 @@ def task_ends(task: object) -> None:
 def _divert(file: Any, stream: int) -> None:
     """In place, as log handlers and libraries hold on to these objects."""
     write, flush, is_unbuffered = file.write, file.flush, file.write_through
+    # `print` writes a line in pieces, and finding the file takes two system calls.
+    in_a_line: ContextVar[TextIO | None] = ContextVar("in_a_line", default=None)
 
     def diverted_write(text: str) -> int:
-        if _capture is None or (own := _capture.file_for(stream)) is None:
+        own = in_a_line.get()
+        if own is None or own.closed or _capture is None:
+            own = _capture.file_for(stream) if _capture else None
+        if own is None:
             return int(write(text))
         count = own.write(text)
         if is_unbuffered:
             own.flush()
+        else:
+            in_a_line.set(None if text.endswith("\n") else own)
         return count
 
     def diverted_flush() -> None:
+        in_a_line.set(None)
         if _capture and (own := _capture.open_file(stream)):
             own.flush()
         flush()
