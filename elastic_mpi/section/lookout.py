@@ -52,7 +52,9 @@ class Lookout:
 
 def _sight(look: Look, worker: WorkerHandle, stacks: tuple[str, str] | None) -> Sight:
     attempts, family = worker.shared.attempts(), worker.family()
-    memory = linux.charged_memory(family) if family[1:] else linux.resident_memory(family)
+    memory = linux.resident_memory(family[:1])
+    if family[1:]:  # which counts only a part of the pages that the worker shares with its rank
+        memory = max(memory, linux.charged_memory(family))
     running = tuple(Running(attempt.run_id, attempt.awake_seconds) for attempt in attempts)
     attempt = next((attempt for attempt in attempts if attempt.run_id == look.run_id), None)
     if attempt is None or stacks is None:

@@ -1,0 +1,178 @@
+"""Tasks that are cancelled or time out, and the threads that they leave busy."""
+
+from concurrent.futures import CancelledError
+
+import dask
+import pytest
+from distributed import wait
+
+from elastic_mpi.core.healing import REPLACE_BY
+
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
+
+
+async def running(pool):
+    found = await pool.result(pool.scheduler.parts.search.select(["running"], "", 100))
+    return [(row.key, row.cancelled) for row in found.tasks]
+
+
+async def cancel(pool, *keys):
+    return await pool.result(pool.scheduler.parts.cancelling.cancel(keys))
+
+
+async def abandon(pool, future):
+    await pool.result(future.cancel())
+    await pool.until(lambda: pool.scheduler.parts.present().cancelled, "the cancellation")
+
+
+@pytest.mark.parametrize("count", [1, 3, 40])
+async def test_nothing_waits_behind_a_cancelled_task_while_a_worker_is_free(pool, gate, count):
+    await pool.section("one", 2)
+    hung = pool.client.submit(gate.hold, "hung", key="hung")
+    [busy] = await pool.started(gate, 1)
+    await abandon(pool, hung)
+    await pool.result(pool.client.gather(pool.client.map(gate.note, range(count))))
+    assert busy not in [start.worker for start in gate.starts()[1:]]
+    assert await running(pool) == [("hung", True)]
+    gate.open()
+    await pool.until(lambda: not pool.scheduler.parts.present().cancelled, "its end")
+    assert await running(pool) == []
+
+
+async def test_a_task_that_waited_behind_one_moves_when_that_is_cancelled(pool, gate):
+    await pool.section("one")
+    hung = pool.client.submit(gate.hold, "hung")
+    await pool.started(gate, 1)
+    behind = pool.client.submit(gate.note, "behind")
+    await pool.placed(behind, "one-0")
+    await abandon(pool, hung)
+    await pool.section("late")
+    assert await pool.result(behind) == "behind"
+    assert await pool.started(gate, 2) == ["one-0", "late-0"]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_cancelled_key_can_be_submitted_again(pool, gate, workers):
+    await pool.section("one", workers)
+    first = pool.client.submit(gate.hold, 0, key="same")
+    await pool.started(gate, 1)
+    await abandon(pool, first)
+    again = pool.client.submit(gate.hold, 0, key="same")
+    if workers == 2:
+        assert len(set(await pool.started(gate, 2))) == 2
+    await pool.until(lambda: pool.where(again), "its submission")
+    gate.open()
+    assert await pool.result(again) == 0
+    await pool.until(lambda: not pool.scheduler.parts.present().cancelled, "the first one's end")
+
+
+async def test_cancelling_a_step_of_a_graph_cancels_what_needs_it_and_nothing_else(pool, gate):
+    await pool.section("one")
+    other = pool.client.submit(gate.hold, "other")
+    await pool.started(gate, 1)
+    step = dask.delayed(gate.note)("step", dask_key_name="step")
+    last = pool.client.compute(dask.delayed(str)(dask.delayed(str)(step)))
+    await pool.until(lambda: "step" in pool.scheduler.tasks, "the graph")
+    [done] = await cancel(pool, "ste")
+    assert (done.key, done.problem, done.replaced) == ("step", None, None)
+    assert done.dependents >= 2
+    with pytest.raises(CancelledError, match="Task step was cancelled"):
+        await pool.result(last.result())
+    gate.open()
+    assert await pool.result(other) == "other"
+    assert await pool.result(pool.client.submit(gate.note, "later")) == "later"
+    assert [start.task for start in gate.starts()] == ["other", "later"]
+
+
+async def test_cancel_touches_neither_a_finished_task_nor_any_of_several_that_match(pool, gate):
+    done = pool.client.submit(abs, -1, key="done")
+    waiting = pool.client.map(abs, [1, 2], key=["twin-a", "twin-b"], resources={"GPU": 1})
+    await pool.section("one")
+    await pool.result(wait(done))
+    finished, twins, empty = await cancel(pool, "done", "twin", "")
+    assert finished.ended_before and not finished.problem
+    assert "is the start of 2 keys" in twins.problem and "is no task" in empty.problem
+    assert await pool.result(done) == 1
+    assert [pool.where(future) for future in waiting] == ["no-worker"] * 2
+
+
+async def test_a_task_on_a_stock_worker_is_cancelled_as_far_as_it_can_be(pool, gate):
+    async with pool.stock_worker(name="stock"):
+        future = pool.client.submit(gate.hold, 0, key="held")
+        await pool.started(gate, 1)
+        await pool.until(lambda: pool.scheduler.parts.present().oldest, "its heartbeat")
+        [done] = await cancel(pool, "held")
+        assert "runs on in worker stock" in done.problem
+        await pool.until(future.cancelled, "the news")
+        gate.open()
+
+
+@pytest.mark.pool(task_timeout=10)
+async def test_only_the_time_of_the_attempt_itself_counts(pool, gate):
+    await pool.section("one")
+    first = pool.client.submit(gate.hold, "first")
+    await pool.started(gate, 1)
+    second = pool.client.submit(gate.hold, "second")
+    await pool.placed(second, "one-0")
+    await pool.advance(9)
+    gate.open("first")
+    await pool.started(gate, 2)
+    await pool.advance(9)
+    assert (first.status, pool.attempts) == ("finished", {})
+    await pool.advance(1.25)
+    assert type(await pool.result(second.exception())) is TimeoutError
+
+
+@pytest.mark.pool(task_timeout=10)
+async def test_a_preempted_task_gets_its_whole_time_again(pool, gate):
+    ranks = await pool.section("one")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    await pool.advance(9)
+    await pool.replace(ranks, "two")
+    await pool.started(gate, 2)
+    await pool.advance(9)
+    gate.open()
+    assert await pool.result(future) == 0
+
+
+async def test_there_is_no_limit_by_default(pool, gate):
+    await pool.section("one")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    [assignment] = pool.scheduler.parts.assignments.begun
+    assignment.started_at -= 10**7
+    await pool.advance(2)
+    gate.open()
+    assert await pool.result(future) == 0
+
+
+@pytest.mark.pool(task_timeout=2)
+@pytest.mark.parametrize("given", ["soon", -1, [1]])
+async def test_a_bad_annotation_is_named_and_the_pools_limit_holds(pool, gate, given):
+    await pool.section("one")
+    with dask.annotate(timeout=given):
+        future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    await pool.advance(2.5)
+    assert "2s (--task-timeout)" in str(await pool.result(future.exception()))
+    [warning] = pool.warnings
+    assert warning.startswith("The annotation timeout=")
+
+
+async def test_a_long_task_finishes_among_short_ones_that_keep_timing_out(pool, gate):
+    [rank] = await pool.section("one", nthreads=2)
+    long = pool.client.submit(gate.hold, "long")
+    for number in (1, 2):
+        await pool.started(gate, number, "long")
+        with dask.annotate(timeout=1):
+            short = pool.client.submit(gate.hold, f"short{number}")
+        await pool.started(gate, 1, f"short{number}")
+        await pool.advance(1.25)
+        assert type(await pool.result(short.exception())) is TimeoutError
+        await pool.advance(REPLACE_BY + 1)
+        assert rank.serial == 1
+    gate.open("long")
+    assert await pool.result(long) == "long"
+    await pool.advance(REPLACE_BY + 1)
+    assert (rank.serial, len(gate.starts("long"))) == (2, 2)
