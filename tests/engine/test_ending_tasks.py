@@ -4,7 +4,6 @@ from concurrent.futures import CancelledError
 
 import dask
 import pytest
-from distributed import wait
 
 from elastic_mpi.core.healing import REPLACE_BY
 
@@ -37,6 +36,17 @@ async def test_nothing_waits_behind_a_cancelled_task_while_a_worker_is_free(pool
     gate.open()
     await pool.until(lambda: not pool.scheduler.parts.present().cancelled, "its end")
     assert await running(pool) == []
+
+
+async def test_queued_tasks_begin_when_the_only_thread_is_free_again(pool, gate):
+    await pool.section("one")
+    hung = pool.client.submit(gate.hold, "hung")
+    await pool.started(gate, 1)
+    await abandon(pool, hung)
+    futures = pool.client.map(gate.note, range(20))
+    await pool.until(lambda: {pool.where(future) for future in futures} == {"queued"}, "the queue")
+    gate.open()
+    assert await pool.result(pool.client.gather(futures)) == list(range(20))
 
 
 async def test_a_task_that_waited_behind_one_moves_when_that_is_cancelled(pool, gate):
@@ -88,7 +98,7 @@ async def test_cancel_touches_neither_a_finished_task_nor_any_of_several_that_ma
     done = pool.client.submit(abs, -1, key="done")
     waiting = pool.client.map(abs, [1, 2], key=["twin-a", "twin-b"], resources={"GPU": 1})
     await pool.section("one")
-    await pool.result(wait(done))
+    await pool.result(done)
     finished, twins, empty = await cancel(pool, "done", "twin", "")
     assert finished.ended_before and not finished.problem
     assert "is the start of 2 keys" in twins.problem and "is no task" in empty.problem

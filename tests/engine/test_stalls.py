@@ -4,7 +4,6 @@ import warnings
 
 import dask
 import pytest
-from distributed import wait
 from distributed.core import Status
 from harness.stopwatch import declare
 
@@ -56,7 +55,7 @@ async def test_a_need_that_nobody_meets_is_said_once_and_while_it_lasts(pool, ga
         [text] = standing(pool)
         assert said in text and pool.warnings == [text]
         await pool.section("late", resources={"GPU": 1, "RAM": 8})
-        await pool.result(wait(futures))
+        await pool.result(pool.client.gather(futures))
     assert [str(each.message) for each in told if said in str(each.message)] == [
         f"elastic-mpi: {text}"
     ]
@@ -78,7 +77,7 @@ async def test_a_task_that_takes_ten_times_as_long_as_its_siblings(pool, gate, u
     for task in range(1, 5):
         gate.open(task)
     futures = pool.client.map(takes, [usual] * 5, [gate] * 5, range(5))
-    await pool.result(wait(futures[1:]))
+    await pool.result(pool.client.gather(futures[1:]))
     await pool.started(gate, 5)
     await pool.advance(said_after - 1)
     assert pool.warnings == []
@@ -137,7 +136,7 @@ async def test_the_rate_and_the_time_left_of_a_sweep(pool, gate):
 async def test_a_paused_worker_is_replaced_once_work_waits_and_loses_nothing(pool, gate):
     paused, _ = await pool.section("one", 2)
     result = pool.client.submit(gate.note, "cheap", workers=["one-0"], allow_other_workers=True)
-    await pool.result(wait(result))
+    await pool.placed(result, "memory")
     await pause(pool, paused)
     await pool.advance(2 * PAUSE_PATIENCE)
     assert paused.serial == 0

@@ -41,6 +41,7 @@ ESSENTIAL: Uses = {
             "async gather_on_worker(worker_address, who_has)",
             "is_rootish(ts)",
             "decide_worker_non_rootish(ts)",
+            "check_idle_saturated(ws)",
             "stimulus_queue_slots_maybe_opened(stimulus_id=)",
             "_add_to_processing(ts, ws)",
             "_task_to_msg(ts)",

@@ -58,6 +58,8 @@ class AbandonedAttempts:
             self.by_worker[attempt.ws].remove(attempt)
             if not self.by_worker[attempt.ws]:
                 del self.by_worker[attempt.ws]
+            self._scheduler.check_idle_saturated(attempt.ws)
+            self._scheduler.stimulus_queue_slots_maybe_opened(stimulus_id="abandoned-ended")
 
     def worker_left(self, ws: WorkerState) -> None:
         for attempt in self.by_worker.pop(ws, ()):
@@ -69,11 +71,12 @@ class AbandonedAttempts:
     def has_key(self, ws: WorkerState, key: Key) -> bool:
         return any(attempt.key == key for attempt in self.by_worker.get(ws, ()))
 
+    def fill(self, ws: WorkerState) -> bool:
+        return ws in self.by_worker and self.threads_on(ws) >= ws.nthreads
+
     def blocks(self, ws: WorkerState, key: Key) -> bool:
         """Whether that task could begin there only when one of these has ended."""
-        if ws not in self.by_worker:
-            return False
-        return self.threads_on(ws) >= ws.nthreads or self.has_key(ws, key)
+        return ws in self.by_worker and (self.fill(ws) or self.has_key(ws, key))
 
     def _add(
         self,
@@ -92,3 +95,4 @@ class AbandonedAttempts:
             self.by_id[run_id] = attempt
             self.by_worker.setdefault(ws, []).append(attempt)
             self._scheduler.worker_send(ws.address, wire.tell_of_end(key, run_id))
+            self._scheduler.check_idle_saturated(ws)

@@ -241,6 +241,11 @@ class PoolScheduler(Scheduler):
         ours = self.parts.queueing.choose()
         return ours or super().decide_worker_rootish_queuing_enabled(*args, **kwargs)
 
+    def check_idle_saturated(self, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
+        super().check_idle_saturated(ws, *args, **kwargs)
+        if self.parts.abandoned.fill(ws):
+            self.idle_task_count.discard(ws)
+
     def stimulus_queue_slots_maybe_opened(
         self, *args: Any, stimulus_id: str, **kwargs: Any
     ) -> None:

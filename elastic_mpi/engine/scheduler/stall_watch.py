@@ -160,11 +160,11 @@ class StallWatch:
 
 
 def _need(ts: TaskState, others: int, need: str) -> Stall:
-    alike = f", like at least {others:,} more" if others else ""
+    alike = f" The same holds for at least {others:,} more." if others else ""
     if need.startswith("the resources"):
         topic = f"resources {sorted(ts.resource_restrictions or ())}"
         advice = "Start a section with those --resources, or ask for less"
     else:
         topic = "workers"
         advice = "A worker's address goes with it, so give allow_other_workers=True"
-    return Stall(topic, f"Task {ts.key} waits for {need}{alike}. {advice}.")
+    return Stall(topic, f"Task {ts.key} waits for {need}.{alike} {advice}.")
