@@ -166,16 +166,26 @@ async def test_a_paused_worker_that_runs_a_task_or_recovers_is_left_alone(pool, 
 
 
 @pytest.mark.pool(keep=False)
-async def test_a_paused_worker_that_alone_has_scattered_data_stays_and_is_named(pool, gate):
+async def test_scattered_data_outlives_the_replacement_of_the_only_worker(pool, gate):
     [rank] = await pool.section("one")
     data = await pool.result(pool.client.scatter("data"))
     await pause(pool, rank)
     future = await submit(pool, gate.note, data)
+    await pool.advance(PAUSE_PATIENCE + 1)
+    assert (await pool.result(future), rank.serial) == ("data", 1)
+
+
+async def test_a_paused_worker_that_has_an_actor_stays_and_is_named(pool, gate):
+    [rank] = await pool.section("one")
+    actor = pool.client.submit(dict, actor=True)
+    await pool.placed(actor, "memory")
+    await pause(pool, rank)
+    future = await submit(pool, gate.note, 0)
     await pool.advance(PAUSE_PATIENCE + 5)
     [text] = standing(pool)
     assert "is paused" in text and "1 result that cannot be saved" in text
     rank.worker.status = Status.running
-    assert (await pool.result(future), rank.serial) == ("data", 0)
+    assert (await pool.result(future), rank.serial) == (0, 0)
 
 
 async def test_workers_that_pause_as_they_start_are_not_replaced_for_ever(pool, gate):
