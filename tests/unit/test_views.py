@@ -15,6 +15,8 @@ from harness.pool import ELASTIC_MPI
 
 import elastic_mpi
 from elastic_mpi.cli.main import run
+from elastic_mpi.core.history import fold
+from elastic_mpi.store.journal import JOURNALS_KEPT, Journal
 from elastic_mpi.views import model
 
 TESTS = Path(__file__).parents[1]
@@ -339,3 +341,65 @@ def test_a_pool_in_which_nothing_happened_can_be_shown(cli):
     assert "none yet" in cli("status")
     assert "No task or section has failed." in cli("explain")
     assert "No task or section has failed." in cli("report", "-o", "-")
+
+
+HOUR = 3600
+
+
+def billed(name, job, start, end, **fields):
+    """A section in a job of 8 cores, which began an hour before the journal."""
+    job = {"allocation": job, "cores": 8, "allocated_at": START - HOUR, **fields}
+    return section(name, "active", t=start, **job), section(name, "left", t=end, **job)
+
+
+def core_hours(**options):
+    return elastic_mpi.read_history(**options)["core_hours"]
+
+
+def test_a_job_is_billed_from_its_start_for_all_its_cores_and_once(cli):
+    joined, left = billed("a", "7/0", 1, HOUR, cores_per_thread=4)
+    write(
+        joined,
+        {"kind": "work", "t": HOUR, "since": START, "sections": {"a": [1, HOUR]}},
+        attempt("x", "a", "cancelled", seconds=HOUR / 2, t=HOUR),
+        attempt("y", "a", "raised", seconds=HOUR / 4, t=HOUR),
+        left,
+        *billed("b", "7/0", HOUR, 2 * HOUR),
+        *billed("requeued", "7/1", 3 * HOUR, 4 * HOUR, allocated_at=START + 3 * HOUR),
+    )
+    assert core_hours() == {"runs": 1, "allocated": 32, "used": 4, "lost": 2, "failed": 1}
+    assert "32 core-hours allocated, 4 used, 2 lost, 1 in failed attempts" in cli("status")
+
+
+def test_sections_that_the_journal_forgets_stay_on_the_bill(monkeypatch):
+    write(*(event for n in range(9) for event in billed(f"s{n}", f"{n // 2}/0", 0, 0)))
+    before = core_hours()
+    monkeypatch.setattr(fold, "MAX_ENDED", 2)
+    assert elastic_mpi.read_history()["omitted"]["sections"] == 7
+    assert core_hours() == before and before["allocated"] == 5 * 8
+
+
+def test_all_runs_add_up_and_a_job_that_outlives_a_coordinator_counts_once(sample, cli):
+    released = core_hours()
+    assert released["allocated"] > released["used"] > released["lost"] > 0
+    write(*billed("a", "7/0", 0, HOUR))
+    write(*billed("a", "7/0", 0, HOUR), start=START + HOUR)
+    expected = released | {"runs": 3, "allocated": released["allocated"] + 24}
+    assert core_hours(all_runs=True) == pytest.approx(expected)
+    assert core_hours(all_runs=True, previous=2) == pytest.approx(expected)
+    assert json.loads(cli("status", "--json", "--all-runs"))["core_hours"]["runs"] == 3
+    assert re.search(r"Cost +24 core-hours allocated.* 3 runs", cli("status", "--all-runs"))
+    assert "3 runs" in Page(cli("report", "--all-runs", "-o", "-")).text
+
+
+def test_runs_whose_journals_were_removed_stay_on_the_bill(cli):
+    runs = JOURNALS_KEPT + 5
+    for number in range(runs):
+        write(*billed("steady", "1/0", 0, number * HOUR), *billed("own", f"{number + 2}/0", 0, 0))
+    Journal(new_journal().parent).close()
+    assert len(list(Path().glob("*/runs/*/journal.jsonl"))) == JOURNALS_KEPT
+    found = core_hours(all_runs=True)
+    assert (found["runs"], found["allocated"]) == (runs + 1, 2 * 8 * runs)
+
+    Path("scheduler.json.state/runs/earlier-runs.json").write_text("{")
+    assert "Delete it to count without the oldest runs" in cli("status", "--all-runs", code=2)
