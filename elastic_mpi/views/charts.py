@@ -53,7 +53,8 @@ def section_columns(section: Section, overview: Overview) -> list[Column]:
     """One for each interval of the history's grid in which the section had workers."""
     if (begin := working_from(section)) is None:
         return []
-    end, usage = section.ended_at or overview.pool.as_of, section.usage
+    # A clock that was set back can date a section's end after the pool's.
+    end, usage = min(section.ended_at or math.inf, overview.pool.as_of), section.usage
     origin, step = overview.pool.started_at, _step(overview)
     first = round((usage.start_at - origin) / step) if usage else 0
     series: list[list[float]] = [getattr(usage, kind) if usage else [] for kind in KINDS]

@@ -46,6 +46,8 @@ def test_preemption_and_scancel_give_the_ranks_their_time_on_one_node_and_two(sl
         ended = slurm.wait_for(job, "COMPLETED", "PREEMPTED")  # by the release of Slurm
         began, end = (datetime.fromisoformat(ended[name]) for name in ("PreemptTime", "EndTime"))
         assert ended["ExitCode"] == "0:0" and (end - began).total_seconds() < GRACE
+    billed = [(section.allocation, section.cores) for section in pool.history().sections.values()]
+    assert sorted(billed) == sorted((f"{job}/0", int(slurm.show(job)["NumCPUs"])) for job in jobs)
 
 
 def test_a_preempted_job_is_requeued_and_finishes_the_sweep(slurm, pool):

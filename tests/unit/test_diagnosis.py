@@ -1,7 +1,12 @@
 import pytest
 
 from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
-from elastic_mpi.core.diagnosis import explain_crashes, explain_losses, task_frames
+from elastic_mpi.core.diagnosis import (
+    explain_crashes,
+    explain_losses,
+    frames_of_thread,
+    task_frames,
+)
 from elastic_mpi.core.text import plain, shorten
 
 PLACE = Place("scavenger#2", 3, "node17", "4711", "/logs/slurm-4711.out")
@@ -72,3 +77,15 @@ def test_a_stack_shows_the_task_and_not_what_ran_it():
     assert task_frames(dump).splitlines()[:-1] == ['File "/home/model.py", line 9 in simulate']
     outside_a_task = dump.replace("attempt.py", "worker.py")
     assert task_frames(outside_a_task) == outside_a_task.partition("\n\nExtension")[0]
+
+
+def test_a_dump_of_all_threads_gives_the_frames_of_one_task():
+    entry = '  File "/lib/elastic_mpi/engine/worker/task_wrapper.py", line 9 in __call__'
+    dump = (
+        f'Thread 0x000a (most recent call first):\n  File "/m\\xe9.py", line 1 in f\n{entry}\n\n'
+        f'Thread 0x000b (most recent call first):\n  File "/m.py", line 2 in g\n{entry}\n\n'
+        'Current thread 0x000c (most recent call first):\n  File "/m.py", line 3 in idle\n'
+    )
+    first, second, idle, absent = (frames_of_thread(dump, thread) for thread in range(10, 14))
+    assert '"/mé.py", line 1 in f' in first and "line 2" not in first and "wrapper" not in first
+    assert "line 2 in g" in second and idle == absent == ""
