@@ -22,6 +22,10 @@ async def cancel(pool, *keys):
 async def abandon(pool, future):
     await pool.result(future.cancel())
     await pool.until(lambda: pool.scheduler.parts.present().cancelled, "the cancellation")
+    # Dask's answer is still on the client's stream, and would cancel a new future of that key.
+    heard = []
+    pool.client.subscribe_topic("later", heard.append)
+    await pool.until(lambda: pool.scheduler.log_event("later", 0) or heard, "the client to hear")
 
 
 @pytest.mark.parametrize("count", [1, 3, 40])
