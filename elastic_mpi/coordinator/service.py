@@ -130,6 +130,7 @@ class Coordinator:
             started=time.time(),
             state_dir=str(settings.state_folder) if run else None,
             key_id=keys.key_id(key),
+            takes_new_fields=True,
         )
         self.scheduler.published = self.contact.to_json()
         self._introduce(disk_error)

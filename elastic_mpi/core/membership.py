@@ -16,6 +16,7 @@ from elastic_mpi.core.messages import (
     Stale,
     Welcome,
     WorkerEnded,
+    for_first_release,
 )
 from elastic_mpi.core.sections import Rank, Section, State
 
@@ -226,7 +227,7 @@ class Membership:
         welcome = Welcome(
             section.id, section.name_is_taken, self.lost_after / 4, self.versions, self.worker_ttl
         )
-        return [Send(peer, welcome), *todo, self._orders(rank, now)]
+        return [_send(rank, welcome), *todo, self._orders(rank, now)]
 
     def _new_section(self, hello: Hello, now: float) -> Section:
         name = hello.spec.name
@@ -349,4 +350,8 @@ class Membership:
             work_waits=self._work_waits,
             output_every=max(OUTPUT_EVERY, len(self.ranks) / OUTPUTS_A_SECOND),
         )
-        return Send(rank.peer, orders)
+        return _send(rank, orders)
+
+
+def _send(rank: Rank, message: Message) -> Send:
+    return Send(rank.peer, message if rank.hello.watches else for_first_release(message))

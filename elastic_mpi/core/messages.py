@@ -2,20 +2,23 @@
 
 Times travel as durations, because the clocks of two hosts need not agree. `Beat` and `Orders`
 carry whole states, not changes, so a lost or repeated one does no harm. A receiver ignores fields
-that it does not know, so a new field needs only a default. A `name` is the field's on the wire.
+that it does not know, so a new field needs only a default. The first release refuses them instead:
+see `for_first_release`. A `name` is the field's on the wire.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct, field
+from msgspec.structs import astuple, replace
 
 Seconds = Annotated[float, Meta(ge=-sys.float_info.max)]  # which rules out NaN
+_S = TypeVar("_S", bound=Struct)
 
 
-class SectionSpec(Struct, frozen=True):
+class SectionSpec(Struct, frozen=True, omit_defaults=True):
     """What all ranks of one `mpirun` or `srun` have in common."""
 
     id: str
@@ -29,7 +32,7 @@ class SectionSpec(Struct, frozen=True):
     cores: int = 0  # what that allocation is billed for
 
 
-class Hello(Struct, frozen=True):
+class Hello(Struct, frozen=True, omit_defaults=True):
     """A rank asks to join. Each time it joins it does so as a new peer."""
 
     spec: SectionSpec = field(name="launch")
@@ -44,7 +47,7 @@ class Hello(Struct, frozen=True):
     cores_per_thread: float = 1.0
 
 
-class Welcome(Struct, frozen=True):
+class Welcome(Struct, frozen=True, omit_defaults=True):
     section: str  # the incarnation's id
     name_is_taken: bool  # by another live section, so workers are named after the id
     beat_every: Seconds
@@ -52,7 +55,7 @@ class Welcome(Struct, frozen=True):
     worker_ttl: Seconds | None = None  # Dask's, if the user has set it
 
 
-class Beat(Struct, frozen=True):
+class Beat(Struct, frozen=True, omit_defaults=True):
     """A rank is alive."""
 
     probe: int = 0  # the newest `Orders.probe` that it has seen
@@ -62,7 +65,7 @@ class Beat(Struct, frozen=True):
     scratch_trouble: str | None = None
 
 
-class Orders(Struct, frozen=True):
+class Orders(Struct, frozen=True, omit_defaults=True):
     """What the coordinator wants of a rank."""
 
     probe: int = 0  # a number not seen before asks for a `Beat` at once
@@ -157,3 +160,21 @@ class Reply(Struct, frozen=True):
 _FromRank = Hello | Beat | WorkerEnded | Sight | Printed | Goodbye
 _ToRank = Welcome | Orders | Look | Stale
 Message = _FromRank | _ToRank | Request | Reply
+
+# The last field that the first release knows, of each struct that has grown since.
+_GROWN_AFTER: dict[type[Struct], str] = {
+    SectionSpec: "log",
+    Hello: "shares_gil",
+    Welcome: "versions",
+    Beat: "worker_signalled",
+    Orders: "ends_in",
+}
+
+
+def for_first_release(message: _S) -> _S:
+    """With the defaults in all later fields, which keeps those off the wire."""
+    if (last := _GROWN_AFTER.get(type(message))) is None:
+        return message
+    if isinstance(message, Hello):
+        message = replace(message, spec=for_first_release(message.spec))
+    return type(message)(*astuple(message)[: message.__struct_fields__.index(last) + 1])

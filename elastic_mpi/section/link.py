@@ -8,7 +8,17 @@ from collections.abc import Callable
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration
-from elastic_mpi.core.messages import Beat, Goodbye, Hello, Look, Message, Orders, Stale, Welcome
+from elastic_mpi.core.messages import (
+    Beat,
+    Goodbye,
+    Hello,
+    Look,
+    Message,
+    Orders,
+    Stale,
+    Welcome,
+    for_first_release,
+)
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.finder import Finder
 from elastic_mpi.section.world import World
@@ -55,8 +65,8 @@ class Link:
         self.tell(question)
 
     def tell(self, message: Message) -> None:
-        if self.client and self.welcome:
-            self.client.send(message)
+        if self.welcome:
+            self._send(message)
 
     def step(
         self, now: float, warning: str | None, worker_signalled: bool, scratch_trouble: str | None
@@ -68,7 +78,7 @@ class Link:
         if self.client and self.welcome:
             beat = Beat(self.orders.probe, warning, worker_signalled, scratch_trouble)
             if now >= self._beat_due or beat != self._last_beat:
-                self.client.send(beat)
+                self._send(beat)
                 self._last_beat, self._beat_due = beat, now + self.welcome.beat_every
             if self.answered and self._silence < 1.5 * self.welcome.beat_every:
                 self._look_due = now + 0.5
@@ -89,6 +99,11 @@ class Link:
             self.client.close(linger=1.0 if goodbye and self.welcome else 0.0)
         self.client, self.contact, self.welcome, self._question = None, None, None, None
         self.orders, self._last_beat = Orders(), None
+
+    def _send(self, message: Message) -> None:
+        if self.client and self.contact:
+            takes_all = self.contact.takes_new_fields
+            self.client.send(message if takes_all else for_first_release(message))
 
     def _receive(self, now: float) -> None:
         for message in self.client.receive() if self.client else ():
@@ -123,7 +138,7 @@ class Link:
                 self.close()
                 self.contact, self.client = contact, ControlClient(contact.control, key)
         if self.client and (question := self._question if self.welcome else self._hello()):
-            self.client.send(question)
+            self._send(question)
 
     def _mind_the_wait(self, now: float) -> None:
         patience = format_duration(self._settings.death_timeout)

@@ -41,6 +41,7 @@ class Contact:
     started: float = 0.0
     state_dir: str | None = None
     key_id: str | None = None
+    takes_new_fields: bool = False  # in control messages, which the first release refuses
 
     def to_json(self) -> dict[str, Any]:
         ours = dataclasses.asdict(self)

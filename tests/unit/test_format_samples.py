@@ -5,9 +5,12 @@ import secrets
 import shutil
 from pathlib import Path
 
+import msgpack
 import pytest
+from msgspec.structs import replace
 
-from elastic_mpi.core.messages import Beat, Hello, SectionSpec
+from elastic_mpi.core.membership import Membership
+from elastic_mpi.core.messages import Beat, Hello, SectionSpec, for_first_release
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.kept import KeptStore, Label
@@ -63,9 +66,34 @@ def test_version_1_of_the_control_plane():
     assert control._password(KEY).hex() == "312a4cdf6176341c298cecfbbb565948"
     beat = b"\x00\x01\x92\xa4Beat\x83\xa5probe\x03\xa7warning\xa7SIGTERM\xa5swept\xc2"
     assert codec.decode(beat) == Beat(3, "SIGTERM")
-    with_a_later_field = beat.replace(b"\x83", b"\x84") + b"\xafscratch_trouble\xc0"
-    assert codec.encode(Beat(3, "SIGTERM")) == with_a_later_field
+    assert codec.encode(Beat(3, "SIGTERM", True)) == beat.replace(b"\xc2", b"\xc3")
     hello = b"\x00\x01\x92\xa5Hello\x83\xa6launch\x83\xa2id\xa1i\xa4name\xa1n\xa4size\x02"
     assert codec.decode(hello + b"\xa4rank\x01\xa4host\xa1h") == Hello(
         SectionSpec("i", "n", 2), 1, "h"
     )
+
+
+def fields_on_the_wire(message):
+    return msgpack.unpackb(codec.encode(message)[2:])[1]
+
+
+def test_a_coordinator_of_the_first_release_gets_no_field_that_it_would_refuse():
+    def filled(cls):
+        return cls(*cls.__struct_fields__)
+
+    hello = fields_on_the_wire(for_first_release(replace(filled(Hello), spec=filled(SectionSpec))))
+    beat = fields_on_the_wire(for_first_release(filled(Beat)))
+    assert " ".join(hello) == "launch rank host ends_in walltime_given idle_exit shares_gil"
+    assert " ".join(hello["launch"]) == "id name size job batch_system ticket log"
+    assert " ".join(beat) == "probe warning swept"
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_only_a_rank_of_a_later_release_gets_later_fields(is_new):
+    pool = Membership(20.0, {"dask": "1"}, worker_ttl=60.0)
+    pool.work_waits(True)
+    hello = Hello(SectionSpec("i", "n", 1), 0, "h", ends_in=600.0, watches=is_new)
+    sent = [fields_on_the_wire(send.message) for send in pool.heard("p", hello, 0)[::2]]
+    first = {"section", "name_is_taken", "beat_every", "versions", "ends_in"}
+    later = {"worker_ttl", "work_waits", "output_every"}
+    assert {name for fields in sent for name in fields} == first | (later if is_new else set())
