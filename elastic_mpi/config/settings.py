@@ -136,7 +136,8 @@ class Settings:
     max_losses: int = _define(20, v.COUNT, FAILURES, For.COORDINATOR,
         "Fail a task that was executing in this many unexplained section losses. 0 for no limit.")
     task_timeout: float | None = _define(None, v.PERIOD, FAILURES, For.COORDINATOR,
-        "How long one attempt of a task may run. dask.annotate(timeout=...) wins over it.",
+        "How long one attempt of a task may run. A section's wins over the coordinator's, and "
+        "dask.annotate(timeout=...) over both.",
         "no limit")
     walltime: float | None = _define(None, v.PERIOD, FAILURES, For.WORKER,
         "How long the section may run. It drains before then.", "the batch job's")

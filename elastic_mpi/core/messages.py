@@ -45,6 +45,7 @@ class Hello(Struct, frozen=True, omit_defaults=True):
     watches: bool = False  # it answers a `Look`, and obeys `Orders.end_runs`
     allocated_for: Seconds = 0.0
     cores_per_thread: float = 1.0
+    task_timeout: Seconds | None = None
 
 
 class Welcome(Struct, frozen=True, omit_defaults=True):

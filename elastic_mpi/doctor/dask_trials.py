@@ -174,6 +174,7 @@ def main() -> None:
     if importlib.util.find_spec("numpy"):
         importlib.import_module("dask.array")  # which is slow under a profile function
     dask.config.set({"distributed.scheduler.worker-ttl": "50ms"})  # so that its check runs
+    threading.setprofile(note_calls_by_others)  # Dask unpacks graphs on a thread
     with tempfile.TemporaryDirectory() as folder:
         for trial in TRIALS:
             sys.setprofile(note_calls_by_others)

@@ -143,7 +143,9 @@ class Miniature:
         spec = SectionSpec(f"{name}.{next(self._spec_ids)}", name, ranks)
         own, joined = dataclasses.replace(self._settings, **settings), []
         for number in range(ranks):
-            hello = Hello(spec, number, host or name, ends_in, watches=True)
+            hello = Hello(
+                spec, number, host or name, ends_in, watches=True, task_timeout=own.task_timeout
+            )
             rank = MiniatureRank(self.pool, own, self._sources, hello)
             rank.say(hello)
             await rank.start_worker()

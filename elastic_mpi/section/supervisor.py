@@ -181,6 +181,7 @@ class Supervisor:
             watches=True,
             allocated_for=max(0.0, time.time() - self._world.allocated_at),
             cores_per_thread=self._world.cores_per_thread,
+            task_timeout=self._settings.task_timeout,
         )
 
     def _heed_warnings(self, now: float) -> None:

@@ -3,6 +3,8 @@
 from concurrent.futures import CancelledError
 
 import dask
+import dask.array
+import dask.bag
 import pytest
 
 from elastic_mpi.core.healing import REPLACE_BY
@@ -148,6 +150,44 @@ async def test_a_preempted_task_gets_its_whole_time_again(pool, gate):
     await pool.advance(9)
     gate.open()
     assert await pool.result(future) == 0
+
+
+@pytest.mark.pool(task_timeout=10)
+async def test_the_limit_of_a_section_wins_over_the_pools(pool, gate):
+    await pool.section("strict", task_timeout=2)
+    await pool.section("plain", task_timeout=None)
+    futures = [pool.client.submit(gate.hold, n, workers=[f"{n}-0"]) for n in ("strict", "plain")]
+    await pool.started(gate, 2)
+    for future, limit in zip(futures, (2, 10), strict=True):
+        await pool.advance(limit + 0.5)
+        assert f"{limit}s (--task-timeout)" in str(await pool.result(future.exception()))
+
+
+def step(data, gate, name):
+    gate.hold(name)
+    return data
+
+
+@pytest.mark.parametrize("with_others", [False, True])
+@pytest.mark.parametrize("kind", ["array", "bag"])
+async def test_the_timeout_of_a_step_outlives_dasks_fusion(pool, gate, kind, with_others):
+    def then(collection, name):
+        if kind == "bag":
+            return collection.map(step, gate, name)
+        return collection.map_blocks(step, gate, name, meta=collection)
+
+    await pool.section("one")
+    loaded = then(dask.bag.from_sequence([1]) if kind == "bag" else dask.array.ones(2), "load")
+    with dask.annotate(timeout=lambda key: "3s"):
+        solved = then(loaded, "solve")
+    future, *_ = pool.client.compute([solved.sum(), *[dask.delayed(1)] * with_others])
+    await pool.started(gate, 1, "load")
+    if kind == "array":  # whose steps stay apart
+        await pool.advance(10)
+    gate.open("load")
+    await pool.started(gate, 1, "solve")
+    await pool.advance(3.5)
+    assert "3s (its timeout annotation)" in str(await pool.result(future.exception()))
 
 
 async def test_there_is_no_limit_by_default(pool, gate):

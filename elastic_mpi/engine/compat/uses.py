@@ -277,6 +277,7 @@ class Patch(StrEnum):
     COALESCED_SENDS = "coalesced-sends"
     SILENT_RECALL = "silent-recall"
     FILE_SHUFFLES = "file-shuffles"
+    FUSED_TIMEOUTS = "fused-timeouts"
 
 
 _QUEUE: Uses = {_SCHEDULER: Used(overrides=["decide_worker_rootish_queuing_enabled()"])}
@@ -298,6 +299,11 @@ PATCHES: Mapping[Patch, Uses] = {
         _BATCHED_SEND: Used(attributes="buffer comm serializers"),
         "distributed.comm.core:Comm": Used(attributes="allow_offload"),
         "tornado.iostream:BaseIOStream": Used(attributes="_read_buffer_size"),
+    },
+    Patch.FUSED_TIMEOUTS: {
+        "distributed.scheduler": Used(overrides=["_materialize_graph(expr)"]),
+        "dask._expr:HLGExpr": Used(attributes="hlg"),
+        "dask.highlevelgraph:Layer": Used(calls=["get_output_keys()"], attributes="annotations"),
     },
     Patch.FILE_SHUFFLES: {
         "distributed.shuffle:ShuffleWorkerPlugin": Used(

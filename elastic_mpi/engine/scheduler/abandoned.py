@@ -90,7 +90,7 @@ class AbandonedAttempts:
         entry = self._roster.supervised.get(ws)
         if entry and entry.identity.tells_of_ends and run_id not in self.by_id:
             call = describe_call(ts.run_spec) if ts else None
-            timeout = self._limits.of(ts).seconds
+            timeout = self._limits.of(ts, ws).seconds
             attempt = Abandoned(key, call, ws, run_id, started_at, timeout, has_seceded)
             self.by_id[run_id] = attempt
             self.by_worker.setdefault(ws, []).append(attempt)

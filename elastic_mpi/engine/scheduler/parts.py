@@ -95,7 +95,7 @@ class Parts:
         self.carried = carried = CarriedArguments()
         self.roster = roster = Roster()
         self.assignments = assignments = Assignments(clock)
-        limits = TimeLimits(settings.task_timeout, log)
+        limits = TimeLimits(settings.task_timeout, roster, log)
         self.abandoned = abandoned = AbandonedAttempts(scheduler, roster, limits, clock)
 
         # Keeping results

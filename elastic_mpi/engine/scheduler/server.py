@@ -28,6 +28,7 @@ from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
 from elastic_mpi.engine.scheduler.arrivals import Refused
 from elastic_mpi.engine.scheduler.dispatch import Unsendable
+from elastic_mpi.engine.scheduler.fusion import carry_timeouts_through_fusion
 from elastic_mpi.engine.scheduler.load_errors import LoadErrors
 from elastic_mpi.engine.scheduler.outcomes import Outcome
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
@@ -81,6 +82,7 @@ class PoolScheduler(Scheduler):
             }
         )
         compare_distinct_versions()
+        carry_timeouts_through_fusion()
 
     def identity(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {**super().identity(*args, **kwargs), "type": "Scheduler", **self.published}

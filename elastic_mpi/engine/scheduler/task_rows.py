@@ -87,7 +87,7 @@ class TaskRows:
     async def details(self, task: Task) -> TaskDetails:
         details = TaskDetails(self.row(task))
         if isinstance(task, TaskState) and task.state in UNFINISHED:
-            details.timeout = self._limits.of(task).seconds
+            details.timeout = self._limits.of(task, task.processing_on).seconds
         if attempt := self.attempt_of(task):
             await self._look_into(attempt, details)
         elif isinstance(task, TaskState) and task.state in UNFINISHED:

@@ -45,7 +45,7 @@ class Timeouts:
         self._not_before = {a: at for a, at in self._not_before.items() if a in begun}
         self._unseen = {assignment for assignment in self._unseen if assignment in begun}
         for assignment in begun:
-            limit = self._limits.of(assignment.ts)
+            limit = self._limits.of(assignment.ts, assignment.ws)
             is_over = limit.seconds and self._assignments.age_of(assignment) >= limit.seconds
             if is_over and now >= self._not_before.get(assignment, now):
                 self._not_before[assignment] = math.inf
