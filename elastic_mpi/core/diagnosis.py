@@ -112,14 +112,16 @@ def describe_place(place: Place) -> str:
 
 def task_frames(stack: str) -> str:
     """A dump by faulthandler, less the threads and frames that only serve to run the task."""
-    frames: list[str] = []
+    frames, has_a_task = [], False
     for thread in stack.split("\n\n"):
         inside, *outside = _TASK_ENTRY.split(thread)
         if outside and "most recent call first" in inside:
-            lines = inside.splitlines()[:-1]
+            lines, has_a_task = inside.splitlines()[:-1], True
             frames += [line for line in lines if line[:1] == " " and not _PLUMBING.search(line)]
     if frames:
         return "\n".join([*(frame.strip() for frame in frames), "(most recent call first)"])
+    if has_a_task:
+        return "(none: the task went straight into compiled code)"
     return re.sub(r"\nExtension modules:.*", "", stack).strip("\n")
 
 

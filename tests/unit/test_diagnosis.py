@@ -75,6 +75,8 @@ def test_a_stack_shows_the_task_and_not_what_ran_it():
         "Extension modules: yaml._yaml (total: 1)\n"
     )
     assert task_frames(dump).splitlines()[:-1] == ['File "/home/model.py", line 9 in simulate']
+    of_a_builtin = dump.replace('  File "/home/model.py", line 9 in simulate\n', "")
+    assert task_frames(of_a_builtin) == "(none: the task went straight into compiled code)"
     outside_a_task = dump.replace("attempt.py", "worker.py")
     assert task_frames(outside_a_task) == outside_a_task.partition("\n\nExtension")[0]
 

@@ -75,6 +75,7 @@ ESSENTIAL: Uses = {
             "report(message)",
             "client_send(client, message)",
             "handle_task_erred(key, stimulus_id=)",
+            "stimulus_task_erred(key=, stimulus_id=, worker=, run_id=, exception=, traceback=)",
             "coerce_hostname(host)",
             "async broadcast(msg=, workers=, on_error=)",
             "async remove_worker(address, stimulus_id=)",

@@ -90,6 +90,7 @@ class Timeouts:
             worker=ws.address,
             run_id=assignment.id,
             exception=pickle.dumps(TimeoutError(text)),
+            traceback=None,
             exception_text=f"TimeoutError: it ran for longer than {limit}",
             traceback_text=f"{text}\n\n",
             # For Dask's task stream.
