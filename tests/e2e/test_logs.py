@@ -81,8 +81,11 @@ def test_tasks_that_share_a_worker_each_get_their_own_output(pool, gate):
         shown = pool.cli("logs", f"('{name}'").output
         assert all(f"{name} {way}" in shown for way in WAYS), shown
         assert not any(f"{other} " in shown for other in set(names) - {name}), shown
-        for way in WAYS:
+        for way in WAYS[:-1]:
             section.wait_for_output(f"{name} {way}")
+    client.close()  # Open MPI's mpirun holds an unfinished line back until its rank ends
+    assert pool.cli("stop").code == section.wait() == 0
+    assert all(f"{name} {WAYS[-1]}" in section.output for name in names)
 
 
 @pytest.mark.core

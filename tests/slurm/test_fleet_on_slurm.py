@@ -80,7 +80,7 @@ def test_a_successor_adopts_the_jobs_although_sbatch_and_squeue_misbehave(slurm,
     wait_until(lambda: [job for job in in_state(pool, "pending") if job.job], "the job to be found")
     wait_for_jobs(pool, "active", 1)
     assert len(slurm.jobs()) == 2
-    assert "Cannot ask about jobs" in second.output
+    assert "Slurm does not answer (squeue exited with code 1)" in second.output
 
     assert pool.cli("stop").code == second.wait() == 0
     assert [slurm.wait_for(job, "COMPLETED", "CANCELLED")["JobState"] for job in slurm.jobs()] == [
