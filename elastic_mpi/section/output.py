@@ -19,6 +19,7 @@ from elastic_mpi.site import linux, stderr
 TAIL_BYTES = 4000
 CHUNK = 2**20
 STREAM_FROM = 2**14  # in one read. Its writer would soon fill the pipe
+LINE_PATIENCE = 0.5  # for the rest of a line, which an unbuffered `print` writes in pieces
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -28,6 +29,19 @@ class _Pipe:
     stream: int
     writers: Writers | None  # None for a standard stream, to which any running task may write
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: _Decoder("backslashreplace"))
+    held: bytes = b""  # the start of a line
+    held_since: float = 0.0
+
+    def whole_lines(self, data: bytes, now: float, may_hold: bool) -> bytes:
+        """What is due now, so that other output does not land in the middle of a line."""
+        if not self.held or b"\n" in data:
+            self.held_since = now
+        data = self.held + data
+        cut = data.rfind(b"\n") + 1
+        if not may_hold or now - self.held_since >= LINE_PATIENCE or len(data) - cut > CHUNK:
+            cut = len(data)
+        self.held = data[cut:]
+        return data[:cut]
 
 
 class Output:
@@ -53,22 +67,25 @@ class Output:
     def trickles(self) -> bool:
         return 0 < self._just_read < STREAM_FROM
 
-    def read(self) -> None:
+    def read(self, is_the_last: bool = False) -> None:
         self._just_read = 0
         # Whoever wrote these bytes is still running, and what it printed before is in its own pipe.
         waiting = [linux.unread_bytes(pipe.descriptor) for pipe in self._standard]
         attempts = self._shared.attempts() if any(waiting) else []
         self._accept()
-        self._own = [pipe for pipe in self._own if self._pass_on(pipe, CHUNK, pipe.writers or ())]
+        may_hold = not (is_the_last or any(waiting))
+        self._own = [
+            pipe for pipe in self._own if self._pass_on(pipe, CHUNK, pipe.writers or (), may_hold)
+        ]
         running = tuple((attempt.run_id, attempt.key) for attempt in attempts)
         self._standard = [
             pipe
             for pipe, size in zip(self._standard, waiting, strict=True)
-            if (self._pass_on(pipe, size, running) if size else _is_open(pipe))
+            if (self._pass_on(pipe, size, running, may_hold=False) if size else _is_open(pipe))
         ]
 
     def close(self) -> None:
-        self.read()
+        self.read(is_the_last=True)
         for pipe in (*self._standard, *self._own):
             os.close(pipe.descriptor)
         self._announcements.close()
@@ -84,22 +101,23 @@ class Output:
                     announced = msgspec.msgpack.decode(message, type=Announcement)
                     self._own.append(_Pipe(descriptor, *announced))
 
-    def _pass_on(self, pipe: _Pipe, size: int, writers: Writers) -> bool:
+    def _pass_on(self, pipe: _Pipe, size: int, writers: Writers, may_hold: bool) -> bool:
         """Returns whether it is still open."""
         try:
-            data = os.read(pipe.descriptor, size)
+            is_open = bool(data := os.read(pipe.descriptor, size))
         except BlockingIOError:
-            return True
+            is_open, data = True, b""
         self._just_read += len(data)
-        if text := pipe.decoder.decode(data, final=not data):
-            self._excerpts.add(writers, text, time.monotonic())
-        if not data:
+        data = pipe.whole_lines(data, now := time.monotonic(), may_hold and is_open)
+        if text := pipe.decoder.decode(data, final=not is_open):
+            self._excerpts.add(writers, text, now)
+        if data:
+            if pipe.stream == 2:
+                self.last_errors = (self.last_errors + data)[-TAIL_BYTES:]
+            stderr.relay(pipe.stream, data)
+        if not is_open:
             os.close(pipe.descriptor)
-            return False
-        if pipe.stream == 2:
-            self.last_errors = (self.last_errors + data)[-TAIL_BYTES:]
-        stderr.relay(pipe.stream, data)
-        return True
+        return is_open
 
 
 def _is_open(pipe: _Pipe) -> bool:

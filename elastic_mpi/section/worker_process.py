@@ -135,7 +135,7 @@ class WorkerProcess(WorkerHandle):
         self._listen()
         self._note_signals()
         if pid or not stderr.is_behind():  # else the task waits for the log, as it would in Dask
-            self._output.read()
+            self._output.read(is_the_last=bool(pid))
         code = os.waitstatus_to_exitcode(status)
         if pid:
             if code and self.closed and not self._verdict:

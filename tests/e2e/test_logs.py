@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 
 import pytest
 from distributed import wait
@@ -61,6 +62,16 @@ def flood(gate):
     gate.hold_the_gil("flood")
 
 
+def print_in_pieces(gate, name):
+    gate.hold(f"start-{name}")
+    for number in range(200):
+        print(name, "line", end=" ")
+        time.sleep(0.001)
+        print(number)
+    print(name, "waits...", end="")
+    gate.hold(name)
+
+
 def crash_after_printing():
     print("last words")
     os._exit(3)
@@ -86,6 +97,22 @@ def test_tasks_that_share_a_worker_each_get_their_own_output(pool, gate):
     client.close()  # Open MPI's mpirun holds an unfinished line back until its rank ends
     assert pool.cli("stop").code == section.wait() == 0
     assert all(f"{name} {WAYS[-1]}" in section.output for name in names)
+
+
+def test_unbuffered_lines_stay_whole_and_an_unfinished_one_still_shows(pool, gate):
+    pool.coordinator()
+    section = pool.section("a", 1, "--nthreads", "2", env={"PYTHONUNBUFFERED": "1"})
+    client = pool.client(1)
+    names = ("ann", "bob")
+    futures = [client.submit(print_in_pieces, gate, name, key=name) for name in names]
+    gate.wait_for_starts(2)
+    for name in names:
+        gate.open(f"start-{name}")
+    for name in names:
+        wait_until(lambda n=name: f"{n} waits..." in pool.cli("logs", n).output, "its last words")
+        section.wait_for_output(f"{name} line 199\n")
+        assert all(f"{name} line {number}\n" in section.output for number in range(200))
+    assert not any(future.done() for future in futures)
 
 
 @pytest.mark.core
