@@ -12,7 +12,7 @@ from concurrent.futures import CancelledError
 import dask
 import psutil
 import pytest
-from distributed import wait
+from distributed import WorkerPlugin, wait
 from harness.tasks import LONGEST
 from harness.waiting import wait_until
 
@@ -41,6 +41,11 @@ def outlives_its_subprocess(gate, task):
 async def awaits(gate, task):
     gate.note(task)
     await asyncio.sleep(LONGEST)
+
+
+class SlowToClose(WorkerPlugin):
+    async def teardown(self, worker):
+        await asyncio.sleep(0.5)
 
 
 def keys_on(dask_scheduler):
@@ -142,6 +147,17 @@ def test_cancel_ends_any_task_in_time_and_costs_the_others_nothing(pool, gate):
     assert pool.history().totals.attempts == {"cancelled": 3}
     assert "was ended by 'elastic-mpi cancel'" in pool.cli("explain", "k2").output
     assert "replaced to end task k3" in pool.cli("explain", neighbour.key).output
+
+
+def test_cancel_waits_for_a_worker_that_is_slow_to_close(pool, gate):
+    pool.coordinator()
+    pool.section("a", 1)
+    client = pool.client(1)
+    client.register_plugin(SlowToClose())
+    future = client.submit(gate.hold, "hung", key="hung")
+    gate.wait_for_starts(1)
+    done = pool.cli("cancel", future.key)
+    assert "Cancelled hung. Its worker a-0 had to be replaced." in done.output
 
 
 def test_a_cancelled_futures_thread_is_shown_and_can_be_ended(pool, gate):

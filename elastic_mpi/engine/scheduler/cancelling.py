@@ -108,8 +108,12 @@ class Cancelling:
 
     async def _wait_for(self, attempts: list[Attempt]) -> None:
         deadline = self._clock() + PATIENCE
-        while self._clock() < deadline and any(a.id in self._abandoned.by_id for a in attempts):
+        while self._clock() < deadline and any(map(self._may_run_on, attempts)):
             await asyncio.sleep(0.02)
+
+    def _may_run_on(self, attempt: Attempt) -> bool:
+        """A worker that closes reports the end of a task whose thread is still alive."""
+        return attempt.id in self._abandoned.by_id or self._endings.is_being_replaced(attempt.ws)
 
     def _tell_of(self, attempt: Attempt, cancellation: Cancellation) -> None:
         name = self._roster.name_of(attempt.ws)
@@ -120,7 +124,7 @@ class Cancelling:
             cancellation.problem = f"runs on in {name}, which is not one of this release"
         elif attempt.id in self._abandoned.by_id and not self._endings.can_end(attempt.ws):
             cancellation.problem = f"runs on in {name}: --no-nanny lets only subprocesses be ended"
-        elif attempt.id in self._abandoned.by_id:
+        elif self._may_run_on(attempt):
             cancellation.problem = f"has not ended yet in {name}. Its job may be suspended"
 
 
