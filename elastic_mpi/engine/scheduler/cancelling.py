@@ -18,6 +18,7 @@ from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.children import UNFINISHED
 from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.replacements import Replacements
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock
 from elastic_mpi.engine.scheduler.task_rows import Attempt, Task, TaskRows
@@ -35,6 +36,7 @@ class Cancelling:
         assignments: Assignments,
         abandoned: AbandonedAttempts,
         endings: Endings,
+        replacements: Replacements,
         failures: Failures,
         rows: TaskRows,
         log: PoolLog,
@@ -42,7 +44,7 @@ class Cancelling:
     ) -> None:
         self._scheduler, self._roster, self._assignments = scheduler, roster, assignments
         self._abandoned, self._endings, self._failures = abandoned, endings, failures
-        self._rows, self._log, self._clock = rows, log, clock
+        self._replacements, self._rows, self._log, self._clock = replacements, rows, log, clock
 
     async def cancel(self, subjects: Sequence[str]) -> list[Cancellation]:
         """Each subject is a key, or the start of one. Returns when their attempts have ended."""
@@ -113,7 +115,7 @@ class Cancelling:
 
     def _may_run_on(self, attempt: Attempt) -> bool:
         """A worker that closes reports the end of a task whose thread is still alive."""
-        return attempt.id in self._abandoned.by_id or self._endings.is_being_replaced(attempt.ws)
+        return attempt.id in self._abandoned.by_id or self._replacements.is_ordered(attempt.ws)
 
     def _tell_of(self, attempt: Attempt, cancellation: Cancellation) -> None:
         name = self._roster.name_of(attempt.ws)

@@ -54,9 +54,6 @@ class Endings:
         entry = self._roster.supervised.get(ws)
         return entry is not None and entry.rank.hello.watches and not entry.rank.hello.shares_gil
 
-    def is_being_replaced(self, ws: WorkerState) -> bool:
-        return ws in self._roster.supervised and self._replacements.is_ordered(ws)
-
     def may_have_hit(self, ws: WorkerState, started_at: float | None) -> bool:
         """Whether a task there may just have lost a subprocess that it shared with an ended one."""
         ordered_at = self._ordered_at.get(ws, -math.inf)

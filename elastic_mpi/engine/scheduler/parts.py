@@ -183,7 +183,16 @@ class Parts:
         )
         self.search = TaskSearch(scheduler, sections, roster, rows)
         self.cancelling = Cancelling(
-            scheduler, roster, assignments, abandoned, endings, failures, rows, log, clock
+            scheduler,
+            roster,
+            assignments,
+            abandoned,
+            endings,
+            replacements,
+            failures,
+            rows,
+            log,
+            clock,
         )
 
         # What a worker holds, and what waits on it

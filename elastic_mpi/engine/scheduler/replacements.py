@@ -56,8 +56,8 @@ class Replacements:
             self._sections.replace_worker(rank, f"its worker was replaced {because}")
 
     def is_ordered(self, ws: WorkerState) -> bool:
-        entry = self._roster.supervised[ws]
-        return entry.rank.replace_worker == entry.identity.serial
+        entry = self._roster.supervised.get(ws)
+        return entry is not None and entry.rank.replace_worker == entry.identity.serial
 
     def _give_status(self, ws: WorkerState) -> None:
         own = self._roster.supervised[ws].own_status
