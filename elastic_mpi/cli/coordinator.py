@@ -13,11 +13,12 @@ EXAMPLES = """\b
 Examples:
   elastic-mpi coordinator --scheduler-file scheduler.json --interface ib0 --resume
   elastic-mpi coordinator --sbatch section.sh --sections 2:8
+  elastic-mpi coordinator --standby
 """
 
 
 @click.command(cls=GroupedCommand, epilog=EXAMPLES)
-@settings_options(*settings_for(For.COORDINATOR | For.ADDRESS | For.FLEET))
+@settings_options(*settings_for(For.COORDINATOR | For.ADDRESS | For.STANDBY | For.FLEET))
 def command(settings: Settings) -> int:
     """Run a coordinator alone, with no MPI.
 

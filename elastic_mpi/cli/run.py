@@ -24,7 +24,7 @@ Examples:
 )
 @click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("arguments", nargs=-1, metavar="[ARGS]...")
-@settings_options(*settings_for(~For.SECTION))
+@settings_options(*settings_for(~(For.SECTION | For.STANDBY)))
 def command(settings: Settings, script: Path, arguments: tuple[str, ...]) -> int:
     """Run a Python script against a pool that lasts as long as it does.
 

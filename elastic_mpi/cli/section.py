@@ -23,6 +23,10 @@ Start a pool, and add a section to it from another job:
   mpirun -np 56 elastic-mpi --scheduler-file scheduler.json --no-scheduler --name extra
 
 \b
+Or submit one line many times, and any of the jobs may be cancelled:
+  mpirun -np 56 elastic-mpi --scheduler-file scheduler.json --standby
+
+\b
 Use it, from any script:
   elastic-mpi wait --scheduler-file scheduler.json
   python sweep.py    # distributed.Client(scheduler_file="scheduler.json")
@@ -79,6 +83,13 @@ def command(settings: Settings) -> int:
 def choose_pool(settings: Settings) -> Settings:
     """Leave exactly one way to find the pool: the scheduler file, or the address."""
     address = settings.scheduler_address
+    if settings.standby:
+        if address:
+            raise ElasticMPIError(
+                "--standby needs --scheduler-file, where a new coordinator says where it is. "
+                "Leave out the address."
+            )
+        return with_default_file(dataclasses.replace(settings, scheduler=False))
     # As in dask-mpi, a file wins over an address, and an address may be the section's own.
     own = settings.scheduler and str(address).endswith(f":{settings.scheduler_port}")
     if address and not own and not settings.scheduler_file:

@@ -35,6 +35,7 @@ class For(enum.Flag):
     WORKER = enum.auto()  # the sections that a fleet starts inherit these
     ADDRESS = enum.auto()  # where either listens, which another host must not inherit
     SECTION = enum.auto()
+    STANDBY = enum.auto()
     FLEET = enum.auto()
     LOCAL_FLEET = enum.auto()
 
@@ -75,6 +76,9 @@ class Settings:
         "The coordinator's address, to join a pool without its scheduler file.")
     scheduler: bool = _define(True, v.SWITCH, POOL, For.SECTION,
         "Run the pool's coordinator on one rank. Use --no-scheduler to add a section to a pool.")
+    standby: bool = _define(False, v.SWITCH, POOL, For.STANDBY,
+        "Become the coordinator whenever the pool has none, and until then stand ready. All ranks "
+        "of such a section run a worker.")
     scheduler_rank: int = _define(0, v.COUNT, POOL, For.SECTION,
         "The rank that runs the coordinator.")
     exclusive_workers: bool = _define(True, v.SWITCH, POOL, For.SECTION,
@@ -129,8 +133,9 @@ class Settings:
     worker_options: dict[str, Any] = _define({}, v.OPTIONS, WORKERS, For.WORKER,
         "Arguments for the worker class, as a JSON object. They win over the flags.")
 
-    death_timeout: float = _define(600.0, v.PERIOD, FAILURES, For.WORKER,
-        "How long a section waits for a coordinator, at the start or after losing one.", "10m")
+    death_timeout: float = _define(600.0, v.PERIOD, FAILURES, For.COORDINATOR | For.WORKER,
+        "How long a section waits for a coordinator, at the start or after losing one. The "
+        "coordinator's is how long a client waits for it, and it for a client.", "10m")
     lost_after: float = _define(20.0, v.PERIOD, FAILURES, For.COORDINATOR,
         "How long a rank may be silent before it is given up and its work moves.")
     max_losses: int = _define(20, v.COUNT, FAILURES, For.COORDINATOR,

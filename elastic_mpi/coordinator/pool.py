@@ -14,6 +14,7 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.coordinator.looks import Looks
 from elastic_mpi.coordinator.section_log import SectionLog
 from elastic_mpi.core.attempts import Place
+from elastic_mpi.core.handover import Members
 from elastic_mpi.core.membership import Changed, Evict, Instruction, Membership, Send
 from elastic_mpi.core.messages import Hello, Message, Printed, Sight, WorkerEnded
 from elastic_mpi.core.sections import Rank, Section
@@ -21,10 +22,13 @@ from elastic_mpi.engine.scheduler.parts import Surroundings
 from elastic_mpi.engine.scheduler.sections import Clock
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import chosen_worker_ttl, start_scheduler
+from elastic_mpi.engine.scheduler.testament import Predecessor
 from elastic_mpi.site import checks
 from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.pool_log import PoolLog
+from elastic_mpi.transport.scheduler_file import host_and_port
 
 
 class SectionSupply(Protocol):
@@ -63,9 +67,23 @@ class Pool:
         self._carrying_out = False
 
     async def start(
-        self, store: CopyStore, before_closing: Callable[[str], Awaitable[None]]
+        self,
+        store: CopyStore,
+        before_closing: Callable[[str], Awaitable[None]],
+        handover: Handover,
+        predecessor: Predecessor | None = None,
     ) -> None:
-        given = Surroundings(self._settings, self, store, self._journal, self._log, self._clock)
+        members, earlier = (
+            handover.take("members", Members, Members()),
+            self._journal.history.sections,
+        )
+        self.membership.succeeded(
+            earlier, {spec: known.id for spec, known in members.sections.items()}
+        )
+        given = Surroundings(
+            self._settings, self, store, self._journal, self._log, self._clock, handover, members,
+            predecessor,
+        )  # fmt: skip
         self.scheduler = await start_scheduler(given, before_closing)
         self._parts = self.scheduler.parts
 
@@ -105,6 +123,8 @@ class Pool:
         if (rank := self.rank_of(peer)) is None:
             return
         match message:
+            case Hello():
+                self._parts.survivors.rank_came(rank)
             case WorkerEnded():
                 self._parts.failures.worker_ended(rank, message)
                 if rank.worker == message.serial:  # a process that it forked may hold its socket
@@ -171,6 +191,21 @@ class Pool:
 
     def sections(self) -> list[Section]:
         return list(self.membership.sections.values())
+
+    def section_of(self, spec: str) -> Section | None:
+        """The latest one."""
+        return self.membership.latest.get(spec)
+
+    def hears_other_hosts(self, own_spec: str | None) -> bool:
+        """If so, a standby that cannot reach the coordinator is the one that is cut off."""
+        since = self._clock() - self._settings.lost_after / 2
+        here = host_and_port(self.scheduler.address)[0]
+        return any(
+            ws.host != here
+            and entry.rank.heard_at > since
+            and entry.rank.section.spec.id != own_spec
+            for ws, entry in self._parts.roster.supervised.items()
+        ) or any(each.is_elsewhere and each.heard_at > since for each in self._parts.links.scripts)
 
     def backlog(self) -> tuple[int, int]:
         return self._parts.progress.backlog()

@@ -5,12 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import os
 import secrets
-import socket
 import time
 from collections.abc import Callable, Coroutine
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -19,23 +16,25 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_size
 from elastic_mpi.coordinator.control_plane import ControlPlane
 from elastic_mpi.coordinator.pool import Pool
+from elastic_mpi.coordinator.state import billed_so_far, open_state, own_allocation
 from elastic_mpi.coordinator.task_requests import TaskRequests
+from elastic_mpi.coordinator.tenure import Takeover, Tenure
 from elastic_mpi.core.messages import Request, SectionSpec
-from elastic_mpi.core.sections import Section
+from elastic_mpi.core.sections import Section, State
+from elastic_mpi.core.standby import Standbys
 from elastic_mpi.engine.compat.probe import dask_warning
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import has_dashboard, http_address
+from elastic_mpi.engine.scheduler.testament import Predecessor
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.service import Fleet
-from elastic_mpi.site import batch
+from elastic_mpi.store import handover
 from elastic_mpi.store.copies import CopyStore
-from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal import Journal
-from elastic_mpi.store.kept import KeptStore
 from elastic_mpi.store.output_log import OutputLog
 from elastic_mpi.store.pool_log import PoolLog
 from elastic_mpi.transport import keys, scheduler_file
-from elastic_mpi.transport.lock import hold_lock
 from elastic_mpi.transport.scheduler_file import Contact, host_and_port
 
 logger = logging.getLogger(__name__)
@@ -48,6 +47,7 @@ CLOSING_PATIENCE = 35.0  # more, for ranks that say that their workers are still
 CLOSING_SILENCE = 2.0
 LATECOMER_PATIENCE = 60.0
 SAVE_PATIENCE = 10.0
+SAME_BREATH = 0.2
 
 
 class Coordinator:
@@ -65,11 +65,12 @@ class Coordinator:
         self._resources = contextlib.AsyncExitStack()
         self._chores: list[asyncio.Task[None]] = []
         self._winding_up: asyncio.Task[None] | None = None
+        self._standbys = Standbys()
         self._started = False
 
-    async def start(self) -> None:
+    async def start(self, takeover: Takeover | None = None) -> None:
         try:
-            await self._start()
+            await self._start(takeover)
         except BaseException:
             await self._resources.aclose()
             if hasattr(self, "scheduler"):
@@ -83,36 +84,64 @@ class Coordinator:
         """End the pool and all its sections."""
         await self.scheduler.close(reason=reason)
 
+    @property
+    def has_standbys(self) -> bool:
+        return self._standbys.count(time.monotonic()) > 0
+
+    def has_heir(self, outlasting: float) -> bool:
+        return self._standbys.heir(time.monotonic(), outlasting) is not None
+
+    @property
+    def why_its_section_leaves(self) -> str | None:
+        own = self._pool.section_of(self._own.id) if self._own else None
+        return own.reason if own and own.state is not State.ACTIVE else None
+
     async def step_down(self, reason: str, deadline: float) -> None:
-        """Save, outlast the own section, and end. Other sections wait for a successor."""
-        parts = self.scheduler.parts
+        """Hand over to a standby. With none, outlast the own section, save, and end."""
+        parts, warned_at = self.scheduler.parts, time.monotonic()
         parts.resume.coordinator_ends()  # its clients are likely to be signalled too
         await self._store.flush()
-        own = [s for s in self._pool.sections() if self._own and s.spec.id == self._own.id]
-        for section in own:
-            self._pool.drain(section, reason)
-        await _until(lambda: not any(s.live for s in own), deadline - time.monotonic())
-        parts.ledger.coordinator_ends()
-        await _until(lambda: not parts.ledger.is_busy, SAVE_PATIENCE)
+        own = self._pool.section_of(self._own.id) if self._own else None
+        if own:
+            self._pool.drain(own, reason)
+
+        def may_go() -> bool:
+            # A standby whose job is warned in the same breath withdraws with its next report.
+            now = time.monotonic()
+            is_known = self._standbys.all_heard_since(warned_at + SAME_BREATH, now)
+            return is_known and (self.has_standbys or not (own and own.live))
+
+        await _until(may_go, deadline - time.monotonic())
+        if not self.has_standbys:
+            parts.ledger.coordinator_ends()
+            await _until(lambda: not parts.ledger.is_busy, SAVE_PATIENCE)
+        await self.hand_over(reason)
+
+    async def hand_over(self, reason: str) -> None:
+        """End, and leave the sections, the clients and the fleet to a successor."""
         await self._wind_up(reason, for_good=False)
         await self.stop(reason)
 
-    async def _start(self) -> None:
+    async def _start(self, takeover: Takeover | None) -> None:
         settings, path, pool_id = self.settings, self.settings.scheduler_file, secrets.token_hex(6)
-        if path:
-            self._resources.enter_context(hold_lock(path))
-            scheduler_file.clear_stop_marker(path)
-            self._resources.callback(scheduler_file.remove_contact, path, pool_id)
-        key = keys.ensure_key()
-        run, on_disk, disk_error = await asyncio.to_thread(_open_state, settings, pool_id)
-        self.journal = Journal(run)
+        tenure = self._tenure = Tenure(settings, pool_id)
+        self._resources.enter_context(tenure.held(takeover))
+        key, claim = keys.ensure_key(), tenure.claim
+        campaign = claim.campaign if tenure.predecessor else None
+        state = await asyncio.to_thread(open_state, settings, pool_id, campaign)
+        run, self.journal = state.run, Journal(state.run, state.history)
         self._resources.callback(self.journal.close)
         self._log, self._control = PoolLog(self.journal), ControlPlane()
         self._resources.callback(self._control.close)
-        self._store = CopyStore(on_disk, settings.keep_limit, self._log.warn)
+        self._store = CopyStore(state.kept, settings.keep_limit, self._log.warn, tenure.holds)
         self._resources.push_async_callback(self._store.close)
+        notes = run and run.parent / handover.FOLDER_NAME
+        self._handover = Handover(notes, claim.campaign, self._log.warn, tenure.holds)
+        self._resources.push_async_callback(self._handover.close)
+        await asyncio.to_thread(self._handover.load)
         pool = self._pool = Pool(settings, self.journal, self._log, self._control.send)
-        await pool.start(self._store, before_closing=self._wind_up)
+        predecessor = self._predecessor()
+        await pool.start(self._store, self._wind_up, self._handover, predecessor)
         self.scheduler = pool.scheduler
         output = OutputLog(run, self._log.warn)
         self._resources.push_async_callback(output.close)
@@ -125,45 +154,69 @@ class Coordinator:
             address=self.scheduler.address,
             control=self._control.open(host, key, pool, self._answer),
             pool=pool_id,
-            host=socket.gethostname(),
-            pid=os.getpid(),
+            host=claim.host,
+            pid=claim.pid,
             started=time.time(),
             state_dir=str(settings.state_folder) if run else None,
             key_id=keys.key_id(key),
             takes_new_fields=True,
+            campaign=claim.campaign,
+            epoch=claim.epoch,
         )
-        self.scheduler.published = self.contact.to_json()
-        self._introduce(disk_error)
-        self.fleet = pool.fleet = Fleet(settings, pool, self.journal, run, local=self._local_fleet)
-        if path:
-            scheduler_file.write_contact(path, self.contact, self.scheduler.identity())
+        self.scheduler.publish(self.contact, path, settings.death_timeout)
+        self._record_start(takeover)
+        self._introduce(state.error)
+        self.fleet = pool.fleet = Fleet(
+            settings, pool, self.journal, run, local=self._local_fleet, in_charge=tenure.still_holds
+        )
+        tenure.publish(self.contact, self.scheduler.identity())
         self._fleet_chore = asyncio.create_task(_reported(self.fleet.run()))
         chores = (
             _every(TICK, self._tick),
             _every(SLOW_TICK, pool.tick_slowly),
             _every(SLOW_TICK, output.tick),
+            _every(SLOW_TICK, self._update_lease),
             _every(REBALANCE_TICK, pool.rebalance),
             self._store.keep_writing(),
         )
         self._chores = [asyncio.create_task(_reported(chore)) for chore in chores]
         self._started = True
 
-    def _introduce(self, disk_error: OSError | None) -> None:
-        settings, contact = self.settings, self.contact
-        host, port = http_address(self.scheduler)
-        url = f"http://{host}:{port}/{'status' if has_dashboard(settings) else 'metrics'}"
+    def _predecessor(self) -> Predecessor | None:
+        tenure = self._tenure
+        if tenure.predecessor is None:
+            return None
+        was_warned = self.journal.history.pool.ended_at is not None
+        return Predecessor(tenure.claim.generation, tenure.predecessor_seen_at, was_warned)
+
+    def _record_start(self, takeover: Takeover | None) -> None:
+        contact, history, last = self.contact, self.journal.history, self._tenure.predecessor
+        why = history.pool.reason or (takeover.why if takeover else "it was killed or cut off")
+        change = {"seen_at": self._tenure.predecessor_seen_at, "why": why}
         self.journal.record(
             "pool-started",
             **{name: getattr(contact, name) for name in ("pool", "address", "host", "pid")},
-            dashboard=url if has_dashboard(settings) else None,
-            resume=settings.resume,
-            **_own_allocation(),
+            dashboard=self._url() if has_dashboard(self.settings) else None,
+            resume=self.settings.resume,
+            campaign=contact.campaign,
+            **own_allocation(),
+            **({**change, "billed": billed_so_far(history)} if history.pool.pool else {}),
         )
+        if last:
+            logger.info("Taking over from the coordinator on %s: %s.", last.host, why)
+
+    def _url(self) -> str:
+        host, port = http_address(self.scheduler)
+        return f"http://{host}:{port}/{'status' if has_dashboard(self.settings) else 'metrics'}"
+
+    def _introduce(self, disk_error: OSError | None) -> None:
+        settings, contact = self.settings, self.contact
+        host, port = http_address(self.scheduler)
         through = f", through {settings.scheduler_file}" if settings.scheduler_file else ""
         logger.info("The pool is at %s%s.", contact.address, through)
         tunnel = f" (from elsewhere: ssh -L {port}:127.0.0.1:{port} {contact.host})"
         what = "Dashboard" if has_dashboard(settings) else "Metrics"
-        logger.info("%s: %s%s", what, url, tunnel if host == "127.0.0.1" else "")
+        logger.info("%s: %s%s", what, self._url(), tunnel if host == "127.0.0.1" else "")
         if disk_error:
             self._log.warn(
                 "disk",
@@ -190,8 +243,23 @@ class Coordinator:
         self.scheduler.parts.resume.announce()
 
     def _tick(self) -> None:
-        self._control.receive()
-        self._pool.tick()
+        if self._tenure.deposed_by:
+            self._stopping = asyncio.create_task(self.hand_over("it was deposed"))
+        else:
+            self._control.receive()
+            self._pool.tick()
+
+    def _update_lease(self) -> None:
+        hears_others = self._pool.hears_other_hosts(self._own.id if self._own else None)
+        heir = self._standbys.heir(time.monotonic())
+        self._tenure.note(hears_others=hears_others, heir=heir, sections=self.fleet.bounds)
+
+    def _hear_standby(self, name: str, section: str | None, left: float, leaves: bool) -> None:
+        now, its = time.monotonic(), self._pool.section_of(section) if section else None
+        if leaves or (its and its.state not in (State.STARTING, State.ACTIVE)):
+            self._standbys.withdrew(name)
+        else:
+            self._standbys.heard(name, min(left, its.time_left(now)) if its else left, now)
 
     async def _answer(self, request: Request) -> dict[str, Any]:
         match request.verb, request.args:
@@ -201,7 +269,11 @@ class Coordinator:
             case "status", _:
                 self._pool.tick_slowly()
                 present = msgspec.to_builtins(self.scheduler.parts.present())
+                present["standbys"] = self._standbys.count(time.monotonic())
                 return {"history": self.journal.snapshot(), "present": present}
+            case "standby", {"name": name, "section": section, "left": left, "leaves": leaves}:
+                self._hear_standby(name, section, left, leaves)
+                return {}
             case "drain", {"section": str(name)}:
                 sections = self._find(name)
                 for section in sections:
@@ -232,20 +304,47 @@ class Coordinator:
             await asyncio.shield(self._winding_up)
 
     async def _end(self, reason: str, for_good: bool) -> None:
-        logger.info("The %s ends: %s.", "pool" if for_good else "coordinator", reason)
-        parts = self.scheduler.parts
+        parts, tenure = self.scheduler.parts, self._tenure
         parts.resume.coordinator_ends()
         self._fleet_chore.cancel()
         async with self._resources:
+            if not await tenure.still_holds():
+                return await self._give_way()
+            logger.info("The %s ends: %s.", "pool" if for_good else "coordinator", reason)
+            clients_go_on = not for_good and parts.testament.expects_clients()
             if for_good:
+                tenure.note(ended="stopped")
                 await _reported(self._dismiss_all(reason))
+                self._handover.discard()
+            else:
+                tenure.note(heir=self._standbys.heir(time.monotonic()), sections=self.fleet.bounds)
+                parts.testament.tick_slowly(is_the_last=True)
+                self._hang_up()
             await _reported(self.fleet.close(cancel_jobs=for_good))
             for chore in self._chores:
                 chore.cancel()
-            parts.resume.close()
+            parts.resume.close(clients_go_on=clients_go_on)
             self._pool.record_sections()
             parts.progress.record()
             self.journal.record("pool-ended", reason=reason)
+
+    def _hang_up(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        self.scheduler.hang_up()
+        self._control.close()
+
+    async def _give_way(self) -> None:
+        """All belongs to the successor now: jobs, files and the stop marker."""
+        successor = self._tenure.deposed_by
+        assert successor is not None
+        logger.warning(
+            "This coordinator ends: it was frozen or cut off, and process %d on %s took over.",
+            successor.pid,
+            successor.host,
+        )
+        self._hang_up()
+        await _reported(self.fleet.close(cancel_jobs=False))
 
     async def _dismiss_all(self, reason: str) -> None:
         pool, path = self._pool, self.settings.scheduler_file
@@ -263,25 +362,6 @@ class Coordinator:
             lambda: all(time.monotonic() - r.heard_at > CLOSING_SILENCE for r in ranks.values()),
             CLOSING_PATIENCE,
         )
-
-
-def _own_allocation() -> dict[str, Any]:
-    if (own := batch.current_allocation()) is None or not own.cores:
-        return {}
-    return {"allocation": own.id, "cores": own.cores, "allocated_at": own.began_at or time.time()}
-
-
-def _open_state(
-    settings: Settings, pool_id: str
-) -> tuple[Path | None, KeptStore | None, OSError | None]:
-    if settings.state_folder is None:
-        return None, None, None
-    try:
-        folder = StateFolder.open(settings.state_folder)
-        run = folder.new_run(pool_id)
-        return run, KeptStore(folder, run) if settings.keep else None, None
-    except OSError as error:
-        return None, None, error
 
 
 async def _every(period: float, chore: Callable[[], None]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
@@ -19,6 +19,7 @@ WAIT_FOR_BATCH_SYSTEM = 45.0
 # It fails after being present at this many times more such crashes than it may cause.
 UNNAMED_CRASH_FACTOR = 3
 ATTEMPTS_REMEMBERED = 50
+_ITS_OWN = (Verdict.RAISED, Verdict.CRASHED, Verdict.BYSTANDER)
 
 
 @dataclass(frozen=True)
@@ -202,6 +203,21 @@ class Blame:
         past = self._pasts.pop(key, None)
         self._at_max_losses.pop(key, None)
         return [Steer(key, FREE)] if past and past.steering != FREE else []
+
+    def pasts(self) -> Iterator[tuple[Hashable, list[FailedAttempt]]]:
+        """For a successor: the attempts that count against each task."""
+        for key, past in self._pasts.items():
+            lost = [attempt for attempt in past.attempts if attempt.verdict is Verdict.LOST]
+            own = [attempt for attempt in past.attempts if attempt.verdict in _ITS_OWN]
+            if attempts := lost[len(lost) - min(len(lost), past.unexplained_losses) :] + own:
+                yield key, attempts
+
+    def inherit(
+        self, key: Hashable, attempts: Iterable[FailedAttempt], now: float
+    ) -> list[Instruction]:
+        """The last coordinator has recorded these already."""
+        todo = [step for attempt in attempts for step in self._charge(key, attempt, None, now)]
+        return [step for step in todo if isinstance(step, Fail)] + self._steer([key])
 
     def attempts_of(self, key: Hashable) -> int:
         """Those that await a verdict count too."""

@@ -335,6 +335,10 @@ class Ledger(Generic[K]):
         errand = self._errands.get(key)
         return errand is not None and not errand.spread and bool(errand.save or key in self._due)
 
+    def is_needed(self, key: K) -> bool:
+        """Whether it is live, or something leans on it."""
+        return key in self._entries
+
     def is_restored(self, key: K) -> bool:
         entry = self._entries.get(key)
         return entry is not None and entry.restored

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import msgspec
@@ -66,13 +67,21 @@ class Membership:
     worker_ttl: float | None = None
     sections: dict[str, Section] = field(default_factory=dict)
     ranks: dict[str, Rank] = field(default_factory=dict)
+    latest: dict[str, Section] = field(default_factory=dict)  # by the id of their spec
     stopping: str | None = None
-    _live: dict[str, Section] = field(default_factory=dict)  # by the id of their spec
+    _live: dict[str, Section] = field(default_factory=dict)  # likewise
     _names: Counter[str] = field(default_factory=Counter)
+    _earlier_ids: frozenset[str] = frozenset()  # under earlier coordinators
+    _returning: dict[str, str] = field(default_factory=dict)  # their ids, by those of their specs
     _banned_hosts: dict[str, str] = field(default_factory=dict)
     _work_waits: bool = False
     _ticked_at: float | None = None
     _counted_at: float = float("-inf")
+
+    def succeeded(self, earlier_ids: Iterable[str], returning: Mapping[str, str]) -> None:
+        """A section of the last coordinator keeps its id."""
+        self._returning = dict(returning)
+        self._earlier_ids = frozenset({*earlier_ids, *returning.values()})
 
     def heard(self, peer: str, message: Message, now: float) -> list[Instruction]:
         rank = self.ranks.get(peer)
@@ -103,7 +112,7 @@ class Membership:
         return self._vanish(rank, "its connections closed", now)
 
     def worker_joined(self, rank: Rank, serial: int) -> list[Instruction]:
-        rank.worker = serial
+        rank.worker, rank.awaits_worker = serial, False
         if rank.section.state is State.STARTING:
             rank.section.move(State.ACTIVE)
             return [Changed(rank.section)]
@@ -217,7 +226,7 @@ class Membership:
                 section = self._new_section(hello, now)
                 todo.append(Changed(section))
             rank = self.ranks[peer] = section.ranks[peer] = Rank(peer, section, hello, now)
-            rank.leave = self.stopping
+            rank.leave, rank.awaits_worker = self.stopping, hello.brings is not None
             section.warned |= self.stopping is not None
             section.hosts.add(hello.host)
             if hello.host in self._banned_hosts:
@@ -231,19 +240,22 @@ class Membership:
 
     def _new_section(self, hello: Hello, now: float) -> Section:
         name = hello.spec.name
-        self._names[name] += 1
-        while (id_ := f"{name}#{self._names[name]}") in self.sections:
-            self._names[name] += 1
-        if self._names[name] == 1 and name not in self.sections:
-            id_ = name
+        id_ = self._returning.pop(hello.spec.id, None) or self._new_id(name)
         taken = any(s.spec.name == name and not s.name_is_taken for s in self._live.values())
         section = Section(id_, hello.spec, now, taken, idle_exit=hello.idle_exit, busy_at=now)
         if hello.ends_in is not None:
             section.ends_at = now + hello.ends_in
         section.allocated_at = now - hello.allocated_for
         section.cores_per_thread = hello.cores_per_thread
-        self.sections[id_] = self._live[hello.spec.id] = section
+        self.sections[id_] = self._live[hello.spec.id] = self.latest[hello.spec.id] = section
         return section
+
+    def _new_id(self, name: str) -> str:
+        while True:
+            self._names[name] += 1
+            id_ = name if self._names[name] == 1 else f"{name}#{self._names[name]}"
+            if id_ not in self.sections and id_ not in self._earlier_ids:
+                return id_
 
     def _beat(self, rank: Rank, beat: Beat, now: float) -> list[Instruction]:
         section = rank.section
@@ -261,6 +273,7 @@ class Membership:
 
     def _worker_ended(self, rank: Rank, how: str, now: float) -> None:
         """Only a death that may be one step of a kill delays the verdicts on the others."""
+        rank.awaits_worker = False
         if how == "killed" or (how == "exited" and now - rank.exited_at > REPEATED_EXIT):
             rank.section.disturbed_at = now
         if how == "exited":
@@ -304,7 +317,7 @@ class Membership:
         if section.on_hold:
             todo += self._review_hold(section, now)
         if section.ends_at is not None:
-            margin = min(MAX_WALLTIME_MARGIN, (section.ends_at - section.joined_at) / 5)
+            margin = walltime_margin(section.ends_at - section.joined_at)
             if now >= section.ends_at - margin:
                 todo += self.drain(section, "its walltime is nearly over", now)
         if section.state is State.STARTING:
@@ -336,6 +349,8 @@ class Membership:
         for section in list(self.sections.values()):
             if section.ended_at is not None and now - section.ended_at > REMEMBER:
                 del self.sections[section.id]
+                if self.latest[section.spec.id] is section:
+                    del self.latest[section.spec.id]
 
     def _orders(self, rank: Rank, now: float) -> Send:
         section = rank.section
@@ -351,6 +366,11 @@ class Membership:
             output_every=max(OUTPUT_EVERY, len(self.ranks) / OUTPUTS_A_SECOND),
         )
         return _send(rank, orders)
+
+
+def walltime_margin(walltime: float) -> float:
+    """How long before the end of its time a section drains, and a coordinator hands over."""
+    return min(MAX_WALLTIME_MARGIN, walltime / 5)
 
 
 def _send(rank: Rank, message: Message) -> Send:

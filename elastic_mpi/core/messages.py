@@ -46,6 +46,7 @@ class Hello(Struct, frozen=True, omit_defaults=True):
     allocated_for: Seconds = 0.0
     cores_per_thread: float = 1.0
     task_timeout: Seconds | None = None
+    brings: tuple[str, ...] | None = None  # a worker, from the last coordinator: what that runs
 
 
 class Welcome(Struct, frozen=True, omit_defaults=True):

@@ -52,6 +52,7 @@ class Present(Struct):
     time_left: float | None = None
     oldest: TaskRow | None = None
     cancelled: int = 0
+    standbys: int = 0
 
 
 class Cancellation(Struct):

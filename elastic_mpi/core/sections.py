@@ -90,6 +90,11 @@ class Rank:
     replace_because: str | None = None
     end_runs: tuple[int, ...] = ()
     scratch_trouble: str | None = None
+    awaits_worker: bool = False  # the one that it has brought from the last coordinator
+
+    @property
+    def brings(self) -> tuple[str, ...]:
+        return (self.hello.brings or ()) if self.awaits_worker else ()
 
     @property
     def place(self) -> Place:

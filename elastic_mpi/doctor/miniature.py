@@ -32,11 +32,12 @@ from elastic_mpi.core.messages import (
     WorkerEnded,
 )
 from elastic_mpi.engine.scheduler.sections import Clock
-from elastic_mpi.engine.wire import Identity
+from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker.main import WorkerOrder, make_worker
 from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.kept import KeptStore
 from elastic_mpi.store.pool_log import PoolLog
@@ -72,7 +73,8 @@ class MiniatureRank:
     async def start_worker(self) -> None:
         self.serial, self.shared = next(self._serials), SharedState()
         address, nthreads = self._pool.scheduler.address, self._settings.nthreads or 1
-        order = WorkerOrder(address, self.name, nthreads, 0, Identity(self.peer, self.serial, None))
+        identity = Identity(self.peer, self.serial, None)
+        order = WorkerOrder(Home(address), self.name, nthreads, 0, identity)
         self.worker = make_worker(self._settings, order, self.shared, self._sources)
         await self.worker
 
@@ -120,7 +122,7 @@ class Miniature:
             self.store = CopyStore(on_disk, self._settings.keep_limit, log.warn)
             stack.push_async_callback(self.store.close)
             self.pool = Pool(self._settings, self.journal, log, self._send, self._clock)
-            await self.pool.start(self.store, before_closing=self._close_workers)
+            await self.pool.start(self.store, self._close_workers, Handover(None, "", log.warn))
             self.scheduler = await stack.enter_async_context(self.pool.scheduler)
             client = Client(self.scheduler.address, asynchronous=True, set_as_default=False)
             self.client = await stack.enter_async_context(client)

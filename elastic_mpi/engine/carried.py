@@ -76,7 +76,7 @@ class CarriedArguments:
                 self.scattered.pop(key, None)
 
 
-# These two are read by Dask itself, from its own state.
+# These three are read by Dask itself, from its own state.
 
 
 def memory_limit(ws: WorkerState, limit: int) -> contextlib.AbstractContextManager[None]:
@@ -88,6 +88,21 @@ def outputs_on(barrier: TaskState, workers: set[str]) -> contextlib.AbstractCont
     """For `_calculate_worker_for`, which pins a shuffle's outputs."""
     return _replaced(barrier, "worker_restrictions", workers)
 
+
+@contextlib.contextmanager
+def counted_as_running(running: set[WorkerState], ws: WorkerState) -> Iterator[None]:
+    """For `_add_to_processing`, which validates that. A worker that drains still has its tasks."""
+    was_running = ws in running
+    running.add(ws)
+    try:
+        yield
+    finally:
+        if not was_running:
+            running.discard(ws)
+
+
+# `update_graph`, which awaits, to the steps in which Dask loads it: the client and the mark.
+loading: ContextVar[tuple[str, str]] = ContextVar("loading", default=("", ""))
 
 # In a worker, `dumps` to our log filter: the caller reports a failure itself.
 dask_log_muted: ContextVar[bool] = ContextVar("dask_log_muted", default=False)

@@ -28,6 +28,8 @@ CALLER = "elastic-mpi-worker"
 # coordinator with --resume, where it keeps its files.
 SCRIPT = "elastic-mpi-script"
 RESUMES = "elastic-mpi-resumes"
+DIALS_FROM = "elastic-mpi-dials-from"  # from a caller: the address of its end
+LINKS = "elastic-mpi-links"  # from a coordinator that takes them: its `LinkTerms`
 
 # How Dask names the client that a worker makes for its tasks. With another name it is the user's
 # own, which shares a process with the worker and must outlive it.
@@ -50,6 +52,40 @@ class Identity(Struct, frozen=True):
     writes_copies: bool = False  # it knows `Terms.keeping`, and all below that is about files
     vouches: bool = False  # it knows `Terms.vouch`, `EXAMINE` and the buffers of a packed task
     tells_of_ends: bool = False  # it knows `TELL_OF_END`
+    rejoins: bool = False  # it knows `Terms.mark`, `MARK` and `CAUGHT_UP`
+
+
+class Home(Struct, frozen=True):
+    """From a rank to its worker: where its coordinator is."""
+
+    address: str
+    pool: str = ""  # empty if it can have no successor
+    epoch: int = 0
+
+
+class HeldLocks(TypedDict):
+    semaphores: Sequence[tuple[Any, int, Any]]  # the name, and how many leases for how long
+    leases: Sequence[tuple[str, Any]]  # the id, and the semaphore's name
+    multi_locks: Sequence[tuple[str, Sequence[Any], int]]  # the id, the names and how many of them
+
+
+class Attempt(NamedTuple):
+    """One that runs, or whose outcome the last coordinator may not have heard."""
+
+    key: Key
+    mark: str | None
+    run_id: int
+    seconds: float
+    has_ended: bool
+
+
+class Holdings(TypedDict):
+    """What a worker brings to a new coordinator, in a field `holdings` of its registration."""
+
+    values: Sequence[tuple[Key, str | None, int]]  # with the mark and the size of each
+    attempts: Sequence[tuple[Any, ...]]
+    client: str | None
+    locks: HeldLocks
 
 
 # From the scheduler to a worker
@@ -60,6 +96,8 @@ ALLOW_COMPANY = "allow-company"
 TELL_OF_END = "tell-of-end"
 PEERS_LEFT = "remove-workers"
 SAVING = "saving"
+MARK = "mark"
+CAUGHT_UP = "caught-up"  # to a client too: what it has brought is in place, and it may call again
 REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
 SAVE_RESULTS = "save_results"
 EXAMINE = "examine_basis"
@@ -75,11 +113,12 @@ class Terms(NamedTuple):
     # The rest of its `Stakes`, and the room on disk. An earlier release neither sends nor takes it.
     keeping: tuple[float, float, float, int] | None = None
     vouch: bool | None = None  # tell which files it read. None for a worker that does not know this
+    mark: str | None = None  # only for a worker that knows this, and so all of the above
 
 
 def compute(stock: Message, packed: Any, terms: Terms) -> Message:
     """Dask's `compute-task`, with the task as bytes."""
-    unknown = (terms.keeping is None) + (terms.vouch is None)
+    unknown = (terms.keeping is None) + (terms.vouch is None) + (terms.mark is None)
     stock.update(op=COMPUTE, run_spec=packed, terms=terms[: len(terms) - unknown])
     return stock
 
@@ -102,6 +141,11 @@ def tell_of_end(key: Key, run_id: int) -> Message:
 def saving(key: Key, seconds: float) -> Message:
     """Begin no task that uses this result for so long, or until this comes again with zero."""
     return {"op": SAVING, "key": key, "seconds": seconds}
+
+
+def mark(key: Key, mark: str) -> Message:
+    """Of a value that the worker has not computed itself."""
+    return {"op": MARK, "key": key, "mark": mark}
 
 
 def peers_left(addresses: list[str], stimulus_id: str) -> Message:
@@ -139,6 +183,12 @@ def started(key: Key, run_id: int) -> Message:
     return {"op": STARTED, "key": key, "run_id": run_id}
 
 
+def seceded(key: Key, run_id: int) -> Message:
+    """Dask's own message, once more."""
+    news = {"op": "long-running", "compute_duration": None, "stimulus_id": "seceded"}
+    return {**news, "key": key, "run_id": run_id}
+
+
 def attempt_ended(run_id: int) -> Message:
     return {"op": ATTEMPT_ENDED, "run_id": run_id}
 
@@ -152,6 +202,35 @@ def sources_loaded(sources: Mapping[str, Sequence[str]]) -> Message:
 
 
 # A worker also calls the handlers that `engine/scheduler/server.py` adds to Dask's.
+
+# Between a client's link and the scheduler
+
+LINK = "link"  # a call, in place of Dask's `register-client`
+REPLAY, REPLAYED = OF_A_REPLAY = "replay", "replayed"
+USES = "uses"  # a graph's `mark`, and as `aliases` those of the earlier tasks that it uses
+SETTLED = "settled"  # the `marks` of graphs, and the keys of `unattended` tasks that have ended
+OBTAINED = "obtained"  # the `keys` of unfinished futures that have come from another client
+STOPPED = "stopped"
+FIRE = "fire"  # the `keys` that the client leaves unattended
+UNATTENDED = "fire-and-forget"  # a client in name only, of Dask's
+
+
+class LinkTerms(Struct, frozen=True):
+    pool: str
+    campaign: str  # empty if the coordinator can have no successor
+    epoch: int
+    address: str
+    scheduler_file: str | None
+    patience: float
+
+
+def mark_of(process: str, number: int) -> str:
+    return f"{process}/{number}"
+
+
+def process_of(mark: str | None) -> str:
+    return (mark or "").partition("/")[0]
+
 
 # From a script to the scheduler
 

@@ -13,7 +13,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,6 +38,7 @@ from elastic_mpi.fleet.backend import Backend, BackendError, NoAnswer, TryLater
 from elastic_mpi.fleet.local import DEFAULT_SECTIONS, Local
 from elastic_mpi.fleet.notices import Notices
 from elastic_mpi.fleet.slurm import Slurm
+from elastic_mpi.site import batch
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +65,17 @@ class Fleet:
     """Without `--sbatch` or `local` it submits nothing, and only asks Slurm about sections."""
 
     def __init__(
-        self, settings: Settings, pool: Pool, journal: Journal, run: Path | None, *, local: bool
+        self,
+        settings: Settings,
+        pool: Pool,
+        journal: Journal,
+        run: Path | None,
+        *,
+        local: bool,
+        in_charge: Callable[[], Awaitable[bool]],
     ) -> None:
         """`run` is the coordinator's folder, for the logs of local sections."""
+        self._in_charge, own = in_charge, batch.current_job()
         self._settings, self._pool, self._journal = settings, pool, journal
         self._submits = local or settings.sbatch is not None
         self._backend = _choose_backend(settings, run, local)
@@ -76,6 +85,7 @@ class Fleet:
         self._policy = Policy(
             family, secrets.token_hex(3), demand, settings.join_timeout, tempo.first_backoff
         )
+        self._policy.own_job = own.id if own else None
         self._pace = Pace(tempo.query_fastest, tempo.query_sustained, tempo.query_slowest)
         self._inquiry = Inquiry()
         self._notices = Notices()
@@ -93,6 +103,11 @@ class Fleet:
     def paused(self) -> str | None:
         """The error that made the fleet stop submitting, if it has."""
         return self._notices.last_failure if self._policy.paused else None
+
+    @property
+    def bounds(self) -> tuple[int, int] | None:
+        demand = self._policy.demand
+        return (demand.minimum, demand.maximum) if self._submits else None
 
     @property
     def expects_more(self) -> bool:
@@ -238,6 +253,8 @@ class Fleet:
         task.add_done_callback(finished)
 
     async def _submit(self, ticket: str) -> None:
+        if not await self._may_act():
+            return
         try:
             job_id = await self._backend.submit(ticket, self._bad_hosts.copy())
         except TryLater as error:
@@ -255,9 +272,14 @@ class Fleet:
 
     async def _cancel(self, ids: tuple[str, ...]) -> None:
         try:
-            await self._backend.cancel(ids)
+            if await self._may_act():
+                await self._backend.cancel(ids)
         except BackendError as error:
             self._notices.cannot_cancel(ids, error)
+
+    async def _may_act(self) -> bool:
+        """The jobs of Slurm pass to a successor, which may have come while this one was frozen."""
+        return isinstance(self._backend, Local) or await self._in_charge()
 
     async def _query(self, asked_at: float) -> None:
         try:
@@ -310,12 +332,14 @@ class Fleet:
     async def _cancel_all(self) -> None:
         """Jobs with a section get a moment to end by themselves, and so to count as completed."""
         deadline = time.monotonic() + EXIT_PATIENCE
+        self._policy.leave_own_job()
         if waiting := self._job_ids(joined=False):
             await self._cancel(tuple(waiting))
         pause = 1.0 if self._job_ids(joined=True) else 0.0
         while True:
             await asyncio.sleep(pause)
             await self._query(time.monotonic())  # it also finds jobs whose sbatch did not answer
+            self._policy.leave_own_job()
             pause = pause * 2
             if not self._job_ids(joined=True) or time.monotonic() + pause > deadline:
                 break

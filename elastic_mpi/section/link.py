@@ -28,6 +28,7 @@ from elastic_mpi.transport.scheduler_file import Contact, NotReady, read_stop_ma
 logger = logging.getLogger(__name__)
 
 FIRST_PAUSE = 0.05
+HURRIED_PAUSE = 1.0  # with a worker whose tasks a successor is to take over
 QUIET_WAIT = 2.0  # a shorter wait is not worth a line
 REMIND_EVERY = 300.0
 STALL = 2.0  # a longer gap between two steps was this rank's own freeze
@@ -54,6 +55,7 @@ class Link:
         self._beat_due = self._look_due = self._remind_due = 0.0
         self._stepped_at: float | None = None
         self._silence = 0.0
+        self._is_cut = False
         self._pause = FIRST_PAUSE
         self._awaited = ""
         # Every rank reads the file, so a large section reads it less often.
@@ -80,12 +82,15 @@ class Link:
             if now >= self._beat_due or beat != self._last_beat:
                 self._send(beat)
                 self._last_beat, self._beat_due = beat, now + self.welcome.beat_every
-            if self.answered and self._silence < 1.5 * self.welcome.beat_every:
+            if self.answered and not self._is_cut and self._silence < 1.5 * self.welcome.beat_every:
                 self._look_due = now + 0.5
         if now >= self._look_due:
             self._look()
             self._look_due = now + self._pause * random.uniform(0.5, 1.5)
-            self._pause = min(self._longest_pause, self._pause * 1.5)
+            longest = (
+                min(self._longest_pause, HURRIED_PAUSE) if self.welcome else self._longest_pause
+            )
+            self._pause = min(longest, self._pause * 1.5)
             self._mind_the_wait(now)
 
     def beat(self) -> None:
@@ -108,7 +113,7 @@ class Link:
     def _receive(self, now: float) -> None:
         for message in self.client.receive() if self.client else ():
             self._silence, self._pause, self._remind_due = 0.0, FIRST_PAUSE, 0.0
-            self.answered, self._question = True, None
+            self.answered, self._question, self._is_cut = True, None, False
             match message:
                 case Welcome():
                     self.welcome = self.welcome or message
@@ -121,6 +126,8 @@ class Link:
                     self.close()
                     self._look_due = now
                     return
+        if self.client and self.client.was_cut():
+            self._is_cut, self._look_due = True, now
 
     def _look(self) -> None:
         """Nothing is heard from the coordinator: look for one, or for word that none will come."""
@@ -133,10 +140,11 @@ class Link:
             self._awaited = str(error).rstrip(".")
         else:
             self._awaited = f"the one at {contact.address} does not answer"
-            if contact != self.contact:
+            if contact != self.contact and not (self.contact and self.contact.succeeds(contact)):
                 assert contact.control is not None
                 self.close()
-                self.contact, self.client = contact, ControlClient(contact.control, key)
+                self.client = ControlClient(contact.control, key, watched=True)
+                self.contact, self._pause = contact, FIRST_PAUSE
         if self.client and (question := self._question if self.welcome else self._hello()):
             self._send(question)
 

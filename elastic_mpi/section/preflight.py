@@ -30,7 +30,7 @@ class WrongLauncher(ElasticMPIError):
 def problems(
     settings: Settings, *, rank: int, size: int, leads: bool, local_workers: int = 1
 ) -> list[str]:
-    """This rank's findings. `leads` means that it will run the coordinator."""
+    """This rank's findings. `leads` means that it will run the coordinator, or a standby."""
     if mismatch := wrong_launcher(size):
         raise WrongLauncher(mismatch)
     if shortage := too_few_ranks(settings, size):
@@ -57,6 +57,7 @@ def wrong_launcher(size: int) -> str | None:
 
 def too_few_ranks(settings: Settings, size: int) -> str | None:
     needed = 1 + settings.scheduler * max(settings.scheduler_rank, settings.exclusive_workers)
+    needed += settings.standby * settings.scheduler_rank
     if size >= needed:
         return None
     advice = "lower --scheduler-rank" if settings.scheduler_rank else "add --inclusive-workers"

@@ -19,7 +19,7 @@ from elastic_mpi.core.messages import Goodbye, Hello, Orders, Welcome, WorkerEnd
 from elastic_mpi.core.restarts import Restarts
 from elastic_mpi.core.text import counted
 from elastic_mpi.core.vitals import AwakeClock
-from elastic_mpi.engine.wire import Identity
+from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker import main as worker_main
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.closing import Closing
@@ -64,6 +64,7 @@ class Supervisor:
         self._launcher = linux.find_launcher()
         self._link = Link(settings, world, contact, self._hello)
         self._joined: Welcome | None = None
+        self._home: Contact | None = None  # the coordinator that its worker was last sent to
         self._obeyed = Orders()
         self._worker: WorkerHandle | None = None
         self._watch: WorkerWatch | None = None
@@ -170,6 +171,7 @@ class Supervisor:
         self._signals.clear()
 
     def _hello(self) -> Hello:
+        worker = self._worker if self._may_keep_worker() else None
         return Hello(
             self._world.spec,
             self._world.rank,
@@ -182,6 +184,7 @@ class Supervisor:
             allocated_for=max(0.0, time.time() - self._world.allocated_at),
             cores_per_thread=self._world.cores_per_thread,
             task_timeout=self._settings.task_timeout,
+            brings=tuple(attempt.key for attempt in worker.shared.attempts()) if worker else None,
         )
 
     def _heed_warnings(self, now: float) -> None:
@@ -237,32 +240,45 @@ class Supervisor:
         is_doomed = self._signals.received or math.isfinite(self._hurry_by)
         return self._drain_deadline() if self._warning and is_doomed else self._ends_at
 
+    def _may_keep_worker(self) -> bool:
+        """A successor sorts out what it brings. One that has given the rank up has moved on."""
+        worker, home, contact = self._worker, self._home, self._link.contact
+        is_working = worker is not None and worker.scratch is not None and not worker.is_dismissed
+        return is_working and contact is not None and home is not None and contact.succeeds(home)
+
     def _rejoin(self, now: float) -> None:
-        """A worker belongs to one incarnation, so that nothing stale reaches the next."""
-        self._joined, self._is_stale = self._link.welcome, True
+        self._joined, contact, client = self._link.welcome, self._link.contact, self._link.client
+        if not self._may_keep_worker():
+            self._is_stale = True
+            if self._worker:
+                self._close(self._worker, now)
+                self._worker = None
+        if not (self._joined and contact and client):
+            return
         if self._worker:
-            self._close(self._worker, now)
-            self._worker = None
-        if self._joined and self._link.contact:
+            self._home = contact
+            self._worker.move_to(_home_at(contact), client.peer)
+            self._log(f"goes on with the new coordinator at {contact.address}")
+        else:
             share, size = self._world.share, self._world.spec.size
             limit = f" and {format_size(share.memory)}" if share.memory else ""
             self._log(
-                f"joins the pool at {self._link.contact.address} with {counted(size, 'worker')} "
+                f"joins the pool at {contact.address} with {counted(size, 'worker')} "
                 f"of {counted(share.nthreads, 'thread')}{limit}"
             )
-            if self._world.speaks:
-                for warning in checks.version_warnings(self._joined.versions):
-                    logger.warning("%s", warning)
+        if self._world.speaks:
+            for warning in checks.version_warnings(self._joined.versions):
+                logger.warning("%s", warning)
 
     def _start_worker(self, welcome: Welcome) -> None:
         assert self._link.contact is not None and self._link.client is not None
-        serial, world = next(self._serials), self._world
+        serial, world, self._home = next(self._serials), self._world, self._link.contact
         name = self._worker_name
         if name is None or welcome.name_is_taken:
             name = f"{welcome.section if welcome.name_is_taken else world.spec.name}-{world.rank}"
         job_memory = None if world.share.hard_limit else world.share.job_memory
         order = worker_main.WorkerOrder(
-            address=self._link.contact.address,
+            home=_home_at(self._home),
             name=name,
             nthreads=world.share.nthreads,
             memory=world.share.memory,
@@ -340,3 +356,7 @@ class Supervisor:
     @property
     def _section(self) -> str:
         return self._joined.section if self._joined else self._world.spec.name
+
+
+def _home_at(contact: Contact) -> Home:
+    return Home(contact.address, (contact.campaign and contact.pool) or "", contact.epoch)

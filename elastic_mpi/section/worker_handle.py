@@ -12,8 +12,11 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+import msgspec
+
 from elastic_mpi.core.messages import WorkerEnded
 from elastic_mpi.core.text import one_line, shorten
+from elastic_mpi.engine.wire import Home
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.section.stacks import own_stacks
@@ -75,6 +78,11 @@ class WorkerHandle(ABC):
     def trickles(self) -> bool:
         """Whether it prints in small pieces just now."""
         return False
+
+    def move_to(self, home: Home, peer: str) -> None:
+        """Send the worker to a new coordinator, which knows its rank as `peer`."""
+        with contextlib.suppress(OSError):  # it has ended
+            self._ours.send(msgspec.json.encode((home, peer)) + b"\n")
 
     def close(self) -> None:
         """Ask the worker to close."""

@@ -31,6 +31,7 @@ class World:
     rank: int
     size: int
     leads: bool  # it runs the coordinator
+    stands_by: bool  # it runs a standby
     works: bool  # it runs a worker
     speaks: bool  # it logs what is the same for all ranks
     first_on_host: bool
@@ -80,6 +81,7 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
     rank, size = comm.Get_rank(), comm.Get_size()
     everyone = comm.allgather(me)
     leader = settings.scheduler_rank if settings.scheduler else None
+    stands_by = settings.standby and rank == settings.scheduler_rank
     idle = {*passive, leader} if settings.exclusive_workers else {*passive}
     workers = [number for number in range(size) if number not in idle]
     here = [number for number, other in enumerate(everyone) if other and other.host == me.host]
@@ -92,7 +94,11 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
     spec, queued_at = SectionSpec("", settings.name, len(workers)), me.began_at
     if not refused:
         problems = preflight.problems(
-            settings, rank=rank, size=size, leads=rank == leader, local_workers=len(workers_here)
+            settings,
+            rank=rank,
+            size=size,
+            leads=rank == leader or stands_by,
+            local_workers=len(workers_here),
         )
         cores = len(workers) * share.nthreads + size - len(workers)
         facts = _find_facts(settings, len(workers), cores, me.began_at) if rank == 0 else None
@@ -105,6 +111,7 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
         rank=rank,
         size=size,
         leads=rank == leader,
+        stands_by=stands_by,
         works=rank in workers,
         speaks=[rank] == workers[:1],
         first_on_host=[rank] == workers_here[:1],
@@ -143,11 +150,16 @@ def _find_facts(
         allocation=allocation.id if allocation and allocation.cores else None,
         cores=(allocation and allocation.cores) or cores,
     )
-    path = settings.scheduler_file
-    if job and path and not settings.scheduler and read_stop_marker(path):
+    return spec, began_at if settings.scheduler else time_of_queueing(settings, began_at)
+
+
+def time_of_queueing(settings: Settings, began_at: float) -> float:
+    """It matters only if there is a stop marker, so only then is the batch system asked."""
+    job, path = batch.current_job(), settings.scheduler_file
+    if job and path and read_stop_marker(path):
         # Slurm rounds down to the second, and the job may be the next pool's.
-        return spec, min(began_at, (batch.submitted_at(job) or began_at) + 1)
-    return spec, began_at
+        return min(began_at, (batch.submitted_at(job) or began_at) + 1)
+    return began_at
 
 
 def _node_name() -> str:

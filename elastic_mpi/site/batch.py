@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import subprocess
@@ -91,6 +92,14 @@ def job_fields(job: Job, *fields: str) -> list[str] | None:
     row = ask_slurm("squeue", "--noheader", "--states=all", f"--jobs={job.id}", "-O", columns)
     values = (row or "").split("|")[:-1]
     return values if len(values) == len(fields) else None
+
+
+def time_left(job: Job) -> float:
+    """Infinite if the batch system does not say."""
+    if job.ends_in is not None:
+        return job.ends_in
+    fields = job_fields(job, "EndTime")
+    return float(fields[0]) - time.time() if fields and fields[0].isdecimal() else math.inf
 
 
 def submitted_at(job: Job) -> float | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import fcntl
+import functools
 import os
 import re
 import resource
@@ -18,6 +19,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 import psutil
+
+from elastic_mpi.core.handover import Process
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -101,6 +104,31 @@ def process_age(pid: int | None = None) -> float:
     with open(f"/proc/{pid or 'self'}/stat", "rb") as file:
         ticks = int(file.read().rpartition(b")")[2].split()[19])
     return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
+
+
+def own_process() -> Process:
+    return Process(_machine(), os.getpid(), _start_ticks(os.getpid()) or 0)
+
+
+def lives(process: Process) -> bool | None:
+    """None if it is on another machine, or in a container whose processes cannot be seen."""
+    if not process.began or process.machine != _machine():
+        return None
+    return _start_ticks(process.pid) == process.began
+
+
+@functools.cache
+def _machine() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:  # a client need not run on Linux
+        return ""
+
+
+def _start_ticks(pid: int) -> int | None:
+    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    return int(fields[19]) if fields and fields[0] != b"Z" else None
 
 
 def is_stopped(pid: int) -> bool:

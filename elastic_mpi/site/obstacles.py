@@ -19,7 +19,7 @@ from elastic_mpi.transport.lock import refuse_if_live
 def coordinator_problems(settings: Settings) -> list[str]:
     # A live pool would hold the port too, and is the better explanation.
     found = [*_network(settings), *_own_file(settings), *_job_script(settings)]
-    return found or [*_scheduler_port(settings)]
+    return found if found or settings.standby else [*_scheduler_port(settings)]
 
 
 def joining_problems(settings: Settings) -> list[str]:
@@ -131,7 +131,7 @@ def _own_file(settings: Settings) -> Iterator[str]:
             f"--scheduler-file {path} is in a folder that you cannot write to. Choose a writable "
             "one that all your jobs can see."
         )
-    else:
+    elif not settings.standby:
         try:
             refuse_if_live(path)
         except ElasticMPIError as error:

@@ -12,6 +12,11 @@ from elastic_mpi.site.obstacles import coordinator_problems
 
 def for_own_fleet(settings: Settings) -> Settings:
     """Check them, and keep a local pool on loopback unless the user has said otherwise."""
+    if settings.standby:
+        raise ElasticMPIError(
+            "standby is for a section or 'elastic-mpi coordinator'. This pool's coordinator runs "
+            "beside its script, and starts at once."
+        )
     if settings.sbatch:
         for name in settings_for(For.LOCAL_FLEET):
             if getattr(settings, name) != DEFINITIONS[name].default:

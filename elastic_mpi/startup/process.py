@@ -6,9 +6,11 @@ import contextlib
 import functools
 import json
 import logging
+import mmap
 import os
 import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import cloudpickle
 
@@ -22,6 +24,9 @@ from elastic_mpi.site.mpi import start_mpi
 from elastic_mpi.site.refusal import BAD_INPUT
 from elastic_mpi.site.signals import ENDINGS, Signals
 from elastic_mpi.transport.scheduler_file import Contact
+
+if TYPE_CHECKING:
+    from elastic_mpi.coordinator.process import CoordinatorProcess
 
 logger = logging.getLogger("elastic_mpi")
 
@@ -60,7 +65,9 @@ def run_coordinator(settings: Settings) -> int:
         prepare_process()
         interpreter.import_from_start_folder()
         with stderr.never_blocking():
-            return _coordinate(settings, signals, None, None)
+            if settings.standby:
+                return _process(settings, signals, None).stand_by(lambda: False)
+            return _process(settings, signals, None).coordinate(None)
 
 
 def _play_part(
@@ -81,7 +88,7 @@ def _play_part(
         if world.speaks:
             _warn_of_surroundings(settings, world)
         if not world.works:
-            return _coordinate(settings, signals, world, announce) if world.leads else 0
+            return _process(settings, signals, world).coordinate(announce) if world.leads else 0
 
         from elastic_mpi.section.supervisor import Supervisor
 
@@ -91,7 +98,9 @@ def _play_part(
         if fresh := _fresh_interpreters(settings, world) if in_script and has_children else None:
             stack.callback(fresh.close)
         if not world.leads:
-            return Supervisor(settings, world, signals, contact, worker_name, fresh).run()
+            standby = _Standby(settings, world, signals) if world.stands_by else None
+            code = Supervisor(settings, world, signals, contact, worker_name, fresh).run()
+            return (standby.join() if standby else 0) or code
 
         # A rank may fork its workers, so it must stay free of the coordinator's threads.
         coordinator, contact = _start_coordinator(settings, world, signals, fresh)
@@ -140,15 +149,35 @@ def _coordinate_in_child(
 
     with Signals(final=True) as signals, stderr.never_blocking():
         signals.received += received
-        return _coordinate(settings, signals, world, tell)
+        return _process(settings, signals, world).coordinate(tell)
 
 
-def _coordinate(
-    settings: Settings, signals: Signals, world: World | None, announce: Announce | None
-) -> int:
-    from elastic_mpi.coordinator.process import coordinate
+class _Standby:
+    """A rank's child. It is forked at once, while the rank has no threads and no connections."""
 
-    return coordinate(settings, signals, world, announce)
+    def __init__(self, settings: Settings, world: World, signals: Signals) -> None:
+        self._section_has_left = mmap.mmap(-1, 1)
+
+        def main() -> int:
+            with Signals(final=True) as own, stderr.never_blocking():
+                own.received += signals.received
+                process = _process(settings, own, world)
+                return process.stand_by(lambda: bool(self._section_has_left[0]))
+
+        with linux.blocking(ENDINGS):
+            self._pid = signals.forward_to = linux.fork(main)
+
+    def join(self) -> int:
+        """One that is in charge stays for as long as the pool needs it."""
+        self._section_has_left[0] = 1
+        # If it was killed, another has taken over, and the section has done its work all the same.
+        return max(0, os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1]))
+
+
+def _process(settings: Settings, signals: Signals, world: World | None) -> CoordinatorProcess:
+    from elastic_mpi.coordinator.process import CoordinatorProcess
+
+    return CoordinatorProcess(settings, signals, world)
 
 
 def prepare_process() -> None:

@@ -157,7 +157,7 @@ def _load(arguments: dict[str, Any]) -> Settings:
             del given[name]
     if given.get("memory_limit", "auto") is None:
         given["memory_limit"] = 0  # as in Dask
-    settings = Settings.load(**given)
+    settings = dataclasses.replace(Settings.load(**given), standby=False)
     if settings.scheduler:
         return dataclasses.replace(settings, scheduler_address=None)
     return settings

@@ -55,9 +55,14 @@ class Copy:
 
 class CopyStore:
     def __init__(
-        self, store: KeptStore | None, limit: int, warn: Callable[[str, str], None]
+        self,
+        store: KeptStore | None,
+        limit: int,
+        warn: Callable[[str, str], None],
+        in_charge: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.limit = limit
+        """`in_charge` is asked on the disk's thread, before anything there is changed."""
+        self.limit, self._in_charge = limit, in_charge
         self.backlog = 0  # bytes that wait to be written
         self.on_lost: Callable[[Copy], None] = lambda _: None
         self._store, self._warn = store, warn
@@ -66,11 +71,12 @@ class CopyStore:
         self._spare_bytes = self._waste = self._space_bytes = 0
         self._spaces: set[Space] = set()
         self._unwritten: dict[Copy, None] = {}
+        self._relabelled: dict[Copy, None] = {}
         self._to_delete: list[Entry] = []
         self._to_unlink: list[str] = []
         self._broken_until = 0.0 if store else math.inf
         self._writing, self._urgent = asyncio.Lock(), asyncio.Event()
-        self._disk = DiskThreads(1)
+        self._disk, self._is_deposed = DiskThreads(1), False
         entries = store.earlier if store else []
         self.earlier = [Copy(entry.label, entry.size, None, entry=entry) for entry in entries]
         self.copies = set(self.earlier)
@@ -127,11 +133,20 @@ class CopyStore:
         self._urgent.set()
         return self._add(copy, replaces, to_disk=True)
 
+    def relabel(self, copy: Copy, **details: object) -> None:
+        copy.label = dataclasses.replace(copy.label, meta={**copy.label.meta, **details})
+        if copy not in self._unwritten:
+            self._relabelled[copy] = None
+
+    def is_on_disk(self, copy: Copy) -> bool:
+        return copy.entry is not None and copy.entry.label is copy.label
+
     def drop(self, copy: Copy) -> None:
         if copy not in self.copies:
             return
         self.take_back(copy)
         self.copies.remove(copy)
+        self._relabelled.pop(copy, None)
         self.used -= copy.size
         if copy in self._unwritten:
             del self._unwritten[copy]
@@ -238,12 +253,16 @@ class CopyStore:
         else:
             await self._unless_stalled(asyncio.ensure_future(self._flush(sync)))
 
+    async def flush_within(self, seconds: float) -> None:
+        if not self.stalled:
+            await ends_within(asyncio.ensure_future(self._flush(False)), seconds)
+
     async def close(self) -> None:
         for space in self._spaces - {copy.space for copy in self.copies}:
             self.give_back(space)
         await self.flush()
         await self.flush(sync=True)  # what was dropped while the first one wrote it
-        if (store := self._store) and not self.stalled:
+        if (store := self._store) and not self.stalled and not self._is_deposed:
             closing = asyncio.wrap_future(self._disk.submit(store.close, patience_for(0)))
             try:
                 await self._unless_stalled(closing)
@@ -267,9 +286,10 @@ class CopyStore:
 
     async def _flush(self, sync: bool) -> None:
         async with self._writing:
-            store = self._store
-            if not store or not (self._unwritten or self._to_delete or self._to_unlink or sync):
+            store, changes = self._store, self._unwritten or self._relabelled
+            if not store or not (changes or self._to_delete or self._to_unlink or sync):
                 return
+            relabelled, self._relabelled = list(self._relabelled), {}
             batch, self._unwritten = list(self._unwritten), {}
             to_delete, self._to_delete = self._to_delete, []
             to_unlink, self._to_unlink = self._to_unlink, []
@@ -277,11 +297,16 @@ class CopyStore:
             named, size = store.files.named, sum(copy.size for copy in batch)
 
             def write() -> None:
+                if not self._in_charge():
+                    self._is_deposed = True
+                    return
                 store.files.remove(to_unlink)
                 store.delete(to_delete)
                 entries = store.put([(copy.label, copy.frames or ()) for copy in batch])
                 for copy, entry in zip(batch, entries, strict=True):
                     copy.entry = entry
+                for copy in relabelled:
+                    _rewrite(store, copy)
                 if known is not None:
                     store.remove_orphans(known, named)
                     store.sync()
@@ -291,7 +316,7 @@ class CopyStore:
             except OSError as error:
                 self._break(error)
             self.backlog -= size
-            for copy in batch:
+            for copy in (*batch, *relabelled) if not self._is_deposed else ():
                 self._settle(copy)
             self._waste = max(0, store.disk_bytes - (self.used - self._space_bytes - self.backlog))
 
@@ -349,6 +374,13 @@ class CopyStore:
             f"Cannot keep results on disk: {error.strerror or error}. The run goes on, and what a "
             "section takes with it is computed again. Free some space, or use --state-dir.",
         )
+
+
+def _rewrite(store: KeptStore, copy: Copy) -> None:
+    with contextlib.suppress(Damaged):  # whoever reads it next is told
+        if old := copy.entry:
+            (copy.entry,) = store.put([(copy.label, () if copy.space else store.read(old))])
+            store.delete([old])
 
 
 def _read(store: KeptStore, copies: Sequence[Copy]) -> list[Sequence[Frame] | Exception]:

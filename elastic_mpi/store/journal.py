@@ -47,8 +47,10 @@ _MALFORMED = (MsgspecError, ValueError, TypeError, LookupError, AttributeError, 
 class Journal:
     """Folds events into `history` at once, and writes them on a thread of its own."""
 
-    def __init__(self, run: Path | None) -> None:
-        self.history = History()
+    def __init__(self, run: Path | None, history: History | None = None) -> None:
+        """It goes on from the `history` of the last coordinator, if that is given."""
+        self.history = history or History()
+        self._has_begun = history is None  # else it would pass for a second copy of that one's
         self._run = run
         self._lock = threading.Lock()
         self._closing = threading.Event()
@@ -66,6 +68,7 @@ class Journal:
             event = _as_data({"t": round(time.time(), 3), "kind": kind, **fields})
             with self._lock:
                 self.history.apply(event)
+                self._has_begun |= kind == "pool-started"
                 if not self._rewrite:
                     self._queue(_encode(event))
         except Exception as error:
@@ -93,13 +96,15 @@ class Journal:
         written = self._flush(self._run)
         _remove_old_journals(self._run)
         while not self._closing.wait(FLUSH_EVERY if written else RETRY_EVERY):
-            if time.time() - self.history.pool.updated_at > ALIVE_EVERY:
+            if self._has_begun and time.time() - self.history.pool.updated_at > ALIVE_EVERY:
                 self.record("alive")
             written = self._flush(self._run)
         self._flush(self._run)
 
     def _flush(self, run: Path) -> bool:
         with self._lock:
+            if not self._has_begun:
+                return True
             lines, self._lines = self._lines, []
             snapshot = None
             if self._rewrite:

@@ -117,7 +117,14 @@ class ControlServer:
 class ControlClient:
     """A rank's or a command's end. It connects, and reconnects, in the background."""
 
-    def __init__(self, address: str, key: bytes, context: zmq.Context[Any] | None = None) -> None:
+    def __init__(
+        self,
+        address: str,
+        key: bytes,
+        context: zmq.Context[Any] | None = None,
+        *,
+        watched: bool = False,
+    ) -> None:
         """Many clients in one process can share a `context`, and so its two threads."""
         self.address = address
         self._shares_context = context is not None
@@ -132,6 +139,7 @@ class ControlClient:
         self.socket.routing_id = self.peer.encode()
         self.socket.reconnect_ivl_max = 2000
         self.socket.ipv6 = "[" in address
+        self._cuts = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED) if watched else None
         try:
             self.socket.connect(address)
         except zmq.ZMQError as error:
@@ -164,8 +172,18 @@ class ControlClient:
             except Malformed as error:
                 self._refusals.report(f"Ignored a message from the coordinator: {error}")
 
+    def was_cut(self) -> bool:
+        """Whether its connection has closed since the last call, if it is `watched`."""
+        was_cut = False
+        while self._cuts and self._cuts.poll(0):
+            was_cut = bool(self._cuts.recv_multipart())
+        return was_cut
+
     def close(self, linger: float = 0.0) -> None:
         """Give unsent messages up to `linger` seconds to leave."""
+        if self._cuts and not self._cuts.closed:
+            self.socket.disable_monitor()
+            self._cuts.close(linger=0)
         if self._shares_context:
             self.socket.close(linger=int(linger * 1000))
         else:

@@ -1,4 +1,4 @@
-"""One coordinator for each scheduler file.
+"""Refuses a second coordinator on a scheduler file. `epochs.py` has the last word.
 
 A lock settles a race between two that start together. Shared file systems may have no locks, or
 only ones local to a host, so the ports named in the file are tried as well.
@@ -18,7 +18,7 @@ from elastic_mpi.transport.scheduler_file import NotReady, knock, read_contact, 
 
 logger = logging.getLogger(__name__)
 
-_ADVICE = "Add --no-scheduler to join it, or give this pool another --scheduler-file."
+_ADVICE = "Add --no-scheduler or --standby to join it, or give this pool another --scheduler-file."
 
 
 def refuse_if_live(path: Path) -> None:
@@ -42,21 +42,31 @@ def refuse_if_live(path: Path) -> None:
         )
 
 
+def is_taken(path: Path) -> ElasticMPIError:
+    return ElasticMPIError(
+        f"Another coordinator is already running or starting on {path}. {_ADVICE}"
+    )
+
+
 @contextlib.contextmanager
-def hold_lock(path: Path) -> Iterator[None]:
-    """Be the only coordinator of `path` until the block, or the process, ends."""
+def hold_lock(path: Path, *, by_force: bool = False) -> Iterator[None]:
+    """Keep others from starting on `path` until the block, or the process, ends.
+
+    A standby takes it `by_force`, from a coordinator that may be frozen.
+    """
     lock = Path(f"{os.path.realpath(path)}.lock")
     try:
+        if by_force:
+            lock.unlink(missing_ok=True)
         descriptor = _take(lock)
     except BlockingIOError:
         refuse_if_live(path)  # names the holder, if it has got as far as writing the file
-        raise ElasticMPIError(
-            f"Another coordinator is already running or starting on {path}. {_ADVICE}"
-        ) from None
+        raise is_taken(path) from None
     except OSError as error:
         raise unwritable(path, error) from None
     try:
-        refuse_if_live(path)
+        if not by_force:
+            refuse_if_live(path)
         yield
     finally:
         if _is_at(descriptor, lock):

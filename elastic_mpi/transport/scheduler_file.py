@@ -42,6 +42,15 @@ class Contact:
     state_dir: str | None = None
     key_id: str | None = None
     takes_new_fields: bool = False  # in control messages, which the first release refuses
+    campaign: str = ""  # empty if workers and clients cannot outlive this coordinator
+    epoch: int = 0
+
+    def succeeds(self, other: Contact) -> bool:
+        """Whether the other's workers can go on with this one."""
+        is_later = (
+            bool(self.campaign) and self.campaign == other.campaign and self.epoch > other.epoch
+        )
+        return is_later and self.address.partition(":")[0] == other.address.partition(":")[0]
 
     def to_json(self) -> dict[str, Any]:
         ours = dataclasses.asdict(self)

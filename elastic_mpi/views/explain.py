@@ -90,6 +90,13 @@ def _what_failed(overview: Overview) -> list[Text]:
         if sections:
             title = span(f"{counted(len(sections), 'section')} {what}:", "bold")
             lines += [title, *_list_sections(sections), Text()]
+    if takeovers := overview.takeovers:
+        moves = counted(overview.pool.coordinators - 1, "time")
+        rows = [
+            (words.date(each.at), words.takeover_in_words(each)) for each in takeovers[-LISTED:]
+        ]
+        title = span(f"The coordinator has moved {moves}:", "bold")
+        lines += [title, *table(rows), *_more(len(takeovers)), Text()]
     lines += [span(gap, "dim") for gap in words.gaps_in_words(overview)]
     return [*lines, span("'elastic-mpi explain KEY' or 'explain SECTION' tells one story.", "dim")]
 

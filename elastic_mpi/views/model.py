@@ -32,6 +32,25 @@ class Pool(Struct):
     ended_at: float | None
     as_of: float
     journal: str | None
+    job: str | None = None
+    standbys: int | None = None  # only a live coordinator knows
+    coordinators: int = 1  # that the pool has had
+
+
+class Takeover(Struct):
+    """One change of coordinator, and what it has cost."""
+
+    at: float
+    reason: str
+    from_host: str | None
+    from_job: str | None
+    host: str | None
+    job: str | None
+    pause: float  # seconds in which no task was handed out
+    tasks_carried: int
+    results_carried: int
+    tasks_interrupted: int
+    lost: float  # thread-seconds
 
 
 class Compute(Struct):
@@ -183,6 +202,7 @@ class Overview(Struct):
     notes: list[Note]
     omitted: Omitted
     stories: list[Story]
+    takeovers: list[Takeover] = []
 
     def to_data(self, *, details: bool = True) -> dict[str, Any]:
         """Plain dicts and lists. The details are most of the size, and `status` has none."""

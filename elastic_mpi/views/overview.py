@@ -45,6 +45,23 @@ def overview_of(reading: Reading, bill: Bill | None = None) -> model.Overview:
             totals.damaged_records,
         ),
         stories=sorted(map(_story, history.stories), key=lambda story: story.steps[-1].at),
+        takeovers=[_takeover(record) for record in history.pool.takeovers],
+    )
+
+
+def _takeover(record: records.TakeoverRecord) -> model.Takeover:
+    return model.Takeover(
+        at=record.at,
+        reason=record.reason,
+        from_host=record.from_host,
+        from_job=record.from_job,
+        host=record.host,
+        job=record.job,
+        pause=(record.resumed_at or record.at) - record.seen_at,
+        tasks_carried=record.ran_on,
+        results_carried=record.results,
+        tasks_interrupted=record.interrupted,
+        lost=record.lost,
     )
 
 
@@ -74,6 +91,9 @@ def _pool(reading: Reading, now: float) -> model.Pool:
         ended_at=pool.ended_at,
         as_of=now,
         journal=str(reading.journal) if reading.journal else None,
+        job=pool.job,
+        standbys=reading.present.standbys if reading.present else None,
+        coordinators=pool.takeover_count + 1,
     )
 
 

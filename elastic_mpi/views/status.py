@@ -106,6 +106,7 @@ def _totals(overview: Overview) -> list[tuple[str, Text | str]]:
         *_progress(overview.tasks),
         ("Kept", _kept(overview)),
         ("Churn", _churn(overview)),
+        *_coordinators(overview),
         ("Cost", words.bill_in_words(overview.core_hours)),
         *(("Stalled", span(shorten(one_line(text), 400), "red")) for text in stalls),
         *(("Warning", span(shorten(one_line(note.text), 300), "yellow")) for note in warnings),
@@ -172,6 +173,15 @@ def _kept(overview: Overview) -> str:
     if kept.reused:
         text += f"; {kept.reused:,} reused from an earlier run"
     return text
+
+
+def _coordinators(overview: Overview) -> Iterator[tuple[str, str]]:
+    if overview.pool.standbys:
+        yield "Standby", f"{overview.pool.standbys:,} ready to take over"
+    if takeovers := overview.takeovers:
+        changes = overview.pool.coordinators - 1
+        count = f"{counted(changes, 'time')}, the last " if changes > 1 else ""
+        yield "Moved", f"{count}{words.takeover_in_words(takeovers[-1])}"
 
 
 def _churn(overview: Overview) -> str:

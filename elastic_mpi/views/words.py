@@ -6,7 +6,7 @@ import time
 
 from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.text import counted, one_line
-from elastic_mpi.views.model import CoreHours, Overview, Pool, Step, Story
+from elastic_mpi.views.model import CoreHours, Overview, Pool, Step, Story, Takeover
 
 _VERDICTS = {
     "raised": "raised",
@@ -68,6 +68,21 @@ def pool_in_words(pool: Pool) -> str:
     if pool.state == "ended":
         return f"at {date(pool.as_of)} after {age}" + (f": {pool.reason}" if pool.reason else "")
     return f"on {pool.host}, last heard of at {date(pool.as_of)} after {age}"
+
+
+def takeover_in_words(takeover: Takeover) -> str:
+    def place(host: str | None, job: str | None) -> str:
+        return f"{host} (job {job})" if job else str(host)
+
+    cost, ran_on = "no compute lost", counted(takeover.tasks_carried, "task")
+    if takeover.tasks_interrupted:
+        runs = counted(takeover.tasks_interrupted, "interrupted run")
+        cost = f"{compute_time(takeover.lost)} of compute lost in {runs}"
+    return (
+        f"from {place(takeover.from_host, takeover.from_job)} to "
+        f"{place(takeover.host, takeover.job)}, as {one_line(takeover.reason)}: paused for "
+        f"{format_duration(takeover.pause)}, {ran_on} ran on, {cost}"
+    )
 
 
 def step_in_words(step: Step) -> str:

@@ -1,5 +1,6 @@
 """A pool of real processes on loopback, started the way that users start one."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -53,6 +54,30 @@ class Pool:
         argv = [*mpirun(ranks), ELASTIC_MPI, *self.flags, *(role if leads else ["--no-scheduler"])]
         argv += ["--nthreads", "1", *(["--name", name] if name else []), *flags]
         return self.processes.start(name or "section", argv, env)
+
+    def standby(self, name, ranks=1, *flags, env=None):
+        """A section of which any may hold the coordinator."""
+        role = ["--standby", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        return self.section(name, ranks, *role, *flags, env=env)
+
+    def contact(self, after=None):
+        """The scheduler file's, once it names a coordinator that is later than `after`."""
+        from elastic_mpi.transport.scheduler_file import NotReady, read_contact
+
+        def published():
+            with contextlib.suppress(NotReady):
+                contact = read_contact(self.scheduler_file)
+                return contact if after is None or contact.epoch > after.epoch else None
+
+        return wait_until(published, "a new coordinator")
+
+    def wait_for_standbys(self, count):
+        from elastic_mpi.transport.control import request
+
+        def ready():
+            return request(self.contact(), "status")["present"]["standbys"] == count
+
+        wait_until(ready, f"{count} standbys")
 
     def client(self, workers=0):
         """A stock client, once the pool has that many workers."""

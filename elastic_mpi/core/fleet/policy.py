@@ -67,6 +67,7 @@ class Policy:
     join_timeout: float
     first_backoff: float
     jobs: dict[str, Job] = field(default_factory=dict)  # by ticket, until they have ended
+    own_job: str | None = None  # which holds the coordinator, and is never retired or cancelled
     adopted: int = 0
     failed_rounds: int = 0
     _failed_at: float = -math.inf
@@ -172,6 +173,14 @@ class Policy:
             )
         news, self._news = self._news, []
         return news
+
+    def leave_own_job(self) -> None:
+        """The pool has stopped, and that job ends by itself."""
+        for job in list(filter(self._is_own, self.jobs.values())):
+            self._forget(job, JobState.LEFT, "the pool stopped")
+
+    def _is_own(self, job: Job) -> bool:
+        return job.id is not None and job.id == self.own_job
 
     def _adopt(self, ticket: str | None, job_id: str, now: float) -> Job | None:
         if ticket is None or not ticket.startswith(f"{self.family}."):
@@ -304,7 +313,7 @@ class Policy:
         due = []
         for job in self.jobs.values():
             section = job.allocation.section
-            if not job.retired:
+            if not job.retired or self._is_own(job):
                 continue
             if section and section.state in (State.STARTING, State.ACTIVE):
                 todo.append(Drain(section, job.retired))
@@ -316,12 +325,14 @@ class Policy:
         return [*todo, Cancel(tuple(due))] if due else todo
 
     def _retire_surplus(self, now: float) -> None:
-        counted = sorted(self.counted(now), key=_cost_of_losing)
+        counted = sorted(
+            self.counted(now), key=lambda job: (self._is_own(job), _cost_of_losing(job))
+        )
         for rank, job in enumerate(counted[: max(0, len(counted) - self.demand.wanted)]):
             section = job.allocation.section
             busy = section and job.state is JobState.ACTIVE and now - section.busy_at < IDLE
             # A shrinking backlog is no reason to put running tasks on a deadline.
-            if not busy or len(counted) - rank > self.demand.maximum:
+            if not self._is_own(job) and (not busy or len(counted) - rank > self.demand.maximum):
                 job.retired = SURPLUS
 
 

@@ -48,11 +48,15 @@ class Bill(Struct):
 
 
 def bill_of(history: History, now: float) -> Bill:
+    """Of its latest coordinator's run. Each earlier one has a journal of its own."""
     pool, totals, sections = history.pool, history.totals, history.sections.values()
-    bill = Bill(runs=1, settled=totals.forgotten_allocated or totals.forgotten_capacity)
+    without_cores = 0.0 if pool.takeovers else totals.forgotten_capacity
+    bill = Bill(runs=1, settled=totals.forgotten_allocated or without_cores)
     if pool.allocation and pool.allocated_at:
         bill.include(pool.allocation, Allocation(pool.cores, pool.allocated_at, now))
     for section in sections:
+        if pool.takeovers and (section.ended_at or section.changed_at) < pool.run_began_at:
+            continue
         # The journal of an earlier release knows only of workers.
         name, cores = section.allocation or f"{pool.pool}/{section.id}", section.cores
         began_at = section.allocated_at or section.joined_at
@@ -68,6 +72,8 @@ def bill_of(history: History, now: float) -> Bill:
 
     bill.used, bill.failed = spent("useful"), spent("failed")
     bill.lost = spent("lost") + spent("repeated")
+    for kind, earlier in totals.billed_earlier.items():
+        setattr(bill, kind, max(0.0, getattr(bill, kind) - earlier))
     return bill
 
 

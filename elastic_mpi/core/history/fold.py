@@ -23,6 +23,7 @@ from elastic_mpi.core.history.records import (
     SectionRecord,
     Stories,
     Story,
+    TakeoverRecord,
     Totals,
     append_step,
 )
@@ -32,9 +33,11 @@ from elastic_mpi.core.sections import ENDED
 MAX_ENDED = 1000  # sections, and as many jobs
 MAX_HOSTS = 100  # of one section
 MAX_NOTES = 100
+MAX_TAKEOVERS = 1000
 STORY_BYTES = 1_500_000  # for the stories of failed tasks, and as much for the others
 
 CHURN = frozenset({Verdict.CANCELLED, Verdict.LOST})
+_CUMULATIVE = ("finished", "repeated", "failed", "reused")
 
 
 class _Snapshot(Struct):
@@ -115,8 +118,35 @@ class History:
         self.totals.damaged_records += 1
 
     def _pool_started(self, event: Event) -> None:
+        if "seen_at" in event:
+            self._coordinator_changed(event)
         _update(self.pool, event, "pool", "address", "host", "pid", "dashboard", "resume")
-        _update(self.pool, event, "allocation", "cores", "allocated_at")
+        _update(self.pool, event, "allocation", "cores", "allocated_at", "campaign", "job")
+
+    def _coordinator_changed(self, event: Event) -> None:
+        last, totals, now = self.pool, self.totals, event["t"]
+        seen_at = min(now, last.ended_at or event["seen_at"])
+        places = last.host, last.job, event["host"], event.get("job")
+        takeovers = [*last.takeovers, TakeoverRecord(now, seen_at, event["why"], *places)]
+        self.pool = PoolRecord(
+            started_at=last.started_at,
+            updated_at=last.updated_at,
+            takeovers=takeovers[-MAX_TAKEOVERS:],
+            takeover_count=last.takeover_count + 1,
+        )
+        counts = totals.tasks | totals.kept
+        totals.counted_earlier = {name: counts.get(name, 0) for name in _CUMULATIVE}
+        totals.billed_earlier, totals.forgotten_allocated = event["billed"], 0.0
+        for section in self.sections.values():
+            if not section.ended_at:  # it offers nothing until it is back
+                section.thread_seconds, section.changed_at = section.capacity(seen_at), seen_at
+                section.workers = section.threads = 0
+        self.jobs = {ticket: job for ticket, job in self.jobs.items() if job.ended_at or job.joined}
+        self.fleet = None
+
+    def _takeover(self, event: Event) -> None:
+        for record in self.pool.takeovers[-1:]:
+            _update(record, event, "resumed_at", "ran_on", "results", "interrupted", "lost")
 
     def _pool_ended(self, event: Event) -> None:
         self.pool.ended_at, self.pool.reason = event["t"], event.get("reason")
@@ -127,8 +157,9 @@ class History:
         del self.notes[:-MAX_NOTES]
 
     def _totals(self, event: Event) -> None:
-        self.totals.tasks.update(event.get("tasks") or {})
-        self.totals.kept.update(event.get("kept") or {})
+        earlier = self.totals.counted_earlier
+        for totals, name in ((self.totals.tasks, "tasks"), (self.totals.kept, "kept")):
+            totals.update({k: n + earlier.get(k, 0) for k, n in (event.get(name) or {}).items()})
 
     def _fleet(self, event: Event) -> None:
         self.fleet = {name: event.get(name) for name in ("minimum", "maximum", "wanted", "paused")}
@@ -164,7 +195,13 @@ class History:
 
     def _settle_allocation(self, section: SectionRecord) -> None:
         others = {self.pool.allocation, *(other.allocation for other in self.sections.values())}
-        if section.allocated_at and section.ended_at and section.allocation not in others:
+        is_own = section.ended_at and section.ended_at >= self.pool.run_began_at
+        if (
+            section.allocated_at
+            and section.ended_at
+            and is_own
+            and section.allocation not in others
+        ):
             seconds = section.ended_at - section.allocated_at
             self.totals.forgotten_allocated += section.cores * seconds
 
@@ -293,6 +330,7 @@ class History:
 
 _HANDLERS: dict[str, Callable[[History, Event], None]] = {
     "pool-started": History._pool_started,
+    "takeover": History._takeover,
     "pool-ended": History._pool_ended,
     "note": History._note,
     "totals": History._totals,

@@ -18,7 +18,26 @@ MAX_STEPS = 24
 STEPS_WITH_EVIDENCE = 4
 
 
+class TakeoverRecord(Struct):
+    """One change of coordinator."""
+
+    at: float
+    seen_at: float  # the last sign of life of the one before
+    reason: str
+    from_host: str | None
+    from_job: str | None
+    host: str | None
+    job: str | None
+    resumed_at: float | None = None  # when tasks were handed out again
+    ran_on: int = 0  # attempts
+    results: int = 0
+    interrupted: int = 0
+    lost: float = 0.0
+
+
 class PoolRecord(Struct):
+    """Of the latest coordinator, apart from `started_at`, which is the campaign's."""
+
     pool: str | None = None
     address: str | None = None
     host: str | None = None
@@ -32,6 +51,14 @@ class PoolRecord(Struct):
     allocation: str | None = None  # the coordinator's own, in a batch job
     cores: int = 0
     allocated_at: float | None = None
+    campaign: str | None = None
+    job: str | None = None
+    takeovers: list[TakeoverRecord] = []  # the latest ones
+    takeover_count: int = 0
+
+    @property
+    def run_began_at(self) -> float:
+        return self.takeovers[-1].at if self.takeovers else self.started_at
 
 
 class Totals(Struct):
@@ -45,6 +72,9 @@ class Totals(Struct):
     forgotten_capacity: float = 0.0
     forgotten_allocated: float = 0.0  # core-seconds
     damaged_records: int = 0
+    # Under the campaign's earlier coordinators. Each one's events count from zero.
+    counted_earlier: dict[str, int] = {}
+    billed_earlier: dict[str, float] = {}
 
 
 class Compute(Struct):

@@ -29,6 +29,7 @@ from tornado.iostream import IOStream, StreamClosedError
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
+from elastic_mpi.engine.comm.link import Link, client_called
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import handshake, keys
 from elastic_mpi.transport.refusals import Refusals
@@ -48,27 +49,48 @@ _accepted_keys: dict[Path, bytes] = {}
 
 
 class KeyedComm(TCP):
-    """The caller's end. The handshake waits for first use, as Dask times `connect` out."""
+    """The caller's end. The handshake waits for first use, as Dask times `connect` out.
+
+    When a client registers on it, it stands for that client's `Link` from then on.
+    """
 
     _trusted = False
-    _dialled: handshake.Address
+    _link: Link | None = None
+    by_number: str  # to look up a name takes a thread, which an exiting Python does not start
 
     async def read(self, *args: Any, **kwargs: Any) -> Any:
+        if self._link:
+            return await self._link.read()
         if not self._trusted:
             await self._authenticate()
         return await super().read(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     async def write(self, msg: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._link:
+            return await self._link.write(msg)
         if not self._trusted:
             await self._authenticate()
-        if wire.RESUMES in self.remote_info and _registers_a_script(msg):
-            # By number: to look up a name takes a thread, which an exiting Python does not start.
-            address = PREFIX + unparse_host_port(*self._dialled)
-            script_end.remember(address, self.remote_info[wire.RESUMES])
+        if isinstance(msg, dict) and msg.get("op") == "register-client":
+            if not msg["client"].startswith(wire.WORKER_CLIENT):
+                script_end.follow(None, self)
+            if wire.LINKS in self.remote_info and (client := client_called(msg["client"])):
+                self.abort()
+                self._link = Link(self, client, msg)
+                return 0
         return await super().write(msg, *args, **kwargs)  # type: ignore[no-untyped-call]
 
+    def close(self, *args: Any, **kwargs: Any) -> Any:
+        return self._link.close() if self._link else super().close(*args, **kwargs)
+
+    def abort(self, *args: Any, **kwargs: Any) -> None:
+        return self._link.abort() if self._link else super().abort(*args, **kwargs)
+
+    def closed(self, *args: Any, **kwargs: Any) -> bool:
+        return self._link.closed() if self._link else super().closed(*args, **kwargs)
+
     def handshake_info(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {**super().handshake_info(*args, **kwargs), wire.SCRIPT: script_end.process_name()}
+        ours = {wire.SCRIPT: script_end.process_name(), wire.DIALS_FROM: self.local_address}
+        return {**super().handshake_info(*args, **kwargs), **ours}
 
     async def _authenticate(self) -> None:
         try:
@@ -98,7 +120,7 @@ class KeyedComm(TCP):
             if dialled is None:
                 return False
             self._check_not_relayed(answer, dialled)
-            self._dialled = dialled
+            self.by_number = PREFIX + unparse_host_port(*dialled)
             _accepted_keys[keys.key_path()] = key
             await stream.write(handshake.make_proof(key, greeting, answer))
             return await stream.read_bytes(len(handshake.ACCEPTED)) == handshake.ACCEPTED
@@ -151,11 +173,6 @@ class KeyedComm(TCP):
         TCP.__init__(
             self, stream, PREFIX + get_stream_address(stream), self.peer_address, self.deserialize
         )
-
-
-def _registers_a_script(message: Any) -> bool:
-    is_registration = isinstance(message, dict) and message.get("op") == "register-client"
-    return is_registration and not message["client"].startswith(wire.WORKER_CLIENT)
 
 
 def _refusal(text: str) -> Exception:

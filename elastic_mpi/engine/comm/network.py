@@ -14,6 +14,7 @@ from distributed.core import rpc
 from distributed.utils import get_ip
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.engine import wire
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock
 
@@ -75,3 +76,20 @@ def has_unread(comm: Comm | None) -> bool:
         return False
     waiting = fcntl.ioctl(stream.socket.fileno(), termios.FIONREAD, bytes(4))
     return bool(stream._read_buffer_size or struct.unpack("i", waiting)[0])
+
+
+class Ending:
+    """Made from an open connection, to say afterwards how it has ended."""
+
+    def __init__(self, comm: Comm) -> None:
+        self._stream = getattr(comm, "stream", None)
+        self.is_elsewhere = get_address_host(comm.peer_address) != get_address_host(
+            comm.local_address
+        )
+        # With a tunnel in between, the caller's end has another address than is seen from here.
+        self._is_direct = comm.remote_info.get(wire.DIALS_FROM) == comm.peer_address
+
+    @property
+    def was_a_hang_up(self) -> bool:
+        """By the caller's own kernel, as when its process has ended."""
+        return self._is_direct and self._stream is not None and self._stream.error is None

@@ -14,6 +14,7 @@ import secrets
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from distributed.comm.core import connect
 
@@ -26,18 +27,21 @@ from elastic_mpi.transport.scheduler_file import knock
 PATIENCE = 20.0
 
 _TOKEN = secrets.token_hex(8)
-_pools: dict[str, Mapping[str, str]] = {}  # by address: where each keeps its files
+_pools: dict[str, tuple[str, Mapping[str, str]]] = {}  # each one's address, and where its files are
 
 
 def process_name() -> str:
     return f"{_TOKEN}-{os.getpid()}"
 
 
-def remember(address: str, pool: Mapping[str, str]) -> None:
+def follow(predecessor: str | None, comm: Any) -> None:
     """Each client moves the report to the front of the exit handlers, before the pool's own."""
-    _pools[address] = pool
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)
+    _pools.pop(predecessor or "", None)
+    if wire.RESUMES in comm.remote_info:
+        name = comm.remote_info.get(wire.LINKS, {}).get("pool", comm.by_number)
+        _pools[name] = comm.by_number, comm.remote_info[wire.RESUMES]
+        atexit.unregister(_at_exit)
+        atexit.register(_at_exit)
 
 
 def _at_exit() -> None:
@@ -46,7 +50,7 @@ def _at_exit() -> None:
 
 def report(*, succeeded: bool) -> None:
     while _pools:
-        address, pool = _pools.popitem()
+        _, (address, pool) = _pools.popitem()
         try:
             text = _tell(address, succeeded) if knock(address) is None else _settle(pool, succeeded)
         except (OSError, ElasticMPIError) as error:

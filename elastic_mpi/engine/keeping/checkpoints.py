@@ -11,7 +11,6 @@ from distributed.scheduler import TaskState, WorkerState
 from elastic_mpi.config.units import format_size
 from elastic_mpi.engine.keeping.grants import Grants
 from elastic_mpi.engine.keeping.keeper import Keeper
-from elastic_mpi.engine.keeping.offers import Match
 from elastic_mpi.engine.keeping.origins import Origin
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.packing import pack_value, sealed_value, size_of
@@ -38,11 +37,11 @@ class Checkpoints:
         saved = self._origins[ts]
         return saved and self._resume.origins.with_more(origin, saved.basis)
 
-    def inherit(self, ts: TaskState, match: Match) -> None:
+    def inherit(self, ts: TaskState, copy: Copy, origin: Origin | None) -> None:
         """An earlier run has left it."""
         if not self.exists_for(ts):
-            self._resume.take(match.copy)
-            self.saved[ts], self._origins[ts] = match
+            self._resume.take(copy, ts)
+            self.saved[ts], self._origins[ts] = copy, origin
 
     def reserve(self, ts: TaskState, ws: WorkerState, size: int) -> dict[str, Any] | None:
         """Without a name in the answer, there is no disk and the worker is to send the state."""

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-import itertools
+import secrets
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -20,9 +20,11 @@ from elastic_mpi.config.units import format_size
 from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.keeper import Keeper
+from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, is_barrier, transfers_of
-from elastic_mpi.store.copies import CopyStore, Space
+from elastic_mpi.store.copies import Copy, CopyStore
+from elastic_mpi.store.kept import Label
 from elastic_mpi.store.pool_log import PoolLog
 
 RESTARTS = 2  # for lost shards, before P2P takes over
@@ -34,7 +36,8 @@ _OVER = frozenset({"released", "erred"})
 @dataclass(eq=False)
 class _Shuffle:
     token: int  # tells it from an earlier start
-    spaces: dict[str, Space] = field(default_factory=dict)  # one file for each worker
+    files: dict[str, Copy] = field(default_factory=dict)  # one for each worker
+    was_inherited: bool = False
     blocks: int = 0
     size: int = 0
 
@@ -49,6 +52,7 @@ class FileShuffles:
         keeper: Keeper,
         results: Results,
         irreplaceable: Irreplaceable,
+        marks: Marks,
         log: PoolLog,
         *,
         enabled: bool,
@@ -59,7 +63,7 @@ class FileShuffles:
         self._active: dict[TaskState, _Shuffle] = {}  # by barrier, as are the next two
         self._left_to_p2p: set[TaskState] = set()
         self._restarts: Counter[TaskState] = Counter()
-        self._tokens = itertools.count()
+        self._marks = marks
 
     def open(self, shuffle_id: ShuffleId) -> dict[str, Any] | None:
         """None if it is for P2P."""
@@ -72,7 +76,7 @@ class FileShuffles:
             if not possible or shuffle_id in self._p2p.active_shuffles:
                 self._left_to_p2p.add(barrier)
                 return None
-            self._active[barrier] = _Shuffle(next(self._tokens))
+            self._active[barrier] = _Shuffle(secrets.randbits(60))
             self._irreplaceable.hold_for(barrier)
         return {"token": self._active[barrier].token, "spec": ToPickle(spec)}
 
@@ -88,7 +92,8 @@ class FileShuffles:
         # Against the limit, not the room: copies of its inputs go as their shards come.
         too_large = forecast > FORECAST_MARGIN * self._store.limit
         fits = size <= room and not (too_large and shuffle.blocks > 1 + FORECAST_FROM * inputs)
-        if not (fits and (space := self._store.reserve(size, shuffle.spaces.get(worker)))):
+        file = shuffle.files.get(worker)
+        if not (fits and (space := self._store.reserve(size, file.space if file else None))):
             self._fall_back(
                 barrier,
                 f"its shards (about {format_size(forecast)}) do not fit in "
@@ -96,8 +101,30 @@ class FileShuffles:
                 "Raise --keep-limit, with --state-dir on a larger disk",
             )
             return None
-        shuffle.spaces[worker] = space
+        if file:
+            self._store.relabel(file, size=space.size)
+        else:  # so that a successor knows the file
+            meta = {"token": token, "mark": self._marks.of(barrier)}
+            label = Label("shards", repr(barrier.key), None, meta)
+            shuffle.files[worker] = self._store.add_file(label, space)
         return str(self._store.path_of(space)), space.size - size
+
+    def inherit(self, barrier: TaskState, files: list[Copy]) -> None:
+        """The last coordinator had begun this shuffle."""
+        if files:
+            token = files[0].label.meta["token"]
+            own = {
+                str(n): file for n, file in enumerate(files) if file.label.meta["token"] == token
+            }
+            self._active[barrier] = _Shuffle(token, own, was_inherited=True)
+            self._marks.give([barrier], files[0].label.meta["mark"])
+        for file in files:
+            self._store.take_back(file)
+            if file.label.meta["token"] != token:
+                self._store.drop(file)
+
+    def was_inherited(self, barrier: TaskState) -> bool:
+        return barrier in self._active and self._active[barrier].was_inherited
 
     def trouble(self, shuffle_id: ShuffleId, token: int, why: str, lost: bool) -> None:
         """A worker finds shards `lost` or damaged, or cannot use the folder at all."""
@@ -170,5 +197,5 @@ class FileShuffles:
 
     def _end(self, barrier: TaskState) -> None:
         if shuffle := self._active.pop(barrier, None):
-            for space in shuffle.spaces.values():
-                self._store.give_back(space)
+            for file in shuffle.files.values():
+                self._store.drop(file)

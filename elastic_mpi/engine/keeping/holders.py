@@ -24,3 +24,6 @@ class Holders(Protocol):
 
     def writes_copies(self, ws: WorkerState) -> bool:
         """Not a stock worker, nor one of a release that left that to the coordinator."""
+
+    def rejoins(self, ws: WorkerState) -> bool:
+        """Whether it would take what it holds to a new coordinator."""

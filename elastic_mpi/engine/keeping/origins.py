@@ -10,7 +10,8 @@ from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.engine.keeping.bases import Bases, Basis, Record
 from elastic_mpi.engine.keeping.file_histories import FileHistories
-from elastic_mpi.engine.keeping.fingerprints import Fingerprints
+from elastic_mpi.engine.keeping.fingerprints import Fingerprints, of_scattered
+from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.keeping.scripts import Scripts
 from elastic_mpi.engine.wire import Notes
 from elastic_mpi.store import sources
@@ -32,7 +33,10 @@ class _Loaded:
 
 
 class Origins:
-    def __init__(self, bases: Bases, histories: FileHistories, scripts: Scripts) -> None:
+    def __init__(
+        self, bases: Bases, histories: FileHistories, scripts: Scripts, marks: Marks
+    ) -> None:
+        self._marks = marks
         self._bases, self._histories, self._scripts = bases, histories, scripts
         self.fingerprints = Fingerprints()
         self._known: dict[TaskState, Origin] = {}  # of what is in memory or has a copy
@@ -140,10 +144,20 @@ class Origins:
         label = self.label("result", ts, self._known.get(ts) if ts.run_spec else None)
         if not ts.who_wants:
             label.meta["inner"] = True
+        if content := self.content_of(ts):
+            label.meta["content"] = content
         return label
+
+    def on_label(self, ts: TaskState, label: Label) -> Origin | None:
+        if (content := label.meta.get("content")) and (of_data := of_scattered(ts.key, content)):
+            return Origin(of_data, content=content)
+        basis = self._bases.of_label(label) if "basis" in label.meta else None
+        return Origin(label.fingerprint, basis) if label.fingerprint and basis else None
 
     def label(self, kind: str, ts: TaskState, origin: Origin | None) -> Label:
         meta: dict[str, Any] = {"code": None, "n": ts.nbytes}  # earlier releases look for "code"
+        if mark := self._marks.of(ts):
+            meta["mark"] = mark
         if origin:
             meta["basis"] = self._bases.for_label(origin.basis)
         return Label(kind, repr(ts.key), origin.fingerprint if origin else None, meta)

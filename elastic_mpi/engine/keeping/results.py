@@ -13,6 +13,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.core.ledger import Ledger
+from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.copier import Copier
 from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.intake import Intake
@@ -44,6 +45,7 @@ class Results:
         self._resume, self._keeper, self._intake = resume, keeper, intake
         self._holders, self._mirrors, self._copier = holders, mirrors, copier
         self.reused = 0
+        self._carried_unkept: set[TaskState] = set()  # nothing says what these lean on
         store.on_lost = self._copy_lost
 
     # A task runs
@@ -123,24 +125,52 @@ class Results:
     def inherit(self, ts: TaskState, match: Match) -> tuple[Any, ...]:
         """Dask's transition to memory, for a released task whose result an earlier run has left."""
         self._keeper.drop(self._ledger.forgotten(ts))
-        self._resume.take(match.copy)
+        self._resume.take(match.copy, ts)
         self._resume.origins.set(ts, match.origin)
         self.reused += 1
         ts.set_nbytes(match.copy.label.meta["n"])
         self._ledger.inherited(ts, ts.nbytes)
         self._keeper.adopt(ts, match.copy)
-        self._ledger.restored(ts)
+        return self._put_in_memory(ts, [])
+
+    def carry_over(
+        self, ts: TaskState, copy: Copy | None, holders: list[WorkerState], nbytes: int
+    ) -> tuple[Any, ...]:
+        """Likewise, for one that had finished under the last coordinator."""
+        self._keeper.drop(self._ledger.forgotten(ts))
+        ts.set_nbytes(nbytes)
+        if ts.run_spec:
+            self._ledger.finished(ts, [], 0.0, nbytes, keepable=True)
+        else:
+            self._ledger.scattered(ts, nbytes)
+        if copy:
+            self._resume.take(copy, ts)
+            self._resume.origins.set(ts, self._resume.origins.on_label(ts, copy.label))
+            self._keeper.adopt(ts, copy)
+        transition = self._put_in_memory(ts, holders)
+        if not copy:
+            self._carried_unkept.add(ts)
+            self._copier.protect(ts, holders[0])
+        return transition
+
+    def _put_in_memory(self, ts: TaskState, holders: list[WorkerState]) -> tuple[Any, ...]:
+        if not holders:
+            self._ledger.restored(ts)
+        first, *others = holders or [self._keeper.stand_in]
         ts.waiters = {dts for dts in ts.dependents if dts.state == "waiting"}
         next_steps: dict[Key, Any] = {}
         to_clients: dict[str, Any] = {}
-        holder = self._keeper.stand_in
-        self._scheduler._add_to_memory(ts, holder, next_steps, to_clients, b"", "kept")
+        self._scheduler._add_to_memory(ts, first, next_steps, to_clients, b"", "kept")
+        for ws in others:
+            self._scheduler.add_replica(ts, ws)
         return next_steps, to_clients, {}
 
     # Its result is in memory
 
     def gained_holder(self, ts: TaskState, ws: WorkerState) -> None:
         if len(ts.who_has or ()) > 1:
+            if self._holders.rejoins(ws) and (mark := self._resume.marks.of(ts)):
+                self._scheduler.worker_send(ws.address, wire.mark(ts.key, mark))
             self._keeper.hand_over(ts)
             self._mirrors.gained_holder(ts, ws)
             self._copier.plan_soon()
@@ -176,6 +206,25 @@ class Results:
 
     def has_copy(self, ts: TaskState) -> bool:
         return ts in self._keeper.copies
+
+    @property
+    def lacks_carried_copies(self) -> bool:
+        unkept = self._carried_unkept
+        unkept -= {ts for ts in unkept if ts.state != "memory" or self.has_copy(ts)}
+        return bool(unkept)
+
+    def settled_now(self) -> Callable[[TaskState], bool]:
+        """Tells whether a new coordinator could do without the graph that has made a task."""
+        may_need_any = self.lacks_carried_copies
+
+        def is_settled(ts: TaskState) -> bool:
+            if copy := self._keeper.copies.get(ts):
+                return self._store.is_on_disk(copy)
+            if ts.state == "released":
+                return not (may_need_any or ts.who_wants or self._ledger.is_needed(ts))
+            return ts.state == "forgotten"
+
+        return is_settled
 
     @property
     def depend_on_workers(self) -> bool:

@@ -12,7 +12,10 @@ from typing import Any
 
 from distributed.scheduler import TaskState
 
+from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping import bases, file_histories
+from elastic_mpi.engine.keeping.heritage import Heritage, key_on, mark_on
+from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.keeping.offers import Offers
 from elastic_mpi.engine.keeping.origins import Origins
 from elastic_mpi.engine.keeping.reuse_reports import ReuseReports
@@ -27,8 +30,12 @@ END_IS_NOTICED_WITHIN = 0.05
 
 
 class Resume:
-    def __init__(self, store: CopyStore, log: PoolLog, *, enabled: bool) -> None:
+    def __init__(
+        self, store: CopyStore, marks: Marks, heritage: Heritage, log: PoolLog, *, enabled: bool
+    ) -> None:
         self._store, self._log, self.enabled = store, log, enabled
+        self.marks, self._heritage = marks, heritage
+        self._returned: dict[str, Script] = {}  # from the last coordinator, by process
         earlier = defaultdict(list)
         for copy in store.earlier:
             earlier[copy.label.kind].append(copy)
@@ -37,7 +44,7 @@ class Resume:
         self.scripts = Scripts()
         self._bases = bases.Bases(store, earlier.pop(bases.KIND, []))
         self.histories = file_histories.FileHistories(store, earlier.pop(file_histories.KIND, []))
-        self.origins = Origins(self._bases, self.histories, self.scripts)
+        self.origins = Origins(self._bases, self.histories, self.scripts, marks)
         self.offers = Offers(self.origins, self._bases)
         self.reports = ReuseReports(self.offers, log)
         self.is_told_the_end = False  # by `elastic-mpi run`, which has the exit code
@@ -49,7 +56,7 @@ class Resume:
         self._collect()
 
     def announce(self) -> None:
-        if self.offers:
+        if self.offers and (self.enabled or not self._heritage):
             found = _amount(self.offers, " of earlier runs")
             self._log.note(
                 f"Offering {found} to tasks that have not changed."
@@ -67,7 +74,9 @@ class Resume:
     # Copies
 
     def release(self, ts: TaskState, copy: Copy, *, client_died: bool) -> None:
-        script = self.scripts.owner_of(ts)
+        self._release_for(self.scripts.owner_of(ts), copy, client_died=client_died)
+
+    def _release_for(self, script: Script, copy: Copy, *, client_died: bool) -> None:
         if self.enabled and script.fate is Fate.SUCCEEDED:
             self._store.drop(copy)
         elif self.enabled and script.fate is Fate.OPEN and not client_died:
@@ -78,9 +87,12 @@ class Resume:
         else:
             self._store.drop(copy)
 
-    def take(self, copy: Copy) -> None:
+    def take(self, copy: Copy, ts: TaskState) -> None:
         self.withdraw(copy)
         self._store.take_back(copy)
+        mark, key = self.marks.of(ts), repr(ts.key)
+        if mark and (mark_on(copy), key_on(copy)) != (mark, key):
+            self._store.relabel(copy, **{"mark": mark, "for": key})  # for a successor to find
 
     def withdraw(self, copy: Copy) -> None:
         """It is held or offered no longer, if it was."""
@@ -112,10 +124,10 @@ class Resume:
         return is_kept
 
     def _set_aside(self, copy: Copy) -> bool:
-        if not self._can_be_reused(copy):
+        if not ((is_of_use := self._can_be_reused(copy)) or copy in self._heritage):
             self._store.drop(copy)
         self._store.set_aside(copy, goes_first="inner" in copy.label.meta)
-        return copy in self._store.copies
+        return is_of_use and copy in self._store.copies
 
     def _can_be_reused(self, copy: Copy) -> bool:
         return copy.label.fingerprint is not None and self._bases.backs(copy.label)
@@ -129,6 +141,26 @@ class Resume:
         labels = [copy.label for copy in self._store.copies if copy.label.fingerprint]
         running = {script.name for script in self.scripts.open}
         self.histories.keep_only(self._bases.collect(labels) | running)
+
+    # A change of coordinator
+
+    def client_returned(self, client: str, process: str) -> None:
+        """What its script has computed is on offer to nobody, as before the change."""
+        if (script := self.scripts.of_client(client)) and process not in self._returned:
+            self._returned[process] = script
+            for copy in self._heritage.of_process(process):
+                self.withdraw(copy)
+
+    def give_up_heritage(self) -> None:
+        """What no task has claimed was released, or is of a script that has died."""
+        for copy in self._heritage.give_up():
+            script = self._returned.get(wire.process_of(mark_on(copy)))
+            if script:
+                self._release_for(script, copy, client_died=script.fate is Fate.FAILED)
+            elif not self._can_be_reused(copy):
+                self._drop([copy])
+        self._returned.clear()
+        self._collect()
 
     # Scripts end
 
@@ -205,13 +237,16 @@ class Resume:
         """What is released from now on was not given up by its client, and is for the next run."""
         self._coordinator_ends = True
 
-    def close(self) -> None:
+    def close(self, *, clients_go_on: bool) -> None:
         for script in self.scripts.open:
             self.reports.conclude(script)
+        if not clients_go_on:
+            self.give_up_heritage()
         for copy in list(self._store.copies):
             is_in_use = not self._store.is_spare(copy)
             is_useless = not self._can_be_reused(copy) or (self._run_succeeded and is_in_use)
-            if copy.label.kind in discarding.VALUES and is_useless:
+            is_awaited = clients_go_on and mark_on(copy)
+            if copy.label.kind in (*discarding.VALUES, "shards") and is_useless and not is_awaited:
                 self._store.drop(copy)
         self._collect()
         for script in self.scripts.open:
@@ -221,6 +256,7 @@ class Resume:
         left = [copy for copy in self._store.copies if copy.label.kind in discarding.VALUES]
         if (
             left
+            and not clients_go_on
             and self._store.has_disk
             and (self.enabled or any(c not in self.offers for c in left))
         ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
+import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,9 +15,11 @@ from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.keeping import BIG
 from elastic_mpi.core.ledger import Ledger
+from elastic_mpi.engine import wire
 from elastic_mpi.engine.carried import CarriedArguments, Scattered
 from elastic_mpi.engine.keeping.copier import Copier
 from elastic_mpi.engine.keeping.fingerprints import of_scattered
+from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.origins import Origin
@@ -28,6 +31,7 @@ from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.records import Frame
 
 TRIES = 3
+WRITE_PATIENCE = 1.0
 
 
 class Scattering:
@@ -35,6 +39,7 @@ class Scattering:
         self,
         scheduler: Scheduler,
         ledger: Ledger[TaskState],
+        holders: Holders,
         store: CopyStore,
         resume: Resume,
         keeper: Keeper,
@@ -44,10 +49,22 @@ class Scattering:
         carried: CarriedArguments,
     ) -> None:
         self._scheduler, self._ledger, self._carried = scheduler, ledger, carried
-        self._store, self._resume, self._keeper = store, resume, keeper
+        self._holders, self._store, self._resume, self._keeper = holders, store, resume, keeper
         self._copier, self._results, self._irreplaceable = copier, results, irreplaceable
 
     async def scatter(
+        self,
+        data: dict[Key, Serialized],
+        client: str,
+        to_workers: Callable[[], Awaitable[list[Key]]],
+        anywhere: bool,
+    ) -> list[Key]:
+        """The client lets go of the data on return, so it should be on disk by then."""
+        keys = await self._spread(data, client, to_workers, anywhere)
+        await self._store.flush_within(WRITE_PATIENCE)
+        return keys
+
+    async def _spread(
         self,
         data: dict[Key, Serialized],
         client: str,
@@ -104,6 +121,7 @@ class Scattering:
         else:
             stale = [ws for ws in ts.who_has or () if ws.address not in holders]
             self._results.forget(ts)
+            self._resume.marks.give([ts], secrets.token_hex(6))
             fingerprint = of_scattered(ts.key, content)
             self._resume.origins.set(
                 ts, Origin(fingerprint, content=content) if fingerprint else None
@@ -114,6 +132,10 @@ class Scattering:
                 self._keeper.keep(ts, frames)
             else:
                 self._copier.protect(ts, scheduler.workers[holders[0]])
+        mark = self._resume.marks.of(ts)
+        for address in holders:
+            if mark and self._holders.rejoins(scheduler.workers[address]):
+                scheduler.worker_send(address, wire.mark(ts.key, mark))
         if not ts.who_has:
             self._keeper.take_over(ts)
         for ws in stale:

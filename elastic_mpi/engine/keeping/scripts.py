@@ -49,6 +49,9 @@ class Scripts:
     def of_process(self, process: str) -> Script | None:
         return self._by_process.get(process)
 
+    def of_client(self, client: str) -> Script | None:
+        return self._by_client.get(client)
+
     def owner_of(self, ts: TaskState) -> Script:
         return self._owners.get(ts, self._latest)
 

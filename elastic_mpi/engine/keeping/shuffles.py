@@ -28,13 +28,19 @@ def is_barrier(ts: TaskState) -> bool:
 
 def can_keep(ts: TaskState) -> bool:
     """Not an actor, nor a P2P transfer or barrier, which is only a number for rows on workers."""
-    if ts.actor or is_barrier(ts):
-        return False
+    return not ts.actor and barrier_behind(ts) is None
+
+
+def barrier_behind(ts: TaskState) -> TaskState | None:
+    """The task itself if it is a barrier, and its shuffle's if it is a transfer."""
+    if is_barrier(ts):
+        return ts
     # A transfer has one dependent. Looking at a few spares the walk for a widely used input.
-    return len(ts.dependents) > 4 or not any(
-        is_barrier(dts) or (isinstance(dts.run_spec, Alias) and not can_keep(dts))
-        for dts in ts.dependents
-    )
+    for dts in ts.dependents if len(ts.dependents) <= 4 else ():
+        is_next = is_barrier(dts) or isinstance(dts.run_spec, Alias)
+        if is_next and (barrier := barrier_behind(dts)):
+            return barrier
+    return None
 
 
 def transfers_of(barrier: TaskState) -> list[TaskState]:

@@ -53,6 +53,10 @@ class AbandonedAttempts:
         if ws := self._scheduler.workers.get(worker):
             self._add(key, self._scheduler.tasks.get(key), ws, run_id, self._clock(), False)
 
+    def was_orphaned(self, key: Key, ws: WorkerState, run_id: int, started_at: float) -> None:
+        """The last coordinator has sent it, and no task has claimed it."""
+        self._add(key, None, ws, run_id, started_at, False)
+
     def ended(self, run_id: int, **_: object) -> None:
         if attempt := self.by_id.pop(run_id, None):
             self.by_worker[attempt.ws].remove(attempt)

@@ -58,6 +58,11 @@ class Callers:
         self._homes.setdefault(client, set()).add(ws)
         self._clients.setdefault(ws, set()).add(client)
 
+    def worker_rejoined(self, ws: WorkerState, client: str | None) -> None:
+        self._gone.discard(ws.server_id)  # if this is its second try
+        if client:
+            self.add_client(client, ws)
+
     def client_left(self, client: str) -> None:
         for ws in self._homes.pop(client, ()):
             self._clients[ws].remove(client)
@@ -87,6 +92,9 @@ class Callers:
         """All that gives away a stock worker's connection, or one of an earlier release."""
         if wire.CALLER not in comm.remote_info and (ws := self._scheduler.workers.get(address)):
             self._heartbeats[comm] = ws.server_id
+        if by_span := message.get("extensions", {}).get("spans"):  # some may be a predecessor's
+            known = self._scheduler.extensions["spans"].spans
+            message["extensions"]["spans"] = {k: v for k, v in by_span.items() if k[1] in known}
         return self._take_heartbeat(address=address, **message)
 
     def _event(self, worker: str, topic: Any, msg: Any, **rest: Any) -> None:

@@ -6,9 +6,10 @@ Dask's extensions still do the work. This adds how each undoes a wait, and relea
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
+import time
 from typing import Any
 
 from dask.typing import Key
@@ -16,10 +17,10 @@ from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.core import Status
 
+from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.gone import Gone
 from elastic_mpi.engine.scheduler.claims import CallerGone, Claim, Claims
-
-Handler = Callable[..., Awaitable[Any]]
+from elastic_mpi.engine.scheduler.handlers import Handler
 
 
 class Coordination:
@@ -30,6 +31,8 @@ class Coordination:
         self._queues, self._variables = extensions["queues"], extensions["variables"]
         self._events = extensions["events"]
         self._revoked = Gone()
+        self._may_grant = asyncio.Event()
+        self.grant_locks()
         scheduler.handlers["semaphore_refresh_leases"] = self._refresh_leases
         handlers: dict[str, Handler] = {
             "semaphore_acquire": self._acquire_lease,
@@ -41,9 +44,31 @@ class Coordination:
         }
         scheduler.handlers.update({op: _hanging_up(serve) for op, serve in handlers.items()})
 
+    def hold_locks(self) -> None:
+        """Until their holders under the last coordinator have had time to claim them."""
+        self._may_grant.clear()
+
+    def grant_locks(self) -> None:
+        self._may_grant.set()
+
+    def reclaim(self, comm: Comm, held: wire.HeldLocks) -> None:
+        semaphores, locks = self._semaphores, self._multi_locks
+        for name, max_leases, lease_timeout in held["semaphores"]:
+            if name not in semaphores.max_leases:
+                semaphores.create(name=name, max_leases=max_leases, lease_timeout=lease_timeout)
+        with contextlib.suppress(CallerGone):
+            for lease_id, name in held["leases"]:
+                semaphores.leases[name][lease_id] = time.time()
+                self._grant_lease(comm, name, lease_id)
+            for id, names, count in held["multi_locks"]:
+                if id not in locks.requests:
+                    locks._request_locks(list(names), id, count)
+                self._claims.grant(("multi-lock", id), self._claim_on_locks(comm, id))
+
     async def _acquire_lease(self, comm: Comm, name: Any, lease_id: str, **rest: Any) -> Any:
         """Of a `Semaphore`, or of a `Lock`, which is a semaphore with one lease."""
         semaphores = self._semaphores
+        await self._may_grant.wait()
         self._claims.check(comm)  # before Dask counts it as pending
         try:
             granted = await self._wait(
@@ -54,11 +79,14 @@ class Coordination:
                 semaphores.metrics["pending"][name] -= 1
             raise
         if granted:
-            release = functools.partial(self._revoke, name, lease_id)
-            claim = Claim(comm, lambda: lease_id in semaphores.leases.get(name, ()), release)
-            self._claims.grant(("lease", name, lease_id), claim)
-            self._revoked.discard(lease_id)  # if the caller has asked again
+            self._grant_lease(comm, name, lease_id)
         return granted
+
+    def _grant_lease(self, comm: Comm, name: Any, lease_id: str) -> None:
+        release = functools.partial(self._revoke, name, lease_id)
+        claim = Claim(comm, lambda: lease_id in self._semaphores.leases.get(name, ()), release)
+        self._claims.grant(("lease", name, lease_id), claim)
+        self._revoked.discard(lease_id)  # if the caller has asked again
 
     def _revoke(self, name: Any, lease_id: str) -> None:
         self._revoked.add(lease_id)
@@ -69,9 +97,13 @@ class Coordination:
         valid = [lease_id for lease_id in lease_ids if lease_id not in self._revoked]
         self._semaphores.refresh_leases(lease_ids=valid, **rest)
 
-    async def _acquire_locks(self, comm: Comm, id: str, **rest: Any) -> Any:
+    def _claim_on_locks(self, comm: Comm, id: str) -> Claim:
         locks = self._multi_locks
-        claim = Claim(comm, lambda: id in locks.requests, functools.partial(locks.release, id=id))
+        return Claim(comm, lambda: id in locks.requests, functools.partial(locks.release, id=id))
+
+    async def _acquire_locks(self, comm: Comm, id: str, **rest: Any) -> Any:
+        locks, claim = self._multi_locks, self._claim_on_locks(comm, id)
+        await self._may_grant.wait()
         self._claims.check(comm)
         try:
             granted = await self._wait(comm, locks.acquire, id=id, **rest)

@@ -10,12 +10,14 @@ from distributed.scheduler import TaskState
 from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.keeping.origins import Origins
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, is_coroutine, pack_task
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.survivors import Survivors
 
 
 class Unsendable(Exception):
@@ -41,16 +43,27 @@ class Dispatch:
         results: Results,
         checkpoints: Checkpoints,
         origins: Origins | None,
+        marks: Marks,
+        survivors: Survivors,
+        generation: int,
     ) -> None:
         """Without `origins` nothing is kept, and nothing need be known of how it was made."""
         self._roster, self._assignments, self._placement = roster, assignments, placement
         self._results, self._checkpoints, self._origins = results, checkpoints, origins
+        self._marks, self._survivors = marks, survivors
+        # An attempt keeps its id under the next coordinator, so those of two must differ.
+        self._first_id = generation << 36
 
     def assign(self, ts: TaskState, stock: wire.Message) -> wire.Message:
         """Returns what to send in place of Dask's own message."""
         ws = ts.processing_on
         assert ws is not None and ts.run_spec is not None
+        orphan = self._survivors.adopt(ts, ws)
+        ts.run_id = stock["run_id"] = orphan.run_id if orphan else self._first_id + stock["run_id"]
         assignment = self._assignments.add(ts, ws, self._placement.kind_of(ts))
+        if orphan:
+            self._assignments.start(assignment, assignment.sent_at - orphan.started_at)
+            self._results.began(ts)
         if ws not in self._roster.supervised:
             self._results.began(ts)  # it will not say when
             return stock
@@ -72,5 +85,6 @@ class Dispatch:
             has_checkpoint=self._checkpoints.exists_for(ts),
             keeping=keeping if self._roster.writes_copies(ws) else None,
             vouch=self._origins is not None if vouches else None,
+            mark=self._marks.of(ts) if self._roster.rejoins(ws) else None,
         )
         return wire.compute(stock, packed.for_message(), terms)

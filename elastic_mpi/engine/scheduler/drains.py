@@ -10,6 +10,7 @@ from elastic_mpi.engine.keeping.shuffles import PoolShuffles
 from elastic_mpi.engine.scheduler.recalls import Recalls
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Sections
+from elastic_mpi.engine.scheduler.survivors import Survivors
 
 
 class Drains:
@@ -21,7 +22,9 @@ class Drains:
         recalls: Recalls,
         copier: Copier,
         shuffles: PoolShuffles,
+        survivors: Survivors,
     ) -> None:
+        self._survivors = survivors
         self._scheduler, self._sections, self._roster = scheduler, sections, roster
         self._recalls, self._copier, self._shuffles = recalls, copier, shuffles
 
@@ -41,5 +44,6 @@ class Drains:
     def tick(self) -> None:
         for ws in list(self._roster.draining):
             rank = self._roster.supervised[ws].rank
-            if not (rank.leave or rank.gone or ws.processing) and self._copier.rescue(ws):
+            is_busy = ws.processing or self._survivors.holds_back(ws)
+            if not (rank.leave or rank.gone or is_busy) and self._copier.rescue(ws):
                 self._sections.dismiss(rank, rank.section.reason or "it has drained")

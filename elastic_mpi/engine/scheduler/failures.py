@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import cloudpickle
@@ -39,7 +39,10 @@ class Failures:
         log: PoolLog,
         clock: Clock,
         max_losses: int,
+        nobody: Callable[[], WorkerState],
     ) -> None:
+        """`nobody` stands for a task's last worker, if that was the last coordinator's."""
+        self._nobody = nobody
         self._scheduler, self._sections, self._placement = scheduler, sections, placement
         self._checkpoints, self._requeue = checkpoints, requeue
         self._journal, self._log, self._clock = journal, log, clock
@@ -48,6 +51,7 @@ class Failures:
         self._to_fail: dict[TaskState, blame.Fail] = {}
         self._saved: dict[Key, dict[Place, float]] = {}  # seconds before an attempt's checkpoint
         self.failed_tasks = 0
+        self.strikes = 0  # it goes up whenever `pasts` may have changed
 
     def worker_left(self, ws: WorkerState, entry: Supervised, assigned: list[Assignment]) -> None:
         """Call this before Dask requeues the worker's tasks."""
@@ -68,6 +72,22 @@ class Failures:
     def attempts_of(self, key: Key) -> int:
         """Those that have ended without a result."""
         return self._blame.attempts_of(key)
+
+    def pasts(self) -> Iterable[tuple[Any, list[FailedAttempt]]]:
+        return self._blame.pasts()
+
+    def inherit(self, ts: TaskState, attempts: list[FailedAttempt]) -> None:
+        ts.retries = max(0, ts.retries - sum(each.verdict is Verdict.RAISED for each in attempts))
+        self._carry_out(self._blame.inherit(ts.key, attempts, self._clock()))
+
+    def was_interrupted(self, ts: TaskState, attempt: FailedAttempt) -> None:
+        self._carry_out(self._blame.interrupted(ts.key, attempt, self._clock()))
+
+    def record_attempt(self, key: object, attempt: FailedAttempt) -> None:
+        details = {**vars(attempt), "job": attempt.place.job, "log": attempt.place.log}
+        if saved := self._saved.get(cast(Key, key), {}).pop(attempt.place, 0.0):
+            details["saved"] = min(saved, attempt.seconds)
+        self._record("attempt", key, details.pop("place"), **details)
 
     def checkpointed(self, assignment: Assignment, place: Place) -> None:
         seconds = self._clock() - (assignment.started_at or assignment.sent_at)
@@ -131,10 +151,8 @@ class Failures:
                     if tasks.get(cast(Key, key)) not in self._to_fail:
                         self._placement.steer(cast(Key, key), steering)
                 case blame.Record(key, attempt):
-                    details = {**vars(attempt), "job": attempt.place.job, "log": attempt.place.log}
-                    if saved := self._saved.get(cast(Key, key), {}).pop(attempt.place, 0.0):
-                        details["saved"] = min(saved, attempt.seconds)
-                    self._record("attempt", key, details.pop("place"), **details)
+                    self.strikes += attempt.verdict is not Verdict.CANCELLED
+                    self.record_attempt(key, attempt)
                 case blame.Fail(key):
                     if ts := tasks.get(cast(Key, key)):
                         self._to_fail[ts] = instruction
@@ -157,7 +175,7 @@ class Failures:
 
     def _fail(self, ts: TaskState, verdict: blame.Fail) -> None:
         scheduler, call = self._scheduler, describe_call(ts.run_spec)
-        last_worker = self._last_workers[ts.key].clean()
+        last_worker = self._last_workers.get(ts.key, self._nobody()).clean()
         if verdict.verdict is Verdict.CRASHED:
             text = explain_crashes(call, verdict.attempts)
             error = KilledWorker(ts.key, last_worker, scheduler.allowed_failures)

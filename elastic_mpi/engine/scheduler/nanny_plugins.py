@@ -5,7 +5,7 @@ Each new worker fetches them before it registers, and live ones are told to fetc
 
 from __future__ import annotations
 
-import itertools
+import secrets
 from typing import Any
 
 from distributed import Scheduler
@@ -17,18 +17,25 @@ class NannyPlugins:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._serials: dict[str, int] = {}  # a name can be registered again with another plugin
-        self._next_serial = itertools.count()
 
     def add(self, name: str, plugin: bytes, idempotent: bool) -> bool:
         """False if the one of that name stays."""
         if idempotent and name in self._serials:
             return False
         self._scheduler.nanny_plugins[name] = plugin
-        self._serials[name] = next(self._next_serial)
+        self._serials[name] = secrets.randbits(60)  # which no successor will repeat
         return True
 
     def remove(self, name: str) -> None:
         self._serials.pop(name, None)
+
+    def all(self) -> dict[str, tuple[int, bytes]]:
+        pickles = self._scheduler.nanny_plugins
+        return {name: (serial, pickles[name]) for name, serial in self._serials.items()}
+
+    def restore(self, plugins: dict[str, tuple[int, bytes]]) -> None:
+        for name, (serial, pickled) in plugins.items():
+            self._serials[name], self._scheduler.nanny_plugins[name] = serial, pickled
 
     def fetch(self, have: dict[str, int]) -> dict[str, tuple[int, bytes | None]]:
         """Every plugin's serial number, with its pickle unless the asker has that one."""

@@ -12,6 +12,7 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.handover import Members
 from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.core.present import Present
 from elastic_mpi.engine.carried import CarriedArguments
@@ -20,9 +21,11 @@ from elastic_mpi.engine.keeping.copier import Copier
 from elastic_mpi.engine.keeping.fetches import Fetches
 from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
 from elastic_mpi.engine.keeping.grants import Grants
+from elastic_mpi.engine.keeping.heritage import Heritage
 from elastic_mpi.engine.keeping.intake import Intake
 from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.keeper import Keeper
+from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.keeping.mirrors import Mirrors
 from elastic_mpi.engine.keeping.reads import Reads
 from elastic_mpi.engine.keeping.results import Results
@@ -34,6 +37,7 @@ from elastic_mpi.engine.scheduler.arrivals import Arrivals
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.callers import Callers
 from elastic_mpi.engine.scheduler.cancelling import Cancelling
+from elastic_mpi.engine.scheduler.carrying import Carrying
 from elastic_mpi.engine.scheduler.checkpointing import Checkpointing
 from elastic_mpi.engine.scheduler.children import Children
 from elastic_mpi.engine.scheduler.claims import Claims
@@ -47,30 +51,39 @@ from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.examinations import Examinations
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.forecasts import Forecasts
+from elastic_mpi.engine.scheduler.links import Links
+from elastic_mpi.engine.scheduler.lost_state import LostState
 from elastic_mpi.engine.scheduler.nanny_plugins import NannyPlugins
 from elastic_mpi.engine.scheduler.outcomes import Outcomes
 from elastic_mpi.engine.scheduler.pauses import Pauses
 from elastic_mpi.engine.scheduler.peer_news import PeerNews
 from elastic_mpi.engine.scheduler.placement import Placement
+from elastic_mpi.engine.scheduler.plugins import LastingPlugins
 from elastic_mpi.engine.scheduler.progress import Progress
 from elastic_mpi.engine.scheduler.queueing import Queueing
 from elastic_mpi.engine.scheduler.reach import Reach
 from elastic_mpi.engine.scheduler.rebalancing import Rebalancing
 from elastic_mpi.engine.scheduler.recalls import Recalls
 from elastic_mpi.engine.scheduler.replacements import Replacements
+from elastic_mpi.engine.scheduler.replays import Replays
 from elastic_mpi.engine.scheduler.restarts import Restarts
 from elastic_mpi.engine.scheduler.reuse import Reuse
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.script_ends import ScriptEnds
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.settling import Settling
 from elastic_mpi.engine.scheduler.stall_watch import StallWatch
+from elastic_mpi.engine.scheduler.survivors import Survivors
+from elastic_mpi.engine.scheduler.takeover import Takeover
 from elastic_mpi.engine.scheduler.task_rows import TaskRows
 from elastic_mpi.engine.scheduler.task_search import TaskSearch
+from elastic_mpi.engine.scheduler.testament import Predecessor, Testament
 from elastic_mpi.engine.scheduler.time_limits import TimeLimits
 from elastic_mpi.engine.scheduler.timeouts import Timeouts
 from elastic_mpi.engine.scheduler.waits import Waits
 from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
 from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.pool_log import PoolLog
 
@@ -85,6 +98,9 @@ class Surroundings:
     journal: Journal
     log: PoolLog
     clock: Clock
+    handover: Handover
+    members: Members  # of the last coordinator
+    predecessor: Predecessor | None
 
 
 class Parts:
@@ -99,7 +115,9 @@ class Parts:
         self.abandoned = abandoned = AbandonedAttempts(scheduler, roster, limits, clock)
 
         # Keeping results
-        self.resume = resume = Resume(store, log, enabled=settings.resume)
+        self.marks = marks = Marks()
+        heritage = Heritage(store, marks, is_awaited=bool(given.members.clients))
+        self.resume = resume = Resume(store, marks, heritage, log, enabled=settings.resume)
         self.ledger = ledger = Ledger[TaskState]()
         keeper = Keeper(
             scheduler, ledger, store, resume, carried.client_died, enabled=settings.keep
@@ -118,10 +136,11 @@ class Parts:
         self.checkpoints = checkpoints = Checkpoints(store, resume, keeper, grants, log)
         self.irreplaceable = irreplaceable = Irreplaceable(scheduler, results)
         self.scattering = Scattering(
-            scheduler, ledger, store, resume, keeper, copier, results, irreplaceable, carried
-        )
+            scheduler, ledger, roster, store, resume, keeper, copier, results, irreplaceable,
+            carried,
+        )  # fmt: skip
         self.file_shuffles = FileShuffles(
-            scheduler, shuffles, roster, store, keeper, results, irreplaceable, log,
+            scheduler, shuffles, roster, store, keeper, results, irreplaceable, marks, log,
             enabled=settings.shuffle == "files",
         )  # fmt: skip
 
@@ -132,7 +151,12 @@ class Parts:
         )
         self.queueing = queueing = Queueing(scheduler, assignments, carried.prefetcher)
         origins = resume.origins if settings.keep else None
-        self.dispatch = Dispatch(roster, assignments, placement, results, checkpoints, origins)
+        self.survivors = survivors = Survivors(scheduler, marks, placement, abandoned, clock)
+        generation = given.predecessor.generation if given.predecessor else 0
+        self.dispatch = Dispatch(
+            roster, assignments, placement, results, checkpoints, origins, marks, survivors,
+            generation,
+        )  # fmt: skip
         examinations = Examinations(scheduler, roster, resume.histories, log)
         self.reuse = Reuse(scheduler, resume, results, checkpoints, placement, examinations, clock)
         self.script_ends = ScriptEnds(scheduler, store, resume, keeper, checkpoints)
@@ -157,7 +181,7 @@ class Parts:
         # What comes of tasks
         self.failures = failures = Failures(
             scheduler, sections, placement, checkpoints, requeue, journal, log, clock,
-            settings.max_losses,
+            settings.max_losses, lambda: keeper.stand_in,
         )  # fmt: skip
         self.forecasts = forecasts = Forecasts(scheduler, assignments, clock)
         self.progress = progress = Progress(
@@ -207,16 +231,38 @@ class Parts:
             scheduler, sections, roster, assignments, failures, callers, self.worker_calls
         )
         self.arrivals = Arrivals(sections, roster, self.departures)
-        self.drains = Drains(scheduler, sections, roster, recalls, copier, shuffles)
+        self.drains = Drains(scheduler, sections, roster, recalls, copier, shuffles, survivors)
         self.restarts = Restarts(scheduler, sections, roster, clock)
         self.peer_news = PeerNews(scheduler, roster)
         self.nanny_plugins = NannyPlugins(scheduler)
+
+        # Clients that lose their connection, and a change of coordinator
+        self.links = links = Links(scheduler, clock)
+        self.settling = settling = Settling(scheduler, links, marks, results)
+        self.replays = replays = Replays(scheduler, links, marks, settling, self.coordination)
+        self.carrying = Carrying(
+            scheduler, marks, heritage, survivors, replays, resume, self.reuse, results,
+            checkpoints, self.file_shuffles, assignments, endings,
+        )  # fmt: skip
+        self.testament = testament = Testament(
+            scheduler, given.handover, given.members, given.predecessor, sections, roster, links,
+            marks, assignments, failures, journal, clock,
+        )  # fmt: skip
+        self.takeover = Takeover(
+            scheduler, settings, given.predecessor, sections, roster, links, callers, testament,
+            marks, survivors, replays, self.carrying, resume, results, assignments, failures,
+            endings, self.coordination, journal, log, clock,
+        )  # fmt: skip
+        self.plugins = LastingPlugins(scheduler, given.handover, self.nanny_plugins, log)
+        LostState(scheduler, given.handover, testament.has_earlier_clients)
 
     def rebalance(self, now: float) -> None:
         self.recalls.tick(now)
         self.rebalancing.tick(now)
 
     def tick(self, now: float) -> None:
+        self.takeover.tick(now)
+        self.links.tick(now)
         self.failures.tick(now)
         self.outcomes.tick(now)
         self.endings.tick(now)
@@ -225,6 +271,7 @@ class Parts:
         self.drains.tick()
         self.resume.tick(now)
         self.peer_news.tick()
+        self.testament.tick()
 
     def tick_slowly(self) -> None:
         self.rebalancing.recall_the_too_long()
@@ -241,6 +288,9 @@ class Parts:
         self.progress.record()
         self.claims.tick()
         self.children.tick()
+        self.links.give_up_the_dead()
+        self.settling.tick(self.replays.returns)
+        self.testament.tick_slowly()
 
     def present(self) -> Present:
         oldest = map(self.rows.row, self.rows.running())

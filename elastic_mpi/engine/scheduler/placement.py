@@ -31,6 +31,8 @@ class Placement:
         self._abandoned, self._destinations = abandoned, destinations
         self._steering: dict[Key, Steering] = {}
         self.on_offer: set[TaskState] = set()  # held back, as a kept result may make them needless
+        # Tasks that still run since the last coordinator, on this worker or on one yet to come.
+        self.pinned: dict[TaskState, WorkerState | None] = {}
         # Tasks that declare a duration wait here for a free place in a section with time enough.
         self._parked: dict[Hashable, dict[TaskState, None]] = {}
 
@@ -38,6 +40,7 @@ class Placement:
         return (
             ts.key in self._steering
             or ts in self.on_offer
+            or ts in self.pinned
             or ts.key in self._destinations.value
             or DURATION in (ts.annotations or ())
         )
@@ -77,6 +80,8 @@ class Placement:
 
     def choose(self, ts: TaskState) -> WorkerState | None:
         scheduler, steering = self._scheduler, self._steering.get(ts.key, FREE)
+        if ts in self.pinned:
+            return self.pinned[ts]
         if steering.held or ts in self.on_offer:
             return None
         if (target := self._destinations.value.get(ts.key)) in scheduler.running:

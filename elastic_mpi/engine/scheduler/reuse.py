@@ -57,14 +57,20 @@ class Reuse:
         self._work: asyncio.Task[None] | None = None
         self.accepted: dict[TaskState, Match] = {}  # on their way through "released" to memory
 
-    def graph_came(self, graph: Graph, wanted: list[TaskState], tasks: list[TaskState]) -> None:
-        """Before any of its tasks is placed."""
+    def graph_came(
+        self, graph: Graph, wanted: list[TaskState], tasks: list[TaskState], *, is_replayed: bool
+    ) -> None:
+        """Before any of its tasks is placed. A replayed one first takes what was its own."""
         resume = self._resume
         resume.scripts.own(script := resume.scripts.submitter(graph.client, graph.parent), tasks)
         if graph.parent:
             resume.origins.submitted(graph.parent, tasks)
-        if resume.enabled and not graph.has_actors:
+        if resume.enabled and not (graph.has_actors or is_replayed):
             self._look_for_offers(script, wanted)
+
+    def client_returned(self, client: str, wanted: list[TaskState]) -> None:
+        if self._resume.enabled:
+            self._look_for_offers(self._resume.scripts.submitter(client, None), wanted)
 
     def _look_for_offers(self, script: Script, wanted: list[TaskState]) -> None:
         resume = self._resume
@@ -136,7 +142,7 @@ class Reuse:
 
     def _accept(self, script: Script, ts: TaskState, match: Match) -> None:
         if match.copy.label.kind == "checkpoint":
-            return self._checkpoints.inherit(ts, match)
+            return self._checkpoints.inherit(ts, *match)
         self.accepted[ts] = match
         self._scheduler.transitions({ts.key: "released"}, "reuse")
         if self.accepted.pop(ts, None) is None:

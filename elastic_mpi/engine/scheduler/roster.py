@@ -74,6 +74,10 @@ class Roster:
         entry = self.supervised.get(ws)
         return entry is not None and entry.identity.vouches
 
+    def rejoins(self, ws: WorkerState) -> bool:
+        entry = self.supervised.get(ws)
+        return entry is not None and entry.identity.rejoins
+
     def status_for(self, ws: WorkerState, own: Status) -> Status:
         """The worker's `own` status, unless its section gives a reason to send it nothing."""
         entry = self.supervised.get(ws)

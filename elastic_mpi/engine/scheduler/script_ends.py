@@ -39,7 +39,7 @@ class ScriptEnds:
         )
         for listener in self._scheduler.listeners:
             if isinstance(listener, KeyedListener) and settings.resume:
-                listener.introduction = {wire.RESUMES: where}
+                listener.introduction[wire.RESUMES] = where
 
     async def _client_came(self, comm: Comm, client: str, **rest: Any) -> Any:
         if not client.startswith(wire.WORKER_CLIENT):

@@ -11,6 +11,7 @@ import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any, ClassVar
 
 import dask.config
@@ -32,6 +33,7 @@ from elastic_mpi.engine.scheduler.fusion import carry_timeouts_through_fusion
 from elastic_mpi.engine.scheduler.load_errors import LoadErrors
 from elastic_mpi.engine.scheduler.outcomes import Outcome
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
+from elastic_mpi.transport.scheduler_file import Contact
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +45,8 @@ class PoolScheduler(Scheduler):
         self, given: Surroundings, before_closing: Callable[[str], Awaitable[None]], **options: Any
     ) -> None:
         self._before_closing = before_closing
-        self.published: dict[str, Any] = {}  # what the scheduler file has beyond Dask's fields
+        self._published: dict[str, Any] = {}  # what the scheduler file has beyond Dask's fields
+        self._has_hung_up = False
         memory_manager = functools.partial(PoolMemoryManager, needed=self._replica_is_needed)
         extensions = {**DEFAULT_EXTENSIONS, "amm": memory_manager, "shuffle": PoolShuffles}
         # Dask would keep a task and a log for each departed worker for an hour.
@@ -54,7 +57,13 @@ class PoolScheduler(Scheduler):
             if plugin is self.extensions.get("stealing"):
                 self.remove_plugin(name)
         self.parts = parts = Parts(self, self.extensions["shuffle"], given)
-        for plugin in (parts.arrivals, parts.code_versions, parts.reach, LoadErrors()):
+        for plugin in (
+            parts.arrivals,
+            parts.takeover,
+            parts.code_versions,
+            parts.reach,
+            LoadErrors(),
+        ):
             self.add_plugin(plugin)
         self.handlers.update(
             get_data=parts.reads.serve,
@@ -84,12 +93,20 @@ class PoolScheduler(Scheduler):
         compare_distinct_versions()
         carry_timeouts_through_fusion()
 
+    def publish(self, contact: Contact, path: Path | None, patience: float) -> None:
+        """Call this just before others can find the pool."""
+        self._published, file = contact.to_json(), str(path.absolute()) if path else None
+        run = contact.pool or "", contact.campaign, contact.epoch
+        self.parts.links.invite(wire.LinkTerms(*run, self.address, file, patience))
+        self.parts.takeover.begin()
+
     def identity(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        return {**super().identity(*args, **kwargs), "type": "Scheduler", **self.published}
+        return {**super().identity(*args, **kwargs), "type": "Scheduler", **self._published}
 
     async def close(self, *args: Any, reason: str = "unknown", **kwargs: Any) -> None:
         await self._before_closing("it was idle (--idle-timeout)" if "idle" in reason else reason)
         self.parts.reuse.close()
+        await self.parts.links.say_stopped()
         # Dask waits without end for a frozen peer, and can stop half way if one is dialling.
         try:
             async with asyncio.timeout(CLOSE_PATIENCE):
@@ -102,6 +119,14 @@ class PoolScheduler(Scheduler):
             self.stop()
             self._event_finished.set()
 
+    def hang_up(self) -> None:
+        """To workers and clients it is as if it were killed, so they keep all for a successor."""
+        self._has_hung_up = True
+        self.stop()
+        self.parts.links.hang_up()
+        for comm in list(self._comms):
+            comm.abort()
+
     async def _shut_down(self) -> None:
         self.parts.resume.shut_down()
         for cs in self.clients.values():
@@ -111,6 +136,7 @@ class PoolScheduler(Scheduler):
     # Workers come and go
 
     async def add_worker(self, comm: Comm, *args: Any, **worker: Any) -> None:
+        holdings = worker.pop("holdings", None)
         try:
             identity = await self.parts.arrivals.admit(worker["extra"])
         except Refused as refusal:
@@ -118,6 +144,7 @@ class PoolScheduler(Scheduler):
             return
         if identity and worker["name"] in self.aliases:
             worker["name"] = f"{worker['name']}@{identity.peer[:6]}"
+        self.parts.takeover.registers(worker["address"], comm, holdings)
         await super().add_worker(comm, *args, **{**worker, "versions": shared(worker["versions"])})
 
     def handle_worker_status_change(
@@ -134,7 +161,7 @@ class PoolScheduler(Scheduler):
         self, address: str, *args: Any, expected: bool = False, close: bool = True, **kwargs: Any
     ) -> Any:
         parts, ws = self.parts, self.workers.get(self.coerce_address(address))
-        if ws is None or self.status is Status.closed:
+        if ws is None or self.status is Status.closed or self._has_hung_up:
             return "already-removed"
         if expected and close:
             parts.departures.dismiss(ws, "a client retired its worker")
@@ -142,6 +169,7 @@ class PoolScheduler(Scheduler):
         parts.rebalancing.newcomers.discard(ws)
         parts.departures.is_leaving(ws, expected)
         parts.abandoned.worker_left(ws)
+        parts.survivors.worker_left(ws)
         parts.peer_news.add(ws.address)
         # Dask would charge every task on the worker. `Failures` charges those that deserve it.
         result = await super().remove_worker(address, *args, expected=True, close=close, **kwargs)
@@ -257,6 +285,9 @@ class PoolScheduler(Scheduler):
 
     def _add_to_processing(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> Any:
         """Dask fails a task whose inputs exceed its worker's limit, but a share is no limit."""
+        if ts in self.parts.placement.pinned and ws not in self.running:
+            with carried.counted_as_running(self.running, ws):
+                return self._add_to_processing(ts, ws, *args, **kwargs)
         entry = self.parts.roster.supervised.get(ws)
         try:
             if ts.dependencies and ws.memory_limit and entry and entry.identity.job_memory:
@@ -304,6 +335,8 @@ class PoolScheduler(Scheduler):
     # Results
 
     def _transition_released_waiting(self, key: Key, *args: Any, **kwargs: Any) -> Any:
+        if carried_over := self.parts.carrying.instead_of_running(self.tasks[key]):
+            return carried_over
         if not self.tasks[key].run_spec:  # scattered data, whose copy has gone since its release
             return {key: "forgotten"}, {}, {}
         if match := self.parts.reuse.accepted.pop(self.tasks[key], None):
@@ -334,6 +367,7 @@ class PoolScheduler(Scheduler):
 
     def add_replica(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
         super().add_replica(ts, ws, *args, **kwargs)
+        self.parts.survivors.make_way(ts.key, is_replaced_on=ws)
         self.parts.results.gained_holder(ts, ws)
 
     def remove_replica(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
@@ -353,6 +387,9 @@ class PoolScheduler(Scheduler):
         parts.endings.forget(ts)
         parts.resume.scripts.forget(ts)
         parts.resume.origins.task_forgotten(ts)
+        parts.survivors.forget(ts)
+        parts.replays.forget(ts)
+        parts.marks.forget(ts)
         super()._remove_key(key, *args, **kwargs)
 
     def _replica_is_needed(self, ts: TaskState, ws: WorkerState, dropped: set[WorkerState]) -> bool:
@@ -390,6 +427,12 @@ class PoolScheduler(Scheduler):
 
     # Clients
 
+    def _find_lost_dependencies(
+        self, dsk: dict[Key, Any], keys: set[Key], *args: Any, **kwargs: Any
+    ) -> set[Key]:
+        self.parts.replays.complete(dsk, keys)
+        return super()._find_lost_dependencies(dsk, keys, *args, **kwargs)
+
     def _create_taskstate_from_graph(self, *args: Any, actors: Any = None, **kwargs: Any) -> Any:
         children, keys = self.parts.children, kwargs["keys"]
         children.before_graph(keys)
@@ -405,12 +448,18 @@ class PoolScheduler(Scheduler):
 
     def _generate_taskstates(self, keys: set[Key], *args: Any, **kwargs: Any) -> Any:
         generated = super()._generate_taskstates(keys, *args, **kwargs)
-        wanted = [self.tasks[key] for key in keys]
-        self.parts.reuse.graph_came(self.parts.carried.graph.value, wanted, generated[0])
+        parts, wanted = self.parts, [self.tasks[key] for key in keys]
+        parts.replays.were_made(*generated[:2])
+        is_replayed = (graph := parts.carried.graph.value).client in parts.replays.returns
+        parts.reuse.graph_came(graph, wanted, generated[0], is_replayed=is_replayed)
         return generated
 
-    def client_desires_keys(self, keys: Collection[Key], *args: Any, **kwargs: Any) -> None:
-        super().client_desires_keys(keys, *args, **kwargs)
+    def client_desires_keys(
+        self, keys: Collection[Key], client: str, *args: Any, **kwargs: Any
+    ) -> None:
+        super().client_desires_keys(keys, client, *args, **kwargs)
+        if client != self.parts.carried.graph.value.client:
+            self.parts.settling.obtained(client, filter(None, map(self.tasks.get, keys)))
         for ts in map(self.tasks.get, keys):
             if ts and ts.state == "memory" and ts.run_spec:  # so far only an intermediate
                 self.parts.copier.protect(ts)
@@ -427,6 +476,8 @@ class PoolScheduler(Scheduler):
 
     def remove_client(self, client: str, *args: Any, **kwargs: Any) -> None:
         """A client that closes says so first. This one has died, and may be run again."""
+        if self._has_hung_up:
+            return
         with self.parts.carried.client_died.set_to(True):
             super().remove_client(client, *args, **kwargs)
         self.parts.resume.client_left(client, died=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -23,6 +24,15 @@ from elastic_mpi.errors import ElasticMPIError
 
 def has_dashboard(settings: Settings) -> bool:
     return settings.dashboard and importlib.util.find_spec("bokeh") is not None
+
+
+def import_for_scheduler(settings: Settings) -> None:
+    """Import what a scheduler would as it starts, so that a standby takes over without delay."""
+    for route in dask.config.get("distributed.scheduler.http.routes", ()):
+        importlib.import_module(route)
+    if has_dashboard(settings):
+        with contextlib.suppress(ImportError):  # of which the scheduler will tell
+            importlib.import_module("distributed.dashboard.scheduler")
 
 
 def chosen_worker_ttl() -> float | None:
@@ -57,6 +67,7 @@ async def start_scheduler(
     except RuntimeError as error:
         raise ElasticMPIError(f"The scheduler cannot start: {error.__cause__ or error}.") from error
     scheduler.parts.script_ends.invite(settings)
+    await scheduler.parts.plugins.restore()
     add_metrics(given.journal)
     given.log.also_warn(functools.partial(_warn_clients, scheduler))
     return scheduler

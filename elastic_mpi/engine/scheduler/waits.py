@@ -34,6 +34,8 @@ class Waits:
             return self._on_its_worker(ts, ts.processing_on)
         if self._placement.is_held(ts):
             return "the verdict on the worker that it was on"
+        if ts in self._placement.pinned:
+            return "the worker that runs it to reach the new coordinator, once it can take the GIL"
         if ts in self._placement.on_offer:
             return "a worker to check whether a kept result can be reused"
         if need := self.unmet_need(ts):

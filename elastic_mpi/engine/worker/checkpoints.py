@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import concurrent.futures
 import functools
+import time
 from concurrent.futures import Future
 from typing import Any
 
@@ -13,15 +15,20 @@ from distributed.comm.utils import from_frames
 from distributed.protocol import to_serialize
 
 from elastic_mpi.core.keeping import SMALL
+from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.packing import pack_value
 from elastic_mpi.engine.wire import Notes
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.store.sources import SourceWatcher
 
+GLANCE = 0.2
+
 
 class Checkpointer:
-    def __init__(self, worker: Worker, folder: Folder, sources: SourceWatcher) -> None:
-        self._worker, self._folder, self._sources = worker, folder, sources
+    def __init__(
+        self, worker: Worker, calls: PatientCalls, folder: Folder, sources: SourceWatcher
+    ) -> None:
+        self._worker, self._calls, self._folder, self._sources = worker, calls, folder, sources
         self._loop = asyncio.get_running_loop()
 
     async def fetch(self, key: Key) -> Any:
@@ -37,11 +44,21 @@ class Checkpointer:
         self, key: Key, state: bytes, notes: Notes, after: Future[None] | None
     ) -> Future[None]:
         """From any thread. `after` is the task's last one, which it must not overtake."""
+        if after and not self._calls.is_open:
+            after.cancel()  # only the newest waits for a coordinator
         return asyncio.run_coroutine_threadsafe(self._send(key, state, notes, after), self._loop)
+
+    def wait(self, sent: Future[None], seconds: float) -> None:
+        """Not while there is no coordinator, as the task is to run on."""
+        deadline = time.monotonic() + seconds
+        while self._calls.is_open:
+            if concurrent.futures.wait([sent], GLANCE).done or time.monotonic() > deadline:
+                return sent.result(0)
 
     async def _send(self, key: Key, state: bytes, notes: Notes, after: Future[None] | None) -> None:
         if after and not after.done():
             await asyncio.wait([asyncio.wrap_future(after)])
+        await self._calls.wait_until_open()
         scheduler = self._worker.scheduler
         if (ts := self._worker.state.tasks.get(key)) is None:
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import importlib
 import os
 import socket
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import dask.config
+import msgspec
 from distributed import Worker
 from distributed.comm import CommClosedError
 
@@ -33,7 +35,7 @@ _BEGAN_AT = time.time() - linux.process_age()  # in a fork, that of the rank and
 
 @dataclass(frozen=True)
 class WorkerOrder:
-    address: str  # the scheduler's
+    home: wire.Home
     name: str | int
     nthreads: int
     memory: int
@@ -79,9 +81,9 @@ def make_worker(
     cls, options = worker_class_and_options(settings)
     if issubclass(cls, Worker):
         cls = PoolWorker if cls is Worker else type(cls.__name__, (PoolWorker, cls), {})
-    worker = cls(order.address, **{**_arguments(settings, order), **options})
+    worker = cls(order.home.address, **{**_arguments(settings, order), **options})
     if isinstance(worker, PoolWorker):
-        worker.attach(order.identity, shared, sources)
+        worker.attach(order.home, order.identity, shared, sources)
     return worker
 
 
@@ -102,8 +104,16 @@ async def _serve(
         joined(str(worker.local_directory))
         await worker.finished()
 
+    def hear_the_rank() -> None:
+        data = b""
+        with contextlib.suppress(ConnectionError):
+            data = rank.recv(65536)
+        if not (data and isinstance(worker, PoolWorker)):
+            return dismissed.set()
+        worker.move_to(*msgspec.json.decode(data.splitlines()[-1], type=tuple[wire.Home, str]))
+
     dismissed = asyncio.Event()
-    asyncio.get_running_loop().add_reader(rank, dismissed.set)
+    asyncio.get_running_loop().add_reader(rank, hear_the_rank)
     living, waiting = asyncio.create_task(live()), asyncio.create_task(dismissed.wait())
     await asyncio.wait([living, waiting], return_when=asyncio.FIRST_COMPLETED)
     asyncio.get_running_loop().remove_reader(rank)
@@ -133,7 +143,7 @@ def _lost_the_scheduler(error: Exception) -> bool:
 
 def _arguments(settings: Settings, order: WorkerOrder) -> dict[str, Any]:
     arguments = {
-        **listening(settings, order.address),
+        **listening(settings, order.home.address),
         "name": order.name,
         "nthreads": order.nthreads,
         "memory_limit": order.memory,

@@ -15,6 +15,7 @@ from distributed.sizeof import safe_sizeof
 
 from elastic_mpi.core.keeping import SMALL, Stakes, patience_for
 from elastic_mpi.engine.carried import dask_log_muted
+from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.packing import pack_value, size_of
 from elastic_mpi.engine.wire import Notes
 from elastic_mpi.engine.worker.folder import Folder
@@ -28,7 +29,8 @@ Write = concurrent.futures.Future[Notes]
 
 
 class Saver:
-    def __init__(self, worker: Worker, folder: Folder) -> None:
+    def __init__(self, worker: Worker, calls: PatientCalls, folder: Folder) -> None:
+        self._calls = calls
         self._worker, self._folder, self._loop = worker, folder, asyncio.get_running_loop()
         self._writes: dict[Key, Write] = {}  # that outlasted their task's end
         self._awaited: dict[Key, float] = {}  # results whose users wait, and until when
@@ -72,6 +74,11 @@ class Saver:
                 answers[key] = {"stalled": True}
         return answers
 
+    def coordinator_changed(self) -> None:
+        """The new one does not know the files that the last has granted."""
+        self._writes.clear()
+        self._awaited.clear()
+
     def saving(self, key: Key, seconds: float) -> None:
         if seconds:
             self._awaited[key] = time.monotonic() + seconds
@@ -96,7 +103,8 @@ class Saver:
         for key in [key for key in list(writes) if key not in tasks]:
             writes.pop(key, None)
         behind = sum(not write.done() for write in list(writes.values()))
-        return self._folder.is_offered and behind < self._worker.state.nthreads
+        is_granted = self._folder.is_offered and self._calls.is_open
+        return is_granted and behind < self._worker.state.nthreads
 
     def _write(self, key: Key, frames: Sequence[Frame]) -> Write:
         async def reserve(size: int) -> Any:

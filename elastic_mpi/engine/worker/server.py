@@ -13,6 +13,7 @@ from typing import Any, cast
 import msgspec
 from dask.typing import Key
 from distributed import Worker
+from distributed.comm import Comm
 from distributed.core import Status
 from distributed.worker_state_machine import (
     ComputeTaskEvent,
@@ -26,6 +27,7 @@ from distributed.worker_state_machine import (
 from tornado.ioloop import PeriodicCallback
 
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.worker import subprocesses
@@ -34,6 +36,7 @@ from elastic_mpi.engine.worker.evidence import examine
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.engine.worker.gone_peers import GonePeers
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
+from elastic_mpi.engine.worker.rejoining import Rejoining
 from elastic_mpi.engine.worker.restoring import restore
 from elastic_mpi.engine.worker.saving import Saver
 from elastic_mpi.engine.worker.signs_of_life import counted_as_a_call
@@ -47,12 +50,15 @@ POLL = 0.01
 
 
 class PoolWorker(Worker):
-    def attach(self, identity: wire.Identity, shared: SharedState, sources: SourceWatcher) -> None:
+    def attach(
+        self, home: wire.Home, identity: wire.Identity, shared: SharedState, sources: SourceWatcher
+    ) -> None:
         """Call this between making the worker and starting it."""
-        self._shared, self._sources = shared, sources
+        self._shared, self._sources, self._may_outlive = shared, sources, bool(home.pool)
+        self._calls = self.scheduler = PatientCalls(self.scheduler, home.epoch)
         self._folder = Folder(self.state.nthreads + 1)
-        self._saver = Saver(self, self._folder)
-        self._checkpointer = Checkpointer(self, self._folder, sources)
+        self._saver = Saver(self, self._calls, self._folder)
+        self._checkpointer = Checkpointer(self, self._calls, self._folder, sources)
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
         self._stand_in_nanny = StandInNanny(self)
         self._held: set[Key] = set()  # executing to Dask, but not begun
@@ -61,15 +67,18 @@ class PoolWorker(Worker):
         self._notes: dict[Key, wire.Notes] = {}
         self._awaited: set[int] = set()  # attempts whose end the scheduler wants to hear of
         self._unreached: set[str] = set()
+        self._rejoining = Rejoining(self, home, self._begun, self._calls)
+        self._plugins_seen: dict[str, int] = {}  # the hash of each one's pickle
         self.close_reason = ""
-        identity = msgspec.structs.replace(
+        self._identity = msgspec.structs.replace(
             identity,
             announces_first=self._stream.sends_at_once,
             writes_copies=True,
             vouches=True,
             tells_of_ends=True,
+            rejoins=True,
         )
-        self.startup_information[wire.IDENTITY] = lambda _: msgspec.to_builtins(identity)
+        self.startup_information[wire.IDENTITY] = lambda _: msgspec.to_builtins(self._identity)
         self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
         self.startup_information["nanny"] = lambda _: "rank"  # Client.restart_workers asks
         introduction = {"handshake_overrides": {wire.CALLER: self.id}}
@@ -88,9 +97,12 @@ class PoolWorker(Worker):
                 wire.TELL_OF_END: self._tell_of_end,
                 wire.PEERS_LEFT: self._peers_left,
                 wire.SAVING: self._saver.saving,
+                wire.MARK: self._rejoining.mark,
+                wire.CAUGHT_UP: self._caught_up,
                 "remove-worker": GonePeers(self).remove,
             }
         )
+        self.periodic_callbacks["outcomes"] = PeriodicCallback(self._rejoining.forget_the_old, 1000)
         if identity.job_memory:
             self._pause_only_when_crowded()
         subprocesses.watch()
@@ -99,23 +111,30 @@ class PoolWorker(Worker):
         await self._stand_in_nanny.refresh()
         await super()._register_with_scheduler(*args, **kwargs)
         self._stream.connected()
+        self._shuffle_through_files()
+
+    def _shuffle_through_files(self) -> None:
         if works(Patch.FILE_SHUFFLES) and (p2p := self.plugins.get("shuffle")):
             from elastic_mpi.engine.worker.shuffling import FileShufflePlugin
 
             self.plugins["shuffle"] = cast(Any, FileShufflePlugin(self, self._folder, p2p))
 
     async def handle_scheduler(self, *args: Any, **kwargs: Any) -> None:
-        # Nobody tells a worker of a plugin that comes between its first look and its registration.
+        await self._refresh_nanny_plugins()
+        await super().handle_scheduler(*args, **kwargs)
+
+    async def _refresh_nanny_plugins(self) -> None:
+        """Nobody tells a worker of one that comes between its last look and its registration."""
         try:
             await self._stand_in_nanny.refresh()
-        except OSError as error:  # the handler below meets the same and closes the worker
+        except OSError as error:  # its stream meets the same
             logger.debug("Lost the scheduler while fetching nanny plugins: %s", error)
-        await super().handle_scheduler(*args, **kwargs)
 
     async def close(  # type: ignore[override]
         self, timeout: float = 30, executor_wait: bool = True, *args: Any, **kwargs: Any
     ) -> str | None:
         self.close_reason = self.close_reason or kwargs.get("reason", "worker-close")
+        self._rejoining.closes()
         await self._stand_in_nanny.tear_down_all()
         self._folder.close()
         return await super().close(timeout, False, *args, **kwargs)  # its tasks are requeued
@@ -131,11 +150,55 @@ class PoolWorker(Worker):
             adjust()
             self.periodic_callbacks["crowded"] = PeriodicCallback(adjust, 200)
 
+    # A change of coordinator
+
+    def move_to(self, home: wire.Home, peer: str) -> None:
+        """`peer` is what its rank is called there."""
+        self._identity = msgspec.structs.replace(self._identity, peer=peer)
+        self._rejoining.move_to(home)
+
+    async def handle_stream(self, comm: Comm, *args: Any, **kwargs: Any) -> None:
+        """Dask closes the worker when this returns."""
+        await super().handle_stream(comm, *args, **kwargs)
+        while self._may_outlive and (home := await self._rejoining.wait_for_successor()):
+            if registered := await self._rejoining.register(home):
+                comm, plugins = registered
+                await self._settle_in(plugins)
+                await super().handle_stream(comm, *args, **kwargs)
+
+    async def _settle_in(self, plugins: dict[str, bytes]) -> None:
+        self._stream = SchedulerStream(self.batched_stream, super().batched_send)
+        self._stream.connected()
+        self._saver.coordinator_changed()
+        self._awaited.clear()
+        self.batched_send(wire.sources_loaded(self._sources.all()))
+        # Dask's own shuffles are numbered from one by each scheduler, so their plugin starts anew.
+        if p2p := self.plugins.pop("shuffle", None):
+            self._ongoing_background_tasks.call_soon(p2p.teardown, self)  # type: ignore[arg-type]
+        for name, pickled in plugins.items():
+            if name == "shuffle" or self._plugins_seen.get(name) != hash(pickled):
+                await self.plugin_add(plugin=pickled, name=name)
+        self._shuffle_through_files()
+        self._send_worker_status_change(f"rejoin-{time.time()}")
+
+    def _caught_up(self) -> None:
+        self._calls.resume()
+        self._ongoing_background_tasks.call_soon(self._refresh_nanny_plugins)
+
+    async def plugin_add(
+        self, plugin: Any, name: str | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if name and isinstance(plugin, bytes):
+            self._plugins_seen[name] = hash(plugin)
+        return await super().plugin_add(plugin, name, *args, **kwargs)
+
     # Messages from the scheduler
 
     def _take_task(self, run_spec: Any, terms: tuple[Any, ...], **task: Any) -> None:
         given = wire.Terms(*terms)
         self._folder.is_offered = given.keeping is not None
+        if self._rejoining.is_claimed(task["key"], task["run_id"], self.batched_send):
+            return
         wrapper = TaskWrapper(
             task["key"],
             run_spec,
@@ -146,6 +209,7 @@ class PoolWorker(Worker):
             self._sources,
         )
         self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
+        self._rejoining.mark(task["key"], given.mark)
 
     def _give_back(self, key: Key, stimulus_id: str) -> None:
         if key in self._held or self._is_about_to_be_held(key):
@@ -218,7 +282,7 @@ class PoolWorker(Worker):
                 elif wrapper.awaits_checkpoint:
                     await self._fetch_checkpoint(wrapper)
                 else:
-                    wrapper.run_id = ts.run_id
+                    wrapper.run_id, wrapper.began_at = ts.run_id, time.monotonic()
                     return wrapper
             return None
         finally:
@@ -240,6 +304,8 @@ class PoolWorker(Worker):
         if op in ("task-finished", "task-erred"):
             if notes := self._notes.pop(msg["key"], None):
                 msg[wire.NOTES] = notes
+            if self._may_outlive and not self._rejoining.may_tell(msg):
+                return
             if sources := self._sources.news():
                 super().batched_send(wire.sources_loaded(sources))
             if self._has_next_task() and self._stream.send_with_next(msg):

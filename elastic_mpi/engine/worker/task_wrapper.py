@@ -62,6 +62,7 @@ class TaskWrapper:
         self.alone = terms.alone
         self.awaits_checkpoint = terms.has_checkpoint
         self.run_id = -1  # until it begins
+        self.began_at = 0.0
         self.checkpoint: bytes | None = None
         self.slot: int | None = None
         self.notes: Notes = {}  # for the scheduler, along with the outcome
@@ -166,7 +167,7 @@ class TaskWrapper:
         if self.is_coro:  # it runs on the loop, and cannot wait for it
             return
         try:
-            sent.result(SAVE_SECONDS + len(pickled) / 1e6)
+            self._checkpointer.wait(sent, SAVE_SECONDS + len(pickled) / 1e6)
         except (OSError, CancelledError) as error:
             logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
 

@@ -1,0 +1,67 @@
+"""Opens the state folder for a new coordinator, with what its predecessor has left there."""
+
+from __future__ import annotations
+
+import logging
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.history.bill import bill_of
+from elastic_mpi.core.history.fold import History
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.site import batch, linux
+from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.journal import FILE_NAME, read_journal
+from elastic_mpi.store.kept import KeptStore
+
+logger = logging.getLogger(__name__)
+
+
+class State(NamedTuple):
+    run: Path | None = None
+    kept: KeptStore | None = None
+    history: History | None = None  # of the campaign so far
+    error: OSError | None = None
+
+
+def open_state(settings: Settings, pool: str, campaign: str | None) -> State:
+    """It blocks. `campaign` is the one to go on with, if any."""
+    if settings.state_folder is None:
+        return State()
+    try:
+        folder = StateFolder.open(settings.state_folder)
+        history = _history_of(folder, campaign) if campaign else None
+        run = folder.new_run(pool)
+        return State(run, KeptStore(folder, run) if settings.keep else None, history)
+    except OSError as error:
+        return State(error=error)
+
+
+def billed_so_far(history: History) -> dict[str, float]:
+    """What the journals of earlier coordinators answer for."""
+    bill, earlier = bill_of(history, history.pool.updated_at), history.totals.billed_earlier
+    return {kind: getattr(bill, kind) + earlier.get(kind, 0) for kind in ("used", "lost", "failed")}
+
+
+def own_allocation() -> dict[str, Any]:
+    job, own = batch.current_job(), batch.current_allocation()
+    if job is None or own is None or not own.cores:
+        return {"job": job and job.id}
+    began_at = own.began_at or time.time() - linux.process_age()
+    return {"job": job.id, "allocation": own.id, "cores": own.cores, "allocated_at": began_at}
+
+
+def _history_of(folder: StateFolder, campaign: str) -> History | None:
+    """The last coordinator may have ended before it had a journal."""
+    journals = (run / FILE_NAME for run in reversed(folder.runs(folder.path)))
+    for journal in filter(Path.exists, journals):
+        try:
+            history = read_journal(journal)
+        except ElasticMPIError as error:
+            logger.warning("The pool's history starts afresh. %s", error)
+            return None
+        if history.pool.pool:
+            return history if history.pool.campaign == campaign else None
+    return None

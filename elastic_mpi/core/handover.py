@@ -1,0 +1,50 @@
+"""What a coordinator writes down for its successor. The field names are part of a stored format."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from elastic_mpi.core.attempts import FailedAttempt, Place
+
+
+class Process(Struct, frozen=True):
+    """Enough for another process on the same machine to see whether it lives."""
+
+    machine: str
+    pid: int
+    began: int
+
+
+class KnownSection(Struct, frozen=True):
+    id: str
+    ranks: int
+    worker: str | None  # the address of one, to knock at
+
+
+class Members(Struct, frozen=True):
+    sections: dict[str, KnownSection] = {}  # by the id of their spec
+    clients: dict[str, Process] = {}
+
+
+class Underway(Struct, frozen=True):
+    """An attempt that was running."""
+
+    mark: str | None
+    label: str
+    place: Place
+    started_at: float
+
+
+class Past(Struct, frozen=True):
+    """The attempts that count against a task."""
+
+    mark: str
+    attempts: list[FailedAttempt]
+
+
+class Plugins(Struct, frozen=True):
+    """Pickles by name. A nanny's comes with its serial number."""
+
+    scheduler: dict[str, bytes] = {}
+    worker: dict[str, bytes] = {}
+    nanny: dict[str, tuple[int, bytes]] = {}

@@ -1,0 +1,106 @@
+"""When a standby takes over, and which standby a coordinator would hand over to.
+
+A standby has two witnesses. The network says whether the coordinator answers. The coordinator's
+*lease*, a file that one of its threads renews, says whether it lives. Neither is enough: a busy
+coordinator answers nobody, and a standby that is itself cut off hears nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from msgspec import Struct
+
+RENEW_EVERY = 0.4
+REPORT_EVERY = 0.4  # a standby, to the coordinator
+DEAD_AFTER = 3 * RENEW_EVERY  # a firewall can refuse connections too, so the lease must agree
+START_PATIENCE = 3.0
+HEIR_GOES_FIRST = 0.6
+STALL = 2.0  # a longer gap between two looks was the standby's own freeze
+
+
+class Lease(Struct, frozen=True):
+    """The field names are part of a stored format."""
+
+    beat: int = 0
+    hears_others: bool = False  # someone on another host, outside its own job
+    heir: str | None = None
+    ended: Literal["stopped", "left"] | None = None
+    sections: tuple[int, int] | None = None  # the fleet's bounds, as they were last scaled
+
+
+class Port(Enum):
+    OPEN = auto()
+    REFUSES = auto()
+    SILENT = auto()
+    UNPUBLISHED = auto()
+
+
+@dataclass
+class Vigil:
+    """One standby's watch over one coordinator."""
+
+    standby: str
+    lost_after: float
+    _beat: int | None = None
+    _unanswered: float = 0.0
+    _unrenewed: float = 0.0
+    _looked_at: float | None = None
+
+    def answered(self, now: float) -> None:
+        self._unanswered, self._looked_at = 0.0, now
+
+    def look(self, lease: Lease, port: Port, now: float) -> str | None:
+        """Why to take over now, if at all."""
+        passed = 0.0 if self._looked_at is None else min(STALL, now - self._looked_at)
+        self._unanswered += passed
+        self._unrenewed = self._unrenewed + passed if lease.beat == self._beat else 0.0
+        self._beat, self._looked_at = lease.beat, now
+        turn = 0.0 if lease.heir in (None, self.standby) else HEIR_GOES_FIRST
+        quiet = min(self._unanswered, self._unrenewed)
+        if lease.ended:
+            return "it has left" if self._unrenewed >= 3 * turn else None
+        if port is Port.REFUSES and quiet >= DEAD_AFTER + turn:
+            return "it was killed"
+        if port is Port.UNPUBLISHED and quiet >= START_PATIENCE:
+            return "it did not start"
+        if self._unanswered < self.lost_after + turn or self._unanswered < DEAD_AFTER:
+            return None
+        if self._unrenewed >= max(self.lost_after / 2, DEAD_AFTER):
+            return f"it was silent for {self.lost_after:g} s (--lost-after)"
+        if port in (Port.SILENT, Port.REFUSES) and not lease.hears_others:
+            return f"it was cut off for {self.lost_after:g} s (--lost-after)"
+        return None
+
+
+@dataclass
+class Standbys:
+    """Those that report to a coordinator."""
+
+    _known: dict[str, tuple[float, float]] = field(default_factory=dict)  # heard and ends at
+
+    def heard(self, standby: str, time_left: float, now: float) -> None:
+        self._known[standby] = now, now + time_left
+        self._known = {name: times for name, times in self._known.items() if _is_fresh(times, now)}
+
+    def withdrew(self, standby: str) -> None:
+        self._known.pop(standby, None)
+
+    def count(self, now: float) -> int:
+        return sum(_is_fresh(times, now) for times in self._known.values())
+
+    def heir(self, now: float, outlasting: float = -math.inf) -> str | None:
+        """The one with the most time left, and among equals the first to have come."""
+        ends = {name: times[1] for name, times in self._known.items() if _is_fresh(times, now)}
+        best = max(ends, key=ends.__getitem__, default=None)
+        return best if best and ends[best] > outlasting else None
+
+    def all_heard_since(self, since: float, now: float) -> bool:
+        return all(times[0] >= since for times in self._known.values() if _is_fresh(times, now))
+
+
+def _is_fresh(times: tuple[float, float], now: float) -> bool:
+    return now - times[0] < 4 * REPORT_EVERY

@@ -1,0 +1,41 @@
+"""How long a new coordinator waits for those who were with the last one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+MUSTER = 3.0  # a rank looks for a successor at least every 1.5 s
+LULL = 1.0
+
+
+@dataclass
+class Muster:
+    """Tasks start again when all are back, so that none that still runs is started twice."""
+
+    began_at: float
+    lost_after: float
+    death_timeout: float
+    sections: set[str] = field(default_factory=set)  # that may live, and are not all back
+    clients: set[str] = field(default_factory=set)  # likewise
+    is_over: bool = False
+    _arrival_at: float = 0.0
+
+    def someone_came(self, now: float) -> None:
+        self._arrival_at = now
+
+    def review(self, now: float) -> None:
+        """A large pool takes longer, so it goes on while they keep coming."""
+        due = min(max(self.began_at + MUSTER, self._arrival_at + LULL), self._latest)
+        self.is_over = self.is_over or not (self.sections or self.clients) or now >= due
+
+    def awaits_clients(self, now: float, *, work_waits: bool) -> bool:
+        """Their tasks run on meanwhile, but not for long at the cost of another client's."""
+        patience = min(self.lost_after, self.death_timeout) if work_waits else self.death_timeout
+        return bool(self.clients) and now < self.began_at + patience
+
+    def awaits_sections(self, now: float) -> bool:
+        return bool(self.sections) and now < self._latest
+
+    @property
+    def _latest(self) -> float:
+        return self.began_at + max(MUSTER, self.lost_after)

@@ -1,0 +1,107 @@
+"""Follows a client's stream, so as to tell a new coordinator all that still matters of it."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from dask.typing import Key
+from distributed import Client
+from distributed.core import error_message
+from distributed.protocol import Serialized
+
+from elastic_mpi.core.submissions import Submission, Submissions
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm import script_end
+from elastic_mpi.engine.comm.lasting import Batch
+
+_GRAPH_BYTES, _KEY_BYTES = 2500, 250  # of Python's objects around a graph's pickle
+_numbers = itertools.count()
+
+
+class Replay:
+    def __init__(self) -> None:
+        self.submissions = Submissions()
+        self._topics: dict[Any, wire.Message] = {}
+
+    def sending(self, message: wire.Message) -> None:
+        if message["op"] == "update-graph":
+            mark = message["stimulus_id"] = wire.mark_of(script_end.process_name(), next(_numbers))
+            # A frame can be the memory of an array that the script goes on to change.
+            frames = [bytes(frame) for frame in message["expr_ser"].frames]
+            message["expr_ser"] = Serialized(message["expr_ser"].header, frames)
+            size = sum(map(len, frames)) + _GRAPH_BYTES + _KEY_BYTES * len(message["keys"])
+            self.submissions.sent(mark, message, size)
+        elif message["op"] == "client-desires-keys" and message.get("client") == wire.UNATTENDED:
+            message["op"] = wire.FIRE  # which also says whose they are
+            del message["client"]
+            self.submissions.fired(message["keys"])
+
+    def confirmed(self, message: wire.Message) -> None:
+        match message["op"]:
+            case "update-graph":
+                self.submissions.confirmed(message["stimulus_id"], message["keys"])
+            case "client-releases-keys" | "cancel-keys":
+                self.submissions.released(message["keys"])
+            case "subscribe-topic":
+                self._topics[message["topic"]] = message
+            case "unsubscribe-topic":
+                self._topics.pop(message["topic"], None)
+
+    def arrived(self, message: wire.Message) -> bool:
+        """Whether it is for this alone."""
+        match message["op"]:
+            case wire.USES:
+                self.submissions.uses(message["mark"], message["aliases"])
+            case wire.SETTLED:
+                self.submissions.settled(message["marks"])
+                self.submissions.ended(message["unattended"])
+            case wire.OBTAINED:
+                self.submissions.obtained(message["keys"])
+            case op:
+                if op == "restart":
+                    self.submissions.restarted()
+                return False
+        return True
+
+    def for_successor(
+        self, client: Client, unconfirmed: Iterable[Batch], locks: wire.HeldLocks
+    ) -> list[Batch]:
+        """What was confirmed, then the rest as it was sent, then what came of the futures."""
+        submissions = self.submissions
+        submissions.coordinator_changed()
+        batches = [[m for m in batch if m["op"] not in wire.OF_A_REPLAY] for batch in unconfirmed]
+        states: dict[str, list[Key]] = defaultdict(list)
+        for key, state in list(client.futures.items()):
+            states[state.status].append(key)
+        coming = {k for batch in batches for m in batch if "expr_ser" in m for k in m["keys"]}
+        submissions.obtained(key for key in states["finished"] if key not in coming)
+        known = {*submissions.graphs.values(), *submissions.held.values()}
+        beginning = {
+            "op": wire.REPLAY,
+            "graphs": [each.graph for each in submissions.graphs.values() if each.is_confirmed],
+            "aliases": {each.mark: each.aliases for each in known if each.aliases},
+            "held": _by_mark(submissions.held),
+            "unattended": list(submissions.unattended),
+            "locks": locks,
+        }
+        end = {
+            "op": wire.REPLAYED,
+            "finished": states["finished"],
+            "cancelled": states["cancelled"],
+            "errors": [(key, _error_of(client.futures[key])) for key in states["error"]],
+        }
+        return [[*self._topics.values(), beginning], *batches, [end]]
+
+
+def _by_mark(keys: Mapping[Any, Submission]) -> dict[str, list[Key]]:
+    grouped = defaultdict(list)
+    for key, submission in keys.items():
+        grouped[submission.mark].append(key)
+    return dict(grouped)
+
+
+def _error_of(state: Any) -> dict[str, Any]:
+    return dict(error_message(state.exception.with_traceback(state.traceback)))

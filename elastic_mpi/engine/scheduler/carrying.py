@@ -1,0 +1,183 @@
+"""Gives a task what it had under the last coordinator: its value, its attempt, or its error."""
+
+from __future__ import annotations
+
+import operator
+import pickle
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import TaskState, WorkerState
+
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
+from elastic_mpi.engine.keeping.heritage import Heritage, mark_on
+from elastic_mpi.engine.keeping.marks import Marks
+from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.keeping.resume import Resume
+from elastic_mpi.engine.keeping.shuffles import barrier_behind, is_barrier
+from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.endings import Endings
+from elastic_mpi.engine.scheduler.replays import Replays, Return
+from elastic_mpi.engine.scheduler.reuse import Reuse
+from elastic_mpi.engine.scheduler.survivors import Survivors, Value
+from elastic_mpi.errors import ElasticMPIError
+
+STIMULUS = "takeover"
+_UNFINISHED = ("waiting", "no-worker", "queued", "processing")
+
+
+class Carrying:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        marks: Marks,
+        heritage: Heritage,
+        survivors: Survivors,
+        replays: Replays,
+        resume: Resume,
+        reuse: Reuse,
+        results: Results,
+        checkpoints: Checkpoints,
+        shuffles: FileShuffles,
+        assignments: Assignments,
+        endings: Endings,
+    ) -> None:
+        self._scheduler, self._marks, self._heritage = scheduler, marks, heritage
+        self._survivors, self._replays = survivors, replays
+        self._resume, self._reuse, self._results = resume, reuse, results
+        self._checkpoints, self._shuffles = checkpoints, shuffles
+        self._assignments, self._endings = assignments, endings
+        self._values_only = False
+        self.results = 0
+
+    def start(self, returns: dict[str, Return]) -> None:
+        """Their tasks have just been unparked."""
+        scheduler = self._scheduler
+        tasks = [ts for back in returns.values() for ts in back.tasks if ts.state == "released"]
+        for ts in filter(is_barrier, tasks):
+            self._shuffles.inherit(ts, self._heritage.take(ts, "shards"))
+        # Values first, as an error spreads to every dependent that has none.
+        self._values_only = True
+        self._run(ts for ts in tasks if ts.who_wants)
+        self._values_only = False
+        for client, back in returns.items():
+            self._fail_again(back)
+            wanted = [ts for ts in back.tasks if ts.who_wants and ts.state == "released"]
+            self._reuse.client_returned(client, wanted)
+        self._run(ts for ts in tasks if ts.who_wants or _has_waiters(ts))
+        for client, back in returns.items():
+            for ts in filter(None, map(scheduler.tasks.get, back.finished)):
+                if ts.state in _UNFINISHED:
+                    scheduler.client_send(client, {"op": "lost-data", "key": ts.key})
+            scheduler.client_send(client, {"op": wire.CAUGHT_UP})
+
+    def worker_came_late(self, ws: WorkerState, holdings: wire.Holdings) -> None:
+        """Some of its keys may be those of tasks that have gone on without it."""
+        keys = dict.fromkeys(each[0] for each in (*holdings["attempts"], *holdings["values"]))
+        values = {key: mark for key, mark, _ in holdings["values"]}
+        for ts in filter(None, map(self._scheduler.tasks.get, keys)):
+            orphan = self._survivors.orphan_of(ts)
+            fits = orphan or self._marks.fits(ts, values.get(ts.key))
+            if ts.state == "memory" and ts.run_id is None and (mark := self._marks.of(ts)):
+                for holder in self._survivors.take_values(ts, mark):
+                    self._scheduler.add_replica(ts, holder)
+            if ts.state in _UNFINISHED and fits:
+                self._restart(ts, orphan.started_at if orphan and not orphan.has_ended else None)
+            elif ts.state != "released" and self._survivors.has(ts.key, ws):
+                self._survivors.release(ts.key, ws)
+
+    def instead_of_running(self, ts: TaskState) -> tuple[Any, ...] | None:
+        """Dask's transition for a released task that is needed, or None to let it run."""
+        if ts in self._replays.parked:
+            return {}, {}, {}
+        if (self._heritage or self._survivors) and self._can_be_carried(ts):
+            if carried := self._carry_value(ts):
+                return carried
+            if not self._values_only and ts.run_spec:
+                self._carry_attempt(ts)
+        if self._values_only:
+            return {}, {}, {}
+        if ts in self._replays.placeholders:
+            text = (
+                f"The value of {ts.key!r} was lost in a change of coordinator: no worker has it, "
+                "and the state folder has no copy. Submit or scatter it again."
+            )
+            _blame(ts, _as_message(ElasticMPIError(text)))
+            return {ts.key: "erred"}, {}, {}
+        return None
+
+    def _can_be_carried(self, ts: TaskState) -> bool:
+        """What Dask's own P2P had done went with its scheduler."""
+        barrier = barrier_behind(ts)
+        return not ts.actor and (barrier is None or self._shuffles.was_inherited(barrier))
+
+    def _carry_value(self, ts: TaskState) -> tuple[Any, ...] | None:
+        copy = next(iter(self._heritage.take(ts, "result")), None)
+        if copy is None and ts.run_spec and self._survivors.orphan_of(ts):
+            return None  # its outcome says more than its value does
+        values = self._survivors.take_values(ts, mark_on(copy) if copy else None)
+        if not (copy or values):
+            return None
+        on_disk = [Value(mark_on(copy), copy.label.meta["n"])] if copy else []
+        mark, nbytes = next(chain(on_disk, values.values()))
+        self._marks.give([ts], str(mark))
+        self._replays.placeholders.discard(ts)
+        self._survivors.forget(ts)
+        self.results += 1
+        return self._results.carry_over(ts, copy, list(values), nbytes)
+
+    def _carry_attempt(self, ts: TaskState) -> None:
+        for copy in self._heritage.take(ts, "checkpoint")[:1]:
+            self._marks.give([ts], mark_on(copy))
+            self._checkpoints.inherit(ts, copy, self._resume.origins.on_label(ts, copy.label))
+        if orphan := self._survivors.orphan_of(ts):
+            self._survivors.pin(ts, orphan)
+        else:
+            self._survivors.awaits(ts)
+
+    def _restart(self, ts: TaskState, running_since: float | None) -> None:
+        """Through "released", where it finds what the worker has brought."""
+        rival = self._assignments.by_key.get(ts.key)
+        if rival and running_since and rival.started_at and rival.started_at < running_since:
+            return self._survivors.make_way(ts.key)
+        self._scheduler.transitions({ts.key: "released"}, STIMULUS)
+        if rival and not self._assignments.running_on(rival.ws):
+            self._endings.end(rival.id, is_urgent=False)
+
+    def _fail_again(self, back: Return) -> None:
+        tasks, errors = self._scheduler.tasks, list(back.errors)
+        for key in back.finished:
+            if key in tasks and tasks[key].actor:
+                text = f"The actor {key!r} was lost, as actors do not outlive their coordinator."
+                errors.append((key, _as_message(ElasticMPIError(f"{text} Make it again."))))
+        failed: dict[Key, Any] = {}
+        for key, error in errors:
+            if key in tasks and tasks[key].state == "released":
+                _blame(tasks[key], error)
+                failed[key] = "erred"
+        self._scheduler.transitions(failed, STIMULUS)
+
+    def _run(self, tasks: Iterable[TaskState]) -> None:
+        released = [ts for ts in tasks if ts.state == "released"]
+        for ts in released:
+            ts.priority = ts.priority or (0, 0, 0)
+        released.sort(key=operator.attrgetter("priority"), reverse=True)
+        self._scheduler.transitions({ts.key: "waiting" for ts in released}, STIMULUS)
+
+
+def _has_waiters(ts: TaskState) -> bool:
+    return any(dts.state == "waiting" for dts in ts.dependents)
+
+
+def _as_message(error: Exception) -> dict[str, Any]:
+    return {"exception": pickle.dumps(error), "traceback": None, "exception_text": repr(error)}
+
+
+def _blame(ts: TaskState, error: dict[str, Any]) -> None:
+    ts.exception_blame, ts.exception_text = ts, error["exception_text"]
+    ts.exception, ts.traceback = error["exception"], error["traceback"]

@@ -1,0 +1,27 @@
+"""Puts our own code around one of Dask's handlers of calls."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from distributed import Scheduler
+from distributed.comm import Comm
+
+Handler = Callable[..., Awaitable[Any]]
+
+
+def wrap_handler(scheduler: Scheduler, op: str, around: Handler) -> None:
+    """`around` gets the op, Dask's handler as a coroutine that takes the comm, and the call."""
+    handler = scheduler.handlers[op]
+    takes_comm = next(iter(inspect.signature(handler).parameters), None) == "comm"
+
+    async def dasks(comm: Comm, **message: Any) -> Any:
+        answer = handler(comm, **message) if takes_comm else handler(**message)
+        return await answer if inspect.isawaitable(answer) else answer
+
+    async def wrapped(comm: Comm, **message: Any) -> Any:
+        return await around(op, dasks, comm, **message)
+
+    scheduler.handlers[op] = wrapped

@@ -1,0 +1,195 @@
+"""Rebuilds the tasks of a client that has come from the last coordinator.
+
+They are *parked*: nothing is done about them until the workers have said what they hold. A key that
+no graph defines gets a *placeholder*, a task that has no way to be computed, like scattered data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.comm import Comm
+from distributed.scheduler import TaskState
+
+from elastic_mpi.core.submissions import ANY_MARK
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.carried import loading
+from elastic_mpi.engine.keeping.marks import Marks
+from elastic_mpi.engine.scheduler.coordination import Coordination
+from elastic_mpi.engine.scheduler.links import Links
+from elastic_mpi.engine.scheduler.settling import Settling
+
+_ANY = frozenset({ANY_MARK})
+
+
+@dataclass
+class Return:
+    """One client's."""
+
+    aliases: Mapping[str, Sequence[str]]
+    tasks: set[TaskState] = field(default_factory=set)
+    places: dict[str, int] = field(default_factory=dict)  # of confirmed graphs, counting to zero
+    is_complete: bool = False
+    finished: Collection[Key] = ()
+    errors: Sequence[tuple[Key, dict[str, Any]]] = ()
+
+    def marks_for(self, mark: str) -> frozenset[str]:
+        return frozenset({mark, *self.aliases.get(mark, ())})
+
+
+class Replays:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        links: Links,
+        marks: Marks,
+        settling: Settling,
+        coordination: Coordination,
+    ) -> None:
+        self._scheduler, self._links, self._marks = scheduler, links, marks
+        self._settling, self._coordination = settling, coordination
+        self.returns: dict[str, Return] = {}  # by client, until it has caught up
+        self.parked: set[TaskState] = set()
+        self.placeholders: set[TaskState] = set()
+        self._filled: list[TaskState] = []
+        scheduler.stream_handlers.update(
+            {
+                "update-graph": self._load,
+                wire.FIRE: self._fire,
+                wire.REPLAY: self._begin,
+                wire.REPLAYED: self._end,
+            }
+        )
+
+    def unpark(self, client: str) -> Return:
+        back = self.returns.pop(client)
+        self.parked -= back.tasks
+        return back
+
+    def forget(self, ts: TaskState) -> None:
+        self.parked.discard(ts)
+        self.placeholders.discard(ts)
+
+    # While Dask loads a graph
+
+    def complete(self, graph: dict[Key, Any], keys: set[Key]) -> None:
+        """Cut it down to these keys, and give it placeholders for the inputs that it lacks."""
+        client, mark = loading.get()
+        if (back := self.returns.get(client)) is None and not self.placeholders:
+            return
+        needed, stack = set(keys), list(keys)
+        while stack:
+            if task := graph.get(stack.pop()):
+                stack += (inputs := task.dependencies - needed)
+                needed |= inputs
+        if back:
+            for key in graph.keys() - needed:
+                del graph[key]
+            is_confirmed = mark in back.places  # else the client has just held a future for each
+            self._stand_in_for(needed - graph.keys(), back, None if is_confirmed else _ANY)
+        tasks = map(self._scheduler.tasks.get, needed.intersection(graph))
+        self._filled = [ts for ts in tasks if ts in self.placeholders and ts.state == "released"]
+        self.placeholders.difference_update(self._filled)
+        for ts in self._filled:
+            ts.priority = None
+
+    def were_made(self, touched: list[TaskState], new: list[TaskState]) -> None:
+        """It adds the placeholders that were filled to `new`, for Dask to annotate."""
+        client, mark = loading.get()
+        new += self._filled
+        self._filled = []
+        if back := self.returns.get(client):
+            self._park(new, back)
+            self._marks.may_have_had(touched, back.marks_for(mark))
+        if client in self._links.by_client:
+            self._settling.graph_came(client, mark, touched, new)
+
+    # A client's stream
+
+    async def _load(self, client: str, keys: Collection[Key], **graph: Any) -> None:
+        loading.set((client, graph.get("stimulus_id", "")))  # each client's stream has a context
+        await self._scheduler.update_graph(client=client, keys=keys, **graph)  # type: ignore[arg-type]
+        if client in self._links.by_client:
+            self._settling.follow(client, graph["stimulus_id"], keys)
+
+    def _fire(self, client: str, keys: Collection[Key]) -> None:
+        tasks = self._scheduler.tasks
+        self._scheduler.client_desires_keys([key for key in keys if key in tasks], wire.UNATTENDED)
+        self._settling.follow_unattended(client, keys)
+
+    async def _begin(
+        self,
+        client: str,
+        graphs: Sequence[dict[str, Any]],
+        aliases: Mapping[str, Sequence[str]],
+        held: Mapping[str, Sequence[Key]],
+        unattended: Collection[Key],
+        locks: wire.HeldLocks,
+    ) -> None:
+        scheduler, back = self._scheduler, self.returns.setdefault(client, Return(aliases))
+        self._coordination.reclaim(cast(Comm, self._links.by_client[client]), locks)
+        for mark, keys in held.items():
+            self._stand_in_for(keys, back, None)
+            self._marks.may_have_had(map(scheduler.tasks.__getitem__, keys), back.marks_for(mark))
+            scheduler.client_desires_keys(keys, client)
+        wanted = {key for keys in held.values() for key in keys}
+        unfinished, extra = set(unattended), set[Key]()
+        # The newest first, so that of an older one only what is still used comes back.
+        for place, graph in enumerate(reversed(graphs), 1):
+            back.places[mark := graph["stimulus_id"]] = -place
+            keys = self._needed_of(graph, back.marks_for(mark), unfinished)
+            extra.update(key for key in keys if key not in wanted)
+            await self._load_part(client, graph, set(keys))
+        for ts in back.tasks:
+            if ts.priority and (own := self._marks.of(ts)) in back.places:
+                ts.priority = ts.priority[0], back.places[own], *ts.priority[2:]
+        self._fire(client, unattended)
+        scheduler.client_releases_keys(extra, client)
+
+    def _end(
+        self,
+        client: str,
+        finished: Collection[Key],
+        cancelled: Collection[Key],
+        errors: Sequence[tuple[Key, dict[str, Any]]],
+    ) -> None:
+        back = self.returns[client]
+        back.is_complete, back.finished, back.errors = True, finished, errors
+        self._scheduler.client_releases_keys(cancelled, client)
+
+    def _needed_of(
+        self, graph: dict[str, Any], marks: frozenset[str], unattended: set[Key]
+    ) -> list[Key]:
+        tasks, needed = self._scheduler.tasks, []
+        for key in graph["keys"]:
+            ts = tasks.get(key)
+            if key in unattended or (ts and self._marks.may_come_from(ts, marks)):
+                unattended.discard(key)
+                needed.append(key)
+        return needed
+
+    async def _load_part(self, client: str, graph: dict[str, Any], keys: set[Key]) -> None:
+        if not keys:
+            return self._settling.follow(client, graph["stimulus_id"], ())
+        rest = {name: value for name, value in graph.items() if name not in ("op", "keys")}
+        if isinstance(rest["actors"], list | tuple):
+            rest["actors"] = [key for key in rest["actors"] if key in keys]
+        await self._load(client, keys, **rest)
+
+    def _stand_in_for(
+        self, keys: Iterable[Key], back: Return, marks: frozenset[str] | None
+    ) -> None:
+        scheduler = self._scheduler
+        new = [scheduler.new_task(k, None, "released") for k in keys if k not in scheduler.tasks]
+        self.placeholders.update(new)
+        self._park(new, back)
+        if marks:
+            self._marks.may_have_had(new, marks)
+
+    def _park(self, tasks: Collection[TaskState], back: Return) -> None:
+        back.tasks.update(tasks)
+        self.parked.update(tasks)

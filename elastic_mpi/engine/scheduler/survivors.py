@@ -1,0 +1,203 @@
+"""What workers have brought from the last coordinator, until a task claims it or none can.
+
+It may be of an earlier task with the same key. So whenever a key gets a value or an attempt in any
+other way, what is left under that key goes first.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import TaskState, WorkerState
+
+from elastic_mpi.core.excerpts import label_of
+from elastic_mpi.core.sections import Rank
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.keeping.marks import Marks
+from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
+from elastic_mpi.engine.scheduler.placement import Placement
+from elastic_mpi.engine.scheduler.sections import Clock
+
+
+class Value(NamedTuple):
+    mark: str | None
+    nbytes: int
+
+
+@dataclass(eq=False, slots=True)
+class Orphan:
+    """An attempt that this coordinator has not sent."""
+
+    key: Key
+    ws: WorkerState
+    mark: str | None
+    run_id: int
+    started_at: float
+    has_ended: bool
+    ts: TaskState | None = None  # which has claimed it, and may be waiting for its inputs
+
+
+class Survivors:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        marks: Marks,
+        placement: Placement,
+        abandoned: AbandonedAttempts,
+        clock: Clock,
+    ) -> None:
+        self._scheduler, self._marks, self._placement = scheduler, marks, placement
+        self._abandoned, self._clock = abandoned, clock
+        self._values: dict[Key, dict[WorkerState, Value]] = {}
+        self._orphans: dict[Key, dict[WorkerState, Orphan]] = {}
+        self._brought: Counter[WorkerState] = Counter()  # how many of both
+        self._unanswered: set[WorkerState] = set()
+        # A task that holds the GIL keeps its worker from coming, but its rank has named it.
+        self._named: dict[str, Rank] = {}
+        self._awaited: dict[TaskState, Rank] = {}
+        self.ran_on = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._brought or self._named)
+
+    @property
+    def are_left(self) -> bool:
+        """Whether there is anything for `tick` to do."""
+        return bool(self or self._awaited or self._unanswered)
+
+    def holds_back(self, ws: WorkerState) -> bool:
+        return ws in self._brought
+
+    def orphans(self) -> Iterator[Orphan]:
+        return (orphan for found in list(self._orphans.values()) for orphan in list(found.values()))
+
+    def has(self, key: Key, ws: WorkerState) -> bool:
+        return ws in self._values.get(key, ()) or ws in self._orphans.get(key, ())
+
+    def has_task(self, ts: TaskState) -> bool:
+        """Whether its attempt is known to run on, though it has not been sent yet."""
+        return ts in self._placement.pinned
+
+    # They come and go
+
+    def rank_came(self, rank: Rank) -> None:
+        self._named.update(dict.fromkeys(rank.brings, rank))
+
+    def worker_came(self, ws: WorkerState, holdings: wire.Holdings) -> None:
+        for key, mark, nbytes in holdings["values"]:
+            self._values.setdefault(key, {})[ws] = Value(mark, nbytes)
+        for key, mark, run_id, seconds, has_ended in holdings["attempts"]:
+            orphan = Orphan(key, ws, mark, run_id, self._clock() - seconds, has_ended)
+            self._orphans.setdefault(key, {})[ws] = orphan
+        if count := len(holdings["values"]) + len(holdings["attempts"]):
+            self._brought[ws] = count
+        self._unanswered.add(ws)
+
+    def worker_left(self, ws: WorkerState) -> None:
+        self._unanswered.discard(ws)
+        if ws in self._brought:
+            for key in {*self._values, *self._orphans}:
+                self._remove(key, ws)
+
+    def tick(self) -> None:
+        self._named = {label: rank for label, rank in self._named.items() if _is_due(rank)}
+        for ts in [ts for ts, rank in self._awaited.items() if not _is_due(rank)]:
+            self._stop_awaiting(ts)
+        for orphan in self.orphans():
+            if orphan.ts and orphan.ts.state not in ("waiting", "no-worker"):
+                self.release(orphan.key, orphan.ws)
+        unclaimed = {orphan.ws for orphan in self.orphans() if not (orphan.ts or orphan.has_ended)}
+        for ws in self._unanswered - unclaimed:
+            self._unanswered.remove(ws)
+            self._scheduler.worker_send(ws.address, {"op": wire.CAUGHT_UP})
+
+    # A task claims them
+
+    def take_values(self, ts: TaskState, mark: str | None) -> dict[WorkerState, Value]:
+        """Those with this mark, or else with any one that fits."""
+        found = self._values.get(ts.key, {})
+        mark = mark or next((v.mark for v in found.values() if self._marks.fits(ts, v.mark)), None)
+        taken = {ws: value for ws, value in found.items() if mark and value.mark == mark}
+        for ws in taken:
+            self._remove(ts.key, ws)
+        return taken
+
+    def orphan_of(self, ts: TaskState) -> Orphan | None:
+        """The one that has got furthest."""
+        found = self._orphans.get(ts.key, {}).values()
+        fitting = [orphan for orphan in found if self._marks.fits(ts, orphan.mark)]
+        return min(fitting, key=lambda o: (not o.has_ended, o.started_at), default=None)
+
+    def pin(self, ts: TaskState, orphan: Orphan) -> None:
+        assert orphan.mark is not None
+        self._marks.give([ts], orphan.mark)
+        orphan.ts, self._placement.pinned[ts] = ts, orphan.ws
+
+    def awaits(self, ts: TaskState) -> bool:
+        if rank := self._named and self._named.get(label_of(ts.key)):
+            self._awaited[ts], self._placement.pinned[ts] = rank, None
+        return bool(rank)
+
+    def adopt(self, ts: TaskState, ws: WorkerState) -> Orphan | None:
+        """The task is being sent to this worker."""
+        if not self._brought:
+            return None
+        orphan = self._orphans.get(ts.key, {}).get(ws)
+        if is_adopted := orphan and orphan.ts is ts:
+            self._remove(ts.key, ws)
+            self.ran_on += 1
+        self.make_way(ts.key)
+        return orphan if is_adopted else None
+
+    def make_way(self, key: Key, *, is_replaced_on: WorkerState | None = None) -> None:
+        if self._brought:
+            if is_replaced_on and is_replaced_on in self._values.get(key, ()):
+                self._remove(key, is_replaced_on)
+            for ws in {*self._values.get(key, ()), *self._orphans.get(key, ())}:
+                self.release(key, ws)
+
+    def forget(self, ts: TaskState) -> None:
+        self._placement.pinned.pop(ts, None)
+        self._awaited.pop(ts, None)
+
+    # None does
+
+    def release(self, key: Key, ws: WorkerState) -> None:
+        orphan = self._remove(key, ws)
+        release = {"op": "free-keys", "keys": [key], "stimulus_id": "unclaimed"}
+        self._scheduler.worker_send(ws.address, release)
+        if orphan and not orphan.has_ended:
+            self._abandoned.was_orphaned(key, ws, orphan.run_id, orphan.started_at)
+
+    def release_values(self) -> None:
+        for key in self._values.keys() - self._orphans.keys():
+            self.make_way(key)
+
+    def _remove(self, key: Key, ws: WorkerState) -> Orphan | None:
+        orphan = self._orphans.get(key, {}).get(ws)
+        for table in (self._values, self._orphans):
+            if ws in (found := table.get(key, {})):
+                del found[ws]
+                self._brought[ws] -= 1
+                if not found:
+                    del table[key]
+        if self._brought[ws] <= 0:
+            del self._brought[ws]
+        if orphan and orphan.ts:
+            self._placement.pinned.pop(orphan.ts, None)
+        return orphan
+
+    def _stop_awaiting(self, ts: TaskState) -> None:
+        del self._awaited[ts]
+        if ts in self._placement.pinned and self._placement.pinned[ts] is None:
+            del self._placement.pinned[ts]
+            self._placement.place_again(ts)
+
+
+def _is_due(rank: Rank) -> bool:
+    return bool(rank.brings) and not rank.gone

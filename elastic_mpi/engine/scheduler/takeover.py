@@ -1,0 +1,256 @@
+"""Sees a change of coordinator through: awaits workers and clients, and counts what it has cost."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterable
+
+from distributed import Scheduler
+from distributed.comm import Comm
+from distributed.diagnostics.plugin import SchedulerPlugin
+from distributed.scheduler import TaskState
+
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.attempts import FailedAttempt, Verdict
+from elastic_mpi.core.handover import Underway
+from elastic_mpi.core.sections import Section
+from elastic_mpi.core.takeover import Muster
+from elastic_mpi.core.text import counted
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.keeping.marks import Marks
+from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.keeping.resume import Resume
+from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.callers import Callers
+from elastic_mpi.engine.scheduler.carrying import Carrying
+from elastic_mpi.engine.scheduler.coordination import Coordination
+from elastic_mpi.engine.scheduler.endings import Endings
+from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.links import Links
+from elastic_mpi.engine.scheduler.replays import Replays
+from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.survivors import Orphan, Survivors
+from elastic_mpi.engine.scheduler.testament import Predecessor, Testament
+from elastic_mpi.site import linux
+from elastic_mpi.store.journal import Journal
+from elastic_mpi.store.pool_log import PoolLog
+from elastic_mpi.transport.scheduler_file import host_and_port
+
+KNOCK_SECONDS = 1.0
+COPY_PATIENCE = 60.0
+
+
+class Takeover(SchedulerPlugin):
+    name = "elastic-mpi-takeover"
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        settings: Settings,
+        predecessor: Predecessor | None,
+        sections: Sections,
+        roster: Roster,
+        links: Links,
+        callers: Callers,
+        testament: Testament,
+        marks: Marks,
+        survivors: Survivors,
+        replays: Replays,
+        carrying: Carrying,
+        resume: Resume,
+        results: Results,
+        assignments: Assignments,
+        failures: Failures,
+        endings: Endings,
+        coordination: Coordination,
+        journal: Journal,
+        log: PoolLog,
+        clock: Clock,
+    ) -> None:
+        self._scheduler, self._predecessor, self._sections = scheduler, predecessor, sections
+        self._roster, self._links, self._callers = roster, links, callers
+        self._testament, self._marks, self._survivors = testament, marks, survivors
+        self._replays, self._carrying, self._resume = replays, carrying, resume
+        self._results, self._assignments, self._failures = results, assignments, failures
+        self._endings, self._coordination = endings, coordination
+        self._journal, self._log, self._clock = journal, log, clock
+        self._muster = Muster(clock(), settings.lost_after, settings.death_timeout)
+        self._arriving: dict[str, tuple[Comm, wire.Holdings]] = {}  # by address
+        self._knocks: list[asyncio.Task[None]] = []
+        self._processes: set[str] = set()  # whose clients have come back
+        self._cost = {"ran_on": 0, "results": 0, "interrupted": 0, "lost": 0.0}
+        self._recorded: object = None
+        self._resumed_at: float | None = None
+        self._given_up_at: float | None = None
+        self._is_done = predecessor is None
+        self._muster.is_over = self._is_done
+
+    def begin(self) -> None:
+        """Just before the scheduler file is written."""
+        members, muster = self._testament.awaited, self._muster
+        muster.began_at = self._clock()
+        muster.sections.update(members.sections)
+        muster.clients.update(members.clients)
+        self._knocks = [
+            asyncio.create_task(self._knock(spec, known.worker))
+            for spec, known in members.sections.items()
+        ]
+        if not self._is_done:
+            self._coordination.hold_locks()
+
+    def registers(self, address: str, comm: Comm, holdings: wire.Holdings | None) -> None:
+        if holdings is not None:
+            self._arriving[address] = comm, holdings
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        """Dask calls this when it knows the worker, and before it gives it a task."""
+        if (arrival := self._arriving.pop(worker, None)) is None:
+            return
+        ws, (comm, holdings) = scheduler.workers[worker], arrival
+        self._muster.someone_came(self._clock())
+        self._callers.worker_rejoined(ws, holdings["client"])
+        if (client := holdings["client"]) and client not in self._testament.returned:
+            self._muster.clients.add(client)
+        self._coordination.reclaim(comm, holdings["locks"])
+        self._testament.were_seen(attempt[0] for attempt in holdings["attempts"])
+        self._survivors.worker_came(ws, holdings)
+        self._carrying.worker_came_late(ws, holdings)
+
+    def tick(self, now: float) -> None:
+        if self._is_done and not (self._replays.returns or self._survivors.are_left):
+            return
+        muster = self._muster
+        self._call_the_roll()
+        muster.review(now)
+        if muster.is_over:
+            self._coordination.grant_locks()
+            self._start_the_returned()
+            self._let_go(now)
+        self._survivors.tick()
+        self._record()
+
+    async def _knock(self, spec: str, worker: str | None) -> None:
+        """A section that has died with the coordinator should hold nobody up."""
+        try:
+            if worker:
+                async with asyncio.timeout(KNOCK_SECONDS):
+                    _, writer = await asyncio.open_connection(*host_and_port(worker))
+                return writer.close()
+        except OSError:
+            pass
+        if not any(section.spec.id == spec for section in self._sections.by_id.values()):
+            self._muster.sections.discard(spec)
+
+    def _call_the_roll(self) -> None:
+        muster, members = self._muster, self._testament.awaited
+        if muster.sections:
+            muster.sections -= {s.spec.id for s in self._sections.by_id.values() if self._is_in(s)}
+        for client in list(muster.clients):
+            back, process = self._replays.returns.get(client), members.clients.get(client)
+            is_back = back is not None and back.is_complete
+            is_dead = linux.lives(process) is False if process else self._has_no_home(client)
+            if is_back or is_dead:
+                muster.clients.remove(client)
+
+    def _has_no_home(self, client: str) -> bool:
+        return not self._callers.homes_of(client)
+
+    def _is_in(self, section: Section) -> bool:
+        known = self._testament.awaited.sections.get(section.spec.id)
+        ranks = section.ranks.values()
+        has_all = known is None or len(ranks) >= known.ranks
+        return not section.live or (has_all and not any(rank.awaits_worker for rank in ranks))
+
+    def _start_the_returned(self) -> None:
+        replays, links = self._replays, self._links.by_client
+        ready = [c for c, back in replays.returns.items() if back.is_complete or c not in links]
+        returns = {client: replays.unpark(client) for client in ready}
+        if not returns:
+            return
+        tasks = [ts for back in returns.values() for ts in back.tasks]
+        for client in returns:
+            self._muster.clients.discard(client)
+            self._testament.client_returned(client)
+            if client in links:
+                self._processes.add(process := links[client].remote_info[wire.SCRIPT])
+                self._resume.client_returned(client, process)
+        for ts, attempts in self._testament.pasts_of(tasks):
+            self._failures.inherit(ts, attempts)
+        self._carrying.start(returns)
+        self._resumed_at = self._resumed_at or time.time()
+        self._charge_the_interrupted(tasks)
+
+    def _charge_the_interrupted(self, tasks: Iterable[TaskState]) -> None:
+        for ts, underway in self._testament.underway_of(tasks):
+            if ts.state not in ("memory", "erred", "released") and not self._survivors.has_task(ts):
+                self._failures.was_interrupted(ts, self._cut_short(underway))
+
+    def _let_go(self, now: float) -> None:
+        """Of what nobody has come for."""
+        muster, survivors = self._muster, self._survivors
+        self._testament.sections_are_overdue(muster.sections if muster.awaits_sections(now) else ())
+        if self._replays.returns or muster.awaits_clients(now, work_waits=self._work_waits()):
+            return
+        for orphan in survivors.orphans():
+            if orphan.ts is None:
+                self._release(orphan)
+        survivors.release_values()
+        self._resumed_at = self._resumed_at or time.time()
+        if self._is_done or muster.awaits_clients(now, work_waits=False):
+            return
+        self._given_up_at = self._given_up_at or now
+        needs_copies = (
+            self._results.lacks_carried_copies and now < self._given_up_at + COPY_PATIENCE
+        )
+        if not (muster.awaits_sections(now) or survivors or needs_copies):
+            self._finish()
+
+    def _work_waits(self) -> bool:
+        return bool(self._scheduler.queued) or len(self._assignments.by_key) > len(
+            self._assignments.begun
+        )
+
+    def _release(self, orphan: Orphan) -> None:
+        self._survivors.release(orphan.key, orphan.ws)
+        if wire.process_of(orphan.mark) in self._processes:  # it has given the task up itself
+            return
+        place, seconds = self._roster.place_of(orphan.ws), self._clock() - orphan.started_at
+        cause = "its client did not come back after a change of coordinator"
+        self._count(attempt := FailedAttempt(place, seconds, Verdict.CANCELLED, cause))
+        self._failures.record_attempt(str(orphan.key), attempt)
+        if not (orphan.has_ended or self._assignments.running_on(orphan.ws)):
+            self._endings.end(orphan.run_id, is_urgent=False)
+
+    def _finish(self) -> None:
+        self._is_done = True
+        for underway in self._testament.give_up():
+            if wire.process_of(underway.mark) not in self._processes:
+                self._failures.record_attempt(underway.label, self._cut_short(underway))
+        if absent := [c for c in self._muster.clients if not c.startswith(wire.WORKER_CLIENT)]:
+            self._log.note(f"Gave up on {counted(len(absent), 'client')} of the last coordinator.")
+        self._muster.clients.clear()
+        self._resume.give_up_heritage()
+        self._marks.takeover_is_done()
+
+    def _cut_short(self, underway: Underway) -> FailedAttempt:
+        assert self._predecessor is not None
+        seconds = max(0.0, self._predecessor.seen_at - underway.started_at)
+        verdict = Verdict.CANCELLED if self._predecessor.was_warned else Verdict.LOST
+        attempt = FailedAttempt(underway.place, seconds, verdict, "it went with the coordinator")
+        self._count(attempt)
+        return attempt
+
+    def _count(self, attempt: FailedAttempt) -> None:
+        self._cost["interrupted"] += 1
+        self._cost["lost"] += attempt.seconds
+
+    def _record(self) -> None:
+        self._cost |= {"ran_on": self._survivors.ran_on, "results": self._carrying.results}
+        if (
+            self._predecessor
+            and (news := (*self._cost.values(), self._resumed_at)) != self._recorded
+        ):
+            self._recorded = news
+            self._journal.record("takeover", resumed_at=self._resumed_at, **self._cost)

@@ -1,0 +1,216 @@
+"""Takes a worker to a new coordinator, with its data and its running tasks.
+
+Without a coordinator it goes on with the tasks that it has. To the next it reports all that it
+holds, and it tells of an attempt's outcome only once that coordinator has sent it the same task.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Callable, Mapping
+from weakref import WeakKeyDictionary
+
+from dask.typing import Key
+from distributed import Worker
+from distributed.batched import BatchedSend
+from distributed.comm import Comm, connect
+from distributed.core import Status, rpc
+from distributed.versions import get_versions
+from distributed.worker_state_machine import FreeKeysEvent, TaskState
+
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm.calls import PatientCalls
+from elastic_mpi.engine.worker.task_wrapper import TaskWrapper
+from elastic_mpi.transport.scheduler_file import BLOCK
+
+logger = logging.getLogger(__name__)
+
+HEARD_WITHIN = 1.5  # an outcome this much older than an answered call has been dealt with
+ASK_EVERY = 1.0
+CONNECT_SECONDS = 5.0
+_CLOSING = (Status.closing, Status.closed, Status.failed)
+_OUTCOMES = ("memory", "error")
+
+
+class Rejoining:
+    def __init__(
+        self, worker: Worker, home: wire.Home, begun: Mapping[Key, TaskWrapper], calls: PatientCalls
+    ) -> None:
+        self._worker, self._home, self._begun, self._calls = worker, home, begun, calls
+        self._marks: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
+        self._outcomes: dict[Key, tuple[float, wire.Message]] = {}  # the latest, and when
+        self._reported: dict[Key, int] = {}  # attempts that no task has claimed yet
+        self._next: wire.Home | None = None
+        self._has_news = asyncio.Event()
+
+    # While it has a coordinator
+
+    def mark(self, key: Key, mark: str | None) -> None:
+        if ts := self._worker.state.tasks.get(key):
+            self._marks.pop(ts, None)
+            if mark:
+                self._marks[ts] = mark
+
+    def may_tell(self, outcome: wire.Message) -> bool:
+        self._outcomes[key := outcome["key"]] = time.monotonic(), outcome
+        return self._reported.get(key) != int(outcome["run_id"])
+
+    def is_claimed(self, key: Key, run_id: int, tell: Callable[[wire.Message], None]) -> bool:
+        """Whether this task that has come is an attempt that the worker has made already."""
+        if self._reported.pop(key, None) != run_id:
+            return False
+        ts, (_, outcome) = self._worker.state.tasks.get(key), self._outcomes.get(key, (0, None))
+        if ts and ts.state in _OUTCOMES and outcome and outcome["run_id"] == run_id:
+            tell(outcome)
+            return True
+        if ts and ts.state == "long-running":
+            tell(wire.seceded(key, run_id))
+        return ts is not None and ts.state in ("executing", "long-running")
+
+    def forget_the_old(self) -> None:
+        tasks, heard_until = self._worker.state.tasks, self._calls.answered_since - HEARD_WITHIN
+        self._reported = {key: run for key, run in self._reported.items() if key in tasks}
+        self._outcomes = {
+            key: entry
+            for key, entry in self._outcomes.items()
+            if key in tasks and (entry[0] > heard_until or key in self._reported)
+        }
+
+    # When it has none
+
+    def move_to(self, home: wire.Home) -> None:
+        """The rank has found a new coordinator. The last may be frozen, with its stream open."""
+        self._next = home
+        self._has_news.set()
+        self._worker.batched_stream.abort()
+
+    def closes(self) -> None:
+        self._calls.give_up("the worker is closing")
+        self._has_news.set()
+
+    async def wait_for_successor(self) -> wire.Home | None:
+        """None if the worker is to close, as when its coordinator lives and has dropped it."""
+        self._calls.suspend()
+        asking = asyncio.create_task(self._until_the_same_answers())
+        waiting = asyncio.create_task(self._has_news.wait())
+        try:
+            if self._worker.status not in _CLOSING:
+                await asyncio.wait([asking, waiting], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asking.cancel()
+            waiting.cancel()
+        self._has_news.clear()
+        home, self._next = self._next, None
+        return None if self._worker.status in _CLOSING else home
+
+    async def register(self, home: wire.Home) -> tuple[Comm, dict[str, bytes]] | None:
+        """The new stream and the scheduler's plugins, or None if that coordinator has gone too."""
+        self._home = home
+        self._calls.redirect(home.address, home.epoch)
+        greeting = asyncio.create_task(self._register(home))
+        overtaken = asyncio.create_task(self._has_news.wait())
+        try:
+            await asyncio.wait([greeting, overtaken], return_when=asyncio.FIRST_COMPLETED)
+            return greeting.result() if greeting.done() and not overtaken.done() else None
+        except OSError as error:
+            logger.debug("Could not register with %s: %s", home.address, error)
+            return None
+        finally:
+            greeting.cancel()
+            overtaken.cancel()
+
+    async def _until_the_same_answers(self) -> None:
+        arguments = self._worker.connection_args
+        while True:
+            with contextlib.suppress(OSError):
+                async with rpc(
+                    self._home.address, connection_args=arguments, timeout=ASK_EVERY
+                ) as to:
+                    if (await to.identity(n_workers=0)).get(BLOCK, {}).get(
+                        "pool"
+                    ) == self._home.pool:
+                        return
+            await asyncio.sleep(ASK_EVERY)
+
+    async def _register(self, home: wire.Home) -> tuple[Comm, dict[str, bytes]]:
+        worker = self._worker
+        comm = await connect(home.address, CONNECT_SECONDS, **worker.rpc.connection_args)
+        try:
+            message = await self._registration()
+            await comm.write({**message, "holdings": self._take_stock()}, serializers=["msgpack"])
+            answer = await comm.read(deserializers=["msgpack"])
+            if answer["status"] != "OK":
+                raise ConnectionRefusedError(answer.get("message"))
+        except BaseException:
+            comm.abort()
+            raise
+        worker.batched_stream = BatchedSend(interval="2ms", loop=worker.loop)
+        worker.batched_stream.start(comm)
+        return comm, answer["worker-plugins"]
+
+    async def _registration(self) -> wire.Message:
+        worker = self._worker
+        return {
+            "op": "register-worker",
+            "reply": False,
+            "address": worker.contact_address,
+            "name": worker.name,
+            "server_id": worker.id,
+            "pid": os.getpid(),
+            "nanny": None,
+            "status": Status.init.name,
+            "nthreads": worker.state.nthreads,
+            "resources": worker.state.total_resources,
+            "memory_limit": worker.memory_manager.memory_limit,
+            "local_directory": worker.local_directory,
+            "services": worker.service_ports,
+            "versions": get_versions(),
+            "metrics": await worker.get_metrics(),
+            "extra": await worker.get_startup_information(),
+            "now": time.time(),
+            "stimulus_id": f"rejoin-{time.time()}",
+        }
+
+    def _take_stock(self) -> wire.Holdings:
+        worker, tasks = self._worker, self._worker.state.tasks
+        self.forget_the_old()
+        attempts = {key: self._running(tasks[key], task) for key, task in self._begun.items()}
+        for key, (_, outcome) in self._outcomes.items():
+            # With an input gone, the last coordinator had heard of it.
+            if tasks[key].state in _OUTCOMES and all(map(_has_value, tasks[key].dependencies)):
+                attempts[key] = self._ended(tasks[key], outcome)
+        marks = {ts: self._marks.get(ts) for ts in tasks.values() if _has_value(ts)}
+        for (
+            attempt
+        ) in attempts.values():  # an input may have come while there was nobody to mark it
+            for ts in marks.keys() & tasks[attempt.key].dependencies:
+                marks[ts] = marks[ts] or attempt.mark
+        rest = [key for key, ts in tasks.items() if key not in attempts and ts not in marks]
+        worker.handle_stimulus(FreeKeysEvent(keys=rest, stimulus_id=f"rejoin-{time.time()}"))
+        self._reported = {key: attempt.run_id for key, attempt in attempts.items()}
+        client = worker._client
+        return {
+            "values": [(ts.key, mark, ts.get_nbytes()) for ts, mark in marks.items()],
+            "attempts": [tuple(attempt) for attempt in attempts.values()],
+            "client": client.id if client and client.id.startswith(wire.WORKER_CLIENT) else None,
+            "locks": self._calls.locks.held(),
+        }
+
+    def _running(self, ts: TaskState, task: TaskWrapper) -> wire.Attempt:
+        is_wanted = ts.state in ("executing", "long-running") and ts.run_id == task.run_id
+        seconds = time.monotonic() - task.began_at
+        mark = self._marks.get(ts) if is_wanted else None
+        return wire.Attempt(ts.key, mark, task.run_id, seconds, has_ended=False)
+
+    def _ended(self, ts: TaskState, outcome: wire.Message) -> wire.Attempt:
+        spans = [span for span in outcome["startstops"] if span["action"] == "compute"]
+        seconds = spans[-1]["stop"] - spans[-1]["start"] if spans else 0.0
+        return wire.Attempt(ts.key, self._marks.get(ts), outcome["run_id"], seconds, has_ended=True)
+
+
+def _has_value(ts: TaskState) -> bool:
+    return ts.state == "memory"

@@ -1,0 +1,176 @@
+"""Any job may hold the coordinator, and there is never more than one in charge."""
+
+import os
+import signal
+import sys
+import time
+
+import pytest
+from harness import network
+from harness.pool import ELASTIC_MPI
+from harness.waiting import PATIENCE, wait_until
+
+from elastic_mpi.transport.scheduler_file import read_stop_marker
+
+WITHOUT_LOCKS = "import fcntl\nfcntl.flock = lambda *_: None\n"
+
+
+def holder(sections, contact):
+    return next(each for each in sections if contact.pid in [p.pid for p in each.family()])
+
+
+def lone_standby(pool, *flags, env=None):
+    argv = [ELASTIC_MPI, "coordinator", "--standby", *pool.flags, "--no-dashboard"]
+    return pool.processes.start(
+        "standby", [*argv, "--dashboard-address", "127.0.0.1:0", *flags], env
+    )
+
+
+@pytest.mark.core
+def test_any_job_may_be_killed_and_the_next_to_start_takes_over(pool, gate):
+    sections = [pool.standby(name) for name in "abc"]
+    first = pool.contact()
+    client = pool.client(3)
+    pool.wait_for_standbys(2)
+    futures = client.map(gate.hold, range(3))
+    gate.wait_for_starts(3)
+
+    victim = holder(sections, first)
+    victim.kill_all()
+    second = pool.contact(after=first)
+    gate.open()
+    assert client.gather(futures) == [0, 1, 2]
+    assert len(gate.starts()) == 4
+    assert pool.json("status")["takeovers"][0]["reason"] == "it was killed"
+
+    for section in sections:
+        section.kill_all()
+    later = client.submit(sum, futures)
+    last = pool.standby("d")
+    assert later.result(PATIENCE) == 3
+    assert pool.contact().epoch > second.epoch
+    assert len(gate.starts()) == 4
+    client.shutdown()
+    assert last.wait() == 0, last.output
+
+
+@pytest.mark.core
+def test_a_warned_coordinator_hands_over_first_to_the_standby_with_most_time(pool, gate):
+    warned = pool.standby("warned", 1, "--resume")
+    first = pool.contact()
+    client = pool.client(1)
+    future = client.submit(gate.hold, "task")
+    gate.wait_for_starts(1)
+    others = [pool.standby(name, 1, "--walltime", name) for name in ("1h", "3h", "2h")]
+    pool.wait_for_standbys(3)
+
+    warned.signal(signal.SIGUSR1)
+    assert holder(others, pool.contact(after=first)).name == "3h"
+    pool.wait_for_state("warned", "draining")
+    assert pool.history().pool.resume
+    gate.open()
+    assert future.result(PATIENCE) == "task"
+    assert warned.wait() == 0
+    assert len(gate.starts()) == 1
+    assert "as it got SIGUSR1" in pool.cli("status").output
+    assert pool.cli("stop").code == 0
+    assert [section.wait() for section in others] == [0, 0, 0]
+
+
+def test_a_coordinator_hands_over_before_its_time_is_up(pool):
+    short = pool.standby("short", 1, "--walltime", "15s")
+    first = pool.contact()
+    lasting = lone_standby(pool)
+    assert pool.contact(after=first).pid == lasting.pid
+    assert pool.history().pool.takeovers[0].reason == "its walltime is nearly over"
+    assert short.wait() == 0
+
+
+def test_of_standbys_that_race_without_locks_one_wins_and_a_frozen_one_does_no_harm(
+    pool, gate, tmp_path
+):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(WITHOUT_LOCKS)
+    env = {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{os.environ['PYTHONPATH']}"}
+    standbys = [lone_standby(pool, "--lost-after", "3s", env=env) for _ in range(4)]
+    pool.section("a", 1)
+    first = pool.contact()
+    client = pool.client(1)
+    pool.wait_for_standbys(3)
+    done = client.submit(gate.big, 1, 10**6)
+    running = client.submit(gate.hold, "running", done)
+    gate.wait_for_starts(2)
+
+    frozen = holder(standbys, first)
+    frozen.signal(signal.SIGSTOP)
+    second = pool.contact(after=first)
+    assert client.submit(len, done, workers="a-0") is not None
+    pool.wait_for_standbys(2)
+    assert (first.epoch, second.epoch) == (1, 2)
+    kept = sorted(pool.folder.glob("*.state/runs/000001*/kept/*"))
+    frozen.signal(signal.SIGINT)  # which would have stopped the pool
+    frozen.signal(signal.SIGCONT)
+    assert frozen.wait() == 0
+    assert f"process {second.pid} on {second.host} took over" in frozen.output
+
+    assert pool.contact() == second
+    assert read_stop_marker(pool.scheduler_file) is None
+    assert kept and all(path.exists() for path in kept)
+    gate.open()
+    assert running.result(PATIENCE) == "running"
+    assert len(gate.starts()) == 2
+
+
+def hold_the_loop(seconds):
+    time.sleep(seconds)
+
+
+def test_a_busy_coordinator_is_not_deposed_and_its_client_notices_nothing(pool, caplog):
+    pool.coordinator("--lost-after", "2s")
+    first, client = pool.contact(), pool.client()
+    lone_standby(pool)
+    pool.wait_for_standbys(1)
+    client.run_on_scheduler(hold_the_loop, 5)
+    assert pool.contact() == first
+    assert "Lost the coordinator" not in caplog.text
+
+
+SCRIPT = """
+import sys
+from distributed import Client
+from harness.tasks import Gate
+
+client = Client(scheduler_file="scheduler.json")
+print("results", client.gather(client.map(Gate(sys.argv[1]).hold, range(3))))
+"""
+
+
+@pytest.mark.skipif(network.why_unavailable(), reason=str(network.why_unavailable()))
+def test_a_coordinator_that_is_cut_off_is_replaced_but_a_standby_that_is_deposes_nobody(
+    processes, gate
+):
+    net = network.Network(processes)
+    one, two, three = (net.host(f"host{n}", net0=f"10.77.0.{n}") for n in (1, 2, 3))
+    old = one.pool("net0").coordinator("--lost-after", "3s")
+    pool = two.pool("net0")
+    first = pool.contact()
+    pool.section("a", 1)
+    standby = lone_standby(three.pool("net0"))
+    standby.wait_for_output("Standing by")
+    script = two.start("script", [sys.executable, "-c", SCRIPT, gate.folder])
+    gate.wait_for_starts(1)
+
+    net.cut(three, "net0")
+    cut_at = time.monotonic()
+    wait_until(lambda: time.monotonic() > cut_at + 6 or pool.contact() != first, "two timeouts")
+    assert pool.contact() == first
+    net.plug(three, "net0")
+
+    net.cut(one, "net0")
+    assert pool.contact(after=first).host == "host3"
+    assert old.wait() == 0
+    net.plug(one, "net0")
+    gate.open()
+    assert script.wait() == 0, script.output
+    assert "results [0, 1, 2]" in script.output
+    assert len(gate.starts()) == 3
