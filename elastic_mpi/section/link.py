@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import random
+import time
 from collections.abc import Callable
 
 from elastic_mpi.config.settings import Settings
@@ -145,6 +146,7 @@ class Link:
                 self.close()
                 self.client = ControlClient(contact.control, key, watched=True)
                 self.contact, self._pause = contact, FIRST_PAUSE
+                self._remind_due = max(self._remind_due, time.monotonic() + QUIET_WAIT)
         if self.client and (question := self._question if self.welcome else self._hello()):
             self._send(question)
 

@@ -53,6 +53,10 @@ def once(*tasks):
     return dict.fromkeys(map(str, tasks), 1)
 
 
+def journal_says(pool, text):
+    return text in max(pool.folder.glob("*.state/runs/*/journal.jsonl")).read_text()
+
+
 def fail_when_open(gate, task):
     raise ValueError(gate.hold(task))
 
@@ -78,11 +82,13 @@ def test_every_task_starts_once_through_two_changes(pool, gate, number, flags):
     run.end(number)
     gate.open("short")
     gate.open("raises")
+    run.section.wait_for_output("ValueError('raises')")
     meanwhile = client.submit(len, data)
     del data
     run.start()
     assert (short.result(PATIENCE), meanwhile.result(PATIENCE)) == ("short", 10**6)
     assert str(raises.exception(PATIENCE)) == "raises"
+    wait_until(lambda: journal_says(pool, '"ran_on":1'), "the journal to be written")
 
     run.change(number)
     assert client.gather(done) == ["done0", "done1", "done2"]
@@ -95,7 +101,7 @@ def test_every_task_starts_once_through_two_changes(pool, gate, number, flags):
 
     status = pool.json("status")
     assert [(each["id"], each["state"]) for each in status["sections"]] == [("a", "active")]
-    assert [each["tasks_carried"] for each in status["takeovers"]] == [3, 1]
+    assert [each["tasks_carried"] for each in status["takeovers"]] == [1, 1]
     assert status["tasks"]["interrupted"] == 0
 
 
@@ -142,7 +148,7 @@ def test_a_key_that_is_used_again_gets_nothing_of_its_earlier_task(pool, gate):
     wait_until(lambda: not client.futures, "their release")
     anew = [client.submit(str, "new", key=key) for key in "xy"]
     run.start()
-    assert client.gather(anew) == ["new", "new"]
+    assert [future.result(PATIENCE) for future in anew] == ["new", "new"]
 
 
 def test_what_has_no_copy_is_computed_again_or_named_as_lost(pool, gate):
@@ -169,13 +175,13 @@ def save_when_open(gate):
         return "restored"
     gate.hold("saves")
     elastic_mpi.checkpoint("state")
-    return gate.hold("has saved".replace(" ", "-"))
+    return gate.hold("has-saved")
 
 
 def test_tasks_that_hold_the_gil_or_a_lock_or_call_the_pool_run_on(pool, gate):
     run = Succession(pool, ranks=4)
     client = run.client
-    names = {name: address for address, name in client.run(lambda: get_name()).items()}
+    names = {name: address for address, name in client.run(lambda dask_worker: dask_worker.name).items()}
     gil = client.submit(gate.hold_the_gil, "gil", workers=names["a-0"], allow_other_workers=True)
     gate.wait_for_starts(1)
     saves = client.submit(save_when_open, gate)
@@ -194,12 +200,6 @@ def test_tasks_that_hold_the_gil_or_a_lock_or_call_the_pool_run_on(pool, gate):
     gate.wait_for_starts(1, "unattended")
     assert starts(gate) == once("gil", "saves", "has-saved", "child", "unattended")
     assert Lock("the lock").acquire(timeout=PATIENCE)
-
-
-def get_name():
-    from distributed import Worker
-
-    return next(iter(Worker._instances)).name
 
 
 def crash_when_open(gate):

@@ -71,6 +71,8 @@ class Replays:
         return back
 
     def forget(self, ts: TaskState) -> None:
+        for back in self.returns.values():  # a later task with its key would be equal to it
+            back.tasks.discard(ts)
         self.parked.discard(ts)
         self.placeholders.discard(ts)
 

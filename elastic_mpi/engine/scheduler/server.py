@@ -450,6 +450,7 @@ class PoolScheduler(Scheduler):
         generated = super()._generate_taskstates(keys, *args, **kwargs)
         parts, wanted = self.parts, [self.tasks[key] for key in keys]
         parts.replays.were_made(*generated[:2])
+        parts.takeover.graph_came()
         is_replayed = (graph := parts.carried.graph.value).client in parts.replays.returns
         parts.reuse.graph_came(graph, wanted, generated[0], is_replayed=is_replayed)
         return generated

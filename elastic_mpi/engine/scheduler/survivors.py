@@ -148,11 +148,12 @@ class Survivors:
         if not self._brought:
             return None
         orphan = self._orphans.get(ts.key, {}).get(ws)
-        if is_adopted := orphan and orphan.ts is ts:
+        adopted = orphan if orphan and orphan.ts is ts else None
+        if adopted:
             self._remove(ts.key, ws)
-            self.ran_on += 1
+            self.ran_on += not adopted.has_ended
         self.make_way(ts.key)
-        return orphan if is_adopted else None
+        return adopted
 
     def make_way(self, key: Key, *, is_replaced_on: WorkerState | None = None) -> None:
         if self._brought:

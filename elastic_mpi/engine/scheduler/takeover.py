@@ -118,6 +118,11 @@ class Takeover(SchedulerPlugin):
         self._survivors.worker_came(ws, holdings)
         self._carrying.worker_came_late(ws, holdings)
 
+    def graph_came(self) -> None:
+        """Before any of its tasks is placed."""
+        if self._survivors and not self._replays.returns:
+            self._release_the_displaced()
+
     def tick(self, now: float) -> None:
         if self._is_done and not (self._replays.returns or self._survivors.are_left):
             return
@@ -178,9 +183,17 @@ class Takeover(SchedulerPlugin):
                 self._resume.client_returned(client, process)
         for ts, attempts in self._testament.pasts_of(tasks):
             self._failures.inherit(ts, attempts)
+        self._release_the_displaced()
         self._carrying.start(returns)
         self._resumed_at = self._resumed_at or time.time()
         self._charge_the_interrupted(tasks)
+
+    def _release_the_displaced(self) -> None:
+        """An attempt whose key has a new meaning must not get that task behind it."""
+        for orphan in self._survivors.orphans():
+            ts = self._scheduler.tasks.get(orphan.key)
+            if ts and ts not in self._replays.parked and not self._marks.fits(ts, orphan.mark):
+                self._release(orphan)
 
     def _charge_the_interrupted(self, tasks: Iterable[TaskState]) -> None:
         for ts, underway in self._testament.underway_of(tasks):

@@ -154,6 +154,9 @@ class Rejoining:
 
     async def _registration(self) -> wire.Message:
         worker = self._worker
+        metrics = await worker.get_metrics()
+        if spans := worker.extensions.get("spans"):
+            spans.heartbeat()  # Dask expects one to take away what `get_metrics` has collected
         return {
             "op": "register-worker",
             "reply": False,
@@ -169,7 +172,7 @@ class Rejoining:
             "local_directory": worker.local_directory,
             "services": worker.service_ports,
             "versions": get_versions(),
-            "metrics": await worker.get_metrics(),
+            "metrics": metrics,
             "extra": await worker.get_startup_information(),
             "now": time.time(),
             "stimulus_id": f"rejoin-{time.time()}",
