@@ -192,7 +192,8 @@ class Coordinator:
     def _record_start(self, takeover: Takeover | None) -> None:
         contact, history, last = self.contact, self.journal.history, self._tenure.predecessor
         why = history.pool.reason or (takeover.why if takeover else "it was killed or cut off")
-        change = {"seen_at": self._tenure.predecessor_seen_at, "why": why}
+        seen_at = max(self._tenure.predecessor_seen_at, history.pool.updated_at)
+        change = {"seen_at": seen_at, "why": why, "billed": billed_so_far(history, seen_at)}
         self.journal.record(
             "pool-started",
             **{name: getattr(contact, name) for name in ("pool", "address", "host", "pid")},
@@ -200,7 +201,7 @@ class Coordinator:
             resume=self.settings.resume,
             campaign=contact.campaign,
             **own_allocation(),
-            **({**change, "billed": billed_so_far(history)} if history.pool.pool else {}),
+            **(change if history.pool.pool else {}),
         )
         if last:
             logger.info("Taking over from the coordinator on %s: %s.", last.host, why)

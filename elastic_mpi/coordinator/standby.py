@@ -131,7 +131,7 @@ class Standby:
 
     def _settings_to_follow(self) -> Settings:
         lease = self._epochs.lease(self._claim.epoch)
-        if lease.ended == "stopped":
+        if lease.ended == "stopped" or read_stop_marker(self._path):
             return self._settings
         return bequeathed(self._settings, self._claim, lease)
 

@@ -7,8 +7,10 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.core.history.bill import bill_of
+from elastic_mpi.core.history.bill import campaign_bill
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import batch, linux
@@ -39,10 +41,8 @@ def open_state(settings: Settings, pool: str, campaign: str | None) -> State:
         return State(error=error)
 
 
-def billed_so_far(history: History) -> dict[str, float]:
-    """What the journals of earlier coordinators answer for."""
-    bill, earlier = bill_of(history, history.pool.updated_at), history.totals.billed_earlier
-    return {kind: getattr(bill, kind) + earlier.get(kind, 0) for kind in ("used", "lost", "failed")}
+def billed_so_far(history: History, seen_at: float) -> Any:
+    return msgspec.to_builtins(campaign_bill(history, history.pool.ended_at or seen_at))
 
 
 def own_allocation() -> dict[str, Any]:

@@ -24,7 +24,7 @@ from elastic_mpi.store.disk import DiskThreads, ends_within
 from elastic_mpi.transport import scheduler_file
 from elastic_mpi.transport.epochs import Claim, Epochs
 from elastic_mpi.transport.lock import hold_lock, is_taken
-from elastic_mpi.transport.scheduler_file import Contact, NotReady
+from elastic_mpi.transport.scheduler_file import Contact, NotReady, read_stop_marker
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class Tenure:
         seen_at = epochs.renewed_at(last.epoch)
         patience = bequeathed(Settings(), last, Lease()).death_timeout
         is_awaited = self._settings.standby or time.time() - seen_at < patience
-        is_over = epochs.lease(last.epoch).ended == "stopped"
+        is_over = epochs.lease(last.epoch).ended == "stopped" or read_stop_marker(path)
         if last.campaign and is_awaited and not is_over:
             self.predecessor, self.predecessor_seen_at = last, seen_at
         self.claim = msgspec.structs.replace(

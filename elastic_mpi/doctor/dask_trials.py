@@ -83,6 +83,20 @@ async def a_lock_is_released_with_its_worker(pool: Miniature) -> None:
     await pool.result(pool.client.submit(_lock, pure=False), "the lock")
 
 
+async def a_running_task_outlives_its_coordinator(pool: Miniature) -> None:
+    await pool.section("lasting")
+    _released.clear()
+    future = pool.client.submit(_hold, pure=False)
+    await pool.until(lambda: _starts["hold"] == 2, "a task to start")
+    await pool.end_coordinator()
+    await pool.start_successor()
+    await pool.result(pool.client.nthreads(), "the client to find the successor")
+    _released.set()
+    await pool.result(future)
+    if _starts["hold"] != 2:
+        raise Misbehaved("it was started again")
+
+
 async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
     """Makes Dask call the hooks that the other trials do not reach."""
     client, scheduler = pool.client, pool.scheduler
@@ -114,6 +128,7 @@ TRIALS: list[Callable[[Miniature], Awaitable[None]]] = [
     a_kept_result_survives_its_worker,
     a_recalled_task_runs_once,
     a_lock_is_released_with_its_worker,
+    a_running_task_outlives_its_coordinator,
     a_client_can_use_the_pool_as_it_would_dask,
 ]
 

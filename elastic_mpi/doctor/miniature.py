@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 from distributed import Client
 
 from elastic_mpi.config.settings import Settings
@@ -32,6 +33,8 @@ from elastic_mpi.core.messages import (
     WorkerEnded,
 )
 from elastic_mpi.engine.scheduler.sections import Clock
+from elastic_mpi.engine.scheduler.server import PoolScheduler
+from elastic_mpi.engine.scheduler.testament import Predecessor
 from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker.main import WorkerOrder, make_worker
 from elastic_mpi.section.shared_state import SharedState
@@ -43,6 +46,7 @@ from elastic_mpi.store.kept import KeptStore
 from elastic_mpi.store.pool_log import PoolLog
 from elastic_mpi.store.sources import SourceWatcher
 from elastic_mpi.transport import keys
+from elastic_mpi.transport.scheduler_file import Contact, write_contact
 
 PATIENCE = 10.0
 
@@ -50,8 +54,10 @@ PATIENCE = 10.0
 class MiniatureRank:
     """Does as a rank's supervisor does, with a worker in this process."""
 
-    def __init__(self, pool: Pool, settings: Settings, sources: SourceWatcher, hello: Hello):
-        self._pool, self._settings, self._sources = pool, settings, sources
+    def __init__(
+        self, pool: Pool, home: Home, settings: Settings, sources: SourceWatcher, hello: Hello
+    ) -> None:
+        self._pool, self._home, self._settings, self._sources = pool, home, settings, sources
         self._serials = itertools.count()
         self.hello = hello
         self.name = f"{hello.spec.name}-{hello.rank}"
@@ -72,15 +78,23 @@ class MiniatureRank:
 
     async def start_worker(self) -> None:
         self.serial, self.shared = next(self._serials), SharedState()
-        address, nthreads = self._pool.scheduler.address, self._settings.nthreads or 1
         identity = Identity(self.peer, self.serial, None)
-        order = WorkerOrder(Home(address), self.name, nthreads, 0, identity)
+        order = WorkerOrder(self._home, self.name, self._settings.nthreads or 1, 0, identity)
         self.worker = make_worker(self._settings, order, self.shared, self._sources)
         await self.worker
+
+    def follow(self, pool: Pool, home: Home) -> None:
+        """To a new coordinator, unless it is frozen."""
+        if not (self.gone or self.frozen):
+            self._pool, self._home, self.orders = pool, home, Orders()
+            running = tuple(attempt.key for attempt in self.shared.attempts())
+            self.say(msgspec.structs.replace(self.hello, brings=running))
+            self.worker.move_to(home, self.peer)
 
     async def vanish(self) -> None:
         """As if it were killed along with its worker."""
         self.gone = True
+        self.worker.batched_stream.abort()
         await self.worker.close()
 
     async def step(self, now: float) -> None:
@@ -104,26 +118,24 @@ class MiniatureRank:
 class Miniature:
     """An asynchronous context manager. Its `client` is a stock, asynchronous one."""
 
+    scheduler: PoolScheduler
+    _handover: Handover
+
     def __init__(self, folder: Path, clock: Clock = time.monotonic, **settings: Any) -> None:
         local = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
         self._settings = Settings(**{**local, "local_directory": folder, **settings})
         self._folder, self._clock = folder, clock
         self._ranks: dict[str, MiniatureRank] = {}
         self._unreachable: set[str] = set()
-        self._spec_ids = itertools.count()
+        self._spec_ids, self._epochs = itertools.count(), itertools.count(1)
         self.journal = Journal(None)
 
     async def __aenter__(self) -> Self:
         keys.ensure_key()
         async with contextlib.AsyncExitStack() as stack:
             self._sources = stack.enter_context(contextlib.closing(SourceWatcher(time.time())))
-            log, state = PoolLog(self.journal), StateFolder.open(self._folder / "state")
-            on_disk = KeptStore(state, state.new_run("miniature"))
-            self.store = CopyStore(on_disk, self._settings.keep_limit, log.warn)
-            stack.push_async_callback(self.store.close)
-            self.pool = Pool(self._settings, self.journal, log, self._send, self._clock)
-            await self.pool.start(self.store, self._close_workers, Handover(None, "", log.warn))
-            self.scheduler = await stack.enter_async_context(self.pool.scheduler)
+            stack.push_async_callback(lambda: self._coordinator.aclose())
+            await self._start_coordinator()
             client = Client(self.scheduler.address, asynchronous=True, set_as_default=False)
             self.client = await stack.enter_async_context(client)
             self._resources = stack.pop_all()
@@ -131,6 +143,38 @@ class Miniature:
 
     async def __aexit__(self, *_: object) -> None:
         await self._resources.aclose()
+
+    async def end_coordinator(self) -> None:
+        """As if it were killed, just after it had written all that it had."""
+        await self.step()
+        await self._handover.flush()
+        self.scheduler.hang_up()
+        self._is_hung_up = True
+        await self._coordinator.aclose()
+
+    async def start_successor(self) -> None:
+        await self._start_coordinator()
+        for rank in self._ranks.values():
+            rank.follow(self.pool, self._home)
+
+    async def _start_coordinator(self) -> None:
+        epoch = next(self._epochs)
+        self._coordinator, self._is_hung_up = contextlib.AsyncExitStack(), False
+        log, state = PoolLog(self.journal), StateFolder.open(self._folder / "state")
+        on_disk = KeptStore(state, state.new_run("miniature"))
+        self.store = CopyStore(on_disk, self._settings.keep_limit, log.warn)
+        self._handover = Handover(state.path / "runs" / "handover", "miniature", log.warn)
+        self._handover.load()
+        for part in (self.store, self._handover):
+            self._coordinator.push_async_callback(part.close)
+        self.pool = Pool(self._settings, self.journal, log, self._send, self._clock)
+        predecessor = Predecessor(epoch - 1, time.time(), was_warned=True) if epoch > 1 else None
+        await self.pool.start(self.store, self._close_workers, self._handover, predecessor)
+        self.scheduler = await self._coordinator.enter_async_context(self.pool.scheduler)
+        self._home = home = Home(self.scheduler.address, f"miniature-{epoch}", epoch)
+        contact = Contact(home.address, pool=home.pool, campaign="miniature", epoch=epoch)
+        self.scheduler.publish(contact, path := self._folder / "miniature.json", PATIENCE)
+        write_contact(path, contact, {})
 
     async def section(
         self,
@@ -148,7 +192,7 @@ class Miniature:
             hello = Hello(
                 spec, number, host or name, ends_in, watches=True, task_timeout=own.task_timeout
             )
-            rank = MiniatureRank(self.pool, own, self._sources, hello)
+            rank = MiniatureRank(self.pool, self._home, own, self._sources, hello)
             rank.say(hello)
             await rank.start_worker()
             self._ranks[rank.peer] = rank
@@ -192,4 +236,5 @@ class Miniature:
             rank.answer(message)
 
     async def _close_workers(self, reason: str) -> None:
-        await asyncio.gather(*(rank.worker.close() for rank in self._ranks.values()))
+        if not self._is_hung_up:
+            await asyncio.gather(*(rank.worker.close() for rank in self._ranks.values()))

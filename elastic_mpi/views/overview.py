@@ -9,7 +9,7 @@ import msgspec
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.diagnosis import task_frames
 from elastic_mpi.core.history import records
-from elastic_mpi.core.history.bill import Bill, bill_of
+from elastic_mpi.core.history.bill import Bill, campaign_bill
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.present import Present
 from elastic_mpi.views import model
@@ -22,7 +22,7 @@ def find_overview(settings: Settings, previous: int, *, all_runs: bool) -> model
 
 
 def overview_of(reading: Reading, bill: Bill | None = None) -> model.Overview:
-    """Without a `bill`, it has that of its own run."""
+    """Without a `bill`, it has that of its own campaign."""
     history, now = reading.history, reading.as_of
     totals = history.totals
     sections = [_section(history, record, now) for record in history.sections.values()]
@@ -35,7 +35,7 @@ def overview_of(reading: Reading, bill: Bill | None = None) -> model.Overview:
         tasks=_tasks(history, reading.present or Present()),
         kept=msgspec.convert(totals.kept, model.Kept),
         compute=_compute(history.compute, history.capacity(now)),
-        core_hours=_core_hours(bill or bill_of(history, now)),
+        core_hours=_core_hours(bill or campaign_bill(history, now)),
         stalls=reading.present.stalls if reading.present else None,
         fleet=msgspec.convert(history.fleet, model.Fleet) if history.fleet else None,
         notes=[model.Note(n["t"], n["level"], n["text"], "stall" in n) for n in history.notes],

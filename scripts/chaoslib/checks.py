@@ -3,8 +3,6 @@
 import re
 from collections import defaultdict
 
-from chaoslib.plan import COORDINATOR
-
 KEPT_WITHIN = 1.0
 
 
@@ -19,8 +17,8 @@ def recomputed(entries):
             held_at.setdefault(task, entry["at"])
         elif entry["event"] == "start":
             at = held_at.pop(task, None)
-            exposed = {COORDINATOR, *ran_in[task]}
-            hit = at and any(_overlaps(f, at) and f["target"] in exposed for f in faults)
+            exposed = (f for f in faults if f["leads"] or f["target"] in ran_in[task])
+            hit = at and any(_overlaps(fault, at) for fault in exposed)
             if at and not hit and not any(_wakes(thaw, entry, at) for thaw in thaws):
                 yield f"{task} ran again {entry['at'] - at:.1f} s after the client had its result"
             ran_in[task].add(entry["section"])

@@ -2,11 +2,14 @@
 
 import itertools
 import random
+import signal
 from dataclasses import dataclass
 
 LOST_AFTER = 5.0
 SECTIONS = 2  # about how many are alive
-COORDINATOR = "coordinator"
+COORDINATOR = "coordinator"  # whichever process that is at the time
+CLIENT = "client"
+RESET = signal.SIGUSR2  # has the client break all its connections
 
 # These end their section.
 ENDINGS = (
@@ -30,6 +33,9 @@ OTHERS = (
     "kill_coordinator",
     "terminate_coordinator",
     "stall_coordinator",
+    "depose_coordinator",
+    "kill_client_and_coordinator",
+    "reset_client",
 )
 # One more than this could make an innocent task fail, and rightly: it is Dask's allowed-failures.
 MAX_CRASHES = 3
@@ -43,6 +49,11 @@ class Fault:
 
     def __str__(self):
         return f"{self.at:6.1f} s  {self.action} {self.target}"
+
+
+def sections_stand_by(seed):
+    """Then any fault in a section may be one in the coordinator."""
+    return seed % 2 == 1
 
 
 def make_plan(seed, length):
@@ -82,6 +93,8 @@ class _Planner:
         free = [name for name, since in self._free_from.items() if since <= at]
         if kind == "add":
             self.add(at)
+        elif kind == "reset_client":
+            self._do(at, kind, CLIENT)
         elif kind.endswith("_coordinator"):
             self._strike_coordinator(kind, max(at, self._coordinator_free_from))
         elif kind == "kill_every_section":
@@ -108,6 +121,11 @@ class _Planner:
     def _strike_coordinator(self, kind, at):
         if kind == "stall_coordinator":
             back_at = at + LOST_AFTER * self.random.choice((0.3, 1.2))
+            self._do(at, "freeze", COORDINATOR)
+            self._do(back_at, "thaw", COORDINATOR)
+        elif kind == "depose_coordinator":
+            back_at = at + LOST_AFTER * 1.6
+            self._do(at, "add_standby", COORDINATOR)
             self._do(at, "freeze", COORDINATOR)
             self._do(back_at, "thaw", COORDINATOR)
         else:

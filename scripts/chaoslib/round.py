@@ -50,6 +50,7 @@ class Round:
             f"{len(ledger.read('fault'))} faults, {len(ledger.read('done'))} workloads, "
             f"{sum(history['tasks']['finished'] for history in histories)} tasks, "
             f"{sum(history['tasks']['interrupted'] for history in histories)} interrupted, "
+            f"{sum(len(history['takeovers']) for history in histories)} takeovers, "
             f"{time.monotonic() - began:.0f} s"
         )
         return summary, problems
@@ -64,9 +65,10 @@ class Round:
             self.stage.apply(fault)
 
     def _require_health(self):
-        if self.stage.client:  # else the coordinator is down on purpose
-            for process in (self.stage.cast[COORDINATOR], self.stage.client):
-                assert process.running, _last_words(process)
+        if client := self.stage.client:  # else it is down on purpose
+            assert client.running, _last_words(client)
+        for process in self.stage.coordinators:
+            assert process.running or "took over" in process.output, _last_words(process)
 
     def _calm(self):
         stage = self.stage
@@ -78,11 +80,11 @@ class Round:
 
     def _stop(self):
         stage = self.stage
-        ended = {fault.target for fault in self.plan if _ends_its_target(fault)} - {COORDINATOR}
+        ended = {fault.target for fault in self.plan if _ends_its_target(fault)}
         survivors = [process for name, process in stage.cast.items() if name not in ended]
         stop = stage.pool.cli("stop")
         assert stop.code == 0, _last_words(stop)
-        for process in survivors + stage.must_exit_cleanly:
+        for process in survivors + stage.coordinators + stage.must_exit_cleanly:
             if process.wait(LEAVE_WITHIN) != 0:
                 yield _last_words(process)
         started = stage.processes.started
@@ -92,9 +94,9 @@ class Round:
         yield from checks.scratch_left(stage.scratch)
 
     def _histories(self):
-        for previous in range(sum(p.name == COORDINATOR for p in self.stage.processes.started)):
-            with contextlib.suppress(elastic_mpi.ElasticMPIError):  # it died before its journal
-                yield elastic_mpi.read_history(self.stage.pool.scheduler_file, previous=previous)
+        """One, as each coordinator goes on with that of the last."""
+        with contextlib.suppress(elastic_mpi.ElasticMPIError):  # it died before its journal
+            yield elastic_mpi.read_history(self.stage.pool.scheduler_file)
 
     def _preserve_evidence(self):
         """Where every process is, since a hang leaves nothing in the logs."""

@@ -11,10 +11,13 @@ from harness.pool import ELASTIC_MPI, Pool
 from harness.processes import Processes, send
 
 from chaoslib import ledger
-from chaoslib.plan import COORDINATOR, LOST_AFTER
+from chaoslib.plan import COORDINATOR, LOST_AFTER, RESET, sections_stand_by
+from elastic_mpi.transport.scheduler_file import NotReady, read_contact
 
 MAX_KILL_GAP = 0.1
 WORK_PATIENCE = 20
+HELP = ("add", "add_standby", "await_work", "resume", "thaw")
+COORDINATORS_FLAGS = ("--resume", "--lost-after", LOST_AFTER)
 
 
 class Stage:
@@ -24,24 +27,40 @@ class Stage:
         self.processes = Processes(folder)
         self.pool = Pool(self.processes)
         self.cast = {}  # the newest process of each name
+        self.coordinators = []  # those that are no section's
         self.client = None
         self.must_exit_cleanly = []
+        self._frozen = []  # of the coordinator
+        self._has_standbys = sections_stand_by(seed)
 
     def apply(self, fault):
         began = time.time()
+        family = self.cast[fault.target].family() if fault.target in self.cast else []
+        leads = fault.target == COORDINATOR or any(each in family for each in self._coordinator())
         getattr(self, fault.action)(fault.target)
-        event = "help" if fault.action in ("add", "await_work", "resume", "thaw") else "fault"
-        ledger.write(event, action=fault.action, target=fault.target, began=began)
+        event = "help" if fault.action in HELP else "fault"
+        ledger.write(event, action=fault.action, target=fault.target, began=began, leads=leads)
 
     def resume(self, name):
-        self.cast[name] = self.pool.coordinator("--resume", "--lost-after", LOST_AFTER)
-        argv = [sys.executable, "-m", "chaoslib.workloads", self.seed, self.folder]
-        self.client = self.processes.start("client", argv)
+        """The client is started again only if it was killed."""
+        if self._has_standbys and self.processes.started:
+            self.add_standby(name)
+        else:
+            self.coordinators.append(self.pool.coordinator(*COORDINATORS_FLAGS))
+        if self.client is None:
+            assert self.pool.cli("wait").code == 0, "no coordinator has taken over"
+            argv = [sys.executable, "-m", "chaoslib.workloads", self.seed, self.folder]
+            self.client = self.processes.start("client", argv)
+
+    def add_standby(self, name):
+        self._has_standbys = True
+        self.coordinators.append(self.pool.lone_standby(*COORDINATORS_FLAGS))
 
     def add(self, name):
         flags = ["--local-directory", self.scratch, "--preload", "chaoslib.ledger"]
         flags += ["--nthreads", self._random(name).choice((1, 1, 2))]
-        self.cast[name] = self.pool.section(name, 2, *flags, env={ledger.SECTION: name})
+        start = self.pool.standby if sections_stand_by(self.seed) else self.pool.section
+        self.cast[name] = start(name, 2, *flags, env={ledger.SECTION: name})
 
     def await_work(self, name):
         """Not for long: the pool may have no task for it."""
@@ -90,10 +109,12 @@ class Stage:
         self.processes.start("drain", argv)
 
     def freeze(self, name):
-        self.cast[name].signal_all(signal.SIGSTOP)
+        if name == COORDINATOR:
+            self._frozen = self._coordinator()
+        send(self._frozen if name == COORDINATOR else self.cast[name].family(), signal.SIGSTOP)
 
     def thaw(self, name):
-        self.cast[name].signal_all(signal.SIGCONT)
+        send(self._frozen if name == COORDINATOR else self.cast[name].family(), signal.SIGCONT)
 
     def crash_worker(self, name):
         chance = self._random(name)
@@ -101,21 +122,38 @@ class Stage:
             send([chance.choice(workers)], chance.choice((signal.SIGSEGV, signal.SIGKILL)))
 
     def kill_coordinator(self, name):
-        self.cast[name].signal(signal.SIGKILL)
-        self._lose_client()
+        self._end_coordinator(signal.SIGKILL)
 
     def terminate_coordinator(self, name):
-        self.cast[name].signal(signal.SIGTERM)
-        self._lose_client()
+        self._end_coordinator(signal.SIGTERM)
+
+    def kill_client_and_coordinator(self, name):
+        self._end_coordinator(signal.SIGKILL)
+        self.client.kill_all()
+        self.client = None
+
+    def reset_client(self, name):
+        if self.client and any(entry["pid"] == self.client.pid for entry in ledger.read("began")):
+            self.client.signal(RESET)
 
     def workers(self, name):
         pids = {entry["pid"] for entry in ledger.read("worker") if entry["section"] == name}
         return [process for process in self.cast[name].family() if process.pid in pids]
 
-    def _lose_client(self):
-        self.cast[COORDINATOR].wait()
-        self.client.kill_all()
-        self.client = None
+    def _coordinator(self):
+        """A list of the one that the scheduler file names, if that lives."""
+        with contextlib.suppress(NotReady):
+            pid = read_contact(self.pool.scheduler_file).pid
+            running = (process for process in self.processes.started if process.running)
+            return [each for process in running for each in process.family() if each.pid == pid]
+        return []
+
+    def _end_coordinator(self, number):
+        send(found := self._coordinator(), number)
+        for process in list(self.coordinators):
+            if process.pid in [each.pid for each in found]:
+                self.coordinators.remove(process)
+                process.wait()
 
     def _random(self, name):
         return random.Random(f"{self.seed} {name}")

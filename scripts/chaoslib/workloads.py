@@ -1,16 +1,22 @@
 """The user's script: a stock client that runs seeded workloads and checks every result.
 
-Run again after the coordinator's death, it repeats the workload that it was in.
+Run again after its own death, it repeats the workload that it was in.
 """
 
+import contextlib
+import os
 import random
+import signal
+import socket
 import sys
 from pathlib import Path
 
 import dask
+import psutil
 from distributed import Client, KilledWorker, as_completed
 
 from chaoslib import ledger, tasks
+from chaoslib.plan import RESET
 
 
 def expect(what, found, wanted):
@@ -125,7 +131,16 @@ WORKLOADS = (
 )
 
 
+def break_connections(*_):
+    for connection in psutil.Process().net_connections("tcp"):
+        with contextlib.suppress(OSError):  # it has just closed
+            if connection.raddr:
+                with socket.socket(fileno=os.dup(connection.fd)) as duplicate:
+                    duplicate.shutdown(socket.SHUT_RDWR)
+
+
 def main(seed, folder):
+    signal.signal(RESET, break_connections)
     order = random.Random(seed).sample(WORKLOADS, len(WORKLOADS))
     number = len(ledger.read("done"))
     with Client(scheduler_file=str(folder / "scheduler.json"), timeout=60) as client:

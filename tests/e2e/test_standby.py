@@ -7,7 +7,6 @@ import time
 
 import pytest
 from harness import network
-from harness.pool import ELASTIC_MPI
 from harness.waiting import PATIENCE, wait_until
 
 from elastic_mpi.transport.scheduler_file import read_stop_marker
@@ -17,13 +16,6 @@ WITHOUT_LOCKS = "import fcntl\nfcntl.flock = lambda *_: None\n"
 
 def holder(sections, contact):
     return next(each for each in sections if contact.pid in [p.pid for p in each.family()])
-
-
-def lone_standby(pool, *flags, env=None):
-    argv = [ELASTIC_MPI, "coordinator", "--standby", *pool.flags, "--no-dashboard"]
-    return pool.processes.start(
-        "standby", [*argv, "--dashboard-address", "127.0.0.1:0", *flags], env
-    )
 
 
 @pytest.mark.core
@@ -80,7 +72,7 @@ def test_a_warned_coordinator_hands_over_first_to_the_standby_with_most_time(poo
 def test_a_coordinator_hands_over_before_its_time_is_up(pool):
     short = pool.standby("short", 1, "--walltime", "15s")
     first = pool.contact()
-    lasting = lone_standby(pool)
+    lasting = pool.lone_standby()
     assert pool.contact(after=first).pid == lasting.pid
     assert pool.history().pool.takeovers[0].reason == "its walltime is nearly over"
     assert short.wait() == 0
@@ -92,7 +84,7 @@ def test_of_standbys_that_race_without_locks_one_wins_and_a_frozen_one_does_no_h
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(WITHOUT_LOCKS)
     env = {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{os.environ['PYTHONPATH']}"}
-    standbys = [lone_standby(pool, "--lost-after", "3s", env=env) for _ in range(4)]
+    standbys = [pool.lone_standby("--lost-after", "3s", env=env) for _ in range(4)]
     pool.section("a", 1)
     first = pool.contact()
     client = pool.client(1)
@@ -104,7 +96,6 @@ def test_of_standbys_that_race_without_locks_one_wins_and_a_frozen_one_does_no_h
     frozen = holder(standbys, first)
     frozen.signal(signal.SIGSTOP)
     second = pool.contact(after=first)
-    assert client.submit(len, done, workers="a-0") is not None
     pool.wait_for_standbys(2)
     assert (first.epoch, second.epoch) == (1, 2)
     kept = sorted(pool.folder.glob("*.state/runs/000001*/kept/*"))
@@ -128,7 +119,7 @@ def hold_the_loop(seconds):
 def test_a_busy_coordinator_is_not_deposed_and_its_client_notices_nothing(pool, caplog):
     pool.coordinator("--lost-after", "2s")
     first, client = pool.contact(), pool.client()
-    lone_standby(pool)
+    pool.lone_standby()
     pool.wait_for_standbys(1)
     client.run_on_scheduler(hold_the_loop, 5)
     assert pool.contact() == first
@@ -155,7 +146,7 @@ def test_a_coordinator_that_is_cut_off_is_replaced_but_a_standby_that_is_deposes
     pool = two.pool("net0")
     first = pool.contact()
     pool.section("a", 1)
-    standby = lone_standby(three.pool("net0"))
+    standby = three.pool("net0").lone_standby()
     standby.wait_for_output("Standing by")
     script = two.start("script", [sys.executable, "-c", SCRIPT, gate.folder])
     gate.wait_for_starts(1)

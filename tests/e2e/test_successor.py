@@ -181,7 +181,9 @@ def save_when_open(gate):
 def test_tasks_that_hold_the_gil_or_a_lock_or_call_the_pool_run_on(pool, gate):
     run = Succession(pool, ranks=4)
     client = run.client
-    names = {name: address for address, name in client.run(lambda dask_worker: dask_worker.name).items()}
+    names = {
+        name: address for address, name in client.run(lambda dask_worker: dask_worker.name).items()
+    }
     gil = client.submit(gate.hold_the_gil, "gil", workers=names["a-0"], allow_other_workers=True)
     gate.wait_for_starts(1)
     saves = client.submit(save_when_open, gate)

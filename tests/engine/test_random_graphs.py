@@ -80,7 +80,7 @@ class Ends(SchedulerPlugin):
         self.counts[key] += (start, finish) == ("processing", "memory")
 
 
-async def disturb(pool, rng, data, troubles):
+async def disturb(pool, rng, data, troubles, ends):
     names, sections = (f"s{n}" for n in itertools.count()), []
     for trouble in [*rng.choices(["kill", "kill", "warning", *troubles], k=8), None]:
         while len(sections) < 2:
@@ -94,6 +94,14 @@ async def disturb(pool, rng, data, troubles):
         elif trouble == "warning":
             for rank in sections.pop(0):
                 rank.warning = "it got SIGTERM"
+        elif trouble == "new coordinator":
+            await pool.end_coordinator()
+            await asyncio.sleep(rng.choice((0, SLOW)))
+            for rank in sections.pop(0) if rng.random() < 0.5 else ():
+                await rank.vanish()
+            await pool.start_successor()
+            pool.scheduler.add_plugin(ends)
+            await pool.result(pool.client.nthreads(), "the client to find the successor")
         elif trouble == "dropped data":
             for future in data:
                 future.release()
@@ -106,6 +114,7 @@ async def disturb(pool, rng, data, troubles):
     ("pool", "trouble"),
     [
         pytest.param({}, "dropped data", id="dropped-data"),
+        pytest.param({}, "new coordinator and dropped data and new coordinator", id="successors"),
         pytest.param({}, "deleted file", id="deleted-files"),
         pytest.param({"keep_limit": 3 * 2**20}, "kill", id="little-room"),
     ],
@@ -121,16 +130,17 @@ async def test_the_answers_are_those_of_a_serial_run(pool, trouble, seed):
     pool.scheduler.add_plugin(ends)
     data = await client.scatter(tables)
     futures = client.compute(build(nodes, wanted, data, "p2p"), optimize_graph=False)
-    await disturb(pool, rng, data, [trouble])
+    await disturb(pool, rng, data, trouble.split(" and "), ends)
     for future, answer in zip(futures, expected, strict=True):
         np.testing.assert_array_equal(await pool.result(future), answer)
-    if trouble == "dropped data":
+    if "dropped data" in trouble:
         worth_a_copy = [node for node in nodes if node.seconds and node.size == 1]
         assert [node for node in worth_a_copy if ends.counts[f"node-{node.number}"] != 1] == []
 
     for future in [*futures, *data]:
         future.release()
     await pool.until(lambda: not pool.scheduler.tasks, "all tasks to be forgotten")
+    await pool.advance(21 * ("new coordinator" in trouble))  # for the sections that never came
     await pool.kept(results=0)
     await pool.store.flush(sync=True)
     assert not pool.files

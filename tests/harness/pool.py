@@ -60,6 +60,11 @@ class Pool:
         role = ["--standby", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
         return self.section(name, ranks, *role, *flags, env=env)
 
+    def lone_standby(self, *flags, env=None):
+        argv = [ELASTIC_MPI, "coordinator", "--standby", *self.flags, "--no-dashboard"]
+        argv += ["--dashboard-address", "127.0.0.1:0", *flags]
+        return self.processes.start("standby", argv, env)
+
     def contact(self, after=None):
         """The scheduler file's, once it names a coordinator that is later than `after`."""
         from elastic_mpi.transport.scheduler_file import NotReady, read_contact

@@ -16,7 +16,8 @@ def chaos(monkeypatch):
 
 
 def fault(at, action, target):
-    return {"event": "fault", "began": at, "at": at, "action": action, "target": target}
+    entry = {"event": "fault", "began": at, "at": at, "action": action, "target": target}
+    return {**entry, "leads": target == "coordinator"}
 
 
 def test_a_seed_fixes_the_plan_and_a_few_seeds_use_every_fault(chaos):
@@ -27,7 +28,7 @@ def test_a_seed_fixes_the_plan_and_a_few_seeds_use_every_fault(chaos):
     assert used == methods - {"apply", "workers"}
     for plan in plans:
         first = {fault.target: fault.action for fault in reversed(plan)}
-        assert {first[name] for name in first if name != "coordinator"} == {"add"}
+        assert {first[name] for name in first if name not in ("coordinator", "client")} == {"add"}
         assert Counter(fault.action for fault in plan)["crash_worker"] <= 3
 
 

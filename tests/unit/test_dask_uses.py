@@ -92,7 +92,7 @@ def test_every_override_is_listed_with_what_it_reads_and_passes_on_the_rest(cls)
         keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
         assert positional == listed[name].positional[: len(positional)], name
         assert keywords <= set(listed[name].keywords), name
-        if name != "__await__" and (cls.__name__, name) != ("ClusterBase", "close"):  # public
+        if name[:2] != "__" and (cls.__name__, name) != ("ClusterBase", "close"):  # public
             kinds = {p.kind for p in parameters}
             assert {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} <= kinds, name
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+import msgspec
 from msgspec import Struct
 
 from elastic_mpi.core.history.fold import History
@@ -72,9 +73,16 @@ def bill_of(history: History, now: float) -> Bill:
 
     bill.used, bill.failed = spent("useful"), spent("failed")
     bill.lost = spent("lost") + spent("repeated")
-    for kind, earlier in totals.billed_earlier.items():
-        setattr(bill, kind, max(0.0, getattr(bill, kind) - earlier))
+    for kind in ("used", "lost", "failed"):
+        setattr(bill, kind, max(0.0, getattr(bill, kind) - totals.billed_earlier.get(kind, 0)))
     return bill
+
+
+def campaign_bill(history: History, now: float) -> Bill:
+    own = bill_of(history, now)
+    total = add_up([msgspec.convert(history.totals.billed_earlier, Bill), own])
+    total.settle_all_but(own.allocations)  # which may go on under the next coordinator
+    return total
 
 
 def add_up(bills: Iterable[Bill]) -> Bill:

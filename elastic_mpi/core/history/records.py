@@ -74,7 +74,7 @@ class Totals(Struct):
     damaged_records: int = 0
     # Under the campaign's earlier coordinators. Each one's events count from zero.
     counted_earlier: dict[str, int] = {}
-    billed_earlier: dict[str, float] = {}
+    billed_earlier: dict[str, Any] = {}  # a `Bill`
 
 
 class Compute(Struct):

@@ -121,7 +121,8 @@ class Link(LastingStream):
         except Exception:
             logger.exception("This client's link to its pool met an internal error.")
         finally:
-            self._calls.suspend()
+            if not self._is_ending:  # `shutdown()` returns when the coordinator hangs up on it
+                self._calls.suspend()
             self.abort()
 
     async def _watch(self) -> None:
@@ -145,10 +146,10 @@ class Link(LastingStream):
         try:
             while not has_recovered():
                 began = time.monotonic()
-                if not self.is_connected and self._pool:
-                    self._calls.suspend()
                 if self._is_ending and not self.is_connected:
                     raise PoolIsGone("it is closing")
+                if not self.is_connected and self._pool:
+                    self._calls.suspend()
                 if dialling and dialling.done() and dialling.result():
                     return
                 if address != (address := self._address()) or not dialling or dialling.done():

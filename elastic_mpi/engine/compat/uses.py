@@ -60,8 +60,9 @@ ESSENTIAL: Uses = {
             "update_data(who_has=)",
             "_create_taskstate_from_graph(actors=, client=, dsk=, keys=, submitting_task=,"
             " span_metadata=)",
+            "_find_lost_dependencies(dsk, keys)",
             "_generate_taskstates(keys)",
-            "client_desires_keys(keys)",
+            "client_desires_keys(keys, client)",
             "client_releases_keys(keys, client)",
             "remove_client(client)",
         ],
@@ -96,12 +97,17 @@ ESSENTIAL: Uses = {
             "is_rootish(ts)",
             "valid_workers(ts)",
             "worker_objective(ts, ws)",
+            "new_task(key, spec, state)",
+            "async update_graph(client=, keys=, expr_ser=, span_metadata=, internal_priority=,"
+            " submitting_task=, actors=, stimulus_id=)",
+            "async register_scheduler_plugin(plugin, name, idempotent=)",
         ],
         attributes="""
             _comms _event_finished _ongoing_background_tasks aliases allowed_failures client_comms
             clients extensions handlers heartbeat_worker http_server idle_task_count listeners
             nanny_plugins plugins queued rpc running stream_comms stream_handlers task_prefixes
-            task_groups tasks total_nthreads unrunnable workers _TRANSITIONS_TABLE""",
+            task_groups tasks total_nthreads unrunnable workers worker_plugins
+            _TRANSITIONS_TABLE""",
     ),
     "distributed.scheduler": Used(
         calls=[
@@ -118,7 +124,7 @@ ESSENTIAL: Uses = {
             actor annotations dependencies dependents host_restrictions loose_restrictions nbytes
             prefix processing_on resource_restrictions retries run_id run_spec state type waiters
             who_has who_wants worker_restrictions has_lost_dependencies priority group waiting_on
-            exception_blame exception_text""",
+            exception exception_blame exception_text traceback""",
     ),
     "distributed.scheduler:TaskGroup": Used(attributes="name states"),
     "distributed.scheduler:TaskPrefix": Used(attributes="duration_average states"),
@@ -134,11 +140,13 @@ ESSENTIAL: Uses = {
             "async acquire(name=, lease_id=)",
             "refresh_leases(lease_ids=)",
             "release(name=, lease_id=)",
+            "create(name=, max_leases=, lease_timeout=)",
         ],
-        attributes="leases metrics",
+        attributes="leases max_leases metrics",
     ),
     "distributed.multi_lock:MultiLockExtension": Used(
-        calls=["async acquire(id=)", "release(id=)"], attributes="requests"
+        calls=["async acquire(id=)", "release(id=)", "_request_locks(locks, id, count)"],
+        attributes="requests",
     ),
     "distributed.queues:QueueExtension": Used(
         calls=[
@@ -175,15 +183,26 @@ ESSENTIAL: Uses = {
         overrides=[
             "async _register_with_scheduler()",
             "async handle_scheduler()",
+            "async handle_stream(comm)",
+            "async plugin_add(plugin, name)",
             "async close(timeout, executor_wait, reason=)",
             "async execute(key)",
             "async gather_dep(worker, to_gather, total_nbytes)",
             "batched_send(msg)",
         ],
-        calls=["handle_stimulus(event)"],
+        calls=[
+            "handle_stimulus(event)",
+            "_send_worker_status_change(stimulus_id)",
+            "async get_metrics()",
+            "async get_startup_information()",
+        ],
         attributes="""
-            _client batched_stream memory_manager rpc startup_information state stream_handlers""",
+            _client batched_stream connection_args contact_address memory_manager rpc service_ports
+            startup_information state stream_handlers""",
     ),
+    "distributed.spans:SpansSchedulerExtension": Used(attributes="spans"),
+    "distributed.spans:SpansWorkerExtension": Used(calls=["heartbeat()"]),
+    "distributed.versions": Used(calls=["get_versions()"]),
     "distributed.worker": Used(calls=["async get_data_from_worker(rpc, keys, address)"]),
     "distributed.worker_memory:WorkerMemoryManager": Used(attributes="memory_pause_fraction"),
     "distributed.worker_state_machine": Used(
@@ -194,13 +213,22 @@ ESSENTIAL: Uses = {
         ],
         attributes="ComputeTaskEvent GatherDepNetworkFailureEvent StateMachineEvent",
     ),
-    "distributed.worker_state_machine:WorkerState": Used(attributes="executing long_running tasks"),
+    "distributed.worker_state_machine:WorkerState": Used(
+        attributes="executing long_running tasks total_resources"
+    ),
     "distributed.worker_state_machine:TaskState": Used(
         attributes="dependencies nbytes run_id run_spec state"
     ),
-    _BATCHED_SEND: Used(calls=["abort()", "send(message)"]),
+    _BATCHED_SEND: Used(calls=["abort()", "send(message)", "start(comm)"]),
     "distributed.comm.tcp:TCP": Used(
-        overrides=["async read()", "async write(msg)", "handshake_info()"],
+        overrides=[
+            "async read()",
+            "async write(msg)",
+            "handshake_info()",
+            "close()",
+            "abort()",
+            "closed()",
+        ],
         calls=["__init__(stream, local_address, peer_address, deserialize)"],
         attributes="_finalizer stream",
     ),
@@ -226,12 +254,18 @@ ESSENTIAL: Uses = {
         calls=["parse_host_port(address)", "unparse_host_port(host, port)"]
     ),
     "distributed.core": Used(
-        calls=["error_message(error)"], attributes="PooledRPCCall Server Status rpc"
+        calls=["error_message(error)", "async send_recv(comm, op=, serializers=, deserializers=)"],
+        attributes="Server Status rpc",
+    ),
+    "distributed.core:PooledRPCCall": Used(
+        overrides=["__getattr__(key)"], attributes="addr deserializers pool serializers"
     ),
     "distributed.core:ConnectionPool": Used(
-        calls=["async connect(address)", "remove(address)"], attributes="connection_args occupied"
+        calls=["async connect(address)", "remove(address)", "reuse(address, comm)"],
+        attributes="_instances connection_args occupied server",
     ),
-    "distributed.client:Client": Used(attributes="_instances rpc"),
+    "distributed.client:Client": Used(attributes="_instances futures rpc scheduler scheduler_file"),
+    "distributed.client:FutureState": Used(attributes="exception status traceback"),
     "distributed.utils": Used(calls=["get_ip(host)", "import_term(name)"]),
     "distributed.protocol": Used(
         calls=["dumps(value, on_error=, context=)", "loads(frames, deserialize=)"],

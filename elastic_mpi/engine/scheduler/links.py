@@ -45,7 +45,7 @@ class Links:
         self.by_client: dict[str, Session] = {}
         self._heard: dict[Session, int] = {}
         self._pulse_due = 0.0
-        self.arrivals = 0
+        self.changes = 0  # in `scripts`
         scheduler.handlers[wire.LINK] = self._link
 
     def invite(self, terms: wire.LinkTerms) -> None:
@@ -115,7 +115,7 @@ class Links:
 
     async def _serve(self, link: str, session: Session, versions: Any) -> None:
         self.by_client[session.client] = session
-        self.arrivals += session.is_a_scripts
+        self.changes += session.is_a_scripts
         try:
             register = self._scheduler.handlers["register-client"]
             await register(comm=cast(Comm, session), client=session.client, versions=versions)
@@ -124,6 +124,7 @@ class Links:
             del self._by_name[link]
             if self.by_client.get(session.client) is session:
                 del self.by_client[session.client]
+                self.changes += session.is_a_scripts
 
     def _was_cut(self, session: Session, *, hung_up: bool) -> None:
         lives = linux.lives(session.process)

@@ -5,13 +5,13 @@ Only their names are handed over. A name is free again once no client of that ti
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from distributed import Scheduler
 from distributed.comm import Comm
 
 from elastic_mpi.engine.scheduler.handlers import Handler, wrap_handler
+from elastic_mpi.engine.scheduler.testament import Testament
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.store.handover import Handover
 
@@ -36,11 +36,8 @@ _Name = tuple[str, str]  # the kind, and the `repr` of its name
 
 
 class LostState:
-    def __init__(
-        self, scheduler: Scheduler, handover: Handover, is_missed: Callable[[], bool]
-    ) -> None:
-        """`is_missed` says whether a client of an earlier coordinator is here, or may come."""
-        self._handover, self._is_missed = handover, is_missed
+    def __init__(self, scheduler: Scheduler, handover: Handover, testament: Testament) -> None:
+        self._handover, self._testament = handover, testament
         self._lost: set[_Name] = set(handover.take("names", list[_Name], []))
         self._used: dict[_Name, None] = {}
         for op in _OPS:
@@ -67,10 +64,12 @@ class LostState:
         return await dasks(comm, **message)
 
     def _refuse(self, names: list[_Name]) -> None:
-        if self._lost and not self._is_missed():
+        # The calls of an earlier client, and of its tasks, are held until it is back.
+        is_missed = bool(self._lost) and self._testament.has_earlier_clients()
+        if self._lost and not (is_missed or self._testament.awaited.clients):
             self._lost.clear()
             self._handover.note("names", self._describe)
-        for kind, name in self._lost.intersection(names):
+        for kind, name in self._lost.intersection(names) if is_missed else ():
             fix = "Make one with another name" if kind == "Queue" else "Set it again"
             raise ElasticMPIError(
                 f"The {kind} {name} was lost in a change of coordinator, which does not carry "

@@ -77,7 +77,7 @@ from elastic_mpi.engine.scheduler.survivors import Survivors
 from elastic_mpi.engine.scheduler.takeover import Takeover
 from elastic_mpi.engine.scheduler.task_rows import TaskRows
 from elastic_mpi.engine.scheduler.task_search import TaskSearch
-from elastic_mpi.engine.scheduler.testament import Predecessor, Testament
+from elastic_mpi.engine.scheduler.testament import Predecessor, Testament, any_may_live
 from elastic_mpi.engine.scheduler.time_limits import TimeLimits
 from elastic_mpi.engine.scheduler.timeouts import Timeouts
 from elastic_mpi.engine.scheduler.waits import Waits
@@ -116,7 +116,7 @@ class Parts:
 
         # Keeping results
         self.marks = marks = Marks()
-        heritage = Heritage(store, marks, is_awaited=bool(given.members.clients))
+        heritage = Heritage(store, marks, is_awaited=any_may_live(given.members.clients.values()))
         self.resume = resume = Resume(store, marks, heritage, log, enabled=settings.resume)
         self.ledger = ledger = Ledger[TaskState]()
         keeper = Keeper(
@@ -251,10 +251,10 @@ class Parts:
         self.takeover = Takeover(
             scheduler, settings, given.predecessor, sections, roster, links, callers, testament,
             marks, survivors, replays, self.carrying, resume, results, assignments, failures,
-            endings, self.coordination, journal, log, clock,
+            endings, replacements, self.coordination, journal, log, clock,
         )  # fmt: skip
         self.plugins = LastingPlugins(scheduler, given.handover, self.nanny_plugins, log)
-        LostState(scheduler, given.handover, testament.has_earlier_clients)
+        LostState(scheduler, given.handover, testament)
 
     def rebalance(self, now: float) -> None:
         self.recalls.tick(now)

@@ -23,7 +23,7 @@ class LastingPlugins:
         self._scheduler, self._handover, self._log = scheduler, handover, log
         self._nanny_plugins = nanny_plugins
         self._pickles: dict[str, bytes] = {}  # of the scheduler's
-        for kind in ("scheduler", "worker", "nanny"):
+        for kind in ("scheduler", "worker"):
             for verb in ("register", "unregister"):
                 wrap_handler(scheduler, f"{verb}_{kind}_plugin", self._change)
 
@@ -39,6 +39,11 @@ class LastingPlugins:
                 text = f"The scheduler plugin {name} does not start in the new coordinator"
                 self._log.warn(f"plugin {name}", f"{text} ({error!r}). Register it again.")
 
+    async def note(self) -> None:
+        """Before the client hears that its plugin is registered."""
+        self._handover.note("plugins", self._describe)
+        await self._handover.flush()
+
     async def _change(self, op: str, dasks: Handler, comm: Comm, **message: Any) -> Any:
         name = message["name"]
         is_kept = message.get("idempotent") and name in self._scheduler.plugins
@@ -47,8 +52,7 @@ class LastingPlugins:
             self._pickles[name] = message["plugin"]
         elif op == "unregister_scheduler_plugin":
             self._pickles.pop(name, None)
-        self._handover.note("plugins", self._describe)
-        await self._handover.flush()
+        await self.note()
         return answer
 
     def _describe(self) -> Plugins:

@@ -52,6 +52,10 @@ class Replacements:
     def replace(self, ws: WorkerState, because: str) -> None:
         if not self.is_ordered(ws):
             self._log.note(f"Replacing {self._roster.name_of(ws)} {because}.")
+            self.order(ws, because)
+
+    def order(self, ws: WorkerState, because: str) -> None:
+        if not self.is_ordered(ws):
             rank = self._roster.supervised[ws].rank
             self._sections.replace_worker(rank, f"its worker was replaced {because}")
 

@@ -211,6 +211,7 @@ class PoolScheduler(Scheduler):
         if not self.parts.nanny_plugins.add(name, plugin, idempotent):
             return {}
         theirs = await super().register_nanny_plugin(comm, plugin, name, False, *args, **kwargs)
+        await self.parts.plugins.note()
         return await self.parts.nanny_plugins.refresh_workers(name, theirs)
 
     async def unregister_nanny_plugin(
@@ -218,6 +219,7 @@ class PoolScheduler(Scheduler):
     ) -> dict[str, Any]:
         self.parts.nanny_plugins.remove(name)
         theirs = await super().unregister_nanny_plugin(comm, name, *args, **kwargs)
+        await self.parts.plugins.note()
         return await self.parts.nanny_plugins.refresh_workers(name, theirs)
 
     # Calls to workers

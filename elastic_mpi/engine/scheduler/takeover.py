@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.diagnostics.plugin import SchedulerPlugin
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.attempts import FailedAttempt, Verdict
@@ -28,6 +28,7 @@ from elastic_mpi.engine.scheduler.coordination import Coordination
 from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.links import Links
+from elastic_mpi.engine.scheduler.replacements import Replacements
 from elastic_mpi.engine.scheduler.replays import Replays
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
@@ -38,6 +39,7 @@ from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.pool_log import PoolLog
 from elastic_mpi.transport.scheduler_file import host_and_port
 
+PURPOSE = "takeover"
 KNOCK_SECONDS = 1.0
 COPY_PATIENCE = 60.0
 
@@ -64,6 +66,7 @@ class Takeover(SchedulerPlugin):
         assignments: Assignments,
         failures: Failures,
         endings: Endings,
+        replacements: Replacements,
         coordination: Coordination,
         journal: Journal,
         log: PoolLog,
@@ -75,6 +78,11 @@ class Takeover(SchedulerPlugin):
         self._replays, self._carrying, self._resume = replays, carrying, resume
         self._results, self._assignments, self._failures = results, assignments, failures
         self._endings, self._coordination = endings, coordination
+        self._replacements = replacements
+        # A worker has the modules that its script has had it load, which may since have been
+        # edited. So it is held for that script, and replaced if no script comes back.
+        self._reserved: set[WorkerState] = set()
+        self._has_a_script = False
         self._journal, self._log, self._clock = journal, log, clock
         self._muster = Muster(clock(), settings.lost_after, settings.death_timeout)
         self._arriving: dict[str, tuple[Comm, wire.Holdings]] = {}  # by address
@@ -117,6 +125,9 @@ class Takeover(SchedulerPlugin):
         self._testament.were_seen(attempt[0] for attempt in holdings["attempts"])
         self._survivors.worker_came(ws, holdings)
         self._carrying.worker_came_late(ws, holdings)
+        if not self._has_a_script:
+            self._reserved.add(ws)
+            self._replacements.hold(ws, PURPOSE)
 
     def graph_came(self) -> None:
         """Before any of its tasks is placed."""
@@ -124,7 +135,9 @@ class Takeover(SchedulerPlugin):
             self._release_the_displaced()
 
     def tick(self, now: float) -> None:
-        if self._is_done and not (self._replays.returns or self._survivors.are_left):
+        if self._is_done and not (
+            self._replays.returns or self._survivors.are_left or self._reserved
+        ):
             return
         muster = self._muster
         self._call_the_roll()
@@ -181,9 +194,12 @@ class Takeover(SchedulerPlugin):
             if client in links:
                 self._processes.add(process := links[client].remote_info[wire.SCRIPT])
                 self._resume.client_returned(client, process)
+                self._has_a_script |= links[client].is_a_scripts
         for ts, attempts in self._testament.pasts_of(tasks):
             self._failures.inherit(ts, attempts)
         self._release_the_displaced()
+        while self._reserved and self._has_a_script:
+            self._replacements.let_go(self._reserved.pop(), PURPOSE)
         self._carrying.start(returns)
         self._resumed_at = self._resumed_at or time.time()
         self._charge_the_interrupted(tasks)
@@ -210,6 +226,9 @@ class Takeover(SchedulerPlugin):
             if orphan.ts is None:
                 self._release(orphan)
         survivors.release_values()
+        while self._reserved:
+            if (ws := self._reserved.pop()) in self._roster.supervised:
+                self._replacements.order(ws, "as its script has not come to the new coordinator")
         self._resumed_at = self._resumed_at or time.time()
         if self._is_done or muster.awaits_clients(now, work_waits=False):
             return
@@ -221,9 +240,10 @@ class Takeover(SchedulerPlugin):
             self._finish()
 
     def _work_waits(self) -> bool:
-        return bool(self._scheduler.queued) or len(self._assignments.by_key) > len(
-            self._assignments.begun
-        )
+        if self._reserved:  # a new script may be waiting for workers before it submits anything
+            return bool(self._links.scripts)
+        unbegun = len(self._assignments.by_key) - len(self._assignments.begun)
+        return bool(self._scheduler.queued or unbegun)
 
     def _release(self, orphan: Orphan) -> None:
         self._survivors.release(orphan.key, orphan.ws)
@@ -233,7 +253,8 @@ class Takeover(SchedulerPlugin):
         cause = "its client did not come back after a change of coordinator"
         self._count(attempt := FailedAttempt(place, seconds, Verdict.CANCELLED, cause))
         self._failures.record_attempt(str(orphan.key), attempt)
-        if not (orphan.has_ended or self._assignments.running_on(orphan.ws)):
+        is_alone = not self._assignments.running_on(orphan.ws)
+        if is_alone and not (orphan.has_ended or orphan.ws in self._reserved):
             self._endings.end(orphan.run_id, is_urgent=False)
 
     def _finish(self) -> None:

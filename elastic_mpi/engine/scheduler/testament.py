@@ -12,7 +12,7 @@ from distributed.scheduler import TaskState
 
 from elastic_mpi.core.attempts import FailedAttempt
 from elastic_mpi.core.excerpts import label_of
-from elastic_mpi.core.handover import KnownSection, Members, Past, Underway
+from elastic_mpi.core.handover import KnownSection, Members, Past, Process, Underway
 from elastic_mpi.core.sections import Section, State
 from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.scheduler.assignments import Assignments
@@ -32,6 +32,10 @@ class Predecessor(NamedTuple):
     generation: int  # this coordinator's
     seen_at: float
     was_warned: bool
+
+
+def any_may_live(processes: Iterable[Process]) -> bool:
+    return any(linux.lives(process) is not False for process in processes)
 
 
 class Testament:
@@ -68,7 +72,7 @@ class Testament:
     def tick(self) -> None:
         if self._changed("pasts", self._failures.strikes):
             self._handover.note("pasts", self._describe_pasts)
-        if self._changed("clients", self._links.arrivals):
+        if self._changed("clients", self._links.changes):
             self._note_members()
         self._handover.tick()
 
@@ -83,8 +87,8 @@ class Testament:
 
     def expects_clients(self) -> bool:
         """Whether a successor may get one."""
-        known = [*self.awaited.clients.values(), *(each.process for each in self._links.scripts)]
-        return any(linux.lives(process) is not False for process in known)
+        here = (session.process for session in self._links.scripts)
+        return any_may_live([*self.awaited.clients.values(), *here])
 
     def _changed(self, subject: str, state: object) -> bool:
         has_changed, self._noted[subject] = self._noted.get(subject) != state, state
@@ -129,10 +133,7 @@ class Testament:
         self.awaited.clients.pop(client, None)
 
     def has_earlier_clients(self) -> bool:
-        """Whether a script of an earlier coordinator is here, or may yet come."""
-        scripts = self._links.scripts
-        is_due = any(linux.lives(each) is not False for each in self.awaited.clients.values())
-        return is_due or any(session.client in self.returned for session in scripts)
+        return any(session.client in self.returned for session in self._links.scripts)
 
     def were_seen(self, keys: Iterable[Key]) -> None:
         for key in keys:
