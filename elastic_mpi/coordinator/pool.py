@@ -74,7 +74,7 @@ class Pool:
         predecessor: Predecessor | None = None,
     ) -> None:
         members, earlier = (
-            handover.take("members", Members, Members()),
+            handover.take("members", Members, Members(are_known=False)),
             self._journal.history.sections,
         )
         self.membership.succeeded(

@@ -24,6 +24,7 @@ class KnownSection(Struct, frozen=True):
 class Members(Struct, frozen=True):
     sections: dict[str, KnownSection] = {}  # by the id of their spec
     clients: dict[str, Process] = {}
+    are_known: bool = True  # not if the last coordinator's notes are lost
 
 
 class Underway(Struct, frozen=True):

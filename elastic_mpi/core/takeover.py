@@ -17,6 +17,7 @@ class Muster:
     death_timeout: float
     sections: set[str] = field(default_factory=set)  # that may live, and are not all back
     clients: set[str] = field(default_factory=set)  # likewise
+    knows_all: bool = True
     is_over: bool = False
     _arrival_at: float = 0.0
 
@@ -26,7 +27,8 @@ class Muster:
     def review(self, now: float) -> None:
         """A large pool takes longer, so it goes on while they keep coming."""
         due = min(max(self.began_at + MUSTER, self._arrival_at + LULL), self._latest)
-        self.is_over = self.is_over or not (self.sections or self.clients) or now >= due
+        all_are_back = self.knows_all and not (self.sections or self.clients)
+        self.is_over = self.is_over or all_are_back or now >= due
 
     def awaits_clients(self, now: float, *, work_waits: bool) -> bool:
         """Their tasks run on meanwhile, but not for long at the cost of another client's."""

@@ -17,7 +17,7 @@ from typing import Any
 
 import dask.config
 import msgspec
-from distributed import Lock, get_worker
+from distributed import Lock, get_client, get_worker
 from distributed.diagnostics.plugin import Environ
 
 from elastic_mpi.doctor.miniature import PATIENCE, Miniature
@@ -45,6 +45,7 @@ def _hold() -> None:
 
 
 def _lock() -> bool:
+    get_client()
     return bool(Lock("trial").acquire())
 
 

@@ -175,11 +175,13 @@ def save_when_open(gate):
         return "restored"
     gate.hold("saves")
     elastic_mpi.checkpoint("state")
-    return gate.hold("has-saved")
+    gate.note("has-saved")
+    with worker_client() as client:
+        return client.submit(gate.hold, "late-child").result()
 
 
 def test_tasks_that_hold_the_gil_or_a_lock_or_call_the_pool_run_on(pool, gate):
-    run = Succession(pool, ranks=4)
+    run = Succession(pool, ranks=5)
     client = run.client
     names = {
         name: address for address, name in client.run(lambda dask_worker: dask_worker.name).items()
@@ -198,9 +200,9 @@ def test_tasks_that_hold_the_gil_or_a_lock_or_call_the_pool_run_on(pool, gate):
     assert not Lock("the lock").acquire(timeout=0.5)
     assert client.submit(abs, -1).result(PATIENCE) == 1
     gate.open()
-    assert client.gather([gil, saves, parent]) == ["gil", "has-saved", "child"]
+    assert client.gather([gil, saves, parent]) == ["gil", "late-child", "child"]
     gate.wait_for_starts(1, "unattended")
-    assert starts(gate) == once("gil", "saves", "has-saved", "child", "unattended")
+    assert starts(gate) == once("gil", "saves", "has-saved", "late-child", "child", "unattended")
     assert Lock("the lock").acquire(timeout=PATIENCE)
 
 

@@ -15,6 +15,9 @@ class Frozen:
         self.thawed = asyncio.Event()
         worker.periodic_callbacks["heartbeat"].stop()
         worker.close = self._delayed(worker.close)
+        if rank:  # nor does it see its stream end
+            rejoining = worker._rejoining
+            rejoining.wait_for_successor = self._delayed(rejoining.wait_for_successor)
         for op in worker.handlers:
             worker.handlers[op] = self._unanswered(op)
 

@@ -36,6 +36,7 @@ STEP = 0.1
 GLANCE = 0.5
 QUIET = 2.0  # the coordinator speaks every second
 SPEAK_AFTER = 1.0  # a shorter wait is not worth a line
+BUSY_FOR = 15.0  # nor is a silence that a large graph can explain
 CONNECT_SECONDS = 2.0
 GREETING_SECONDS = 60.0
 LAST_CHANCE = 1.0
@@ -162,6 +163,7 @@ class Link(LastingStream):
         finally:
             if dialling:
                 dialling.cancel()
+        self._go_on()
 
     def _address(self) -> str:
         if self._of_its_worker:
@@ -175,7 +177,7 @@ class Link(LastingStream):
         patience = format_duration(self._terms.patience)
         if waited > self._terms.patience:
             raise PoolIsGone(f"no coordinator has answered for {patience} (--death-timeout)")
-        if waited > SPEAK_AFTER and not (self.is_connected or self._has_spoken):
+        if waited > (BUSY_FOR if self.is_connected else SPEAK_AFTER) and not self._has_spoken:
             self._has_spoken, path = True, self._whereabouts.path
             self._say(
                 f"Lost the coordinator at {self._calls.addr}. Waiting up to {patience} for it"

@@ -184,6 +184,7 @@ ESSENTIAL: Uses = {
             "async _register_with_scheduler()",
             "async handle_scheduler()",
             "async handle_stream(comm)",
+            "_get_client()",
             "async plugin_add(plugin, name)",
             "async close(timeout, executor_wait, reason=)",
             "async execute(key)",
@@ -266,7 +267,9 @@ ESSENTIAL: Uses = {
     ),
     "distributed.client:Client": Used(attributes="_instances futures rpc scheduler scheduler_file"),
     "distributed.client:FutureState": Used(attributes="exception status traceback"),
-    "distributed.utils": Used(calls=["get_ip(host)", "import_term(name)"]),
+    "distributed.utils": Used(
+        calls=["get_ip(host)", "import_term(name)", "in_async_call(loop)", "sync(loop, call)"]
+    ),
     "distributed.protocol": Used(
         calls=["dumps(value, on_error=, context=)", "loads(frames, deserialize=)"],
         attributes="Serialized pickle to_serialize",

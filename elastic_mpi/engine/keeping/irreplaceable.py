@@ -6,13 +6,14 @@ it as that is released in turn. Whatever needs one of them again is cancelled.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.store.copies import Copy
 
 
 class Irreplaceable:
@@ -33,8 +34,13 @@ class Irreplaceable:
         if self._postponed:
             self._forget(self._postponed.intersection(map(self._scheduler.tasks.get, keys)))
 
-    def hold_for(self, barrier: TaskState) -> None:
-        """Its shuffle may have to start again as P2P, even if no worker is ever lost."""
+    def hold_for(
+        self, barrier: TaskState, left_for: Callable[[TaskState], Copy | None] = lambda _: None
+    ) -> None:
+        """Its shuffle may have to start again as P2P, even if no worker is ever lost.
+
+        `left_for` finds a copy that the last coordinator has left.
+        """
         self._forget_those_without_copies()
         found, seen, stack = [], {barrier}, [barrier]
         while stack:
@@ -43,6 +49,8 @@ class Irreplaceable:
                 stack += ts.dependencies - seen
                 seen |= ts.dependencies
                 continue
+            if ts.state == "released" and not self._results.has_copy(ts) and (copy := left_for(ts)):
+                self._results.keep_released(ts, copy)
             if ts.state == "released" and self._results.has_copy(ts):
                 self._results.restore(ts)
             if ts.state == "memory":

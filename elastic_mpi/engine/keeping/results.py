@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dask.typing import Key
@@ -45,7 +45,6 @@ class Results:
         self._resume, self._keeper, self._intake = resume, keeper, intake
         self._holders, self._mirrors, self._copier = holders, mirrors, copier
         self.reused = 0
-        self._carried_unkept: set[TaskState] = set()  # nothing says what these lean on
         store.on_lost = self._copy_lost
 
     # A task runs
@@ -138,7 +137,40 @@ class Results:
     ) -> tuple[Any, ...]:
         """Likewise, for one that had finished under the last coordinator."""
         self._keeper.drop(self._ledger.forgotten(ts))
+        self._enter(ts, copy, nbytes)
+        transition = self._put_in_memory(ts, holders)
+        if not copy:
+            self._copier.protect(ts, holders[0])
+        return transition
+
+    def trace_lineage(
+        self, unkept: Iterable[TaskState], copy_of: Callable[[TaskState], Copy | None]
+    ) -> None:
+        """Have such results lean on the nearest copies again, as they did before."""
+        ledger, entered = self._ledger, []
+        for result in unkept:
+            stack = [result]
+            while stack:
+                ts = stack[-1]
+                inputs = (d for d in ts.dependencies if d.state == "released")
+                if unknown := [dts for dts in inputs if not ledger.is_needed(dts)]:
+                    for dts in unknown:
+                        copy = copy_of(dts)
+                        self._enter(dts, copy, copy.label.meta["n"] if copy else 0)
+                        stack += [] if copy else [dts]
+                    entered += unknown
+                elif stack.pop().run_spec:
+                    ledger.finished(ts, _inputs(ts), 0.0, ts.get_nbytes(), keepable=True)
+        for ts in entered:
+            self._keeper.drop(ledger.released(ts))
+
+    def keep_released(self, ts: TaskState, copy: Copy) -> None:
+        """For the caller to restore at once."""
+        self._enter(ts, copy, copy.label.meta["n"])
+
+    def _enter(self, ts: TaskState, copy: Copy | None, nbytes: int) -> None:
         ts.set_nbytes(nbytes)
+        ts.type = "kept"
         if ts.run_spec:
             self._ledger.finished(ts, [], 0.0, nbytes, keepable=True)
         else:
@@ -147,11 +179,6 @@ class Results:
             self._resume.take(copy, ts)
             self._resume.origins.set(ts, self._resume.origins.on_label(ts, copy.label))
             self._keeper.adopt(ts, copy)
-        transition = self._put_in_memory(ts, holders)
-        if not copy:
-            self._carried_unkept.add(ts)
-            self._copier.protect(ts, holders[0])
-        return transition
 
     def _put_in_memory(self, ts: TaskState, holders: list[WorkerState]) -> tuple[Any, ...]:
         if not holders:
@@ -163,6 +190,9 @@ class Results:
         self._scheduler._add_to_memory(ts, first, next_steps, to_clients, b"", "kept")
         for ws in others:
             self._scheduler.add_replica(ts, ws)
+        for dts in ts.dependencies:
+            if dts.state == "released":  # another task may just have asked for it to run
+                next_steps.pop(dts.key, None)
         return next_steps, to_clients, {}
 
     # Its result is in memory
@@ -207,24 +237,13 @@ class Results:
     def has_copy(self, ts: TaskState) -> bool:
         return ts in self._keeper.copies
 
-    @property
-    def lacks_carried_copies(self) -> bool:
-        unkept = self._carried_unkept
-        unkept -= {ts for ts in unkept if ts.state != "memory" or self.has_copy(ts)}
-        return bool(unkept)
-
-    def settled_now(self) -> Callable[[TaskState], bool]:
-        """Tells whether a new coordinator could do without the graph that has made a task."""
-        may_need_any = self.lacks_carried_copies
-
-        def is_settled(ts: TaskState) -> bool:
-            if copy := self._keeper.copies.get(ts):
-                return self._store.is_on_disk(copy)
-            if ts.state == "released":
-                return not (may_need_any or ts.who_wants or self._ledger.is_needed(ts))
-            return ts.state == "forgotten"
-
-        return is_settled
+    def is_settled(self, ts: TaskState) -> bool:
+        """Whether a new coordinator could do without the graph that has made it."""
+        if copy := self._keeper.copies.get(ts):
+            return self._store.is_on_disk(copy)
+        if ts.state == "released":
+            return not (ts.who_wants or self._ledger.is_needed(ts))
+        return ts.state == "forgotten"
 
     @property
     def depend_on_workers(self) -> bool:

@@ -16,6 +16,7 @@ from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
 from elastic_mpi.engine.keeping.heritage import Heritage, mark_on
+from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
@@ -26,6 +27,7 @@ from elastic_mpi.engine.scheduler.replays import Replays, Return
 from elastic_mpi.engine.scheduler.reuse import Reuse
 from elastic_mpi.engine.scheduler.survivors import Survivors, Value
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.store.copies import Copy
 
 STIMULUS = "takeover"
 _UNFINISHED = ("waiting", "no-worker", "queued", "processing")
@@ -44,6 +46,7 @@ class Carrying:
         results: Results,
         checkpoints: Checkpoints,
         shuffles: FileShuffles,
+        irreplaceable: Irreplaceable,
         assignments: Assignments,
         endings: Endings,
     ) -> None:
@@ -52,7 +55,9 @@ class Carrying:
         self._resume, self._reuse, self._results = resume, reuse, results
         self._checkpoints, self._shuffles = checkpoints, shuffles
         self._assignments, self._endings = assignments, endings
+        self._irreplaceable = irreplaceable
         self._values_only = False
+        self._unkept: list[TaskState] = []  # whose lineage is yet to be traced
         self.results = 0
 
     def start(self, returns: dict[str, Return]) -> None:
@@ -70,11 +75,27 @@ class Carrying:
             wanted = [ts for ts in back.tasks if ts.who_wants and ts.state == "released"]
             self._reuse.client_returned(client, wanted)
         self._run(ts for ts in tasks if ts.who_wants or _has_waiters(ts))
+        self.trace_lineage()
+        for barrier in self._shuffles.unfinished.intersection(tasks):
+            self._irreplaceable.hold_for(barrier, self._copy_of)
         for client, back in returns.items():
             for ts in filter(None, map(scheduler.tasks.get, back.finished)):
                 if ts.state in _UNFINISHED:
                     scheduler.client_send(client, {"op": "lost-data", "key": ts.key})
             scheduler.client_send(client, {"op": wire.CAUGHT_UP})
+
+    def trace_lineage(self) -> None:
+        """Not in the middle of Dask's transitions, which may yet claim the same copies."""
+        unkept, self._unkept = self._unkept, []
+        live = (ts for ts in unkept if ts.state == "memory" and not self._results.has_copy(ts))
+        self._results.trace_lineage(live, self._copy_of)
+
+    def _copy_of(self, ts: TaskState) -> Copy | None:
+        for copy in self._heritage.take(ts, "result")[:1] if self._can_be_carried(ts) else ():
+            self._marks.give([ts], mark_on(copy))
+            self._replays.placeholders.discard(ts)
+            return copy
+        return None
 
     def worker_came_late(self, ws: WorkerState, holdings: wire.Holdings) -> None:
         """Some of its keys may be those of tasks that have gone on without it."""
@@ -90,6 +111,7 @@ class Carrying:
                 self._restart(ts, orphan.started_at if orphan and not orphan.has_ended else None)
             elif ts.state != "released" and self._survivors.has(ts.key, ws):
                 self._survivors.release(ts.key, ws)
+        self.trace_lineage()
 
     def instead_of_running(self, ts: TaskState) -> tuple[Any, ...] | None:
         """Dask's transition for a released task that is needed, or None to let it run."""
@@ -117,7 +139,7 @@ class Carrying:
         return not ts.actor and (barrier is None or self._shuffles.was_inherited(barrier))
 
     def _carry_value(self, ts: TaskState) -> tuple[Any, ...] | None:
-        copy = next(iter(self._heritage.take(ts, "result")), None)
+        copy = self._copy_of(ts)
         if copy is None and ts.run_spec and self._survivors.orphan_of(ts):
             return None  # its outcome says more than its value does
         values = self._survivors.take_values(ts, mark_on(copy) if copy else None)
@@ -129,6 +151,7 @@ class Carrying:
         self._replays.placeholders.discard(ts)
         self._survivors.forget(ts)
         self.results += 1
+        self._unkept += [] if copy else [ts]
         return self._results.carry_over(ts, copy, list(values), nbytes)
 
     def _carry_attempt(self, ts: TaskState) -> None:

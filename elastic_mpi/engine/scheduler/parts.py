@@ -242,7 +242,7 @@ class Parts:
         self.replays = replays = Replays(scheduler, links, marks, settling, self.coordination)
         self.carrying = Carrying(
             scheduler, marks, heritage, survivors, replays, resume, self.reuse, results,
-            checkpoints, self.file_shuffles, assignments, endings,
+            checkpoints, self.file_shuffles, irreplaceable, assignments, endings,
         )  # fmt: skip
         self.testament = testament = Testament(
             scheduler, given.handover, given.members, given.predecessor, sections, roster, links,
@@ -250,7 +250,7 @@ class Parts:
         )  # fmt: skip
         self.takeover = Takeover(
             scheduler, settings, given.predecessor, sections, roster, links, callers, testament,
-            marks, survivors, replays, self.carrying, resume, results, assignments, failures,
+            marks, survivors, replays, self.carrying, resume, assignments, failures,
             endings, replacements, self.coordination, journal, log, clock,
         )  # fmt: skip
         self.plugins = LastingPlugins(scheduler, given.handover, self.nanny_plugins, log)

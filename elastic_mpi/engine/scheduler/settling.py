@@ -53,7 +53,7 @@ class Settling:
 
     def tick(self, replaying: Collection[str]) -> None:
         news: dict[str, dict[str, Any]] = defaultdict(lambda: {"marks": [], "unattended": []})
-        is_settled, checks = self._results.settled_now(), 0
+        is_settled, checks = self._results.is_settled, 0
         for _ in range(len(self._graphs)):
             client, mark, unsettled = graph = self._graphs.popleft()
             while unsettled and client not in replaying and is_settled(unsettled[-1]):

@@ -19,7 +19,6 @@ from elastic_mpi.core.takeover import Muster
 from elastic_mpi.core.text import counted
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.marks import Marks
-from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.callers import Callers
@@ -41,7 +40,6 @@ from elastic_mpi.transport.scheduler_file import host_and_port
 
 PURPOSE = "takeover"
 KNOCK_SECONDS = 1.0
-COPY_PATIENCE = 60.0
 
 
 class Takeover(SchedulerPlugin):
@@ -62,7 +60,6 @@ class Takeover(SchedulerPlugin):
         replays: Replays,
         carrying: Carrying,
         resume: Resume,
-        results: Results,
         assignments: Assignments,
         failures: Failures,
         endings: Endings,
@@ -76,7 +73,7 @@ class Takeover(SchedulerPlugin):
         self._roster, self._links, self._callers = roster, links, callers
         self._testament, self._marks, self._survivors = testament, marks, survivors
         self._replays, self._carrying, self._resume = replays, carrying, resume
-        self._results, self._assignments, self._failures = results, assignments, failures
+        self._assignments, self._failures = assignments, failures
         self._endings, self._coordination = endings, coordination
         self._replacements = replacements
         # A worker has the modules that its script has had it load, which may since have been
@@ -91,14 +88,13 @@ class Takeover(SchedulerPlugin):
         self._cost = {"ran_on": 0, "results": 0, "interrupted": 0, "lost": 0.0}
         self._recorded: object = None
         self._resumed_at: float | None = None
-        self._given_up_at: float | None = None
         self._is_done = predecessor is None
         self._muster.is_over = self._is_done
 
     def begin(self) -> None:
         """Just before the scheduler file is written."""
         members, muster = self._testament.awaited, self._muster
-        muster.began_at = self._clock()
+        muster.began_at, muster.knows_all = self._clock(), members.are_known
         muster.sections.update(members.sections)
         muster.clients.update(members.clients)
         self._knocks = [
@@ -146,6 +142,7 @@ class Takeover(SchedulerPlugin):
             self._coordination.grant_locks()
             self._start_the_returned()
             self._let_go(now)
+        self._carrying.trace_lineage()
         self._survivors.tick()
         self._record()
 
@@ -232,11 +229,7 @@ class Takeover(SchedulerPlugin):
         self._resumed_at = self._resumed_at or time.time()
         if self._is_done or muster.awaits_clients(now, work_waits=False):
             return
-        self._given_up_at = self._given_up_at or now
-        needs_copies = (
-            self._results.lacks_carried_copies and now < self._given_up_at + COPY_PATIENCE
-        )
-        if not (muster.awaits_sections(now) or survivors or needs_copies):
+        if not (muster.awaits_sections(now) or survivors):
             self._finish()
 
     def _work_waits(self) -> bool:

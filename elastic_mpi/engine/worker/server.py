@@ -12,9 +12,10 @@ from typing import Any, cast
 
 import msgspec
 from dask.typing import Key
-from distributed import Worker
+from distributed import Client, Worker
 from distributed.comm import Comm
 from distributed.core import Status
+from distributed.utils import in_async_call, sync
 from distributed.worker_state_machine import (
     ComputeTaskEvent,
     FreeKeysEvent,
@@ -180,6 +181,18 @@ class PoolWorker(Worker):
                 await self.plugin_add(plugin=pickled, name=name)
         self._shuffle_through_files()
         self._send_worker_status_change(f"rejoin-{time.time()}")
+
+    def _get_client(self, *args: Any, **kwargs: Any) -> Client:
+        """A task that makes the worker's first client waits for a coordinator to make it with."""
+        while not (self._client or in_async_call(self.loop)):
+            sync(self.loop, self._calls.wait_until_open)
+            epoch = self._calls.epoch
+            try:
+                return super()._get_client(*args, **kwargs)
+            except OSError:
+                if self._calls.is_open and self._calls.epoch == epoch:
+                    raise
+        return super()._get_client(*args, **kwargs)
 
     def _caught_up(self) -> None:
         self._calls.resume()
