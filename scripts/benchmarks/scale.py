@@ -1,10 +1,10 @@
-"""scripts/scale: one coordinator against many ranks, many tasks and many losses."""
+"""scripts/scale: one coordinator against many ranks, many tasks, many losses and its own end."""
 
 import sys
 
 import click
 
-from benchmarks import crowds, overheads, report
+from benchmarks import crowds, overheads, report, takeovers
 from benchmarks.report import rounded
 
 
@@ -48,8 +48,24 @@ def turnover(size):
             yield title, f"{before} and {after}{unit}", "the same"
 
 
+def takeover(size):
+    many = round(10_000 * size)
+    for held, one_by_one in (10, False), (many, False), (many, True):
+        if got := report.measure(f"takeover with {held}", takeovers.pause, held, one_by_one):
+            how = f"{held:,} futures from `{'submit' if one_by_one else 'map'}`"
+            title = f"The coordinator's job is killed, until its task runs elsewhere, with {how}"
+            yield title, f"{rounded(got['seconds'])} s", "5 s"
+
+
+def client(size):
+    count = takeovers.WINDOW * max(1, round(200 * size))
+    if got := report.measure("client", takeovers.clients_memory, count):
+        title = f"A client's memory after each quarter of {count:,} tasks"
+        yield title, f"{', '.join(map(rounded, got.values()))} MB", "flat"
+
+
 # Each yields its rows of the table, or none if it failed.
-EXPERIMENTS = {each.__name__: each for each in (burst, crowd, tasks, turnover)}
+EXPERIMENTS = {each.__name__: each for each in (burst, crowd, tasks, turnover, takeover, client)}
 
 
 @click.command()

@@ -1,5 +1,7 @@
 """The coordinator's job ends, under a real Slurm."""
 
+import signal
+
 import pytest
 from harness.slurm import JOBS, call
 from harness.waiting import PATIENCE, wait_until
@@ -60,7 +62,7 @@ def test_the_fleet_moves_with_the_coordinator_and_never_retires_its_job(slurm, p
     futures = client.map(gate.hold, range(4))
     gate.wait_for_starts(4)
 
-    coordinator.kill_all()
+    coordinator.signal(signal.SIGKILL)
     pool.contact(after=first)
     gate.open()
     assert client.gather(futures) == [0, 1, 2, 3]

@@ -155,7 +155,7 @@ class LastingStream:
 
     async def _keep_sending(self, comm: Comm) -> None:
         try:
-            while True:
+            while self._comm is comm:
                 self._has_news.clear()
                 if self._confirmation:
                     self._confirmation.cancel()

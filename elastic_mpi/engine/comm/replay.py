@@ -71,6 +71,7 @@ class Replay:
     ) -> list[Batch]:
         """What was confirmed, then the rest as it was sent, then what came of the futures."""
         submissions = self.submissions
+        settled = [mark for mark, each in submissions.graphs.items() if each.is_settled]
         submissions.coordinator_changed()
         batches = [[m for m in batch if m["op"] not in wire.OF_A_REPLAY] for batch in unconfirmed]
         states: dict[str, list[Key]] = defaultdict(list)
@@ -82,6 +83,7 @@ class Replay:
         beginning = {
             "op": wire.REPLAY,
             "graphs": [each.graph for each in submissions.graphs.values() if each.is_confirmed],
+            "settled": settled,
             "aliases": {each.mark: each.aliases for each in known if each.aliases},
             "held": _by_mark(submissions.held),
             "unattended": list(submissions.unattended),

@@ -25,6 +25,10 @@ class Heritage:
     def __contains__(self, copy: Copy) -> bool:
         return copy in self._copies.get(_index_of(copy), ())
 
+    def has_result(self, ts: TaskState) -> bool:
+        copies = filter(self._store.is_spare, self._copies.get(("result", repr(ts.key)), ()))
+        return any(self._marks.fits(ts, mark_on(copy)) for copy in copies)
+
     def take(self, ts: TaskState, kind: str) -> list[Copy]:
         """Those of one mark, the newest first. One that `--resume` has taken is no longer there."""
         if not self._copies or (index := (kind, repr(ts.key))) not in self._copies:

@@ -239,7 +239,9 @@ class Parts:
         # Clients that lose their connection, and a change of coordinator
         self.links = links = Links(scheduler, clock)
         self.settling = settling = Settling(scheduler, links, marks, results)
-        self.replays = replays = Replays(scheduler, links, marks, settling, self.coordination)
+        self.replays = replays = Replays(
+            scheduler, links, marks, heritage, settling, self.coordination
+        )
         self.carrying = Carrying(
             scheduler, marks, heritage, survivors, replays, resume, self.reuse, results,
             checkpoints, self.file_shuffles, irreplaceable, assignments, endings,

@@ -18,12 +18,16 @@ from distributed.scheduler import TaskState
 from elastic_mpi.core.submissions import ANY_MARK
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.carried import loading
+from elastic_mpi.engine.keeping.heritage import Heritage
 from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.scheduler.coordination import Coordination
 from elastic_mpi.engine.scheduler.links import Links
 from elastic_mpi.engine.scheduler.settling import Settling
 
 _ANY = frozenset({ANY_MARK})
+# A settled graph serves only if a copy is lost later, so the pool waits for no more than about a
+# second's worth of them.
+SPARE_TASKS, TASKS_A_GRAPH = 5000, 4
 
 
 @dataclass
@@ -47,11 +51,12 @@ class Replays:
         scheduler: Scheduler,
         links: Links,
         marks: Marks,
+        heritage: Heritage,
         settling: Settling,
         coordination: Coordination,
     ) -> None:
         self._scheduler, self._links, self._marks = scheduler, links, marks
-        self._settling, self._coordination = settling, coordination
+        self._heritage, self._settling, self._coordination = heritage, settling, coordination
         self.returns: dict[str, Return] = {}  # by client, until it has caught up
         self.parked: set[TaskState] = set()
         self.placeholders: set[TaskState] = set()
@@ -127,6 +132,7 @@ class Replays:
         self,
         client: str,
         graphs: Sequence[dict[str, Any]],
+        settled: Collection[str],
         aliases: Mapping[str, Sequence[str]],
         held: Mapping[str, Sequence[Key]],
         unattended: Collection[Key],
@@ -139,11 +145,13 @@ class Replays:
             self._marks.may_have_had(map(scheduler.tasks.__getitem__, keys), back.marks_for(mark))
             scheduler.client_desires_keys(keys, client)
         wanted = {key for keys in held.values() for key in keys}
-        unfinished, extra = set(unattended), set[Key]()
+        unfinished, extra, spare, room = set(unattended), set[Key](), set(settled), SPARE_TASKS
         # The newest first, so that of an older one only what is still used comes back.
         for place, graph in enumerate(reversed(graphs), 1):
             back.places[mark := graph["stimulus_id"]] = -place
             keys = self._needed_of(graph, back.marks_for(mark), unfinished)
+            if mark in spare and (room := room - len(keys) - TASKS_A_GRAPH) < 0:
+                keys = [key for key in keys if not self._is_on_disk(key)]
             extra.update(key for key in keys if key not in wanted)
             await self._load_part(client, graph, set(keys))
         for ts in back.tasks:
@@ -162,6 +170,10 @@ class Replays:
         back = self.returns[client]
         back.is_complete, back.finished, back.errors = True, finished, errors
         self._scheduler.client_releases_keys(cancelled, client)
+
+    def _is_on_disk(self, key: Key) -> bool:
+        ts = self._scheduler.tasks.get(key)
+        return ts is not None and self._heritage.has_result(ts)
 
     def _needed_of(
         self, graph: dict[str, Any], marks: frozenset[str], unattended: set[Key]
