@@ -181,6 +181,11 @@ class Coordinator:
         )
         self._chores = [asyncio.create_task(_reported(chore)) for chore in chores]
         self._started = True
+        if path and scheduler_file.read_stop_marker(path):  # `stop` has just found nobody to tell
+            self._stop_soon()
+
+    def _stop_soon(self) -> None:
+        self._stopping = asyncio.create_task(self.stop("it was stopped (elastic-mpi stop)"))
 
     def _predecessor(self) -> Predecessor | None:
         tenure = self._tenure
@@ -285,7 +290,7 @@ class Coordinator:
             case "discard", _:
                 return self.scheduler.parts.resume.discard()
             case "stop", _:
-                self._stopping = asyncio.create_task(self.stop("it was stopped (elastic-mpi stop)"))
+                self._stop_soon()
                 return {}
         return await self._task_requests.answer(request)
 

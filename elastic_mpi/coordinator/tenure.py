@@ -131,6 +131,7 @@ class Tenure:
         )
         if not epochs.take(self.claim):
             raise Outrun(str(is_taken(path)))
+        epochs.renew(self.claim.epoch, self._lease)
         epochs.forget_before(last.epoch)
 
     def _keep_renewing(self) -> None:

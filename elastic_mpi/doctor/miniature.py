@@ -155,7 +155,7 @@ class Miniature:
     async def start_successor(self) -> None:
         await self._start_coordinator()
         for rank in self._ranks.values():
-            rank.follow(self.pool, self._home)
+            rank.follow(self.pool, self.home)
 
     async def _start_coordinator(self) -> None:
         epoch = next(self._epochs)
@@ -171,7 +171,7 @@ class Miniature:
         predecessor = Predecessor(epoch - 1, time.time(), was_warned=True) if epoch > 1 else None
         await self.pool.start(self.store, self._close_workers, self._handover, predecessor)
         self.scheduler = await self._coordinator.enter_async_context(self.pool.scheduler)
-        self._home = home = Home(self.scheduler.address, f"miniature-{epoch}", epoch)
+        self.home = home = Home(self.scheduler.address, f"miniature-{epoch}", epoch)
         contact = Contact(home.address, pool=home.pool, campaign="miniature", epoch=epoch)
         self.scheduler.publish(contact, path := self._folder / "miniature.json", PATIENCE)
         write_contact(path, contact, {})
@@ -192,7 +192,7 @@ class Miniature:
             hello = Hello(
                 spec, number, host or name, ends_in, watches=True, task_timeout=own.task_timeout
             )
-            rank = MiniatureRank(self.pool, self._home, own, self._sources, hello)
+            rank = MiniatureRank(self.pool, self.home, own, self._sources, hello)
             rank.say(hello)
             await rank.start_worker()
             self._ranks[rank.peer] = rank

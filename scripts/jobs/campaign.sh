@@ -34,7 +34,9 @@ end_of() { # a trap cuts `wait` short
 }
 while runs $section && runs $script; do sleep 1 || true; done
 
-if runs $script; then # the section has left, and has saved all that was finished
+if [[ -e scheduler.json.stopped ]]; then # by the script, or by you
+    end_of $script
+elif runs $script; then # the section has left, and has saved all that was finished
     kill $script
     end_of $section
     ((status == 2)) || exit 0 # which is a mistake in its flags, and would come again

@@ -5,8 +5,10 @@ import signal
 import sys
 import time
 
+import psutil
 import pytest
 from harness import network
+from harness.processes import send
 from harness.waiting import PATIENCE, wait_until
 
 from elastic_mpi.transport.scheduler_file import read_stop_marker
@@ -67,6 +69,22 @@ def test_a_warned_coordinator_hands_over_first_to_the_standby_with_most_time(poo
     assert "as it got SIGUSR1" in pool.cli("status").output
     assert pool.cli("stop").code == 0
     assert [section.wait() for section in others] == [0, 0, 0]
+
+
+def test_half_a_result_is_not_believed_across_a_handover(pool, gate):
+    cancelled = pool.standby("cancelled")
+    first, client = pool.contact(), pool.client(1)
+    future = client.submit(gate.hold_in_subprocess, "task", False)
+    gate.wait_for_starts(1)
+    pool.standby("other")
+    pool.wait_for_standbys(1)
+    coordinator = [each for each in cancelled.family() if each.pid == first.pid]
+    send(coordinator, signal.SIGKILL)
+    ranks = [each for each in cancelled.family() if "elastic-mpi" in " ".join(each.cmdline()[:2])]
+    send([*ranks, *map(psutil.Process, gate.children())], signal.SIGTERM)
+    gate.wait_for_starts(2)
+    gate.open()
+    assert future.result(PATIENCE) == "task"
 
 
 def test_a_coordinator_hands_over_before_its_time_is_up(pool):

@@ -54,7 +54,7 @@ def test_a_campaign_outlasts_a_time_limit_with_nobody_involved(slurm, pool):
 
 
 def test_the_fleet_moves_with_the_coordinator_and_never_retires_its_job(slurm, pool, gate):
-    coordinator = pool.coordinator("--sbatch", JOBS / "standby.sh", "--sections", "1")
+    coordinator = pool.coordinator("--sbatch", JOBS / "standby.sh", "--lost-after", "4s")
     first, client = pool.contact(), pool.client(workers=2)
     assert pool.cli("scale", "2").code == 0
     client.wait_for_workers(4, timeout=PATIENCE)
@@ -62,8 +62,12 @@ def test_the_fleet_moves_with_the_coordinator_and_never_retires_its_job(slurm, p
     futures = client.map(gate.hold, range(4))
     gate.wait_for_starts(4)
 
-    coordinator.signal(signal.SIGKILL)
+    coordinator.signal(signal.SIGSTOP)
     pool.contact(after=first)
+    coordinator.signal(signal.SIGINT)  # which would have stopped the pool and cancelled its jobs
+    coordinator.signal(signal.SIGCONT)
+    assert coordinator.wait() == 0
+    assert len(slurm.jobs("RUNNING")) == 2
     gate.open()
     assert client.gather(futures) == [0, 1, 2, 3]
     assert len(gate.starts()) == 4

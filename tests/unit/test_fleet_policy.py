@@ -422,3 +422,13 @@ def test_no_history_causes_a_double_submission_or_keeps_the_fleet_from_its_numbe
 def test_no_history_of_preemptions_counts_as_a_failed_start(history):
     without_crashes = [event for event in history if event[0] != "crash"]
     assert live_through([("query", 0), *without_crashes]).failures == []
+
+
+def test_the_job_that_holds_the_coordinator_is_never_retired():
+    world = filled(3, joined=3)
+    world.policy.own_job = world.jobs[1].listing.id
+    for wanted, leaving in (1, [0, 2]), (0, [0, 2]):
+        world.scale(wanted)
+        world.passes(5)
+        drained = [n for n, job in enumerate(world.jobs) if job.section.state is State.DRAINING]
+        assert (drained, world.cancelled) == (leaving, [])

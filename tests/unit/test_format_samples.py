@@ -9,12 +9,17 @@ import msgpack
 import pytest
 from msgspec.structs import replace
 
+from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
+from elastic_mpi.core.handover import KnownSection, Members, Past, Plugins, Process, Underway
 from elastic_mpi.core.membership import Membership
 from elastic_mpi.core.messages import Beat, Hello, SectionSpec, for_first_release
+from elastic_mpi.core.standby import Lease
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.kept import KeptStore, Label
 from elastic_mpi.transport import codec, control, handshake, keys, scheduler_file
+from elastic_mpi.transport.epochs import Claim, Epochs
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 KEY = bytes(range(32))
@@ -97,3 +102,30 @@ def test_only_a_rank_of_a_later_release_gets_later_fields(is_new):
     first = {"section", "name_is_taken", "beat_every", "versions", "ends_in"}
     later = {"worker_ttl", "work_waits", "output_every"}
     assert {name for fields in sent for name in fields} == first | (later if is_new else set())
+
+
+def test_the_epochs_of_format_1(tmp_path):
+    epochs = Epochs(tmp_path / "scheduler.json")
+    shutil.copytree(SAMPLES / "takeover-format-1" / "epochs", epochs.folder)
+    claim, lease = epochs.read(epochs.highest()), epochs.lease(2)
+    assert claim == Claim(2, "a1b2c3", "5d1f0c7e42aa", 1, "node1", 4242, {"resume": "True"})
+    assert lease == Lease(9, True, "d4e5f6", "left", (2, 8))
+
+
+def test_the_notes_for_a_successor_of_format_1(tmp_path):
+    folder = shutil.copytree(SAMPLES / "takeover-format-1" / "handover", tmp_path / "handover")
+    notes, place = Handover(folder, "5d1f0c7e42aa", pytest.fail), Place("a", 0, "node1")
+    notes.load()
+    assert notes.take("members", Members, None) == Members(
+        {"f0": KnownSection("a", 2, "tcp://127.0.0.1:40003")}, {"Client-1": Process("boot", 7, 9)}
+    )
+    assert notes.take("underway", dict[str, Underway], None) == {
+        "'x'": Underway("script/1", "x", place, 1798000000.5)
+    }
+    assert notes.take("pasts", dict[str, Past], None) == {
+        "'x'": Past("script/1", [FailedAttempt(place, 1.5, Verdict.CRASHED, "SIGSEGV")])
+    }
+    assert notes.take("plugins", Plugins, None) == Plugins(
+        {"s": b"1"}, {"w": b"2"}, {"n": (5, b"3")}
+    )
+    assert notes.take("names", list[tuple[str, str]], None) == [("Queue", "'q'")]

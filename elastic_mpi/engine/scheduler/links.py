@@ -6,6 +6,7 @@ A killed client and a broken tunnel look alike from here, so the evidence decide
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from typing import Any, cast
 
 import msgspec
@@ -105,10 +106,9 @@ class Links:
             serve(self._serve, link, session, client["versions"])
         ending, has_arrived = Ending(comm), session.move_to(comm)
         session.is_elsewhere, session.give_up_at = ending.is_elsewhere, None
-        try:
+        with contextlib.suppress(OSError):  # `carry` meets the same
             await comm.write(has_arrived)
-        finally:
-            await session.carry(comm, received if is_ours else 0)
+        await session.carry(comm, received if is_ours else 0)
         if not (session.is_connected or session.closed()):
             self._was_cut(session, hung_up=ending.was_a_hang_up)
         return Status.dont_reply

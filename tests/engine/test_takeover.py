@@ -1,0 +1,168 @@
+"""A successor puts tasks together again from its clients, its workers and the state folder."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+from distributed import Client, Queue
+from harness.waiting import PATIENCE
+
+import elastic_mpi
+from elastic_mpi.engine.comm import replay
+
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
+
+
+async def change(pool, *dying):
+    await pool.end_coordinator()
+    for rank in dying:
+        await rank.vanish()
+    await pool.start_successor()
+    await caught_up(pool, pool.client)
+
+
+async def caught_up(pool, client):
+    await pool.result(client.nthreads(), "the client to find the successor")
+
+
+def remembered(client):
+    return client.scheduler_comm.comm._link._replay.submissions
+
+
+def starts(gate):
+    return Counter(start.task for start in gate.starts())
+
+
+async def test_a_chain_leaves_only_its_last_graph_and_that_suffices(pool, gate):
+    ranks = await pool.section("a")
+    link = await pool.client.scatter(0)
+    for step in range(30):
+        link = pool.client.submit(gate.note, step, link)
+    assert await pool.result(link) == 29
+    await pool.until(lambda: len(remembered(pool.client).graphs) == 1, "the chain to be forgotten")
+    await change(pool, *ranks)
+    await pool.section("b")
+    assert await pool.result(pool.client.submit(str, link)) == "29"
+    assert len(gate.starts()) == 30
+
+
+@pytest.mark.parametrize("pool", [{"keep": False}], indirect=True)
+async def test_with_no_copies_the_whole_chain_is_remembered_through_two_changes(pool, gate):
+    ranks = await pool.section("a")
+    link = 0
+    for step in range(5):
+        link = pool.client.submit(gate.note, step, link)
+    assert await pool.result(link) == 4
+    await change(pool)
+    await pool.advance(1)
+    assert len(gate.starts()) == 5
+    await change(pool, *ranks)
+    await pool.section("b")
+    assert await pool.result(link) == 4
+    assert len(gate.starts()) == 10
+
+
+async def test_order_resources_cancellations_and_errors_are_as_they_were(pool, gate):
+    client, ranks = pool.client, await pool.section("a")
+    failed = client.submit(gate.fail_until, "failed", 2)
+    await pool.result(failed.exception())
+    await pool.kill(*ranks)
+    needs = client.submit(gate.note, "gpu", resources={"GPU": 1})
+    futures = [client.submit(gate.note, n, fifo_timeout=0) for n in range(5)]
+    cancelled = client.submit(gate.note, "cancelled")
+    dependent = client.submit(gate.note, "dependent", cancelled)
+    await pool.until(lambda: dependent.key in pool.scheduler.tasks, "the graphs")
+    await client.cancel(cancelled)
+    await pool.until(dependent.cancelled, "the cancellation")
+    await pool.until(lambda: dependent.key in remembered(client).held, "the confirmation")
+
+    await change(pool)
+    await pool.section("b")
+    await pool.result(client.gather(futures))
+    assert (needs.status, dependent.status) == ("pending", "cancelled")
+    assert [start.task for start in gate.starts()] == ["failed", *"01234"]
+    await pool.result(failed.retry())
+    assert await pool.result(failed) == "failed"
+
+
+async def test_a_worker_that_comes_late_takes_its_task_back(pool, gate):
+    [rank] = await pool.section("late")
+    done = pool.client.submit(gate.note, "done")
+    future = pool.client.submit(gate.hold, "long", done)
+    await pool.started(gate, 2)
+    await pool.end_coordinator()
+    rank.frozen = True
+    await pool.start_successor()
+    await pool.advance(4)
+    await pool.until(lambda: pool.where(future) in ("queued", "no-worker"), "the replay")
+
+    rank.frozen = False
+    rank.follow(pool.pool, pool.home)
+    await pool.placed(future, "late-0")
+    gate.open()
+    assert await pool.result(future) == "long"
+    assert starts(gate) == {"done": 1, "long": 1}
+
+
+def count_on(gate):
+    if (saved := elastic_mpi.restore(None)) is None:
+        elastic_mpi.checkpoint("saved")
+        gate.hold("first")
+    return saved
+
+
+async def test_a_checkpoint_serves_a_task_whose_job_has_ended_with_the_coordinator(pool, gate):
+    ranks = await pool.section("a")
+    future = pool.client.submit(count_on, gate, pure=False)
+    await pool.started(gate, 1)
+    await change(pool, *ranks)
+    await pool.section("b")
+    assert await pool.result(future) == "saved"
+
+
+async def test_a_future_from_another_client_stays_valid(pool, gate):
+    await pool.section("a")
+    async with Client(pool.scheduler.address, asynchronous=True, set_as_default=False) as other:
+        theirs = other.submit(gate.hold, "shared", pure=False)
+        await pool.started(gate, 1)
+        await (await Queue("q", other)).put(theirs)
+        ours = await (await Queue("q", pool.client)).get()
+        await pool.until(lambda: ours.key in remembered(pool.client).held, "the news of it")
+        await change(pool)
+        await caught_up(pool, other)
+        gate.open()
+        assert await pool.result(ours) == await pool.result(theirs) == "shared"
+    assert len(gate.starts()) == 1
+
+
+@pytest.mark.pool(resume=True)
+async def test_a_result_that_resume_has_reused_outlives_the_next_change(pool, gate, monkeypatch):
+    ranks = await pool.section("a")
+    first = await Client(pool.scheduler.address, asynchronous=True, set_as_default=False)
+    await pool.result(earlier := first.submit(gate.slow, "once", 7))
+    pool.scheduler.remove_client(first.id)
+    await first.close()
+
+    monkeypatch.setattr(replay, "_GRAPH_BYTES", 10**9)  # so that its graph is no spare
+    future = pool.client.submit(gate.slow, "once", 7)
+    assert (await pool.result(future), future.key) == (7, earlier.key)
+    await pool.until(lambda: not remembered(pool.client).graphs, "its graph to be forgotten")
+    await change(pool, *ranks)
+    assert await pool.result(future) == 7
+    assert len(gate.starts()) == 1
+
+
+async def test_a_call_that_may_have_been_carried_out_is_not_made_again(pool, gate):
+    await pool.section("a")
+    begun = asyncio.Event()
+
+    async def run_function(**_):
+        begun.set()
+        await asyncio.sleep(PATIENCE)
+
+    pool.scheduler.handlers["run_function"] = run_function
+    call = asyncio.ensure_future(pool.client.run_on_scheduler(abs, 1))
+    await pool.until(begun.is_set, "the call")
+    await change(pool)
+    with pytest.raises(OSError, match="'run_function', which may or may not"):
+        await pool.result(call)

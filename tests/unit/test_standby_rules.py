@@ -1,0 +1,112 @@
+"""When a standby takes over, whom a successor waits for, and that one claim wins."""
+
+import itertools
+import math
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from elastic_mpi.config.settings import Settings
+from elastic_mpi.coordinator.tenure import Outrun, Takeover, Tenure, bequeathed
+from elastic_mpi.core.standby import Lease, Port, Standbys, Vigil
+from elastic_mpi.core.takeover import Muster
+from elastic_mpi.transport.epochs import Claim, Epochs
+from elastic_mpi.transport.scheduler_file import write_stop_marker
+
+
+def takes_over_after(port, *, renewed=False, **lease):
+    vigil = Vigil("me", lost_after=20)
+    for step in range(1000):
+        if vigil.look(Lease(beat=step * renewed, **lease), port, step / 10):
+            return step / 10
+    return math.inf
+
+
+@pytest.mark.parametrize(
+    ("port", "lease", "seconds"),
+    [
+        (Port.REFUSES, {}, 1.2),
+        (Port.REFUSES, {"heir": "me"}, 1.2),
+        (Port.REFUSES, {"heir": "another"}, 1.8),
+        (Port.UNPUBLISHED, {"ended": "left", "heir": "me"}, 0),
+        (Port.UNPUBLISHED, {"ended": "left", "heir": "another"}, 1.8),
+        (Port.UNPUBLISHED, {}, 3),
+        (Port.UNPUBLISHED, {"renewed": True}, math.inf),  # it is starting
+        (Port.OPEN, {}, 20),  # frozen
+        (Port.SILENT, {"hears_others": True}, 20),  # its node is down
+        (Port.OPEN, {"renewed": True}, math.inf),  # busy
+        (Port.SILENT, {"renewed": True}, 20),  # cut off
+        (Port.SILENT, {"renewed": True, "hears_others": True}, math.inf),
+        (Port.REFUSES, {"renewed": True, "hears_others": True}, math.inf),  # a firewall
+    ],
+)
+def test_the_network_and_the_lease_decide_together(port, lease, seconds):
+    assert takes_over_after(port, **lease) == pytest.approx(seconds, abs=0.15)
+
+
+def test_a_standbys_own_freeze_is_not_the_coordinators_silence():
+    vigil = Vigil("me", lost_after=20)
+    vigil.answered(0)
+    assert [vigil.look(Lease(), Port.OPEN, now) for now in (1, 3600)] == [None, None]
+
+
+def test_the_heir_has_the_most_time_left_and_has_been_heard_lately():
+    standbys = Standbys()
+    for name, left, now in ("silent", 900, 0), ("long", 500, 10), ("short", 100, 10):
+        standbys.heard(name, left, now)
+    assert (standbys.heir(10), standbys.heir(10, outlasting=600)) == ("long", None)
+    standbys.withdrew("long")
+    assert (standbys.heir(10), standbys.heir(60)) == ("short", None)
+
+
+def muster_ends_at(arrivals, **who):
+    muster = Muster(0, lost_after=20, death_timeout=600, **who)
+    for now in (step / 10 for step in itertools.count()):
+        if now in arrivals:
+            muster.someone_came(now)
+        muster.review(now)
+        if muster.is_over:
+            return now
+
+
+def test_a_successor_waits_only_for_the_missing_and_longer_while_they_keep_coming():
+    assert muster_ends_at([]) == 0
+    assert muster_ends_at([], sections={"frozen"}) == muster_ends_at([], knows_all=False) == 3
+    assert muster_ends_at([2.5, 3, 3.5], sections={"large"}) == 4.5
+    assert muster_ends_at([n / 2 for n in range(100)], clients={"absent"}) == 20
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_of_many_claims_on_one_epoch_one_wins(tmp_path, monkeypatch, has_links):
+    def refuse(*_):
+        raise PermissionError
+
+    if not has_links:
+        monkeypatch.setattr(os, "link", refuse)
+    epochs = Epochs(tmp_path / "scheduler.json")
+    with ThreadPoolExecutor(8) as threads:
+        for epoch in range(1, 20):
+            assert sum(threads.map(epochs.take, [Claim(epoch, str(n)) for n in range(8)])) == 1
+    epochs.forget_before(19)
+    assert not epochs.take(Claim(3, "late"))
+
+
+def test_a_campaign_goes_on_until_it_is_stopped_and_a_standby_inherits_its_settings(tmp_path):
+    path = tmp_path / "scheduler.json"
+    settings = Settings.load(scheduler_file=path, resume=True, lost_after="7s", sbatch="job.sh")
+    first, second, late, fresh = (Tenure(settings, name) for name in "abcd")
+    with first.held(None), second.held(Takeover(1, "it was silent")):
+        assert (first.holds(), second.holds()) == (False, True)
+        with pytest.raises(Outrun), late.held(Takeover(1, "it was silent")):
+            pass
+    assert (second.claim.campaign, second.claim.generation) == (first.claim.campaign, 1)
+
+    own = Settings.load(scheduler_file=path, lost_after="9s")
+    taken = bequeathed(own, second.claim, Lease(sections=(2, 5)))
+    assert (taken.resume, taken.lost_after, taken.sections) == (True, 9, (2, 5))
+    assert taken.sbatch == settings.sbatch
+
+    write_stop_marker(path, "elastic-mpi stop")
+    with fresh.held(None):
+        assert fresh.predecessor is None and fresh.claim.campaign != first.claim.campaign
