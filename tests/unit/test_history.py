@@ -3,9 +3,11 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from elastic_mpi.core.history import fold as limits
+from elastic_mpi.core.history.bill import bill_of, campaign_bill
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.history.timeline import MAX_BINS
 
@@ -151,3 +153,31 @@ def test_the_timeline_holds_all_of_a_sections_compute(run):
             spent = getattr(history.sections[name].compute, kind)
             assert sum(series.values) == pytest.approx(spent, abs=1, rel=1e-3)
             assert series.first + len(series.values) <= MAX_BINS
+
+
+def test_a_campaign_is_one_story_in_which_each_run_is_billed_once_and_the_gap_not_at_all():
+    def joins(name, at):
+        fields = {"threads": 1, "allocation": name, "cores": 1, "allocated_at": START + at}
+        return at, section(name, "active", **fields)
+
+    def started(pool, **fields):
+        return {"kind": "pool-started", "pool": pool, "host": pool, **fields}
+
+    def finished(count):
+        return {"kind": "totals", "tasks": {"finished": count, "running": 1}}
+
+    first = fold((0, started("first")), joins("a", 0), (9, work(0, "a", 2, 8.0)), (10, finished(2)))
+    billed = to_builtins(campaign_bill(first, START + 10))
+    second = fold(
+        (100, started("second", seen_at=START + 10, why="it was killed", billed=billed)),
+        (10, section("a", "lost")),
+        joins("b", 100),
+        (105, work(100, "b", 1, 3.0)),
+        (105, finished(1)),
+        history=History.from_dict(first.to_dict()),
+    )
+    assert second.totals.tasks == {"finished": 3, "running": 1}
+    assert (second.pool.started_at, second.capacity(START + 105)) == (START, 15)
+    own, whole = bill_of(second, START + 105), campaign_bill(second, START + 105)
+    assert (own.allocated, own.used) == (5, 3)
+    assert (whole.runs, whole.allocated, whole.used) == (2, 15, 11)
