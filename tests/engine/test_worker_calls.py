@@ -85,6 +85,15 @@ async def test_a_worker_that_has_left_is_not_dialled(pool):
         assert worker.calls == []
 
 
+async def test_a_call_that_outlives_its_coordinator_fails_as_one_to_a_lost_worker(pool):
+    [rank] = await pool.section("only")
+    call = pool.scheduler.rpc(rank.worker.address).echo
+    await pool.end_coordinator()
+    await pool.start_successor()
+    with pytest.raises(OSError, match="has left the pool"):
+        await call()
+
+
 async def test_a_new_worker_at_the_address_of_an_old_one_is_dialled(pool):
     [rank] = await pool.section("peer")
     async with pool.stock_worker() as old:

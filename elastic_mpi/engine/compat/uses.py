@@ -263,7 +263,7 @@ ESSENTIAL: Uses = {
     ),
     "distributed.core:ConnectionPool": Used(
         calls=["async connect(address)", "remove(address)", "reuse(address, comm)"],
-        attributes="_instances connection_args occupied server",
+        attributes="_instances connection_args occupied server status",
     ),
     "distributed.client:Client": Used(attributes="_instances futures rpc scheduler scheduler_file"),
     "distributed.client:FutureState": Used(attributes="exception status traceback"),

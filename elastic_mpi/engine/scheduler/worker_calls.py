@@ -100,4 +100,5 @@ class WorkerCalls:
         return address in self._gone and address not in self._scheduler.workers
 
     async def _is_gone(self, address: str) -> bool:
-        return self._has_left(address)
+        # A closed pool would raise RuntimeError, which callers take for a fault of ours.
+        return self._scheduler.rpc.status != Status.running or self._has_left(address)
