@@ -194,6 +194,7 @@ def test_large_results_and_checkpoints_outlive_everything_and_bypass_the_coordin
     assert int(peak) < 200_000  # kB
     first.kill_all()
     section.kill_all()
+    client.close()
     pool.coordinator("--resume")
     pool.section("two", 1)
     client = pool.client(1)

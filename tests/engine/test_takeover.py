@@ -120,6 +120,36 @@ async def test_a_checkpoint_serves_a_task_whose_job_has_ended_with_the_coordinat
     assert await pool.result(future) == "saved"
 
 
+@pytest.mark.parametrize("pool", [{}, {"resume": True}], indirect=True)
+async def test_a_late_client_finds_its_work_though_another_has_its_keys(pool, gate, monkeypatch):
+    def submit(client):
+        return [client.submit(gate.slow, "done", 7), client.submit(count_on, gate)]
+
+    ranks, may_return = await pool.section("a", 2), asyncio.Event()
+    ours = submit(pool.client)
+    await pool.started(gate, 2)
+    await pool.kept(results=1)
+    link = pool.client.scheduler_comm.comm._link
+
+    async def dial_late(*arguments, dial=link._dial):
+        await may_return.wait()
+        return await dial(*arguments)
+
+    monkeypatch.setattr(link, "_dial", dial_late)
+    await pool.end_coordinator()
+    for rank in ranks:
+        await rank.vanish()
+    await pool.start_successor()
+    async with Client(pool.scheduler.address, asynchronous=True, set_as_default=False) as other:
+        theirs = submit(other)
+        await pool.until(lambda: len(pool.scheduler.tasks) == 2, "the other client's graphs")
+        may_return.set()
+        await caught_up(pool, pool.client)
+        await pool.section("b")
+        assert [await pool.result(future) for future in (*ours, *theirs)] == [7, "saved"] * 2
+    assert starts(gate) == {"done": 1, "first": 1}
+
+
 async def test_a_future_from_another_client_stays_valid(pool, gate):
     await pool.section("a")
     async with Client(pool.scheduler.address, asynchronous=True, set_as_default=False) as other:

@@ -25,8 +25,8 @@ class Heritage:
     def __contains__(self, copy: Copy) -> bool:
         return copy in self._copies.get(_index_of(copy), ())
 
-    def has_result(self, ts: TaskState) -> bool:
-        copies = filter(self._store.is_spare, self._copies.get(("result", repr(ts.key)), ()))
+    def has(self, ts: TaskState, kind: str) -> bool:
+        copies = filter(self._store.is_spare, self._copies.get((kind, repr(ts.key)), ()))
         return any(self._marks.fits(ts, mark_on(copy)) for copy in copies)
 
     def take(self, ts: TaskState, kind: str) -> list[Copy]:

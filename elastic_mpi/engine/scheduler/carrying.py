@@ -72,6 +72,7 @@ class Carrying:
         self._values_only = False
         for client, back in returns.items():
             self._fail_again(back)
+            self._catch_up(back.shared)
             wanted = [ts for ts in back.tasks if ts.who_wants and ts.state == "released"]
             self._reuse.client_returned(client, wanted)
         self._run(ts for ts in tasks if ts.who_wants or _has_waiters(ts))
@@ -162,6 +163,13 @@ class Carrying:
             self._survivors.pin(ts, orphan)
         else:
             self._survivors.awaits(ts)
+
+    def _catch_up(self, keys: Iterable[Key]) -> None:
+        """Tasks that began from nothing, before the client came that had got further with them."""
+        for ts in filter(None, map(self._scheduler.tasks.get, keys)):
+            is_on_disk = any(self._heritage.has(ts, kind) for kind in ("result", "checkpoint"))
+            if ts.state in _UNFINISHED and is_on_disk and self._can_be_carried(ts):
+                self._restart(ts, None)
 
     def _restart(self, ts: TaskState, running_since: float | None) -> None:
         """Through "released", where it finds what the worker has brought."""

@@ -36,6 +36,7 @@ class Return:
 
     aliases: Mapping[str, Sequence[str]]
     tasks: set[TaskState] = field(default_factory=set)
+    shared: set[Key] = field(default_factory=set)  # which another client has submitted meanwhile
     places: dict[str, int] = field(default_factory=dict)  # of confirmed graphs, counting to zero
     is_complete: bool = False
     finished: Collection[Key] = ()
@@ -111,7 +112,7 @@ class Replays:
         self._filled = []
         if back := self.returns.get(client):
             self._park(new, back)
-            self._marks.may_have_had(touched, back.marks_for(mark))
+            self._claim(touched, back, mark)
         if client in self._links.by_client:
             self._settling.graph_came(client, mark, touched, new)
 
@@ -142,7 +143,7 @@ class Replays:
         self._coordination.reclaim(cast(Comm, self._links.by_client[client]), locks)
         for mark, keys in held.items():
             self._stand_in_for(keys, back, None)
-            self._marks.may_have_had(map(scheduler.tasks.__getitem__, keys), back.marks_for(mark))
+            self._claim([scheduler.tasks[key] for key in keys], back, mark)
             scheduler.client_desires_keys(keys, client)
         wanted = {key for keys in held.values() for key in keys}
         unfinished, extra, spare, room = set(unattended), set[Key](), set(settled), SPARE_TASKS
@@ -173,7 +174,7 @@ class Replays:
 
     def _is_on_disk(self, key: Key) -> bool:
         ts = self._scheduler.tasks.get(key)
-        return ts is not None and self._heritage.has_result(ts)
+        return ts is not None and self._heritage.has(ts, "result")
 
     def _needed_of(
         self, graph: dict[str, Any], marks: frozenset[str], unattended: set[Key]
@@ -203,6 +204,10 @@ class Replays:
         self._park(new, back)
         if marks:
             self._marks.may_have_had(new, marks)
+
+    def _claim(self, tasks: list[TaskState], back: Return, mark: str) -> None:
+        self._marks.may_have_had(tasks, back.marks_for(mark))
+        back.shared.update(ts.key for ts in tasks if ts not in self.parked)
 
     def _park(self, tasks: Collection[TaskState], back: Return) -> None:
         back.tasks.update(tasks)
