@@ -104,6 +104,26 @@ async def test_a_worker_that_comes_late_takes_its_task_back(pool, gate):
     assert starts(gate) == {"done": 1, "long": 1}
 
 
+async def test_a_rank_that_has_missed_a_short_lived_coordinator_is_still_awaited(pool, gate):
+    _, late = await pool.section("a", 2)
+    future = pool.client.submit(gate.hold, "long", workers=["a-1"], allow_other_workers=True)
+    await pool.started(gate, 1)
+    late.frozen = True
+    for _ in range(2):
+        await pool.end_coordinator()
+        await pool.start_successor()
+        await pool.until(lambda: pool.scheduler.workers and pool.scheduler.tasks, "the others")
+        await pool.advance(1.2)
+        assert pool.where(future) == "released"
+
+    late.frozen = False
+    late.follow(pool.pool, pool.home)
+    await pool.placed(future, "a-1")
+    gate.open()
+    assert await pool.result(future) == "long"
+    assert starts(gate) == {"long": 1}
+
+
 def count_on(gate):
     if (saved := elastic_mpi.restore(None)) is None:
         elastic_mpi.checkpoint("saved")

@@ -104,9 +104,11 @@ class Testament:
             self._handover.note("members", lambda: members)
 
     def _describe(self, section: Section) -> KnownSection:
+        """Its ranks and their workers may still be on their way here."""
         workers = filter(None, map(self._roster.worker_of, section.ranks.values()))
-        ws = next(workers, None)
-        return KnownSection(section.id, len(section.ranks), ws.address if ws else None)
+        known = self.awaited.sections.get(section.spec.id)
+        address = next((ws.address for ws in workers), known.worker if known else None)
+        return KnownSection(section.id, section.spec.size, address)
 
     def _describe_pasts(self) -> dict[str, Past]:
         tasks, pasts = self._scheduler.tasks, dict(self._pasts)
