@@ -178,6 +178,8 @@ ESSENTIAL: Uses = {
     "distributed.shuffle._core": Used(
         calls=["barrier_key(id)", "id_from_key(key)"], attributes="ShuffleId ShuffleSpec"
     ),
+    "distributed.shuffle._core:ShuffleRun": Used(attributes="_disk_buffer"),
+    "distributed.shuffle._worker_plugin:_ShuffleRunManager": Used(attributes="_runs"),
     "distributed.shuffle._exceptions": Used(attributes="P2PConsistencyError"),
     "distributed.worker:Worker": Used(
         overrides=[

@@ -72,7 +72,8 @@ class Testament:
     def tick(self) -> None:
         if self._changed("pasts", self._failures.strikes):
             self._handover.note("pasts", self._describe_pasts)
-        if self._changed("clients", self._links.changes):
+        arrivals = self._links.changes, len(self._sections.by_id), len(self._scheduler.workers)
+        if self._changed("arrivals", arrivals):
             self._note_members()
         self._handover.tick()
 

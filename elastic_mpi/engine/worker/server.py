@@ -175,6 +175,7 @@ class PoolWorker(Worker):
         self.batched_send(wire.sources_loaded(self._sources.all()))
         # Dask's own shuffles are numbered from one by each scheduler, so their plugin starts anew.
         if p2p := self.plugins.pop("shuffle", None):
+            _move_runs_aside(getattr(p2p, "_p2p", p2p))
             self._ongoing_background_tasks.call_soon(p2p.teardown, self)  # type: ignore[arg-type]
         for name, pickled in plugins.items():
             if name == "shuffle" or self._plugins_seen.get(name) != hash(pickled):
@@ -368,3 +369,12 @@ class PoolWorker(Worker):
         with contextlib.suppress(OSError):  # the worker is about to close
             wrapper.checkpoint = await self._checkpointer.fetch(wrapper.key)
         wrapper.awaits_checkpoint = False
+
+
+def _move_runs_aside(p2p: Any) -> None:
+    """A run deletes its folder as it closes, and by then a new run may have the same name."""
+    for run in p2p.shuffle_runs._runs:
+        if folder := getattr(run._disk_buffer, "directory", None):
+            run._disk_buffer.directory = aside = folder.with_name(f"{folder.name}-{id(run)}")
+            with contextlib.suppress(FileNotFoundError):  # it has closed
+                folder.rename(aside)
