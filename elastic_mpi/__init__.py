@@ -22,8 +22,10 @@ __all__ = [
     "draining",
     "execute",
     "initialize",
+    "local_rank",
     "read_history",
     "restore",
+    "run_program",
     "send_close_signal",
 ]
 
@@ -34,8 +36,10 @@ _MODULES = {
     "draining": "tasks",
     "execute": "dask_mpi_api",
     "initialize": "dask_mpi_api",
+    "local_rank": "tasks",
     "read_history": "views.api",
     "restore": "tasks",
+    "run_program": "tasks",
     "send_close_signal": "dask_mpi_api",
 }
 
@@ -47,7 +51,7 @@ if TYPE_CHECKING:
         initialize,
         send_close_signal,
     )
-    from elastic_mpi.tasks import checkpoint, draining, restore
+    from elastic_mpi.tasks import checkpoint, draining, local_rank, restore, run_program
     from elastic_mpi.views.api import read_history
 else:
 

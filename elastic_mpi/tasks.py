@@ -1,10 +1,13 @@
-"""What a task can call to outlive its section. All three are harmless outside a pool."""
+"""What a task can call. All of it is harmless outside a pool."""
 
 from __future__ import annotations
 
+import os
+import subprocess
 from typing import Any
 
 from elastic_mpi.engine.current import current_task
+from elastic_mpi.site.environment import LOCAL_RANK
 
 
 def checkpoint(state: object) -> None:
@@ -26,3 +29,42 @@ def draining() -> bool:
     """Whether the running task's section has been warned that its end is near."""
     current = current_task.get()
     return current is not None and current.draining
+
+
+def local_rank() -> int:
+    """The worker's number among those of its section on this node, from 0. Also for preloads."""
+    return int(os.environ.get(LOCAL_RANK, 0))
+
+
+def run_program(
+    args: Any,
+    *,
+    warning_signal: int | str | None = None,
+    mpi: bool = True,
+    launcher: str | None = None,
+    **options: Any,
+) -> subprocess.CompletedProcess[Any]:
+    """`subprocess.run`, for a program that should have all of a preemption's grace time.
+
+    In a task with `dask.annotate(ranks=N)` the program is an MPI job on those ranks.
+
+    Parameters
+    ----------
+    args, **options
+        As for `subprocess.run`.
+    warning_signal
+        Sent to the program when its section is warned, such as "USR1". A program that then stops
+        early must not exit with 0. Its task runs again, and uses up no retry.
+    mpi
+        If false, the program starts once, with the cores and GPUs of all the task's ranks.
+    launcher
+        The `mpirun` or `srun` for the program, if that of the section does not suit it.
+    """
+    from elastic_mpi.config import settings, values
+
+    warning = warning_signal and settings.read(values.SIGNAL, "warning_signal", warning_signal)
+    if (current := current_task.get()) is None:
+        return subprocess.run(args, **options)
+    from elastic_mpi.programs.running import run
+
+    return run(current, args, mpi=mpi, launcher=launcher, warning=warning or None, **options)

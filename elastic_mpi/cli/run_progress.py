@@ -16,14 +16,17 @@ from elastic_mpi.views.words import compute_time, percent
 BAR = 20
 
 
+def bar(done: int, total: int) -> str:
+    return f"[{'#' * (BAR * done // total if total else 0):.<{BAR}}]"
+
+
 def progress(history: History) -> str:
     tasks = history.totals.tasks
     done = tasks.get("finished", 0) + tasks.get("failed", 0)
     total = done + tasks.get("waiting", 0) + tasks.get("running", 0)
-    filled = BAR * done // total if total else 0
     working = [section for section in history.sections.values() if section.workers]
     workers = sum(section.workers for section in working)
-    parts = [f"[{'#' * filled:.<{BAR}}] {done:,}/{total:,} tasks"]
+    parts = [f"{bar(done, total)} {done:,}/{total:,} tasks"]
     parts.append(f"{counted(workers, 'worker')} in {counted(len(working), 'section')}")
     if history.fleet and history.fleet["paused"]:
         parts.append("fleet paused")
@@ -82,7 +85,7 @@ class StatusLine:
 
     def __init__(self) -> None:
         plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
-        self._wanted = sys.stderr.isatty() and not plain
+        self.is_wanted = sys.stderr.isatty() and not plain
         self._rows = 0
         self._shown = ""
 
@@ -94,7 +97,7 @@ class StatusLine:
             self._release()
 
     def show(self, text: str) -> None:
-        if self._wanted:
+        if self.is_wanted:
             with contextlib.suppress(OSError):
                 self._draw(text)
 

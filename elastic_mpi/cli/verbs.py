@@ -3,6 +3,7 @@
 # Each verb is imported only when it is used, so that the light ones start at once.
 VERBS = {
     "run": ("run:command", "Run a script against a pool that lasts as long as it does."),
+    "map": ("map:command", "Run a command once for each row of a table."),
     "coordinator": ("coordinator:command", "Run a coordinator alone, with no MPI."),
     "launch": ("launch:command", "Wrap mpirun or srun so that the ranks get the job's warnings."),
     "wait": ("control:wait", "Block until the pool is live."),

@@ -122,6 +122,9 @@ class Settings:
         "Dask's temporary directory")
     resources: dict[str, float] = _define({}, v.RESOURCES, WORKERS, For.WORKER,
         "What each worker offers to tasks that ask for resources, such as GPU=1.")
+    gpus_per_worker: float | None = _define(None, v.GPUS, WORKERS, For.WORKER,
+        "Give each worker this many of the job's GPUs on its node, and the resource GPU. With a "
+        "fraction such as 0.5, workers share one.", "every worker sees all")
     preload: tuple[str, ...] = _define((), v.PRELOADS, WORKERS, For.WORKER,
         "A module or file that each worker loads at start-up. May be repeated.")
     nanny: bool = _define(True, v.SWITCH, WORKERS, For.WORKER,

@@ -6,12 +6,15 @@ raises a `ValueError` whose text continues the sentence "--flag 'value' ...".
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import os
 import re
+import signal
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +66,21 @@ def _ports(value: object) -> str:
     if match[2] and int(match[2]) <= int(match[1]):
         raise ValueError("must give the lower port first, like 9000:9100")
     return match[0]
+
+
+def _gpus(value: object) -> float:
+    with contextlib.suppress(ValueError, ZeroDivisionError):
+        number = Fraction(str(value).strip())
+        if number > 0 and (number < 1 or number.denominator == 1):
+            return float(number)
+    raise ValueError("must be a whole number, or a fraction like 0.5 or 1/3 to share a GPU")
+
+
+def _signal(value: object) -> signal.Signals:
+    word = str(value).strip().upper().removeprefix("SIG")
+    with contextlib.suppress(KeyError, ValueError):
+        return signal.Signals(int(word)) if word.isdecimal() else signal.Signals[f"SIG{word}"]
+    raise ValueError("is not a signal. Write it like USR1 or SIGTERM")
 
 
 def _period(value: object) -> float:
@@ -176,6 +194,8 @@ NAME = Kind("NAME", _text)
 PATH = Kind("PATH", _path)
 COUNT = Kind("N", lambda value: _whole(value, 0))
 POSITIVE = Kind("N", lambda value: _whole(value, 1))
+GPUS = Kind("N", _gpus)
+SIGNAL = Kind("SIGNAL", _signal)
 PORT = Kind("PORT", _port)
 PORTS = Kind("PORT[:PORT]", _ports)
 DURATION = Kind("DURATION", lambda value: parse_duration(str(value)), _write_seconds)

@@ -208,7 +208,9 @@ class Pool:
         ) or any(each.is_elsewhere and each.heard_at > since for each in self._parts.links.scripts)
 
     def backlog(self) -> tuple[int, int]:
-        return self._parts.progress.backlog()
+        """The threads that tasks use or could use, and those of the workers that are staying."""
+        tasks, threads = self._parts.progress.backlog()
+        return tasks + self._parts.teaming.further_threads(), threads
 
     def holds_unkept_results(self) -> bool:
         return self._parts.results.depend_on_workers

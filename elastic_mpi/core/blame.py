@@ -177,9 +177,11 @@ class Blame:
                 todo += self._charge(a.key, attempt, None, now)
         return todo + self._steer(a.key for a in assigned)
 
-    def interrupted(self, key: Hashable, attempt: FailedAttempt, now: float) -> list[Instruction]:
-        """A task's outcome was not believed."""
-        return self._charge(key, attempt, None, now)
+    def interrupted(
+        self, key: Hashable, attempt: FailedAttempt, now: float, section: Section | None = None
+    ) -> list[Instruction]:
+        """A task's outcome was not believed, or `section` has lost one of the task's ranks."""
+        return self._charge(key, attempt, section, now) + self._steer([key])
 
     def raised(
         self, key: Hashable, attempt: FailedAttempt, retries_left: int, now: float

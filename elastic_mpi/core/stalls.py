@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+TOO_WIDE = "A task is wider than any section"  # `map` knows that stall by these words
 PATIENCE = 5.0
 # How long tasks may wait with none finishing, while none runs and while some do.
 IDLE_PATIENCE = 30.0

@@ -5,6 +5,7 @@ Both functions look at the evidence so far and return None while it is too early
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from elastic_mpi.core.attempts import Verdict
@@ -61,6 +62,10 @@ class HeldOutcome:
     started_at: float
     ended_at: float
     signalled: bool  # one of them is known to have died of a cancellation's kind of signal
+    team: Sequence[Rank] = ()  # if its MPI program has failed, as it would for the loss of any
+
+    def unheard(self) -> list[Rank]:
+        return [rank for rank in self.team if rank.answered_at < self.ended_at + SETTLE]
 
 
 def judge_outcome(held: HeldOutcome, now: float) -> bool | None:
@@ -71,6 +76,10 @@ def judge_outcome(held: HeldOutcome, now: float) -> bool | None:
     vanished = section.vanished_at is not None and section.vanished_at >= held.started_at
     if (section.warned and (worker_signalled or held.signalled)) or (vanished and held.signalled):
         return False
+    if (held.team and section.warned) or any(rank.gone for rank in held.team):
+        return False
+    if held.unheard():  # they answer, or are given up
+        return None
     calm_since = max(held.ended_at, section.disturbed_at)
     if now >= min(calm_since + SETTLE, held.ended_at + MAX_OUTCOME_SETTLE):
         return True

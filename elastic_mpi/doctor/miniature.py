@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -32,6 +33,7 @@ from elastic_mpi.core.messages import (
     Sight,
     WorkerEnded,
 )
+from elastic_mpi.core.slots import Slot
 from elastic_mpi.engine.scheduler.sections import Clock
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.testament import Predecessor
@@ -78,7 +80,8 @@ class MiniatureRank:
 
     async def start_worker(self) -> None:
         self.serial, self.shared = next(self._serials), SharedState()
-        identity = Identity(self.peer, self.serial, None)
+        slot = Slot(self.hello.host, self.hello.host, 0, tuple(os.sched_getaffinity(0)), 1)
+        identity = Identity(self.peer, self.serial, None, slot=slot)
         order = WorkerOrder(self._home, self.name, self._settings.nthreads or 1, 0, identity)
         self.worker = make_worker(self._settings, order, self.shared, self._sources)
         await self.worker
@@ -182,6 +185,7 @@ class Miniature:
         ranks: int = 1,
         *,
         host: str | None = None,
+        nodes: int = 1,
         ends_in: float | None = None,
         **settings: Any,
     ) -> list[MiniatureRank]:
@@ -189,9 +193,8 @@ class Miniature:
         spec = SectionSpec(f"{name}.{next(self._spec_ids)}", name, ranks)
         own, joined = dataclasses.replace(self._settings, **settings), []
         for number in range(ranks):
-            hello = Hello(
-                spec, number, host or name, ends_in, watches=True, task_timeout=own.task_timeout
-            )
+            node = f"{name}{number * nodes // ranks}" if nodes > 1 else host or name
+            hello = Hello(spec, number, node, ends_in, watches=True, task_timeout=own.task_timeout)
             rank = MiniatureRank(self.pool, self.home, own, self._sources, hello)
             rank.say(hello)
             await rank.start_worker()

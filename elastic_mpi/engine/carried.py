@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
 from dask.typing import Key
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import Scheduler, TaskState, WorkerState
 
 from elastic_mpi.store.records import Frame
 
@@ -76,7 +76,7 @@ class CarriedArguments:
                 self.scattered.pop(key, None)
 
 
-# These three are read by Dask itself, from its own state.
+# These are read by Dask itself, from its own state.
 
 
 def memory_limit(ws: WorkerState, limit: int) -> contextlib.AbstractContextManager[None]:
@@ -87,6 +87,16 @@ def memory_limit(ws: WorkerState, limit: int) -> contextlib.AbstractContextManag
 def outputs_on(barrier: TaskState, workers: set[str]) -> contextlib.AbstractContextManager[None]:
     """For `_calculate_worker_for`, which pins a shuffle's outputs."""
     return _replaced(barrier, "worker_restrictions", workers)
+
+
+def without_unrunnable(
+    scheduler: Scheduler, left_out: Mapping[TaskState, object]
+) -> contextlib.AbstractContextManager[None]:
+    """For `bulk_schedule_unrunnable_after_adding_worker`, which would try each at every join."""
+    tasks = scheduler.unrunnable
+    if left_out:
+        tasks = {ts: tasks[ts] for ts in tasks.keys() - left_out.keys()}
+    return _replaced(scheduler, "unrunnable", tasks)
 
 
 @contextlib.contextmanager

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from elastic_mpi.core.slots import Slot
 
 
 class CurrentTask(Protocol):
+    slots: Sequence[Slot]  # of a wide task's ranks
+    is_abandoned: bool
+
+    def program_failed(self, *, signalled: bool) -> None:
+        """`signalled` if a cancellation is a likely cause."""
+
     @property
     def draining(self) -> bool: ...
 

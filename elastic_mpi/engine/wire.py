@@ -7,10 +7,12 @@ change here that an earlier release would misread.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from dask.typing import Key
 from msgspec import Struct
+
+from elastic_mpi.core.slots import Slot
 
 VERSION = 1
 
@@ -53,6 +55,7 @@ class Identity(Struct, frozen=True):
     vouches: bool = False  # it knows `Terms.vouch`, `EXAMINE` and the buffers of a packed task
     tells_of_ends: bool = False  # it knows `TELL_OF_END`
     rejoins: bool = False  # it knows `Terms.mark`, `MARK` and `CAUGHT_UP`
+    slot: Slot | None = None  # with one, it knows `Terms.team`
 
 
 class Home(Struct, frozen=True):
@@ -86,6 +89,7 @@ class Holdings(TypedDict):
     attempts: Sequence[tuple[Any, ...]]
     client: str | None
     locks: HeldLocks
+    teams: NotRequired[Sequence[tuple[Key, int, Sequence[int]]]]  # key, run id and ranks
 
 
 # From the scheduler to a worker
@@ -114,11 +118,12 @@ class Terms(NamedTuple):
     keeping: tuple[float, float, float, int] | None = None
     vouch: bool | None = None  # tell which files it read. None for a worker that does not know this
     mark: str | None = None  # only for a worker that knows this, and so all of the above
+    team: Mapping[str, Any] | None = None  # of a wide task: the numbers of its `ranks`, and `slots`
 
 
 def compute(stock: Message, packed: Any, terms: Terms) -> Message:
     """Dask's `compute-task`, with the task as bytes."""
-    unknown = (terms.keeping is None) + (terms.vouch is None) + (terms.mark is None)
+    unknown = (terms.keeping, terms.vouch, terms.mark, terms.team).count(None)
     stock.update(op=COMPUTE, run_spec=packed, terms=terms[: len(terms) - unknown])
     return stock
 
@@ -175,6 +180,7 @@ class Notes(TypedDict, total=False):
     shards: bool  # it says where the shards of a shuffle are
     dangling: bool  # the task raised as it would if an input had lost a file or a connection
     signalled: bool  # present if a subprocess ended: whether a signal is known to have ended one
+    program_failed: bool  # one that `run_program` has started
     read: list[tuple[bytes, int, int, int]]  # files that its arguments name, as `File` has them
     altered: list[bytes]  # such files that changed while it ran
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, settings_for
-from elastic_mpi.site.environment import of_the_launcher
+from elastic_mpi.site.environment import LOCAL_RANK, LOCAL_RANKS, of_the_launcher
 
 # These say how to reach Slurm. The other SLURM_ variables of a job describe that job.
 _SLURM_SETTINGS = (
@@ -21,7 +21,8 @@ _JOB_VARIABLES = ("SLURM_", "SLURMD_", "SRUN_CPUS_PER_TASK", "TMPDIR")
 
 def without_own_job(environment: Mapping[str, str]) -> dict[str, str]:
     """Inherited, a job's memory, binding and task counts break the srun of another job."""
-    dropped = ("ELASTIC_MPI_LAUNCHED", *(_JOB_VARIABLES if "SLURM_JOB_ID" in environment else ()))
+    of_a_job = _JOB_VARIABLES if "SLURM_JOB_ID" in environment else ()
+    dropped = ("ELASTIC_MPI_LAUNCHED", LOCAL_RANK, *LOCAL_RANKS, *of_a_job)
     # A coordinator that was a standby has a rank's variables, with which mpirun would not start.
     of_a_rank = of_the_launcher(environment) if _RANKS & environment.keys() else ()
     return {

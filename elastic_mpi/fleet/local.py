@@ -20,9 +20,9 @@ import psutil
 
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, settings_for
 from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
-from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, Tempo
-from elastic_mpi.site.launchers import Launcher, identify
+from elastic_mpi.site import gpus
+from elastic_mpi.site.launchers import Launcher, find_mpirun, identify
 
 DEFAULT_SECTIONS = 2
 DEATH_TIMEOUT = 30.0  # nobody resumes a local pool, so its sections need not wait long
@@ -46,6 +46,7 @@ class _Job:
     process: subprocess.Popen[bytes]
     scratch: str
     log: Path
+    place: int  # among those that run, which decides its GPUs
     cause: Cause | None = None
 
 
@@ -64,6 +65,7 @@ class Local:
     def __init__(self, settings: Settings, logs: Path | None) -> None:
         self._settings, self._logs = _for_local_sections(settings), logs
         self._mpirun = find_mpirun()
+        self._gpus = gpus.visible_gpus() if settings.gpus_per_worker else None
         self._launcher: Launcher | None = None
         self._jobs: dict[str, _Job] = {}
 
@@ -83,12 +85,14 @@ class Local:
         # A killed Open MPI leaves files behind that stop a later one with the same pid.
         scratch = tempfile.mkdtemp(prefix="elastic-mpi-")
         log = Path(self._logs or scratch, f"{name}.log")
+        taken = {job.place for job in self._jobs.values() if job.process.poll() is None}
+        place = min(set(range(len(taken) + 1)) - taken)
         try:
             log.parent.mkdir(mode=0o700, exist_ok=True)
             with log.open("ab") as output:
                 process = subprocess.Popen(
                     argv,
-                    env=_environment(ticket, scratch),
+                    env=_environment(ticket, scratch) | self._gpus_at(place),
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
@@ -97,7 +101,7 @@ class Local:
         except OSError as error:
             shutil.rmtree(scratch, ignore_errors=True)
             raise BackendError(f"{self._mpirun} cannot be started: {error}") from None
-        self._jobs[ticket] = _Job(process, scratch, log)
+        self._jobs[ticket] = _Job(process, scratch, log, place)
         return ticket
 
     async def query(self, expected: Collection[str]) -> list[Listing]:
@@ -133,22 +137,17 @@ class Local:
         for ticket in list(self._jobs):
             await self._remove(ticket)
 
+    def _gpus_at(self, place: int) -> dict[str, str]:
+        ranks, each = self._settings.ranks, self._settings.gpus_per_worker
+        if not (each and self._gpus and self._gpus.ids):
+            return {}
+        return self._gpus.of_workers(range(place * ranks, (place + 1) * ranks), each).variables()
+
     async def _remove(self, ticket: str) -> None:
         job = self._jobs[ticket]
         await asyncio.to_thread(_kill_all, ticket, job)
         await asyncio.to_thread(shutil.rmtree, job.scratch, ignore_errors=True)
         del self._jobs[ticket]
-
-
-def find_mpirun() -> str:
-    """The one beside this Python comes first: it is the one that mpi4py's library came with."""
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-    if found := shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path):
-        return found
-    raise ElasticMPIError(
-        "Local sections need mpirun, which is not on the PATH. Load your site's MPI module, or "
-        "install one with: pip install mpich"
-    )
 
 
 def _for_local_sections(settings: Settings) -> Settings:

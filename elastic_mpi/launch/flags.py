@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from pathlib import Path
 
-from elastic_mpi.site.launchers import Launcher
+from elastic_mpi.site.launchers import Launcher, shielded_daemons
 
 Additions = tuple[list[str], dict[str, str]]
 
@@ -42,18 +40,8 @@ def _open_mpi(kind: Launcher, command: Sequence[str], environment: Mapping[str, 
         recent = kind is Launcher.OPEN_MPI_5
         flags += ["--runtime-options", "recoverable"] if recent else ["--enable-recovery"]
     if "SLURM_JOB_ID" in environment:
-        project, daemon = ("PRTE", "prted") if kind is Launcher.OPEN_MPI_5 else ("OMPI", "orted")
-        parameter = f"{project}_MCA_{daemon.removesuffix('d')}_launch_agent"
-        defaults[parameter] = _shielded(daemon)
+        defaults = shielded_daemons(kind)
     return flags, defaults
-
-
-def _shielded(daemon: str) -> str:
-    """Open MPI's daemons are a job step, and would kill their ranks at the first warning."""
-    shield = [sys.executable, "-IS", str(Path(__file__).with_name("shield.py"))]
-    if any(" " in word for word in shield):  # Open MPI splits at spaces, and knows no quotes
-        shield = ["env", "--block-signal=TERM,USR1,USR2"]
-    return " ".join([*shield, daemon])
 
 
 def _srun(command: Sequence[str], environment: Mapping[str, str]) -> Additions:

@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.launch import exit_file
 from elastic_mpi.launch.flags import adapt
-from elastic_mpi.site.batch import Job, ask_slurm, current_job, job_fields
+from elastic_mpi.site.batch import Job, current_job, job_fields, output_of
 from elastic_mpi.site.launchers import Launcher, identify
 from elastic_mpi.site.signals import ENDINGS, WARNINGS
 
@@ -144,7 +144,7 @@ def _requeue_if_preempted(job: Job) -> None:
     match job_fields(job, "State", "PreemptTime", "Requeue", "BatchFlag"):
         case ["RUNNING", preempted_at, "1", "1"] if preempted_at.isdecimal() and int(preempted_at):
             _say(f"Job {job.id} was preempted, and goes back into the queue.")
-            if ask_slurm("scontrol", "requeue", job.id) is None:
+            if output_of("scontrol", "requeue", job.id) is None:
                 _say(f"'scontrol requeue {job.id}' failed, so the job ends here.")
         case None:
             _say(f"squeue does not say whether job {job.id} was preempted, so it is not requeued.")

@@ -53,7 +53,7 @@ class MemoryWatch:
             return None
         if share.hard_limit is None:
             return self._objection_of_the_job(family)
-        allowed = self._terminate * share.hard_limit
+        allowed = self._terminate * share.hard_limit * (1 + self._shared.borrowed)
         if (used := self._own.read(family, allowed, allowed)) <= allowed:
             return None
         return (

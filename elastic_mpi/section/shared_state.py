@@ -13,7 +13,8 @@ from elastic_mpi.core.messages import Running
 from elastic_mpi.site import linux
 
 _SLOTS = 2048
-_DRAINING, _CROWDED, _USED, _CLOSING, _AWAKE, _PULSE, _CALLS, _SPILL_ERROR, _FIRST_SLOT = range(9)
+_DRAINING, _CROWDED, _USED, _CLOSING, _AWAKE, _PULSE, _CALLS, _SPILL_ERROR, _BORROWED = range(9)
+_FIRST_SLOT = 9
 _RUN, _SINCE, _AWAKE_AT, _THREAD, _NATIVE_THREAD, _SECEDED, _KEY_SIZE, _KEY = range(8)
 _KEY_BYTES = 4 * KEY_LENGTH
 _SLOT_SIZE = _KEY + _KEY_BYTES // 8
@@ -53,6 +54,7 @@ class SharedState:
     pulse = _Cell(_PULSE)  # its event loop counts it up
     calls = _Cell(_CALLS)  # how many of the clients' calls that loop is in
     spill_error = _Cell(_SPILL_ERROR)  # the errno of a failed spill. The rank clears it
+    borrowed = _Cell(_BORROWED)  # how many other ranks of this node its wide task has
 
     def __init__(self, descriptor: int = -1) -> None:
         """Without a descriptor it is shared with forks and threads only."""

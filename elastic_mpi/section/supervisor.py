@@ -117,7 +117,7 @@ class Supervisor:
         self._poll(now)
         if self._worker and self._worker.signalled_at is not None:
             self._worker_signalled = True
-        if self._worker and self._worker.scratch:
+        if self._worker and self._worker.scratch is not None:
             self._lacks_room = None
         signalled = self._worker_signalled and self._warning is not None
         trouble = self._lacks_room or self._scratch.trouble(self._worker, now)
@@ -282,7 +282,7 @@ class Supervisor:
             name=name,
             nthreads=world.share.nthreads,
             memory=world.share.memory,
-            identity=Identity(self._link.client.peer, serial, job_memory),
+            identity=Identity(self._link.client.peer, serial, job_memory, slot=world.slot),
         )
         main = functools.partial(worker_main.run_worker, self._settings, order)
         if self._settings.nanny:

@@ -15,9 +15,11 @@ from typing import Any
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.messages import SectionSpec
+from elastic_mpi.core.slots import Slot
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section import preflight
-from elastic_mpi.site import batch, interpreter, linux
+from elastic_mpi.section.slots import Reach, find_slot, own_reach
+from elastic_mpi.site import batch, environment, interpreter, linux
 from elastic_mpi.site.mpi import MPIChild, start_mpi
 from elastic_mpi.site.refusal import refuse
 from elastic_mpi.site.shares import Share, read_allowance, share_of
@@ -39,6 +41,8 @@ class World:
     spec: SectionSpec
     share: Share
     cpus: int
+    slot: Slot | None  # if it works
+    gpu_warning: str | None
     neighbours: tuple[int, ...]  # the pids of the section's ranks on this node
     began_at: float  # since the epoch
     queued_at: float  # the same, or earlier if the job is known to have waited in a queue
@@ -62,14 +66,13 @@ class World:
 class _Introduction:
     host: str
     pid: int
-    affinity: frozenset[int]
+    reach: Reach
     began_at: float
 
 
 def _introduce() -> _Introduction:
-    affinity = frozenset(os.sched_getaffinity(0))
     began_at = time.time() - linux.process_age()
-    return _Introduction(socket.gethostname(), os.getpid(), affinity, began_at)
+    return _Introduction(socket.gethostname(), os.getpid(), own_reach(), began_at)
 
 
 def meet(comm: Any, settings: Settings, *, passive: Collection[int] = ()) -> World:
@@ -87,8 +90,14 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
     here = [number for number, other in enumerate(everyone) if other and other.host == me.host]
     workers_here = [number for number in here if number not in idle]
 
-    cpus = {"local_affinities": [everyone[number].affinity for number in here], "own": me.affinity}
-    share = share_of(settings, **cpus)  # type: ignore[arg-type]
+    affinities = [everyone[number].reach.cpus for number in here]
+    share_by = functools.partial(share_of, local_affinities=affinities, own=me.reach.cpus)
+    share = share_by(settings)
+    cpus = share_by(dataclasses.replace(settings, nthreads=None)).nthreads
+    slot, shortage, gpu_warning = None, None, None
+    if rank in workers_here:
+        reaches, local_rank = [everyone[n].reach for n in workers_here], workers_here.index(rank)
+        slot, shortage, gpu_warning = find_slot(settings, reaches, local_rank, _node_name(), cpus)
 
     refused = None in everyone  # that rank failed earlier, and has said why
     spec, queued_at = SectionSpec("", settings.name, len(workers)), me.began_at
@@ -100,6 +109,7 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
             leads=rank == leader or stands_by,
             local_workers=len(workers_here),
         )
+        problems += [shortage] if shortage else []
         cores = len(workers) * share.nthreads + size - len(workers)
         facts = _find_facts(settings, len(workers), cores, me.began_at) if rank == 0 else None
         findings = comm.allgather((problems, facts))
@@ -118,7 +128,9 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
         host=_node_name(),
         spec=spec,
         share=share,
-        cpus=share_of(dataclasses.replace(settings, nthreads=None), **cpus).nthreads,  # type: ignore[arg-type]
+        cpus=cpus,
+        slot=slot,
+        gpu_warning=gpu_warning,
         neighbours=tuple(everyone[number].pid for number in here),
         began_at=min(other.began_at for other in everyone if other and other.host == me.host),
         queued_at=queued_at,
@@ -165,7 +177,7 @@ def time_of_queueing(settings: Settings, began_at: float) -> float:
 def _node_name() -> str:
     """The batch system's name for this node. mpirun passes on the first node's variables."""
     job = batch.current_job()
-    under_mpirun = {"OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"} & os.environ.keys()
+    under_mpirun = environment.is_under_mpirun(os.environ)
     return job.node if job and job.node and not under_mpirun else socket.gethostname()
 
 

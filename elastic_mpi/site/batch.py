@@ -67,8 +67,8 @@ def query_environment() -> dict[str, str]:
     return kept | {"SLURM_TIME_FORMAT": "%s"}
 
 
-def ask_slurm(*command: str, timeout: float = 10) -> str | None:
-    """The output of a Slurm command, or None if it is missing, fails or is too slow."""
+def output_of(*command: str, timeout: float = 10) -> str | None:
+    """That of a site's command, or None if it is missing, fails or is too slow."""
     try:
         return subprocess.run(
             command,
@@ -89,7 +89,7 @@ def job_fields(job: Job, *fields: str) -> list[str] | None:
     if job.system != "slurm":
         return None
     columns = ",".join(f"{field}:|" for field in fields)
-    row = ask_slurm("squeue", "--noheader", "--states=all", f"--jobs={job.id}", "-O", columns)
+    row = output_of("squeue", "--noheader", "--states=all", f"--jobs={job.id}", "-O", columns)
     values = (row or "").split("|")[:-1]
     return values if len(values) == len(fields) else None
 

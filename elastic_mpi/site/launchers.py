@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
+import sys
 from enum import Enum, auto
+from pathlib import Path
+
+from elastic_mpi.errors import ElasticMPIError
 
 
 class Launcher(Enum):
@@ -14,6 +19,26 @@ class Launcher(Enum):
     HYDRA = auto()  # MPICH and its descendants
     SRUN = auto()
     UNKNOWN = auto()
+
+
+def find_mpirun() -> str:
+    """The one beside this Python comes first: it is the one that mpi4py's library came with."""
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+    if found := shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path):
+        return found
+    raise ElasticMPIError(
+        "mpirun is not on the PATH. Load your site's MPI module, or install one with: "
+        "pip install mpich"
+    )
+
+
+def shielded_daemons(kind: Launcher) -> dict[str, str]:
+    """Open MPI's daemons are a job step, and would kill their ranks at the first warning."""
+    project, daemon = ("PRTE", "prted") if kind is Launcher.OPEN_MPI_5 else ("OMPI", "orted")
+    shield = [sys.executable, "-IS", str(Path(__file__).with_name("shield.py"))]
+    if any(" " in word for word in shield):  # Open MPI splits at spaces, and knows no quotes
+        shield = ["env", "--block-signal=TERM,USR1,USR2"]
+    return {f"{project}_MCA_{daemon.removesuffix('d')}_launch_agent": " ".join([*shield, daemon])}
 
 
 def identify(program: str) -> Launcher:

@@ -76,6 +76,19 @@ def raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
+def by_core(cpus: Iterable[int]) -> list[int]:
+    """In an order in which the hardware threads of one core are neighbours."""
+
+    def first_sibling(cpu: int) -> int:
+        try:
+            with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as file:
+                return int(re.split("[,-]", file.read())[0])
+        except OSError:  # a container may hide it
+            return cpu
+
+    return sorted(sorted(cpus), key=first_sibling)
+
+
 def open_descriptors() -> set[int]:
     listed = map(int, os.listdir("/proc/self/fd"))
     return {fd for fd in listed if os.path.lexists(f"/proc/self/fd/{fd}")}
@@ -134,6 +147,12 @@ def _start_ticks(pid: int) -> int | None:
 def is_stopped(pid: int) -> bool:
     """By a signal. A debugger's stop does not count."""
     return _read(pid, "stat").rpartition(b")")[2].split()[:1] == [b"T"]
+
+
+def is_pending(pid: int, number: int) -> bool:
+    """Whether the process has been sent this signal, and blocks it."""
+    masks = re.findall(rb"^(?:ShdPnd|SigPnd):\s*(\w+)", _read(pid, "status"), re.MULTILINE)
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
 def bytes_moved(pid: int) -> int:
@@ -261,3 +280,9 @@ class GroupKiller:
     def close(self) -> None:
         for end in self._ends:
             os.close(end)
+
+    def spare(self) -> None:
+        """Close it without effect."""
+        for end in self._ends:
+            fcntl.fcntl(end, fcntl.F_SETFL, 0)
+        self.close()

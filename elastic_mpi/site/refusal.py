@@ -8,6 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from elastic_mpi.site.environment import LOCAL_RANKS
+
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
@@ -21,7 +23,6 @@ _LAUNCHER_VARIABLES = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
-_LOCAL_RANK_VARIABLES = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID")
 
 
 def rank_and_size(environ: Mapping[str, str] = os.environ) -> tuple[int, int]:
@@ -73,7 +74,7 @@ def refuse_apart(problem: str, leader: int) -> int:
     if rank == leader or size == 1:
         return refuse(problem)
     time.sleep(HEAD_START_SECONDS)
-    local_rank = next(filter(None, map(os.environ.get, _LOCAL_RANK_VARIABLES)), "0")
+    local_rank = next(filter(None, map(os.environ.get, LOCAL_RANKS)), "0")
     return refuse(problem) if local_rank == "0" else BAD_INPUT
 
 

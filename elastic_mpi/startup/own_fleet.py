@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, settings_for
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.fleet.local import DEFAULT_SECTIONS
 from elastic_mpi.section import preflight
+from elastic_mpi.site import gpus
 from elastic_mpi.site.obstacles import coordinator_problems
+
+logger = logging.getLogger(__name__)
 
 
 def for_own_fleet(settings: Settings) -> Settings:
@@ -30,6 +35,18 @@ def for_own_fleet(settings: Settings) -> Settings:
     if not (found or settings.sbatch):  # what would stop a local section is known already
         section = dataclasses.replace(settings, scheduler=False)
         found = preflight.problems(section, rank=0, size=2, leads=False)
+        found += _gpu_problems(settings)
     if found:
         raise ElasticMPIError("\n".join(found))
     return settings
+
+
+def _gpu_problems(settings: Settings) -> list[str]:
+    """A local section cannot see that it shares this machine with the others."""
+    workers = settings.ranks * (settings.sections[1] if settings.sections else DEFAULT_SECTIONS)
+    if each := settings.gpus_per_worker:
+        shortage = gpus.shortage(gpus.visible_gpus(), each, workers, "this machine")
+        return [shortage] if shortage else []
+    if settings.resources.get(gpus.RESOURCE) and workers > 1:
+        logger.warning("%s", gpus.sharing_warning(workers, "this machine"))
+    return []

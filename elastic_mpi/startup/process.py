@@ -199,6 +199,8 @@ def prepare_process() -> None:
 def _warn_of_surroundings(settings: Settings, world: World) -> None:
     for warning in checks.startup_warnings(settings, nthreads=world.share.nthreads):
         logger.warning("%s", warning)
+    if world.gpu_warning:
+        logger.warning("%s", world.gpu_warning)
     if not settings.scheduler and (untested := dask_warning()):  # else its coordinator says it
         logger.warning("%s", untested)
     if world.spec.batch_system == "slurm" and not os.environ.get("ELASTIC_MPI_LAUNCHED"):

@@ -6,8 +6,8 @@ import json
 import sys
 from pathlib import Path
 
-from elastic_mpi.fleet.local import LOOPBACK_FLAGS, find_mpirun
-from elastic_mpi.site.launchers import identify
+from elastic_mpi.fleet.local import LOOPBACK_FLAGS
+from elastic_mpi.site.launchers import find_mpirun, identify
 from harness.waiting import PATIENCE, wait_until
 
 BIN = Path(sys.executable).parent

@@ -11,7 +11,7 @@ from elastic_mpi.core.sections import Section, State
 
 @dataclass(frozen=True)
 class Load:
-    tasks: int  # runnable or running
+    tasks: int  # runnable or running. A wide one counts for all the threads that it takes
     section_threads: float | None  # in one of the fleet's sections, if one is active
     other_threads: float = 0.0  # that the fleet did not bring
     holds_unkept_results: bool = False

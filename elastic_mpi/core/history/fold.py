@@ -229,7 +229,8 @@ class History:
         counts = []
         for section_id, (tasks, seconds) in work.items():
             # Work is reported when a task ends, and a long one began before this interval.
-            span = max(event["t"] - event["since"], seconds / max(tasks, 1))
+            threads = event.get("threads", {}).get(section_id, 1)  # of the widest
+            span = max(event["t"] - event["since"], seconds / max(tasks * threads, 1))
             if section := self._spend(section_id, kind, seconds, span, event["t"]):
                 counts.append((section, tasks))
         return counts
@@ -240,9 +241,10 @@ class History:
         # The checkpoint and the attempt are timed apart, so the two may disagree.
         saved = max(0.0, min(event.get("saved") or 0.0, seconds))
         kind, rest = "lost" if churn else "failed", seconds - saved
+        threads = event.get("threads", 1)
         if saved:
-            self._spend(event["section"], "useful", saved, saved, event["t"], earlier=rest)
-        if section := self._spend(event["section"], kind, rest, rest, event["t"]):
+            self._spend(event["section"], "useful", saved * threads, saved, event["t"], rest)
+        if section := self._spend(event["section"], kind, rest * threads, rest, event["t"]):
             section.interrupted += churn
         story = self._take_story(event["key"], "unfinished")
         story.attempts += 1

@@ -41,6 +41,7 @@ ESSENTIAL: Uses = {
             "async gather_on_worker(worker_address, who_has)",
             "is_rootish(ts)",
             "decide_worker_non_rootish(ts)",
+            "bulk_schedule_unrunnable_after_adding_worker()",
             "check_idle_saturated(ws)",
             "stimulus_queue_slots_maybe_opened(stimulus_id=)",
             "_add_to_processing(ts, ws)",
@@ -107,7 +108,7 @@ ESSENTIAL: Uses = {
             clients extensions handlers heartbeat_worker http_server idle_task_count listeners
             nanny_plugins plugins queued rpc running stream_comms stream_handlers task_prefixes
             task_groups tasks total_nthreads unrunnable workers worker_plugins
-            _TRANSITIONS_TABLE""",
+            WORKER_SATURATION _TRANSITIONS_TABLE""",
     ),
     "distributed.scheduler": Used(
         calls=[
@@ -135,6 +136,7 @@ ESSENTIAL: Uses = {
             executing extra has_what last_seen long_running memory_limit metrics nbytes needs_what
             occupancy processing resources server_id used_resources""",
     ),
+    "distributed.collections:HeapSet": Used(calls=["peek()", "sorted()"]),
     "distributed.semaphore:SemaphoreExtension": Used(
         calls=[
             "async acquire(name=, lease_id=)",

@@ -18,17 +18,15 @@ from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.survivors import Survivors
+from elastic_mpi.engine.scheduler.wide_tasks import WideTasks, check_width
 
 
 class Unsendable(Exception):
-    """The scheduler could unpickle a task, and cannot pickle it again. The cause says why."""
+    """A task has an annotation that makes no sense, or cannot be pickled again. See the cause."""
 
     def for_dask(self, ts: TaskState) -> dict[str, Any]:
         """The arguments of its transition to "erred"."""
         assert self.__cause__ is not None
-        self.__cause__.add_note(
-            f"The coordinator cannot pickle {ts.key!r}, to send it to a worker."
-        )
         message = error_message(self.__cause__)
         fields = ("exception", "traceback", "exception_text", "traceback_text")
         return {"cause": ts.key, **{name: message[name] for name in fields}}  # type: ignore[literal-required]
@@ -40,6 +38,7 @@ class Dispatch:
         roster: Roster,
         assignments: Assignments,
         placement: Placement,
+        wide: WideTasks,
         results: Results,
         checkpoints: Checkpoints,
         origins: Origins | None,
@@ -50,7 +49,7 @@ class Dispatch:
         """Without `origins` nothing is kept, and nothing need be known of how it was made."""
         self._roster, self._assignments, self._placement = roster, assignments, placement
         self._results, self._checkpoints, self._origins = results, checkpoints, origins
-        self._marks, self._survivors = marks, survivors
+        self._marks, self._survivors, self._wide = marks, survivors, wide
         # An attempt keeps its id under the next coordinator, so those of two must differ.
         self._first_id = generation << 36
 
@@ -61,6 +60,12 @@ class Dispatch:
         orphan = self._survivors.adopt(ts, ws)
         ts.run_id = stock["run_id"] = orphan.run_id if orphan else self._first_id + stock["run_id"]
         assignment = self._assignments.add(ts, ws, self._placement.kind_of(ts))
+        if team := self._wide.starting.get(ts):
+            team.run_id = assignment.id
+        try:
+            check_width(ts)
+        except ValueError as error:
+            raise Unsendable from error
         if orphan:
             self._assignments.start(assignment, assignment.sent_at - orphan.started_at)
             self._results.began(ts)
@@ -71,6 +76,7 @@ class Dispatch:
         try:
             packed = pack_task(ts.run_spec, with_buffers=vouches)
         except Exception as error:
+            error.add_note(f"The coordinator cannot pickle {ts.key!r}, to send it to a worker.")
             raise Unsendable from error
         assignment.size = packed.size
         if self._origins and vouches and packed.rest.size <= MAX_DIGESTED_BYTES:
@@ -86,5 +92,6 @@ class Dispatch:
             keeping=keeping if self._roster.writes_copies(ws) else None,
             vouch=self._origins is not None if vouches else None,
             mark=self._marks.of(ts) if self._roster.rejoins(ws) else None,
+            team=team.for_the_worker() if team else None,
         )
         return wire.compute(stock, packed.for_message(), terms)

@@ -44,6 +44,7 @@ class Drains:
     def tick(self) -> None:
         for ws in list(self._roster.draining):
             rank = self._roster.supervised[ws].rank
-            is_busy = ws.processing or self._survivors.holds_back(ws)
+            is_lent = rank in self._roster.withheld
+            is_busy = ws.processing or is_lent or self._survivors.holds_back(ws)
             if not (rank.leave or rank.gone or is_busy) and self._copier.rescue(ws):
                 self._sections.dismiss(rank, rank.section.reason or "it has drained")

@@ -23,6 +23,7 @@ from elastic_mpi.engine.scheduler.describe import describe_call
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.roster import Supervised
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.wide_tasks import WideTasks
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.pool_log import PoolLog
 
@@ -33,6 +34,7 @@ class Failures:
         scheduler: Scheduler,
         sections: Sections,
         placement: Placement,
+        wide: WideTasks,
         checkpoints: Checkpoints,
         requeue: Requeue,
         journal: Journal,
@@ -42,7 +44,7 @@ class Failures:
         nobody: Callable[[], WorkerState],
     ) -> None:
         """`nobody` stands for a task's last worker, if that was the last coordinator's."""
-        self._nobody = nobody
+        self._nobody, self._wide = nobody, wide
         self._scheduler, self._sections, self._placement = scheduler, sections, placement
         self._checkpoints, self._requeue = checkpoints, requeue
         self._journal, self._log, self._clock = journal, log, clock
@@ -87,6 +89,8 @@ class Failures:
         details = {**vars(attempt), "job": attempt.place.job, "log": attempt.place.log}
         if saved := self._saved.get(cast(Key, key), {}).pop(attempt.place, 0.0):
             details["saved"] = min(saved, attempt.seconds)
+        if threads := self._wide.threads.get(cast(Key, key)):
+            details["threads"] = threads
         self._record("attempt", key, details.pop("place"), **details)
 
     def checkpointed(self, assignment: Assignment, place: Place) -> None:
@@ -110,6 +114,16 @@ class Failures:
         attempt = FailedAttempt(place, seconds, Verdict.CANCELLED, cause)
         self._carry_out(self._blame.interrupted(ts.key, attempt, self._clock()))
         self._requeue(ts, "disbelieved")
+
+    def lost_a_rank(self, assignment: Assignment, place: Place, lost: Rank) -> None:
+        """A wide task has, and not the one that runs it."""
+        ts, section, now = assignment.ts, lost.section, self._clock()
+        if assignment.started_at is not None:
+            verdict = Verdict.CANCELLED if section.warned else Verdict.LOST
+            cause = f"its rank {lost.hello.rank}, on {lost.hello.host}, was lost"
+            attempt = FailedAttempt(place, now - assignment.started_at, verdict, cause)
+            self._carry_out(self._blame.interrupted(ts.key, attempt, now, section))
+        self._requeue(ts, "lost-a-rank")
 
     def ended_by_hand(self, ts: TaskState, place: Place, seconds: float) -> None:
         self._record(

@@ -9,6 +9,7 @@ from typing import Any
 from dask.typing import Key
 from distributed import Scheduler
 
+from elastic_mpi.core.membership import SETTLE
 from elastic_mpi.core.verdicts import HeldOutcome, judge_outcome
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
@@ -23,6 +24,7 @@ from elastic_mpi.engine.scheduler.progress import Progress
 from elastic_mpi.engine.scheduler.queueing import Queueing
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.wide_tasks import WideTasks
 
 
 @dataclass(slots=True)
@@ -46,6 +48,7 @@ class Outcomes:
         roster: Roster,
         assignments: Assignments,
         abandoned: AbandonedAttempts,
+        wide: WideTasks,
         endings: Endings,
         queueing: Queueing,
         failures: Failures,
@@ -57,7 +60,7 @@ class Outcomes:
         clock: Clock,
     ) -> None:
         self._scheduler, self._sections, self._roster = scheduler, sections, roster
-        self._assignments, self._queueing = assignments, queueing
+        self._assignments, self._queueing, self._wide = assignments, queueing, wide
         self._failures, self._progress, self._clock = failures, progress, clock
         self._results, self._checkpoints, self._shuffles = results, checkpoints, shuffles
         self._file_shuffles, self._abandoned, self._endings = file_shuffles, abandoned, endings
@@ -92,6 +95,9 @@ class Outcomes:
                 else:
                     seconds = held.ended_at - held.started_at
                     self._failures.disbelieved(assignment.ts, held.rank.place, seconds)
+            elif now >= held.ended_at + SETTLE:
+                for rank in held.unheard():
+                    self._sections.probe(rank)
 
     def _hold(self, assignment: Assignment, outcome: Outcome) -> None:
         """A subprocess ended during the task. Wait to see that no cancellation was the cause."""
@@ -99,7 +105,9 @@ class Outcomes:
         rank, signalled = self._roster.supervised[ws].rank, outcome.notes["signalled"]
         if signalled:
             self._sections.subprocess_signalled(rank)
-        held = HeldOutcome(rank, assignment.started_at or now, now, signalled)
+        team = self._wide.team_of(ws, assignment.id) if "program_failed" in outcome.notes else None
+        started_at = assignment.started_at or now
+        held = HeldOutcome(rank, started_at, now, signalled, team.ranks if team else ())
         self._held[assignment] = held, outcome
         if ts not in ws.long_running:
             ws.add_to_long_running(ts)  # which frees its place
@@ -115,7 +123,8 @@ class Outcomes:
     def _accept_result(self, assignment: Assignment, outcome: Outcome) -> None:
         ts, ws, seconds = assignment.ts, assignment.ws, outcome.seconds
         place, nbytes = self._roster.place_of(ws), outcome.message["nbytes"]
-        self._progress.add(ts, place.section, seconds, repeated=self._results.is_repeat(ts))
+        threads, is_repeat = self._wide.threads.get(ts.key, 1), self._results.is_repeat(ts)
+        self._progress.add(ts, place.section, seconds, threads, repeated=is_repeat)
         self._results.finished(ts, ws, assignment.origin, nbytes, seconds, outcome.notes)
         self._checkpoints.delete(ts)
         outcome.tell_dask()

@@ -66,6 +66,7 @@ from elastic_mpi.engine.scheduler.rebalancing import Rebalancing
 from elastic_mpi.engine.scheduler.recalls import Recalls
 from elastic_mpi.engine.scheduler.replacements import Replacements
 from elastic_mpi.engine.scheduler.replays import Replays
+from elastic_mpi.engine.scheduler.reservations import Reservations
 from elastic_mpi.engine.scheduler.restarts import Restarts
 from elastic_mpi.engine.scheduler.reuse import Reuse
 from elastic_mpi.engine.scheduler.roster import Roster
@@ -77,10 +78,12 @@ from elastic_mpi.engine.scheduler.survivors import Survivors
 from elastic_mpi.engine.scheduler.takeover import Takeover
 from elastic_mpi.engine.scheduler.task_rows import TaskRows
 from elastic_mpi.engine.scheduler.task_search import TaskSearch
+from elastic_mpi.engine.scheduler.teaming import Teaming
 from elastic_mpi.engine.scheduler.testament import Predecessor, Testament, any_may_live
 from elastic_mpi.engine.scheduler.time_limits import TimeLimits
 from elastic_mpi.engine.scheduler.timeouts import Timeouts
 from elastic_mpi.engine.scheduler.waits import Waits
+from elastic_mpi.engine.scheduler.wide_tasks import WideTasks
 from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.handover import Handover
@@ -146,15 +149,16 @@ class Parts:
 
         # Placing tasks
         durations = Durations(sections, roster, log, clock)
+        self.wide = wide = WideTasks()
         self.placement = placement = Placement(
-            scheduler, roster, durations, abandoned, carried.destinations
+            scheduler, roster, durations, abandoned, wide, carried.destinations
         )
-        self.queueing = queueing = Queueing(scheduler, assignments, carried.prefetcher)
+        self.queueing = queueing = Queueing(scheduler, roster, assignments, carried.prefetcher)
         origins = resume.origins if settings.keep else None
         self.survivors = survivors = Survivors(scheduler, marks, placement, abandoned, clock)
         generation = given.predecessor.generation if given.predecessor else 0
         self.dispatch = Dispatch(
-            roster, assignments, placement, results, checkpoints, origins, marks, survivors,
+            roster, assignments, placement, wide, results, checkpoints, origins, marks, survivors,
             generation,
         )  # fmt: skip
         examinations = Examinations(scheduler, roster, resume.histories, log)
@@ -180,8 +184,13 @@ class Parts:
 
         # What comes of tasks
         self.failures = failures = Failures(
-            scheduler, sections, placement, checkpoints, requeue, journal, log, clock,
+            scheduler, sections, placement, wide, checkpoints, requeue, journal, log, clock,
             settings.max_losses, lambda: keeper.stand_in,
+        )  # fmt: skip
+        self.teaming = teaming = Teaming(scheduler, sections, roster, wide, placement, clock)
+        self.reservations = Reservations(
+            scheduler, roster, wide, teaming, placement, assignments, abandoned, survivors, recalls,
+            failures, clock,
         )  # fmt: skip
         self.forecasts = forecasts = Forecasts(scheduler, assignments, clock)
         self.progress = progress = Progress(
@@ -191,16 +200,16 @@ class Parts:
             roster, assignments, checkpoints, resume.origins, failures
         )
         self.outcomes = Outcomes(
-            scheduler, sections, roster, assignments, abandoned, endings, queueing, failures,
+            scheduler, sections, roster, assignments, abandoned, wide, endings, queueing, failures,
             progress, results, checkpoints, shuffles, self.file_shuffles, clock,
         )  # fmt: skip
 
         # What people see of them, and do to them
-        waits = Waits(scheduler, roster, abandoned, placement, durations)
+        waits = Waits(scheduler, roster, abandoned, placement, durations, wide, teaming)
         self.reach = Reach(scheduler, roster)
         self.stall_watch = StallWatch(
             scheduler, sections, roster, assignments, progress, forecasts, durations, waits,
-            (self.reach.stalls, self.pauses.stalls, endings.stalls), log, clock,
+            (self.reach.stalls, self.pauses.stalls, endings.stalls, teaming.stalls), log, clock,
         )  # fmt: skip
         self.rows = rows = TaskRows(
             sections, roster, assignments, abandoned, failures, limits, waits, clock
@@ -252,14 +261,15 @@ class Parts:
         )  # fmt: skip
         self.takeover = Takeover(
             scheduler, settings, given.predecessor, sections, roster, links, callers, testament,
-            marks, survivors, replays, self.carrying, resume, assignments, failures,
-            endings, replacements, self.coordination, journal, log, clock,
+            marks, survivors, self.reservations, replays, self.carrying, resume, assignments,
+            failures, endings, replacements, self.coordination, journal, log, clock,
         )  # fmt: skip
         self.plugins = LastingPlugins(scheduler, given.handover, self.nanny_plugins, log)
         LostState(scheduler, given.handover, testament)
 
     def rebalance(self, now: float) -> None:
         self.recalls.tick(now)
+        self.reservations.tick(now)
         self.rebalancing.tick(now)
 
     def tick(self, now: float) -> None:

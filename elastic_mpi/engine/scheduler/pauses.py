@@ -38,8 +38,9 @@ class Pauses:
 
     def tick(self, *, work_waits: bool) -> None:
         now, supervised = self._clock(), self._roster.supervised
+        is_withheld = self._roster.is_withheld
         paused = [ws for ws, entry in supervised.items() if entry.own_status is Status.paused]
-        stuck = [ws for ws in paused if work_waits and self._is_idle(ws)]
+        stuck = [ws for ws in paused if work_waits and self._is_idle(ws) and not is_withheld(ws)]
         for ws in self._since.keys() - stuck:
             self._replacements.let_go(ws, PURPOSE)
         self._since, self._left_alone = {ws: self._since.get(ws, now) for ws in stuck}, {}

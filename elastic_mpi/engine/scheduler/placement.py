@@ -1,4 +1,4 @@
-"""Where a task goes when Dask's choice will not do: it has failed, is moved, or takes long."""
+"""Where a task goes when Dask's choice will not do: it failed, is moved, is long or wide."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from elastic_mpi.engine.keeping.shuffles import is_barrier
 from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.durations import DURATION, Durations
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.wide_tasks import RANKS, WideTasks, width_of
 
 
 class Placement:
@@ -25,15 +26,16 @@ class Placement:
         roster: Roster,
         durations: Durations,
         abandoned: AbandonedAttempts,
+        wide: WideTasks,
         destinations: Carried[Mapping[Key, WorkerState]],
     ) -> None:
         self._scheduler, self._roster, self._durations = scheduler, roster, durations
-        self._abandoned, self._destinations = abandoned, destinations
+        self._abandoned, self._wide, self._destinations = abandoned, wide, destinations
         self._steering: dict[Key, Steering] = {}
         self.on_offer: set[TaskState] = set()  # held back, as a kept result may make them needless
         # Tasks that still run since the last coordinator, on this worker or on one yet to come.
         self.pinned: dict[TaskState, WorkerState | None] = {}
-        # Tasks that declare a duration wait here for a free place in a section with time enough.
+        # Tasks wait here for a free place in a section with time enough, or that no wide task has.
         self._parked: dict[Hashable, dict[TaskState, None]] = {}
 
     def is_special(self, ts: TaskState) -> bool:
@@ -42,14 +44,17 @@ class Placement:
             or ts in self.on_offer
             or ts in self.pinned
             or ts.key in self._destinations.value
-            or DURATION in (ts.annotations or ())
+            or bool(ts.annotations and (DURATION in ts.annotations or RANKS in ts.annotations))
         )
 
     def kind_of(self, ts: TaskState) -> Hashable:
-        if ts.key in self._steering:
+        if ts.key in self._steering or (ts.processing_on and width_of(ts)):
             return ts
         duration = self._durations.declared_by(ts)
         return restrictions_of(ts) if duration is None else (duration, restrictions_of(ts))
+
+    def steering_of(self, ts: TaskState) -> Steering:
+        return self._steering.get(ts.key, FREE)
 
     def runs_alone(self, ts: TaskState) -> bool:
         return self._steering.get(ts.key, FREE).alone
@@ -77,17 +82,22 @@ class Placement:
 
     def forget(self, ts: TaskState) -> None:
         self._steering.pop(ts.key, None)
+        self._wide.forget(ts)
 
     def choose(self, ts: TaskState) -> WorkerState | None:
         scheduler, steering = self._scheduler, self._steering.get(ts.key, FREE)
         if ts in self.pinned:
             return self.pinned[ts]
         if steering.held or ts in self.on_offer:
+            self._wide.stop_waiting(ts)
             return None
-        if (target := self._destinations.value.get(ts.key)) in scheduler.running:
+        if width_of(ts):
+            return self._wide.leader_for(ts, self.kind_of(ts))
+        target, is_withheld = self._destinations.value.get(ts.key), self._roster.is_withheld
+        if target and target in scheduler.running and not is_withheld(target):
             return target
         workers = self.eligible(ts)
-        if self._durations.declared_by(ts) is not None:
+        if self._durations.declared_by(ts) is not None or any(map(is_withheld, workers)):
             workers = workers & scheduler.idle_task_count
             if not workers:
                 self._parked.setdefault(self.kind_of(ts), {})[ts] = None
@@ -115,13 +125,21 @@ class Placement:
     def welcomes(self, ts: TaskState, ws: WorkerState) -> bool:
         """Whether moving a task to this eligible worker agrees with its past."""
         steering, place_of = self._steering.get(ts.key, FREE), self._roster.place_of
-        if (steering.alone and ws.processing) or self._abandoned.blocks(ws, ts.key):
+        if width_of(ts) or (steering.alone and ws.processing) or self._abandoned.blocks(ws, ts.key):
             return False
         if place_of(ws).host in steering.avoid_hosts:
             here = ts.processing_on
             if here and place_of(here).host not in steering.avoid_hosts:
                 return False
         return not self._steering or not any(map(self.runs_alone, ws.processing))
+
+    def first_narrow(self) -> tuple[float, ...] | None:
+        """The priority of the earliest narrow task that has no worker yet."""
+        queued = self._scheduler.queued
+        heads = [next(iter(tasks), None) for tasks in self._parked.values()]
+        heads.append(queued.peek() if queued else None)
+        waiting = (ts for ts in heads if ts and ts.state in ("no-worker", "queued"))
+        return min((ts.priority for ts in waiting if ts.priority), default=None)
 
     def offer_parked(self, stimulus_id: str) -> None:
         scheduler = self._scheduler

@@ -38,6 +38,7 @@ class Progress:
         self._finished = self._repeated = 0
         self._work: dict[str, list[float]] = {}
         self._repeats: dict[str, list[float]] = {}
+        self._widest: dict[str, int] = {}
         self._since = time.time()
         self._totals: dict[str, Any] = {}
 
@@ -45,13 +46,17 @@ class Progress:
     def outcomes(self) -> int:
         return self._finished + self._repeated + self._failures.failed_tasks
 
-    def add(self, ts: TaskState, section: str, seconds: float, *, repeated: bool) -> None:
+    def add(
+        self, ts: TaskState, section: str, seconds: float, threads: int, *, repeated: bool
+    ) -> None:
         self._forecasts.add(ts, seconds)
         self._finished += not repeated
         self._repeated += repeated
         work = (self._repeats if repeated else self._work).setdefault(section, [0, 0.0])
         work[0] += 1
-        work[1] += seconds
+        work[1] += seconds * threads
+        if threads > 1:
+            self._widest[section] = max(threads, self._widest.get(section, 1))
 
     def is_busy(self, section: Section) -> bool:
         """Whether it has a task, or has finished one since the last `record`."""
@@ -80,12 +85,13 @@ class Progress:
 
     def record(self) -> None:
         if self._work or self._repeats:
-            repeats = {"repeated": self._repeats} if self._repeats else {}
-            self._journal.record("work", since=self._since, sections=self._work, **repeats)
+            rare = {"repeated": self._repeats, "threads": self._widest}
+            present = {name: by_section for name, by_section in rare.items() if by_section}
+            self._journal.record("work", since=self._since, sections=self._work, **present)
         if self._repeats and (advice := self._results.advice()):
             text = f"The run keeps computing again what lost sections had finished. {advice}"
             self._log.warn("repeats", text)
-        self._work, self._repeats, self._since = {}, {}, time.time()
+        self._work, self._repeats, self._widest, self._since = {}, {}, {}, time.time()
         totals = {
             "tasks": {
                 "waiting": self.waiting(),

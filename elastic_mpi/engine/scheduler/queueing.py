@@ -10,6 +10,7 @@ from elastic_mpi.engine.carried import Carried
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
+from elastic_mpi.engine.scheduler.roster import Roster
 
 FEW_WORKERS = 64
 
@@ -18,10 +19,12 @@ class Queueing:
     def __init__(
         self,
         scheduler: Scheduler,
+        roster: Roster,
         assignments: Assignments,
         prefetcher: Carried[WorkerState | None],
     ) -> None:
         self._scheduler, self._assignments, self._prefetcher = scheduler, assignments, prefetcher
+        self._roster = roster
         self._prefetches, self._chooses = works(Patch.PREFETCH), works(Patch.QUEUE_CHOICE)
         self._emptiest: list[WorkerState] = []
         self._least_load = 0.0
@@ -51,6 +54,8 @@ class Queueing:
         duration, nbytes = max(seconds, prefix.duration_average), done.ts.nbytes
         depth = prefetch_depth(duration, nbytes + done.size) * ws.nthreads
         if 2 * len(ws.processing) >= depth or ws not in scheduler.running:
+            return
+        if self._roster.is_withheld(ws):
             return
         with self._prefetcher.set_to(ws):
             while queued and len(ws.processing) < depth and (ts := queued.peek()).prefix is prefix:

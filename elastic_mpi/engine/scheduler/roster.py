@@ -31,6 +31,7 @@ class Roster:
         self.supervised: dict[WorkerState, Supervised] = {}
         self.draining: set[WorkerState] = set()
         self.held: dict[WorkerState, set[str]] = {}  # they may be replaced, for these purposes
+        self.withheld: set[Rank] = set()  # from narrow tasks, for wide ones
         self._by_rank: dict[Rank, WorkerState] = {}
 
     def add(self, ws: WorkerState, rank: Rank, identity: Identity) -> None:
@@ -60,6 +61,10 @@ class Roster:
 
     def is_leaving(self, ws: WorkerState) -> bool:
         return ws in self.draining or ws in self.held
+
+    def is_withheld(self, ws: WorkerState) -> bool:
+        entry = self.supervised.get(ws) if self.withheld else None
+        return entry is not None and entry.rank in self.withheld
 
     def group_of(self, ws: WorkerState) -> Hashable:
         """Equal for workers that one cancellation takes together."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from pathlib import Path
@@ -29,7 +30,7 @@ from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
 from elastic_mpi.engine.scheduler.arrivals import Refused
 from elastic_mpi.engine.scheduler.dispatch import Unsendable
-from elastic_mpi.engine.scheduler.fusion import carry_timeouts_through_fusion
+from elastic_mpi.engine.scheduler.fusion import carry_annotations_through_fusion
 from elastic_mpi.engine.scheduler.load_errors import LoadErrors
 from elastic_mpi.engine.scheduler.outcomes import Outcome
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
@@ -91,7 +92,7 @@ class PoolScheduler(Scheduler):
             }
         )
         compare_distinct_versions()
-        carry_timeouts_through_fusion()
+        carry_annotations_through_fusion()
 
     def publish(self, contact: Contact, path: Path | None, patience: float) -> None:
         """Call this just before others can find the pool."""
@@ -167,6 +168,7 @@ class PoolScheduler(Scheduler):
             parts.departures.dismiss(ws, "a client retired its worker")
         lost_data = parts.scattering.reports_of_loss(ws, parts.roster.place_of(ws).section)
         parts.rebalancing.newcomers.discard(ws)
+        parts.reservations.worker_left(ws)
         parts.departures.is_leaving(ws, expected)
         parts.abandoned.worker_left(ws)
         parts.survivors.worker_left(ws)
@@ -256,6 +258,8 @@ class PoolScheduler(Scheduler):
     # Placing tasks
 
     def is_rootish(self, ts: TaskState, *args: Any, **kwargs: Any) -> bool:
+        if self.parts.roster.withheld and math.isinf(self.WORKER_SATURATION):
+            return False  # without a queue, Dask would choose among all workers
         return not self.parts.placement.is_special(ts) and super().is_rootish(ts, *args, **kwargs)
 
     def decide_worker_non_rootish(
@@ -264,8 +268,13 @@ class PoolScheduler(Scheduler):
         if self.parts.placement.is_special(ts):
             return self.parts.placement.choose(ts)
         ws = super().decide_worker_non_rootish(ts, *args, **kwargs)
-        is_blocked = ws and self.parts.abandoned.blocks(ws, ts.key)
-        return self.parts.placement.choose(ts) if is_blocked else ws
+        parts = self.parts
+        is_blocked = ws and (parts.abandoned.blocks(ws, ts.key) or parts.roster.is_withheld(ws))
+        return parts.placement.choose(ts) if is_blocked else ws
+
+    def bulk_schedule_unrunnable_after_adding_worker(self, *args: Any, **kwargs: Any) -> Any:
+        with carried.without_unrunnable(self, self.parts.wide.shapes):
+            return super().bulk_schedule_unrunnable_after_adding_worker(*args, **kwargs)
 
     def decide_worker_rootish_queuing_enabled(
         self, *args: Any, **kwargs: Any
@@ -275,7 +284,7 @@ class PoolScheduler(Scheduler):
 
     def check_idle_saturated(self, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
         super().check_idle_saturated(ws, *args, **kwargs)
-        if self.parts.abandoned.fill(ws):
+        if self.parts.abandoned.fill(ws) or self.parts.roster.is_withheld(ws):
             self.idle_task_count.discard(ws)
 
     def stimulus_queue_slots_maybe_opened(

@@ -73,6 +73,9 @@ class Survivors:
     def holds_back(self, ws: WorkerState) -> bool:
         return ws in self._brought
 
+    def runs_on(self, ws: WorkerState) -> bool:
+        return ws in self._brought and any(o.ws is ws and not o.has_ended for o in self.orphans())
+
     def orphans(self) -> Iterator[Orphan]:
         return (orphan for found in list(self._orphans.values()) for orphan in list(found.values()))
 

@@ -29,6 +29,7 @@ from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.links import Links
 from elastic_mpi.engine.scheduler.replacements import Replacements
 from elastic_mpi.engine.scheduler.replays import Replays
+from elastic_mpi.engine.scheduler.reservations import Reservations
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
 from elastic_mpi.engine.scheduler.survivors import Orphan, Survivors
@@ -57,6 +58,7 @@ class Takeover(SchedulerPlugin):
         testament: Testament,
         marks: Marks,
         survivors: Survivors,
+        reservations: Reservations,
         replays: Replays,
         carrying: Carrying,
         resume: Resume,
@@ -75,7 +77,7 @@ class Takeover(SchedulerPlugin):
         self._replays, self._carrying, self._resume = replays, carrying, resume
         self._assignments, self._failures = assignments, failures
         self._endings, self._coordination = endings, coordination
-        self._replacements = replacements
+        self._replacements, self._reservations = replacements, reservations
         # A worker has the modules that its script has had it load, which may since have been
         # edited. So it is held for that script, and replaced if no script comes back.
         self._reserved: set[WorkerState] = set()
@@ -120,6 +122,7 @@ class Takeover(SchedulerPlugin):
         self._coordination.reclaim(comm, holdings["locks"])
         self._testament.were_seen(attempt[0] for attempt in holdings["attempts"])
         self._survivors.worker_came(ws, holdings)
+        self._reservations.worker_came(ws, holdings)
         self._carrying.worker_came_late(ws, holdings)
         if not self._has_a_script:
             self._reserved.add(ws)

@@ -12,6 +12,8 @@ from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.durations import Durations
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.teaming import Teaming
+from elastic_mpi.engine.scheduler.wide_tasks import WideTasks
 
 
 class Waits:
@@ -22,9 +24,12 @@ class Waits:
         abandoned: AbandonedAttempts,
         placement: Placement,
         durations: Durations,
+        wide: WideTasks,
+        teaming: Teaming,
     ) -> None:
         self._scheduler, self._roster = scheduler, roster
         self._abandoned, self._placement, self._durations = abandoned, placement, durations
+        self._wide, self._teaming = wide, teaming
 
     def reason(self, ts: TaskState) -> str:
         """It continues "waits for"."""
@@ -43,9 +48,13 @@ class Waits:
         if not self._scheduler.running:
             some = "all of the pool's are paused or leaving"
             return f"a worker, and {some if self._scheduler.workers else 'the pool has none'}"
+        if shape := self._wide.shapes.get(ts):
+            return self._teaming.too_wide(shape) or f"{counted(shape.width, 'free rank')} together"
         if duration := self._durations.declared_by(ts):
             return f"a free thread in a section that has {format_duration(duration)} left"
-        return "a free thread" if ts.state == "queued" else "a worker that is paused or leaving"
+        if ts.state == "queued" or self._roster.withheld:
+            return "a free thread"
+        return "a worker that is paused or leaving"
 
     def unmet_need(self, ts: TaskState) -> str | None:
         """What it asks for that no worker offers, whether that is free or not."""

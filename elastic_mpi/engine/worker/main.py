@@ -21,11 +21,12 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.network import listening, security_for
 from elastic_mpi.engine.worker import signs_of_life
-from elastic_mpi.engine.worker.options import worker_class_and_options
+from elastic_mpi.engine.worker.options import in_its_own_terms, worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
 from elastic_mpi.engine.worker.task_wrapper import SharedState
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import interpreter, linux
+from elastic_mpi.site import gpus, interpreter, linux
+from elastic_mpi.site.environment import LOCAL_RANK
 from elastic_mpi.site.script_globals import stamps_of_the_script
 from elastic_mpi.store.sources import SourceWatcher
 
@@ -61,6 +62,8 @@ def run_worker(
 ) -> str:
     """Returns why the worker closed. The rank asks for that by shutting its socket."""
     sources = SourceWatcher(_BEGAN_AT, stamps_of_the_script())
+    if slot := order.identity.slot:
+        os.environ.update({LOCAL_RANK: str(slot.local_rank), **slot.gpus.variables()})
     for name, value in dask.config.get("distributed.nanny.environ").items():
         if value is not None:
             os.environ.setdefault(name, str(value))
@@ -81,7 +84,8 @@ def make_worker(
     cls, options = worker_class_and_options(settings)
     if issubclass(cls, Worker):
         cls = PoolWorker if cls is Worker else type(cls.__name__, (PoolWorker, cls), {})
-    worker = cls(order.home.address, **{**_arguments(settings, order), **options})
+    arguments = {**_arguments(settings, order), **options}
+    worker = cls(order.home.address, **in_its_own_terms(cls, arguments))
     if isinstance(worker, PoolWorker):
         worker.attach(order.home, order.identity, shared, sources)
     return worker
@@ -101,7 +105,8 @@ async def _serve(
 
     async def live() -> None:
         await worker
-        joined(str(worker.local_directory))
+        # The rank deletes this folder, and a Nanny's is the one that all workers share.
+        joined(str(worker.local_directory) if isinstance(worker, Worker) else "")
         await worker.finished()
 
     def hear_the_rank() -> None:
@@ -122,7 +127,8 @@ async def _serve(
         living.cancel()
         shared.closing = True
         interpreter.flush_files()  # first, as the rest may be cut off
-        await worker.close(timeout=LAST_MESSAGES_PATIENCE, reason="dismissed")
+        reason = {"reason": "dismissed"} if isinstance(worker, Worker) else {}
+        await worker.close(timeout=LAST_MESSAGES_PATIENCE, **reason)
         return "its rank closed the worker"
     try:
         living.result()
@@ -130,10 +136,10 @@ async def _serve(
         if isinstance(error.__cause__, ConnectionError) or _lost_the_scheduler(error):
             return "the worker lost its coordinator while starting"
         raise
-    reason = getattr(worker, "close_reason", "")
-    if "fail-hard" in reason or "heartbeat-error" in reason:
-        raise ElasticMPIError(f"an error inside Dask closed the worker ({reason})")
-    return f"the worker closed ({reason})"
+    why = getattr(worker, "close_reason", "")
+    if "fail-hard" in why or "heartbeat-error" in why:
+        raise ElasticMPIError(f"an error inside Dask closed the worker ({why})")
+    return f"the worker closed ({why})"
 
 
 def _lost_the_scheduler(error: Exception) -> bool:
@@ -142,6 +148,7 @@ def _lost_the_scheduler(error: Exception) -> bool:
 
 
 def _arguments(settings: Settings, order: WorkerOrder) -> dict[str, Any]:
+    own_gpus = {gpus.RESOURCE: settings.gpus_per_worker} if settings.gpus_per_worker else {}
     arguments = {
         **listening(settings, order.home.address),
         "name": order.name,
@@ -151,7 +158,7 @@ def _arguments(settings: Settings, order: WorkerOrder) -> dict[str, Any]:
         "dashboard_address": "127.0.0.1:0",
         "port": settings.worker_port,
         "local_directory": settings.local_directory and str(settings.local_directory),
-        "resources": settings.resources or None,
+        "resources": {**own_gpus, **settings.resources} or None,
         "preload": list(settings.preload) or None,
     }
     return {name: value for name, value in arguments.items() if value is not None}

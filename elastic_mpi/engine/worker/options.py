@@ -13,6 +13,7 @@ from distributed import Nanny, Worker
 from distributed.core import Server
 from distributed.utils import import_term
 
+from elastic_mpi.config import values
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
 
@@ -33,6 +34,18 @@ def worker_class_and_options(settings: Settings) -> tuple[type[Any], dict[str, A
         return _unwrap_nanny(options)
     _refuse_unknown(chosen, options)
     return chosen, options
+
+
+def in_its_own_terms(chosen: type[Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """dask-cuda's class starts Nannies, and takes its arguments as `dask worker` takes flags."""
+    if issubclass(chosen, Worker | Nanny):
+        return arguments
+    parameters, adapted = inspect.signature(chosen).parameters, dict(arguments)
+    if isinstance(resources := adapted.get("resources"), Mapping):
+        adapted["resources"] = values.RESOURCES.write(resources)
+    if "port" in adapted and "worker_port" in parameters:
+        adapted["worker_port"] = adapted.pop("port")
+    return adapted
 
 
 def _unwrap_nanny(options: dict[str, Any]) -> tuple[type[Any], dict[str, Any]]:

@@ -201,6 +201,7 @@ class Rejoining:
             "attempts": [tuple(attempt) for attempt in attempts.values()],
             "client": client.id if client and client.id.startswith(wire.WORKER_CLIENT) else None,
             "locks": self._calls.locks.held(),
+            "teams": [(key, t.run_id, t.ranks) for key, t in self._begun.items() if t.ranks],
         }
 
     def _running(self, ts: TaskState, task: TaskWrapper) -> wire.Attempt:

@@ -79,7 +79,7 @@ class PoolWorker(Worker):
             tells_of_ends=True,
             rejoins=True,
         )
-        self.startup_information[wire.IDENTITY] = lambda _: msgspec.to_builtins(self._identity)
+        self.startup_information[wire.IDENTITY] = lambda _: self._introduction()
         self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
         self.startup_information["nanny"] = lambda _: "rank"  # Client.restart_workers asks
         introduction = {"handshake_overrides": {wire.CALLER: self.id}}
@@ -107,6 +107,10 @@ class PoolWorker(Worker):
         if identity.job_memory:
             self._pause_only_when_crowded()
         subprocesses.watch()
+
+    def _introduction(self) -> Any:
+        slot = self._identity.slot and msgspec.structs.replace(self._identity.slot, ip=self.ip)
+        return msgspec.to_builtins(msgspec.structs.replace(self._identity, slot=slot))
 
     async def _register_with_scheduler(self, *args: Any, **kwargs: Any) -> None:
         await self._stand_in_nanny.refresh()
@@ -247,6 +251,7 @@ class PoolWorker(Worker):
     def _tell_of_end(self, key: Key, run_id: int) -> None:
         if (wrapper := self._begun.get(key)) and wrapper.run_id == run_id:
             self._awaited.add(run_id)
+            wrapper.is_abandoned = True
         else:
             self.batched_send(wire.attempt_ended(run_id))
 

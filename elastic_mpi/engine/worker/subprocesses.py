@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import resource
 import signal
 import subprocess
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 _SIGNALS = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP)
 # As Python reports them, and as a shell does.
-_SIGNALLED = frozenset(code for number in _SIGNALS for code in (-number, 128 + number))
+SIGNALLED = frozenset(code for number in _SIGNALS for code in (-number, 128 + number))
 
 
 class Tally(NamedTuple):
@@ -22,17 +24,47 @@ class Tally(NamedTuple):
     unreaped: int | None
 
 
-_signalled = 0
+_signalled = _shielded = _shielded_page_faults = 0
+_counting = threading.Lock()
 _accounted_for: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
 
 
 def tally() -> Tally:
+    """Shielded programs are left out, as they tell their tasks themselves."""
+    with _counting:
+        page_faults = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        return Tally(_signalled, page_faults - _shielded_page_faults, _unreaped())
+
+
+def _unreaped() -> int | None:
+    with contextlib.suppress(ChildProcessError, ProcessLookupError):
+        if ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            is_shielded = _shielded and os.getpgid(ended.si_pid) == ended.si_pid
+            return None if is_shielded else ended.si_pid
+    return None
+
+
+@contextlib.contextmanager
+def shielded() -> Iterator[None]:
+    """For as long as there may be such a program, which leads a process group."""
+    global _shielded
+    with _counting:
+        _shielded += 1
     try:
-        ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-    except ChildProcessError:
-        ended = None
-    page_faults = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-    return Tally(_signalled, page_faults, ended.si_pid if ended else None)
+        yield
+    finally:
+        with _counting:
+            _shielded -= 1
+
+
+def reap_shielded(pid: int) -> int:
+    """The exit code of one that has ended."""
+    global _shielded_page_faults
+    with _counting:
+        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
+        status = os.waitpid(pid, 0)[1]
+        _shielded_page_faults += resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt - before
+    return os.waitstatus_to_exitcode(status)
 
 
 def ended_since(before: Tally) -> bool | None:
@@ -78,4 +110,4 @@ def _noting_status(method: Callable[..., int | None]) -> Callable[..., int | Non
 
 def _note(code: int) -> None:
     global _signalled
-    _signalled += code in _SIGNALLED
+    _signalled += code in SIGNALLED

@@ -12,10 +12,12 @@ from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, NoReturn, Protocol
 
+import msgspec
 from dask.typing import Key
 from distributed.protocol import pickle as dask_pickle
 
 from elastic_mpi.core.keeping import Stakes
+from elastic_mpi.core.slots import Slot
 from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.packing import as_bytes, unpack_task, why_not_loaded
 from elastic_mpi.engine.wire import Notes, Terms
@@ -39,6 +41,7 @@ class SharedState(Protocol):
     pulse: int
     calls: int
     spill_error: int
+    borrowed: int
 
     def begin(self, run_id: int, key: object) -> int | None: ...
 
@@ -61,6 +64,11 @@ class TaskWrapper:
         self.key, self.is_coro = key, terms.is_coro
         self.alone = terms.alone
         self.awaits_checkpoint = terms.has_checkpoint
+        self.ranks: Sequence[int] = terms.team["ranks"] if terms.team else ()
+        self.slots: Sequence[Slot] = ()
+        if terms.team:
+            self.slots = msgspec.convert(terms.team["slots"], tuple[Slot, ...])
+        self.is_abandoned = False
         self.run_id = -1  # until it begins
         self.began_at = 0.0
         self.checkpoint: bytes | None = None
@@ -123,6 +131,8 @@ class TaskWrapper:
 
     def _begin(self, data: dict[Key, Any]) -> subprocesses.Tally:
         self.slot, self.was_called = self._shared.begin(self.run_id, self.key), True
+        if self.slots:
+            self._shared.borrowed = sum(slot.node == self.slots[0].node for slot in self.slots[1:])
         if self._vouch:
             self._files = InputFiles([self._task, *data.values()])
         current_task.set(self)  # Dask gives each task a context of its own
@@ -145,7 +155,9 @@ class TaskWrapper:
 
     def _end(self, before: subprocesses.Tally) -> None:
         if (signalled := subprocesses.ended_since(before)) is not None:
-            self.notes["signalled"] = signalled
+            self.notes["signalled"] = signalled or self.notes.get("signalled", False)
+        if self.slots:
+            self._shared.borrowed = 0
         printing.task_ends(self)
         slot, self.slot, self.checkpoint = self.slot, None, None
         if slot is not None:
@@ -170,6 +182,10 @@ class TaskWrapper:
             self._checkpointer.wait(sent, SAVE_SECONDS + len(pickled) / 1e6)
         except (OSError, CancelledError) as error:
             logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
+
+    def program_failed(self, *, signalled: bool) -> None:
+        self.notes["signalled"] = signalled or self.notes.get("signalled", False)
+        self.notes["program_failed"] = True
 
     def wrote_shards(self) -> None:
         self.notes["shards"] = True

@@ -1,0 +1,126 @@
+"""`elastic-mpi map`: its flags."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from elastic_mpi.cli.options import GroupedCommand, Parsed, settings_options
+from elastic_mpi.config import values
+from elastic_mpi.config.settings import For, Settings, settings_for
+from elastic_mpi.sweep.rows import FORMATS
+
+EXAMPLES = """\b
+Examples:
+  elastic-mpi map cases.csv --out results -- ./model --mesh {mesh} --re {re}
+  elastic-mpi map --grid re=1,2,4 mesh=a,b --template in.cfg -- ./model {dir}/in.cfg
+  ls *.nc | elastic-mpi map --sbatch section.sh --sections 0:8 -- ./regrid {} {dir}/out.nc
+"""
+
+
+class MapCommand(GroupedCommand):
+    """click drops the `--`, which alone tells the rows from the command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        ctx.obj = args[end + 1 :]
+        return super().parse_args(ctx, args[:end])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return ["[ROWS]", "[OPTIONS]", "--", "COMMAND", "[ARGS]..."]
+
+
+@click.command(cls=MapCommand, epilog=EXAMPLES)
+@click.argument("words", nargs=-1)
+@click.option(
+    "--out",
+    type=Parsed(values.PATH),
+    default="results",
+    help="The folder for results.csv and each row's files. All jobs must see it.  "
+    "[default: results]",
+)
+@click.option(
+    "--grid",
+    multiple=True,
+    metavar="NAME=A,B,...",
+    help="In place of ROWS, run every combination of values. More names may follow.",
+)
+@click.option(
+    "--format",
+    type=click.Choice(FORMATS),
+    help="What ROWS holds, if its name and the command's columns do not tell.",
+)
+@click.option(
+    "--template",
+    "templates",
+    multiple=True,
+    type=Parsed(values.PATH),
+    help="A file to fill in and put into each row's folder. May be repeated.",
+)
+@click.option("--in-row-dir", is_flag=True, help="Start the command in the row's folder, not here.")
+@click.option("--dry-run", is_flag=True, help="Print the commands that would run, and run none.")
+@click.option(
+    "--retries",
+    type=Parsed(values.COUNT),
+    default=0,
+    help="How often a row that fails runs again. A preemption does not count.  [default: 0]",
+)
+@click.option(
+    "--warning-signal",
+    type=Parsed(values.SIGNAL),
+    help="Send this to the program when its job is warned, so that it can save in {checkpoints}.",
+)
+@click.option(
+    "--task-ranks",
+    type=Parsed(values.POSITIVE),
+    help="Run each row as an MPI job on this many ranks of one section.",
+)
+@click.option(
+    "--mpi/--no-mpi",
+    default=True,
+    help="With --no-mpi the program starts once, with the cores of all its --task-ranks.",
+)
+@click.option(
+    "--launcher",
+    type=Parsed(values.NAME),
+    metavar="PROGRAM",
+    help="The mpirun or srun for --task-ranks.  [default: the section's kind]",
+)
+@click.option(
+    "--task-resources",
+    type=Parsed(values.RESOURCES),
+    help="What a row needs of a worker, such as GPU=1.  [default: its --gpus-per-worker]",
+)
+@settings_options(*(n for n in settings_for(~(For.SECTION | For.STANDBY)) if n != "resume"))
+@click.pass_obj
+def command(
+    program: list[str],
+    /,
+    settings: Settings,
+    words: tuple[str, ...],
+    grid: tuple[str, ...],
+    **choices: Any,
+) -> int:
+    """Run a command once for each row of a table.
+
+    ROWS is a table with a header, JSON Lines, or a list of lines. Without it, or with -, they come
+    from standard input. In the command, {column} is the row's value, {row} its number and {dir}
+    its folder. No shell is involved.
+
+    It uses the pool of --scheduler-file if that is live, and else starts one. Run it again to do
+    only the rows that failed, are new or have changed. The exit code is 0 if all rows succeeded.
+    """
+    if not program:
+        raise click.UsageError("Put -- before the command, as in: map cases.csv -- ./model {re}.")
+    if len(words) > 1 and not grid:
+        raise click.UsageError(f"Give one file of rows, not {' and '.join(words[:3])}.")
+    if not choices["task_ranks"] and (choices["launcher"] or not choices["mpi"]):
+        raise click.UsageError("--launcher and --no-mpi need --task-ranks.")
+
+    from elastic_mpi.cli.map_sweep import Choices, run_sweep
+
+    path = Path(words[0]) if words and words[0] != "-" and not grid else None
+    axes = (*grid, *words) if grid else ()
+    return run_sweep(settings, Choices(program, path, axes, **choices))

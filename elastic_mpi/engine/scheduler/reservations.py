@@ -1,0 +1,150 @@
+"""Carries out the plans of `core.reservations`, and holds a team's ranks until its attempt ends."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from distributed import Scheduler
+from distributed.scheduler import TaskState, WorkerState
+
+from elastic_mpi.core import reservations
+from elastic_mpi.core.reservations import Kind, Ranks, Wish
+from elastic_mpi.core.sections import Rank
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
+from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.failures import Failures
+from elastic_mpi.engine.scheduler.placement import Placement
+from elastic_mpi.engine.scheduler.recalls import Recalls
+from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.sections import Clock
+from elastic_mpi.engine.scheduler.survivors import Survivors
+from elastic_mpi.engine.scheduler.teaming import SHAPES_EXAMINED, Teaming
+from elastic_mpi.engine.scheduler.wide_tasks import Team, WideTasks
+
+STIMULUS = "reservations"
+RANKS_PLANNED_A_SECOND = 20_000
+
+
+class Reservations:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        roster: Roster,
+        wide: WideTasks,
+        teaming: Teaming,
+        placement: Placement,
+        assignments: Assignments,
+        abandoned: AbandonedAttempts,
+        survivors: Survivors,
+        recalls: Recalls,
+        failures: Failures,
+        clock: Clock,
+    ) -> None:
+        self._scheduler, self._roster, self._wide, self._teaming = scheduler, roster, wide, teaming
+        self._placement, self._assignments, self._abandoned = placement, assignments, abandoned
+        self._survivors, self._recalls, self._failures = survivors, recalls, failures
+        self._clock = clock
+        self._absent: dict[Team, set[int]] = {}  # ranks that have yet to reach this coordinator
+        self._first_since: float | None = None
+        self._due = 0.0
+
+    def worker_came(self, ws: WorkerState, holdings: wire.Holdings) -> None:
+        """From the last coordinator, perhaps with a wide task that runs on."""
+        for key, run_id, numbers in holdings.get("teams", ()):
+            team = self._wide.teams[ws] = Team(key, ws, [], run_id=run_id)
+            self._absent[team] = set(numbers)
+            self._wide.threads[key] = len(numbers) * ws.nthreads
+        self._find_the_absent()
+        self._withhold(self._roster.withheld | self._reserved().keys())
+
+    def worker_left(self, ws: WorkerState) -> None:
+        """Call this while the roster has it. Its own tasks are `Failures`' affair."""
+        entry = self._roster.supervised.get(ws)
+        if entry is None or entry.rank not in self._roster.withheld:
+            return
+        for team in list(self._wide.teams.values()):
+            assignment = self._assignments.current(team.key, team.run_id)
+            if assignment and entry.rank in team.ranks and team.leader is not ws:
+                place = self._roster.place_of(team.leader)
+                self._failures.lost_a_rank(assignment, place, entry.rank)
+
+    def tick(self, now: float) -> None:
+        if not (self._wide.shapes or self._roster.withheld):
+            self._first_since = None
+            return
+        for leader, team in list(self._wide.teams.items()):
+            if not self._goes_on(team):
+                del self._wide.teams[leader]
+                self._absent.pop(team, None)
+        self._find_the_absent()
+        if now >= self._due or len(self._scheduler.workers) < RANKS_PLANNED_A_SECOND / 100:
+            self._plan(now)
+
+    def _plan(self, now: float) -> None:
+        kinds = list(itertools.islice(self._kinds(), SHAPES_EXAMINED))
+        self._due = now + len(kinds) * len(self._scheduler.workers) / RANKS_PLANNED_A_SECOND
+        ranks = Ranks(self._idle() if kinds else set(), self._roster.withheld, self._reserved())
+        since = now if self._first_since is None else self._first_since
+        plan = reservations.plan(kinds, ranks, self._placement.first_narrow(), now - since)
+        self._first_since = since if kinds and not plan.starts else None
+        teams = {ts: self._form_team(ts, team) for ts, team in plan.starts}
+        self._withhold(plan.withheld | self._reserved().keys())
+        for ts, team in teams.items():
+            self._wide.starting = {ts: team}
+            self._scheduler.transitions({ts.key: "processing"}, STIMULUS)
+        self._wide.starting = {}
+
+    def _kinds(self) -> Iterator[Kind[Rank, TaskState]]:
+        for shape, first, _ in self._wide.queues():
+            if not self._teaming.too_wide(shape) and (sections := self._teaming.candidates(first)):
+                wishes = (Wish(ts, ts.priority) for ts in self._wide.waiting(shape))
+                yield Kind(shape.width, shape.same_node, sections, wishes)
+
+    def _idle(self) -> set[Rank]:
+        """A task that has seceded uses no core."""
+        running, threads_on = self._scheduler.running, self._abandoned.threads_on
+        return {
+            entry.rank
+            for ws, entry in self._roster.supervised.items()
+            if ws in running
+            and len(ws.processing) == len(ws.long_running)
+            and not (threads_on(ws) or self._survivors.runs_on(ws))
+        }
+
+    def _reserved(self) -> dict[Rank, tuple[float, ...]]:
+        return {rank: team.priority for team in self._wide.teams.values() for rank in team.ranks}
+
+    def _form_team(self, ts: TaskState, ranks: list[Rank]) -> Team:
+        workers = [ws for rank in ranks if (ws := self._roster.worker_of(rank))]
+        slots = (self._roster.supervised[ws].identity.slot for ws in workers)
+        team = Team(ts.key, workers[0], ranks, ts.priority or (), tuple(filter(None, slots)))
+        self._wide.teams[team.leader] = team
+        self._wide.threads[ts.key] = sum(ws.nthreads for ws in workers)
+        return team
+
+    def _goes_on(self, team: Team) -> bool:
+        is_sent = self._assignments.current(team.key, team.run_id) is not None
+        is_orphan = self._survivors.has(team.key, team.leader)
+        return is_sent or is_orphan or team.run_id in self._abandoned.by_id
+
+    def _find_the_absent(self) -> None:
+        for team, numbers in list(self._absent.items()):
+            if entry := self._roster.supervised.get(team.leader):
+                come = [r for r in entry.rank.section.ranks.values() if r.hello.rank in numbers]
+                team.ranks += come
+                numbers -= {rank.hello.rank for rank in come}
+            if not numbers:
+                del self._absent[team]
+
+    def _withhold(self, ranks: set[Rank]) -> None:
+        scheduler, before = self._scheduler, self._roster.withheld
+        self._roster.withheld = ranks
+        for rank in ranks ^ before:
+            if (ws := self._roster.worker_of(rank)) in scheduler.running and ws:
+                scheduler.check_idle_saturated(ws)
+                if rank in ranks:
+                    self._recalls.ask_for_all(ws, "its worker is reserved for a wide task")
+        if before - ranks:
+            scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=STIMULUS)

@@ -1,0 +1,121 @@
+"""Which ranks a wide task could have, and what it means for the pool if there are none."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from distributed import Scheduler
+from distributed.scheduler import TaskState
+
+from elastic_mpi.core import reservations
+from elastic_mpi.core.sections import Rank, Section, State
+from elastic_mpi.core.stalls import TOO_WIDE, Stall
+from elastic_mpi.engine.scheduler.placement import Placement
+from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.wide_tasks import Shape, WideTasks
+
+ALL_JOIN_WITHIN = 30.0
+SHAPES_EXAMINED = 32
+
+Nodes = list[list[Rank]]
+
+
+class Teaming:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        sections: Sections,
+        roster: Roster,
+        wide: WideTasks,
+        placement: Placement,
+        clock: Clock,
+    ) -> None:
+        self._scheduler, self._sections, self._roster = scheduler, sections, roster
+        self._wide, self._placement, self._clock = wide, placement, clock
+        self._usual: tuple[Nodes, int] | None = None  # a section's ranks, and the threads of each
+
+    def candidates(self, ts: TaskState) -> list[Nodes]:
+        """The sections, each with the ranks that may have the task, now or when they are free."""
+        eligible, supervised = self._placement.eligible(ts), self._roster.supervised
+        avoided, found = self._placement.steering_of(ts).avoid_hosts, []
+
+        def may_have_it(rank: Rank) -> bool:
+            ws = self._roster.worker_of(rank)
+            # One whose worker is on its way counts, or the task would be spread over nodes.
+            is_away = ws not in self._scheduler.running and not rank.leave
+            return is_away or (ws in eligible and bool(ws and supervised[ws].identity.slot))
+
+        with_eligible = {supervised[ws].rank.section for ws in eligible if ws in supervised}
+        for section in self._settled():
+            if section in with_eligible:
+                nodes = [list(filter(may_have_it, node)) for node in _nodes_of(section)]
+                nodes.sort(key=lambda node: bool(node) and node[0].hello.host in avoided)
+                found.append((section.hosts <= avoided, nodes))
+        return [nodes for _, nodes in sorted(found, key=lambda pair: pair[0])]
+
+    def further_threads(self) -> int:
+        """What wide tasks need beyond the one thread each that any task counts for."""
+        for section in self._settled():
+            if workers := self._roster.workers_of(section):
+                self._usual = _nodes_of(section), workers[0].nthreads
+                if section.spec.ticket:  # those of the fleet's are the ones that will come
+                    break
+        if self._usual is None:
+            return 0
+        (nodes, threads), further = self._usual, 0.0
+        for shape, _, count in self._wide.queues():
+            ranks = reservations.ranks_used_up(shape.width, nodes, same_node=shape.same_node)
+            further += count * (ranks * threads - 1) if ranks else 1 - count
+        for team in self._wide.teams.values():
+            ranks = reservations.ranks_used_up(len(team.ranks), nodes, same_node=False)
+            further += (ranks or len(team.ranks)) * threads - 1
+        return round(further)
+
+    def too_wide(self, shape: Shape) -> str | None:
+        """It continues "waits for". None also if there is no section to compare it with."""
+        staying = (s for s in self._sections.by_id.values() if s.live and not s.warned)
+        widest = max((self._widest(shape, section) for section in staying), default=None)
+        if widest is None or widest >= shape.width:
+            return None
+        where = "on one node" if shape.same_node else "of one section"
+        return f"{shape.width} ranks {where}, and the most that any section has is {widest}"
+
+    def stalls(self) -> Iterator[Stall]:
+        for shape, ts, count in self._wide.queues()[:SHAPES_EXAMINED]:
+            if (need := self.too_wide(shape)) and not self._replace_the_maimed(shape):
+                alike = f" The same holds for {count - 1:,} more." if count > 1 else ""
+                advice = "Start a section with more ranks, or ask for fewer"
+                text = f"{TOO_WIDE}: {ts.key} waits for {need}.{alike} {advice}."
+                yield Stall(f"ranks {shape.width}", text, patience=0)
+
+    def _replace_the_maimed(self, shape: Shape) -> bool:
+        """A section of the fleet's that has lost a rank would keep its place for ever."""
+        for section in self._settled():
+            if section.spec.ticket and len(section.ranks) < shape.width <= section.spec.size:
+                self._sections.drain(section, "it has lost a rank, and tasks need all of them")
+                return True
+        return False
+
+    def _widest(self, shape: Shape, section: Section) -> int:
+        if not self._is_settled(section):
+            return section.spec.size
+        return reservations.widest(_nodes_of(section), same_node=shape.same_node)
+
+    def _settled(self) -> list[Section]:
+        active = (s for s in self._sections.by_id.values() if s.state is State.ACTIVE)
+        return list(filter(self._is_settled, active))
+
+    def _is_settled(self, section: Section) -> bool:
+        """Whether it has all the ranks that it will have."""
+        is_late = self._clock() - section.joined_at > ALL_JOIN_WITHIN
+        is_whole = len(section.ranks) >= section.spec.size
+        return not section.on_hold and (is_whole or is_late or section.vanished_at is not None)
+
+
+def _nodes_of(section: Section) -> Nodes:
+    nodes = defaultdict(list)
+    for rank in sorted(section.ranks.values(), key=lambda rank: rank.hello.rank):
+        nodes[rank.hello.host].append(rank)
+    return list(nodes.values())

@@ -1,0 +1,1 @@
+"""External programs that a task runs: shielded from warnings, and on the ranks that it has."""

@@ -1,0 +1,95 @@
+"""The launcher's command that starts a program on the ranks of a task, and on no others."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from elastic_mpi.core.slots import Slot
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.site import environment
+from elastic_mpi.site.launchers import Launcher, find_mpirun, identify, shielded_daemons
+
+_OPEN_MPI = (Launcher.OPEN_MPI_4, Launcher.OPEN_MPI_5)
+
+
+@functools.cache
+def choose(named: str | None, started_by_srun: bool) -> tuple[str, Launcher]:
+    """The section's own kind of launcher is known to work here."""
+    program = named or ("srun" if started_by_srun else find_mpirun())
+    return program, identify(program)
+
+
+def node_of(slot: Slot, kind: Launcher) -> str:
+    return slot.node if kind is Launcher.SRUN else slot.host
+
+
+def launch(
+    program: str, kind: Launcher, slots: Sequence[Slot], given: Mapping[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment. `given` is the program's."""
+    # A rank of the program must not find the local rank of the task's worker.
+    dropped = {*environment.of_the_launcher(os.environ), *environment.LOCAL_RANKS}
+    variables = {name: value for name, value in given.items() if name not in dropped}
+    variables.pop("SLURM_CPUS_PER_TASK", None)  # an srun would keep its step to that many
+    nodes, job = Counter(node_of(slot, kind) for slot in slots), os.environ.get("SLURM_JOB_ID")
+    if kind is Launcher.SRUN:
+        return [program, *_srun_flags(slots, nodes, job)], variables
+    if len(nodes) == 1:
+        flags = _local_flags(kind, len(slots))
+    else:
+        if job:  # the launcher sees an allocation of just these nodes, and reaches them by srun
+            nodes = Counter({node.partition(".")[0]: count for node, count in nodes.items()})
+            variables |= _allocation(job, nodes)
+            variables |= shielded_daemons(kind) if kind in _OPEN_MPI else {}
+        flags = _spread_flags(program, kind, nodes, variables)
+    if kind in _OPEN_MPI:
+        flags += ["--bind-to", "none", *["--allow-run-as-root"] * (os.geteuid() == 0)]
+    return [program, *flags, "-n", str(len(slots))], variables
+
+
+def _srun_flags(slots: Sequence[Slot], nodes: Mapping[str, int], job: str | None) -> list[str]:
+    if not job:
+        raise ElasticMPIError("srun cannot start the program, as its section is not a Slurm job.")
+    listed = ",".join(node for node, count in nodes.items() for _ in range(count))
+    return [
+        *(f"--jobid={job}", "--overlap", "--whole", "--mem=0", "--cpu-bind=none", "--quiet"),
+        *(f"--ntasks={len(slots)}", f"--nodelist={listed}", "--distribution=arbitrary"),
+        *("--export=ALL", "--input=0", "--kill-on-bad-exit=0", "--wait=0"),
+        *([f"--mpi={slots[0].srun_mpi}"] if slots[0].srun_mpi else []),
+    ]
+
+
+def _local_flags(kind: Launcher, ranks: int) -> list[str]:
+    if kind is Launcher.HYDRA:
+        return ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+    return ["--host", f"localhost:{ranks}"] if kind in _OPEN_MPI else []
+
+
+def _spread_flags(
+    program: str, kind: Launcher, nodes: Mapping[str, int], variables: Mapping[str, str]
+) -> list[str]:
+    hosts = ",".join(f"{node}:{count}" for node, count in nodes.items())
+    if kind is Launcher.HYDRA:
+        return ["-hosts", hosts]
+    if kind not in _OPEN_MPI:
+        raise ElasticMPIError(
+            f"The task's ranks are on {len(nodes)} nodes, and {program} is not a launcher that can "
+            "be told which. Name the mpirun of Open MPI, MPICH or Intel MPI, or srun."
+        )
+    exported = (word for name in variables if name.isidentifier() for word in ("-x", name))
+    return ["--host", hosts, *exported]
+
+
+def _allocation(job: str, nodes: Mapping[str, int]) -> dict[str, str]:
+    names, counts = ",".join(nodes), ",".join(map(str, nodes.values()))
+    return {
+        **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), job),
+        **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), names),
+        **dict.fromkeys(("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), str(len(nodes))),
+        **dict.fromkeys(("SLURM_JOB_CPUS_PER_NODE", "SLURM_TASKS_PER_NODE"), counts),
+        **dict.fromkeys(("SLURM_OVERLAP", "SLURM_WHOLE"), "1"),
+        "SLURM_CPU_BIND": "none",
+    }

@@ -1,0 +1,56 @@
+"""The command that starts a program out of reach of a batch system's warnings.
+
+SIGTERM is both ignored and blocked: a program with a handler undoes the one, and dash the other.
+Python could set that up only after a fork, which is slow and unsafe in a process with threads.
+"""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from elastic_mpi.site.batch import output_of
+
+WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class Shield(NamedTuple):
+    ignored: list[int]
+    blocked: list[int]
+    ordinary: list[int]
+
+    @classmethod
+    def but_for(cls, wanted: int | None) -> Shield:
+        ignored = [int(number) for number in WARNINGS if number != wanted]
+        blocked = [number for number in ignored if number == signal.SIGTERM]
+        return cls(ignored, blocked, [int(wanted)] if wanted in WARNINGS else [])
+
+    def around(self, executable: str, argv: Sequence[str]) -> list[str]:
+        lists = [",".join(map(str, numbers)) for numbers in self]
+        # env starts in a tenth of Python's time, but would take "a=b" for a variable.
+        if (env := _env()) and executable == argv[0] and "=" not in executable:
+            options = zip(("ignore", "block", "default"), lists, strict=True)
+            return [
+                env,
+                *(f"--{verb}-signal={some}" for verb, some in options if some),
+                "--",
+                *argv,
+            ]
+        return [*script("exec_shielded"), *lists, executable, *argv]
+
+
+def script(name: str) -> list[str]:
+    """The command for a script of this package. It needs only Python's own modules."""
+    return [sys.executable, "-IS", str(Path(__file__).with_name(f"{name}.py"))]
+
+
+@functools.cache
+def _env() -> str | None:
+    """Before coreutils 8.31, as on RHEL 8, it knows no signals."""
+    path = shutil.which("env")
+    return path if path and output_of(path, "--block-signal=TERM", "true") is not None else None

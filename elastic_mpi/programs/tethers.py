@@ -1,0 +1,90 @@
+"""A task's connections to the guards of its MPI program. Nothing here blocks but `close`."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import socket
+import time
+from dataclasses import dataclass
+
+CLOSE_PATIENCE = 5.0
+STRANGERS = 64
+
+
+@dataclass(eq=False)
+class _Tether:
+    connection: socket.socket
+    heard: bytes = b""
+    is_a_guard: bool = False
+
+
+class Tethers:
+    def __init__(self, ip: str, ranks: int) -> None:
+        family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+        self._listener = socket.create_server((ip, 0), family=family, backlog=ranks + STRANGERS)
+        self._listener.setblocking(False)
+        self.address, self.token = self._listener.getsockname()[:2], secrets.token_hex(16)
+        self.failure: int | None = None  # of the first rank to fail, or 0 if its code is not known
+        self._open: list[_Tether] = []
+        self._absent, self._is_cut = ranks, False
+
+    @property
+    def are_all_there(self) -> bool:
+        return self._absent <= 0
+
+    def listen(self) -> None:
+        with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
+            while self._absent and len(self._open) - len(self._guards()) < self._absent + STRANGERS:
+                connection, _ = self._listener.accept()
+                connection.setblocking(False)
+                self._open.append(_Tether(connection))
+        for tether in list(self._open):
+            self._hear(tether)
+        if self._is_cut:
+            self.cut()
+
+    def send(self, number: int) -> None:
+        for tether in self._guards():
+            with contextlib.suppress(OSError):  # its rank has ended
+                tether.connection.send(bytes([number]))
+
+    def cut(self) -> None:
+        """Have all ranks killed, also those that are yet to start."""
+        self._is_cut = True
+        for tether in self._open:
+            with contextlib.suppress(OSError):
+                tether.connection.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        """A guard hangs up when nothing of its rank is left."""
+        deadline, self._is_cut = time.monotonic() + CLOSE_PATIENCE, True
+        self.listen()
+        while self._guards() and time.monotonic() < deadline:
+            time.sleep(0.005)
+            self.listen()
+        for each in (self._listener, *(tether.connection for tether in self._open)):
+            each.close()
+
+    def _guards(self) -> list[_Tether]:
+        return [tether for tether in self._open if tether.is_a_guard]
+
+    def _hear(self, tether: _Tether) -> None:
+        try:
+            data = tether.connection.recv(64)
+        except BlockingIOError:
+            return
+        except OSError:
+            data = b""
+        tether.heard += data
+        token, report = tether.heard[: len(self.token)], tether.heard[len(self.token) :]
+        if not tether.is_a_guard and secrets.compare_digest(token, self.token.encode()):
+            tether.is_a_guard = True
+            self._absent -= 1
+        if tether.is_a_guard and report.endswith(b"\n") and int(report):
+            self.failure = self.failure or int(report)
+        elif tether.is_a_guard and not (data or report or self._is_cut):
+            self.failure = self.failure or 0  # its launcher has ended it, and knows why
+        if not data or (report and not tether.is_a_guard):
+            self._open.remove(tether)
+            tether.connection.close()

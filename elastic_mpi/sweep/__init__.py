@@ -1,0 +1,1 @@
+"""`elastic-mpi map`: one command, run for each row of a table."""

@@ -1,0 +1,145 @@
+"""The output folder. A kill at any point leaves it in a state that the next run understands.
+
+An attempt's folder moves whole: from `running/` to its row's place, and from there to `earlier/`
+and perhaps back. The journal names the row before each move to it. So a folder that is not in
+`earlier/` is at the place that the journal gave it last, unless a later one has that place.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.sweep.attempt import STDERR, STDOUT, SUCCEEDED, Outcome
+from elastic_mpi.sweep.command import Fingerprint
+
+FORMAT = 1
+TABLE = "results.csv"
+
+
+class Record(Struct, frozen=True):
+    """A line of the journal."""
+
+    row: int
+    fingerprint: Fingerprint
+    outcome: Outcome
+
+
+class OutFolder:
+    def __init__(self, path: Path) -> None:
+        self.path, self.table, own = path, path / TABLE, path / ".elastic-mpi"
+        self.running, self.checkpoints = own / "running", own / "checkpoints"
+        self.earlier = path / "earlier"
+        self._own, self._journal = own, own / f"journal-{FORMAT}.jsonl"
+
+    def of_row(self, number: int) -> str:
+        return os.path.join(self.path, str(number))
+
+    def check(self) -> None:
+        """That it is ours, or has nothing that would be in the way."""
+        if self._journal.exists():
+            return
+        if newer := next(self._own.glob("journal-*"), None):
+            raise ElasticMPIError(f"{newer} is of a later release of elastic-mpi. Use that one.")
+        for name in _names_in(self.path):
+            if name.isdecimal() or name in (TABLE, self.earlier.name):
+                raise ElasticMPIError(
+                    f"{self.path} has {name}, which 'elastic-mpi map' has not made and would "
+                    "replace. Give --out a new folder."
+                )
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        self.running.mkdir(parents=True, exist_ok=True)
+        with open(self._journal, "a+b", buffering=0) as self._file:
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ElasticMPIError(
+                    f"Another 'elastic-mpi map' is writing to {self.path}. Wait for it, or give "
+                    "--out another folder."
+                ) from None
+            except OSError as error:  # some shared file systems have no locks
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
+            if (size := self._file.tell()) and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+                self._file.write(b"\n")
+            yield
+
+    # Reading
+
+    def records(self) -> Iterator[Record]:
+        """Oldest first. The row of a line that was cut short runs again."""
+        decoder = msgspec.json.Decoder(Record)
+        with contextlib.suppress(FileNotFoundError), open(self._journal, "rb") as file:
+            for line in file:
+                with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
+                    yield decoder.decode(line)
+
+    def numbers(self) -> Iterator[int]:
+        """Of the rows that have a folder."""
+        names = (name for name in _names_in(self.path) if name.isdecimal() and len(name) < 18)
+        return (int(name) for name in names if name == str(int(name)))
+
+    def set_aside(self) -> Iterator[str]:
+        return _names_in(self.earlier)
+
+    # Moving
+
+    def vacate(self, number: int, outcome: Outcome | None) -> None:
+        """A result is kept, and so is a folder of which nothing is known."""
+        if outcome and outcome.state != SUCCEEDED:
+            target = self.running / f"replaced-{secrets.token_hex(8)}"
+        else:
+            self.earlier.mkdir(exist_ok=True)
+            target = self.earlier / (
+                outcome.folder if outcome else f"{number}-{secrets.token_hex(4)}"
+            )
+        with contextlib.suppress(FileNotFoundError):  # the user has removed it
+            os.rename(self.of_row(number), target)
+
+    def place(self, records: Sequence[Record], source: Path) -> None:
+        """Their rows have no folders."""
+        lines = memoryview(msgspec.json.Encoder().encode_lines(records))
+        while lines:
+            lines = lines[self._file.write(lines) :]
+        for record in records:
+            os.rename(os.path.join(source, record.outcome.folder), self.of_row(record.row))
+
+    def stand_in(self, number: int, error: str) -> str:
+        """A folder for a row that no attempt has answered for. Returns its name."""
+        folder = self.running / f"{number}-{secrets.token_hex(4)}"
+        folder.mkdir()
+        (folder / STDOUT).touch()
+        (folder / STDERR).write_text(f"elastic-mpi: {error}\n", "utf-8", "backslashreplace")
+        return folder.name
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def forget_checkpoints(self, name: str) -> None:
+        shutil.rmtree(self.checkpoints / name, ignore_errors=True)
+
+    def tidy(self, *, is_complete: bool) -> None:
+        """An attempt that was given up may still write, so what is left goes next time."""
+        for name in _names_in(self.running):
+            shutil.rmtree(self.running / name, ignore_errors=True)
+        if is_complete:
+            shutil.rmtree(self.checkpoints, ignore_errors=True)
+        with contextlib.suppress(OSError):  # it is not empty
+            self.earlier.rmdir()
+
+
+def _names_in(folder: Path) -> Iterator[str]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        yield from (entry.name for entry in entries)

@@ -1,0 +1,190 @@
+"""All rows, and what the output folder has for each. It lives in a temporary database.
+
+So a million rows take little memory, and no database lies on a shared file system.
+"""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.sweep.attempt import SUCCEEDED, Outcome
+from elastic_mpi.sweep.command import Command, Fingerprint
+from elastic_mpi.sweep.folder import OutFolder, Record
+from elastic_mpi.sweep.rows import Row
+
+PAGE = 2000
+NEW, FAILED_BEFORE, CHANGED = "new or unfinished", "failed before", "changed"
+_CHANGES = {
+    "command": "with a changed command",
+    "program": "with a changed program",
+    "templates": "with a changed template",
+}
+
+_TABLES = """
+    PRAGMA journal_mode = OFF;
+    CREATE TABLE input (number INTEGER PRIMARY KEY, line, cells);
+    CREATE TABLE rows (number INTEGER PRIMARY KEY, cells, fingerprint, outcome, is_done DEFAULT 0);
+    CREATE TABLE records (folder UNIQUE, number, fingerprint, outcome, is_done, is_aside DEFAULT 0);
+    CREATE TABLE folders (number INTEGER PRIMARY KEY);
+"""
+# A result is its row's if it is in place. Any other goes to the first row that is like its own.
+_MATCHING = """
+    CREATE TABLE placed AS
+        SELECT * FROM records
+        WHERE rowid IN (SELECT max(rowid) FROM records GROUP BY number)
+            AND number IN folders AND NOT is_aside;
+    CREATE UNIQUE INDEX placed_by_number ON placed (number);
+    UPDATE rows SET (outcome, is_done) = (
+        SELECT outcome, is_done FROM placed WHERE number = rows.number
+    ) WHERE (number, fingerprint) IN (SELECT number, fingerprint FROM placed);
+    CREATE TABLE displaced AS
+        SELECT placed.* FROM placed LEFT JOIN rows USING (number) WHERE rows.outcome IS NULL;
+    CREATE TABLE spare AS
+        SELECT *, row_number() OVER (PARTITION BY fingerprint ORDER BY is_aside, number) AS turn
+        FROM (SELECT * FROM displaced UNION ALL SELECT * FROM records WHERE is_aside)
+        WHERE is_done;
+    CREATE INDEX spare_by_fingerprint ON spare (fingerprint, turn);
+    CREATE TABLE moves AS
+        SELECT wanted.number, fingerprint, spare.outcome, folder, wanted.outcome AS failure
+        FROM (
+            SELECT *, row_number() OVER (PARTITION BY fingerprint ORDER BY number) AS turn
+            FROM rows WHERE NOT is_done AND fingerprint IN (SELECT fingerprint FROM spare)
+        ) AS wanted JOIN spare USING (fingerprint, turn);
+    CREATE UNIQUE INDEX moves_by_number ON moves (number);
+    UPDATE rows SET is_done = 1, outcome = (SELECT outcome FROM moves WHERE number = rows.number)
+        WHERE number IN (SELECT number FROM moves);
+    CREATE TABLE outdated AS SELECT * FROM displaced WHERE folder NOT IN (SELECT folder FROM moves);
+    CREATE INDEX outdated_by_number ON outdated (number);
+    CREATE INDEX outdated_by_fingerprint ON outdated (fingerprint);
+"""
+
+
+class Entry(NamedTuple):
+    number: int
+    cells: dict[str, str]
+    fingerprint: Fingerprint
+    outcome: Outcome | None
+
+
+class Index:
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.executescript(_TABLES)
+        self.columns: dict[str, None] = {}
+        self.count = 0
+
+    def close(self) -> None:
+        self._db.close()
+
+    def fill(self, rows: Iterable[Row], command: Command, source: str) -> None:
+        """Reads and checks all of them."""
+
+        def as_read() -> Iterator[tuple[int, str]]:
+            for line, cells in rows:
+                self.columns.update(dict.fromkeys(cells))
+                self.count += 1
+                yield line, json.dumps(cells)
+
+        def fingerprinted() -> Iterator[tuple[int, str, str]]:
+            for number, line, cells in self._db.execute("SELECT * FROM input"):
+                try:
+                    values = command.values_of(json.loads(cells))
+                except KeyError as error:
+                    raise ElasticMPIError(
+                        f"{source}, line {line}: it has no {error}, which the command uses."
+                    ) from None
+                yield number, cells, " ".join(command.fingerprint(number, values))
+
+        self._db.executemany("INSERT INTO input (line, cells) VALUES (?, ?)", as_read())
+        if not self.count:
+            raise ElasticMPIError(
+                f"{source} has no rows. A table needs a header, and rows below it."
+            )
+        command.learn(self.columns)
+        self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, NULL, 0)", fingerprinted())
+        self._db.execute("DROP TABLE input")
+
+    def match(self, out: OutFolder) -> None:
+        """Finds the rows that have a result. It changes nothing in the folder."""
+        records = ((r.outcome.folder, r.row, *_stored(r)) for r in out.records())
+        self._db.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, 0)", records)
+        self._db.executemany("INSERT INTO folders VALUES (?)", zip(out.numbers()))
+        aside = zip(filter(str.isascii, out.set_aside()))
+        self._db.executemany("UPDATE records SET is_aside = 1 WHERE folder = ?", aside)
+        self._db.executescript(_MATCHING)
+
+    def arrange(self, out: OutFolder) -> None:
+        """Moves the folders as `match` has found, so that each is its row's."""
+        for number, outcome in self._db.execute(
+            """
+            SELECT number, outcome FROM displaced
+            UNION ALL SELECT number, failure FROM moves WHERE failure IS NOT NULL
+            UNION ALL SELECT number, NULL FROM folders JOIN rows USING (number)
+                WHERE number NOT IN (SELECT number FROM placed)
+            """
+        ):
+            out.vacate(number, _outcome(outcome))
+        moves = self._db.execute("SELECT number, fingerprint, outcome FROM moves")
+        while page := moves.fetchmany(PAGE):
+            records = [Record(n, Fingerprint(*f.split()), _DECODER.decode(o)) for n, f, o in page]
+            out.place(records, out.earlier)
+
+    def reasons(self) -> Counter[str]:
+        """Why rows are to run, each with its count."""
+        found = self._db.execute(
+            """
+            SELECT fingerprint, outcome IS NOT NULL, number IN (SELECT number FROM outdated), (
+                SELECT fingerprint FROM outdated WHERE fingerprint
+                BETWEEN substr(rows.fingerprint, 1, 21) AND substr(rows.fingerprint, 1, 21) || '~'
+            ) FROM rows WHERE NOT is_done
+            """
+        )
+        return Counter(_reason(*facts) for facts in found)
+
+    def outdated(self) -> int:
+        """How many results no row has any more."""
+        return int(self._db.execute("SELECT count(*) FROM outdated WHERE is_done").fetchone()[0])
+
+    def entries(self, *, only_to_run: bool = False) -> Iterator[Entry]:
+        """In order. Rows may be recorded meanwhile."""
+        query = (
+            "SELECT * FROM rows WHERE number > ? AND NOT (is_done AND ?) ORDER BY number LIMIT ?"
+        )
+        number = 0
+        while page := self._db.execute(query, (number, only_to_run, PAGE)).fetchall():
+            for number, cells, fingerprint, outcome, _ in page:
+                parts = Fingerprint(*fingerprint.split())
+                yield Entry(number, json.loads(cells), parts, _outcome(outcome))
+
+    def record(self, records: Iterable[Record]) -> None:
+        changes = ((*_stored(record)[1:], record.row) for record in records)
+        self._db.executemany("UPDATE rows SET outcome = ?, is_done = ? WHERE number = ?", changes)
+
+
+_DECODER = msgspec.json.Decoder(Outcome)
+
+
+def _stored(record: Record) -> tuple[str, bytes, bool]:
+    outcome = record.outcome
+    return " ".join(record.fingerprint), msgspec.json.encode(outcome), outcome.state == SUCCEEDED
+
+
+def _outcome(stored: Any) -> Outcome | None:
+    return None if stored is None else _DECODER.decode(stored)
+
+
+def _reason(fingerprint: str, has_failed: bool, was_another: bool, alike: str | None) -> str:
+    """`alike` is the fingerprint of an outdated result with the same values."""
+    if has_failed or alike == fingerprint:
+        return FAILED_BEFORE
+    if alike:
+        parts = zip(Fingerprint._fields, fingerprint.split(), alike.split(), strict=True)
+        return next(_CHANGES[name] for name, now, then in parts if now != then)
+    return CHANGED if was_another else NEW
