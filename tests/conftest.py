@@ -70,3 +70,10 @@ def gate(tmp_path):
     from harness.tasks import Gate
 
     return Gate(tmp_path / "gate")
+
+
+@pytest.fixture
+def programs(gate):
+    from harness.programs import Programs
+
+    return Programs(gate)

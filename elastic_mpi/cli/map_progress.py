@@ -47,6 +47,8 @@ class Progress:
         return self._ended == self._to_run and not self._failed
 
     def report(self, records: Sequence[Record]) -> None:
+        if not self._ended:  # the wait for the first says little of the others
+            self._pace_from = time.monotonic(), len(records)
         self._ended += len(records)
         for record in records:
             if record.outcome.state != SUCCEEDED:
@@ -56,8 +58,10 @@ class Progress:
         seconds = time.monotonic() - self._began
         text = f"{bar(self._ended, self._to_run)} {self._ended:,}/{self._to_run:,} rows"
         text += f", {self._failed:,} failed" * bool(self._failed)
-        if 0 < self._ended < self._to_run:
-            text += f", about {format_duration(seconds * (self._to_run / self._ended - 1))} left"
+        since, ended_then = self._pace_from
+        if 2 * ended_then < self._ended < self._to_run:
+            each = (time.monotonic() - since) / (self._ended - ended_then)
+            text += f", about {format_duration(each * (self._to_run - self._ended))} left"
         self._line.show(text)
         if not self._line.is_wanted and seconds >= self._log_after:
             self._log_after = seconds + min(seconds, LONGEST_SILENCE)

@@ -134,7 +134,7 @@ def _see_through(
                 feeder = Feeder(index, out, command, job, _annotations(settings, choices))
                 for_the_pool = dataclasses.replace(settings, task_timeout=None)
                 with pool_for(for_the_pool, choices.task_ranks) as pool:
-                    feeder.run(pool, progress.report)
+                    feeder.run(pool, to_run, progress.report)
             code = int(not progress.all_succeeded)
         except _Signalled as signalled:
             code = 128 + signalled.args[0]

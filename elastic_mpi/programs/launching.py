@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from elastic_mpi.core.slots import Slot
+from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import environment
 from elastic_mpi.site.launchers import Launcher, find_mpirun, identify, shielded_daemons
@@ -19,7 +20,8 @@ _OPEN_MPI = (Launcher.OPEN_MPI_4, Launcher.OPEN_MPI_5)
 def choose(named: str | None, started_by_srun: bool) -> tuple[str, Launcher]:
     """The section's own kind of launcher is known to work here."""
     program = named or ("srun" if started_by_srun else find_mpirun())
-    return program, identify(program)
+    with subprocesses.uncounted():
+        return program, identify(program)
 
 
 def node_of(slot: Slot, kind: Launcher) -> str:

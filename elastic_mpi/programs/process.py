@@ -55,8 +55,8 @@ class Program(subprocess.Popen[Any]):
         """It takes no `timeout`, which `watch` keeps."""
         if self.returncode is None:
             os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
-            with self._reaping:
-                self.returncode = subprocesses.reap_shielded(self.pid)
+            with self._reaping, subprocesses.uncounted():
+                self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
             self._has_ended.set()
             if self._tethers or (self.was_warned and self.returncode):
                 self._killer.close()

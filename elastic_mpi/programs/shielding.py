@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.site.batch import output_of
 
 WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -53,4 +54,5 @@ def script(name: str) -> list[str]:
 def _env() -> str | None:
     """Before coreutils 8.31, as on RHEL 8, it knows no signals."""
     path = shutil.which("env")
-    return path if path and output_of(path, "--block-signal=TERM", "true") is not None else None
+    with subprocesses.uncounted():
+        return path if path and output_of(path, "--block-signal=TERM", "true") is not None else None

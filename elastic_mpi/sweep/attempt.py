@@ -9,14 +9,16 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
+from elastic_mpi.core.batching import TASK_SECONDS
 from elastic_mpi.sweep import placeholders
-from elastic_mpi.tasks import run_program
+from elastic_mpi.tasks import draining, run_program
 
 SUCCEEDED, FAILED, TIMEOUT, PENDING = "succeeded", "failed", "timeout", "pending"
 STDOUT, STDERR = "stdout", "stderr"
@@ -76,10 +78,27 @@ class Job:
         return [placeholders.fill(word, values, self.names) for word in self.command]
 
 
-def run_row(
-    number: int, cells: str, program: str | None, saved_as: str | None, job: Job
-) -> Outcome:
-    """`cells` is a JSON object. `saved_as` names its checkpoints, if it uses any."""
+class Order(Struct, frozen=True, array_like=True):
+    row: int
+    cells: str  # a JSON object
+    program: str | None  # unless it is one of the row's own files
+    checkpoints: str | None  # the name of their folder, if the command uses one
+
+
+def run_rows(orders: Sequence[Order], job: Job) -> dict[int, Outcome]:
+    """The first, and as many more as there is time for. A row that is alone raises if it fails."""
+    outcomes, began = {}, time.monotonic()
+    for order in orders:
+        outcome = outcomes[order.row] = _attempt(order, job)
+        if len(orders) == 1 and outcome.state != SUCCEEDED:
+            raise RowFailed(outcome)
+        if time.monotonic() - began > TASK_SECONDS or draining():
+            break
+    return outcomes
+
+
+def _attempt(order: Order, job: Job) -> Outcome:
+    number, cells, program, saved_as = astuple(order)
     attempts, folder = _new_folder(job, number)
     values = {**json.loads(cells), placeholders.ROW: str(number), placeholders.DIR: folder}
     if saved_as:
@@ -92,7 +111,7 @@ def run_row(
     typed, *arguments = job.argv(values)
     began = time.monotonic()
     state, code = _run([program or typed, *arguments], folder, job)
-    outcome = Outcome(
+    return Outcome(
         os.path.basename(folder),
         state,
         exit_code=code if code is not None and code >= 0 else None,
@@ -101,9 +120,6 @@ def run_row(
         attempts=attempts,
         host=socket.gethostname(),
     )
-    if state != SUCCEEDED:
-        raise RowFailed(outcome)
-    return outcome
 
 
 def _new_folder(job: Job, number: int) -> tuple[int, str]:

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import json
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import dask
 from distributed import Future, as_completed
 
-from elastic_mpi.sweep.attempt import FAILED, SUCCEEDED, Job, Outcome, RowFailed, run_row
+from elastic_mpi.core.batching import Batching
+from elastic_mpi.sweep.attempt import FAILED, SUCCEEDED, Job, Order, Outcome, RowFailed, run_rows
 from elastic_mpi.sweep.command import Command
 from elastic_mpi.sweep.folder import OutFolder, Record
 from elastic_mpi.sweep.index import Entry, Index
@@ -20,47 +22,43 @@ from elastic_mpi.sweep.pools import SweepPool
 from elastic_mpi.sweep.table import write_table
 
 STEP = 0.05
-SMALLEST_WINDOW = 1000
-WINDOW_PER_THREAD = 4  # more than one, so that a fleet sees a backlog to grow for
-MEASURE_POOL_EVERY = 2.0
+MEASURE_POOL_EVERY = 1.0
 TABLE_EVERY = 1.0
 TABLE_REST = 20  # times as long as it took to write
+
+Task = Future[dict[int, Outcome]]
 
 
 class Feeder:
     def __init__(
         self, index: Index, out: OutFolder, command: Command, job: Job, terms: Mapping[str, Any]
     ) -> None:
-        """`terms` are the annotations of each task."""
+        """`terms` are the annotations of a task that has one row."""
         self._index, self._out, self._command, self._job = index, out, command, job
-        self._terms = dict(terms)
-        self._to_run = index.entries(only_to_run=True)
-        self._sent: dict[Future[Outcome], Entry] = {}
+        self._terms, self._retries = dict(terms), terms.get("retries", 0)
+        self._fresh, self._returned = index.entries(only_to_run=True), deque[Entry]()
+        self._sent: dict[Task, list[Entry]] = {}
+        self._batching, self._serials = Batching(), itertools.count()
         self._table_due, self._table_is_stale = 0.0, False
 
-    def run(self, pool: SweepPool, report: Callable[[Sequence[Record]], None]) -> None:
+    def run(self, pool: SweepPool, rows: int, report: Callable[[Sequence[Record]], None]) -> None:
         """`report` is called often, with the rows that have just ended."""
+        self._pool, self._left = pool, rows
+        self._ended: Any = as_completed(loop=pool.client.loop)
+        measure_at = 0.0
         try:
-            self._run(pool, report)
+            while self._left:
+                pool.check()
+                if (now := time.monotonic()) >= measure_at:
+                    self._batching.pool_has(pool.threads(), now)
+                    measure_at = now + MEASURE_POOL_EVERY
+                self._fill(self._batching.window(now))
+                time.sleep(STEP)
+                report(self._accept(self._ended.next_batch(block=False)))
+                if now >= self._table_due:
+                    self._write_table()
         finally:
             self._write_table()
-
-    def _run(self, pool: SweepPool, report: Callable[[Sequence[Record]], None]) -> None:
-        ended: Any = as_completed(loop=pool.client.loop)
-        window, measure_at = SMALLEST_WINDOW, 0.0
-        while True:
-            pool.check()
-            if (now := time.monotonic()) >= measure_at:
-                window = max(SMALLEST_WINDOW, WINDOW_PER_THREAD * pool.threads())
-                measure_at = now + MEASURE_POOL_EVERY
-            if (room := window - len(self._sent)) >= window // 4:
-                ended.update(self._send(pool, list(itertools.islice(self._to_run, room))))
-            if not self._sent:
-                return
-            time.sleep(STEP)
-            report(self._accept(pool, ended.next_batch(block=False)))
-            if now >= self._table_due:
-                self._write_table()
 
     def _write_table(self) -> None:
         if self._table_is_stale:
@@ -70,22 +68,36 @@ class Feeder:
             now, self._table_is_stale = time.monotonic(), False
             self._table_due = now + max(TABLE_EVERY, TABLE_REST * (now - began))
 
-    def _send(self, pool: SweepPool, entries: list[Entry]) -> list[Future[Outcome]]:
-        if not entries:
-            return []
-        keys = [f"row-{entry.number}-{self._job.token}" for entry in entries]
-        arguments = zip(*map(self._arguments_of, entries), strict=True)
-        with dask.annotate(**self._terms):
-            futures: list[Future[Outcome]] = pool.client.map(
-                run_row, *arguments, job=self._job, key=keys, fifo_timeout="0s"
-            )
-        self._sent.update(zip(futures, entries, strict=True))
-        return futures
+    # Sending
 
-    def _arguments_of(self, entry: Entry) -> tuple[int, str, str | None, str | None]:
+    def _fill(self, window: int) -> None:
+        if (room := window - len(self._sent)) >= window // 4:
+            size = self._batching.rows_per_task(self._left)
+            batches = iter(lambda: list(itertools.islice(iter(self._next, None), size)), [])
+            chosen = list(itertools.islice(batches, room))
+            self._send([batch for batch in chosen if batch[1:]], retries=0)
+            self._send([batch for batch in chosen if not batch[1:]], self._retries)
+
+    def _next(self) -> Entry | None:
+        return self._returned.popleft() if self._returned else next(self._fresh, None)
+
+    def _send(self, batches: list[list[Entry]], retries: int) -> None:
+        if not batches:
+            return
+        token, serial = self._job.token, next(self._serials)
+        keys = [f"row-{batch[0].number}-{token}-{serial}" for batch in batches]
+        orders = [list(map(self._order_for, batch)) for batch in batches]
+        with dask.annotate(**{**self._terms, "retries": retries}):
+            tasks = self._pool.client.map(
+                run_rows, orders, job=self._job, key=keys, fifo_timeout="0s"
+            )
+        self._sent.update(zip(tasks, batches, strict=True))
+        self._ended.update(tasks)
+
+    def _order_for(self, entry: Entry) -> Order:
         values = self._command.values_of(entry.cells)
         program = self._command.program_of(entry.number, values)
-        return entry.number, json.dumps(values), program, self._checkpoints_of(entry)
+        return Order(entry.number, json.dumps(values), program, self._checkpoints_of(entry))
 
     def _checkpoints_of(self, entry: Entry) -> str | None:
         """A row that has changed does not go on from those of its earlier self."""
@@ -93,30 +105,51 @@ class Feeder:
             return None
         return "-".join([str(entry.number), *(part[:8] for part in entry.fingerprint)])
 
-    def _accept(self, pool: SweepPool, futures: list[Future[Outcome]]) -> list[Record]:
-        finished = {future.key: future for future in futures if future.status == "finished"}
-        results = pool.client.gather(list(finished.values()), errors="skip") if finished else []
-        outcomes = {int(outcome.folder.partition("-")[0]): outcome for outcome in results}
-        records = []
-        for future in futures:
-            entry = self._sent.pop(future)
-            outcome = outcomes.get(entry.number) or self._failure_of(pool, future, entry)
-            records.append(Record(entry.number, entry.fingerprint, outcome))
+    # Receiving
+
+    def _accept(self, tasks: list[Task]) -> list[Record]:
+        finished = [task for task in tasks if task.status == "finished"]
+        results = self._pool.client.gather(finished, errors="skip") if finished else []
+        outcomes = {number: outcome for result in results for number, outcome in result.items()}
+        ended = [pair for task in tasks for pair in self._settle(task, outcomes)]
+        for entry, _ in ended:
             if entry.outcome:
                 self._out.vacate(entry.number, entry.outcome)
-            if outcome.state == SUCCEEDED and (name := self._checkpoints_of(entry)):
-                self._out.forget_checkpoints(name)
+        records = [Record(entry.number, entry.fingerprint, outcome) for entry, outcome in ended]
         self._out.place(records, self._out.running)
         self._index.record(records)
+        self._left -= len(records)
         self._table_is_stale |= bool(records)
+        for entry, outcome in ended:
+            if outcome.state == SUCCEEDED:  # a program that fails often does so at once
+                self._batching.row_took(outcome.seconds or 0)
+                if name := self._checkpoints_of(entry):
+                    self._out.forget_checkpoints(name)
         return records
 
-    def _failure_of(self, pool: SweepPool, future: Future[Outcome], entry: Entry) -> Outcome:
+    def _settle(self, task: Task, outcomes: Mapping[int, Outcome]) -> list[tuple[Entry, Outcome]]:
+        """Returns the rows that have ended for good, and sees to the others."""
+        first, *others = batch = self._sent.pop(task)
+        if not others:
+            return [(first, outcomes.get(first.number) or self._failure_of(task, first))]
+        if first.number not in outcomes:  # alone, each will show whether it was the cause
+            self._pool.check()
+            self._send([[entry] for entry in batch], self._retries)
+            return []
+        self._returned += (entry for entry in batch if entry.number not in outcomes)
+        ran = [(entry, outcomes[entry.number]) for entry in batch if entry.number in outcomes]
+        if not self._retries:
+            return ran
+        again = [[entry] for entry, outcome in ran if outcome.state != SUCCEEDED]
+        self._send(again, self._retries - 1)
+        return [(entry, outcome) for entry, outcome in ran if outcome.state == SUCCEEDED]
+
+    def _failure_of(self, task: Task, entry: Entry) -> Outcome:
         try:
-            return future.result()
+            return task.result()[entry.number]
         except RowFailed as failure:
             return failure.outcome
         except Exception as error:
-            pool.check()
+            self._pool.check()
             text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
             return Outcome(self._out.stand_in(entry.number, text), FAILED)

@@ -24,7 +24,7 @@ class Tally(NamedTuple):
     unreaped: int | None
 
 
-_signalled = _shielded = _shielded_page_faults = 0
+_signalled = _shielded = _uncounted_page_faults = 0
 _counting = threading.Lock()
 _accounted_for: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
 
@@ -32,8 +32,7 @@ _accounted_for: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
 def tally() -> Tally:
     """Shielded programs are left out, as they tell their tasks themselves."""
     with _counting:
-        page_faults = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-        return Tally(_signalled, page_faults - _shielded_page_faults, _unreaped())
+        return Tally(_signalled, _page_faults() - _uncounted_page_faults, _unreaped())
 
 
 def _unreaped() -> int | None:
@@ -57,14 +56,20 @@ def shielded() -> Iterator[None]:
             _shielded -= 1
 
 
-def reap_shielded(pid: int) -> int:
-    """The exit code of one that has ended."""
-    global _shielded_page_faults
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """For the brief wait for a process that has ended, or that is the pool's own."""
+    global _uncounted_page_faults
     with _counting:
-        before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
-        status = os.waitpid(pid, 0)[1]
-        _shielded_page_faults += resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt - before
-    return os.waitstatus_to_exitcode(status)
+        before = _page_faults()
+        try:
+            yield
+        finally:
+            _uncounted_page_faults += _page_faults() - before
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
 
 
 def ended_since(before: Tally) -> bool | None:

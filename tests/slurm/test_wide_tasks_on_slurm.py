@@ -1,0 +1,54 @@
+"""MPI programs across the two nodes of a job, through a real preemption."""
+
+import subprocess
+from collections import Counter
+
+import pytest
+from harness.slurm import JOBS, has_namespaces
+from harness.waiting import PATIENCE, wait_until
+
+pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.core]
+
+
+@pytest.mark.parametrize("script", ["section-mpirun.sh", "section-srun.sh"])
+def test_a_program_spans_nodes_finishes_in_the_grace_time_or_runs_again(
+    slurm, pool, gate, programs, script
+):
+    if not has_namespaces():
+        pytest.skip("the two nodes need names of their own, which needs root")
+    pool.coordinator()
+    shape = ["--nodes=2", "--ntasks-per-node=3", "--ntasks=6", JOBS / script]
+    job = slurm.sbatch(*shape, env={"FLAVOUR": "mint"})
+    client = pool.client(workers=6)
+
+    gate.open("one")
+    assert programs.submit(client, "one", "mpi", ranks=2).result(PATIENCE) == (0, "one on 2")
+    assert len({start["host"] for start in programs.starts("one")}) == 1
+    gate.open("bad")
+    bad = programs.submit(client, "bad", "mpi", "aborts", "daemon", ranks=4, check=True)
+    error = bad.exception(PATIENCE)
+    codes = (7, 137) if "srun" in script else (7,)  # Slurm may kill the step before it exits
+    assert isinstance(error, subprocess.CalledProcessError) and error.returncode in codes
+    assert programs.living(programs.starts()) == []
+
+    graceful = programs.submit(client, "graceful", "mpi", ranks=4)
+    starts = programs.wait_for_starts(4, "graceful")
+    assert sorted(Counter(start["host"] for start in starts).values()) == [1, 3]
+    assert {(start["FLAVOUR"], start["SLURM_JOB_ID"]) for start in starts} == {("mint", job)}
+    cut_off = programs.submit(client, "cut", "mpi", "daemon", ranks=1)
+    first_try = programs.wait_for_starts(1, "cut")
+
+    urgent = slurm.preempt_all()
+    pool.wait_for_state(f"job{job}", "draining")
+    gate.open("graceful")
+    assert graceful.result(PATIENCE) == (0, "graceful on 4")
+    assert len(programs.starts("graceful")) == 4 and programs.living(first_try)
+
+    slurm.scancel("--signal=KILL", job)
+    programs.wait_for_end(first_try)
+    slurm.scancel(urgent)
+    slurm.sbatch(JOBS / script)
+    gate.open()
+    assert cut_off.result(PATIENCE) == (0, "cut on 1")
+    wait_until(lambda: not programs.living(programs.starts()), "all programs to end")
+    assert pool.history().totals.attempts == {"raised": 1, "cancelled": 1}
