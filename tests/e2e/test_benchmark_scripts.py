@@ -87,3 +87,9 @@ def test_shuffles_are_timed_against_dasks_own_on_both_disks(processes):
 def test_simulated_sections_still_speak_the_pools_protocols(processes):
     output = run(processes, "-m", "benchmarks.scale", "turnover", "--size", "0.05")
     assert "before and after 10 simulated losses" in output
+
+
+def test_a_command_sweep_is_timed(processes):
+    output = run(processes, "-m", "benchmarks.sweeps", "--rows", "20", "--rounds", "1", "--alone")
+    [row] = [line for line in output.splitlines() if line.startswith("| elastic-mpi map")]
+    assert float(row.split("|")[2]) > 0

@@ -41,6 +41,11 @@ def has_namespaces():
     return subprocess.run(probe, capture_output=True).returncode == 0
 
 
+def tracks_by_cgroup():
+    """By default Slurm signals every descendant, which hides what a launcher swallows."""
+    return os.access("/sys/fs/cgroup/freezer/tasks", os.W_OK)
+
+
 @functools.cache
 def is_open_mpi():
     return "HYDRA" not in call("mpirun", "--version")

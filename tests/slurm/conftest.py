@@ -11,12 +11,14 @@ from harness.slurm import (
     has_namespaces,
     is_open_mpi,
     own_network,
+    tracks_by_cgroup,
     why_no_slurm,
 )
 
 
 @pytest.fixture
-def slurm(pool, monkeypatch):
+def slurm(request, pool, monkeypatch):
+    """Its parameter, if it has one, is the seconds from SIGTERM to SIGKILL."""
     if reason := why_no_slurm():
         required = os.environ.get("ELASTIC_MPI_REQUIRE_SLURM") == "1"
         (pytest.fail if required else pytest.skip)(reason)
@@ -39,10 +41,9 @@ def slurm(pool, monkeypatch):
         monkeypatch.setenv(name, value)
     site = {
         "LOCAL_SLURM_GRACE": str(GRACE),
-        "LOCAL_SLURM_KILLWAIT": "30",
+        "LOCAL_SLURM_KILLWAIT": str(getattr(request, "param", 30)),
         "LOCAL_SLURM_HOSTS": "1" * has_namespaces(),
-        # By default Slurm signals every descendant, which hides what a launcher swallows.
-        "LOCAL_SLURM_CGROUP": "1" * os.access("/sys/fs/cgroup/freezer/tasks", os.W_OK),
+        "LOCAL_SLURM_CGROUP": "1" * tracks_by_cgroup(),
     }
     with contextlib.ExitStack() as stack:
         if has_namespaces():

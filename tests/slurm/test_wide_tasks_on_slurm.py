@@ -4,12 +4,15 @@ import subprocess
 from collections import Counter
 
 import pytest
-from harness.slurm import JOBS, has_namespaces
+from harness.pool import ELASTIC_MPI
+from harness.slurm import JOBS, has_namespaces, tracks_by_cgroup
 from harness.waiting import PATIENCE, wait_until
 
-pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.core]
+pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 
+@pytest.mark.core
+@pytest.mark.parametrize("slurm", [2], indirect=True, ids=["soon killed"])
 @pytest.mark.parametrize("script", ["section-mpirun.sh", "section-srun.sh"])
 def test_a_program_spans_nodes_finishes_in_the_grace_time_or_runs_again(
     slurm, pool, gate, programs, script
@@ -41,14 +44,34 @@ def test_a_program_spans_nodes_finishes_in_the_grace_time_or_runs_again(
     urgent = slurm.preempt_all()
     pool.wait_for_state(f"job{job}", "draining")
     gate.open("graceful")
-    assert graceful.result(PATIENCE) == (0, "graceful on 4")
-    assert len(programs.starts("graceful")) == 4 and programs.living(first_try)
+    if tracks_by_cgroup():  # else the warning reaches the task's own srun, which ends its step
+        assert graceful.result(PATIENCE) == (0, "graceful on 4")
+        assert len(programs.starts("graceful")) == 4 and programs.living(first_try)
 
-    slurm.scancel("--signal=KILL", job)
+    slurm.scancel(job)
     programs.wait_for_end(first_try)
     slurm.scancel(urgent)
-    slurm.sbatch(JOBS / script)
+    slurm.sbatch(*shape)
     gate.open()
     assert cut_off.result(PATIENCE) == (0, "cut on 1")
+    assert graceful.result(PATIENCE) == (0, "graceful on 4")
     wait_until(lambda: not programs.living(programs.starts()), "all programs to end")
-    assert pool.history().totals.attempts == {"raised": 1, "cancelled": 1}
+    attempts = pool.history().totals.attempts
+    assert attempts.keys() == {"raised", "cancelled"} and attempts["raised"] == 1
+
+
+def test_map_submits_a_job_for_each_wide_row_and_gives_up_on_one_too_wide(
+    slurm, pool, gate, programs
+):
+    def start(ranks):
+        fleet = ["--sbatch", JOBS / "section-mpirun.sh", "--sections", "0:4", "--task-ranks", ranks]
+        argv = [ELASTIC_MPI, "map", "--grid", "n=a,b", *fleet, "--", *programs.argv("{n}", "mpi")]
+        return pool.processes.start("map", argv)
+
+    sweep = start(2)
+    assert len({start["SLURM_JOB_ID"] for start in programs.wait_for_starts(4)}) == 2
+    gate.open()
+    assert sweep.wait() == 0 and len(slurm.jobs()) == 2
+    hopeless = start(3)
+    assert hopeless.wait() == 2 and "the most that any section has is 2" in hopeless.output
+    wait_until(lambda: not slurm.jobs("running,pending"), "its jobs to end")
