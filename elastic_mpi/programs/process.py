@@ -78,7 +78,7 @@ class Program(subprocess.Popen[Any]):
             self._cut_at = min(self._cut_at, age)
         if tethers:
             tethers.listen()
-            if tethers.failure is not None:
+            if tethers.has_failed:
                 self._cut_at = min(self._cut_at, age + SIBLINGS_PATIENCE)
             if age >= self._cut_at:
                 tethers.cut()

@@ -61,7 +61,7 @@ def run(
         raise CancelledError("The program was ended, as its task is no longer wanted.")
     if program.has_timed_out:
         raise subprocess.TimeoutExpired(args, timeout or 0, stdout, stderr)
-    if code := (tethers and tethers.failure) or program.returncode:
+    if code := tethers.exit_code(program.returncode) if tethers else program.returncode:
         # An MPI job's own ranks end each other by signals.
         was_killed = tethers is None and code in subprocesses.SIGNALLED
         task.program_failed(signalled=task.draining or was_killed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import secrets
+import signal
 import socket
 import time
 from dataclasses import dataclass
@@ -25,13 +26,19 @@ class Tethers:
         self._listener = socket.create_server((ip, 0), family=family, backlog=ranks + STRANGERS)
         self._listener.setblocking(False)
         self.address, self.token = self._listener.getsockname()[:2], secrets.token_hex(16)
-        self.failure: int | None = None  # of the first rank to fail, or 0 if its code is not known
+        self.has_failed = False
+        self._first_failure = 0
         self._open: list[_Tether] = []
-        self._absent, self._is_cut = ranks, False
+        self._absent = self._unfinished = ranks
+        self._is_cut = False
 
     @property
     def are_all_there(self) -> bool:
         return self._absent <= 0
+
+    def exit_code(self, launchers: int) -> int:
+        """A launcher whose job is cancelled may exit with 0, though its ranks were killed."""
+        return self._first_failure or launchers or (-signal.SIGKILL if self._unfinished else 0)
 
     def listen(self) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
@@ -81,10 +88,12 @@ class Tethers:
         if not tether.is_a_guard and secrets.compare_digest(token, self.token.encode()):
             tether.is_a_guard = True
             self._absent -= 1
-        if tether.is_a_guard and report.endswith(b"\n") and int(report):
-            self.failure = self.failure or int(report)
-        elif tether.is_a_guard and not (data or report or self._is_cut):
-            self.failure = self.failure or 0  # its launcher has ended it, and knows why
+        if tether.is_a_guard and data.endswith(b"\n"):
+            self._first_failure = self._first_failure or int(report)
+            self._unfinished -= 1
+            self.has_failed |= bool(self._first_failure)
+        elif tether.is_a_guard and not (data or report):  # its launcher has ended it
+            self.has_failed = True
         if not data or (report and not tether.is_a_guard):
             self._open.remove(tether)
             tether.connection.close()

@@ -21,11 +21,11 @@ def test_the_command_sweep(processes):
     ("script", "flags", "expected"),
     [
         ("saving_program.py", [], "Counted to [10, 20, 30]"),
-        ("gpu_tasks.py", ["--gpus-per-worker", "0.5"], "Seed 7 ran on GPU 3."),
+        ("gpu_tasks.py", ["--gpus-per-worker", "1"], "Seed 7 ran on GPU GPU-"),
         ("mpi_tasks.py", [], "3.141593 from 1000 steps on 2 ranks"),
     ],
 )
 def test_the_scripts(processes, script, flags, expected):
     argv = [ELASTIC_MPI, "run", *QUIET, "--sections", "1", *flags, EXAMPLES / script]
-    done = processes.run("run", argv, {"CUDA_VISIBLE_DEVICES": "3"})
+    done = processes.run("run", argv, {"CUDA_VISIBLE_DEVICES": "GPU-a,GPU-b"})
     assert done.code == 0 and expected in done.output

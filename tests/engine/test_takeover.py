@@ -9,6 +9,7 @@ from harness.waiting import PATIENCE
 
 import elastic_mpi
 from elastic_mpi.engine.comm import replay
+from elastic_mpi.engine.worker.rejoining import Rejoining
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
 
@@ -216,3 +217,21 @@ async def test_a_call_that_may_have_been_carried_out_is_not_made_again(pool, gat
     await change(pool)
     with pytest.raises(OSError, match="'run_function', which may or may not"):
         await pool.result(call)
+
+
+async def test_a_task_that_ends_just_as_its_worker_registers_runs_once(pool, gate, monkeypatch):
+    await pool.section("a")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    registration = Rejoining._registration
+
+    async def as_the_task_ends(self):
+        message = await registration(self)
+        gate.open()
+        while self._begun:
+            await asyncio.sleep(0)
+        return message
+
+    monkeypatch.setattr(Rejoining, "_registration", as_the_task_ends)
+    await change(pool)
+    assert await pool.result(future) == 0 and starts(gate) == {"0": 1}

@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 HEARD_WITHIN = 1.5  # an outcome this much older than an answered call has been dealt with
 ASK_EVERY = 1.0
 CONNECT_SECONDS = 5.0
+TURNS_FOR_AN_OUTCOME = 10
 _CLOSING = (Status.closing, Status.closed, Status.failed)
 _OUTCOMES = ("memory", "error")
 
@@ -141,6 +142,9 @@ class Rejoining:
         comm = await connect(home.address, CONNECT_SECONDS, **worker.rpc.connection_args)
         try:
             message = await self._registration()
+            for _ in range(TURNS_FOR_AN_OUTCOME):
+                if self._has_an_outcome_underway():
+                    await asyncio.sleep(0)
             await comm.write({**message, "holdings": self._take_stock()}, serializers=["msgpack"])
             answer = await comm.read(deserializers=["msgpack"])
             if answer["status"] != "OK":
@@ -177,6 +181,11 @@ class Rejoining:
             "now": time.time(),
             "stimulus_id": f"rejoin-{time.time()}",
         }
+
+    def _has_an_outcome_underway(self) -> bool:
+        """Dask hears of an attempt's end a turn of the loop after it has left `begun`."""
+        tasks = (ts for ts in self._worker.state.all_running_tasks if ts.key not in self._begun)
+        return any(isinstance(ts.run_spec, TaskWrapper) and ts.run_spec.has_begun for ts in tasks)
 
     def _take_stock(self) -> wire.Holdings:
         worker, tasks = self._worker, self._worker.state.tasks
