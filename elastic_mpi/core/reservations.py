@@ -68,7 +68,7 @@ def ranks_used_up(width: int, nodes: Nodes[R], *, same_node: bool) -> float | No
 def plan(
     kinds: Iterable[Kind[R, T]], ranks: Ranks[R], first_narrow: Priority | None, waited: float
 ) -> Plan[R, T]:
-    """`waited` is how long the first task has been first, with no wide task starting."""
+    """`waited` is how long the first task has been first."""
     planner = _Planner[R, T](ranks)
     for kind in kinds:
         groups = [g for nodes in kind.sections for g in _groups(kind.width, nodes, kind.same_node)]

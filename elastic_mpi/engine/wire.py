@@ -123,7 +123,8 @@ class Terms(NamedTuple):
 
 def compute(stock: Message, packed: Any, terms: Terms) -> Message:
     """Dask's `compute-task`, with the task as bytes."""
-    unknown = (terms.keeping, terms.vouch, terms.mark, terms.team).count(None)
+    later = terms.keeping, terms.vouch, terms.mark
+    unknown = 0 if terms.team else 1 + later.count(None)
     stock.update(op=COMPUTE, run_spec=packed, terms=terms[: len(terms) - unknown])
     return stock
 

@@ -57,7 +57,7 @@ def _srun_flags(slots: Sequence[Slot], nodes: Mapping[str, int], job: str | None
         raise ElasticMPIError("srun cannot start the program, as its section is not a Slurm job.")
     listed = ",".join(node for node, count in nodes.items() for _ in range(count))
     return [
-        *(f"--jobid={job}", "--overlap", "--whole", "--mem=0", "--cpu-bind=none", "--quiet"),
+        *(f"--jobid={job}", "--overlap", "--whole", "--mem=0", "--cpu-bind=none"),
         *(f"--ntasks={len(slots)}", f"--nodelist={listed}", "--distribution=arbitrary"),
         *("--export=ALL", "--input=0", "--kill-on-bad-exit=0", "--wait=0"),
         *([f"--mpi={slots[0].srun_mpi}"] if slots[0].srun_mpi else []),

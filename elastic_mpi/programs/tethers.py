@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import secrets
 import signal
 import socket
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 
 CLOSE_PATIENCE = 5.0
 STRANGERS = 64
+LAST_COMES_WITHIN = 300.0  # of the first. The others would wait for it without end
 
 
 @dataclass(eq=False)
@@ -30,7 +32,7 @@ class Tethers:
         self._first_failure = 0
         self._open: list[_Tether] = []
         self._absent = self._unfinished = ranks
-        self._is_cut = False
+        self._is_cut, self._all_due_at = False, math.inf
 
     @property
     def are_all_there(self) -> bool:
@@ -48,6 +50,7 @@ class Tethers:
                 self._open.append(_Tether(connection))
         for tether in list(self._open):
             self._hear(tether)
+        self.has_failed |= not self.are_all_there and time.monotonic() > self._all_due_at
         if self._is_cut:
             self.cut()
 
@@ -88,6 +91,7 @@ class Tethers:
         if not tether.is_a_guard and secrets.compare_digest(token, self.token.encode()):
             tether.is_a_guard = True
             self._absent -= 1
+            self._all_due_at = min(self._all_due_at, time.monotonic() + LAST_COMES_WITHIN)
         if tether.is_a_guard and data.endswith(b"\n"):
             self._first_failure = self._first_failure or int(report)
             self._unfinished -= 1

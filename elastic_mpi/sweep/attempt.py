@@ -75,7 +75,12 @@ class Job:
     warning_signal: int | None = None
 
     def argv(self, values: Mapping[str, str]) -> list[str]:
-        return [placeholders.fill(word, values, self.names) for word in self.command]
+        """A value arrives in UTF-8, whatever the locale."""
+        encoded = {
+            name: value if name in placeholders.BUILT_IN else os.fsdecode(value.encode())
+            for name, value in values.items()
+        }
+        return [placeholders.fill(word, encoded, self.names) for word in self.command]
 
 
 class Order(Struct, frozen=True, array_like=True):

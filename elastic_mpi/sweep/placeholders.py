@@ -28,7 +28,8 @@ def used_in(text: str, names: Collection[str], where: str) -> set[str]:
         if name in names:
             used.add(name)
         elif name and not _is_the_shells(match) and _is_meant(name, names):
-            close = difflib.get_close_matches(name, names, n=1)
+            close = [each for each in names if each.casefold() == name.casefold()]
+            close += difflib.get_close_matches(name, names, n=1)
             known = ", ".join(f"{{{each}}}" for each in names if each)
             advice = f"Did you mean {{{close[0]}}}?" if close else f"There are {known}."
             raise ElasticMPIError(

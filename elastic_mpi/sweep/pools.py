@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distributed import Client
+from distributed.comm import CommClosedError
 
 from elastic_mpi.cluster import ElasticCluster
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, settings_for
@@ -23,6 +24,8 @@ from elastic_mpi.transport.remote import our_contact
 from elastic_mpi.transport.scheduler_file import NotReady, is_listening
 
 logger = logging.getLogger(__name__)
+
+ENDED = "The pool has ended. Run the command again to do the rest."
 
 
 class SweepPool:
@@ -38,7 +41,7 @@ class SweepPool:
     def check(self) -> None:
         """Raises if waiting is of no use."""
         if self.client.status != "running":
-            raise ElasticMPIError("The pool has ended. Run the command again to do the rest.")
+            raise ElasticMPIError(ENDED)
         if self._hopeless:
             raise ElasticMPIError(self._hopeless)
         if self._own and not self._has_worked:
@@ -65,7 +68,12 @@ def pool_for(settings: Settings, task_ranks: int | None) -> Iterator[SweepPool]:
             settings = settings if settings.sbatch else _for_this_machine(settings, task_ranks)
             own = stack.enter_context(ElasticCluster(**_chosen(settings)))
             client = Client(own)
-        yield SweepPool(stack.enter_context(client), own)
+        try:
+            yield SweepPool(stack.enter_context(client), own)
+        except Exception as error:
+            if isinstance(error, CommClosedError) or client.status != "running":
+                raise ElasticMPIError(ENDED) from error
+            raise
 
 
 def _is_live(settings: Settings) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
+from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
 
 FORMATS = ("csv", "jsonl", "lines")
@@ -114,8 +115,8 @@ def _table(lines: Lines) -> Iterator[Row]:
         if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
             raise BadLine(
                 line,
-                f"it has {len(cells)} values, and the header has {len(names)} names. A value with "
-                f"{delimiter!r} in it needs double quotes",
+                f"it has {counted(len(cells), 'value')}, and the header has {len(names)}. The "
+                f"header is line {start}, and a value with {delimiter!r} in it needs double quotes",
             )
         yield Row(line, dict(zip(names, cells, strict=False)))
 

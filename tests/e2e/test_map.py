@@ -45,7 +45,7 @@ def test_rows_run_on_a_pool_of_its_own_and_only_the_failed_ones_run_again(pool):
     flags = ["cases.csv", "--template", "in.cfg", "--retries", "1", "--task-timeout", "1s"]
     line = [*flags, "--", "./model", "{name}", "{value}", "{dir}"]
 
-    first = start(pool, *line)
+    first = start(pool, *line, env={"LC_ALL": "C", "PYTHONUTF8": "0"})
     assert first.wait() == 1
     facts = ("name", "state", "exit_code", "signal", "attempts")
     assert [tuple(row[fact] for fact in facts) for row in table(pool)] == [

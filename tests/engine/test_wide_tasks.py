@@ -76,6 +76,24 @@ async def test_a_wide_task_passes_a_flood_of_earlier_narrow_ones(pool, gate):
     await pool.started(gate, 5)  # the third rank is the narrow tasks' again
 
 
+async def test_other_wide_tasks_that_start_do_not_keep_it_from_its_turn(pool, gate):
+    await pool.section("big", 3, resources={"BIG": 1})
+    await pool.section("small", 2)
+    with dask.annotate(resources={"BIG": 1}):
+        _flood = pool.client.map(gate.hold, range(3))
+    await pool.started(gate, 3)
+    with dask.annotate(duration="1s", resources={"BIG": 1}):
+        _earlier = pool.client.map(gate.hold, range(3, 50))
+    _hopeless = wide(pool, 2, nodes, resources={"NONE": 1})
+    future = wide(pool, 3, gate.note, "wide")
+    for _ in range(3):
+        await pool.result(wide(pool, 2, nodes))
+        await pool.advance(1)
+    for task in range(3):
+        gate.open(task)
+    assert await pool.result(future) == "wide"
+
+
 async def test_a_narrow_task_passes_later_wide_ones(pool, gate):
     await pool.section("a", 2)
     _running = wide(pool, 2, gate.hold, "running")

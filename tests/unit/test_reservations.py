@@ -56,7 +56,7 @@ def test_no_rank_is_used_twice_and_no_task_starves(shapes, widths, durations, na
             idle -= set(team)
             reserved |= dict.fromkeys(team, task)
             busy_until |= dict.fromkeys(team, now + next(duration))
-            since = now
+            since = now if task < min(waiting, default=task + 1) else since
         withheld = made.withheld | reserved.keys()
     assert min(waiting, default=100) >= 100
 

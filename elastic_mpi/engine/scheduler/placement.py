@@ -97,7 +97,8 @@ class Placement:
         if target and target in scheduler.running and not is_withheld(target):
             return target
         workers = self.eligible(ts)
-        if self._durations.declared_by(ts) is not None or any(map(is_withheld, workers)):
+        some_withheld = self._roster.withheld and any(map(is_withheld, workers))
+        if self._durations.declared_by(ts) is not None or some_withheld:
             workers = workers & scheduler.idle_task_count
             if not workers:
                 self._parked.setdefault(self.kind_of(ts), {})[ts] = None

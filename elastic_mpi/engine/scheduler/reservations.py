@@ -47,7 +47,8 @@ class Reservations:
         self._survivors, self._recalls, self._failures = survivors, recalls, failures
         self._clock = clock
         self._absent: dict[Team, set[int]] = {}  # ranks that have yet to reach this coordinator
-        self._first_since: float | None = None
+        self._team_of: dict[Rank, Team] = {}
+        self._first: tuple[TaskState | None, float] = None, 0.0  # in line, and since when
         self._due = 0.0
 
     def worker_came(self, ws: WorkerState, holdings: wire.Holdings) -> None:
@@ -56,51 +57,52 @@ class Reservations:
             team = self._wide.teams[ws] = Team(key, ws, [], run_id=run_id)
             self._absent[team] = set(numbers)
             self._wide.threads[key] = len(numbers) * ws.nthreads
-        self._find_the_absent()
-        self._withhold(self._roster.withheld | self._reserved().keys())
+            self._find_the_absent()
 
     def worker_left(self, ws: WorkerState) -> None:
         """Call this while the roster has it. Its own tasks are `Failures`' affair."""
         entry = self._roster.supervised.get(ws)
-        if entry is None or entry.rank not in self._roster.withheld:
-            return
-        for team in list(self._wide.teams.values()):
-            assignment = self._assignments.current(team.key, team.run_id)
-            if assignment and entry.rank in team.ranks and team.leader is not ws:
-                place = self._roster.place_of(team.leader)
+        if entry and (team := self._team_of.get(entry.rank)) and team.leader is not ws:
+            place = self._roster.place_of(team.leader)
+            if assignment := self._assignments.current(team.key, team.run_id):
                 self._failures.lost_a_rank(assignment, place, entry.rank)
 
     def tick(self, now: float) -> None:
         if not (self._wide.shapes or self._roster.withheld):
-            self._first_since = None
+            self._first = None, now
             return
         for leader, team in list(self._wide.teams.items()):
             if not self._goes_on(team):
                 del self._wide.teams[leader]
                 self._absent.pop(team, None)
+                for rank in team.ranks:
+                    self._team_of.pop(rank, None)
         self._find_the_absent()
         if now >= self._due or len(self._scheduler.workers) < RANKS_PLANNED_A_SECOND / 100:
             self._plan(now)
 
     def _plan(self, now: float) -> None:
-        kinds = list(itertools.islice(self._kinds(), SHAPES_EXAMINED))
+        heads = dict(itertools.islice(self._kinds(), SHAPES_EXAMINED))
+        kinds = list(heads.values())
+        if (first := next(iter(heads), None)) is not self._first[0]:
+            self._first = first, now
         self._due = now + len(kinds) * len(self._scheduler.workers) / RANKS_PLANNED_A_SECOND
-        ranks = Ranks(self._idle() if kinds else set(), self._roster.withheld, self._reserved())
-        since = now if self._first_since is None else self._first_since
-        plan = reservations.plan(kinds, ranks, self._placement.first_narrow(), now - since)
-        self._first_since = since if kinds and not plan.starts else None
+        reserved = {rank: team.priority for rank, team in self._team_of.items()}
+        ranks = Ranks(self._idle() if kinds else set(), self._roster.withheld, reserved)
+        plan = reservations.plan(kinds, ranks, self._placement.first_narrow(), now - self._first[1])
         teams = {ts: self._form_team(ts, team) for ts, team in plan.starts}
-        self._withhold(plan.withheld | self._reserved().keys())
+        self._withhold(plan.withheld | self._team_of.keys())
         for ts, team in teams.items():
             self._wide.starting = {ts: team}
             self._scheduler.transitions({ts.key: "processing"}, STIMULUS)
         self._wide.starting = {}
 
-    def _kinds(self) -> Iterator[Kind[Rank, TaskState]]:
+    def _kinds(self) -> Iterator[tuple[TaskState, Kind[Rank, TaskState]]]:
+        """Those that fit somewhere, each with its first task."""
         for shape, first, _ in self._wide.queues():
-            if not self._teaming.too_wide(shape) and (sections := self._teaming.candidates(first)):
+            if sections := self._teaming.candidates(first, shape):
                 wishes = (Wish(ts, ts.priority) for ts in self._wide.waiting(shape))
-                yield Kind(shape.width, shape.same_node, sections, wishes)
+                yield first, Kind(shape.width, shape.same_node, sections, wishes)
 
     def _idle(self) -> set[Rank]:
         """A task that has seceded uses no core."""
@@ -113,14 +115,12 @@ class Reservations:
             and not (threads_on(ws) or self._survivors.runs_on(ws))
         }
 
-    def _reserved(self) -> dict[Rank, tuple[float, ...]]:
-        return {rank: team.priority for team in self._wide.teams.values() for rank in team.ranks}
-
     def _form_team(self, ts: TaskState, ranks: list[Rank]) -> Team:
         workers = [ws for rank in ranks if (ws := self._roster.worker_of(rank))]
         slots = (self._roster.supervised[ws].identity.slot for ws in workers)
         team = Team(ts.key, workers[0], ranks, ts.priority or (), tuple(filter(None, slots)))
         self._wide.teams[team.leader] = team
+        self._team_of |= dict.fromkeys(ranks, team)
         self._wide.threads[ts.key] = sum(ws.nthreads for ws in workers)
         return team
 
@@ -134,6 +134,8 @@ class Reservations:
             if entry := self._roster.supervised.get(team.leader):
                 come = [r for r in entry.rank.section.ranks.values() if r.hello.rank in numbers]
                 team.ranks += come
+                self._team_of |= dict.fromkeys(come, team)
+                self._withhold(self._roster.withheld.union(come))
                 numbers -= {rank.hello.rank for rank in come}
             if not numbers:
                 del self._absent[team]

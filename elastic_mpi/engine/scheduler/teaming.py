@@ -36,8 +36,8 @@ class Teaming:
         self._wide, self._placement, self._clock = wide, placement, clock
         self._usual: tuple[Nodes, int] | None = None  # a section's ranks, and the threads of each
 
-    def candidates(self, ts: TaskState) -> list[Nodes]:
-        """The sections, each with the ranks that may have the task, now or when they are free."""
+    def candidates(self, ts: TaskState, shape: Shape) -> list[Nodes]:
+        """The sections that are wide enough, each with the ranks that may have the task."""
         eligible, supervised = self._placement.eligible(ts), self._roster.supervised
         avoided, found = self._placement.steering_of(ts).avoid_hosts, []
 
@@ -52,7 +52,8 @@ class Teaming:
             if section in with_eligible:
                 nodes = [list(filter(may_have_it, node)) for node in _nodes_of(section)]
                 nodes.sort(key=lambda node: bool(node) and node[0].hello.host in avoided)
-                found.append((section.hosts <= avoided, nodes))
+                if reservations.widest(nodes, same_node=shape.same_node) >= shape.width:
+                    found.append((section.hosts <= avoided, nodes))
         return [nodes for _, nodes in sorted(found, key=lambda pair: pair[0])]
 
     def further_threads(self) -> int:

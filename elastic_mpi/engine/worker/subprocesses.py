@@ -68,6 +68,11 @@ def uncounted() -> Iterator[None]:
             _uncounted_page_faults += _page_faults() - before
 
 
+def _unlock_in_a_fork() -> None:
+    global _counting
+    _counting = threading.Lock()
+
+
 def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
 
@@ -81,6 +86,7 @@ def ended_since(before: Tally) -> bool | None:
 @functools.cache
 def watch() -> None:
     """See exit statuses as tasks collect them. The kernel tells them to no one else."""
+    os.register_at_fork(after_in_child=_unlock_in_a_fork)
     for name in ("wait", "poll"):
         setattr(subprocess.Popen, name, _noting_status(getattr(subprocess.Popen, name)))
     send_signal, system = subprocess.Popen.send_signal, os.system
