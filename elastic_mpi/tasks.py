@@ -40,6 +40,7 @@ def run_program(
     args: Any,
     *,
     warning_signal: int | str | None = None,
+    shield: bool = True,
     mpi: bool = True,
     launcher: str | None = None,
     **options: Any,
@@ -55,6 +56,8 @@ def run_program(
     warning_signal
         Sent to the program when its section is warned, such as "USR1". A program that then stops
         early must not exit with 0. Its task runs again, and uses up no retry.
+    shield
+        If false, SIGTERM works as usual, for a program that ends its own children with it.
     mpi
         If false, the program starts once, with the cores and GPUs of all the task's ranks.
     launcher
@@ -62,9 +65,13 @@ def run_program(
     """
     from elastic_mpi.config import settings, values
 
-    warning = warning_signal and settings.read(values.SIGNAL, "warning_signal", warning_signal)
+    warning = None
+    if warning_signal:
+        warning = settings.read(values.SIGNAL, "warning_signal", warning_signal)
     if (current := current_task.get()) is None:
         return subprocess.run(args, **options)
     from elastic_mpi.programs.running import run
 
-    return run(current, args, mpi=mpi, launcher=launcher, warning=warning or None, **options)
+    return run(
+        current, args, mpi=mpi, launcher=launcher, warning=warning, is_shielded=shield, **options
+    )

@@ -73,6 +73,11 @@ class MapCommand(GroupedCommand):
     help="Send this to the program when its job is warned, so that it can save in {checkpoints}.",
 )
 @click.option(
+    "--shield/--no-shield",
+    default=True,
+    help="With --no-shield SIGTERM works as usual, also that of a preemption.",
+)
+@click.option(
     "--task-ranks",
     type=Parsed(values.POSITIVE),
     help="Run each row as an MPI job on this many ranks of one section.",

@@ -42,6 +42,7 @@ class Choices:
     dry_run: bool
     retries: int
     warning_signal: int | None
+    shield: bool
     task_ranks: int | None
     mpi: bool
     launcher: str | None
@@ -100,6 +101,7 @@ def _job(settings: Settings, choices: Choices, command: Command, out: OutFolder)
         mpi=choices.mpi,
         launcher=choices.launcher,
         warning_signal=choices.warning_signal,
+        shield=choices.shield,
     )
 
 

@@ -22,6 +22,7 @@ from typing import Any, NoReturn
 
 PLAN = "ELASTIC_MPI_PLAN"
 CONNECT_SECONDS = 60.0
+PROBE_EVERY = 10  # Linux gives up on a silent node after nine probes
 ORPHANS_GRACE = 1.0  # for those that end with their input: a compressor, for one
 _FORWARDED = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -43,7 +44,8 @@ def main() -> int:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     with socket.create_connection(tuple(plan["task"]), CONNECT_SECONDS) as task:
         task.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        task.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+            task.setsockopt(socket.IPPROTO_TCP, option, PROBE_EVERY)
         task.sendall(plan["token"].encode())
         try:
             code = _watch(_start(plan), task, launchers_child)

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -30,6 +31,7 @@ def run(
     mpi: bool,
     launcher: str | None,
     warning: int | None,
+    is_shielded: bool,
     input: Any = None,
     capture_output: bool = False,
     timeout: float | None = None,
@@ -38,7 +40,8 @@ def run(
 ) -> subprocess.CompletedProcess[Any]:
     _open_pipes(options, has_input=input is not None, captures=capture_output)
     executable, argv = _command(args, options)
-    slots, shield, tethers = task.slots, Shield.but_for(warning), None
+    slots, tethers = task.slots, None
+    shield = Shield.but_for(warning, None if is_shielded else signal.SIGTERM)
     with contextlib.ExitStack() as stack:
         stack.enter_context(subprocesses.shielded())
         if slots and mpi:
@@ -161,4 +164,4 @@ def _as_an_mpi_job(
     # A launcher reads every word for its own flags and for ":", so the program's go by the plan.
     given[guard.PLAN] = guard.pack({**plan, "executable": executable, "argv": argv})
     command, options["env"] = launching.launch(program, kind, slots, given)
-    return Shield.but_for(None).around(command[0], [*command, *script("guard")])
+    return Shield.but_for().around(command[0], [*command, *script("guard")])

@@ -26,10 +26,10 @@ class Shield(NamedTuple):
     ordinary: list[int]
 
     @classmethod
-    def but_for(cls, wanted: int | None) -> Shield:
-        ignored = [int(number) for number in WARNINGS if number != wanted]
+    def but_for(cls, *wanted: int | None) -> Shield:
+        ignored = [int(number) for number in WARNINGS if number not in wanted]
         blocked = [number for number in ignored if number == signal.SIGTERM]
-        return cls(ignored, blocked, [int(wanted)] if wanted in WARNINGS else [])
+        return cls(ignored, blocked, [int(number) for number in WARNINGS if number in wanted])
 
     def around(self, executable: str, argv: Sequence[str]) -> list[str]:
         lists = [",".join(map(str, numbers)) for numbers in self]

@@ -73,6 +73,7 @@ class Job:
     mpi: bool = True
     launcher: str | None = None
     warning_signal: int | None = None
+    shield: bool = True
 
     def argv(self, values: Mapping[str, str]) -> list[str]:
         """A value arrives in UTF-8, whatever the locale."""
@@ -160,6 +161,7 @@ def _run(argv: list[str], folder: str, job: Job) -> tuple[str, int | None]:
                 mpi=job.mpi,
                 launcher=job.launcher,
                 warning_signal=job.warning_signal,
+                shield=job.shield,
             ).returncode
         except subprocess.TimeoutExpired:
             return TIMEOUT, -signal.SIGKILL

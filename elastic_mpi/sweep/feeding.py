@@ -7,7 +7,7 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import dask
 from distributed import Future, as_completed
@@ -26,7 +26,7 @@ MEASURE_POOL_EVERY = 1.0
 TABLE_EVERY = 1.0
 TABLE_REST = 20  # times as long as it took to write
 
-Task = Future[dict[int, Outcome]]
+Task: TypeAlias = "Future[dict[int, Outcome]]"
 
 
 class Feeder:

@@ -91,6 +91,9 @@ def test_a_programs_own_sigterm_works_and_a_released_tasks_program_is_ended(pool
         argv = [shell, "-c", "timeout 0.1 sleep 100; sleep 0; echo went on"]
         done = client.submit(elastic_mpi.run_program, argv, capture_output=True).result(PATIENCE)
         assert done.stdout == b"went on\n"
+    argv = ["sh", "-c", "sleep 100 & kill $!; wait $!"]
+    done = client.submit(elastic_mpi.run_program, argv, shield=False).result(PATIENCE)
+    assert done.returncode == 128 + signal.SIGTERM
 
     future = programs.submit(client, "unwanted", "daemon")
     starts = programs.wait_for_starts(1)
