@@ -62,6 +62,7 @@ class HeldOutcome:
     started_at: float
     ended_at: float
     signalled: bool  # one of them is known to have died of a cancellation's kind of signal
+    shielded: bool = False  # from SIGTERM, so only a kill can have hit them
     team: Sequence[Rank] = ()  # if its MPI program has failed, as it would for the loss of any
 
     def unheard(self) -> list[Rank]:
@@ -73,6 +74,7 @@ def judge_outcome(held: HeldOutcome, now: float) -> bool | None:
     section = held.rank.section
     signalled_at = section.worker_signalled_at
     worker_signalled = signalled_at is not None and signalled_at >= held.started_at
+    worker_signalled = worker_signalled and not held.shielded
     vanished = section.vanished_at is not None and section.vanished_at >= held.started_at
     if (section.warned and (worker_signalled or held.signalled)) or (vanished and held.signalled):
         return False

@@ -17,6 +17,9 @@ class CurrentTask(Protocol):
     def program_failed(self, *, signalled: bool) -> None:
         """`signalled` if a cancellation is a likely cause."""
 
+    def program_succeeded(self, *, shielded: bool) -> None:
+        """But a cancellation may have ended a child of it, and left half a result."""
+
     @property
     def draining(self) -> bool: ...
 

@@ -181,6 +181,7 @@ class Notes(TypedDict, total=False):
     shards: bool  # it says where the shards of a shuffle are
     dangling: bool  # the task raised as it would if an input had lost a file or a connection
     signalled: bool  # present if a subprocess ended: whether a signal is known to have ended one
+    shielded: bool  # all that ended were out of SIGTERM's reach, and have succeeded
     program_failed: bool  # one that `run_program` has started
     read: list[tuple[bytes, int, int, int]]  # files that its arguments name, as `File` has them
     altered: list[bytes]  # such files that changed while it ran

@@ -49,8 +49,9 @@ def main() -> int:
         task.sendall(plan["token"].encode())
         try:
             code = _watch(_start(plan), task, launchers_child)
+            with contextlib.suppress(OSError):  # the task has gone
+                task.sendall(f"{json.dumps([time.time(), code])}\n".encode())
             if code is not None:
-                task.sendall(f"{code}\n".encode())
                 _wait_for_orphans()
         finally:
             _kill_all()

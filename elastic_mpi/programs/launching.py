@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+
+import psutil
 
 from elastic_mpi.core.slots import Slot
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import environment
+from elastic_mpi.site import environment, linux
 from elastic_mpi.site.launchers import Launcher, find_mpirun, identify, shielded_daemons
 
 _OPEN_MPI = (Launcher.OPEN_MPI_4, Launcher.OPEN_MPI_5)
@@ -42,6 +46,7 @@ def launch(
     if len(nodes) == 1:
         flags = _local_flags(kind, len(slots))
     else:
+        variables = _ways_to_other_nodes() | variables
         if job:  # the launcher sees an allocation of just these nodes, and reaches them by srun
             nodes = Counter({node.partition(".")[0]: count for node, count in nodes.items()})
             variables |= _allocation(job, nodes)
@@ -50,6 +55,15 @@ def launch(
     if kind in _OPEN_MPI:
         flags += ["--bind-to", "none", *["--allow-run-as-root"] * (os.geteuid() == 0)]
     return [program, *flags, "-n", str(len(slots))], variables
+
+
+def _ways_to_other_nodes() -> dict[str, str]:
+    """Open MPI 5 keeps these settings of the user's from its ranks."""
+    own: Mapping[str, str] = {}
+    with contextlib.suppress(psutil.Error):
+        own = launcher.environ() if (launcher := linux.find_launcher()) else {}
+    wanted = re.compile(r"PRTE_MCA_(plm_[rs]sh_\w+|\w+_if_(in|ex)clude)")
+    return {name: value for name, value in own.items() if wanted.fullmatch(name)}
 
 
 def _srun_flags(slots: Sequence[Slot], nodes: Mapping[str, int], job: str | None) -> list[str]:

@@ -34,7 +34,7 @@ class Program(subprocess.Popen[Any]):
         super().__init__(argv, **options)
         self._killer, self._tethers = linux.GroupKiller(self.pid), tethers
         self._reaping, self._has_ended = threading.Lock(), threading.Event()
-        self._age, self._cut_at = 0.0, math.inf
+        self.age, self._cut_at = 0.0, math.inf
         self._sigterms_due = LOOK_FOR_SIGTERM_EVERY
         self._terminated: set[int] = set()
         self.was_warned = self.has_timed_out = False
@@ -44,7 +44,7 @@ class Program(subprocess.Popen[Any]):
             last = time.monotonic()
             while not self._has_ended.wait(STEP):
                 before, last = last, time.monotonic()
-                self._age += min(LONGEST_STEP, last - before)
+                self.age += min(LONGEST_STEP, last - before)
                 with self._reaping:  # until then the pid is the program's
                     if self.returncode is None:
                         self._step(task, math.inf if timeout is None else timeout, warning)
@@ -72,7 +72,7 @@ class Program(subprocess.Popen[Any]):
                 os.killpg(self.pid, signal.SIGKILL)
 
     def _step(self, task: CurrentTask, timeout: float, warning: int | None) -> None:
-        age, tethers = self._age, self._tethers
+        age, tethers = self.age, self._tethers
         self.has_timed_out |= age >= timeout
         if self.has_timed_out or task.is_abandoned:
             self._cut_at = min(self._cut_at, age)
@@ -100,8 +100,8 @@ class Program(subprocess.Popen[Any]):
 
     def _finish_off_the_terminated(self) -> None:
         """A SIGTERM that the section knows nothing of is meant, as is that of `timeout`."""
-        if self._age >= self._sigterms_due and not self._tethers:
-            self._sigterms_due = self._age + LOOK_FOR_SIGTERM_EVERY
+        if self.age >= self._sigterms_due and not self._tethers:
+            self._sigterms_due = self.age + LOOK_FOR_SIGTERM_EVERY
             family = linux.with_descendants([self.pid])
             pending = {pid for pid in family if linux.is_pending(pid, signal.SIGTERM)}
             _kill(list(pending & self._terminated))

@@ -23,6 +23,8 @@ from elastic_mpi.programs.tethers import Tethers
 from elastic_mpi.site import environment
 from elastic_mpi.site.launchers import Launcher
 
+WORTH_A_WAIT = 0.5  # a briefer program would take less time than the check of its success
+
 
 def run(
     task: CurrentTask,
@@ -68,6 +70,8 @@ def run(
         # An MPI job's own ranks end each other by signals.
         was_killed = tethers is None and code in subprocesses.SIGNALLED
         task.program_failed(signalled=task.draining or was_killed)
+    elif task.draining or not is_shielded or program.age >= WORTH_A_WAIT:
+        task.program_succeeded(shielded=is_shielded)
     done = subprocess.CompletedProcess(args, code, stdout, stderr)
     if check:
         done.check_returncode()

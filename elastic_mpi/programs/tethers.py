@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import secrets
 import signal
@@ -29,7 +30,8 @@ class Tethers:
         self._listener.setblocking(False)
         self.address, self.token = self._listener.getsockname()[:2], secrets.token_hex(16)
         self.has_failed = False
-        self._first_failure = 0
+        # When the first rank has failed, and its code, which is 0 if its launcher has ended it.
+        self._first_failure = math.inf, 0
         self._open: list[_Tether] = []
         self._absent = self._unfinished = ranks
         self._is_cut, self._all_due_at = False, math.inf
@@ -40,7 +42,7 @@ class Tethers:
 
     def exit_code(self, launchers: int) -> int:
         """A launcher whose job is cancelled may exit with 0, though its ranks were killed."""
-        return self._first_failure or launchers or (-signal.SIGKILL if self._unfinished else 0)
+        return self._first_failure[1] or launchers or (-signal.SIGKILL if self._unfinished else 0)
 
     def listen(self) -> None:
         with contextlib.suppress(BlockingIOError, ConnectionAbortedError):
@@ -81,7 +83,7 @@ class Tethers:
 
     def _hear(self, tether: _Tether) -> None:
         try:
-            data = tether.connection.recv(64)
+            data = tether.connection.recv(256)
         except BlockingIOError:
             return
         except OSError:
@@ -93,10 +95,13 @@ class Tethers:
             self._absent -= 1
             self._all_due_at = min(self._all_due_at, time.monotonic() + LAST_COMES_WITHIN)
         if tether.is_a_guard and data.endswith(b"\n"):
-            self._first_failure = self._first_failure or int(report)
-            self._unfinished -= 1
-            self.has_failed |= bool(self._first_failure)
-        elif tether.is_a_guard and not (data or report):  # its launcher has ended it
+            ended_at, code = json.loads(report)
+            if code == 0:
+                self._unfinished -= 1
+            else:  # others may fail of it, and be heard of sooner
+                self._first_failure = min(self._first_failure, (ended_at, code or 0))
+                self.has_failed = True
+        elif tether.is_a_guard and not (data or report):  # it was killed
             self.has_failed = True
         if not data or (report and not tether.is_a_guard):
             self._open.remove(tether)

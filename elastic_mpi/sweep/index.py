@@ -27,11 +27,14 @@ _CHANGES = {
     "templates": "with a changed template",
 }
 
+# Without the types SQLite would not use its indexes between these tables.
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE input (number INTEGER PRIMARY KEY, line, cells);
-    CREATE TABLE rows (number INTEGER PRIMARY KEY, cells, fingerprint, outcome, is_done DEFAULT 0);
-    CREATE TABLE records (folder UNIQUE, number, fingerprint, outcome, is_done, is_aside DEFAULT 0);
+    CREATE TABLE rows (number INTEGER PRIMARY KEY, cells, fingerprint TEXT, outcome, is_done);
+    CREATE TABLE records (
+        folder TEXT UNIQUE, number INTEGER, fingerprint TEXT, outcome, is_done, is_aside
+    );
     CREATE TABLE folders (number INTEGER PRIMARY KEY);
 """
 # A result is its row's if it is in place. Any other goes to the first row that is like its own.

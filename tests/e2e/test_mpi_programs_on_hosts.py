@@ -31,10 +31,10 @@ def test_a_row_spans_the_hosts_of_its_section(processes, gate, programs):
     near.start("section", ["mpirun", *hosts, f"{NEAR}:1,{FAR}:1", "-n", "2", *line], env)
 
     gate.open()
-    rows = ["--grid", "how=works,exits", "--task-ranks", "2"]
-    program = programs.argv("{how}", "mpi", "daemon", "{how}")
+    rows = ["--grid", "how=mpi,exits", "--task-ranks", "2"]
+    program = programs.argv("{how}", "daemon", "{how}")
     sweep = near.run("map", [ELASTIC_MPI, "map", *rows, "--", *program])
     assert sweep.code == 1 and "Row 2 failed: exit code 3" in sweep.output
-    assert (processes.folder / "results" / "1" / "stdout").read_text() == "works on 2\n"
-    assert sorted(start["host"] for start in programs.starts("works")) == [NEAR, FAR]
+    assert (processes.folder / "results" / "1" / "stdout").read_text() == "mpi on 2\n"
+    assert sorted(start["host"] for start in programs.starts("mpi")) == [NEAR, FAR]
     assert programs.living(programs.starts()) == []

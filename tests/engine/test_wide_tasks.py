@@ -137,6 +137,20 @@ async def test_a_programs_failure_counts_only_once_all_its_ranks_have_answered(p
     assert (await pool.result(future.exception()) is None) == is_lost
 
 
+def succeeds(gate, task):
+    current_task.get().program_succeeded(shielded=True)
+    return gate.note(task)
+
+
+async def test_a_success_frees_the_ranks_at_once_but_does_not_outlive_a_kill_just_after(pool, gate):
+    ranks = await pool.section("a", 2)
+    futures = [wide(pool, 2, succeeds, gate, task) for task in range(2)]
+    await pool.started(gate, 2)
+    assert {future.status for future in futures} == {"pending"}
+    await pool.replace(ranks, "b")
+    assert await pool.started(gate, 4) == ["a-0", "a-0", "b-0", "b-0"]
+
+
 async def test_a_drain_keeps_its_ranks_and_a_successor_knows_them(pool, gate):
     ranks = await pool.section("a", 3)
     future = wide(pool, 2, gate.hold, "wide")

@@ -155,3 +155,21 @@ def test_only_rows_that_are_known_to_be_quick_share_a_task():
     assert batching.rows_per_task(10**6) * batching.window(1) <= MOST_ROWS
     batching.row_took(60)
     assert batching.rows_per_task(10**6) == 1
+
+
+@pytest.mark.parametrize("edit", [list, reversed, lambda values: [f"{v}!" for v in values]])
+def test_the_work_of_a_rerun_grows_with_the_rows_and_no_faster(tmp_path, edit):
+    def steps(count):
+        out, values = OutFolder(tmp_path / str(count)), list(map(str, range(count)))
+        sweep(out.path, values, values[::3])
+        index, counter = Index(), []
+        command = Command(["{dir}/program", "{x}"], (), None, in_row_dir=False)
+        index.fill((Row(0, {"x": value}) for value in edit(values)), command, "test")
+        index._db.set_progress_handler(lambda: counter.append(None), 100)
+        with out.opened():
+            index.match(out)
+            index.reasons()
+            index.arrange(out)
+        return len(counter)
+
+    assert steps(400) < 5 * steps(100)

@@ -105,9 +105,11 @@ class Outcomes:
         rank, signalled = self._roster.supervised[ws].rank, outcome.notes["signalled"]
         if signalled:
             self._sections.subprocess_signalled(rank)
-        team = self._wide.team_of(ws, assignment.id) if "program_failed" in outcome.notes else None
-        started_at = assignment.started_at or now
-        held = HeldOutcome(rank, started_at, now, signalled, team.ranks if team else ())
+        if team := self._wide.team_of(ws, assignment.id):
+            team.is_done = "program_failed" not in outcome.notes
+        witnesses = team.ranks if team and not team.is_done else ()
+        shielded = outcome.notes.get("shielded", False)
+        held = HeldOutcome(rank, assignment.started_at or now, now, signalled, shielded, witnesses)
         self._held[assignment] = held, outcome
         if ts not in ws.long_running:
             ws.add_to_long_running(ts)  # which frees its place

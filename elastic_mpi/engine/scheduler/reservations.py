@@ -127,7 +127,7 @@ class Reservations:
     def _goes_on(self, team: Team) -> bool:
         is_sent = self._assignments.current(team.key, team.run_id) is not None
         is_orphan = self._survivors.has(team.key, team.leader)
-        return is_sent or is_orphan or team.run_id in self._abandoned.by_id
+        return not team.is_done and (is_sent or is_orphan or team.run_id in self._abandoned.by_id)
 
     def _find_the_absent(self) -> None:
         for team, numbers in list(self._absent.items()):

@@ -46,6 +46,7 @@ class Team:
     priority: tuple[float, ...] = ()
     slots: tuple[Slot, ...] = ()
     run_id: int | None = None  # once the task is sent
+    is_done: bool = False  # its outcome has come, and does not depend on its ranks any more
 
     def for_the_worker(self) -> dict[str, Any]:
         numbers = [rank.hello.rank for rank in self.ranks]

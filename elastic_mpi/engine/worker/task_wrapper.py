@@ -155,13 +155,17 @@ class TaskWrapper:
 
     def _end(self, before: subprocesses.Tally) -> None:
         if (signalled := subprocesses.ended_since(before)) is not None:
-            self.notes["signalled"] = signalled or self.notes.get("signalled", False)
+            self._subprocess_ended(signalled=signalled, shielded=False)
         if self.slots:
             self._shared.borrowed = 0
         printing.task_ends(self)
         slot, self.slot, self.checkpoint = self.slot, None, None
         if slot is not None:
             self._shared.end(slot)
+
+    def _subprocess_ended(self, *, signalled: bool, shielded: bool) -> None:
+        self.notes["signalled"] = signalled or self.notes.get("signalled", False)
+        self.notes["shielded"] = shielded and self.notes.get("shielded", True)
 
     # What the task itself can call
 
@@ -184,8 +188,11 @@ class TaskWrapper:
             logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
 
     def program_failed(self, *, signalled: bool) -> None:
-        self.notes["signalled"] = signalled or self.notes.get("signalled", False)
+        self._subprocess_ended(signalled=signalled, shielded=False)
         self.notes["program_failed"] = True
+
+    def program_succeeded(self, *, shielded: bool) -> None:
+        self._subprocess_ended(signalled=False, shielded=shielded)
 
     def wrote_shards(self) -> None:
         self.notes["shards"] = True
