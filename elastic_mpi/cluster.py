@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,10 +38,11 @@ class ElasticCluster(ClusterBase):
     Parameters
     ----------
     sbatch
-        A job script that starts one section. Without it the sections are local.
+        A job script that starts one section, or a list of them in which earlier ones are
+        preferred. Without it the sections are local.
     sections
         How many to keep, or `(minimum, maximum)` to follow the backlog. The default is two local
-        sections, or one job.
+        sections, or one job. It holds for each script, unless it is a list with an entry for each.
     asynchronous, loop, name
         As for any Dask cluster.
     **settings
@@ -55,8 +57,8 @@ class ElasticCluster(ClusterBase):
 
     def __init__(
         self,
-        sbatch: str | Path | None = None,
-        sections: int | tuple[int, int] | None = None,
+        sbatch: str | Path | Sequence[str | Path] | None = None,
+        sections: int | tuple[int, int] | list[int | tuple[int, int]] | None = None,
         *,
         asynchronous: bool = False,
         loop: Any = None,
@@ -78,10 +80,15 @@ class ElasticCluster(ClusterBase):
     def dashboard_link(self) -> str:
         return (self._coordinator and self._coordinator.journal.history.pool.dashboard) or ""
 
-    def scale(self, n: int | None = None, *, jobs: int | None = None) -> Any:
-        """Keep `n` sections, and resume a paused fleet. `jobs` is dask-jobqueue's name for `n`."""
+    def scale(
+        self, n: int | None = None, *, jobs: int | None = None, sbatch: str | Path | None = None
+    ) -> Any:
+        """Keep `n` sections of the script `sbatch`, or of each, and resume it if it has paused.
+
+        `jobs` is dask-jobqueue's name for `n`.
+        """
         number = read(values.COUNT, "The number of sections", _either(n, jobs))
-        return self._bound(number, number)
+        return self._bound(number, number, sbatch)
 
     def adapt(  # type: ignore[override]
         self,
@@ -90,19 +97,24 @@ class ElasticCluster(ClusterBase):
         maximum: int | None = None,
         minimum_jobs: int | None = None,
         maximum_jobs: int | None = None,
+        sbatch: str | Path | None = None,
     ) -> Any:
-        """Follow the backlog between two numbers of sections, and resume a paused fleet."""
+        """Follow the backlog between two numbers of sections. Otherwise like `scale`."""
         if (most := _either(maximum, maximum_jobs)) is None:
             raise ElasticMPIError("adapt() needs a maximum, as in adapt(maximum=8).")
         least = _either(minimum, minimum_jobs) or 0
-        return self._bound(*read(values.SPAN, "minimum:maximum", f"{least}:{most}"))
+        least, most = read(values.SPAN, "minimum:maximum", f"{least}:{most}")
+        return self._bound(least, most, sbatch)
 
-    def _bound(self, minimum: int, maximum: int) -> Any:
+    def _bound(self, minimum: int, maximum: int, sbatch: str | Path | None) -> Any:
+        script = (str(sbatch), os.path.abspath(sbatch)) if sbatch else ()
+        if self._starting is None and sbatch:
+            raise ElasticMPIError("Await the cluster before you scale one of its scripts.")
         if self._starting is None:  # an asynchronous cluster that has not been awaited yet
-            self._settings = dataclasses.replace(self._settings, sections=(minimum, maximum))
+            self._settings = dataclasses.replace(self._settings, sections=((minimum, maximum),))
             return self._done()
         fleet = self._live().fleet
-        return self._on_loop(lambda: fleet.scale(minimum, maximum))
+        return self._on_loop(lambda: fleet.scale(minimum, maximum, *script))
 
     def _live(self) -> Coordinator:
         if self._coordinator is None or self._coordinator.journal.history.pool.ended_at:
@@ -119,7 +131,7 @@ class ElasticCluster(ClusterBase):
             path = Path(self._temporary or Path.cwd(), "scheduler.json")
             settings = dataclasses.replace(settings, scheduler_file=path)
         self._settings = await asyncio.to_thread(for_own_fleet, settings)
-        coordinator = Coordinator(self._settings, local_fleet=settings.sbatch is None)
+        coordinator = Coordinator(self._settings, local_fleet=not settings.sbatch)
         await coordinator.start()
         self._coordinator = coordinator
         return coordinator.scheduler
@@ -154,10 +166,12 @@ def _fleet_rows(history: History) -> Iterator[str]:
         cell = '<td style="text-align: left; white-space: pre-wrap;">'
         return f"<tr>{cell}<strong>{escape(subject)}</strong></td>{cell}{escape(text)}</td></tr>"
 
-    if fleet := history.fleet:
+    scripts = history.fleet.get("scripts", ()) if history.fleet else ()
+    for fleet in scripts if len(scripts) > 1 else filter(None, [history.fleet]):
         bounds = f" (between {fleet['minimum']} and {fleet['maximum']})"
         wanted = counted(fleet["wanted"], "section")
-        yield row("Fleet", f"wants {wanted}{bounds if fleet['minimum'] < fleet['maximum'] else ''}")
+        target = f"wants {wanted}{bounds if fleet['minimum'] < fleet['maximum'] else ''}"
+        yield row(fleet.get("name", "Fleet"), target)
         if fleet["paused"]:
             yield row("Paused", fleet["paused"])
     live = [

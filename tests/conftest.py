@@ -12,6 +12,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 TESTS = Path(__file__).parent
+PRIVATE = ("DASK_", "ELASTIC_MPI_", "SLURM_", "SBATCH_", "PBS_", "LSB_", "FLUX_", "NSLOTS")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -26,7 +27,7 @@ def default_signals_in_children():
 def private_environment(tmp_path, monkeypatch):
     """No test sees the user's key, Dask settings or batch job, or leaves loopback."""
     for name in list(os.environ):
-        if name.startswith(("DASK_", "SLURM_", "PBS_", "ELASTIC_MPI_")) and "REQUIRE" not in name:
+        if name.startswith(PRIVATE) and "REQUIRE" not in name:
             monkeypatch.delenv(name)
     for name, value in {
         "ELASTIC_MPI_KEY_FILE": tmp_path / "config" / "key",
@@ -77,3 +78,17 @@ def programs(gate):
     from harness.programs import Programs
 
     return Programs(gate)
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Puts a shell script on the PATH, in place of a site's command."""
+    (folder := tmp_path / "stand-ins").mkdir()
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+
+    def install(name, body, shell="/bin/sh"):
+        (folder / name).write_text(f"#!{shell}\n{body}\n")
+        (folder / name).chmod(0o755)
+        return folder / name
+
+    return install

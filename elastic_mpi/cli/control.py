@@ -1,4 +1,4 @@
-"""`wait`, `stop` and `drain`: the short commands that job scripts send to a pool."""
+"""`wait`, `stop`, `drain` and `unban`: the short commands that are sent to a pool."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.control import request
 from elastic_mpi.transport.remote import our_contact, stop_pool, wait_for_pool
 from elastic_mpi.transport.scheduler_file import (
+    Contact,
     NotReady,
     is_listening,
     read_contact,
@@ -83,12 +84,27 @@ def drain(settings: Settings, section: str) -> None:
 
     SECTION is a name or a job id, as 'elastic-mpi status' shows them.
     """
+    drained = request(_live_pool(settings), "drain", section=section)["sections"]
+    click.echo(f"Draining {', '.join(drained)}.")
+
+
+@click.command(epilog="Example:  elastic-mpi unban node12")
+@click.argument("hosts", metavar="[HOST]...", nargs=-1)
+@settings_options("scheduler_file")
+def unban(settings: Settings, hosts: tuple[str, ...]) -> None:
+    """Let sections use a banned host again, or with no HOST all of them.
+
+    'elastic-mpi status' shows which hosts are banned.
+    """
+    lifted = request(_live_pool(settings), "unban", hosts=list(hosts))["hosts"]
+    click.echo(f"Sections may use {', '.join(lifted)} again." if lifted else "No host is banned.")
+
+
+def _live_pool(settings: Settings) -> Contact:
     try:
-        contact = our_contact(_file(settings))
+        return our_contact(_file(settings))
     except NotReady as error:
         raise ElasticMPIError(f"No pool is running: {error}. Check --scheduler-file.") from None
-    drained = request(contact, "drain", section=section)["sections"]
-    click.echo(f"Draining {', '.join(drained)}.")
 
 
 def _file(settings: Settings) -> Path:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from elastic_mpi.cli.options import GroupedCommand, settings_options
-from elastic_mpi.config.settings import For, Settings, settings_for
+from elastic_mpi.config.settings import FOR_WORKERS_ALONE, For, Settings, flag_of, settings_for
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site.obstacles import coordinator_problems
 
@@ -18,19 +18,28 @@ Examples:
 
 
 @click.command(cls=GroupedCommand, epilog=EXAMPLES)
-@settings_options(*settings_for(For.COORDINATOR | For.ADDRESS | For.STANDBY | For.FLEET))
+@settings_options(*settings_for(~(For.SECTION | For.LOCAL_FLEET)))
 def command(settings: Settings) -> int:
     """Run a coordinator alone, with no MPI.
 
-    Sections join it with --no-scheduler. With --sbatch it submits them itself.
+    Sections join it with --no-scheduler. With --sbatch it submits them itself, and passes the
+    workers' flags on to them.
     """
     if settings.sections and not settings.sbatch:
         raise ElasticMPIError(
             "--sections needs --sbatch, the job script to submit. "
             "For sections on this machine use 'elastic-mpi run'."
         )
+    if not settings.sbatch and (flags := _flags_for_workers()):
+        unused = f"{', '.join(flags)} has no effect without --sbatch. Give it to the sections."
+        click.echo(f"elastic-mpi: {unused}", err=True)
     if found := coordinator_problems(settings):
         raise ElasticMPIError("\n".join(found))
     from elastic_mpi.startup.process import run_coordinator
 
     return run_coordinator(settings)
+
+
+def _flags_for_workers() -> list[str]:
+    given = click.get_current_context().params
+    return [flag_of(name) for name in FOR_WORKERS_ALONE if given[name] not in (None, ())]

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import click
 
 from elastic_mpi.cli.options import GroupedCommand, settings_options
 from elastic_mpi.config.settings import For, Settings, settings_for
-from elastic_mpi.doctor.examination import examine, examine_dask, is_healthy, report_lines
-from elastic_mpi.views.terminal import open_console, show
+from elastic_mpi.doctor.examination import Report, examine, examine_dask, is_healthy, report_lines
+from elastic_mpi.views.terminal import open_console, show, span
 
 EXAMPLE = """\b
-Put it in your section's own line, in a job:
+On a new site, begin by trying your job script:
+  elastic-mpi doctor --sbatch section.sh --interface ib0
+
+\b
+Or put it in your section's own line, in a job:
   mpirun -np 56 elastic-mpi doctor --scheduler-file scheduler.json --interface ib0
 """
+_FOR_A_JOB = ("sbatch", "join_timeout", "state_dir", "scheduler_port", "control_port")
 
 
 @click.command(cls=GroupedCommand, epilog=EXAMPLE)
@@ -22,13 +29,31 @@ Put it in your section's own line, in a job:
     is_flag=True,
     help="Instead, try the installed Dask in a small pool on loopback. It takes a few seconds.",
 )
-@settings_options("scheduler", "name", *settings_for(For.WORKER | For.ADDRESS))
+@settings_options("scheduler", "name", *_FOR_A_JOB, *settings_for(For.WORKER | For.ADDRESS))
 def command(settings: Settings, only_dask: bool) -> int:
     """Check what commonly breaks start-up, and name the fix.
 
-    Run it alone, or under mpirun or srun to check every node. It takes a section's flags, starts
-    no worker, and exits with 1 if it finds a problem.
+    With --sbatch it submits that script once, to a pool of its own, examines the job and cleans
+    up. Without, run it alone, or under mpirun or srun to check every node: it then takes a
+    section's flags and starts no worker. It exits with 1 if it finds a problem.
     """
+    # A script in Dask's configuration is for fleets. Only the flag makes the doctor submit.
+    if click.get_current_context().params["sbatch"] and not only_dask:
+        return _try_scripts(settings)
+    settings = dataclasses.replace(settings, sbatch=None)
     if reports := examine_dask() if only_dask else examine(settings):
         show(open_console(), report_lines(reports))
+    return 0 if is_healthy(reports) else 1
+
+
+def _try_scripts(settings: Settings) -> int:
+    from elastic_mpi.startup.process import prepare_process
+
+    prepare_process()
+    from elastic_mpi.doctor.job_trial import try_job
+
+    reports = []
+    for script in settings.scripts:
+        reports.append(report := Report(script.name, try_job(settings, script)))
+        show(open_console(), [span(str(script), "bold"), *report_lines([report])])
     return 0 if is_healthy(reports) else 1

@@ -41,8 +41,10 @@ def run(arguments: list[str]) -> int:
         _refuse_carriage_returns(arguments)
         if verb is None and arguments:
             _refuse_misspelt_verb(arguments[0])
-        code = _load(VERBS[verb][0] if verb else "section:command").main(
-            arguments[1:] if verb else arguments,
+        command = _load(VERBS[verb][0] if verb else "section:command")
+        _warn_of_repeats(command, own := arguments[1:] if verb else arguments)
+        code = command.main(
+            own,
             prog_name=name,
             standalone_mode=False,
             help_option_names=["-h", "--help"],
@@ -64,6 +66,15 @@ def run(arguments: list[str]) -> int:
 def _load(target: str) -> Any:
     module, attribute = target.split(":")
     return getattr(import_module(f"elastic_mpi.cli.{module}"), attribute)
+
+
+def _warn_of_repeats(command: Any, arguments: list[str]) -> None:
+    from elastic_mpi.cli.options import repeated_flags
+    from elastic_mpi.config.settings import given_twice
+
+    if refusal.rank_and_size()[0] == 0:
+        for flag in repeated_flags(command, arguments):
+            print(f"elastic-mpi: {given_twice(flag)}", file=sys.stderr)
 
 
 def _refuse_carriage_returns(arguments: list[str]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,8 @@ def settings_options(*names: str, default_file: bool = True) -> Callable[[Callba
         @functools.wraps(callback)
         def with_settings(*args: Any, **kwargs: Any) -> Any:
             given = {name: kwargs.pop(name) for name in chosen}
+            if given.get("sections"):  # each is a span, and two of them are not one's bounds
+                given["sections"] = [(span,) for span in given["sections"]]
             settings = Settings.load(**{name: raw for name, raw in given.items() if raw != ()})
             if default_file and "scheduler_file" in chosen:
                 settings = with_default_file(settings)
@@ -87,6 +90,17 @@ def settings_options(*names: str, default_file: bool = True) -> Callable[[Callba
         return with_settings
 
     return decorate
+
+
+def repeated_flags(command: click.Command, arguments: list[str]) -> list[str]:
+    """Those of which click would keep only the last, in silence."""
+    context = click.Context(command, resilient_parsing=True, **command.context_settings)
+    uses = Counter(command.make_parser(context).parse_args(list(arguments))[2])
+    return [
+        "/".join([max(option.opts, key=len), *option.secondary_opts])
+        for option, count in uses.items()
+        if count > 1 and isinstance(option, click.Option) and not option.multiple
+    ]
 
 
 def with_default_file(settings: Settings) -> Settings:
@@ -106,7 +120,5 @@ def _option(name: str) -> Callable[[Callback], Callback]:
     }
     if definition.kind is values.SWITCH:
         return click.option(f"{flag_of(name)}/{opposite_of(name)}", name, default=None, **common)
-    repeats = definition.kind is values.PRELOADS
-    return click.option(
-        flag_of(name), name, metavar=definition.kind.metavar, multiple=repeats, **common
-    )
+    kind = definition.kind
+    return click.option(flag_of(name), name, metavar=kind.metavar, multiple=kind.repeats, **common)

@@ -41,7 +41,7 @@ async def _run(settings: Settings, argv: list[str]) -> int:
     for number in ENDINGS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             asyncio.get_running_loop().add_signal_handler(number, script.end, number)
-    coordinator = Coordinator(settings, local_fleet=settings.sbatch is None)
+    coordinator = Coordinator(settings, local_fleet=not settings.sbatch)
     await coordinator.start()
     resume = coordinator.scheduler.parts.resume
     resume.is_told_the_end = True

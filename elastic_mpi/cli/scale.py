@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from typing import Any
+
 import click
 
 from elastic_mpi.cli.options import settings_options
@@ -16,15 +19,17 @@ EXAMPLES = """\b
 Examples:
   elastic-mpi scale 8
   elastic-mpi scale 0:20
+  elastic-mpi scale --sbatch gpu.sh 0:2
   elastic-mpi scale --resume
 """
 
 
 @click.command(epilog=EXAMPLES)
 @click.argument("number", metavar="[N|MIN:MAX]", required=False)
+@click.option("--sbatch", metavar="SCRIPT", help="Only this job script.  [default: each of them]")
 @click.option("--resume", is_flag=True, help="Resume a paused fleet and keep its number.")
 @settings_options("scheduler_file")
-def command(settings: Settings, number: str | None, resume: bool) -> None:
+def command(settings: Settings, number: str | None, sbatch: str | None, resume: bool) -> None:
     """Change how many sections the fleet keeps.
 
     With MIN:MAX the number follows the backlog. A fleet that has paused after failed starts is
@@ -38,8 +43,18 @@ def command(settings: Settings, number: str | None, resume: bool) -> None:
         contact = read_contact(settings.scheduler_file)
     except NotReady as error:
         raise ElasticMPIError(f"No pool is running: {error}. Check --scheduler-file.") from None
-    fleet = request(contact, "scale", minimum=low, maximum=high)
-    target = counted(fleet["maximum"], "section")
-    if fleet["minimum"] < fleet["maximum"]:
-        target = f"between {fleet['minimum']} and {target}"
-    click.echo(f"The fleet {'has resumed, and ' if fleet['resumed'] else ''}keeps {target}.")
+    chosen: dict[str, Any] = {"script": sbatch, "path": os.path.abspath(sbatch)} if sbatch else {}
+    fleet = request(contact, "scale", minimum=low, maximum=high, **chosen)
+    if len(scripts := fleet.get("scripts", ())) < 2:
+        click.echo(f"The fleet {_keeps(fleet, has_resumed=fleet['resumed'])}.")
+        return
+    for script in scripts:
+        keeps = _keeps(script, has_resumed=script["name"] in fleet["resumed_scripts"])
+        click.echo(f"{script['name']} {keeps}{', but is paused' if script['paused'] else ''}.")
+
+
+def _keeps(bounds: dict[str, Any], *, has_resumed: bool) -> str:
+    target = counted(bounds["maximum"], "section")
+    if bounds["minimum"] < bounds["maximum"]:
+        target = f"between {bounds['minimum']} and {target}"
+    return f"{'has resumed, and ' if has_resumed else ''}keeps {target}"

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+from pathlib import Path
 
 import click
 
@@ -16,6 +18,7 @@ from elastic_mpi.cli.verbs import VERBS
 from elastic_mpi.config.settings import For, Settings, settings_for
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import refusal
+from elastic_mpi.site.environment import TRIAL_FILE, TRIAL_INSTEAD_OF
 
 EXAMPLES = """\b
 Start a pool, and add a section to it from another job:
@@ -67,7 +70,7 @@ def command(settings: Settings) -> int:
     Each mpirun or srun is one section of the pool. Sections may come and go while it computes.
     ADDRESS joins a pool by its coordinator's address, in place of its scheduler file.
     """
-    settings = choose_pool(settings)
+    settings = _for_a_trial(choose_pool(settings))
     from elastic_mpi.section.preflight import WrongLauncher
     from elastic_mpi.startup.process import run_section
 
@@ -95,3 +98,13 @@ def choose_pool(settings: Settings) -> Settings:
     if address and not own and not settings.scheduler_file:
         return dataclasses.replace(settings, scheduler=False)
     return with_default_file(dataclasses.replace(settings, scheduler_address=None))
+
+
+def _for_a_trial(settings: Settings) -> Settings:
+    """A job of `doctor --sbatch` must leave the user's own pool and files alone."""
+    if not (path := os.environ.get(TRIAL_FILE)):
+        return settings
+    os.environ[TRIAL_INSTEAD_OF] = str(settings.scheduler_file or "")
+    return dataclasses.replace(
+        settings, scheduler_file=Path(path), scheduler_address=None, scheduler=False, standby=False
+    )

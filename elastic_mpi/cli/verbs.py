@@ -9,6 +9,7 @@ VERBS = {
     "wait": ("control:wait", "Block until the pool is live."),
     "scale": ("scale:command", "Change how many sections the fleet keeps."),
     "drain": ("control:drain", "Let a section finish its running tasks and leave."),
+    "unban": ("control:unban", "Let sections use a banned host again."),
     "stop": ("control:stop", "End the pool and all its sections."),
     "discard": ("discard:command", "Delete the results that are kept for --resume."),
     "status": ("status:command", "Show the sections, the tasks and what churn has cost."),

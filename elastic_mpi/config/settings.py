@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import difflib
 import enum
+import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -17,6 +18,8 @@ from typing import Any, TypeVar
 
 from elastic_mpi.config import values as v
 from elastic_mpi.errors import CRLF_ADVICE, ElasticMPIError
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -96,6 +99,9 @@ class Settings:
         "anyone. Sections follow their coordinator.", "elastic-mpi, or tls with TLS files")
     scheduler_port: int | None = _define(None, v.PORT, NETWORK, For.COORDINATOR,
         "The scheduler's port.", "any free one")
+    control_port: str | None = _define(None, v.PORTS, NETWORK, For.COORDINATOR,
+        "The port on which the coordinator hears ranks and commands, or a range such as 9000:9100 "
+        "to take a free one from.", "any free one")
     worker_port: str | None = _define(None, v.PORTS, NETWORK, For.WORKER,
         "The workers' port, or a range such as 9000:9100 with one for each rank on a node.",
         "any free one")
@@ -143,6 +149,9 @@ class Settings:
         "How long a rank may be silent before it is given up and its work moves.")
     max_losses: int = _define(20, v.COUNT, FAILURES, For.COORDINATOR,
         "Fail a task that was executing in this many unexplained section losses. 0 for no limit.")
+    ban_time: float = _define(3600.0, v.DURATION, FAILURES, For.COORDINATOR,
+        "How long a host is left out on which tasks keep failing that succeed elsewhere. 0 to "
+        "ban none.", "1h")
     task_timeout: float | None = _define(None, v.PERIOD, FAILURES, For.COORDINATOR,
         "How long one attempt of a task may run. A section's wins over the coordinator's, and "
         "dask.annotate(timeout=...) over both.",
@@ -169,10 +178,14 @@ class Settings:
     resume: bool = _define(False, v.SWITCH, KEEPING, For.COORDINATOR,
         "Keep what a failed script has computed, and reuse it for unchanged tasks.")
 
-    sbatch: Path | None = _define(None, v.PATH, FLEET, For.FLEET,
-        "A Slurm job script that starts one section. It is submitted unchanged.")
-    sections: tuple[int, int] | None = _define(None, v.SPAN, FLEET, For.FLEET,
-        "How many sections to keep running. With MIN:MAX the number follows the backlog.")
+    sbatch: tuple[Path, ...] | None = _define(None, v.SCRIPTS, FLEET, For.FLEET,
+        "A Slurm job script that starts one section. It is submitted unchanged. May be repeated, "
+        "and earlier scripts are preferred.")
+    sections: tuple[tuple[int, int], ...] | None = _define(None, v.SPANS, FLEET, For.FLEET,
+        "How many sections to keep running. With MIN:MAX the number follows the backlog. Give it "
+        "once for all scripts, or once for each.")
+    fallback_after: float = _define(120.0, v.PERIOD, FLEET, For.FLEET,
+        "How long a job may wait to start before a later script makes up for it.", "2m")
     ranks: int = _define(2, v.POSITIVE, FLEET, For.LOCAL_FLEET,
         "Ranks in each local section.")
     preempt_every: float | None = _define(None, v.PERIOD, FLEET, For.LOCAL_FLEET,
@@ -192,7 +205,10 @@ class Settings:
         for one, other in (("interface", "host"), ("host", "interface")):
             if given.get(one) is not None and given.get(other) is None:
                 sourced.pop(other, None)  # a flag wins over a site's default for the other
+        spans = sourced.pop("sections", None)
         parsed = {name: read(DEFINITIONS[name].kind, *pair) for name, pair in sourced.items()}
+        if spans:
+            parsed["sections"] = _read_sections(*spans, scripts=len(parsed.get("sbatch", ())))
         for name in ("nthreads", "memory_limit"):  # the rank needs these two as well as its worker
             if name in parsed.get("worker_options", {}):
                 raw = parsed["worker_options"].pop(name)
@@ -209,6 +225,15 @@ class Settings:
             return self.state_dir
         return Path(f"{self.scheduler_file}.state")
 
+    @property
+    def scripts(self) -> tuple[Path, ...]:
+        return self.sbatch or ()
+
+    def bounds_of(self, script: int, default: int) -> tuple[int, int]:
+        """The least and the most sections for the script in this place."""
+        spans = self.sections or ((default, default),)
+        return spans[min(script, len(spans) - 1)]
+
     def as_flags(self, *names: str) -> list[str]:
         """The arguments that give another `elastic-mpi` process these values."""
         configured = _configured()
@@ -219,11 +244,10 @@ class Settings:
                 continue
             if definition.kind is v.SWITCH:
                 flags.append(flag_of(name) if value else opposite_of(name))
-            elif definition.kind is v.PRELOADS:
-                flags += [word for item in value for word in (flag_of(name), item)]
             elif value is not None:
-                text = definition.kind.write(value)
-                flags += [text] if name == "scheduler_address" else [flag_of(name), text]
+                texts = v.as_text(definition.kind, value)
+                for text in [texts] if isinstance(texts, str) else texts:
+                    flags += [text] if name == "scheduler_address" else [flag_of(name), text]
             elif definition.kind is v.MEMORY:
                 flags += [flag_of(name), "auto"]
         return flags
@@ -234,6 +258,9 @@ DEFINITIONS: dict[str, Definition] = {f.name: f.metadata["definition"] for f in 
 
 def settings_for(purposes: For) -> list[str]:
     return [name for name, definition in DEFINITIONS.items() if definition.purpose & purposes]
+
+
+FOR_WORKERS_ALONE = [name for name, each in DEFINITIONS.items() if each.purpose == For.WORKER]
 
 
 def flag_of(name: str) -> str:
@@ -256,11 +283,35 @@ def default_in_words(name: str) -> str | None:
 def read(kind: v.Kind, source: str, raw: object) -> Any:
     """Parse one value. An error names `source`, the flag or variable that it came from."""
     try:
-        if isinstance(raw, str) and raw.endswith("\r"):
+        if isinstance(text := _unwrapped(raw), str) and text.endswith("\r"):
             raise ValueError(CRLF_ADVICE)
         return kind.read(raw)
     except ValueError as error:
-        raise ElasticMPIError(f"{source} {str(raw)!r} {error}.") from None
+        raise ElasticMPIError(f"{source} {str(_unwrapped(raw))!r} {error}.") from None
+
+
+def _unwrapped(raw: object) -> object:
+    """A flag that may be repeated comes as a list, even if it was not."""
+    return _unwrapped(raw[0]) if isinstance(raw, list | tuple) and len(raw) == 1 else raw
+
+
+def _read_sections(source: str, raw: Any, *, scripts: int) -> Any:
+    """A list has an entry for each script, but for a lone script [2, 8] is its two bounds."""
+    is_flat = isinstance(raw, list) and not any(isinstance(x, list | tuple) for x in raw)
+    spans = read(v.SPANS, source, tuple(raw) if is_flat and scripts < 2 else raw)
+    if scripts < 2 <= len(spans):
+        logger.warning("%s", given_twice(source))
+        return spans[-1:]
+    if len(spans) not in (0, 1, scripts):
+        raise ElasticMPIError(
+            f"{source} is given {len(spans)} times for {scripts} job scripts. Give it once for "
+            "all, or once for each."
+        )
+    return spans
+
+
+def given_twice(flag: str) -> str:
+    return f"{flag} is given more than once. The last one counts."
 
 
 def _configured() -> dict[str, Any]:
@@ -279,8 +330,10 @@ def _configured() -> dict[str, Any]:
     found = {str(key).replace("-", "_"): raw for key, raw in section.items() if raw is not None}
     if unknown := sorted(found.keys() - DEFINITIONS.keys()):
         raise ElasticMPIError(_no_such_setting(unknown[0], _source(unknown[0])))
-    count = found.get("sections")
-    if isinstance(count, int) and count >= 60 and _variable("sections") not in os.environ:
+    counts: Any = found.get("sections")
+    is_per_script = isinstance(counts, list) and isinstance(found.get("sbatch"), list)
+    count = max((n for n in (counts if is_per_script else [counts]) if type(n) is int), default=0)
+    if count >= 60 and _variable("sections") not in os.environ:
         raise ElasticMPIError(
             f"{_source('sections')} is {count}, but YAML also reads {count // 60}:{count % 60} "
             "as that number. Put the value in quotes."

@@ -28,6 +28,7 @@ class Kind:
     metavar: str
     read: Callable[[Any], Any]
     write: Callable[[Any], str] = str
+    repeats: bool = False  # its flag may be given several times, and `read` gets them all
 
 
 def _switch(value: object) -> bool:
@@ -66,6 +67,12 @@ def _ports(value: object) -> str:
     if match[2] and int(match[2]) <= int(match[1]):
         raise ValueError("must give the lower port first, like 9000:9100")
     return match[0]
+
+
+def ports_in(ports: str) -> range:
+    """Of a value of the kind `PORTS`."""
+    first, _, last = ports.partition(":")
+    return range(int(first), int(last or first) + 1)
 
 
 def _gpus(value: object) -> float:
@@ -154,6 +161,8 @@ def _options(value: object) -> dict[str, Any]:
 
 
 def _resources(value: object) -> dict[str, float]:
+    if isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
     if isinstance(value, Mapping):
         pairs = list(value.items())
     else:
@@ -179,6 +188,20 @@ def _span(value: object) -> tuple[int, int]:
     if not match or int(match[2] or match[1]) < int(match[1]):
         raise ValueError("must be a number like 4, or MIN:MAX like 2:8")
     return int(match[1]), int(match[2] or match[1])
+
+
+def _scripts(value: object) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(map(_path, value if isinstance(value, list | tuple) else [value])))
+
+
+def _spans(value: object) -> tuple[tuple[int, int], ...]:
+    is_nested = isinstance(value, tuple) and all(isinstance(each, tuple) for each in value)
+    several: Any = value if is_nested or isinstance(value, list) else [value]
+    return tuple(map(_span, several))
+
+
+def _write_span(span: tuple[int, int]) -> str:
+    return f"{span[0]}:{span[1]}"
 
 
 def _write_seconds(seconds: float) -> str:
@@ -207,6 +230,16 @@ SHUFFLE = Kind("files|p2p", _shuffle)
 ADDRESS = Kind("ADDRESS", _address)
 HTTP_ADDRESS = Kind("[HOST]:PORT", _http_address)
 OPTIONS = Kind("JSON", _options, json.dumps)
-RESOURCES = Kind("NAME=N,...", _resources, _write_resources)
-PRELOADS = Kind("MODULE", _preloads)
-SPAN = Kind("N|MIN:MAX", _span, lambda span: f"{span[0]}:{span[1]}")
+RESOURCES = Kind("NAME=N,...", _resources, _write_resources, repeats=True)
+PRELOADS = Kind("MODULE", _preloads, repeats=True)
+SCRIPTS = Kind("PATH", _scripts, repeats=True)
+SPAN = Kind("N|MIN:MAX", _span, _write_span)
+SPANS = Kind(SPAN.metavar, _spans, repeats=True)
+
+
+def as_text(kind: Kind, value: Any) -> str | list[str]:
+    """What `kind.read` makes this value of again."""
+    if not isinstance(value, tuple):
+        return kind.write(value)
+    texts = [_write_span(each) if kind is SPANS else str(each) for each in value]
+    return texts[0] if len(texts) == 1 else texts

@@ -33,8 +33,8 @@ class ControlPlane:
         self._unreachable: set[str] = set()
         self._answering: set[asyncio.Task[None]] = set()
 
-    def open(self, host: str, key: bytes, listener: Listener, answer: Answer) -> str:
-        self._server, self._listener, self._answer = ControlServer(host, key), listener, answer
+    def open(self, server: ControlServer, listener: Listener, answer: Answer) -> str:
+        self._server, self._listener, self._answer = server, listener, answer
         asyncio.get_running_loop().add_reader(self._server.fileno(), self.receive)
         return self._server.address
 

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.config.units import format_duration
 from elastic_mpi.coordinator.looks import Looks
 from elastic_mpi.coordinator.section_log import SectionLog
 from elastic_mpi.core.attempts import Place
+from elastic_mpi.core.fleet.backlog import Backlog
 from elastic_mpi.core.handover import Members
 from elastic_mpi.core.membership import Changed, Evict, Instruction, Membership, Send
 from elastic_mpi.core.messages import Hello, Message, Printed, Sight, WorkerEnded
@@ -23,6 +25,7 @@ from elastic_mpi.engine.scheduler.sections import Clock
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import chosen_worker_ttl, start_scheduler
 from elastic_mpi.engine.scheduler.testament import Predecessor
+from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import checks
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.handover import Handover
@@ -37,8 +40,6 @@ class SectionSupply(Protocol):
 
     @property
     def trouble(self) -> str | None: ...
-
-    def exclude(self, host: str) -> None: ...
 
 
 class Pool:
@@ -180,12 +181,18 @@ class Pool:
     def dismiss(self, rank: Rank, reason: str) -> None:
         self._carry_out(self.membership.dismiss(rank, reason, self._clock()))
 
-    def exclude(self, host: str) -> None:
+    def ban(self, host: str) -> None:
         reason = f"tasks keep failing on {host} that succeed elsewhere"
-        self._log.warn(f"bad host {host}", f"Sections on {host} are drained: {reason}.")
+        self._log.warn(
+            f"bad host {host} {self._clock()}",
+            f"Sections on {host} are drained: {reason}. The ban lasts for "
+            f"{format_duration(self._settings.ban_time)}, or until 'elastic-mpi unban {host}'.",
+        )
         self._carry_out(self.membership.ban_host(host, reason, self._clock()))
-        if self.fleet:
-            self.fleet.exclude(host)
+
+    def lift_ban(self, host: str) -> None:
+        self._log.note(f"The ban on {host} has ended.")
+        self.membership.lift_ban(host)
 
     # From the fleet and the commands
 
@@ -207,13 +214,22 @@ class Pool:
             for ws, entry in self._parts.roster.supervised.items()
         ) or any(each.is_elsewhere and each.heard_at > since for each in self._parts.links.scripts)
 
-    def backlog(self) -> tuple[int, int]:
-        """The threads that tasks use or could use, and those of the workers that are staying."""
-        tasks, threads = self._parts.progress.backlog()
-        return tasks + self._parts.teaming.further_threads(), threads
+    def backlog(self) -> Backlog:
+        return self._parts.backlog()
 
-    def holds_unkept_results(self) -> bool:
-        return self._parts.results.depend_on_workers
+    def banned_hosts(self) -> Collection[str]:
+        return self._parts.failures.bans().keys()
+
+    def unban(self, hosts: Sequence[str]) -> list[str]:
+        """These, or else all."""
+        banned = sorted(self.banned_hosts())
+        if unknown := [host for host in hosts if host not in banned]:
+            raise ElasticMPIError(
+                f"{unknown[0]} is not banned. The banned hosts: {', '.join(banned) or 'none'}."
+            )
+        for host in (lifted := sorted(set(hosts or banned))):
+            self._parts.failures.lift_ban(host)
+        return lifted
 
     def drain(self, section: Section, reason: str) -> None:
         self._carry_out(self.membership.drain(section, reason, self._clock()))

@@ -99,8 +99,8 @@ class CoordinatorProcess:
         return None
 
     def _warning(self) -> str | None:
-        if self._signals.received:
-            return f"it got {self._signals.received[0].name}"
+        if reason := self._signals.reason:
+            return reason
         if self._launcher and linux.has_ended(self._launcher):
             return "its launcher was killed"
         return None

@@ -35,6 +35,7 @@ from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.output_log import OutputLog
 from elastic_mpi.store.pool_log import PoolLog
 from elastic_mpi.transport import keys, scheduler_file
+from elastic_mpi.transport.control import ControlServer
 from elastic_mpi.transport.scheduler_file import Contact, host_and_port
 
 logger = logging.getLogger(__name__)
@@ -152,7 +153,9 @@ class Coordinator:
         host, _ = host_and_port(self.scheduler.address)
         self.contact = Contact(
             address=self.scheduler.address,
-            control=self._control.open(host, key, pool, self._answer),
+            control=self._control.open(
+                ControlServer(host, key, settings.control_port), pool, self._answer
+            ),
             pool=pool_id,
             host=claim.host,
             pid=claim.pid,
@@ -258,7 +261,8 @@ class Coordinator:
     def _update_lease(self) -> None:
         hears_others = self._pool.hears_other_hosts(self._own.id if self._own else None)
         heir = self._standbys.heir(time.monotonic())
-        self._tenure.note(hears_others=hears_others, heir=heir, sections=self.fleet.bounds)
+        self._tenure.note(hears_others=hears_others, heir=heir)
+        self._tenure.note_bounds(self.fleet.bounds)
 
     def _hear_standby(self, name: str, section: str | None, left: float, leaves: bool) -> None:
         now, its = time.monotonic(), self._pool.section_of(section) if section else None
@@ -285,6 +289,8 @@ class Coordinator:
                 for section in sections:
                     self._pool.drain(section, "it was asked to (elastic-mpi drain)")
                 return {"sections": [section.id for section in sections]}
+            case "unban", {"hosts": list(hosts)}:
+                return {"hosts": self._pool.unban(hosts)}
             case "scale", arguments:
                 return self.fleet.scale(**arguments)
             case "discard", _:
@@ -323,7 +329,7 @@ class Coordinator:
                 await _reported(self._dismiss_all(reason))
                 self._handover.discard()
             else:
-                tenure.note(heir=self._standbys.heir(time.monotonic()), sections=self.fleet.bounds)
+                self._update_lease()
                 parts.testament.tick_slowly(is_the_last=True)
                 self._hang_up()
             await _reported(self.fleet.close(cancel_jobs=for_good))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 import secrets
@@ -9,7 +10,7 @@ import select
 import time
 from collections.abc import Callable
 
-from elastic_mpi.config.settings import Settings
+from elastic_mpi.config.settings import DEFINITIONS, FOR_WORKERS_ALONE, Settings
 from elastic_mpi.coordinator.tenure import Takeover, bequeathed
 from elastic_mpi.core.messages import Request
 from elastic_mpi.core.standby import REPORT_EVERY, Lease, Port, Vigil
@@ -133,7 +134,11 @@ class Standby:
         lease = self._epochs.lease(self._claim.epoch)
         if lease.ended == "stopped" or read_stop_marker(self._path):
             return self._settings
-        return bequeathed(self._settings, self._claim, lease)
+        settings = self._settings
+        if self._section:  # its own workers' flags are not meant for the fleet's other jobs
+            usual = {name: DEFINITIONS[name].default for name in FOR_WORKERS_ALONE}
+            settings = dataclasses.replace(settings, **usual)
+        return bequeathed(settings, self._claim, lease)
 
     def _hang_up(self) -> None:
         if self._client:

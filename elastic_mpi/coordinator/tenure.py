@@ -11,13 +11,22 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
-from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, read, settings_for
+from elastic_mpi.config.settings import (
+    DEFINITIONS,
+    FOR_WORKERS_ALONE,
+    For,
+    Settings,
+    flag_of,
+    read,
+    settings_for,
+)
+from elastic_mpi.config.values import as_text
 from elastic_mpi.core.standby import DEAD_AFTER, RENEW_EVERY, Lease
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.store.disk import DiskThreads, ends_within
@@ -29,7 +38,7 @@ from elastic_mpi.transport.scheduler_file import Contact, NotReady, read_stop_ma
 logger = logging.getLogger(__name__)
 
 CLOSE_WITHIN = 5.0
-_OF_ONE_HOST = {"scheduler_file", "scheduler_port", "dashboard_address"}
+_OF_ONE_HOST = {"scheduler_file", "scheduler_port", "control_port", "dashboard_address"}
 
 
 class Outrun(ElasticMPIError):
@@ -93,6 +102,9 @@ class Tenure:
         """For the next renewal of the lease."""
         self._lease = msgspec.structs.replace(self._lease, **news)
 
+    def note_bounds(self, bounds: list[tuple[int, int]]) -> None:
+        self.note(sections=bounds[0] if bounds else None, later_sections=tuple(bounds[1:]))
+
     def holds(self) -> bool:
         """Asks the disk. Call it just before any step that a successor could not undo."""
         if self._epochs and not self.deposed_by:
@@ -127,7 +139,7 @@ class Tenure:
             epoch=(last.epoch or published) + 1,
             campaign=last.campaign if self.predecessor else secrets.token_hex(6),
             generation=last.generation + 1 if self.predecessor else 0,
-            settings=_bequest(self._settings),
+            **_bequest(self._settings),
         )
         if not epochs.take(self.claim):
             raise Outrun(str(is_taken(path)))
@@ -157,21 +169,35 @@ class Tenure:
 
 def bequeathed(settings: Settings, claim: Claim, lease: Lease) -> Settings:
     """Those that a standby was not given, it takes from the coordinator that it follows."""
+    of_the_fleet = claim.worker_settings if not settings.sbatch else {}
+    written = {**claim.settings, **of_the_fleet, **claim.several}
     taken = {
         name: read(DEFINITIONS[name].kind, f"{flag_of(name)} of the last coordinator", raw)
-        for name, raw in claim.settings.items()
+        for name, raw in written.items()
         if name in DEFINITIONS and getattr(settings, name) == DEFINITIONS[name].default
     }
-    if lease.sections and "sbatch" in claim.settings:
-        taken["sections"] = lease.sections
+    is_alike = len(taken.get("sbatch", settings.scripts)) == 1 + len(lease.later_sections)
+    if lease.sections and "sbatch" in claim.settings and is_alike:
+        taken["sections"] = (lease.sections, *lease.later_sections)
     return dataclasses.replace(settings, **taken)
 
 
-def _bequest(settings: Settings) -> dict[str, str]:
-    names = {*settings_for(For.COORDINATOR | For.FLEET), "protocol"} - _OF_ONE_HOST
+def _bequest(settings: Settings) -> dict[str, Any]:
+    """The fields of a claim. Earlier releases read only `settings`, and only texts in it."""
+    own = _written(
+        settings, {*settings_for(For.COORDINATOR | For.FLEET), "protocol"} - _OF_ONE_HOST
+    )
+    return {
+        "settings": {name: raw if isinstance(raw, str) else raw[0] for name, raw in own.items()},
+        "several": {name: raw for name, raw in own.items() if isinstance(raw, list)},
+        "worker_settings": _written(settings, FOR_WORKERS_ALONE) if settings.sbatch else {},
+    }
+
+
+def _written(settings: Settings, names: Iterable[str]) -> dict[str, str | list[str]]:
     values = {name: getattr(settings, name) for name in sorted(names)}
     return {
-        name: DEFINITIONS[name].kind.write(value)
+        name: as_text(DEFINITIONS[name].kind, value)
         for name, value in values.items()
         if value != DEFINITIONS[name].default
     }

@@ -81,7 +81,12 @@ class BanHost:
     host: str
 
 
-Instruction = Steer | Record | Fail | WarnOfLosses | Probe | BanHost
+@dataclass(frozen=True)
+class LiftBan:
+    host: str
+
+
+Instruction = Steer | Record | Fail | WarnOfLosses | Probe | BanHost | LiftBan
 
 
 @dataclass(eq=False)
@@ -129,7 +134,7 @@ class Blame:
 
     allowed_failures: int
     max_losses: int
-    hosts: BadHosts = field(default_factory=BadHosts)
+    hosts: BadHosts
     _pasts: dict[Hashable, _Past] = field(default_factory=dict)
     _departures: dict[tuple[str, int], _Departure] = field(default_factory=dict)
     _early_reports: dict[str, WorkerEnded] = field(default_factory=dict)
@@ -186,19 +191,27 @@ class Blame:
     def raised(
         self, key: Hashable, attempt: FailedAttempt, retries_left: int, now: float
     ) -> list[Instruction]:
+        self.hosts.failed(attempt.place.host, now)
         todo = self._charge(key, attempt, None, now)
         self._pasts[key].on_last_retry = retries_left == 1
         return todo + self._steer([key])
 
-    def succeeded(self, key: Hashable, place: Place) -> list[Instruction]:
-        past = self._pasts.get(key)
-        if past is None and not self.hosts.suspicious:
+    def succeeded(self, key: Hashable, place: Place, now: float) -> list[Instruction]:
+        self.hosts.succeeded(place.host, now)
+        if (past := self._pasts.get(key)) is None:
             return []
-        failed_at = [*past.crashes, *past.raises] if past else []
-        unjudged = {d.rank.hello.host: d for d in past.provisional} if past else {}
+        failed_at = [*past.crashes, *past.raises]
+        unjudged = {d.rank.hello.host: d for d in past.provisional}
         for host in unjudged.keys() - {failure.host for failure in failed_at}:
             unjudged[host].succeeded_at = place
-        return self.forget(key) + self._weigh_hosts(place, failed_at)
+        return self.forget(key) + self._weigh_hosts(place, failed_at, now)
+
+    def lift_ban(self, host: str) -> list[Instruction]:
+        """What has crashed there stays forgiven."""
+        self.hosts.lift(host)
+        for past in self._pasts.values():
+            past.crashes = [place for place in past.crashes if place.host != host]
+        return [LiftBan(host), *self._steer(list(self._pasts))]
 
     def forget(self, key: Hashable) -> list[Instruction]:
         """The task has ended. If it is ever run again, it has a fresh budget."""
@@ -240,10 +253,12 @@ class Blame:
                 todo += self._steer([key])
             elif now >= deadline:
                 todo.append(self._fail(key, Verdict.LOST))
+        for host in self.hosts.expired(now):
+            todo += self.lift_ban(host)
         return todo
 
-    def _weigh_hosts(self, succeeded_at: Place, failed_at: list[Place]) -> list[Instruction]:
-        banned = self.hosts.succeeded(succeeded_at, failed_at)
+    def _weigh_hosts(self, success: Place, failures: list[Place], now: float) -> list[Instruction]:
+        banned = self.hosts.cleared(sorted({p.host for p in failures} - {success.host}), now)
         return [*map(BanHost, banned), *self._steer(list(self._pasts))] if banned else []
 
     def _involved(self, departure: _Departure) -> list[tuple[Hashable, _Past]]:
@@ -272,8 +287,10 @@ class Blame:
             )
         if verdict is Verdict.CRASHED and departure.had_company:
             verdict = Verdict.BYSTANDER
+        if verdict is Verdict.CRASHED and running:
+            self.hosts.failed(rank.hello.host, now)
         if verdict is Verdict.CRASHED and departure.succeeded_at:
-            todo += self._weigh_hosts(departure.succeeded_at, [rank.place])
+            todo += self._weigh_hosts(departure.succeeded_at, [rank.place], now)
         for key, past in involved:
             past.awaiting.discard(departure)
             past.provisional.discard(departure)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from elastic_mpi.core.fleet.jobs import Cause
 from elastic_mpi.core.messages import (
     Beat,
     Goodbye,
@@ -170,6 +171,9 @@ class Membership:
         on_host = [section for section in self._live.values() if host in section.hosts]
         return [todo for section in on_host for todo in self.drain(section, reason, now)]
 
+    def lift_ban(self, host: str) -> None:
+        del self._banned_hosts[host]
+
     def job_ends_in(self, section: Section, seconds: float, now: float) -> list[Instruction]:
         ends_at = now + seconds
         given = any(rank.hello.walltime_given for rank in section.ranks.values())
@@ -229,6 +233,8 @@ class Membership:
             rank.leave, rank.awaits_worker = self.stopping, hello.brings is not None
             section.warned |= self.stopping is not None
             section.hosts.add(hello.host)
+            if hello.brings is not None:
+                todo += self._excuse_the_last_stay(section, now)
             if hello.host in self._banned_hosts:
                 todo += self.drain(section, self._banned_hosts[hello.host], now)
         rank.heard_at = now
@@ -237,6 +243,13 @@ class Membership:
             section.id, section.name_is_taken, self.lost_after / 4, self.versions, self.worker_ttl
         )
         return [_send(rank, welcome), *todo, self._orders(rank, now)]
+
+    def _excuse_the_last_stay(self, section: Section, now: float) -> list[Instruction]:
+        """A rank that was given up keeps its worker only if it has been suspended."""
+        last, section.last_stay = section.last_stay, None
+        if last is None or last.state is not State.LOST:
+            return []
+        return self.job_explained(last, f"its job {Cause.SUSPENDED}", True, now)
 
     def _new_section(self, hello: Hello, now: float) -> Section:
         name = hello.spec.name
@@ -247,6 +260,8 @@ class Membership:
             section.ends_at = now + hello.ends_in
         section.allocated_at = now - hello.allocated_for
         section.cores_per_thread = hello.cores_per_thread
+        if last := self.latest.get(hello.spec.id):
+            section.last_stay, last.last_stay = last, None
         self.sections[id_] = self._live[hello.spec.id] = self.latest[hello.spec.id] = section
         return section
 
@@ -343,7 +358,7 @@ class Membership:
             patience = max(self.lost_after, GIL_PATIENCE * rank.hello.shares_gil)
             if now - rank.heard_at > patience:
                 todo += self._vanish(rank, f"silent for {patience:g} s (--lost-after)", now)
-        return todo
+        return list(dict.fromkeys(todo))  # a section goes on hold and ends in one step
 
     def _forget_the_old(self, now: float) -> None:
         for section in list(self.sections.values()):

@@ -25,7 +25,7 @@ class SectionSpec(Struct, frozen=True, omit_defaults=True):
     name: str
     size: int  # ranks that run a worker
     job: str | None = None
-    batch_system: str | None = None  # "slurm" or "pbs"
+    batch_system: str | None = None  # as in `site.batch.Job`
     ticket: str | None = None  # the fleet's name for the submission, if it made one
     log: str | None = None
     allocation: str | None = None  # the same for all sections of one start of a batch job

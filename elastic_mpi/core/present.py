@@ -53,6 +53,7 @@ class Present(Struct):
     oldest: TaskRow | None = None
     cancelled: int = 0
     standbys: int = 0
+    bans: dict[str, float] = {}  # the seconds that are left, by host
 
 
 class Cancellation(Struct):

@@ -57,6 +57,7 @@ class Section:
     failure: str | None = None
     allocated_at: float = 0.0  # when its batch job began, or else its launch
     cores_per_thread: float = 1.0
+    last_stay: Section | None = None  # of the same ranks
 
     @property
     def live(self) -> bool:

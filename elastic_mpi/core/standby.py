@@ -29,7 +29,8 @@ class Lease(Struct, frozen=True):
     hears_others: bool = False  # someone on another host, outside its own job
     heir: str | None = None
     ended: Literal["stopped", "left"] | None = None
-    sections: tuple[int, int] | None = None  # the fleet's bounds, as they were last scaled
+    sections: tuple[int, int] | None = None  # the first script's bounds, as they were last scaled
+    later_sections: tuple[tuple[int, int], ...] = ()  # those of the other scripts
 
 
 class Port(Enum):

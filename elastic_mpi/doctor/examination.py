@@ -26,8 +26,8 @@ from elastic_mpi.site.refusal import rank_and_size
 from elastic_mpi.views.terminal import line, span, state, table
 
 ORDER = (
-    *("MPI", "flags", "binding", "interface", "coordinator"),
-    *("key", "versions", "scratch", "imports", "open files"),
+    *("job", "MPI", "flags", "shares", "binding", "GPUs", "interface", "coordinator"),
+    *("key", "versions", "state folder", "scratch", "imports", "open files", "warning", "log"),
     *("Dask", "behaviour", "hooks"),
 )
 HOSTS_NAMED = 3

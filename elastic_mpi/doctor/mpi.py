@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from elastic_mpi.core.text import counted, one_line
 from elastic_mpi.site.checks import Finding, Level
-from elastic_mpi.site.launchers import version_of
+from elastic_mpi.site.launchers import how_to_get_mpi, version_of
 from elastic_mpi.site.mpi import MPIChild
 
 T = TypeVar("T")
@@ -104,8 +104,7 @@ def launched_by(environ: Mapping[str, str] = os.environ) -> str | None:
 
 
 def check_missing(failure: MPIFailure) -> Finding:
-    fix = "Load the site's MPI module. On a machine with no MPI, run `pip install mpich`."
-    return Finding("MPI", Level.PROBLEM, f"MPI {str(failure).rstrip('.')}.", fix)
+    return Finding("MPI", Level.PROBLEM, f"MPI {str(failure).rstrip('.')}.", how_to_get_mpi())
 
 
 def check_launcher(library: str, launcher: str | None, trouble: str | None, size: int) -> Finding:

@@ -1,4 +1,4 @@
-"""The checks that take a measurement: the scratch disk, and importing Dask."""
+"""The checks that take a measurement: the scratch disk, the state folder, importing Dask."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from pathlib import Path
 from elastic_mpi.config.units import format_duration, format_size
 from elastic_mpi.site.checks import Finding, Level, check_scratch
 from elastic_mpi.site.obstacles import nearest_existing
+from elastic_mpi.transport.shared_files import open_afresh
 
 PROBE_BYTES = 16 * 10**6
 PROBE_FILES = 100
 # A single spinning disk does better than both.
 SLOW_BYTES_A_SECOND = 20e6
 SLOW_SECONDS_A_FILE = 0.005
+SLOW_SECONDS_A_SHARED_FILE = 0.02
+PROOF = "from-the-coordinator"
 SLOW_IMPORT_SECONDS = 10.0
 IMPORT_PATIENCE = 120.0
 
@@ -34,9 +37,33 @@ def measure_scratch(folder: Path) -> Finding:
     return check_scratch_speed(check_scratch(folder), speed, latency)
 
 
+def measure_state_folder(folder: Path) -> Finding:
+    """From a worker. The coordinator has left a file called `PROOF` there."""
+    try:
+        open_afresh(folder / PROOF).close()
+        with tempfile.TemporaryDirectory(dir=folder) as probe:
+            speed, latency = _write_speed(Path(probe)), _file_latency(Path(probe))
+    except OSError as error:
+        text = (
+            f"The job cannot use the coordinator's {folder.parent}: {error.strerror}. Large "
+            "results would pass through the coordinator, and shuffles would not outlive a loss."
+        )
+        fix = "Point --state-dir at a file system that all nodes mount at the same path."
+        return Finding("state folder", Level.PROBLEM, text, fix)
+    text = f"The job shares {folder.parent}, and writes {_figures(speed, latency)}."
+    if speed >= SLOW_BYTES_A_SECOND and latency <= SLOW_SECONDS_A_SHARED_FILE:
+        return Finding("state folder", Level.OK, text)
+    fix = "That is slow for kept results and shuffles. Point --state-dir at a faster file system."
+    return Finding("state folder", Level.WARNING, text, fix)
+
+
+def _figures(speed: float, latency: float) -> str:
+    return f"{format_size(speed)}/s, and makes a file in {latency * 1000:.2f} ms"
+
+
 def check_scratch_speed(placement: Finding, speed: float, latency: float) -> Finding:
     """Add the measurements to the finding on where the folder is."""
-    figures = f"{format_size(speed)}/s, and makes a file in {latency * 1000:.2f} ms"
+    figures = _figures(speed, latency)
     if speed >= SLOW_BYTES_A_SECOND and latency <= SLOW_SECONDS_A_FILE:
         text = f"{placement.text} It writes {figures}."
         return Finding("scratch", placement.level, text, placement.fix)

@@ -22,6 +22,7 @@ FRESH_FOR = 0.1
 # Entries of a worker's start-up information, which the scheduler has as `WorkerState.extra`.
 IDENTITY = "elastic-mpi"
 TAKES_NANNY_PLUGINS = "elastic-mpi-nanny-plugins"
+GUEST_OF = "elastic-mpi-guest-of"  # a stock worker, below a rank's Nanny: see `guest_of`
 
 # An entry of Dask's handshake on each connection that a worker opens: the worker's `id`. A
 # scheduler that does not know it ignores it.
@@ -90,6 +91,8 @@ class Holdings(TypedDict):
     client: str | None
     locks: HeldLocks
     teams: NotRequired[Sequence[tuple[Key, int, Sequence[int]]]]  # key, run id and ranks
+    was_given_up: NotRequired[bool]  # by this same coordinator
+    suspended: NotRequired[Sequence[int]]  # the run ids of attempts that have been
 
 
 # From the scheduler to a worker
@@ -247,3 +250,7 @@ SCRIPT_ENDED = "script_ended"
 
 def script_ended(process: str, succeeded: bool) -> Message:
     return {"op": SCRIPT_ENDED, "process": process, "succeeded": succeeded}
+
+
+def guest_of(peer: str, serial: int, _worker: object) -> tuple[str, int]:
+    return peer, serial

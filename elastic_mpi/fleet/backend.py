@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from elastic_mpi.core.fleet.jobs import Listing
@@ -38,7 +39,9 @@ class Tempo:
 class Backend(Protocol):
     tempo: Tempo
 
-    async def submit(self, ticket: str, excluded_hosts: Collection[str]) -> str:
+    async def submit(
+        self, script: Path | None, ticket: str, excluded_hosts: Collection[str]
+    ) -> str:
         """Start one section, and return its job's id."""
 
     async def query(self, expected: Collection[str]) -> list[Listing]:

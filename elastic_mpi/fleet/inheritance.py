@@ -5,30 +5,31 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, settings_for
-from elastic_mpi.site.environment import LOCAL_RANK, LOCAL_RANKS, of_the_launcher
-
-# These say how to reach Slurm. The other SLURM_ variables of a job describe that job.
-_SLURM_SETTINGS = (
-    "SLURM_CONF",
-    "SLURM_CONF_SERVER",
-    "SLURM_CLUSTERS",
-    "SLURM_JWT",
-    "SLURM_MPI_TYPE",
+from elastic_mpi.config.values import as_text
+from elastic_mpi.site.environment import (
+    LOCAL_RANK,
+    LOCAL_RANKS,
+    SLURM_SETTINGS,
+    of_an_outer_launcher,
 )
-_RANKS = {"PMI_RANK", "PMIX_RANK"}
+
 _JOB_VARIABLES = ("SLURM_", "SLURMD_", "SRUN_CPUS_PER_TASK", "TMPDIR")
+OUR_VARIABLES = ("ELASTIC_MPI_", "DASK_ELASTIC_MPI__")
 
 
 def without_own_job(environment: Mapping[str, str]) -> dict[str, str]:
     """Inherited, a job's memory, binding and task counts break the srun of another job."""
     of_a_job = _JOB_VARIABLES if "SLURM_JOB_ID" in environment else ()
     dropped = ("ELASTIC_MPI_LAUNCHED", LOCAL_RANK, *LOCAL_RANKS, *of_a_job)
-    # A coordinator that was a standby has a rank's variables, with which mpirun would not start.
-    of_a_rank = of_the_launcher(environment) if _RANKS & environment.keys() else ()
+    of_a_rank = of_an_outer_launcher(environment)
+    # srun exports a step's MPI plugin. That suits new sections only if the step is a section.
+    is_a_guess = "SLURM_STEP_ID" in environment and "ELASTIC_MPI_LAUNCHED" not in environment
+    keeps_plugin = not is_a_guess and environment.get("SLURM_MPI_TYPE") != "none"
+    kept = (*SLURM_SETTINGS, *["SLURM_MPI_TYPE"] * keeps_plugin)
     return {
         name: value
         for name, value in environment.items()
-        if name in _SLURM_SETTINGS or not (name.startswith(dropped) or name in of_a_rank)
+        if name in kept or not (name.startswith(dropped) or name in of_a_rank)
     }
 
 
@@ -38,7 +39,7 @@ def section_variables(settings: Settings) -> dict[str, str]:
     for name in settings_for(For.WORKER):
         value, definition = getattr(settings, name), DEFINITIONS[name]
         if value != definition.default:
-            written = list(value) if name == "preload" else definition.kind.write(value)
+            written = as_text(definition.kind, value)
             variables[f"DASK_ELASTIC_MPI__{name.upper()}"] = repr(written)  # Dask evaluates it
     return variables
 

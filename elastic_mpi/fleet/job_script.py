@@ -17,6 +17,7 @@ class Directives:
 
     comment: str | None = None
     exclude: str | None = None
+    export: str | None = None
 
 
 def read_directives(script: Path) -> Directives:
@@ -35,7 +36,8 @@ def read_directives(script: Path) -> Directives:
             f"{script} goes to the cluster {clusters}, where squeue and scancel would not look. "
             f"Set SLURM_CLUSTERS={clusters} for the coordinator."
         )
-    return Directives(_value(words, "--comment"), _value(words, "--exclude", "-x"))
+    export = os.environ.get("SBATCH_EXPORT") or _value(words, "--export")
+    return Directives(_value(words, "--comment"), _value(words, "--exclude", "-x"), export)
 
 
 def _words(script: Path) -> list[str]:

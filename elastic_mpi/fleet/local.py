@@ -21,6 +21,7 @@ import psutil
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, settings_for
 from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
 from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, Tempo
+from elastic_mpi.fleet.inheritance import without_own_job
 from elastic_mpi.site import gpus
 from elastic_mpi.site.launchers import Launcher, find_mpirun, identify
 
@@ -38,7 +39,7 @@ LOOPBACK_FLAGS = {
     Launcher.OPEN_MPI_5: _OPEN_MPI_FLAGS,
 }
 # A launcher that sees an allocation spreads over its nodes, and a rank would pass for its job.
-_BATCH_VARIABLES = ("SLURM_", "SLURMD_", "PBS_")
+_BATCH_VARIABLES = ("SLURM_", "SLURMD_", "PBS_", "LSB_", "SGE_", "PE_HOSTFILE", "NSLOTS")
 
 
 @dataclass
@@ -69,9 +70,11 @@ class Local:
         self._launcher: Launcher | None = None
         self._jobs: dict[str, _Job] = {}
 
-    async def submit(self, ticket: str, excluded_hosts: Collection[str]) -> str:
+    async def submit(
+        self, script: Path | None, ticket: str, excluded_hosts: Collection[str]
+    ) -> str:
         if os.uname().nodename in excluded_hosts:
-            raise BackendError("this machine is excluded, as tasks keep failing on it")
+            raise BackendError("this machine is banned, as tasks keep failing on it")
         self._launcher = self._launcher or await asyncio.to_thread(identify, self._mpirun)
         name = f"local-{ticket.rpartition('.')[2]}"
         argv = [
@@ -152,7 +155,7 @@ class Local:
 
 def _for_local_sections(settings: Settings) -> Settings:
     """Each section believes that it has the machine to itself, so share the cores out here."""
-    sections = max(settings.sections[1] if settings.sections else 0, DEFAULT_SECTIONS)
+    sections = max(settings.bounds_of(0, 0)[1], DEFAULT_SECTIONS)
     threads = max(1, len(os.sched_getaffinity(0)) // (sections * settings.ranks))
     patient = settings.death_timeout != DEFINITIONS["death_timeout"].default
     return dataclasses.replace(
@@ -163,7 +166,8 @@ def _for_local_sections(settings: Settings) -> Settings:
 
 
 def _environment(ticket: str, scratch: str) -> dict[str, str]:
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_BATCH_VARIABLES)}
+    inherited = without_own_job(os.environ)
+    inherited = {k: v for k, v in inherited.items() if not k.startswith(_BATCH_VARIABLES)}
     on_loopback = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm"}
     own = {"TMPDIR": scratch, "OMPI_MCA_btl_sm_backing_directory": scratch}
     return on_loopback | inherited | own | {TICKET_VARIABLE: ticket, "PYTHONPATH": _import_path()}

@@ -18,7 +18,9 @@ TAIL_BYTES = 4000
 
 
 class Notices:
-    def __init__(self) -> None:
+    def __init__(self, script: str | None = None) -> None:
+        """`script` is named in messages, where a fleet has several."""
+        self._of = f" of {script}" if script else ""
         self.last_failure: str | None = None
         self._said: dict[str, str] = {}  # the last message on each topic, without its numbers
         self._troubles: dict[str, str] = {}  # they last, and the pool announces them
@@ -32,19 +34,27 @@ class Notices:
 
     def start_failed(self, job: Job, reason: str, paused: bool) -> None:
         subject = "A job" if job.id in (None, job.ticket) else f"Job {job.id}"
-        self.last_failure = f"{subject} {reason.rstrip('.')}.{_evidence(job.log)}"
+        self.last_failure = f"{subject}{self._of} {reason.rstrip('.')}.{evidence(job.log)}"
         self._warn("start", self.last_failure)
         if paused:
             self._warn(
                 "pause",
-                f"The fleet has paused after {FAILED_ROUNDS_TO_PAUSE} failed starts in a row. "
-                "Fix the cause, then run 'elastic-mpi scale --resume'.",
+                f"The fleet{self._of} has paused after {FAILED_ROUNDS_TO_PAUSE} failed starts in a "
+                "row. Fix the cause, then run 'elastic-mpi scale --resume'.",
             )
         else:
             self._said.pop("pause", None)
 
+    def came_without_variables(self, job: Job) -> None:
+        self._warn(
+            "variables",
+            f"Job {job.id}{self._of} has joined without the fleet's variables, so flags such as "
+            "--nthreads do not reach it. Something drops DASK_ELASTIC_MPI__* and ELASTIC_MPI_*: "
+            "let the script pass them on, or put the flags in it.",
+        )
+
     def deferred(self, error: Exception) -> None:
-        self._warn("submit", f"Slurm takes no more jobs for now ({error}). {_RETRY}")
+        self._warn("submit", f"Slurm takes no more jobs{self._of} for now ({error}). {_RETRY}")
 
     def unanswered(self, error: Exception) -> None:
         self._troubles["submit"] = (
@@ -92,7 +102,7 @@ class Notices:
 _RETRY = f"The fleet tries again every {REFUSAL_RETRY:g} s."
 
 
-def _evidence(log: str | None) -> str:
+def evidence(log: str | None) -> str:
     if log is None:
         return ""
     try:

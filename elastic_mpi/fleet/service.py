@@ -7,50 +7,40 @@ a slow Slurm delays no drain, and no error in one of them stops the next.
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import logging
-import os
-import secrets
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration
-from elastic_mpi.core.fleet.demand import Demand, Load
+from elastic_mpi.core.fleet.backlog import Backlog
 from elastic_mpi.core.fleet.inquiry import EndsIn, Explain, Inquiry, Pace
 from elastic_mpi.core.fleet.jobs import Cause, Job, JobState, Listing
-from elastic_mpi.core.fleet.policy import (
-    Cancel,
-    Changed,
-    Drain,
-    Instruction,
-    Policy,
-    StartFailed,
-    Submit,
-)
+from elastic_mpi.core.fleet.policy import Cancel, Changed, Drain, Instruction, StartFailed, Submit
 from elastic_mpi.core.sections import Section
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.backend import Backend, BackendError, NoAnswer, TryLater
 from elastic_mpi.fleet.local import DEFAULT_SECTIONS, Local
 from elastic_mpi.fleet.notices import Notices
+from elastic_mpi.fleet.scripts import Script, follow, script_called, scripts_of
 from elastic_mpi.fleet.slurm import Slurm
-from elastic_mpi.site import batch
 
 logger = logging.getLogger(__name__)
 
 TICK = 0.1
 SLOW_ANSWER = 10.0
+BACKLOG_REST = 50  # times as long as it took to count, before it is counted again
 EXIT_PATIENCE = 5.0  # for jobs whose sections were told to leave to end by themselves
 
 
 class Pool(Protocol):
     def sections(self) -> list[Section]: ...
-    def backlog(self) -> tuple[int, int]: ...
-    def holds_unkept_results(self) -> bool: ...
+    def backlog(self) -> Backlog: ...
+    def banned_hosts(self) -> Collection[str]: ...
     def drain(self, section: Section, reason: str) -> None: ...
     def job_ends_in(self, section: Section, seconds: float) -> None: ...
     def job_logs_to(self, section: Section, log: str) -> None: ...
@@ -75,48 +65,46 @@ class Fleet:
         in_charge: Callable[[], Awaitable[bool]],
     ) -> None:
         """`run` is the coordinator's folder, for the logs of local sections."""
-        self._in_charge, own = in_charge, batch.current_job()
         self._settings, self._pool, self._journal = settings, pool, journal
-        self._submits = local or settings.sbatch is not None
+        self._submits, self._in_charge = local or bool(settings.sbatch), in_charge
         self._backend = _choose_backend(settings, run, local)
         tempo = self._backend.tempo
-        demand = Demand(tempo.rise_after, tempo.fall_after)
-        family = _family(settings) if self._submits else "none"
-        self._policy = Policy(
-            family, secrets.token_hex(3), demand, settings.join_timeout, tempo.first_backoff
-        )
-        self._policy.own_job = own.id if own else None
+        self._scripts = scripts_of(settings, tempo, submits=self._submits)
         self._pace = Pace(tempo.query_fastest, tempo.query_sustained, tempo.query_slowest)
         self._inquiry = Inquiry()
         self._notices = Notices()
         self._requests: dict[asyncio.Task[None], tuple[str, float]] = {}  # of what kind, and when
-        self._bad_hosts: set[str] = set()
         self._seen: set[tuple[str, str]] = set()
         self._recorded: dict[str, Any] | None = None
         self._preempt_at: float | None = None
+        self._backlog_due = 0.0
         self._closed = False
-        if self._submits:
-            default = 1 if settings.sbatch else DEFAULT_SECTIONS
-            demand.bound(*(settings.sections or (default, default)), time.monotonic())
+        for place, script in enumerate(self._scripts if self._submits else ()):
+            bounds = settings.bounds_of(place, 1 if settings.sbatch else DEFAULT_SECTIONS)
+            script.policy.demand.bound(*bounds, time.monotonic())
 
     @property
     def paused(self) -> str | None:
-        """The error that made the fleet stop submitting, if it has."""
-        return self._notices.last_failure if self._policy.paused else None
+        """The error that made the fleet stop submitting, if every script has."""
+        in_use = [script for script in self._scripts if script.policy.demand.maximum]
+        causes = [script.paused for script in in_use or self._scripts]
+        return causes[0] if all(causes) else None
 
     @property
-    def bounds(self) -> tuple[int, int] | None:
-        demand = self._policy.demand
-        return (demand.minimum, demand.maximum) if self._submits else None
+    def bounds(self) -> list[tuple[int, int]]:
+        demands = (script.policy.demand for script in self._scripts if self._submits)
+        return [(demand.minimum, demand.maximum) for demand in demands]
 
     @property
     def expects_more(self) -> bool:
         if self._closed:
             return False
-        coming = (JobState.PENDING, JobState.STARTING)
-        jobs = self._policy.counted(time.monotonic())
-        refills = self._policy.demand.maximum > 0 and not self._policy.paused
-        return refills or any(job.state in coming for job in jobs)
+        coming, now = (JobState.PENDING, JobState.STARTING), time.monotonic()
+        return any(
+            (policy.demand.maximum > 0 and not policy.paused)
+            or any(job.state in coming for job in policy.counted(now))
+            for policy in (script.policy for script in self._scripts)
+        )
 
     @property
     def trouble(self) -> str | None:
@@ -129,32 +117,39 @@ class Fleet:
             )
         return self._notices.trouble
 
-    def scale(self, minimum: object = None, maximum: object = None) -> dict[str, Any]:
-        """Resume the fleet if it is paused, and set its bounds if they are given."""
+    def scale(
+        self,
+        minimum: object = None,
+        maximum: object = None,
+        script: str | None = None,
+        path: str | None = None,
+    ) -> dict[str, Any]:
+        """Resume one script, or each, and set its bounds if they are given."""
         if not self._submits:
             raise ElasticMPIError(
                 "This pool submits no sections, so it cannot be scaled. Start its coordinator "
                 "with --sbatch SCRIPT, or add sections yourself with --no-scheduler."
             )
-        now, resumed = time.monotonic(), self._policy.paused
+        chosen = [script_called(self._scripts, script, path)] if script else self._scripts
+        now, resumed = time.monotonic(), [each.name for each in chosen if each.policy.paused]
         match minimum, maximum:
             case None, None:
                 pass
             case int(low), int(high) if 0 <= low <= high:
-                self._policy.demand.bound(low, high, now)
+                for each in chosen:
+                    each.policy.demand.bound(low, high, now)
             case _:
                 raise ElasticMPIError(
                     f"Cannot keep between {minimum!r} and {maximum!r} sections. "
                     "Give whole numbers from 0 up, the smaller one first."
                 )
-        self._policy.resume(now)
+        for each in chosen:
+            each.policy.resume(now)
+            each.notices.forget()
+            each.offer = None  # the user may have edited it
         self._notices.forget()
         self._pace.stir(now)
-        return self._record_target() | {"resumed": resumed}
-
-    def exclude(self, host: str) -> None:
-        self._bad_hosts.add(host)
-        self._policy.exclude(host)
+        return self._record_target() | {"resumed": bool(resumed), "resumed_scripts": resumed}
 
     async def run(self) -> None:
         while not self._closed:
@@ -182,15 +177,20 @@ class Fleet:
         else:
             self._notices.left_behind(self._job_ids())
             return
-        self._carry_out(self._policy.close("the pool stopped"))
+        for script in self._scripts:
+            self._carry_out(script, script.policy.close("the pool stopped"))
 
     def _step(self, now: float) -> None:
-        sections, policy = self._pool.sections(), self._policy
-        policy.observe(sections, now)
-        if policy.demand.minimum < policy.demand.maximum:
-            self._follow_backlog(sections, now)
+        sections, bad_hosts = self._pool.sections(), frozenset(self._pool.banned_hosts())
+        for script in self._scripts:
+            script.policy.bad_hosts = bad_hosts
+            script.policy.observe(sections, now)
+        if now >= self._backlog_due and any(low < high for low, high in self.bounds):
+            follow(self._scripts, self._pool.backlog(), self._settings.fallback_after, now)
+            self._backlog_due = now + min(1.0, BACKLOG_REST * (time.monotonic() - now))
         self._rehearse_preemption(now)
-        self._carry_out(policy.decide(now))
+        for script in self._scripts:
+            self._carry_out(script, script.policy.decide(now))
         self._record_target()
 
         cases = [section for section in self._inquiry.open_cases(sections) if self._job_of(section)]
@@ -198,25 +198,19 @@ class Fleet:
         if seen - self._seen:
             self._pace.stir(now)
         self._seen = seen
-        curious = cases or policy.jobs or (self._submits and policy.needs_listing)
+        is_blind = self._submits and any(each.policy.needs_listing for each in self._scripts)
+        curious = cases or any(self._jobs()) or is_blind
         is_asking = any(kind == "query" for kind, _ in self._requests.values())
         if not curious:
             self._notices.queried()  # no answer is lacking
         elif not is_asking and self._pace.take_turn(now):
             self._request("query", self._query(now))
 
-    def _follow_backlog(self, sections: list[Section], now: float) -> None:
-        own = [
-            job.allocation.section for job in self._policy.jobs.values() if job.allocation.section
-        ]
-        load = Load.measure(*self._pool.backlog(), own, sections, self._pool.holds_unkept_results())
-        self._policy.demand.follow(load, now)
-
     def _rehearse_preemption(self, now: float) -> None:
         period, backend = self._settings.preempt_every, self._backend
         if period is None or not isinstance(backend, Local):
             return
-        active = [job for job in self._policy.jobs.values() if job.state is JobState.ACTIVE]
+        active = [job for job in self._jobs() if job.state is JobState.ACTIVE]
         if not active:
             self._preempt_at = None  # so a section that starts slowly still gets to work
         elif self._preempt_at is None:
@@ -228,19 +222,19 @@ class Fleet:
             backend.preempt(job.ticket)
             self._pool.job_explained(job.allocation.section, f"its job {Cause.PREEMPTED}", True)
 
-    def _carry_out(self, instructions: list[Instruction]) -> None:
+    def _carry_out(self, script: Script, instructions: list[Instruction]) -> None:
         for instruction in instructions:
             match instruction:
                 case Submit(ticket):
-                    self._request("submit", self._submit(ticket))
+                    self._request("submit", self._submit(script, ticket))
                 case Cancel(ids):
                     self._request("cancel", self._cancel(ids))
                 case Drain(section, reason):
                     self._pool.drain(section, reason)
                 case StartFailed(job, reason):
-                    self._notices.start_failed(job, reason, self._policy.paused)
+                    script.notices.start_failed(job, reason, script.policy.paused)
                 case Changed(job):
-                    self._record_job(job)
+                    self._record_job(script, job)
 
     def _request(self, kind: str, work: Coroutine[Any, Any, None]) -> None:
         def finished(task: asyncio.Task[None]) -> None:
@@ -252,23 +246,24 @@ class Fleet:
         self._requests[task] = kind, time.monotonic()
         task.add_done_callback(finished)
 
-    async def _submit(self, ticket: str) -> None:
+    async def _submit(self, script: Script, ticket: str) -> None:
         if not await self._may_act():
             return
+        policy = script.policy
         try:
-            job_id = await self._backend.submit(ticket, self._bad_hosts.copy())
+            job_id = await self._backend.submit(script.path, ticket, policy.bad_hosts)
         except TryLater as error:
-            self._notices.deferred(error)
-            self._policy.deferred(ticket, str(error), time.monotonic())
+            script.notices.deferred(error)
+            policy.deferred(ticket, str(error), time.monotonic())
         except NoAnswer as error:
             self._notices.unanswered(error)
-            self._policy.unanswered(ticket, str(error), time.monotonic())
+            policy.unanswered(ticket, str(error), time.monotonic())
         except Exception as error:
             why = str(error) if isinstance(error, BackendError) else repr(error)
-            self._policy.rejected(ticket, f"was refused: {why}", time.monotonic())
+            policy.rejected(ticket, f"was refused: {why}", time.monotonic())
         else:
             self._notices.submitted()
-            self._policy.submitted(ticket, job_id)
+            policy.submitted(ticket, job_id)
 
     async def _cancel(self, ids: tuple[str, ...]) -> None:
         try:
@@ -291,13 +286,14 @@ class Fleet:
             return
         self._notices.queried()
         self._explain_sections(listings, asked_at)
-        adopted = self._policy.adopted
-        self._policy.listed(listings, asked_at, time.monotonic())
-        if adopted := self._policy.adopted - adopted:
+        before = sum(script.policy.adopted for script in self._scripts)
+        for script in self._scripts:
+            script.policy.listed(listings, asked_at, time.monotonic())
+        if adopted := sum(script.policy.adopted for script in self._scripts) - before:
             logger.info("Adopted %s queued for this scheduler file.", counted(adopted, "job"))
 
     def _explain_sections(self, listings: list[Listing], asked_at: float) -> None:
-        for job in self._policy.jobs.values():
+        for job in self._jobs():
             if job.outcome and job.allocation.section:  # the fleet's own scancel excuses no loss
                 self._inquiry.close(job.allocation.section)
         by_id = {listing.id: listing for listing in listings}
@@ -318,46 +314,56 @@ class Fleet:
         """The id under which the back end knows a section, if it does."""
         spec = section.spec
         if isinstance(self._backend, Local):
-            return spec.ticket if spec.ticket in self._policy.jobs else None
+            return spec.ticket if spec.ticket in self._scripts[0].policy.jobs else None
         return spec.job if spec.batch_system == "slurm" else None
 
+    def _jobs(self) -> Iterator[Job]:
+        return (job for script in self._scripts for job in script.policy.jobs.values())
+
+    def _leave_own_job(self) -> None:
+        for script in self._scripts:
+            script.policy.leave_own_job()
+
     def _job_ids(self, *, joined: bool | None = None) -> list[str]:
-        jobs = self._policy.jobs.values()
         return [
             job.id
-            for job in jobs
+            for job in self._jobs()
             if job.id and joined in (None, job.allocation.section is not None)
         ]
 
     async def _cancel_all(self) -> None:
         """Jobs with a section get a moment to end by themselves, and so to count as completed."""
         deadline = time.monotonic() + EXIT_PATIENCE
-        self._policy.leave_own_job()
+        self._leave_own_job()
         if waiting := self._job_ids(joined=False):
             await self._cancel(tuple(waiting))
         pause = 1.0 if self._job_ids(joined=True) else 0.0
         while True:
             await asyncio.sleep(pause)
             await self._query(time.monotonic())  # it also finds jobs whose sbatch did not answer
-            self._policy.leave_own_job()
+            self._leave_own_job()
             pause = pause * 2
             if not self._job_ids(joined=True) or time.monotonic() + pause > deadline:
                 break
         if remaining := self._job_ids():
             await self._cancel(tuple(remaining))
 
-    def _record_job(self, job: Job) -> None:
-        state, reason = job.standing
+    def _record_job(self, script: Script, job: Job) -> None:
+        (state, reason), section = job.standing, job.allocation.section
         self._pace.stir(time.monotonic())
+        if section and section.spec.ticket is None:
+            script.notices.came_without_variables(job)
         job_id = None if isinstance(self._backend, Local) else job.id
-        self._journal.record(
-            "job", ticket=job.ticket, job=job_id, state=state, reason=reason, log=job.log
-        )
+        news = {"job": job_id, "state": state, "reason": reason, "log": job.log}
+        self._journal.record("job", ticket=job.ticket, script=script.name, **news)
 
     def _record_target(self) -> dict[str, Any]:
-        demand = self._policy.demand
-        target: dict[str, Any] = {"minimum": demand.minimum, "maximum": demand.maximum}
-        target |= {"wanted": demand.wanted, "paused": self.paused}
+        each = [script.target() for script in self._scripts]
+        target: dict[str, Any] = {
+            **{name: sum(one[name] for one in each) for name in ("minimum", "maximum", "wanted")},
+            "paused": next((one["paused"] for one in each if one["paused"]), None),
+            "scripts": each if self._settings.sbatch else [],
+        }
         if self._submits and target != self._recorded:
             self._recorded = target
             self._journal.record("fleet", **target)
@@ -365,15 +371,9 @@ class Fleet:
 
 
 def _choose_backend(settings: Settings, run: Path | None, local: bool) -> Backend:
-    if local and settings.sbatch is None:
+    if local and not settings.sbatch:
         return Local(settings, run and run / "logs")
     slurm = Slurm(settings)
     if settings.sbatch:
         slurm.check()
     return slurm
-
-
-def _family(settings: Settings) -> str:
-    """The same for every coordinator of one scheduler file, as its jobs would join any of them."""
-    path = os.path.realpath(settings.scheduler_file or secrets.token_hex())
-    return hashlib.sha256(os.fsencode(path)).hexdigest()[:10]

@@ -11,6 +11,7 @@ import shutil
 import signal
 import time
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from subprocess import DEVNULL, PIPE
 
 from elastic_mpi.config.settings import Settings
@@ -19,7 +20,7 @@ from elastic_mpi.core.text import one_line
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet import squeue
 from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, NoAnswer, Tempo, TryLater
-from elastic_mpi.fleet.inheritance import section_variables, without_own_job
+from elastic_mpi.fleet.inheritance import OUR_VARIABLES, section_variables, without_own_job
 from elastic_mpi.fleet.job_script import read_directives
 from elastic_mpi.site.batch import query_environment
 
@@ -29,12 +30,10 @@ TIMEOUT = 30.0
 SUBMIT_TIMEOUT = 60.0
 SECOND_OPINIONS = 5  # with each query
 
-# Slurm words a limit on the size of a job, which waiting will not lift, like one on their number.
-# Only the name of the limit, on the line before, tells them apart.
-_NEVER_FITS = re.compile(r"Max\w*PerJob|MaxWall|MaxMem|MinCpu|MinGRES", re.IGNORECASE)
+# Slurm's refusal says "job submit limit" whatever the cause. Only the name of the limit, on the
+# line before, tells whether it is one on the number of jobs, which waiting will lift.
 _WILL_PASS = re.compile(
-    r"Submit(Job)?\w*Limit|job submit limit|temporarily (unable|unavailable)|queue full"
-    r"|connect failure|standby mode",
+    r"(Max|Grp)Submit|temporarily (unable|unavailable)|queue full|connect failure|standby mode",
     re.IGNORECASE,
 )
 _UNANSWERED = re.compile(
@@ -54,26 +53,28 @@ class Slurm:
         fall_after=30,
     )
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, variables: Mapping[str, str] | None = None) -> None:
+        """Its jobs get these variables besides the settings."""
+        self._settings, self._variables = settings, dict(variables or {})
         self._nodes: dict[str, list[str]] = {}  # Slurm's names for each excluded host
         self._doubted_at: dict[str, float] = {}
 
     def check(self) -> None:
         """Refuse at once a fleet that could never be filled."""
-        assert self._settings.sbatch is not None
         if missing := [name for name in ("sbatch", "squeue", "scancel") if not shutil.which(name)]:
             raise ElasticMPIError(
                 f"--sbatch needs Slurm's {missing[0]}, which is not on the PATH. Start the pool "
                 "on a login node or in a job, or leave --sbatch out and submit sections yourself."
             )
         try:
-            read_directives(self._settings.sbatch)
+            for script in self._settings.scripts:
+                read_directives(script)
         except BackendError as error:
             raise ElasticMPIError(f"--sbatch {error}") from None
 
-    async def submit(self, ticket: str, excluded_hosts: Collection[str]) -> str:
-        script = self._settings.sbatch
+    async def submit(
+        self, script: Path | None, ticket: str, excluded_hosts: Collection[str]
+    ) -> str:
         assert script is not None
         own = await asyncio.to_thread(read_directives, script)  # anew, as the user may mend it
         comment = " ".join(filter(None, [own.comment, squeue.TAG + ticket]))
@@ -81,8 +82,9 @@ class Slurm:
         if nodes := await self._node_names(excluded_hosts):
             flags.append(f"--exclude={','.join(filter(None, [own.exclude, *nodes]))}")
         environment = without_own_job(os.environ) | section_variables(self._settings)
-        environment[TICKET_VARIABLE] = ticket
+        environment |= {**self._variables, TICKET_VARIABLE: ticket}
         environment.pop("SBATCH_WAIT", None)
+        flags += _export_flag(own.export, environment)
         try:
             answer = await _call(
                 "sbatch", *flags, str(script), env=environment, limit=SUBMIT_TIMEOUT
@@ -108,6 +110,10 @@ class Slurm:
     async def cancel(self, ids: Collection[str]) -> None:
         await _call("scancel", "--quiet", *ids)
 
+    async def signal(self, job: str, name: str, *, shell: bool) -> None:
+        """The job's steps, or else its batch shell."""
+        await _call("scancel", f"--signal={name}", *["--batch"] * shell, job)
+
     async def _node_names(self, hosts: Collection[str]) -> list[str]:
         """sbatch refuses a name that is no node's, and a host's own name need not be one."""
         if unknown := set(hosts) - self._nodes.keys():
@@ -124,11 +130,21 @@ class Slurm:
         return sorted({node for host in hosts for node in self._nodes[host]})
 
 
+def _export_flag(chosen: str | None, environment: Mapping[str, str]) -> list[str]:
+    """A job that is to have few of our variables, or none, still needs the fleet's."""
+    words = chosen.split(",") if chosen else ["ALL"]
+    if "ALL" in map(str.upper, words):
+        return []
+    listed = [word for word in words if word.upper() not in ("NONE", "NIL")]
+    ours = [name for name in environment if name.startswith(OUR_VARIABLES)]
+    return [f"--export={','.join([*listed, *ours])}"]
+
+
 def _classified(error: BackendError) -> BackendError:
     text = str(error)
     if isinstance(error, NoAnswer) or _UNANSWERED.search(text):
         return NoAnswer(text)
-    return TryLater(text) if _WILL_PASS.search(text) and not _NEVER_FITS.search(text) else error
+    return TryLater(text) if _WILL_PASS.search(text) else error
 
 
 async def _is_purged(job: str) -> bool:

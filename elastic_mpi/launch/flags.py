@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
+from elastic_mpi.site.environment import of_an_outer_launcher
 from elastic_mpi.site.launchers import Launcher, shielded_daemons
 
 Additions = tuple[list[str], dict[str, str]]
@@ -25,6 +26,12 @@ def adapt(
     if kind is not Launcher.SRUN and "SLURM_JOB_ID" in environment:
         defaults["SLURM_OVERLAP"] = "1"  # the launcher's own srun must not wait for the sentinel
     adapted = {**defaults, **environment, "ELASTIC_MPI_LAUNCHED": "1"}
+    for name in of_an_outer_launcher(environment):
+        del adapted[name]
+    if kind is Launcher.HYDRA and "SLURM_JOB_ID" in environment:
+        adapted["SLURM_MPI_TYPE"] = "none"  # its own srun must not give the ranks a second PMI
+    if "SLURM_EXPORT_ENV" in adapted:  # sbatch's --export would also strip what the script has set
+        adapted["SLURM_EXPORT_ENV"] = "ALL"
     return [command[0], *flags, *command[1:]], adapted
 
 

@@ -107,5 +107,5 @@ def _allocation(job: str, nodes: Mapping[str, int]) -> dict[str, str]:
         **dict.fromkeys(("SLURM_JOB_NUM_NODES", "SLURM_NNODES"), str(len(nodes))),
         **dict.fromkeys(("SLURM_JOB_CPUS_PER_NODE", "SLURM_TASKS_PER_NODE"), counts),
         **dict.fromkeys(("SLURM_OVERLAP", "SLURM_WHOLE"), "1"),
-        "SLURM_CPU_BIND": "none",
+        **dict.fromkeys(("SLURM_CPU_BIND", "SLURM_MPI_TYPE"), "none"),
     }

@@ -32,7 +32,7 @@ class Program(subprocess.Popen[Any]):
         if not options.get("start_new_session"):
             options["process_group"] = 0
         super().__init__(argv, **options)
-        self._killer, self._tethers = linux.GroupKiller(self.pid), tethers
+        self._killer, self._tethers = linux.Killer(-self.pid), tethers
         self._reaping, self._has_ended = threading.Lock(), threading.Event()
         self.age, self._cut_at = 0.0, math.inf
         self._sigterms_due = LOOK_FOR_SIGTERM_EVERY

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import shutil
-import signal
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -22,6 +21,7 @@ from elastic_mpi.programs.shielding import Shield, script
 from elastic_mpi.programs.tethers import Tethers
 from elastic_mpi.site import environment
 from elastic_mpi.site.launchers import Launcher
+from elastic_mpi.site.signals import TERMINATIONS
 
 WORTH_A_WAIT = 0.5  # a briefer program would take less time than the check of its success
 
@@ -43,7 +43,7 @@ def run(
     _open_pipes(options, has_input=input is not None, captures=capture_output)
     executable, argv = _command(args, options)
     slots, tethers = task.slots, None
-    shield = Shield.but_for(warning, None if is_shielded else signal.SIGTERM)
+    shield = Shield.but_for(warning, *(() if is_shielded else TERMINATIONS))
     with contextlib.ExitStack() as stack:
         stack.enter_context(subprocesses.shielded())
         if slots and mpi:

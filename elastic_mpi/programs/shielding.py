@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.site.batch import output_of
+from elastic_mpi.site.signals import TERMINATIONS
 
-WARNINGS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+WARNINGS = (*sorted(TERMINATIONS), signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Shield(NamedTuple):

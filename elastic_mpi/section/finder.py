@@ -6,7 +6,8 @@ import time
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.transport.keys import KeyMissing
+from elastic_mpi.site.checks import NETWORK_FILE_SYSTEMS, file_system_of
+from elastic_mpi.transport.keys import KeyMissing, key_path
 from elastic_mpi.transport.scheduler_file import (
     Contact,
     NotReady,
@@ -17,6 +18,7 @@ from elastic_mpi.transport.scheduler_file import (
 
 # The coordinator makes the key before the scheduler file, but a shared file system can lag.
 KEY_PATIENCE = 3.0
+REMOTE_KEY_PATIENCE = 65.0  # NFS's longest cache, for a mount that does not ask again on opening
 
 
 class Finder:
@@ -41,8 +43,10 @@ class Finder:
                 raise NotReady(f"nothing answers at {contact.address}") from None
             if isinstance(error, KeyMissing):
                 self._key_missed_at = self._key_missed_at or time.monotonic()
-                if time.monotonic() - self._key_missed_at < KEY_PATIENCE:
-                    raise NotReady("the key has not appeared yet") from None
+                is_remote = file_system_of(key_path()) in NETWORK_FILE_SYSTEMS
+                patience = REMOTE_KEY_PATIENCE if is_remote else KEY_PATIENCE
+                if time.monotonic() - self._key_missed_at < patience:
+                    raise NotReady(f"the key has not appeared at {key_path()}") from None
             raise
 
     def _read(self) -> Contact:

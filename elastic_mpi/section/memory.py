@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from elastic_mpi.config.units import format_size
 from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.site import linux
-from elastic_mpi.site.shares import Share
+from elastic_mpi.site.checks import MEMORY_FILE_SYSTEMS, file_system_of
+from elastic_mpi.site.shares import Share, charged_to_the_job
 
 CROWDED = 0.8  # of the job's memory: workers that are over their share pause
 NEARLY_FULL = 0.9
+FEW_FILES = 2**20  # in bytes
+RANK_ITSELF = 50 * 10**6  # about what a rank uses beside its worker
 REST = 10  # times as long as an exact reading took, before the next
 
 
@@ -36,47 +41,83 @@ class _Meter:
         return used
 
 
+class _Files:
+    """The size of a scratch folder that is in memory, and 0 for one on a disk."""
+
+    def __init__(self) -> None:
+        self._is_in_memory: bool | None = None
+        self._size, self._due = 0, 0.0
+
+    def read(self, folder: str | None) -> int:
+        if folder and self._is_in_memory is None:
+            self._is_in_memory = file_system_of(Path(folder)) in MEMORY_FILE_SYSTEMS
+        if folder and self._is_in_memory and (began := time.monotonic()) >= self._due:
+            self._size = sum(_size_of(os.path.join(at, name)) for at, name in _files_in(folder))
+            self._due = began + REST * (time.monotonic() - began)
+        return self._size
+
+
+def _files_in(folder: str) -> Iterator[tuple[str, str]]:
+    return ((at, name) for at, _, names in os.walk(folder) for name in names)
+
+
+def _size_of(path: str) -> int:
+    try:
+        return 512 * os.lstat(path).st_blocks
+    except OSError:  # it has just been removed
+        return 0
+
+
 class MemoryWatch:
     """Of one worker."""
 
     def __init__(
-        self, share: Share, terminate: float, neighbours: Sequence[int], shared: SharedState
+        self, share: Share, terminate: float, neighbours: Sequence[int | None], shared: SharedState
     ) -> None:
-        self._share, self._terminate = share, terminate
-        self._neighbours, self._shared = neighbours, shared
-        self._own, self._job = _Meter(), _Meter()
+        self._share, self._terminate, self._shared = share, terminate, shared
+        self._ranks, self._in_sight = len(neighbours), list(filter(None, neighbours))
+        self._own, self._job, self._files = _Meter(), _Meter(), _Files()
 
-    def objection(self, family: list[int]) -> str | None:
+    def objection(self, family: list[int], scratch: str | None) -> str | None:
         """Why the worker whose processes are `family` must end, if it must."""
         share = self._share
         if not share.memory or not self._terminate:
             return None
+        files = self._files.read(scratch)
         if share.hard_limit is None:
-            return self._objection_of_the_job(family)
+            return self._objection_of_the_job(family, files)
         allowed = self._terminate * share.hard_limit * (1 + self._shared.borrowed)
         if (used := self._own.read(family, allowed, allowed)) <= allowed:
-            return None
+            return self._objection_of_the_job(family, files) if files > FEW_FILES else None
         return (
             f"memory limit: a peak of {format_size(used)}, where --memory-limit is "
             f"{format_size(share.hard_limit)}"
         )
 
-    def _objection_of_the_job(self, family: list[int]) -> str | None:
+    def _objection_of_the_job(self, family: list[int], files: int) -> str | None:
         job_memory = self._share.job_memory
-        # If the job is nearly full, its largest worker is near or over its own share.
-        if linux.resident_memory(family) < 0.7 * self._share.memory:
+        fair = job_memory / self._ranks
+        # If the job is nearly full, its largest worker is near or over an equal part of it.
+        if linux.resident_memory(family) + files < 0.7 * fair:
             self._shared.crowded = False
             return None
-        families = [linux.with_descendants([rank]) for rank in self._neighbours]
+        families = [linux.with_descendants([rank]) for rank in self._in_sight]
         everyone = [pid for processes in families for pid in processes]
-        total = self._job.read(everyone, CROWDED * job_memory, NEARLY_FULL * job_memory)
+        total = files + self._job.read(everyone, CROWDED * job_memory, NEARLY_FULL * job_memory)
+        sees_all = len(families) == self._ranks and files <= FEW_FILES
+        if not sees_all:  # the kernel also knows of other containers, and other workers' files
+            total = max(total, charged_to_the_job(job_memory))
         self._shared.crowded = total > CROWDED * job_memory
         if total <= NEARLY_FULL * job_memory:
             return None
-        used, largest = max((linux.charged_memory(pids[1:]), pids[1:]) for pids in families)
-        if family[0] not in largest:
-            return None
-        return (
-            f"memory limit: with a peak of {format_size(used)} it was the largest worker when the "
-            f"job used {format_size(total)} of its {format_size(job_memory)}"
+        used = linux.charged_memory(family) + files
+        if sees_all:
+            _, largest = max((linux.charged_memory(pids[1:]), pids[1:]) for pids in families)
+            standing = "the largest worker" if family[0] in largest else None
+        else:
+            standing = "over its share" if used + RANK_ITSELF > NEARLY_FULL * fair else None
+        in_files = f", {format_size(files)} of it in scratch files," if files > FEW_FILES else ""
+        return standing and (
+            f"memory limit: with a peak of {format_size(used)}{in_files} it was {standing} when "
+            f"the job used {format_size(total)} of its {format_size(job_memory)}"
         )

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.config.values import ports_in
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site.obstacles import (
     bind_error,
@@ -71,10 +72,9 @@ def too_few_ranks(settings: Settings, size: int) -> str | None:
 def _worker_ports(settings: Settings, needed: int) -> Iterator[str]:
     if settings.worker_port in (None, "0") or not needed:
         return
-    first, _, last = str(settings.worker_port).partition(":")
     host = listening_host(settings)
     free = 0
-    for port in range(int(first), int(last or first) + 1):
+    for port in ports_in(str(settings.worker_port)):
         free += bind_error(host, port) is None
         if free == needed:
             return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import socket
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,7 +22,7 @@ class Reach(NamedTuple):
 
 def own_reach() -> Reach:
     named = tuple(map(os.environ.get, GPU_VARIABLES))
-    owner = (str(os.getpid()),) if gpus.are_bound_to_the_rank() else ()
+    owner = (secrets.token_hex(),) if gpus.are_bound_to_the_rank() else ()
     return Reach(frozenset(os.sched_getaffinity(0)), named + owner)
 
 
@@ -48,7 +49,7 @@ def find_slot(
             share = visible.of_workers([sum(other.gpus == own.gpus for other in earlier)], each)
     elif settings.resources.get(gpus.RESOURCE) and sharers > 1:
         warning = gpus.sharing_warning(sharers, node)
-    sets_threads = not os.environ.get("OMP_NUM_THREADS")
+    sets_threads = environment.chosen_threads(os.environ) is None
     host, srun_mpi = socket.gethostname(), environment.srun_mpi(os.environ)
     slot = Slot(host, node, local_rank, cpus, cores, share, sets_threads, srun_mpi)
     return Found(slot, problem, warning)

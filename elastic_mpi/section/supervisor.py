@@ -18,7 +18,7 @@ from elastic_mpi.core.diagnosis import task_frames
 from elastic_mpi.core.messages import Goodbye, Hello, Orders, Welcome, WorkerEnded
 from elastic_mpi.core.restarts import Restarts
 from elastic_mpi.core.text import counted
-from elastic_mpi.core.vitals import AwakeClock
+from elastic_mpi.core.vitals import SUSPENDED_AFTER, AwakeClock
 from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker import main as worker_main
 from elastic_mpi.errors import ElasticMPIError
@@ -44,6 +44,7 @@ STEP = 0.1
 GATHER_OUTPUT = 0.002  # or a task that prints in a loop would wake its rank for each line
 HURRIED_GRACE = 1.5  # after SIGINT or the launcher's death: time to save, not to finish
 LAST_BEATS_EVERY = 0.5
+JUST_WOKE = 60.0
 _DISK_FULL = (f"[Errno {errno.ENOSPC}]", f"[Errno {errno.EDQUOT}]")
 
 
@@ -78,7 +79,8 @@ class Supervisor:
         self._lacks_room: str | None = None
         self._serials = itertools.count()
         self._restarts = Restarts()
-        self._start_due = 0.0
+        self._start_due = self._stepped_at = 0.0
+        self._woke_at = -math.inf
         self._ends_at = job_ends_at(settings, world)
         self._warning: str | None = None  # why it drains
         self._warned_at = 0.0
@@ -113,6 +115,7 @@ class Supervisor:
         return 0
 
     def _step(self, now: float) -> None:
+        self._note_suspension(now)
         self._heed_warnings(now)
         self._poll(now)
         if self._worker and self._worker.signalled_at is not None:
@@ -131,6 +134,13 @@ class Supervisor:
         vacant = not (self._worker or self._closing or self._goodbye) and now >= self._start_due
         if vacant and self._joined and self._link.answered:
             self._start_worker(self._joined)
+
+    def _note_suspension(self, now: float) -> None:
+        """Batch systems do not count that time towards a job's limit."""
+        gap, self._stepped_at = now - (self._stepped_at or now), now
+        if gap > SUSPENDED_AFTER:
+            self._woke_at, self._ends_at = now, self._ends_at + gap
+            self._warned_at += gap
 
     def _look_after_the_tasks(self, orders: Orders, now: float) -> None:
         worker, awake = self._worker, self._awake.read(now)
@@ -188,8 +198,8 @@ class Supervisor:
         )
 
     def _heed_warnings(self, now: float) -> None:
-        if self._signals.received:
-            self._warn(f"it got {self._signals.received[0].name}", now)
+        if reason := self._signals.reason:
+            self._warn(reason, now)
         if now >= self._ends_at:
             self._warn("its walltime is over", now)
         orphaned = self._launcher is not None and linux.has_ended(self._launcher)
@@ -241,10 +251,13 @@ class Supervisor:
         return self._drain_deadline() if self._warning and is_doomed else self._ends_at
 
     def _may_keep_worker(self) -> bool:
-        """A successor sorts out what it brings. One that has given the rank up has moved on."""
+        """For a successor, or after a suspension. The coordinator sorts out what it brings."""
         worker, home, contact = self._worker, self._home, self._link.contact
         is_working = worker is not None and worker.scratch is not None and not worker.is_dismissed
-        return is_working and contact is not None and home is not None and contact.succeeds(home)
+        if not (is_working and contact and home):
+            return False
+        has_just_woken = time.monotonic() - self._woke_at < JUST_WOKE
+        return contact.succeeds(home) or (contact == home and has_just_woken)
 
     def _rejoin(self, now: float) -> None:
         self._joined, contact, client = self._link.welcome, self._link.contact, self._link.client
@@ -256,9 +269,10 @@ class Supervisor:
         if not (self._joined and contact and client):
             return
         if self._worker:
-            self._home = contact
+            is_new, self._home = contact != self._home, contact
             self._worker.move_to(_home_at(contact), client.peer)
-            self._log(f"goes on with the new coordinator at {contact.address}")
+            successor = f"with the new coordinator at {contact.address}"
+            self._log(f"goes on {successor if is_new else 'after its suspension'}")
         else:
             share, size = self._world.share, self._world.spec.size
             limit = f" and {format_size(share.memory)}" if share.memory else ""

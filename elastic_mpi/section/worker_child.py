@@ -26,6 +26,7 @@ from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.section.stacks import serve_stacks
 from elastic_mpi.section.worker_handle import WorkerMain, serve, tell
 from elastic_mpi.site import environment, interpreter, linux
+from elastic_mpi.site.signals import TERMINATIONS, WARNINGS
 
 DUMP_STACK = signal.SIGRTMAX
 
@@ -117,12 +118,15 @@ def _leave_it_to_the_rank(number: int, frame: FrameType | None) -> None:
 def _take_over_signals(caught: int) -> None:
     """A SIGTERM is only passed to the rank, by a write that needs no GIL."""
     signal.set_wakeup_fd(caught, warn_on_full_buffer=False)
-    signal.signal(signal.SIGTERM, _leave_it_to_the_rank)
-    signal.siginterrupt(signal.SIGTERM, False)
     for number in (signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)  # which the tasks' subprocesses inherit
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
+    if signal.SIGALRM in WARNINGS:  # a fork has the rank's handler
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    for number in TERMINATIONS:
+        signal.signal(number, _leave_it_to_the_rank)
+        signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     _give_forks_ordinary_signals()
 
@@ -142,8 +146,9 @@ def _give_forks_ordinary_signals() -> None:
         if forking.is_worker:
             signal.set_wakeup_fd(-1)
             faulthandler.disable()
-            if signal.getsignal(signal.SIGTERM) is _leave_it_to_the_rank:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            for number in TERMINATIONS:
+                if signal.getsignal(number) is _leave_it_to_the_rank:
+                    signal.signal(number, signal.SIG_DFL)
         unblock()  # now, as a KeyboardInterrupt would be lost in this hook
         if forking.is_worker and signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
             signal.signal(signal.SIGINT, signal.default_int_handler)

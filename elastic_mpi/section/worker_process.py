@@ -21,6 +21,7 @@ from elastic_mpi.section.worker_child import DUMP_STACK, WorkerChild
 from elastic_mpi.section.worker_handle import WorkerHandle, WorkerMain
 from elastic_mpi.site import linux, stderr
 from elastic_mpi.site.fresh import FreshInterpreters
+from elastic_mpi.site.signals import TERMINATIONS
 
 STACK_BYTES = 4000
 KILL_PATIENCE = 2.0  # on a file system that hangs, even SIGKILL may not end it
@@ -75,7 +76,7 @@ class WorkerProcess(WorkerHandle):
                 self.pid = linux.fork(child)
         with contextlib.suppress(OSError):  # whichever of the two comes first does it
             os.setpgid(self.pid, self.pid)
-        self._group_killers = {self.pid: linux.GroupKiller(self.pid)}
+        self._group_killers = {self.pid: linux.Killer(-self.pid)}
         for descriptor in child.descriptors:
             os.close(descriptor)
 
@@ -105,7 +106,7 @@ class WorkerProcess(WorkerHandle):
                 groups.add(os.getpgid(pid))
         groups.discard(os.getpgrp())
         for group in groups - self._group_killers.keys():
-            self._group_killers[group] = linux.GroupKiller(group)
+            self._group_killers[group] = linux.Killer(-group)
         for group in self._group_killers.keys() - groups:
             if not _exists(group):
                 self._group_killers.pop(group).close()
@@ -169,7 +170,8 @@ class WorkerProcess(WorkerHandle):
         with contextlib.suppress(BlockingIOError):
             while True:
                 numbers, [(_, _, credentials)], *_ = self._caught.recvmsg(16, room)
-                if signal.SIGTERM in numbers and _CREDENTIALS.unpack(credentials)[0] == self.pid:
+                is_its_own = _CREDENTIALS.unpack(credentials)[0] == self.pid
+                if is_its_own and not TERMINATIONS.isdisjoint(numbers):
                     self.signalled_at = self.signalled_at or time.monotonic()
 
     def _read_stack(self) -> None:

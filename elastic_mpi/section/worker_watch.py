@@ -26,7 +26,7 @@ class WorkerWatch:
         if now >= self._due:
             self._due = now + WATCH_EVERY
             worker.guard(family := worker.family())
-            if why := self._memory.objection(family):
+            if why := self._memory.objection(family, worker.scratch):
                 worker.kill("memory", why)
         if now >= self._vitals_due and not worker.is_dismissed:
             self._vitals_due = now + VITALS_EVERY

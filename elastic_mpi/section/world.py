@@ -14,15 +14,17 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.handover import Process
 from elastic_mpi.core.messages import SectionSpec
 from elastic_mpi.core.slots import Slot
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section import preflight
 from elastic_mpi.section.slots import Reach, find_slot, own_reach
 from elastic_mpi.site import batch, environment, interpreter, linux
+from elastic_mpi.site.grants import Grants, grant_on, read_grants
 from elastic_mpi.site.mpi import MPIChild, start_mpi
 from elastic_mpi.site.refusal import refuse
-from elastic_mpi.site.shares import Share, read_allowance, share_of
+from elastic_mpi.site.shares import Share, granted_allowance, read_allowance, share_of
 from elastic_mpi.transport.scheduler_file import read_stop_marker
 
 
@@ -43,7 +45,7 @@ class World:
     cpus: int
     slot: Slot | None  # if it works
     gpu_warning: str | None
-    neighbours: tuple[int, ...]  # the pids of the section's ranks on this node
+    neighbours: tuple[int | None, ...]  # the pids of the section's ranks on this node, if in sight
     began_at: float  # since the epoch
     queued_at: float  # the same, or earlier if the job is known to have waited in a queue
     refused: bool
@@ -65,14 +67,15 @@ class World:
 @dataclass(frozen=True)
 class _Introduction:
     host: str
-    pid: int
+    process: Process
     reach: Reach
     began_at: float
+    grants: Grants | None = None  # the first rank reads them
 
 
 def _introduce() -> _Introduction:
     began_at = time.time() - linux.process_age()
-    return _Introduction(socket.gethostname(), os.getpid(), own_reach(), began_at)
+    return _Introduction(socket.gethostname(), linux.own_process(), own_reach(), began_at)
 
 
 def meet(comm: Any, settings: Settings, *, passive: Collection[int] = ()) -> World:
@@ -82,7 +85,7 @@ def meet(comm: Any, settings: Settings, *, passive: Collection[int] = ()) -> Wor
 
 def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduction) -> World:
     rank, size = comm.Get_rank(), comm.Get_size()
-    everyone = comm.allgather(me)
+    everyone = comm.allgather(me if rank else dataclasses.replace(me, grants=read_grants()))
     leader = settings.scheduler_rank if settings.scheduler else None
     stands_by = settings.standby and rank == settings.scheduler_rank
     idle = {*passive, leader} if settings.exclusive_workers else {*passive}
@@ -91,7 +94,13 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
     workers_here = [number for number in here if number not in idle]
 
     affinities = [everyone[number].reach.cpus for number in here]
-    share_by = functools.partial(share_of, local_affinities=affinities, own=me.reach.cpus)
+    grant = grant_on(me.host, everyone[0].grants if everyone[0] else {})
+    share_by = functools.partial(
+        share_of,
+        local_affinities=affinities,
+        own=me.reach.cpus,
+        allowance=granted_allowance(grant, affinities),
+    )
     share = share_by(settings)
     cpus = share_by(dataclasses.replace(settings, nthreads=None)).nthreads
     slot, shortage, gpu_warning = None, None, None
@@ -131,11 +140,16 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
         cpus=cpus,
         slot=slot,
         gpu_warning=gpu_warning,
-        neighbours=tuple(everyone[number].pid for number in here),
+        neighbours=tuple(_pid_of(everyone[number].process, me.process) for number in here),
         began_at=min(other.began_at for other in everyone if other and other.host == me.host),
         queued_at=queued_at,
         refused=refused,
     )
+
+
+def _pid_of(other: Process, own: Process) -> int | None:
+    """A container may give each rank its own pids."""
+    return other.pid if other.machine == own.machine else None
 
 
 def _refuse_together(comm: Any, problems: list[str]) -> None:
@@ -168,10 +182,9 @@ def _find_facts(
 def time_of_queueing(settings: Settings, began_at: float) -> float:
     """It matters only if there is a stop marker, so only then is the batch system asked."""
     job, path = batch.current_job(), settings.scheduler_file
-    if job and path and read_stop_marker(path):
-        # Slurm rounds down to the second, and the job may be the next pool's.
-        return min(began_at, (batch.submitted_at(job) or began_at) + 1)
-    return began_at
+    submitted_at = batch.submitted_at(job) if job and path and read_stop_marker(path) else None
+    # Slurm rounds down to the second, and the job may be the next pool's.
+    return began_at if submitted_at is None else min(began_at, submitted_at + 1)
 
 
 def _node_name() -> str:

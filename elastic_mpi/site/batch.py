@@ -7,20 +7,23 @@ import os
 import re
 import subprocess
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+_UNIT = "\x1f"  # between squeue's fields, as a site's banner may hold any printable character
 
 
 @dataclass(frozen=True)
 class Job:
-    id: str  # as squeue or qstat shows it
-    system: str  # "slurm" or "pbs"
+    id: str  # as squeue, qstat, bjobs or `flux jobs` shows it
+    system: str  # "slurm", "pbs", "lsf", "flux" or "sge"
     node: str | None = None
     ends_in: float | None = None
+    was_requeued: bool = False
 
 
-def current_job() -> Job | None:
+def current_job(environ: Mapping[str, str] = os.environ) -> Job | None:
     """Read the job from the environment. Asks the batch system nothing."""
-    environ = os.environ
     if job_id := environ.get("SLURM_JOB_ID"):
         array, index = environ.get("SLURM_ARRAY_JOB_ID"), environ.get("SLURM_ARRAY_TASK_ID")
         end = environ.get("SLURM_JOB_END_TIME", "")  # Slurm 23.02 and later
@@ -31,10 +34,23 @@ def current_job() -> Job | None:
             node=environ.get("SLURMD_NODENAME"),
             # The variable is not updated, so a date in the past means an extended time limit.
             ends_in=ends_in if ends_in > 0 else None,
+            was_requeued=environ.get("SLURM_RESTART_COUNT", "0") != "0",
         )
     if job_id := environ.get("PBS_JOBID"):
         return Job(job_id, "pbs")
+    if job_id := environ.get("LSB_JOBID"):
+        index = environ.get("LSB_JOBINDEX", "0")
+        return Job(job_id if index == "0" else f"{job_id}[{index}]", "lsf")
+    if job_id := environ.get("FLUX_JOB_ID"):
+        return Job(job_id, "flux")
+    if (job_id := environ.get("JOB_ID")) and "NSLOTS" in environ:  # many programs set the first
+        index = environ.get("SGE_TASK_ID", "")  # "undefined" outside an array
+        return Job(f"{job_id}.{index}" if index.isdecimal() else job_id, "sge")
     return None
+
+
+def system_of(environ: Mapping[str, str] = os.environ) -> str | None:
+    return job.system if (job := current_job(environ)) else None
 
 
 @dataclass(frozen=True)
@@ -79,7 +95,7 @@ def output_of(*command: str, timeout: float = 10) -> str | None:
             errors="replace",
             timeout=timeout,
             check=True,
-        ).stdout.strip()
+        ).stdout.strip(" \n")
     except (OSError, subprocess.SubprocessError):
         return None
 
@@ -88,10 +104,10 @@ def job_fields(job: Job, *fields: str) -> list[str] | None:
     """Some of squeue's `--Format` fields for one job, or None if they cannot be had."""
     if job.system != "slurm":
         return None
-    columns = ",".join(f"{field}:|" for field in fields)
-    row = output_of("squeue", "--noheader", "--states=all", f"--jobs={job.id}", "-O", columns)
-    values = (row or "").split("|")[:-1]
-    return values if len(values) == len(fields) else None
+    columns = ",".join(f"{field}:{_UNIT}" for field in fields)
+    answer = output_of("squeue", "--noheader", "--states=all", f"--jobs={job.id}", "-O", columns)
+    rows = (line.split(_UNIT)[:-1] for line in (answer or "").split("\n"))
+    return next(([value.strip() for value in row] for row in rows if len(row) == len(fields)), None)
 
 
 def time_left(job: Job) -> float:
@@ -103,6 +119,11 @@ def time_left(job: Job) -> float:
 
 
 def submitted_at(job: Job) -> float | None:
-    """When the job entered the queue, in epoch seconds, if the batch system will say."""
+    """When the job first entered the queue, in epoch seconds, if the batch system will say."""
+    if job.was_requeued:  # which resets the time. Without accounting, "long ago" is likeliest
+        asked = ("--noheader", "--allocations", "--duplicates", "--parsable2", "--format=Submit")
+        lines = (output_of("sacct", f"--jobs={job.id}", *asked) or "").splitlines()
+        times = [float(line) for line in lines if line.isdecimal()]
+        return min(times) if len(times) > 1 else 0.0
     fields = job_fields(job, "SubmitTime")
     return float(fields[0]) if fields and fields[0].isdecimal() else None

@@ -23,6 +23,7 @@ NETWORK_FILE_SYSTEMS = frozenset(
     {"nfs", "nfs4", "lustre", "gpfs", "beegfs", "panfs", "ceph", "cifs", "smb3", "wekafs", "dvs"}
     | {"afs", "pvfs2", "glusterfs", "sshfs", "ceph-fuse", "daos"}
 )
+MEMORY_FILE_SYSTEMS = frozenset({"tmpfs", "ramfs", "rootfs"})
 MIN_OPEN_FILES = 4096
 
 
@@ -100,15 +101,25 @@ def scratch_folder(settings: Settings) -> Path:
     return Path(settings.local_directory or tempfile.gettempdir())
 
 
-def check_scratch(folder: Path) -> Finding:
-    mounts = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
-    return check_file_system(folder.resolve(), mounts)
+def file_system_of(path: Path, mounts: Mapping[str, str] | None = None) -> str:
+    """`mounts` gives the type of file system at each mount point. By default, this host's."""
+    if mounts is None:
+        mounts = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    levels = (path := path.resolve(), *path.parents)
+    nearest = (mounts[str(level)] for level in levels if str(level) in mounts)
+    return next(nearest, "unknown").removeprefix("fuse.")
 
 
-def check_file_system(folder: Path, mounts: Mapping[str, str]) -> Finding:
-    """`mounts` gives the type of file system at each mount point."""
-    nearest = (mounts[str(path)] for path in (folder, *folder.parents) if str(path) in mounts)
-    kind = next(nearest, "unknown").removeprefix("fuse.")
+def check_scratch(folder: Path, mounts: Mapping[str, str] | None = None) -> Finding:
+    kind = file_system_of(folder, mounts)
+    if kind in MEMORY_FILE_SYSTEMS:
+        return Finding(
+            "scratch",
+            Level.WARNING,
+            f"The scratch folder {folder} is in memory ({kind}), so spilling frees nothing, and "
+            "its files count towards the job's memory.",
+            "Point --local-directory at a disk, on a node without one at a shared file system.",
+        )
     if kind not in NETWORK_FILE_SYSTEMS:
         return Finding("scratch", Level.OK, f"{folder} is local ({kind}).")
     return Finding(

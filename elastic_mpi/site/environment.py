@@ -2,7 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+
+# From `doctor --sbatch`: the scheduler file of its own pool, which wins over a section's flags.
+TRIAL_FILE = "ELASTIC_MPI_TRIAL_FILE"
+TRIAL_INSTEAD_OF = "ELASTIC_MPI_TRIAL_INSTEAD_OF"  # the section notes the one that it was given
 
 LOCAL_RANK = "ELASTIC_MPI_LOCAL_RANK"
 # What launchers call it. mpirun's come first, as in a Slurm job its ranks inherit Slurm's too.
@@ -10,39 +15,52 @@ LOCAL_RANKS = (
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "MPI_LOCALRANKID",
     "PALS_LOCAL_RANKID",
+    "FLUX_TASK_LOCAL_ID",
     "SLURM_LOCALID",
 )
 
-# With these, a task that imports mpi4py or calls mpirun would take itself for the rank.
-_LAUNCHERS = (
-    "PMI",
-    "OMPI_",
-    "ORTE_",
-    "PRTE_",
-    "HYDI_",
-    "HYDRA_",
-    "MPI_LOCAL",
-    "SLURM_",
-    "I_MPI_HYDRA",
+# These say how to reach Slurm. Its other variables describe one job.
+SLURM_SETTINGS = (
+    "SLURM_CONF",
+    "SLURM_CONF_SERVER",
+    "SLURM_CLUSTERS",
+    "SLURM_JWT",
 )
-_HARMLESS = frozenset(
-    {"OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "SLURM_CONF"}
-    | {"SLURM_ARRAY_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_CLUSTER_NAME", "SLURM_CPUS_PER_TASK"}
-    | {"SLURM_JOB_ACCOUNT", "SLURM_JOB_NAME", "SLURM_JOB_PARTITION"}
-    | {"SLURM_JOB_ID", "SLURM_RESTART_COUNT", "SLURM_SUBMIT_DIR", "SLURM_TMPDIR"}
-    | {"OMPI_MCA_btl", "OMPI_MCA_pml", "OMPI_MCA_btl_sm_backing_directory"}
-    | {"HYDRA_IFACE", "HYDRA_LAUNCHER", "HYDRA_LAUNCHER_EXEC", "OMPI_MCA_plm_rsh_agent"}
-    | {*LOCAL_RANKS}
+
+# With these, a task that imports mpi4py or calls mpirun would take itself for the rank.
+_OF_A_STEP = ("PMI", "PALS_", "FLUX_JOB_", "FLUX_TASK", "FLUX_PMI", "FLUX_KVS_NAMESPACE")
+_OF_MPIRUN = ("OMPI_", "ORTE_", "PRTE_", "HYDI_", "HYDRA_", "MPI_LOCAL", "I_MPI_HYDRA")
+_HARMLESS = re.compile(
+    r"""
+    OMPI_ALLOW_RUN_AS_ROOT.* | OMPI_(MPI)?(CC|CXX|FC|F77|F90|[A-Z]*FLAGS|LIBS)
+    | OMPI_MCA_(btl|pml|btl_sm_backing_directory|plm_rsh_agent) | .*if_include
+    | HYDRA_(IFACE|LAUNCHER|LAUNCHER_EXEC) | FLUX_JOB_TMPDIR
+    | SLURM_(ARRAY_.*|SUBMIT_.*|CLUSTER_NAME|CPUS_PER_TASK|RESTART_COUNT|TMPDIR|TIME_FORMAT)
+    | SLURM_JOB_(ID|ACCOUNT|NAME|PARTITION|QOS|RESERVATION|USER|START_TIME|END_TIME)
+    | SLURM_(GPUS_ON_NODE|JOB_GPUS|STEP_GPUS)
+    """,
+    re.VERBOSE,
 )
 THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def of_the_launcher(environ: Mapping[str, str]) -> list[str]:
-    return [
-        name
-        for name in environ
-        if name.startswith(_LAUNCHERS) and name not in _HARMLESS and not name.endswith("if_include")
-    ]
+    return _named(environ, (*_OF_A_STEP, *_OF_MPIRUN, "SLURM_"))
+
+
+def of_an_outer_launcher(environ: Mapping[str, str]) -> list[str]:
+    """Those that would stop a new mpirun. Any job step may have some, even a shell's."""
+    if is_under_mpirun(environ):
+        return _named(environ, (*_OF_A_STEP, *_OF_MPIRUN))
+    is_a_rank = {"PMI_RANK", "PMIX_RANK", "FLUX_TASK_RANK"} & environ.keys()
+    named = _named(environ, _OF_A_STEP) if is_a_rank else []
+    return [name for name in named if not name.startswith("PMIX_MCA_")]
+
+
+def _named(environ: Mapping[str, str], prefixes: tuple[str, ...]) -> list[str]:
+    found = (name for name in environ if name.startswith(prefixes))
+    kept = (*LOCAL_RANKS, *SLURM_SETTINGS)
+    return [name for name in found if name not in kept and not _HARMLESS.fullmatch(name)]
 
 
 def is_under_mpirun(environ: Mapping[str, str]) -> bool:
@@ -56,7 +74,15 @@ def srun_mpi(environ: Mapping[str, str]) -> str | None:
     return "pmix" if "PMIX_RANK" in environ else "pmi2" if "PMI_FD" in environ else ""
 
 
+def chosen_threads(environ: Mapping[str, str]) -> str | None:
+    """The user's OMP_NUM_THREADS. PBS sets it in every job, to the same number as NCPUS."""
+    count = environ.get("OMP_NUM_THREADS") or None
+    return None if "PBS_JOBID" in environ and count == environ.get("NCPUS") else count
+
+
 def blas_threads(environ: Mapping[str, str], *, cpus: int, nthreads: int) -> dict[str, str]:
     """Each of the worker's threads gets an equal part of its CPUs, unless the user has chosen."""
-    count = environ.get("OMP_NUM_THREADS") or str(max(1, cpus // nthreads))
-    return {name: count for name in THREAD_COUNTS if name not in environ}
+    chosen = chosen_threads(environ)
+    count = chosen or str(max(1, cpus // nthreads))
+    unset = (name for name in THREAD_COUNTS if name not in environ)
+    return dict.fromkeys([*unset, "OMP_NUM_THREADS"], count)

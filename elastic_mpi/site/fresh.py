@@ -77,9 +77,9 @@ def _flags() -> list[str]:
 
 
 def _environment() -> dict[str, str]:
-    """Outside the job's MPI. A coordinator must still know when the job ends."""
+    """Outside the job's MPI. A coordinator must still know its job."""
     variables = {"PYTHONHASHSEED": interpreter.HASH_SEED, **os.environ}
-    for name in set(environment.of_the_launcher(variables)) - {"SLURM_JOB_END_TIME"}:
+    for name in set(environment.of_the_launcher(variables)) - {"FLUX_JOB_ID"}:
         del variables[name]
     return variables
 

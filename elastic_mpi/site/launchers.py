@@ -26,10 +26,25 @@ def find_mpirun() -> str:
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     if found := shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path):
         return found
-    raise ElasticMPIError(
-        "mpirun is not on the PATH. Load your site's MPI module, or install one with: "
-        "pip install mpich"
-    )
+    if _is_a_cray():
+        raise ElasticMPIError(
+            "mpirun is not on the PATH, as a Cray starts ranks only in a job, with srun or the "
+            "mpiexec of the module cray-pals. Give --sbatch a job script."
+        )
+    raise ElasticMPIError(f"mpirun is not on the PATH. {how_to_get_mpi()}")
+
+
+def how_to_get_mpi() -> str:
+    if _is_a_cray():  # there, pip's MPI would load, and then fail under the site's launcher
+        return (
+            "On a Cray, run `module load cray-mpich-abi`, and put $CRAY_LD_LIBRARY_PATH in front "
+            "of LD_LIBRARY_PATH."
+        )
+    return "Load your site's MPI module. On a machine with no MPI, run `pip install mpich`."
+
+
+def _is_a_cray() -> bool:
+    return bool({"CRAY_MPICH_DIR", "CRAYPE_VERSION"} & os.environ.keys())
 
 
 def shielded_daemons(kind: Launcher) -> dict[str, str]:

@@ -155,6 +155,20 @@ def is_pending(pid: int, number: int) -> bool:
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
+def handles(pid: int, number: int) -> bool:
+    """Whether the process catches this signal, or blocks it to wait for it."""
+    masks = re.findall(rb"^(?:SigCgt|SigBlk):\s*(\w+)", _read(pid, "status"), re.MULTILINE)
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
+def program_of(pid: int) -> str:
+    """The name of its executable. For a script that is the interpreter."""
+    try:
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+    except OSError:  # it has just ended
+        return ""
+
+
 def bytes_moved(pid: int) -> int:
     """What a process's main thread has read and written."""
     return sum(map(int, re.findall(rb"[rw]char: (\d+)", _read(pid, f"task/{pid}/io"))))
@@ -262,18 +276,19 @@ def find_log() -> str | None:
     return None
 
 
-class GroupKiller:
-    """Has the kernel kill a process group when this is closed, by this process's death too.
+class Killer:
+    """Has the kernel kill a process or a group when this is closed, by this process's death too.
 
     The parent-death signal reaches only a child. Closing one end of a pipe signals the owner of
     the other end, which can be a whole group, with any signal.
     """
 
-    def __init__(self, group: int) -> None:
+    def __init__(self, target: int) -> None:
+        """As for kill(2), a group's number is negative."""
         self._ends = os.pipe()
-        with contextlib.suppress(ProcessLookupError):  # the group has just ended
+        with contextlib.suppress(ProcessLookupError):  # it has just ended
             for end in self._ends:
-                fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+                fcntl.fcntl(end, fcntl.F_SETOWN, target)
                 fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
                 fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 

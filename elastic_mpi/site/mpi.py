@@ -12,6 +12,7 @@ from typing import Any
 
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import linux
+from elastic_mpi.site.launchers import how_to_get_mpi
 
 EXIT_PATIENCE = 60.0
 
@@ -52,7 +53,6 @@ def start_mpi() -> Any:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ElasticMPIError(
-            f"mpi4py found no MPI library ({str(error).splitlines()[0]}). Load your site's MPI "
-            "module, or install one with: pip install mpich"
+            f"mpi4py found no MPI library ({str(error).splitlines()[0]}). {how_to_get_mpi()}"
         ) from None
     return MPI

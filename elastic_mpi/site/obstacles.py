@@ -143,12 +143,12 @@ def nearest_existing(path: Path) -> Path:
 
 
 def _job_script(settings: Settings) -> Iterator[str]:
-    if (path := settings.sbatch) is None:
-        return
-    if not is_readable(path):
-        yield f"--sbatch {path} is not a readable file. Name a job script that starts one section."
-    elif b"\r\n" in path.read_bytes():
-        yield (
-            f"--sbatch {path} has Windows (CRLF) line ends, which Slurm refuses. "
-            "Convert it with dos2unix or sed -i 's/\\r$//'."
-        )
+    for path in settings.scripts:
+        if not is_readable(path):
+            advice = "Name a job script that starts one section."
+            yield f"--sbatch {path} is not a readable file. {advice}"
+        elif b"\r\n" in path.read_bytes():
+            yield (
+                f"--sbatch {path} has Windows (CRLF) line ends, which Slurm refuses. "
+                "Convert it with dos2unix or sed -i 's/\\r$//'."
+            )

@@ -11,6 +11,10 @@ from pathlib import Path
 import psutil
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.site import batch
+from elastic_mpi.site.grants import Grant
+
+_V1_COUNTED = ("total_rss", "total_shmem")
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Allowance:
     memory: int
     cpus: float | None = None
     cpus_per_rank: int | None = None
+    fair_memory: int | None = None  # its CPUs' part of the node's, where no limit is known
 
 
 def share_of(
@@ -35,10 +40,9 @@ def share_of(
     *,
     local_affinities: Sequence[frozenset[int]],
     own: frozenset[int],
-    allowance: Allowance | None = None,
+    allowance: Allowance,
 ) -> Share:
     """Split the node among the section's ranks on it, each given by its CPU affinity."""
-    allowance = allowance or read_allowance()
     ranks = len(local_affinities)
 
     # A CPU counts for less the more ranks may run on it.
@@ -51,10 +55,26 @@ def share_of(
 
     limit = settings.memory_limit
     if limit is None:
-        return Share(nthreads, allowance.memory // ranks, allowance.memory, None)
+        shared = allowance.fair_memory or allowance.memory
+        return Share(nthreads, shared // ranks, allowance.memory, None)
     if isinstance(limit, float):
         limit = int(limit * allowance.memory)
     return Share(nthreads, limit, allowance.memory, limit or None)
+
+
+def within(allowance: Allowance, grant: Grant, node_memory: int, node_cpus: int) -> Allowance:
+    """A job may have asked for more than its CPUs' part of the memory, so that is no limit."""
+    memory = min(allowance.memory, grant.memory or allowance.memory)
+    cpus = min(filter(None, [allowance.cpus, grant.cpus]), default=None)
+    is_unlimited = grant.cpus and memory == node_memory and not grant.memory
+    fair = min(memory, node_memory * grant.cpus // node_cpus) if is_unlimited else None
+    return Allowance(memory, cpus, allowance.cpus_per_rank, fair)
+
+
+def granted_allowance(grant: Grant, local_affinities: Sequence[frozenset[int]]) -> Allowance:
+    if batch.system_of() == "flux":  # it binds a job to its cores, and says nothing more
+        grant = Grant(len(frozenset().union(*local_affinities)))
+    return within(read_allowance(), grant, psutil.virtual_memory().total, os.cpu_count() or 1)
 
 
 def read_allowance(
@@ -86,6 +106,16 @@ def read_allowance(
         cpus=min(filter(None, cpus), default=None),
         cpus_per_rank=slurm("CPUS_PER_TASK") or None,
     )
+
+
+def charged_to_the_job(limit: int, proc: Path = Path("/proc/self")) -> int:
+    """The memory of processes and tmpfs files in the cgroup that has this limit, if one has."""
+    for folder in cgroup_folders("memory", proc):
+        if limit in _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes"):
+            rows = (line.split() for line in _read(folder / "memory.stat").splitlines())
+            counted = ("anon", "shmem") if (folder / "memory.max").exists() else _V1_COUNTED
+            return sum(int(amount) for name, amount in rows if name in counted)
+    return 0
 
 
 def cgroup_folders(controller: str, proc: Path = Path("/proc/self")) -> list[Path]:

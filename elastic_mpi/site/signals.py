@@ -9,7 +9,13 @@ import threading
 from types import FrameType
 from typing import Any
 
-WARNINGS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP})
+# LSF begins to end a job with SIGINT. Flux sends SIGALRM at the time limit.
+_IN_LSF = "LSB_JOBID" in os.environ and os.environ.get("LSB_INTERACTIVE") != "Y"
+_OF_FLUX = {signal.SIGALRM} if "FLUX_JOB_ID" in os.environ else set()
+
+# A batch system may send these to every process of a job.
+TERMINATIONS = frozenset({signal.SIGTERM, signal.SIGINT} if _IN_LSF else {signal.SIGTERM})
+WARNINGS = TERMINATIONS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, *_OF_FLUX}
 ENDINGS = WARNINGS | {signal.SIGINT}
 
 
@@ -40,7 +46,16 @@ class Signals:
 
     @property
     def interrupted(self) -> bool:
-        return signal.SIGINT in self.received
+        """By a person, who wants it to end now."""
+        return signal.SIGINT in self.received and not _IN_LSF
+
+    @property
+    def reason(self) -> str | None:
+        """The first one, in words."""
+        if not self.received:
+            return None
+        is_lsfs = _IN_LSF and self.received[0] == signal.SIGINT
+        return f"it got {self.received[0].name}{' from LSF' * is_lsfs}"
 
     def fileno(self) -> int:
         """Readable after a signal or the end of a child, until `clear`."""

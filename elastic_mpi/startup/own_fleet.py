@@ -43,7 +43,7 @@ def for_own_fleet(settings: Settings) -> Settings:
 
 def _gpu_problems(settings: Settings) -> list[str]:
     """A local section cannot see that it shares this machine with the others."""
-    workers = settings.ranks * (settings.sections[1] if settings.sections else DEFAULT_SECTIONS)
+    workers = settings.ranks * settings.bounds_of(0, DEFAULT_SECTIONS)[1]
     if each := settings.gpus_per_worker:
         shortage = gpus.shortage(gpus.visible_gpus(), each, workers, "this machine")
         return [shortage] if shortage else []

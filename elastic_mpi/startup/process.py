@@ -203,7 +203,7 @@ def _warn_of_surroundings(settings: Settings, world: World) -> None:
         logger.warning("%s", world.gpu_warning)
     if not settings.scheduler and (untested := dask_warning()):  # else its coordinator says it
         logger.warning("%s", untested)
-    if world.spec.batch_system == "slurm" and not os.environ.get("ELASTIC_MPI_LAUNCHED"):
+    if world.spec.batch_system not in (None, "flux") and not os.environ.get("ELASTIC_MPI_LAUNCHED"):
         logger.warning(
             "This job does not use 'elastic-mpi launch'. A preemption will fail no task, but the "
             "ranks may get no warning and the job may not be requeued. End the job script with: "

@@ -107,7 +107,7 @@ def _for_this_machine(settings: Settings, task_ranks: int | None) -> Settings:
         elif task_ranks:
             threads = settings.nthreads or 1
             ranks = max(1, cores // threads, min(task_ranks, settings.ranks))
-        settings = dataclasses.replace(settings, sections=(1, 1), ranks=ranks, nthreads=threads)
+        settings = dataclasses.replace(settings, sections=((1, 1),), ranks=ranks, nthreads=threads)
     if task_ranks and task_ranks > settings.ranks:
         raise ElasticMPIError(
             f"--task-ranks {task_ranks} is wider than a section on this machine, which has "

@@ -21,6 +21,7 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
+from elastic_mpi.config.values import ports_in
 from elastic_mpi.core.messages import Message, Reply, Request
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import codec
@@ -44,7 +45,7 @@ class Unreachable(ElasticMPIError):
 class ControlServer:
     """The coordinator's end. No method but `close` blocks."""
 
-    def __init__(self, host: str, key: bytes) -> None:
+    def __init__(self, host: str, key: bytes, ports: str | None = None) -> None:
         self._password = _password(key)
         self._refusals = Refusals()
         self._socket = _open(zmq.Context(), zmq.ROUTER, MAX_MESSAGE_BYTES + _CURVE_OVERHEAD)
@@ -56,14 +57,23 @@ class ControlServer:
         try:
             ip = str(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
             self._socket.ipv6 = ":" in ip
-            self._socket.bind(f"tcp://[{ip}]:*" if ":" in ip else f"tcp://{ip}:*")
+            self._bind(f"[{ip}]" if ":" in ip else ip, ports_in(ports or "0"))
         except (OSError, zmq.ZMQError) as error:
             self.close()
+            flags = f"--control-port {ports}, --interface" if ports else "--interface"
             raise ElasticMPIError(
-                f"Cannot listen for sections on {host}: {error.strerror}. "
-                "Check --interface and --host."
+                f"Cannot listen for sections on {host}: {error.strerror}. Check {flags} and --host."
             ) from None
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def _bind(self, ip: str, ports: range) -> None:
+        for port in ports:
+            try:
+                self._socket.bind(f"tcp://{ip}:{port or '*'}")
+                return
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EADDRINUSE or port == ports[-1]:
+                    raise
 
     def fileno(self) -> int:
         """Edge-triggered: `receive` until nothing is left when it fires, and after any `send`."""

@@ -30,6 +30,8 @@ class Claim(Struct, frozen=True):
     host: str = ""
     pid: int = 0
     settings: dict[str, str] = {}  # for a standby to go on with
+    several: dict[str, list[str]] = {}  # all values of those that have more than one
+    worker_settings: dict[str, str | list[str]] = {}  # for the jobs of its fleet
 
 
 class Epochs:

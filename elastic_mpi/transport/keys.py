@@ -11,6 +11,7 @@ from pathlib import Path
 
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.atomic import drafted
+from elastic_mpi.transport.shared_files import open_afresh
 
 KEY_VARIABLE = "ELASTIC_MPI_KEY_FILE"
 KEY_BYTES = 32
@@ -30,7 +31,7 @@ def key_path() -> Path:
 def read_key() -> bytes:
     path = key_path()
     try:
-        with path.open("rb") as file:
+        with open_afresh(path) as file:
             mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
             text = file.read(1024)
     except FileNotFoundError:

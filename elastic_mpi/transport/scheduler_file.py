@@ -19,6 +19,7 @@ from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.atomic import replace_text
 from elastic_mpi.transport.codec import Malformed
+from elastic_mpi.transport.shared_files import open_afresh
 
 FORMAT = 1
 BLOCK = "elastic-mpi"
@@ -110,7 +111,7 @@ def is_listening(contact: Contact) -> bool:
 
 def read_contact(path: Path) -> Contact:
     try:
-        with path.open("rb") as file:
+        with open_afresh(path) as file:
             content = file.read(MAX_FILE_BYTES)
     except FileNotFoundError:
         raise NotReady(f"the scheduler file {path} does not exist") from None
@@ -172,7 +173,8 @@ def write_stop_marker(path: Path, reason: str) -> None:
 def read_stop_marker(path: Path) -> float | None:
     """When the last pool on this scheduler file was stopped, or None if no marker says so."""
     try:
-        stopped = float(json.loads(_stop_marker(path).read_bytes())["stopped"])
+        with open_afresh(_stop_marker(path)) as file:
+            stopped = float(json.load(file)["stopped"])
     except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return None
     return stopped if math.isfinite(stopped) else None

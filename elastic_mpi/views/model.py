@@ -107,6 +107,7 @@ class Section(Struct):
     compute: Compute = field(default_factory=Compute)
     changes: list[Change] = []
     usage: Usage | None = None
+    script: str | None = None  # of the fleet's, that has started it
 
 
 class Tasks(Struct):
@@ -139,11 +140,26 @@ class Kept(Struct):
     reused: int = 0
 
 
+class Script(Struct):
+    name: str
+    path: str
+    minimum: int
+    maximum: int
+    wanted: int
+    paused: str | None
+
+
 class Fleet(Struct):
     minimum: int | None
     maximum: int | None
     wanted: int | None
     paused: str | None
+    scripts: list[Script] = []
+
+
+class Ban(Struct):
+    host: str
+    time_left: float
 
 
 class Note(Struct):
@@ -203,6 +219,7 @@ class Overview(Struct):
     omitted: Omitted
     stories: list[Story]
     takeovers: list[Takeover] = []
+    bans: list[Ban] | None = None  # None if the coordinator was not asked
 
     def to_data(self, *, details: bool = True) -> dict[str, Any]:
         """Plain dicts and lists. The details are most of the size, and `status` has none."""

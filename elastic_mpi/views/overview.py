@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import starmap
 
 import msgspec
 
@@ -46,6 +47,7 @@ def overview_of(reading: Reading, bill: Bill | None = None) -> model.Overview:
         ),
         stories=sorted(map(_story, history.stories), key=lambda story: story.steps[-1].at),
         takeovers=[_takeover(record) for record in history.pool.takeovers],
+        bans=list(starmap(model.Ban, reading.present.bans.items())) if reading.present else None,
     )
 
 
@@ -110,6 +112,7 @@ def _section(history: History, record: records.SectionRecord, now: float) -> mod
         id=record.id,
         reason=record.reason,
         job=record.job,
+        script=job.script if job else None,
         log=record.log or (job.log if job else None),
         age=(record.ended_at or now) - record.joined_at,
         submitted_at=submitted_at,
@@ -145,6 +148,7 @@ def _job(job: records.JobRecord, now: float) -> model.Section:
         submitted_at=job.submitted_at,
         ended_at=job.ended_at,
         changes=_changes(job.steps),
+        script=job.script,
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import chain, zip_longest
 
@@ -11,7 +11,7 @@ from rich.text import Text
 from elastic_mpi.config.units import format_duration, format_size
 from elastic_mpi.core.text import counted, one_line, shorten
 from elastic_mpi.views import words
-from elastic_mpi.views.model import STATES, Overview, Section, Tasks
+from elastic_mpi.views.model import STATES, Fleet, Overview, Script, Section, Tasks
 from elastic_mpi.views.terminal import headings, line, span, state, table
 
 MIN_ROWS = 6
@@ -102,6 +102,7 @@ def _totals(overview: Overview) -> list[tuple[str, Text | str]]:
         ("Sections", sections),
         *(("Queued", text) for text in _queue(overview.sections)),
         *(("Fleet", text) for text in _fleet(overview)),
+        *_bans(overview),
         ("Tasks", _tasks(overview)),
         *_progress(overview.tasks),
         ("Kept", _kept(overview)),
@@ -134,12 +135,28 @@ def _queue(sections: list[Section]) -> list[str]:
 def _fleet(overview: Overview) -> list[Text]:
     if (fleet := overview.fleet) is None or not (fleet.maximum or fleet.paused):
         return []
+    if len(fleet.scripts) < 2:
+        return [_target(fleet)]
+    live = Counter(s.script for s in overview.sections if s.state in ("active", "draining"))
+    return [
+        line(f"{shorten(one_line(script.name), 60)} has {live[script.name]} and ", _target(script))
+        for script in fleet.scripts
+    ]
+
+
+def _target(fleet: Fleet | Script) -> Text:
     text = span(f"wants {counted(fleet.wanted or 0, 'section')}")
     if fleet.minimum != fleet.maximum:
         text.append(f" (between {fleet.minimum} and {fleet.maximum})")
     if fleet.paused:
         text.append(span(f"; paused: {shorten(one_line(fleet.paused), 300)}", "red"))
-    return [text]
+    return text
+
+
+def _bans(overview: Overview) -> Iterator[tuple[str, str]]:
+    if overview.bans:
+        hosts = ", ".join(f"{b.host} for {format_duration(b.time_left)}" for b in overview.bans)
+        yield "Banned", f"{shorten(one_line(hosts), 200)} (elastic-mpi unban)"
 
 
 def _tasks(overview: Overview) -> Text:

@@ -1,5 +1,5 @@
 #!/bin/bash
-# One section under PBS. This is untested on a real PBS.
+# One section under PBS Pro or OpenPBS: qsub section-pbs.sh. It has not run on a real PBS.
 #PBS -N section
 #PBS -l select=1:ncpus=2:mpiprocs=2
 #PBS -l walltime=04:00:00

@@ -1,6 +1,7 @@
 """`wait`, `drain` and `stop`, as a job script uses them."""
 
 from harness.pool import ELASTIC_MPI
+from harness.slurm import JOBS
 
 
 def test_a_job_script_waits_drains_and_stops(pool):
@@ -47,3 +48,18 @@ def test_with_no_pool_wait_gives_up_and_stop_releases_those_who_wait(pool):
     assert pool.cli("stop").code == 0
     assert waiting.wait() == 2
     assert "stopped during the wait" in waiting.output
+
+
+def test_a_flag_that_is_given_twice_keeps_its_last_value_and_says_so(pool):
+    coordinator = pool.coordinator("--nthreads", "4")
+    section = pool.section("one", 2, "--nthreads", "3")
+    assert set(pool.client(2).nthreads().values()) == {3}
+    assert section.output.count("--nthreads is given more than once") == 1
+    assert "--nthreads has no effect without --sbatch" in coordinator.output
+    assert "No host is banned" in pool.cli("unban").output
+
+
+def test_the_coordinators_job_script_ends_if_its_coordinator_cannot_start(pool):
+    other = pool.coordinator()
+    job = pool.processes.run("job", ["bash", JOBS / "coordinator.sh", "-c", "print('it ran')"])
+    assert (job.code, "it ran" in job.output, other.running) == (2, False, True)

@@ -16,6 +16,7 @@ def ranks_of(gate):
 
 
 @pytest.mark.core
+@pytest.mark.launcher
 def test_every_kind_of_warning_drains_and_no_task_starts_twice(pool, gate):
     pool.coordinator()
     client = pool.client()

@@ -7,6 +7,7 @@ from distributed import Client, KilledWorker, Scheduler, get_worker
 
 from elastic_mpi.core.blame import WAIT_FOR_SIGNAL
 from elastic_mpi.core.verdicts import CRASH_SETTLE, REPORT_PATIENCE
+from elastic_mpi.errors import ElasticMPIError
 
 pytestmark = pytest.mark.core
 
@@ -180,12 +181,32 @@ def fails_on_bad(task, gate):
 
 
 @pytest.mark.filterwarnings("ignore:elastic-mpi")
-async def test_a_host_that_fails_tasks_which_succeed_elsewhere_is_drained(pool, gate):
-    await pool.section("bad", nthreads=3)
-    futures = pool.client.map(fails_on_bad, range(3), gate=gate, retries=1)
-    await pool.started(gate, 3)
+async def ban_a_host(pool, gate):
+    await pool.section("bad", nthreads=20)
+    futures = pool.client.map(fails_on_bad, range(20), gate=gate, retries=1)
+    await pool.started(gate, 20)
     await pool.section("good")
     gate.open()
     await pool.result(pool.client.gather(futures))
     await pool.until(lambda: pool.history.sections["bad"].state == "left", "the drain")
+
+
+@pytest.mark.parametrize("pool", [{"ban_time": 30.0}], indirect=True)
+@pytest.mark.parametrize("by_hand", [False, True])
+async def test_a_host_that_fails_tasks_which_succeed_elsewhere_is_banned_for_a_while(
+    pool, gate, by_hand
+):
+    await ban_a_host(pool, gate)
     assert pool.history.sections["good"].state == "active"
+    assert pool.scheduler.parts.present().bans == {"bad": 30}
+    await pool.section("again", host="bad")
+    await pool.until(lambda: pool.history.sections["again"].state == "left", "the second drain")
+    if by_hand:
+        with pytest.raises(ElasticMPIError, match=r"good is not banned\. The banned hosts: bad"):
+            pool.pool.unban(["good"])
+        assert pool.pool.unban([]) == ["bad"]
+    else:
+        await pool.advance(31)
+    await pool.section("mended", host="bad")
+    await pool.advance(1)
+    assert (pool.history.sections["mended"].state, list(pool.pool.banned_hosts())) == ("active", [])

@@ -6,6 +6,7 @@ import pytest
 from distributed import get_worker
 from harness.stopwatch import declare
 
+from elastic_mpi.core.fleet.backlog import Source, sections_needed
 from elastic_mpi.engine.current import current_task
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
@@ -205,4 +206,7 @@ async def test_the_fleet_and_the_bill_count_all_its_threads(pool, gate):
     hopeless = [wide(pool, 4, get_worker) for _ in range(9)]
     await pool.started(gate, 1)
     await pool.placed(hopeless[-1], "no-worker")
-    assert pool.pool.backlog() == (len(futures) * 6 + 1, 6)  # each takes a section of its own
+    backlog = pool.pool.backlog()
+    [offer] = backlog.offers.values()
+    needed = sections_needed(backlog.tasks, [], [Source(0, 100, offer)])
+    assert needed == [len(futures)]  # each takes a section of its own

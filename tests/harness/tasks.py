@@ -62,6 +62,12 @@ class Gate:
         wait_until(lambda: self.is_open(task), "the gate", LONGEST)
         return task
 
+    def hold_by_attempt(self, task):
+        """Each attempt has a gate of its own, TASK-1 and so on, and returns its number."""
+        attempt = len(self.starts(self.note(task)))
+        wait_until(lambda: self.is_open(f"{task}-{attempt}"), "the gate", LONGEST)
+        return attempt
+
     def hold_the_gil(self, task):
         """One call of C that keeps the GIL throughout."""
         self.note(task)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from elastic_mpi.core import blame
 from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
+from elastic_mpi.core.bad_hosts import BadHosts
 from elastic_mpi.core.membership import Membership, Send
 from elastic_mpi.core.messages import Beat, Hello, Orders, Running, SectionSpec, WorkerEnded
 from elastic_mpi.core.verdicts import HeldOutcome, judge_outcome
@@ -18,7 +19,8 @@ class Rehearsal:
     """The coordinator's wiring of the two, with ranks that answer for as long as they live."""
 
     def __init__(self, allowed_failures=3, max_losses=20):
-        self.pool, self.blame = Membership(20), blame.Blame(allowed_failures, max_losses)
+        self.pool = Membership(20)
+        self.blame = blame.Blame(allowed_failures, max_losses, BadHosts(ban_time=60))
         self.now, self.sections = 0.0, 0
         self.alive, self.verdicts, self.failed, self.steering, self.banned = set(), [], [], {}, []
 
@@ -49,6 +51,8 @@ class Rehearsal:
                     self.steering[key] = steering
                 case blame.BanHost(host):
                     self.banned.append(host)
+                case blame.LiftBan(host):
+                    self.banned.remove(host)
 
     def wait(self, seconds):
         for _ in range(round(seconds / TICK)):
@@ -177,13 +181,15 @@ def test_no_limit_on_losses_with_zero():
 def test_crashes_on_a_bad_host_are_forgiven_once_other_tasks_succeed_elsewhere():
     play = Rehearsal(allowed_failures=1)
     [bad], [good] = play.section(1, "bad"), play.section(1, "good")
-    for key in range(4):
+    for key in range(20):
         play.crash(bad, "faulted", [key])
         assert play.steering[key].avoid_hosts == {"bad"} and play.steering[key].insist
-    for key in range(3):
-        play.do(play.blame.succeeded(key, good.place))
+    for key in range(19):
+        play.do(play.blame.succeeded(key, good.place, play.now))
     assert play.banned == ["bad"]
-    play.crash(good, "faulted", [3])
+    play.wait(61)
+    assert not play.banned
+    play.crash(good, "faulted", [19])
     assert not play.failed
 
 
@@ -191,11 +197,11 @@ def test_crashes_on_a_bad_host_are_forgiven_once_other_tasks_succeed_elsewhere()
 def test_tasks_that_succeed_before_the_verdict_still_count_against_a_host(cancelled):
     play = Rehearsal(allowed_failures=1)
     [bad], [good] = play.section(1, "bad"), play.section(1, "good")
-    for key in range(3 if cancelled else 20):  # it never rests for as long as a verdict takes
+    for key in range(3 if cancelled else 40):  # it never rests for as long as a verdict takes
         play.crash(bad, "exited", [key])
         if not play.banned:
             assert play.steering[key].avoid_hosts == {"bad"} and play.steering[key].insist
-        play.do(play.blame.succeeded(key, good.place))
+        play.do(play.blame.succeeded(key, good.place, play.now))
         play.wait(0.1)
     if cancelled:
         play.pool.heard(bad.peer, Beat(0, "SIGTERM"), play.now)
@@ -209,7 +215,7 @@ def test_tasks_that_fail_now_and_then_anywhere_condemn_no_host():
     for key in range(50):
         here, there = places[key % 2], places[1 - key % 2]
         play.do(play.blame.raised(key, FailedAttempt(here, 1, Verdict.RAISED, "flaky"), 3, 0))
-        play.do(play.blame.succeeded(key, there))
+        play.do(play.blame.succeeded(key, there, 0))
     assert not play.banned
 
 

@@ -8,7 +8,7 @@ from elastic_mpi.doctor import mpi
 from elastic_mpi.doctor.examination import Report, is_healthy, report_lines
 from elastic_mpi.doctor.network import check_interface
 from elastic_mpi.doctor.speed import check_import_time, check_scratch_speed
-from elastic_mpi.site.checks import Finding, Level, check_file_system
+from elastic_mpi.site.checks import Finding, Level, check_scratch
 
 INTERFACES = {"eth0": "10.0.0.2", "ib0": "10.1.0.2", "lo": "127.0.0.1"}
 MOUNTS = {"/": "xfs", "/home": "nfs4", "/home/local": "tmpfs", "/work": "fuse.glusterfs"}
@@ -34,11 +34,17 @@ def test_interface(chosen, route, hosts, level, words):
 
 
 @pytest.mark.parametrize(
-    ("folder", "level"),
-    [("/tmp", "ok"), ("/home/me", "warning"), ("/home/local/me", "ok"), ("/work", "warning")],
+    ("folder", "words"),
+    [
+        ("/tmp", "is local"),
+        ("/home/me", "network file system"),
+        ("/home/local/me", "is in memory"),
+        ("/work", "network file system"),
+    ],
 )
-def test_scratch_on_a_network_file_system(folder, level):
-    assert check_file_system(Path(folder), MOUNTS).level == level
+def test_scratch_that_is_not_on_a_local_disk(folder, words):
+    finding = check_scratch(Path(folder), MOUNTS)
+    assert (words in finding.text, finding.level == "ok") == (True, words == "is local")
 
 
 @pytest.mark.parametrize(
@@ -46,7 +52,7 @@ def test_scratch_on_a_network_file_system(folder, level):
     [(1e9, 1e-4, "ok"), (1e6, 1e-4, "warning"), (1e9, 0.1, "warning")],
 )
 def test_slow_scratch(speed, latency, level):
-    finding = check_scratch_speed(check_file_system(Path("/tmp"), MOUNTS), speed, latency)
+    finding = check_scratch_speed(check_scratch(Path("/tmp"), MOUNTS), speed, latency)
     assert (finding.level, "--local-directory" in finding.fix) == (level, level == "warning")
 
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from elastic_mpi.core.fleet import policy as fleet
-from elastic_mpi.core.fleet.demand import Demand, Load
+from elastic_mpi.core.fleet.demand import Demand
 from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
 from elastic_mpi.core.fleet.policy import Cancel, Changed, Drain, Policy, StartFailed, Submit
 from elastic_mpi.core.messages import SectionSpec
@@ -303,7 +303,7 @@ def test_a_shrinking_backlog_spares_busy_sections():
     world = filled(2, joined=2)
     world.scale(0, 2)
     world.now += 60
-    world.policy.demand.follow(Load(0, 2), world.now)
+    world.policy.demand.follow(0, world.now)
     world.sections[1].busy_at = world.now
     world.decide()
     assert [section.state for section in world.sections] == [State.DRAINING, State.ACTIVE]
@@ -312,7 +312,7 @@ def test_a_shrinking_backlog_spares_busy_sections():
 def test_a_job_on_a_bad_host_is_drained_and_replaced_at_once():
     world = filled(2, joined=1)
     world.join(world.jobs[1], host="bad")
-    world.policy.exclude("bad")
+    world.policy.bad_hosts = frozenset({"bad"})
     world.passes(1)
     assert [section.state for section in world.sections] == [State.ACTIVE, State.DRAINING]
     assert (len(world.jobs), world.failures) == (3, [])

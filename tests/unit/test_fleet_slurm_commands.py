@@ -1,7 +1,7 @@
 """The Slurm back end against stand-in commands, for answers that real Slurm will not give."""
 
 import asyncio
-import os
+import re
 
 import pytest
 
@@ -10,6 +10,7 @@ from elastic_mpi.core.fleet.jobs import Cause, Phase
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet import slurm, squeue
 from elastic_mpi.fleet.backend import BackendError, NoAnswer, TryLater
+from elastic_mpi.fleet.inheritance import without_own_job
 
 POLICY = (
     "sbatch: error: Batch job submission failed: Job violates accounting/QOS policy "
@@ -62,17 +63,10 @@ def test_free_text_banners_and_unknown_states_do_no_harm():
 
 
 @pytest.fixture
-def stand_in(tmp_path, monkeypatch):
-    (folder := tmp_path / "bin").mkdir()
-    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
-
-    def install(name, body):
-        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
-        (folder / name).chmod(0o755)
-
+def stand_in(stand_in):
     for name in ("sbatch", "squeue", "scancel", "scontrol", "sinfo"):
-        install(name, "exit 0")
-    return install
+        stand_in(name, "exit 0")
+    return stand_in
 
 
 @pytest.fixture
@@ -83,7 +77,7 @@ def script(tmp_path):
 
 def submit(script, excluded=(), **settings):
     backend = slurm.Slurm(Settings.load(sbatch=script, **settings))
-    return asyncio.run(backend.submit("f.i.1", excluded))
+    return asyncio.run(backend.submit(script, "f.i.1", excluded))
 
 
 @pytest.mark.parametrize(
@@ -93,6 +87,11 @@ def submit(script, excluded=(), **settings):
         (f"sbatch: error: AssocMaxSubmitJobLimit\n{POLICY}", TryLater),
         ("Unable to contact slurm controller (connect failure)", TryLater),
         (f"sbatch: error: QOSMaxWallDurationPerJobLimit\n{POLICY}", BackendError),
+        (f"sbatch: error: QOSGrpSubmitJobsLimit\n{POLICY}", TryLater),
+        (f"sbatch: error: QOSMinNode\n{POLICY}", BackendError),
+        (f"sbatch: error: QOSMaxGRESPerUser\n{POLICY}", BackendError),
+        (f"sbatch: error: AssocGrpBillingMinutes\n{POLICY}", BackendError),
+        (POLICY, BackendError),
         ("Batch job submission failed: Socket timed out on send/recv operation", NoAnswer),
     ],
 )
@@ -167,3 +166,26 @@ def test_a_job_missing_from_squeue_has_ended_only_if_slurm_denies_its_id(stand_i
     )
     listings = asyncio.run(slurm.Slurm(Settings.load()).query(["1", "2", "3"]))
     assert [(listing.id, listing.phase) for listing in listings] == [("3", Phase.ENDED)]
+
+
+@pytest.mark.parametrize(
+    ("line", "variable", "kept"),
+    [("--export=NONE", "", []), ("--export=ALL", "nil", []), ("--export A,B=1", "", ["A", "B=1"])],
+)
+def test_the_fleets_variables_are_added_to_a_narrow_export(
+    stand_in, script, tmp_path, monkeypatch, line, variable, kept
+):
+    script.write_text(f"#!/bin/sh\n#SBATCH {line}\n")
+    monkeypatch.setenv("SBATCH_EXPORT", variable)
+    stand_in("sbatch", f'printf "%s\\n" "$@" > {tmp_path}/argv; echo 1')
+    submit(script, nthreads=2)
+    [exported] = re.findall("--export=(.*)", (tmp_path / "argv").read_text())
+    words = exported.split(",")
+    assert [word for word in words if "ELASTIC_MPI" not in word] == kept
+    assert {"DASK_ELASTIC_MPI__NTHREADS", "ELASTIC_MPI_TICKET", "ELASTIC_MPI_KEY_FILE"} <= {*words}
+
+
+def test_a_job_inherits_nothing_of_a_notebooks_step():
+    step = dict.fromkeys(["SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_RANK", "PMIX_NAMESPACE"], "1")
+    users = {"OMPI_MCA_mtl": "ofi", "PMIX_MCA_gds": "hash", "SLURM_CONF": "/etc/slurm.conf"}
+    assert without_own_job(step | users | {"SLURM_MPI_TYPE": "pmix"}) == users

@@ -166,3 +166,31 @@ def test_an_address_joins_a_pool_unless_a_file_is_named():
     assert (filed.scheduler, filed.scheduler_address) == (True, None)
     own = choose_pool(from_flags("127.0.0.1:8786", "--scheduler-port", "8786"))
     assert (own.scheduler, own.scheduler_address) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("scripts", "sections", "expected"),
+    [
+        (1, [2, 8], [(2, 8)]),
+        (2, (2, 8), [(2, 8), (2, 8)]),
+        (2, "0:4", [(0, 4), (0, 4)]),
+        (2, [2, 8], [(2, 2), (8, 8)]),
+        (2, [(0, 8), "1:2"], [(0, 8), (1, 2)]),
+        (2, None, [(1, 1), (1, 1)]),
+    ],
+)
+def test_sections_hold_for_all_scripts_or_are_given_for_each(scripts, sections, expected):
+    settings = Settings.load(sbatch=["a.sh", "b.sh"][:scripts], sections=sections)
+    assert [settings.bounds_of(place, 1) for place in range(scripts)] == expected
+
+
+def test_flags_that_are_repeated(caplog):
+    both = ("--sbatch", "a.sh", "--sections", "2", "--sbatch", "b.sh", "--sections", "8")
+    settings = from_flags(*both, "--resources", "GPU=1", "--resources", "DISK=2")
+    assert [script.name for script in settings.sbatch] == ["a.sh", "b.sh"]
+    assert (settings.sections, settings.resources) == (((2, 2), (8, 8)), {"GPU": 1, "DISK": 2})
+    assert not caplog.text
+    assert from_flags("--sections", "2", "--sections", "8").sections == ((8, 8),)
+    assert "--sections is given more than once" in caplog.text
+    with pytest.raises(ElasticMPIError, match="3 times for 2 job scripts"):
+        from_flags(*both, "--sections", "1")

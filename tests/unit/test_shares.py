@@ -2,7 +2,15 @@ import psutil
 import pytest
 
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.site.shares import Allowance, Share, read_allowance, share_of
+from elastic_mpi.site.grants import Grant
+from elastic_mpi.site.shares import (
+    Allowance,
+    Share,
+    charged_to_the_job,
+    read_allowance,
+    share_of,
+    within,
+)
 
 GIB = 2**30
 NODE = Allowance(memory=64 * GIB)
@@ -37,6 +45,19 @@ def test_only_a_limit_that_the_user_gave_is_hard():
     assert share(ranks, memory_limit=0) == Share(1, 0, 64 * GIB, None)
 
 
+@pytest.mark.parametrize(
+    ("allowance", "grant", "expected"),
+    [
+        pytest.param(NODE, Grant(4), Share(2, 2 * GIB, 64 * GIB, None), id="only slots are known"),
+        pytest.param(NODE, Grant(4, 20 * GIB), Share(2, 10 * GIB, 20 * GIB, None), id="memory too"),
+        pytest.param(Allowance(8 * GIB), Grant(4), Share(2, 4 * GIB, 8 * GIB, None), id="a cgroup"),
+        pytest.param(NODE, Grant(), Share(32, 32 * GIB, 64 * GIB, None), id="no job"),
+    ],
+)
+def test_a_small_job_does_not_split_the_whole_node(allowance, grant, expected):
+    assert share([range(64)] * 2, within(allowance, grant, 64 * GIB, 64)) == expected
+
+
 def lay_out(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
@@ -53,10 +74,12 @@ def test_cgroup_v2_limits_are_found_on_the_job_above_the_task(tmp_path):
             "fs/slurm/job_7/step_0/task_0/cpu.max": "max 100000",
             "fs/slurm/job_7/memory.max": 5000,
             "fs/slurm/job_7/cpu.max": "250000 100000",
+            "fs/slurm/job_7/memory.stat": "anon 300\nfile 900\nshmem 40",
             "fs/slurm/job_8/memory.max": 10,
         },
     )
     assert read_allowance({}, tmp_path) == Allowance(5000, 2.5)
+    assert (charged_to_the_job(5000, tmp_path), charged_to_the_job(6000, tmp_path)) == (340, 0)
 
 
 def test_cgroup_v1_limits_are_found_in_a_container(tmp_path):

@@ -104,9 +104,20 @@ def test_a_campaign_goes_on_until_it_is_stopped_and_a_standby_inherits_its_setti
 
     own = Settings.load(scheduler_file=path, lost_after="9s")
     taken = bequeathed(own, second.claim, Lease(sections=(2, 5)))
-    assert (taken.resume, taken.lost_after, taken.sections) == (True, 9, (2, 5))
+    assert (taken.resume, taken.lost_after, taken.sections) == (True, 9, ((2, 5),))
     assert taken.sbatch == settings.sbatch
 
     write_stop_marker(path, "elastic-mpi stop")
     with fresh.held(None):
         assert fresh.predecessor is None and fresh.claim.campaign != first.claim.campaign
+
+
+def test_a_standby_inherits_all_scripts_and_the_flags_for_their_workers(tmp_path):
+    path, fleet = tmp_path / "scheduler.json", {"sbatch": ["a.sh", "b.sh"], "sections": [1, "0:2"]}
+    settings = Settings.load(scheduler_file=path, nthreads=3, preload=["x", "y"], **fleet)
+    with (first := Tenure(settings, "a")).held(None):
+        claim = Epochs(path).read(first.claim.epoch)
+    assert bequeathed(Settings.load(scheduler_file=path), claim, Lease()) == settings
+    scaled = bequeathed(Settings(), claim, Lease(sections=(5, 5), later_sections=((0, 0),)))
+    assert scaled.sections == ((5, 5), (0, 0))
+    assert claim.settings["sbatch"] == str(settings.sbatch[0])  # all that an earlier release reads

@@ -101,6 +101,7 @@ class Job:
     waits_for: str | None = None
     restarts: int = 0
     listed_at: float = -math.inf
+    worked_at: float = -math.inf
     allocation: Allocation = field(default_factory=Allocation)
     retired: str | None = None  # why the fleet no longer wants it
     outcome: Standing | None = None

@@ -59,15 +59,23 @@ Instruction = Submit | Cancel | Drain | Changed | StartFailed
 
 @dataclass
 class Policy:
-    """Tickets are `family.incarnation.number`. A successor shares the family, and so adopts."""
+    """Of one job script.
+
+    Tickets are `family.incarnation.script.number`. A successor shares the family, and so adopts.
+    The first script's policy also adopts the jobs of a script that the fleet no longer has.
+    """
 
     family: str
     incarnation: str
     demand: Demand
     join_timeout: float
     first_backoff: float
+    script: str = "0"
+    scripts: Sequence[str] = ("0",)  # all of the fleet's, in order
     jobs: dict[str, Job] = field(default_factory=dict)  # by ticket, until they have ended
     own_job: str | None = None  # which holds the coordinator, and is never retired or cancelled
+    bad_hosts: frozenset[str] = frozenset()
+    gives_way: bool = False  # its surplus would be kept busy with an earlier script's tasks
     adopted: int = 0
     failed_rounds: int = 0
     _failed_at: float = -math.inf
@@ -76,7 +84,7 @@ class Policy:
     _submissions: int = 0
     _listed_at: float = -math.inf
     _blind_since: float = -math.inf  # nothing is submitted until the queue has been seen since
-    _bad_hosts: set[str] = field(default_factory=set)
+    _deferred_until: float = -math.inf
     _known_sections: set[str] = field(default_factory=set)
     _news: list[Instruction] = field(default_factory=list)
 
@@ -100,14 +108,18 @@ class Policy:
             )
         ]
 
+    def overdue(self, now: float, patience: float) -> float:
+        """How many of the wanted places it is not about to fill."""
+        if self.paused or now < self._deferred_until:
+            return math.inf
+        waiting = (job for job in self.counted(now) if not job.working)
+        return sum(now - max(job.submitted_at, job.worked_at) > patience for job in waiting)
+
     def resume(self, now: float) -> None:
         self.failed_rounds, self._failed_at, self._submit_at = 0, now, now
 
-    def exclude(self, host: str) -> None:
-        self._bad_hosts.add(host)
-
     def submitted(self, ticket: str, job_id: str) -> None:
-        self._submitting = None
+        self._submitting, self._deferred_until = None, -math.inf
         if job := self.jobs.get(ticket):  # an answer to a query may have overtaken this one
             job.id = job_id
 
@@ -120,6 +132,7 @@ class Policy:
     def deferred(self, ticket: str, error: str, now: float) -> None:
         """The submission was refused for a reason that will pass."""
         self._submitting, self._submit_at = None, now + REFUSAL_RETRY
+        self._deferred_until = now + 2 * REFUSAL_RETRY  # beyond the next try
         if job := self.jobs.get(ticket):
             self._forget(job, JobState.FAILED, error)
 
@@ -182,8 +195,16 @@ class Policy:
     def _is_own(self, job: Job) -> bool:
         return job.id is not None and job.id == self.own_job
 
+    def _may_adopt(self, ticket: str) -> bool:
+        named = ticket.split(".")[2:-1]  # an earlier release's names no script
+        return self.script == (named[0] if named and named[0] in self.scripts else self.scripts[0])
+
     def _adopt(self, ticket: str | None, job_id: str, now: float) -> Job | None:
-        if ticket is None or not ticket.startswith(f"{self.family}."):
+        if (
+            ticket is None
+            or not ticket.startswith(f"{self.family}.")
+            or not self._may_adopt(ticket)
+        ):
             return None
         job = self.jobs[ticket] = Job(ticket, now, job_id)
         self.adopted += 1
@@ -196,7 +217,7 @@ class Policy:
         if section is None or job.outcome:
             return
         if job.working:
-            allocation.idle_since = None
+            allocation.idle_since, job.worked_at = None, now
         elif allocation.idle_since is None:
             allocation.idle_since = now
         if section.state is State.ACTIVE and not allocation.worked:
@@ -205,7 +226,7 @@ class Policy:
                 self.resume(now)
         if section.state is State.FAILED:
             self._fail(job, f"could not start its workers: {section.reason}", now)
-        elif bad := sorted(section.hosts & self._bad_hosts):
+        elif bad := sorted(section.hosts & self.bad_hosts):
             job.retired = job.retired or f"host {bad[0]} is excluded"
 
     def _follow_listing(self, job: Job, listing: Listing, asked_at: float, now: float) -> None:
@@ -303,7 +324,8 @@ class Policy:
         if len(self.counted(now)) >= self.demand.wanted:
             return []
         self._submissions += 1
-        ticket = self._submitting = f"{self.family}.{self.incarnation}.{self._submissions}"
+        ticket = f"{self.family}.{self.incarnation}.{self.script}.{self._submissions}"
+        self._submitting = ticket
         self.jobs[ticket] = Job(ticket, now)
         return [Submit(ticket)]
 
@@ -332,7 +354,8 @@ class Policy:
             section = job.allocation.section
             busy = section and job.state is JobState.ACTIVE and now - section.busy_at < IDLE
             # A shrinking backlog is no reason to put running tasks on a deadline.
-            if not self._is_own(job) and (not busy or len(counted) - rank > self.demand.maximum):
+            must_go = self.gives_way or len(counted) - rank > self.demand.maximum
+            if not self._is_own(job) and (must_go or not busy):
                 job.retired = SURPLUS
 
 

@@ -163,6 +163,7 @@ class History:
 
     def _fleet(self, event: Event) -> None:
         self.fleet = {name: event.get(name) for name in ("minimum", "maximum", "wanted", "paused")}
+        self.fleet["scripts"] = event.get("scripts", [])
 
     def _section(self, event: Event) -> None:
         now, section = event["t"], self.sections.get(event["section"])
@@ -211,7 +212,7 @@ class History:
             job.joined, job.submitted_at = False, event["t"]
         job.joined |= event["state"] in ("active", "draining")
         _change_state(job, event)
-        _update(job, event, "job", "log")
+        _update(job, event, "job", "log", "script")
         if job.state in ENDED:
             for ticket in _overflow(self.jobs):
                 del self.jobs[ticket]

@@ -141,6 +141,7 @@ class JobRecord(Struct):
     ended_at: float | None = None
     joined: bool = False  # a section stands for it
     steps: list[Event] = []
+    script: str | None = None
 
 
 class Story(Struct):

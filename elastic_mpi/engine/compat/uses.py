@@ -202,9 +202,10 @@ ESSENTIAL: Uses = {
             "async get_startup_information()",
         ],
         attributes="""
-            _client batched_stream connection_args contact_address memory_manager rpc service_ports
-            startup_information state stream_handlers""",
+            _client _workdir batched_stream connection_args contact_address memory_manager rpc
+            service_ports startup_information state stream_handlers""",
     ),
+    "distributed.diskutils:WorkDir": Used(attributes="dir_path"),
     "distributed.spans:SpansSchedulerExtension": Used(attributes="spans"),
     "distributed.spans:SpansWorkerExtension": Used(calls=["heartbeat()"]),
     "distributed.versions": Used(calls=["get_versions()"]),

@@ -41,6 +41,12 @@ class Arrivals(SchedulerPlugin):
         if (identity := _identity_in(ws.extra)) and (rank := self._sections.rank_of(identity.peer)):
             self._roster.add(ws, rank, identity)
             self._sections.worker_joined(rank, identity.serial)
+        elif (ids := ws.extra.get(wire.GUEST_OF)) and (rank := self._sections.rank_of(ids[0])):
+            self._roster.add_guest(ws, rank)
+            self._sections.worker_joined(rank, ids[1])
+
+    def knows_rank(self, peer: str) -> bool:
+        return self._sections.rank_of(peer) is not None
 
 
 def _identity_in(extra: dict[str, Any]) -> wire.Identity | None:

@@ -90,7 +90,11 @@ class Callers:
 
     def _heartbeat(self, comm: Comm, address: str, **message: Any) -> Any:
         """All that gives away a stock worker's connection, or one of an earlier release."""
-        if wire.CALLER not in comm.remote_info and (ws := self._scheduler.workers.get(address)):
+        ws = self._scheduler.workers.get(address)
+        if wire.CALLER in comm.remote_info and ws is None:  # Dask's answer would close it
+            comm.abort()
+            return Status.dont_reply
+        if wire.CALLER not in comm.remote_info and ws:
             self._heartbeats[comm] = ws.server_id
         if by_span := message.get("extensions", {}).get("spans"):  # some may be a predecessor's
             known = self._scheduler.extensions["spans"].spans

@@ -42,18 +42,24 @@ class Departures:
         if ws := self._roster.worker_of(rank):
             own = self._roster.supervised[ws].own_status
             self._scheduler.handle_worker_status_change(own, ws, "rank-gone")
+        for each in [ws] if ws else self._roster.guests_of(rank):
             if self._scheduler.status is Status.running:
-                self._scheduler._ongoing_background_tasks.call_soon(self.remove, ws)
+                self._scheduler._ongoing_background_tasks.call_soon(self.remove, each)
 
     async def remove(self, ws: WorkerState) -> None:
         """And hang up, so that nothing is heard from it if it thaws."""
         scheduler = self._scheduler
         if scheduler.workers.get(ws.address) is ws:
             stream = scheduler.stream_comms[ws.address]
-            await scheduler.remove_worker(ws.address, stimulus_id=f"rank-gone-{time.time()}")
+            # One that was suspended with its rank may come back, with its tasks.
+            may_return = self._roster.rejoins(ws) and self._roster.supervised[ws].rank.gone
+            await scheduler.remove_worker(
+                ws.address, close=not may_return, stimulus_id=f"rank-gone-{time.time()}"
+            )
             stream.abort()
 
     def is_leaving(self, ws: WorkerState, expected: bool) -> None:
+        place, guest_of = self._roster.place_of(ws), self._roster.guests.get(ws)
         entry = self._roster.remove(ws)
         self._scheduler.running.discard(ws)
         self._callers.worker_left(ws)
@@ -63,4 +69,7 @@ class Departures:
             self._failures.worker_left(ws, entry, assigned)
             self._sections.worker_left(entry.rank, entry.identity.serial)
         else:
-            self._failures.stock_worker_left(ws, self._roster.place_of(ws), assigned, expected)
+            expected |= guest_of is not None and guest_of.section.warned
+            self._failures.stock_worker_left(ws, place, assigned, expected)
+        if guest_of and guest_of.worker is not None and not self._roster.guests_of(guest_of):
+            self._sections.worker_left(guest_of, guest_of.worker)

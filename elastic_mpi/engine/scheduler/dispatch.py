@@ -91,7 +91,7 @@ class Dispatch:
             has_checkpoint=self._checkpoints.exists_for(ts),
             keeping=keeping if self._roster.writes_copies(ws) else None,
             vouch=self._origins is not None if vouches else None,
-            mark=self._marks.of(ts) if self._roster.rejoins(ws) else None,
+            mark=self._marks.for_a_worker(ts) if self._roster.rejoins(ws) else None,
             team=team.for_the_worker() if team else None,
         )
         return wire.compute(stock, packed.for_message(), terms)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from distributed import Scheduler
+from distributed.scheduler import WorkerState
 
 from elastic_mpi.core.sections import Section, State
 from elastic_mpi.engine.keeping.copier import Copier
@@ -29,10 +30,10 @@ class Drains:
         self._recalls, self._copier, self._shuffles = recalls, copier, shuffles
 
     def section_changed(self, section: Section) -> None:
-        workers = self._roster.workers_of(section)
+        workers = self._roster.all_of(section)
         new = [ws for ws in workers if ws not in self._roster.draining]
         for ws in workers:  # each is given its status anew, in the light of its section's
-            own = self._roster.supervised[ws].own_status
+            own = entry.own_status if (entry := self._roster.supervised.get(ws)) else ws.status
             self._scheduler.handle_worker_status_change(own, ws, "section-changed")
         if section.state is State.DRAINING:
             self._shuffles.restart_without(new)
@@ -43,8 +44,11 @@ class Drains:
 
     def tick(self) -> None:
         for ws in list(self._roster.draining):
-            rank = self._roster.supervised[ws].rank
-            is_lent = rank in self._roster.withheld
-            is_busy = ws.processing or is_lent or self._survivors.holds_back(ws)
-            if not (rank.leave or rank.gone or is_busy) and self._copier.rescue(ws):
+            rank = self._roster.rank_of(ws)
+            if rank is None or rank.leave or rank.gone or rank in self._roster.withheld:
+                continue
+            if all(map(self._may_go, self._roster.guests_of(rank) or [ws])):
                 self._sections.dismiss(rank, rank.section.reason or "it has drained")
+
+    def _may_go(self, ws: WorkerState) -> bool:
+        return not (ws.processing or self._survivors.holds_back(ws)) and self._copier.rescue(ws)

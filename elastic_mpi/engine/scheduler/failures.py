@@ -11,8 +11,10 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import KilledWorker, TaskState, WorkerState
 
+from elastic_mpi.config.settings import Settings
 from elastic_mpi.core import blame
 from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
+from elastic_mpi.core.bad_hosts import BadHosts
 from elastic_mpi.core.diagnosis import explain_crashes, explain_losses
 from elastic_mpi.core.messages import WorkerEnded
 from elastic_mpi.core.sections import Rank
@@ -40,7 +42,7 @@ class Failures:
         journal: Journal,
         log: PoolLog,
         clock: Clock,
-        max_losses: int,
+        settings: Settings,
         nobody: Callable[[], WorkerState],
     ) -> None:
         """`nobody` stands for a task's last worker, if that was the last coordinator's."""
@@ -48,7 +50,9 @@ class Failures:
         self._scheduler, self._sections, self._placement = scheduler, sections, placement
         self._checkpoints, self._requeue = checkpoints, requeue
         self._journal, self._log, self._clock = journal, log, clock
-        self._blame = blame.Blame(scheduler.allowed_failures, max_losses)
+        self._blame = blame.Blame(
+            scheduler.allowed_failures, settings.max_losses, BadHosts(settings.ban_time)
+        )
         self._last_workers: dict[Key, WorkerState] = {}
         self._to_fail: dict[TaskState, blame.Fail] = {}
         self._saved: dict[Key, dict[Place, float]] = {}  # seconds before an attempt's checkpoint
@@ -74,6 +78,13 @@ class Failures:
     def attempts_of(self, key: Key) -> int:
         """Those that have ended without a result."""
         return self._blame.attempts_of(key)
+
+    def bans(self) -> dict[str, float]:
+        """The seconds that are left of each host's."""
+        return {host: until - self._clock() for host, until in self._blame.hosts.banned.items()}
+
+    def lift_ban(self, host: str) -> None:
+        self._carry_out(self._blame.lift_ban(host))
 
     def pasts(self) -> Iterable[tuple[Any, list[FailedAttempt]]]:
         return self._blame.pasts()
@@ -101,7 +112,7 @@ class Failures:
         if self._journal.history.has_story(str(ts.key)):
             self._record("task-finished", ts.key, place, seconds=seconds)
         self._last_workers.pop(ts.key, None)
-        self._carry_out(self._blame.succeeded(ts.key, place))
+        self._carry_out(self._blame.succeeded(ts.key, place, self._clock()))
 
     def raised(self, ts: TaskState, place: Place, seconds: float, error: str, trace: str) -> None:
         attempt = FailedAttempt(place, seconds, Verdict.RAISED, error)
@@ -176,7 +187,9 @@ class Failures:
                 case blame.Probe(rank):
                     self._sections.probe(rank)
                 case blame.BanHost(host):
-                    self._sections.exclude(host)
+                    self._sections.ban(host)
+                case blame.LiftBan(host):
+                    self._sections.lift_ban(host)
 
     def _warn_of_losses(self, key: object, losses: int) -> None:
         limit = self._blame.max_losses

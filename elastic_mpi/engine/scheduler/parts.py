@@ -12,6 +12,7 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.fleet.backlog import Backlog
 from elastic_mpi.core.handover import Members
 from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.core.present import Present
@@ -35,6 +36,7 @@ from elastic_mpi.engine.keeping.shuffles import PoolShuffles
 from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.arrivals import Arrivals
 from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.backlog import needs, offers
 from elastic_mpi.engine.scheduler.callers import Callers
 from elastic_mpi.engine.scheduler.cancelling import Cancelling
 from elastic_mpi.engine.scheduler.carrying import Carrying
@@ -185,7 +187,7 @@ class Parts:
         # What comes of tasks
         self.failures = failures = Failures(
             scheduler, sections, placement, wide, checkpoints, requeue, journal, log, clock,
-            settings.max_losses, lambda: keeper.stand_in,
+            settings, lambda: keeper.stand_in,
         )  # fmt: skip
         self.teaming = teaming = Teaming(scheduler, sections, roster, wide, placement, clock)
         self.reservations = Reservations(
@@ -253,7 +255,7 @@ class Parts:
         )
         self.carrying = Carrying(
             scheduler, marks, heritage, survivors, replays, resume, self.reuse, results,
-            checkpoints, self.file_shuffles, irreplaceable, assignments, endings,
+            checkpoints, self.file_shuffles, irreplaceable, assignments, abandoned, endings,
         )  # fmt: skip
         self.testament = testament = Testament(
             scheduler, given.handover, given.members, given.predecessor, sections, roster, links,
@@ -304,6 +306,14 @@ class Parts:
         self.settling.tick(self.replays.returns)
         self.testament.tick_slowly()
 
+    def backlog(self) -> Backlog:
+        return Backlog(
+            needs(self._scheduler, self.assignments),
+            offers(self._scheduler, self.roster),
+            work_waits=self.progress.ready() > 0,
+            holds_unkept_results=self.results.depend_on_workers,
+        )
+
     def present(self) -> Present:
         oldest = map(self.rows.row, self.rows.running())
         return Present(
@@ -312,4 +322,5 @@ class Parts:
             self.forecasts.time_left(),
             next(oldest, None),
             len(self.abandoned.by_id),
+            bans=self.failures.bans(),
         )

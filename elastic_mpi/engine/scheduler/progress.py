@@ -60,24 +60,18 @@ class Progress:
 
     def is_busy(self, section: Section) -> bool:
         """Whether it has a task, or has finished one since the last `record`."""
-        workers = self._roster.workers_of(section)
+        workers = self._roster.all_of(section)
         has_finished = section.id in self._work or section.id in self._repeats
         return has_finished or any(ws.processing for ws in workers)
 
     def threads_of(self, section: Section) -> list[int]:
         """Of each of its workers."""
-        return [ws.nthreads for ws in self._roster.workers_of(section)]
-
-    def backlog(self) -> tuple[int, int]:
-        """The tasks that run or could, and the threads of the workers that are staying."""
-        scheduler = self._scheduler
-        tasks = len(self._assignments.by_key) + len(scheduler.queued) + len(scheduler.unrunnable)
-        leaving = sum(ws.nthreads for ws in self._roster.draining)
-        return tasks, scheduler.total_nthreads - leaving
+        return [ws.nthreads for ws in self._roster.all_of(section)]
 
     def ready(self) -> int:
         """The tasks that have their inputs, and have not begun."""
-        return self.backlog()[0] - len(self._assignments.begun)
+        unbegun = len(self._assignments.by_key) - len(self._assignments.begun)
+        return unbegun + len(self._scheduler.queued) + len(self._scheduler.unrunnable)
 
     def waiting(self) -> int:
         prefixes = self._scheduler.task_prefixes.values()

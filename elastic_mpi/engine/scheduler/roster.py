@@ -29,18 +29,28 @@ class Supervised:
 class Roster:
     def __init__(self) -> None:
         self.supervised: dict[WorkerState, Supervised] = {}
+        self.guests: dict[WorkerState, Rank] = {}  # stock workers, which a rank's Nanny started
         self.draining: set[WorkerState] = set()
         self.held: dict[WorkerState, set[str]] = {}  # they may be replaced, for these purposes
         self.withheld: set[Rank] = set()  # from narrow tasks, for wide ones
         self._by_rank: dict[Rank, WorkerState] = {}
+        self._guests_by_rank: dict[Rank, list[WorkerState]] = {}
 
     def add(self, ws: WorkerState, rank: Rank, identity: Identity) -> None:
         self.supervised[ws] = Supervised(rank, identity, rank.place, ws.status)
         self._by_rank[rank] = ws
 
+    def add_guest(self, ws: WorkerState, rank: Rank) -> None:
+        self.guests[ws] = rank
+        self._guests_by_rank.setdefault(rank, []).append(ws)
+
     def remove(self, ws: WorkerState) -> Supervised | None:
         self.draining.discard(ws)
         self.held.pop(ws, None)
+        if rank := self.guests.pop(ws, None):
+            self._guests_by_rank[rank].remove(ws)
+            if not self._guests_by_rank[rank]:
+                del self._guests_by_rank[rank]
         if entry := self.supervised.pop(ws, None):
             del self._by_rank[entry.rank]
         return entry
@@ -51,9 +61,22 @@ class Roster:
     def workers_of(self, section: Section) -> list[WorkerState]:
         return [ws for rank in section.ranks.values() if (ws := self._by_rank.get(rank))]
 
+    def rank_of(self, ws: WorkerState) -> Rank | None:
+        """Of a guest too."""
+        return entry.rank if (entry := self.supervised.get(ws)) else self.guests.get(ws)
+
+    def guests_of(self, rank: Rank) -> list[WorkerState]:
+        return self._guests_by_rank.get(rank, [])
+
+    def all_of(self, section: Section) -> list[WorkerState]:
+        """Its workers and its guests."""
+        guests = (ws for rank in section.ranks.values() for ws in self.guests_of(rank))
+        return [*self.workers_of(section), *guests] if self.guests else self.workers_of(section)
+
     def place_of(self, ws: WorkerState) -> Place:
-        entry = self.supervised.get(ws)
-        return entry.place if entry else Place(STOCK_WORKERS, None, ws.host)
+        if entry := self.supervised.get(ws):
+            return entry.place
+        return self.guests[ws].place if ws in self.guests else Place(STOCK_WORKERS, None, ws.host)
 
     def name_of(self, ws: WorkerState) -> str:
         """For people."""
@@ -68,8 +91,7 @@ class Roster:
 
     def group_of(self, ws: WorkerState) -> Hashable:
         """Equal for workers that one cancellation takes together."""
-        entry = self.supervised.get(ws)
-        return entry.rank.section if entry else ws.host
+        return rank.section if (rank := self.rank_of(ws)) else ws.host
 
     def writes_copies(self, ws: WorkerState) -> bool:
         entry = self.supervised.get(ws)
@@ -85,13 +107,11 @@ class Roster:
 
     def status_for(self, ws: WorkerState, own: Status) -> Status:
         """The worker's `own` status, unless its section gives a reason to send it nothing."""
-        entry = self.supervised.get(ws)
-        if entry is None:
+        if entry := self.supervised.get(ws):
+            entry.own_status = own
+        if (rank := self.rank_of(ws)) is None or own not in (Status.running, Status.paused):
             return own
-        entry.own_status, section = own, entry.rank.section
-        if own not in (Status.running, Status.paused):
-            return own
-        if section.state is State.DRAINING or entry.rank.leave or entry.rank.gone:
+        if rank.section.state is State.DRAINING or rank.leave or rank.gone:
             self.draining.add(ws)
             return Status.closing_gracefully
-        return Status.paused if section.on_hold or ws in self.held else own
+        return Status.paused if entry and (rank.section.on_hold or ws in self.held) else own

@@ -80,6 +80,7 @@ class PoolScheduler(Scheduler):
             shards_in_trouble=parts.file_shuffles.trouble,
             shuffle_get_or_create=parts.file_shuffles.p2p_begins,
             fetch_nanny_plugins=parts.nanny_plugins.fetch,
+            knows_rank=parts.arrivals.knows_rank,
             terminate=self._shut_down,
         )
         self.stream_handlers.update(

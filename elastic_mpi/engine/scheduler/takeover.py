@@ -124,7 +124,9 @@ class Takeover(SchedulerPlugin):
         self._survivors.worker_came(ws, holdings)
         self._reservations.worker_came(ws, holdings)
         self._carrying.worker_came_late(ws, holdings)
-        if not self._has_a_script:
+        if holdings.get("was_given_up") and self._is_done:  # it has been suspended
+            self._carrying.end_the_unclaimed(ws)
+        elif not self._has_a_script:
             self._reserved.add(ws)
             self._replacements.hold(ws, PURPOSE)
 

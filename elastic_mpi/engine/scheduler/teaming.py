@@ -34,7 +34,6 @@ class Teaming:
     ) -> None:
         self._scheduler, self._sections, self._roster = scheduler, sections, roster
         self._wide, self._placement, self._clock = wide, placement, clock
-        self._usual: tuple[Nodes, int] | None = None  # a section's ranks, and the threads of each
 
     def candidates(self, ts: TaskState, shape: Shape) -> list[Nodes]:
         """The sections that are wide enough, each with the ranks that may have the task."""
@@ -55,24 +54,6 @@ class Teaming:
                 if reservations.widest(nodes, same_node=shape.same_node) >= shape.width:
                     found.append((section.hosts <= avoided, nodes))
         return [nodes for _, nodes in sorted(found, key=lambda pair: pair[0])]
-
-    def further_threads(self) -> int:
-        """What wide tasks need beyond the one thread each that any task counts for."""
-        for section in self._settled():
-            if workers := self._roster.workers_of(section):
-                self._usual = _nodes_of(section), workers[0].nthreads
-                if section.spec.ticket:  # those of the fleet's are the ones that will come
-                    break
-        if self._usual is None:
-            return 0
-        (nodes, threads), further = self._usual, 0.0
-        for shape, _, count in self._wide.queues():
-            ranks = reservations.ranks_used_up(shape.width, nodes, same_node=shape.same_node)
-            further += count * (ranks * threads - 1) if ranks else 1 - count
-        for team in self._wide.teams.values():
-            ranks = reservations.ranks_used_up(len(team.ranks), nodes, same_node=False)
-            further += (ranks or len(team.ranks)) * threads - 1
-        return round(further)
 
     def too_wide(self, shape: Shape) -> str | None:
         """It continues "waits for". None also if there is no section to compare it with."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import importlib
 import os
 import socket
@@ -85,6 +86,9 @@ def make_worker(
     if issubclass(cls, Worker):
         cls = PoolWorker if cls is Worker else type(cls.__name__, (PoolWorker, cls), {})
     arguments = {**_arguments(settings, order), **options}
+    if not issubclass(cls, Worker):
+        its_rank = functools.partial(wire.guest_of, order.identity.peer, order.identity.serial)
+        arguments.setdefault("startup_information", {wire.GUEST_OF: its_rank})
     worker = cls(order.home.address, **in_its_own_terms(cls, arguments))
     if isinstance(worker, PoolWorker):
         worker.attach(order.home, order.identity, shared, sources)
@@ -105,8 +109,9 @@ async def _serve(
 
     async def live() -> None:
         await worker
-        # The rank deletes this folder, and a Nanny's is the one that all workers share.
-        joined(str(worker.local_directory) if isinstance(worker, Worker) else "")
+        # The rank deletes this folder. `local_directory` may be one that others use too.
+        made = worker._workdir if isinstance(worker, Worker) else None
+        joined(str(made.dir_path) if made else "")
         await worker.finished()
 
     def hear_the_rank() -> None:

@@ -45,6 +45,8 @@ def in_its_own_terms(chosen: type[Any], arguments: dict[str, Any]) -> dict[str, 
         adapted["resources"] = values.RESOURCES.write(resources)
     if "port" in adapted and "worker_port" in parameters:
         adapted["worker_port"] = adapted.pop("port")
+    if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+        adapted.pop("startup_information", None)
     return adapted
 
 

@@ -1,4 +1,4 @@
-"""Takes a worker to a new coordinator, with its data and its running tasks.
+"""Takes a worker to a new coordinator, or back to one that gave it up, with its data and tasks.
 
 Without a coordinator it goes on with the tasks that it has. To the next it reports all that it
 holds, and it tells of an attempt's outcome only once that coordinator has sent it the same task.
@@ -22,9 +22,10 @@ from distributed.core import Status, rpc
 from distributed.versions import get_versions
 from distributed.worker_state_machine import FreeKeysEvent, TaskState
 
+from elastic_mpi.core.vitals import SUSPENDED_AFTER
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.calls import PatientCalls
-from elastic_mpi.engine.worker.task_wrapper import TaskWrapper
+from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
 from elastic_mpi.transport.scheduler_file import BLOCK
 
 logger = logging.getLogger(__name__)
@@ -39,8 +40,15 @@ _OUTCOMES = ("memory", "error")
 
 class Rejoining:
     def __init__(
-        self, worker: Worker, home: wire.Home, begun: Mapping[Key, TaskWrapper], calls: PatientCalls
+        self,
+        worker: Worker,
+        home: wire.Home,
+        peer: str,
+        begun: Mapping[Key, TaskWrapper],
+        calls: PatientCalls,
+        shared: SharedState,
     ) -> None:
+        self._peer, self._shared, self._returns = peer, shared, False
         self._worker, self._home, self._begun, self._calls = worker, home, begun, calls
         self._marks: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
         self._outcomes: dict[Key, tuple[float, wire.Message]] = {}  # the latest, and when
@@ -83,9 +91,9 @@ class Rejoining:
 
     # When it has none
 
-    def move_to(self, home: wire.Home) -> None:
+    def move_to(self, home: wire.Home, peer: str) -> None:
         """The rank has found a new coordinator. The last may be frozen, with its stream open."""
-        self._next = home
+        self._next, self._peer = home, peer
         self._has_news.set()
         self._worker.batched_stream.abort()
 
@@ -96,7 +104,7 @@ class Rejoining:
     async def wait_for_successor(self) -> wire.Home | None:
         """None if the worker is to close, as when its coordinator lives and has dropped it."""
         self._calls.suspend()
-        asking = asyncio.create_task(self._until_the_same_answers())
+        asking = asyncio.create_task(self._until_it_is_dropped())
         waiting = asyncio.create_task(self._has_news.wait())
         try:
             if self._worker.status not in _CLOSING:
@@ -106,7 +114,9 @@ class Rejoining:
             waiting.cancel()
         self._has_news.clear()
         home, self._next = self._next, None
-        return None if self._worker.status in _CLOSING else home
+        self._returns = home == self._home
+        is_spoilt = self._returns and not self._may_return()
+        return None if is_spoilt or self._worker.status in _CLOSING else home
 
     async def register(self, home: wire.Home) -> tuple[Comm, dict[str, bytes]] | None:
         """The new stream and the scheduler's plugins, or None if that coordinator has gone too."""
@@ -124,16 +134,21 @@ class Rejoining:
             greeting.cancel()
             overtaken.cancel()
 
-    async def _until_the_same_answers(self) -> None:
-        arguments = self._worker.connection_args
+    def _may_return(self) -> bool:
+        """A coordinator that gives a worker up releases its locks, and closes its client."""
+        held = self._calls.locks.held()
+        return not (self._worker._client or held["leases"] or held["multi_locks"])
+
+    async def _until_it_is_dropped(self) -> None:
+        """If its rank was given up as well, then the rank decides what becomes of it."""
+        address, arguments = self._home.address, self._worker.connection_args
         while True:
             with contextlib.suppress(OSError):
-                async with rpc(
-                    self._home.address, connection_args=arguments, timeout=ASK_EVERY
-                ) as to:
-                    if (await to.identity(n_workers=0)).get(BLOCK, {}).get(
-                        "pool"
-                    ) == self._home.pool:
+                async with rpc(address, connection_args=arguments, timeout=ASK_EVERY) as to:
+                    pool = (await to.identity(n_workers=0)).get(BLOCK, {}).get("pool")
+                    if pool == self._home.pool and (
+                        not self._may_return() or await to.knows_rank(peer=self._peer) is not False
+                    ):
                         return
             await asyncio.sleep(ASK_EVERY)
 
@@ -190,7 +205,12 @@ class Rejoining:
     def _take_stock(self) -> wire.Holdings:
         worker, tasks = self._worker, self._worker.state.tasks
         self.forget_the_old()
-        attempts = {key: self._running(tasks[key], task) for key, task in self._begun.items()}
+        slept = {each.run_id: each.seconds - each.awake_seconds for each in self._shared.attempts()}
+        slept = {run_id: seconds for run_id, seconds in slept.items() if seconds > SUSPENDED_AFTER}
+        attempts = {
+            key: self._running(tasks[key], task, slept.get(task.run_id, 0.0))
+            for key, task in self._begun.items()
+        }
         for key, (_, outcome) in self._outcomes.items():
             # With an input gone, the last coordinator had heard of it.
             if tasks[key].state in _OUTCOMES and all(map(_has_value, tasks[key].dependencies)):
@@ -211,11 +231,13 @@ class Rejoining:
             "client": client.id if client and client.id.startswith(wire.WORKER_CLIENT) else None,
             "locks": self._calls.locks.held(),
             "teams": [(key, t.run_id, t.ranks) for key, t in self._begun.items() if t.ranks],
+            "was_given_up": self._returns,
+            "suspended": list(slept),
         }
 
-    def _running(self, ts: TaskState, task: TaskWrapper) -> wire.Attempt:
+    def _running(self, ts: TaskState, task: TaskWrapper, slept: float) -> wire.Attempt:
         is_wanted = ts.state in ("executing", "long-running") and ts.run_id == task.run_id
-        seconds = time.monotonic() - task.began_at
+        seconds = max(0.0, time.monotonic() - task.began_at - slept)
         mark = self._marks.get(ts) if is_wanted else None
         return wire.Attempt(ts.key, mark, task.run_id, seconds, has_ended=False)
 

@@ -68,7 +68,7 @@ class PoolWorker(Worker):
         self._notes: dict[Key, wire.Notes] = {}
         self._awaited: set[int] = set()  # attempts whose end the scheduler wants to hear of
         self._unreached: set[str] = set()
-        self._rejoining = Rejoining(self, home, self._begun, self._calls)
+        self._rejoining = Rejoining(self, home, identity.peer, self._begun, self._calls, shared)
         self._plugins_seen: dict[str, int] = {}  # the hash of each one's pickle
         self.close_reason = ""
         self._identity = msgspec.structs.replace(
@@ -160,7 +160,7 @@ class PoolWorker(Worker):
     def move_to(self, home: wire.Home, peer: str) -> None:
         """`peer` is what its rank is called there."""
         self._identity = msgspec.structs.replace(self._identity, peer=peer)
-        self._rejoining.move_to(home)
+        self._rejoining.move_to(home, peer)
 
     async def handle_stream(self, comm: Comm, *args: Any, **kwargs: Any) -> None:
         """Dask closes the worker when this returns."""

@@ -1,0 +1,98 @@
+"""The running launcher, which may be below any number of wrappers.
+
+Intel MPI's mpirun and many sites' own are scripts that neither `exec` the real one nor pass a
+signal on. So signals go to the topmost process that handles them, and a wrapper may die first.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.site import linux
+from elastic_mpi.site.signals import WARNINGS
+
+# A shell with a trap on EXIT catches every signal, only to run the trap and die.
+_SHELLS = frozenset({"sh", "bash", "dash", "ksh", "ksh93", "zsh", "csh", "tcsh", "busybox"})
+_PR_SET_PDEATHSIG = 1
+
+
+def shield() -> None:
+    """In a new child: it hears only SIGUSR1 of the warnings, and does not outlive `launch`."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, WARNINGS - {signal.SIGUSR1})
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class RunningLauncher:
+    def __init__(self, argv: list[str], environment: dict[str, str]) -> None:
+        linux.adopt_orphans()
+        try:
+            self._command = subprocess.Popen(argv, env=environment, preexec_fn=shield)
+        except OSError as error:
+            raise ElasticMPIError(
+                f"Cannot run {argv[0]!r}: {error.strerror}. Load your MPI's module first."
+            ) from None
+        self._wrapped: dict[int, linux.Killer] = {}  # real launchers below the command, by pid
+        self._code: int | None = None
+
+    def poll(self) -> int | None:
+        """The exit code, once it has ended."""
+        if (code := self._command.poll()) is None:
+            self._find_the_wrapped()
+            return None
+        if code >= 0:
+            return code
+        for pid in list(self._wrapped):  # a signal has killed their wrapper
+            with contextlib.suppress(ChildProcessError):  # it is below another wrapper
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                self._code = os.waitstatus_to_exitcode(status) if ended else self._code
+        self._forget_the_ended()
+        if self._wrapped:
+            return None
+        return code if self._code is None else self._code
+
+    def warn(self) -> bool:
+        """False if no process would take it. One that has only just started may yet do so."""
+        listeners = self._listeners()
+        _send(listeners, signal.SIGUSR1)
+        return bool(listeners)
+
+    def interrupt(self) -> None:
+        _send(self._listeners() or [self._command.pid], signal.SIGINT)
+
+    def kill(self) -> None:
+        self._find_the_wrapped()
+        while self._wrapped:
+            self._wrapped.popitem()[1].close()
+        self._command.kill()
+        self._command.wait()
+
+    def _listeners(self) -> list[int]:
+        if self._command.returncode is None:
+            return _topmost_listeners(self._command.pid)
+        return list(self._wrapped)
+
+    def _find_the_wrapped(self) -> None:
+        self._forget_the_ended()
+        for pid in set(self._listeners()) - {self._command.pid, *self._wrapped}:
+            self._wrapped[pid] = linux.Killer(pid)
+
+    def _forget_the_ended(self) -> None:
+        for pid in [pid for pid in self._wrapped if not os.path.exists(f"/proc/{pid}")]:
+            self._wrapped.pop(pid).spare()
+
+
+def _topmost_listeners(pid: int) -> list[int]:
+    if linux.program_of(pid) not in _SHELLS and linux.handles(pid, signal.SIGUSR1):
+        return [pid]
+    return [found for child in linux.children(pid) for found in _topmost_listeners(child)]
+
+
+def _send(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
