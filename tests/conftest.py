@@ -37,6 +37,7 @@ def private_environment(tmp_path, monkeypatch):
         "FI_PROVIDER": "tcp",
         "FI_TCP_IFACE": "lo",
         "UCX_TLS": "self,sm",
+        "I_MPI_FABRICS": "shm",
         # The tests start hundreds of processes. These spare each a restart and a sampling thread.
         "PYTHONHASHSEED": "6640",
         "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",

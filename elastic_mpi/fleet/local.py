@@ -169,6 +169,7 @@ def _environment(ticket: str, scratch: str) -> dict[str, str]:
     inherited = without_own_job(os.environ)
     inherited = {k: v for k, v in inherited.items() if not k.startswith(_BATCH_VARIABLES)}
     on_loopback = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "UCX_TLS": "self,sm"}
+    on_loopback["I_MPI_FABRICS"] = "shm"
     own = {"TMPDIR": scratch, "OMPI_MCA_btl_sm_backing_directory": scratch}
     return on_loopback | inherited | own | {TICKET_VARIABLE: ticket, "PYTHONPATH": _import_path()}
 
