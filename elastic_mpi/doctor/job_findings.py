@@ -12,7 +12,10 @@ from elastic_mpi.doctor.job_probe import WorkerFacts
 from elastic_mpi.site import gpus
 from elastic_mpi.site.checks import Finding, Level, check_binding
 
-USE_LAUNCH = "End the script with `exec elastic-mpi launch -- mpirun ...`, with the `exec`."
+USE_LAUNCH = (
+    "End the script with `exec elastic-mpi launch -- mpirun ...`, with the `exec`. A script "
+    "between mpirun and elastic-mpi must use `exec` too."
+)
 
 
 def why_it_did_not_join(what: str, evidence: str, folder: Path) -> Iterator[Finding]:

@@ -46,7 +46,7 @@ class Finder:
                 is_remote = file_system_of(key_path()) in NETWORK_FILE_SYSTEMS
                 patience = REMOTE_KEY_PATIENCE if is_remote else KEY_PATIENCE
                 if time.monotonic() - self._key_missed_at < patience:
-                    raise NotReady(f"the key has not appeared at {key_path()}") from None
+                    raise NotReady("the key has not appeared yet") from None
             raise
 
     def _read(self) -> Contact:

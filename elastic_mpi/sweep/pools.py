@@ -29,8 +29,8 @@ ENDED = "The pool has ended. Run the command again to do the rest."
 
 
 class SweepPool:
-    def __init__(self, client: Client, own: ElasticCluster | None) -> None:
-        self.client, self._own = client, own
+    def __init__(self, client: Client, own: ElasticCluster | None, scripts: int) -> None:
+        self.client, self._own, self._scripts = client, own, scripts
         self._has_worked = False
         self._hopeless: str | None = None
         client.subscribe_topic("warn", self._warned)
@@ -53,7 +53,7 @@ class SweepPool:
         text = str(pickle.loads(event[1]["message"])).removeprefix("elastic-mpi: ")
         if self._own is None:  # else its coordinator has said so here
             logger.warning("%s", text)
-        elif text.startswith(TOO_WIDE):
+        elif text.startswith(TOO_WIDE) and self._scripts < 2:  # another's jobs may be wider
             self._hopeless = "--task-ranks is more than a job of --sbatch has. Change one of them."
 
 
@@ -69,7 +69,7 @@ def pool_for(settings: Settings, task_ranks: int | None) -> Iterator[SweepPool]:
             own = stack.enter_context(ElasticCluster(**_chosen(settings)))
             client = Client(own)
         try:
-            yield SweepPool(stack.enter_context(client), own)
+            yield SweepPool(stack.enter_context(client), own, len(settings.scripts))
         except Exception as error:
             if isinstance(error, CommClosedError) or client.status != "running":
                 raise ElasticMPIError(ENDED) from error

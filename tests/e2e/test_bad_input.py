@@ -11,7 +11,8 @@ from elastic_mpi import __version__
 
 def assert_refused(process, *words):
     assert process.wait() != 0
-    (message,) = [line for line in process.output.splitlines() if "elastic-mpi:" in line]
+    lines = process.output.splitlines()  # a test's flag may come on top of the harness's
+    (message,) = [line for line in lines if "elastic-mpi:" in line and "more than once" not in line]
     assert [word for word in words if word not in message] == []
     assert "Traceback" not in process.output
 

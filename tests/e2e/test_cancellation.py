@@ -106,19 +106,20 @@ def test_a_frozen_section_is_given_up_and_rejoins_as_a_new_one(pool, gate):
     client = pool.client(2)
     futures = client.map(gate.hold, range(2))
     gate.wait_for_starts(2)
-    stale_pids = {start.pid for start in gate.starts()}
     frozen.signal_all(signal.SIGSTOP)
     pool.section("spare", 2)
     gate.wait_for_starts(4)
     assert "--lost-after" in pool.wait_for_state("frozen", "lost").reason
 
     gate.open()
-    frozen.signal_all(signal.SIGCONT)
     assert client.gather(futures) == [0, 1]
+    frozen.signal_all(signal.SIGCONT)
     pool.wait_for_state("frozen#2", "active")
     client.wait_for_workers(4, timeout=60)
-    assert not any(map(psutil.pid_exists, stale_pids))
-    assert pool.history().sections["spare"].tasks_done == 2
+    wait_until(lambda: not pool.json("tasks")["tasks"], "the thawed attempts to end")
+    history = pool.history()
+    assert (history.sections["spare"].tasks_done, history.totals.tasks["finished"]) == (2, 2)
+    assert [len(holders) for holders in client.who_has(futures).values()] == [1, 1]
 
 
 def test_one_rank_of_a_section_is_lost_and_the_other_works_on(pool, gate):

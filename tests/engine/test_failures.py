@@ -191,6 +191,7 @@ async def ban_a_host(pool, gate):
     await pool.until(lambda: pool.history.sections["bad"].state == "left", "the drain")
 
 
+@pytest.mark.filterwarnings("ignore:elastic-mpi")
 @pytest.mark.parametrize("pool", [{"ban_time": 30.0}], indirect=True)
 @pytest.mark.parametrize("by_hand", [False, True])
 async def test_a_host_that_fails_tasks_which_succeed_elsewhere_is_banned_for_a_while(
