@@ -357,6 +357,7 @@ class Membership:
         for rank in list(self.ranks.values()):
             patience = max(self.lost_after, GIL_PATIENCE * rank.hello.shares_gil)
             if now - rank.heard_at > patience:
+                rank.fell_silent = True
                 todo += self._vanish(rank, f"silent for {patience:g} s (--lost-after)", now)
         return list(dict.fromkeys(todo))  # a section goes on hold and ends in one step
 

@@ -80,6 +80,7 @@ class Rank:
     heard_at: float
     gone: bool = False
     said_goodbye: bool = False
+    fell_silent: bool = False
     warned: bool = False
     worker: int | None = None  # the serial number of its connected worker
     probe: int = 0

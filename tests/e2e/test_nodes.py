@@ -8,10 +8,12 @@ import time
 from pathlib import Path
 
 import pytest
-from distributed import KilledWorker, Nanny, Worker, get_worker
+from distributed import KilledWorker, Nanny, Worker, as_completed, get_worker
 from harness.pool import ELASTIC_MPI, mpirun
 from harness.tasks import LONGEST
+from harness.waiting import wait_until
 
+from elastic_mpi.site.shares import cgroup_folders
 from elastic_mpi.transport.scheduler_file import host_and_port
 
 MIB = 2**20
@@ -70,6 +72,38 @@ def test_ranks_in_containers_do_not_count_themselves_for_their_neighbours(pool):
     with pytest.raises(KilledWorker) as caught:
         client.submit(use_memory, 1400 * MIB, LONGEST).result(60)
     assert "memory limit" in caught.value.__notes__[0]
+
+
+@pytest.fixture
+def cgroup():
+    """With 1,000 MiB. Ask for it before the pool, as it can go only when it is empty."""
+    folders = cgroup_folders("memory")
+    if not (folders and os.access(folders[0] / "memory.limit_in_bytes", os.W_OK)):
+        pytest.skip("it needs root and cgroup v1")
+    (folder := folders[0] / f"elastic-mpi-test-{os.getpid()}").mkdir()
+    (folder / "memory.limit_in_bytes").write_text(str(1000 * MIB))
+    yield folder
+    wait_until(lambda: not (folder / "cgroup.procs").read_text(), "the cgroup to empty")
+    folder.rmdir()
+
+
+@needs_namespaces
+def test_ranks_in_containers_end_a_worker_before_the_kernel_does(cgroup, pool):
+    def grow():
+        hoard = []
+        while len(hoard) < 130:
+            hoard.append(b"x" * 5 * MIB)
+            time.sleep(0.05)
+        time.sleep(LONGEST)
+
+    pool.coordinator(env=ONE_TRY)
+    prefix = ["sh", "-c", f'echo $$ > {cgroup}/cgroup.procs && exec "$@"', "sh", *OWN_PIDS]
+    section_under(pool, prefix, 2, env={"MPIR_CVAR_NOLOCAL": "1"})
+    client = pool.client(2)
+    futures = [client.submit(grow, pure=False) for _ in range(2)]
+    with pytest.raises(KilledWorker) as caught:
+        next(as_completed(futures, timeout=60)).result()
+    assert "it was over its share when the job used" in caught.value.__notes__[0]
 
 
 @needs_namespaces

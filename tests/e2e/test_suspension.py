@@ -1,7 +1,9 @@
 """A job that is suspended as a whole, for longer than --lost-after."""
 
 import contextlib
+import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -9,8 +11,9 @@ from distributed import Lock
 from harness.waiting import wait_until
 
 import elastic_mpi
+from elastic_mpi.transport.control import request
 
-LOST_AFTER = ["--lost-after", "2s"]
+LOST_AFTER = ["--lost-after", "3s"]
 
 
 @contextlib.contextmanager
@@ -82,3 +85,27 @@ def test_a_task_that_has_lost_its_lock_does_not_go_on(pool, gate):
     assert not worker.is_running()
     gate.open()
     assert future.result(60) == 0
+
+
+def test_an_mpi_program_goes_on_whichever_of_its_ranks_is_given_up_first(pool, gate, programs):
+    pool.coordinator(*LOST_AFTER)
+    section, client = pool.section("gang", 2), pool.client(2)
+    ranks = {
+        client.scheduler_info()["workers"][address]["name"]: psutil.Process(pid)
+        for address, pid in client.run(os.getppid).items()
+    }
+    future = programs.submit(client, "wide", "mpi", ranks=2)
+    programs.wait_for_starts(2)
+    ranks["gang-1"].suspend()
+    contact, later = pool.contact(), time.monotonic() + 0.5
+
+    def leader_has_answered_later():
+        found = request(contact, "tasks", states=["running"], text="", limit=1)["answer"]["tasks"]
+        return found[0]["memory"] and time.monotonic() > later
+
+    wait_until(leader_has_answered_later, "the other rank to have been silent for longer")
+    with suspended(pool, section):
+        pass
+    client.wait_for_workers(2, timeout=60)
+    gate.open()
+    assert (future.result(60), len(programs.starts())) == ((0, "wide on 2"), 2)

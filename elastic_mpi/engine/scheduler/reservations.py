@@ -46,6 +46,7 @@ class Reservations:
         self._placement, self._assignments, self._abandoned = placement, assignments, abandoned
         self._survivors, self._recalls, self._failures = survivors, recalls, failures
         self._clock = clock
+        self._silenced: dict[Team, tuple[Rank, float]] = {}  # by which rank, and when
         self._absent: dict[Team, set[int]] = {}  # ranks that have yet to reach this coordinator
         self._team_of: dict[Rank, Team] = {}
         self._first: tuple[TaskState | None, float] = None, 0.0  # in line, and since when
@@ -63,11 +64,26 @@ class Reservations:
         """Call this while the roster has it. Its own tasks are `Failures`' affair."""
         entry = self._roster.supervised.get(ws)
         if entry and (team := self._team_of.get(entry.rank)) and team.leader is not ws:
-            place = self._roster.place_of(team.leader)
-            if assignment := self._assignments.current(team.key, team.run_id):
-                self._failures.lost_a_rank(assignment, place, entry.rank)
+            if entry.rank.fell_silent:
+                self._silenced.setdefault(team, (entry.rank, self._clock()))
+            else:
+                self._requeue(team, entry.rank)
+
+    def _requeue(self, team: Team, lost: Rank) -> None:
+        if assignment := self._assignments.current(team.key, team.run_id):
+            self._failures.lost_a_rank(assignment, self._roster.place_of(team.leader), lost)
+
+    def _review_the_silenced(self) -> None:
+        """If the whole job is suspended, its leader must not wake to find the task cancelled."""
+        for team, (lost, since) in list(self._silenced.items()):
+            leader = self._roster.rank_of(team.leader)
+            if leader is None or leader.heard_at > since:
+                del self._silenced[team]
+            if leader and leader.heard_at > since:
+                self._requeue(team, lost)
 
     def tick(self, now: float) -> None:
+        self._review_the_silenced()
         if not (self._wide.shapes or self._roster.withheld):
             self._first = None, now
             return
