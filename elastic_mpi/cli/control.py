@@ -36,7 +36,7 @@ QUIET_SECONDS = 1.0  # a shorter wait is not worth a line
 def wait(settings: Settings, workers: int, timeout: float | None) -> None:
     """Block until the pool is live.
 
-    A Dask client reads the scheduler file only once, and may find the file of an earlier run.
+    A Dask client that finds the scheduler file of an earlier run gives up after its timeout.
     """
     said = None
 

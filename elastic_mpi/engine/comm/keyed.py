@@ -30,6 +30,7 @@ from tornado.iostream import IOStream, StreamClosedError
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
 from elastic_mpi.engine.comm.link import Link, client_called
+from elastic_mpi.engine.comm.new_clients import client_starting_at, dial_as_its_file_says
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import handshake, keys
 from elastic_mpi.transport.refusals import Refusals
@@ -196,6 +197,15 @@ async def _read_message(stream: IOStream, size: int) -> bytes:
 class KeyedConnector(TCPConnector):
     prefix = PREFIX
     comm_class = KeyedComm
+
+    async def connect(self, address: str, *args: Any, **kwargs: Any) -> Any:
+        plainly: Any = super().connect
+
+        def dial(whole_address: str) -> Any:
+            return plainly(whole_address.removeprefix(PREFIX), *args, **kwargs)
+
+        client = client_starting_at(PREFIX + address)
+        return await (dial_as_its_file_says(client, dial) if client else dial(address))
 
 
 class WaitingRoom:

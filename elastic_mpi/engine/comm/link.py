@@ -17,13 +17,13 @@ from typing import Any
 import msgspec
 from distributed import Client
 from distributed.comm import Comm, connect
-from distributed.core import ConnectionPool
 
 from elastic_mpi.config.units import format_duration
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
 from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.comm.lasting import Batch, LastingStream
+from elastic_mpi.engine.comm.new_clients import every_client
 from elastic_mpi.engine.comm.replay import Replay
 from elastic_mpi.engine.comm.whereabouts import PoolIsGone, Whereabouts
 from elastic_mpi.errors import ElasticMPIError
@@ -250,9 +250,7 @@ class Link(LastingStream):
 
 
 def client_called(name: str) -> Client | None:
-    """By its pool of connections, as Dask lists a client only once it has registered."""
-    owners = (pool.server() for pool in list(ConnectionPool._instances) if pool.server)
-    return next((each for each in owners if isinstance(each, Client) and each.id == name), None)
+    return next((each for each in every_client() if each.id == name), None)
 
 
 async def _refuses(address: str) -> bool:

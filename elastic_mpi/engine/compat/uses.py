@@ -242,7 +242,9 @@ ESSENTIAL: Uses = {
         overrides=["async _prepare_stream(stream, address)", "async on_connection(comm)", "stop()"],
         attributes="prefix tcp_server",
     ),
-    "distributed.comm.tcp:TCPConnector": Used(attributes="client comm_class prefix"),
+    "distributed.comm.tcp:TCPConnector": Used(
+        overrides=["async connect(address)"], attributes="client comm_class prefix"
+    ),
     "distributed.comm.tcp:BaseTCPBackend": Used(),
     "distributed.comm.tcp:TCPBackend": Used(attributes="_connector_class _listener_class"),
     "distributed.comm.tcp": Used(
@@ -270,7 +272,9 @@ ESSENTIAL: Uses = {
         calls=["async connect(address)", "remove(address)", "reuse(address, comm)"],
         attributes="_instances connection_args occupied server status",
     ),
-    "distributed.client:Client": Used(attributes="_instances futures rpc scheduler scheduler_file"),
+    "distributed.client:Client": Used(
+        attributes="_instances futures loop rpc scheduler scheduler_file status"
+    ),
     "distributed.client:FutureState": Used(attributes="exception status traceback"),
     "distributed.utils": Used(
         calls=["get_ip(host)", "import_term(name)", "in_async_call(loop)", "sync(loop, call)"]
