@@ -234,12 +234,10 @@ RESOURCES = Kind("NAME=N,...", _resources, _write_resources, repeats=True)
 PRELOADS = Kind("MODULE", _preloads, repeats=True)
 SCRIPTS = Kind("PATH", _scripts, repeats=True)
 SPAN = Kind("N|MIN:MAX", _span, _write_span)
-SPANS = Kind(SPAN.metavar, _spans, repeats=True)
+SPANS = Kind(SPAN.metavar, _spans, _write_span, repeats=True)
 
 
 def as_text(kind: Kind, value: Any) -> str | list[str]:
     """What `kind.read` makes this value of again."""
-    if not isinstance(value, tuple):
-        return kind.write(value)
-    texts = [_write_span(each) if kind is SPANS else str(each) for each in value]
+    texts = [kind.write(each) for each in (value if isinstance(value, tuple) else [value])]
     return texts[0] if len(texts) == 1 else texts

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -65,10 +64,8 @@ def check_shares(workers: Sequence[WorkerFacts], cores: int) -> Iterator[Finding
 
 
 def check_gpus(workers: Sequence[WorkerFacts]) -> Finding:
-    by_host = defaultdict(list)
-    for worker in workers:
-        by_host[worker.host].append(worker)
-    host, here = next(iter(by_host.items()))
+    host = workers[0].host
+    here = [worker for worker in workers if worker.host == host]
     offered = here[0].resources.get(gpus.RESOURCE)
     if not any(worker.gpus for worker in workers):
         if not offered:

@@ -81,7 +81,8 @@ def _digest(path: Path | str, length: int) -> str:
 
 def script_called(scripts: Sequence[Script], name: str, path: str | None) -> Script:
     """`path` is what the name stands for in the caller's folder."""
-    by_path = (s for s in scripts if s.path and path and _digest(s.path, 64) == _digest(path, 64))
+    real = os.path.realpath(path) if path else None
+    by_path = (s for s in scripts if s.path and os.path.realpath(s.path) == real)
     if found := next(by_path, None) or next((s for s in scripts if s.name == name), None):
         return found
     known = ", ".join(script.name for script in scripts if script.name) or "none, as it is local"

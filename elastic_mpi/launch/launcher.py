@@ -7,7 +7,6 @@ signal on. So signals go to the topmost process that handles them, and a wrapper
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
@@ -18,13 +17,12 @@ from elastic_mpi.site.signals import WARNINGS
 
 # A shell with a trap on EXIT catches every signal, only to run the trap and die.
 _SHELLS = frozenset({"sh", "bash", "dash", "ksh", "ksh93", "zsh", "csh", "tcsh", "busybox"})
-_PR_SET_PDEATHSIG = 1
 
 
 def shield() -> None:
     """In a new child: it hears only SIGUSR1 of the warnings, and does not outlive `launch`."""
     signal.pthread_sigmask(signal.SIG_SETMASK, WARNINGS - {signal.SIGUSR1})
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    linux.die_with_parent()
 
 
 class RunningLauncher:

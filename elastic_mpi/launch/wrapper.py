@@ -100,9 +100,7 @@ def _requeue_if_preempted(job: Job) -> None:
     """Slurm requeues only a job that it has to kill, and takes one that drained for finished."""
     # BatchFlag is a count of launches, and 0 for an interactive job.
     match job_fields(job, "State", "PreemptTime", "Requeue", "BatchFlag"):
-        case ["RUNNING", preempted_at, "1", launches] if _is_set(preempted_at) and _is_set(
-            launches
-        ):
+        case ["RUNNING", preempted, "1", launches] if _is_set(preempted) and _is_set(launches):
             _say(f"Job {job.id} was preempted, and goes back into the queue.")
             if output_of("scontrol", "requeue", job.id) is None:
                 _say(f"'scontrol requeue {job.id}' failed, so the job ends here.")

@@ -52,13 +52,13 @@ class _Files:
         if folder and self._is_in_memory is None:
             self._is_in_memory = file_system_of(Path(folder)) in MEMORY_FILE_SYSTEMS
         if folder and self._is_in_memory and (began := time.monotonic()) >= self._due:
-            self._size = sum(_size_of(os.path.join(at, name)) for at, name in _files_in(folder))
+            self._size = sum(map(_size_of, _files_in(folder)))
             self._due = began + REST * (time.monotonic() - began)
         return self._size
 
 
-def _files_in(folder: str) -> Iterator[tuple[str, str]]:
-    return ((at, name) for at, _, names in os.walk(folder) for name in names)
+def _files_in(folder: str) -> Iterator[str]:
+    return (os.path.join(at, name) for at, _, names in os.walk(folder) for name in names)
 
 
 def _size_of(path: str) -> int:

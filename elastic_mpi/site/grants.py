@@ -67,7 +67,7 @@ def _from_qstat(job: str) -> Grants:
 
 def _from_node_file(environ: Mapping[str, str]) -> Grants:
     """It has a line for each rank. NCPUS is of one chunk, and a node may hold several."""
-    chunk = _summed([(ANY_HOST, environ.get("NCPUS", ""))])[ANY_HOST]
+    chunk = _number(environ.get("NCPUS", ""))
     ranks = Counter(map(_short, _text_of(environ.get("PBS_NODEFILE")).split()))
     return {host: Grant(max(chunk, count)) for host, count in {ANY_HOST: 0, **ranks}.items()}
 
@@ -75,8 +75,12 @@ def _from_node_file(environ: Mapping[str, str]) -> Grants:
 def _summed(slots: list[tuple[str, str]]) -> Counter[str]:
     total: Counter[str] = Counter()
     for host, count in slots:
-        total[_short(host)] += int(count) if count.isdecimal() else 0
+        total[_short(host)] += _number(count)
     return total
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() else 0
 
 
 def _short(host: str) -> str:

@@ -45,13 +45,17 @@ def fork(main: Callable[[], int]) -> int:
 def be_child_of(parent: int, main: Callable[[], int]) -> NoReturn:
     code = 1
     try:
-        _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+        die_with_parent()
         if os.getppid() == parent:
             code = main()
     except BaseException:
         traceback.print_exc()
     finally:
         exit_now(code)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
 
 def exit_now(code: int) -> NoReturn:

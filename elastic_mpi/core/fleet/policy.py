@@ -197,14 +197,11 @@ class Policy:
 
     def _may_adopt(self, ticket: str) -> bool:
         named = ticket.split(".")[2:-1]  # an earlier release's names no script
-        return self.script == (named[0] if named and named[0] in self.scripts else self.scripts[0])
+        script = named[0] if named and named[0] in self.scripts else self.scripts[0]
+        return ticket.startswith(f"{self.family}.") and script == self.script
 
     def _adopt(self, ticket: str | None, job_id: str, now: float) -> Job | None:
-        if (
-            ticket is None
-            or not ticket.startswith(f"{self.family}.")
-            or not self._may_adopt(ticket)
-        ):
+        if ticket is None or not self._may_adopt(ticket):
             return None
         job = self.jobs[ticket] = Job(ticket, now, job_id)
         self.adopted += 1

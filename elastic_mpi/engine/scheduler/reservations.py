@@ -77,9 +77,10 @@ class Reservations:
         """If the whole job is suspended, its leader must not wake to find the task cancelled."""
         for team, (lost, since) in list(self._silenced.items()):
             leader = self._roster.rank_of(team.leader)
-            if leader is None or leader.heard_at > since:
+            if leader is None:
                 del self._silenced[team]
-            if leader and leader.heard_at > since:
+            elif leader.heard_at > since:
+                del self._silenced[team]
                 self._requeue(team, lost)
 
     def tick(self, now: float) -> None:
