@@ -63,7 +63,7 @@ def test_jobs_that_exit_or_hang_before_joining_are_replaced_and_their_logs_shown
 
 def test_a_successor_adopts_the_jobs_although_sbatch_and_squeue_misbehave(slurm, pool):
     first = pool.coordinator("--sbatch", SECTION, "--sections", "1")
-    wait_for_jobs(pool, "active", 1)
+    [running] = wait_for_jobs(pool, "active", 1)
     first.signal(9)
     first.wait()
 
@@ -77,7 +77,11 @@ def test_a_successor_adopts_the_jobs_although_sbatch_and_squeue_misbehave(slurm,
         (stand_ins / name).chmod(0o755)
     env = {"PATH": f"{stand_ins}{os.pathsep}{os.environ['PATH']}"}
     second = pool.coordinator("--sbatch", SECTION, "--sections", "2", "--resume", env=env)
-    wait_until(lambda: [job for job in in_state(pool, "pending") if job.job], "the job to be found")
+    # The first may have died before its journal said that its own job is no longer pending.
+    wait_until(
+        lambda: {job.job for job in in_state(pool, "pending")} - {None, running.job},
+        "the new job to be found",
+    )
     wait_for_jobs(pool, "active", 1)
     assert len(slurm.jobs()) == 2
     assert "Slurm does not answer (squeue exited with code 1)" in second.output
