@@ -1,5 +1,6 @@
 """scripts/benchmark: each experiment on each system in turn, for several rounds."""
 
+import contextlib
 import statistics
 import sys
 from collections import defaultdict
@@ -7,13 +8,12 @@ from dataclasses import dataclass
 
 import click
 
-from benchmarks import bulk, churn, overheads, reactions, report
+from benchmarks import bulk, churn, commits, overheads, reactions, report
 from benchmarks.overheads import FUTURES
 from benchmarks.testbed import BARE_DASK_MPI, DASK_MPI, OURS, System
 
 # Each experiment, and the peers that it runs on.
 EXPERIMENTS = {
-    "goodput": (churn.goodput, [DASK_MPI]),
     "warning": (churn.warning, [DASK_MPI]),
     "reactions": (reactions.reactions, [DASK_MPI]),
     "throughput": (overheads.throughput, [DASK_MPI, FUTURES]),
@@ -27,28 +27,26 @@ EXPERIMENTS = {
 class Row:
     figure: str
     title: str
-    target: str = ""
     peer: System = DASK_MPI
 
 
 ROWS = [
-    Row("goodput", "Goodput, a section killed unwarned every 4 to 7 s (%)", "95 or more"),
-    Row("started twice", "Tasks started twice, with a 1.5 s warning", "0"),
-    Row("admission", "A late worker joins, until it runs a waiting task (s)", "0.5 s or less"),
-    Row("requeue", "A section is killed, until its task runs elsewhere (s)", "1 s or less"),
-    Row("exception", "A task raises, until the client has the error (s)", "1 s or less"),
-    Row("map", "No-op tasks a second, `map`", "2.5 x or more"),
+    Row("started twice", "Tasks started twice, with a 1.5 s warning"),
+    Row("admission", "A late worker joins, until it runs a waiting task (s)"),
+    Row("requeue", "A section is killed, until its task runs elsewhere (s)"),
+    Row("exception", "A task raises, until the client has the error (s)"),
+    Row("map", "No-op tasks a second, `map`"),
     Row("map", "The same, against mpi4py.futures", peer=FUTURES),
     Row("submit", "No-op tasks a second, `submit` loop"),
-    Row("launch", "Launch of an 8-rank section (s)", "0.6 x or less"),
+    Row("launch", "Launch of an 8-rank section (s)"),
     Row("launch", "The same, against dask-mpi without its Nanny", peer=BARE_DASK_MPI),
-    Row("idle memory", "Memory of an idle rank with its worker (MB)", "0.8 x or less"),
+    Row("idle memory", "Memory of an idle rank with its worker (MB)"),
     Row("idle memory", "The same, against dask-mpi without its Nanny", peer=BARE_DASK_MPI),
-    Row("crash", "Crashed worker back at work (s)", "0.5 x or less"),
-    Row("array time", "1 GB array reduction (s)", "1.1 x or less"),
-    Row("array memory", "Its peak memory (MB)", "1.1 x or less"),
-    Row("shuffle time", "1 GB dataframe shuffle (s)", "1.1 x or less"),
-    Row("shuffle memory", "Its peak memory (MB)", "1.1 x or less"),
+    Row("crash", "Crashed worker back at work (s)"),
+    Row("array time", "1 GB array reduction (s)"),
+    Row("array memory", "Its peak memory (MB)"),
+    Row("shuffle time", "1 GB dataframe shuffle (s)"),
+    Row("shuffle memory", "Its peak memory (MB)"),
 ]
 
 
@@ -68,25 +66,38 @@ ROWS = [
     show_default=True,
     help="Whom to compare with.",
 )
-def main(names, rounds, size, peers):
+@click.option("--against", metavar="COMMIT", help="Also compare with elastic-mpi at this commit.")
+def main(names, rounds, size, peers, against):
     """Run the named experiments, or all, and print a Markdown table. Use an idle machine."""
     samples, failed = defaultdict(list), False
-    for number in range(rounds):
-        for name in names or EXPERIMENTS:
-            experiment, others = EXPERIMENTS[name]
-            systems = [OURS, *(other for other in others if peers in ("all", other.name))]
-            for system in reversed(systems) if number % 2 else systems:
-                title = f"round {number + 1}, {name}, {system.name}"
-                figures = report.measure(title, experiment, system, size)
-                failed |= figures is None
-                for figure, value in (figures or {}).items():
-                    samples[figure, system].append(value)
+    earlier = [System(f"commit {against}")] if against else []
+    with commits.exported(against) if against else contextlib.nullcontext() as folder:
+        for number in range(rounds):
+            for name in names or EXPERIMENTS:
+                experiment, others = EXPERIMENTS[name]
+                systems = [OURS, *earlier, *(o for o in others if peers in ("all", o.name))]
+                for system in reversed(systems) if number % 2 else systems:
+                    title = f"round {number + 1}, {name}, {system.name}"
+                    if system in earlier:
+                        figures = report.measure(title, commits.run_on, folder, experiment, size)
+                    else:
+                        figures = report.measure(title, experiment, system, size)
+                    failed |= figures is None
+                    for figure, value in (figures or {}).items():
+                        samples[figure, system].append(value)
 
-    rows = [cells for row in ROWS if (cells := _cells(row, samples))]
-    print(report.table(["Measure", OURS.name, "dask-mpi, or as named", "Ratio", "Target"], rows))
+    rows = [cells for row in _rows(earlier) if (cells := _cells(row, samples))]
+    print(report.table(["Measure", OURS.name, "dask-mpi, or as named", "Ratio"], rows))
     scaled = "" if size == 1 else f" at {size:g} of the stated sizes"
     print(f"\nMedian (lowest to highest) of {rounds} rounds{scaled}. {report.machine()}.")
     sys.exit(failed)
+
+
+def _rows(earlier):
+    for row in ROWS:
+        yield row
+        for system in earlier if row.peer is DASK_MPI else ():
+            yield Row(row.figure, f"The same, against {system.name}", system)
 
 
 def _cells(row, samples):
@@ -96,7 +107,7 @@ def _cells(row, samples):
     peer = report.with_spread(theirs) if theirs else ""
     baseline = statistics.median(theirs or [0])
     ratio = f"{statistics.median(ours) / baseline:.2f} x" if baseline else ""
-    return [row.title, report.with_spread(ours), peer, ratio, row.target]
+    return [row.title, report.with_spread(ours), peer, ratio]
 
 
 if __name__ == "__main__":
