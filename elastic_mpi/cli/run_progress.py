@@ -69,11 +69,11 @@ def _departures(history: History) -> Iterator[str]:
 def _cost(history: History) -> str:
     compute, costs = history.compute, []
     if history.interrupted:
-        runs = counted(history.interrupted, "interrupted run")
-        costs.append(f"{compute_time(compute.lost)} of compute in {runs}")
+        attempts = counted(history.interrupted, "interrupted attempt")
+        costs.append(f"{compute_time(compute.lost)} of compute in {attempts}")
     if repeated := history.totals.tasks.get("repeated", 0):
-        runs = counted(repeated, "repeated run")
-        costs.append(f"{compute_time(compute.repeated)} of compute in {runs}")
+        attempts = counted(repeated, "repeated attempt")
+        costs.append(f"{compute_time(compute.repeated)} of compute in {attempts}")
     if not costs:
         return "Churn cost nothing."
     goodput = "" if compute.goodput is None else f" (goodput {percent(compute.goodput)})"

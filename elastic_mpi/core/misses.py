@@ -33,7 +33,7 @@ class Miss(NamedTuple):
     is_final: bool = False  # no run of this script can take it
 
 
-NOT_ASKED = Miss("no task so far is called {name}", False)
+NOT_ASKED = Miss("the script has not submitted {name} yet", False)
 
 
 @dataclass
@@ -62,8 +62,8 @@ class Asked:
         if fingerprint[:PART] not in prints:
             return Miss("the function of {name}, or a global that it uses, has changed", True)
         if fingerprint[: 2 * PART] not in prints:
-            return Miss("{name} has had other arguments so far", False)
-        return Miss("{name} has had other inputs, or another token in its key, so far", False)
+            return Miss("{name} has not been submitted with the same arguments yet", False)
+        return Miss("{name} has not been submitted with the same inputs and key yet", False)
 
 
 def _of_another_key(key: str) -> Miss:
@@ -76,9 +76,11 @@ def _of_another_key(key: str) -> Miss:
         )
     if _ANY_TOKEN.search(key):
         return Miss(
-            "{name} has had other keys so far, which Dask makes from all it is given", False
+            "{name} has not been submitted with the same key yet (Dask makes a key from the "
+            "function and its arguments)",
+            False,
         )
-    return Miss("{name} has had other keys so far", False)
+    return Miss("{name} has not been submitted with the same key yet", False)
 
 
 def in_words(reasons: Iterable[str]) -> str:

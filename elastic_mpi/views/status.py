@@ -204,11 +204,11 @@ def _coordinators(overview: Overview) -> Iterator[tuple[str, str]]:
 def _churn(overview: Overview) -> str:
     compute, tasks, costs = overview.compute, overview.tasks, []
     if tasks.interrupted:
-        runs = counted(tasks.interrupted, "interrupted run")
-        costs.append(f"{words.compute_time(compute.lost)} of compute lost in {runs}")
+        attempts = counted(tasks.interrupted, "interrupted attempt")
+        costs.append(f"{words.compute_time(compute.lost)} of compute lost in {attempts}")
     if tasks.repeated:
-        runs = counted(tasks.repeated, "run")
-        costs.append(f"{words.compute_time(compute.repeated)} of compute repeated in {runs}")
+        attempts = counted(tasks.repeated, "attempt")
+        costs.append(f"{words.compute_time(compute.repeated)} of compute repeated in {attempts}")
     text = "; ".join(costs) or "no compute lost"
     if compute.goodput is not None:
         text += f"; goodput {words.percent(compute.goodput)}"

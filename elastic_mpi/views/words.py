@@ -76,8 +76,8 @@ def takeover_in_words(takeover: Takeover) -> str:
 
     cost, ran_on = "no compute lost", counted(takeover.tasks_carried, "task")
     if takeover.tasks_interrupted:
-        runs = counted(takeover.tasks_interrupted, "interrupted run")
-        cost = f"{compute_time(takeover.lost)} of compute lost in {runs}"
+        attempts = counted(takeover.tasks_interrupted, "interrupted attempt")
+        cost = f"{compute_time(takeover.lost)} of compute lost in {attempts}"
     return (
         f"from {place(takeover.from_host, takeover.from_job)} to "
         f"{place(takeover.host, takeover.job)}, as {one_line(takeover.reason)}: paused for "

@@ -131,7 +131,8 @@ def test_the_log_counts_what_a_killed_script_found_and_not_what_it_left(pool, sw
     sweep("open", holding.format(1))
     sweep("open", holding.format(2))
     coordinator.wait_for_output(
-        f"Reused {TASKS} kept results. Not reused: 'abs' has had other arguments so far (1).\n"
+        f"Reused {TASKS} kept results. Not reused: "
+        "'abs' has not been submitted with the same arguments yet (1).\n"
     )
 
 

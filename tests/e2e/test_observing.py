@@ -170,7 +170,7 @@ def test_the_views_show_the_cost_of_churn_live_and_afterwards(pool, tmp_path, en
         assert seen["compute"]["useful"] >= 0.6
     screen = pool.cli("status").output
     assert screen.startswith(f"Pool {ending}")
-    assert "of compute lost in 1 interrupted run" in screen
+    assert "of compute lost in 1 interrupted attempt" in screen
     story = pool.cli("explain", "long").output
     assert re.search("lost with its section.*doomed.*finished.*relief", story, re.S)
     assert "task long-task was lost" in pool.cli("explain", "doomed").output

@@ -133,7 +133,7 @@ def test_finished_work_outlives_the_coordinator_and_all_workers(pool, gate):
     [takeover] = status["takeovers"]
     assert takeover["tasks_interrupted"] == status["tasks"]["interrupted"] == 1
     assert takeover["lost"] == status["compute"]["lost"] > 1
-    assert "compute lost in 1 interrupted run" in pool.cli("explain").output
+    assert "compute lost in 1 interrupted attempt" in pool.cli("explain").output
 
 
 def test_a_key_that_is_used_again_gets_nothing_of_its_earlier_task(pool, gate):

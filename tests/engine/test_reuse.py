@@ -167,8 +167,8 @@ async def test_with_only_stock_workers_nothing_is_reused_and_nothing_waits(pool,
 @pytest.mark.parametrize(
     ("first", "second", "reason"),
     [
-        ((abs, 1), (operator.neg, 1), "no task so far is called 'abs'"),
-        ((abs, 1), (abs, 2), "'abs' has had other arguments so far"),
+        ((abs, 1), (operator.neg, 1), "the script has not submitted 'abs' yet"),
+        ((abs, 1), (abs, 2), "'abs' has not been submitted with the same arguments yet"),
         ((len, b"1"), (len, bytes(9 * 2**20)), "'len' cannot be compared now: it is very large"),
         ((lambda: 1,), (lambda: 2,), "the function of 'lambda', or a global that it uses"),
     ],

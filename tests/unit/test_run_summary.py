@@ -72,8 +72,8 @@ def test_interrupted_and_repeated_runs_are_the_cost():
     history = history_of(DRAINED, events=events)
     assert churn_lines(history) == [
         "1 job was preempted; it did not drain in time.",
-        "Churn cost 2s of compute in 1 interrupted run and 3s of compute in 2 repeated runs "
-        "(goodput 75.0%).",
+        "Churn cost 2s of compute in 1 interrupted attempt and 3s of compute in 2 repeated "
+        "attempts (goodput 75.0%).",
     ]
     assert "] 4/5 tasks" in progress(history)
     assert progress(history).endswith("1 interrupted, 2 repeated")

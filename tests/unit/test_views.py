@@ -130,7 +130,7 @@ def test_status_shows_sections_totals_and_the_cost_of_churn(sample, cli):
     assert lines[0].startswith("Pool ended at ") and lines[0].endswith("after 1m11s: stopped")
     assert "scavenger cancelled - 4711 33s - 5 8s preempted" in lines
     assert "Kept 9 results, 4.1 kB of 2 GB" in lines
-    assert "Churn 8s of compute lost in 1 interrupted run; goodput 90.0%" in lines
+    assert "Churn 8s of compute lost in 1 interrupted attempt; goodput 90.0%" in lines
 
 
 def test_the_json_form_is_the_one_that_was_released(sample, cli):
@@ -320,7 +320,7 @@ def test_repeated_and_saved_work_are_in_status_and_explain(cli):
     status = " ".join(cli("status").split())
     assert "DONE LOST REPEATED WHY a lost - - 40s - 4 5s 10s" in status
     assert "4 finished, 2 repeated, 0 running" in status
-    assert "1 interrupted run; 10s of compute repeated in 2 runs; goodput 70.0%" in status
+    assert "1 interrupted attempt; 10s of compute repeated in 2 attempts; goodput 70.0%" in status
     assert "a checkpoint saved the first 15s, so only 5s was wasted" in cli("explain", "train")
     story = cli("explain", "a")
     assert "4 done, 2 repeated" in story and "35s useful, 10s repeated, 5s lost" in story
