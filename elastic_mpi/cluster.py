@@ -138,7 +138,7 @@ class ElasticCluster(ClusterBase):
 
     async def _stop_pool(self) -> None:
         if self._coordinator:
-            await self._coordinator.stop("its ElasticCluster was closed")
+            await self._coordinator.stop("the program that started it has closed it")
         if self._temporary:
             shutil.rmtree(self._temporary, ignore_errors=True)
 

@@ -49,6 +49,8 @@ def summary(history: History) -> str:
         f"{format_duration(pool.updated_at - pool.started_at)}, "
         f"on {counted(history.totals.sections_joined, 'section')}."
     ]
+    if reused := history.totals.kept.get("reused"):
+        lines.append(f"Reused {counted(reused, 'result')} of an earlier run.")
     lines += [*_departures(history), _cost(history)]
     return "\n".join(f"elastic-mpi: {line}" for line in lines)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from elastic_mpi.config.units import format_duration
+from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.control import Unreachable, request
 from elastic_mpi.transport.keys import KeyMissing
@@ -54,7 +55,7 @@ def wait_for_pool(
         else:
             if present >= workers:
                 return contact
-            awaited = f"{workers} workers: {present} so far"
+            awaited = f"{counted(workers, 'worker')}: {present} so far"
             live_at = time.monotonic()
 
         now = time.monotonic()

@@ -61,7 +61,12 @@ def test_sections_that_were_let_go_are_not(life):
     assert churn_lines(history_of(life)) == [NO_COST]
 
 
-def test_interrupted_and_repeated_runs_are_the_cost():
+def test_a_resumed_script_is_told_why_so_few_tasks_ran():
+    history = history_of(events=[{"kind": "totals", "kept": {"reused": 27}}])
+    assert churn_lines(history) == ["Reused 27 results of an earlier run.", NO_COST]
+
+
+def test_interrupted_and_repeated_attempts_are_the_cost():
     attempt = {"key": "k", "section": "s0", "verdict": "cancelled", "seconds": 9.0, "saved": 7.0}
     work = {"since": 1.0, "sections": {"s0": [4, 8.0]}, "repeated": {"s0": [2, 3.0]}}
     events = [
