@@ -34,9 +34,10 @@ QUIET_SECONDS = 1.0  # a shorter wait is not worth a line
 )
 @settings_options("scheduler_file", "death_timeout")
 def wait(settings: Settings, workers: int, timeout: float | None) -> None:
-    """Block until the pool is live.
+    """Wait until the pool is running.
 
-    A Dask client that finds the scheduler file of an earlier run gives up after its timeout.
+    Put this before a script whose pool may still be in the queue. If an earlier pool has left its
+    scheduler file behind, a Dask client alone gives up after 30 s.
     """
     said = None
 
@@ -60,8 +61,8 @@ def wait(settings: Settings, workers: int, timeout: float | None) -> None:
 def stop(settings: Settings) -> None:
     """End the pool and all its sections, and wait until it has gone.
 
-    Sections that are still queued exit as soon as they start. If no pool is running, that is all
-    it does, and it succeeds.
+    Jobs that are still queued will exit as soon as they start. The command also arranges that, and
+    succeeds, if no pool is running.
     """
     path = _file(settings)
     try:
@@ -92,9 +93,10 @@ def drain(settings: Settings, section: str) -> None:
 @click.argument("hosts", metavar="[HOST]...", nargs=-1)
 @settings_options("scheduler_file")
 def unban(settings: Settings, hosts: tuple[str, ...]) -> None:
-    """Let sections use a banned host again, or with no HOST all of them.
+    """Let sections use a banned host again. Without HOST, lift every ban.
 
-    'elastic-mpi status' shows which hosts are banned.
+    The pool bans a host on which tasks keep failing that succeed elsewhere. 'elastic-mpi status'
+    shows which hosts are banned.
     """
     lifted = request(_live_pool(settings), "unban", hosts=list(hosts))["hosts"]
     click.echo(f"Sections may use {', '.join(lifted)} again." if lifted else "No host is banned.")

@@ -22,8 +22,9 @@ Examples:
 def command(settings: Settings) -> int:
     """Run a coordinator alone, with no MPI.
 
-    Sections join it with --no-scheduler. With --sbatch it submits them itself, and passes the
-    workers' flags on to them.
+    The coordinator runs Dask's scheduler and no worker. Start sections with --no-scheduler to
+    join it. With --sbatch the coordinator submits them itself, and passes flags such as
+    --nthreads on to them.
     """
     if settings.sections and not settings.sbatch:
         raise ElasticMPIError(

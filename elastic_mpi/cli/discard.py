@@ -25,8 +25,8 @@ PATIENCE = 120.0
 def command(settings: Settings) -> None:
     """Delete the kept results and checkpoints of a pool, running or not.
 
-    The next run computes everything afresh. The journals stay. What a running script is using
-    stays until the script lets go of it, but no later run gets it.
+    The next run then computes everything afresh. The history that status shows is not deleted. A
+    running script keeps the results that it is using, but no later run reuses them.
     """
     file, state = settings.scheduler_file, settings.state_folder
     assert file is not None and state is not None  # the flag has a default

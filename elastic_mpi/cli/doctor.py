@@ -16,7 +16,7 @@ On a new site, begin by trying your job script:
   elastic-mpi doctor --sbatch section.sh --interface ib0
 
 \b
-Or put it in your section's own line, in a job:
+Or check every node of a job, with the flags of your section:
   mpirun -np 56 elastic-mpi doctor --scheduler-file scheduler.json --interface ib0
 """
 _FOR_A_JOB = ("sbatch", "join_timeout", "state_dir", "scheduler_port", "control_port")
@@ -27,15 +27,16 @@ _FOR_A_JOB = ("sbatch", "join_timeout", "state_dir", "scheduler_port", "control_
     "--dask",
     "only_dask",
     is_flag=True,
-    help="Instead, try the installed Dask in a small pool on loopback. It takes a few seconds.",
+    help="Only check that the pool works on the installed Dask. This takes a few seconds.",
 )
 @settings_options("scheduler", "name", *_FOR_A_JOB, *settings_for(For.WORKER | For.ADDRESS))
 def command(settings: Settings, only_dask: bool) -> int:
-    """Check what commonly breaks start-up, and name the fix.
+    """Check that a pool can start here, and name the fix for each problem.
 
-    With --sbatch it submits that script once, to a pool of its own, examines the job and cleans
-    up. Without, run it alone, or under mpirun or srun to check every node: it then takes a
-    section's flags and starts no worker. It exits with 1 if it finds a problem.
+    With --sbatch the doctor submits that job script once, examines the job and cleans up. The job
+    joins a trial pool, not yours. Without --sbatch it checks this machine, or under mpirun or srun
+    every node of the job. It takes a section's flags, but starts no worker. The exit code is 1 if
+    there is a problem.
     """
     # A script in Dask's configuration is for fleets. Only the flag makes the doctor submit.
     if click.get_current_context().params["sbatch"] and not only_dask:

@@ -17,10 +17,11 @@ from elastic_mpi.views.terminal import open_console, show
 @click.argument("subject", metavar="[KEY|SECTION]", required=False)
 @history_options
 def command(settings: Settings, previous: int, subject: str | None) -> None:
-    """Tell the story of a task or a section: attempts, moves, verdicts and their evidence.
+    """Show what has happened to a task or a section, and why.
 
-    For a running task, show its stack and subprocesses, and for a waiting one what it waits for.
-    The start of a KEY is enough. A SECTION is a name or a job id. With neither, list what failed.
+    For a task, this lists each attempt and how it ended. For a running task it adds the stack and
+    the subprocesses, and for a waiting one what it waits for. The start of a KEY is enough. A
+    SECTION is a name or a job id. With neither, it lists what has failed.
     """
     reading = find_history(settings, previous)
     overview, live = overview_of(reading), None

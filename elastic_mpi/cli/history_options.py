@@ -18,6 +18,6 @@ def history_options(callback: Callback) -> Callback:
         "--previous",
         type=Parsed(values.COUNT),
         default=0,
-        help="Go back this many runs. Each start of a coordinator is one run.",
+        help="Look at the Nth run before the latest. Each start of a coordinator is one run.",
     )
     return previous(settings_options("scheduler_file", "state_dir")(callback))

@@ -16,10 +16,10 @@ Examples, each as a job script's last line:
 @click.command(context_settings={"allow_interspersed_args": False}, epilog=EXAMPLES)
 @click.argument("launcher", nargs=-1, required=True, metavar="-- LAUNCHER [ARGS]...")
 def command(launcher: tuple[str, ...]) -> int:
-    """Wrap mpirun or srun so that the ranks get the job's warnings.
+    """Wrap mpirun or srun, so that the ranks hear of a preemption in time.
 
-    Preemption, scancel and the time limit then drain the section, with all the time that the
-    batch system allows, and a preempted Slurm job is requeued if it may be. Start it with exec,
-    or the shell takes the signals that are meant for it.
+    At a preemption, an scancel or the time limit, running tasks then get all the time that the
+    batch system allows. A preempted Slurm job is requeued if it allows that. Put exec before the
+    command, or the job's shell takes the signals.
     """
     return launch(launcher)

@@ -50,7 +50,7 @@ class MapCommand(GroupedCommand):
 @click.option(
     "--format",
     type=click.Choice(FORMATS),
-    help="What ROWS holds, if its name and the command's columns do not tell.",
+    help="The format of ROWS, where its file name does not tell.",
 )
 @click.option(
     "--template",
@@ -59,23 +59,25 @@ class MapCommand(GroupedCommand):
     type=Parsed(values.PATH),
     help="A file to fill in and put into each row's folder. May be repeated.",
 )
-@click.option("--in-row-dir", is_flag=True, help="Start the command in the row's folder, not here.")
+@click.option("--in-row-dir", is_flag=True, help="Run the command in the row's own folder.")
 @click.option("--dry-run", is_flag=True, help="Print the commands that would run, and run none.")
 @click.option(
     "--retries",
     type=Parsed(values.COUNT),
     default=0,
-    help="How often a row that fails runs again. A preemption does not count.  [default: 0]",
+    help="How many times to retry a failed row. A preemption uses no retry.  [default: 0]",
 )
 @click.option(
     "--warning-signal",
     type=Parsed(values.SIGNAL),
-    help="Send this to the program when its job is warned, so that it can save in {checkpoints}.",
+    help="Send this signal to the program when its job is warned of a preemption, so that it "
+    "can save its state in {checkpoints}.",
 )
 @click.option(
     "--shield/--no-shield",
     default=True,
-    help="With --no-shield SIGTERM works as usual, also that of a preemption.",
+    help="By default the program ignores SIGTERM, so that it has all of a preemption's grace "
+    "time. Use --no-shield if it ends its own children with SIGTERM.",
 )
 @click.option(
     "--task-ranks",
@@ -91,7 +93,8 @@ class MapCommand(GroupedCommand):
     "--launcher",
     type=Parsed(values.NAME),
     metavar="PROGRAM",
-    help="The mpirun or srun for --task-ranks.  [default: the section's kind]",
+    help="The mpirun or srun that starts the program under --task-ranks.  "
+    "[default: srun in a section that srun started, else mpirun]",
 )
 @click.option(
     "--task-resources",
@@ -110,12 +113,13 @@ def command(
 ) -> int:
     """Run a command once for each row of a table.
 
-    ROWS is a table with a header, JSON Lines, or a list of lines. Without it, or with -, they come
-    from standard input. In the command, {column} is the row's value, {row} its number and {dir}
-    its folder. No shell is involved.
+    ROWS is a file: a table with a header, JSON Lines, or a list of lines. Without ROWS, or with -,
+    the rows come from standard input. In the command, {column} is the row's value in that column,
+    {row} its number and {dir} its folder. No shell is involved.
 
-    It uses the pool of --scheduler-file if that is live, and else starts one. Run it again to do
-    only the rows that failed, are new or have changed. The exit code is 0 if all rows succeeded.
+    If a pool is running on --scheduler-file, map uses it, and otherwise starts one. Run the same
+    command again to do only the rows that failed, are new or have changed. The exit code is 0 if
+    all rows succeeded.
     """
     if not program:
         raise click.UsageError("Put -- before the command, as in: map cases.csv -- ./model {re}.")

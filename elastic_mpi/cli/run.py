@@ -26,10 +26,10 @@ Examples:
 @click.argument("arguments", nargs=-1, metavar="[ARGS]...")
 @settings_options(*settings_for(~(For.SECTION | For.STANDBY)))
 def command(settings: Settings, script: Path, arguments: tuple[str, ...]) -> int:
-    """Run a Python script against a pool that lasts as long as it does.
+    """Start a pool, run a Python script on it, and stop the pool when the script ends.
 
-    A bare distributed.Client() in SCRIPT finds the pool. The sections are two mpiruns on this
-    machine, or Slurm jobs with --sbatch. The exit code is the script's.
+    In SCRIPT, distributed.Client() with no arguments finds the pool. With --sbatch the workers run
+    in Slurm jobs, and otherwise on this machine. The exit code is the script's.
     """
     folder = str(script.resolve().parent)
     # The scheduler and the workers unpickle tasks, and so import the modules beside the script.

@@ -27,13 +27,13 @@ Examples:
 @click.command(epilog=EXAMPLES)
 @click.argument("number", metavar="[N|MIN:MAX]", required=False)
 @click.option("--sbatch", metavar="SCRIPT", help="Only this job script.  [default: each of them]")
-@click.option("--resume", is_flag=True, help="Resume a paused fleet and keep its number.")
+@click.option("--resume", is_flag=True, help="Only resume paused submissions.")
 @settings_options("scheduler_file")
 def command(settings: Settings, number: str | None, sbatch: str | None, resume: bool) -> None:
-    """Change how many sections the fleet keeps.
+    """Change how many sections the pool keeps submitted.
 
-    With MIN:MAX the number follows the backlog. A fleet that has paused after failed starts is
-    resumed too.
+    With MIN:MAX the number grows and shrinks with the work that waits. If the pool has paused its
+    submissions because jobs failed to start, this resumes them.
     """
     if number is None and not resume:
         raise click.UsageError("Give a number of sections, MIN:MAX or --resume.")

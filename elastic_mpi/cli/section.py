@@ -21,16 +21,16 @@ from elastic_mpi.site import refusal
 from elastic_mpi.site.environment import TRIAL_FILE, TRIAL_INSTEAD_OF
 
 EXAMPLES = """\b
-Start a pool, and add a section to it from another job:
+End a job script with this line, and submit it many times. Any of the jobs may be preempted:
+  exec elastic-mpi launch -- mpirun elastic-mpi --scheduler-file scheduler.json --standby
+
+\b
+Or start a pool as with dask-mpi, and add a section from another job:
   mpirun -np 56 elastic-mpi --scheduler-file scheduler.json
   mpirun -np 56 elastic-mpi --scheduler-file scheduler.json --no-scheduler --name extra
 
 \b
-Or submit one line many times, and any of the jobs may be cancelled:
-  mpirun -np 56 elastic-mpi --scheduler-file scheduler.json --standby
-
-\b
-Use it, from any script:
+Use the pool from any script:
   elastic-mpi wait --scheduler-file scheduler.json
   python sweep.py    # distributed.Client(scheduler_file="scheduler.json")
   elastic-mpi stop --scheduler-file scheduler.json
@@ -67,8 +67,9 @@ class RootCommand(GroupedCommand):
 def command(settings: Settings) -> int:
     """An elastic Dask worker pool for preemptible queues.
 
-    Each mpirun or srun is one section of the pool. Sections may come and go while it computes.
-    ADDRESS joins a pool by its coordinator's address, in place of its scheduler file.
+    The ranks of one mpirun or srun are a section of the pool, and each runs a Dask worker.
+    Sections may come and go while the pool computes. The coordinator is the process that runs
+    Dask's scheduler. A section finds it through the scheduler file, or at ADDRESS.
     """
     settings = _for_a_trial(choose_pool(settings))
     from elastic_mpi.section.preflight import WrongLauncher

@@ -31,9 +31,9 @@ PIPED_HEIGHT = 40
 def command(
     settings: Settings, previous: int, watch: bool, everything: bool, as_json: bool, all_runs: bool
 ) -> None:
-    """Show the sections, the tasks, what is kept and what churn has cost.
+    """Show the sections, the progress of the tasks, and the compute that preemptions have cost.
 
-    After the pool has ended or crashed, this reads its journal.
+    This also works after the pool has ended or crashed, from the history in its state folder.
     """
     overviews = _follow(settings, previous, watch, all_runs)
     if as_json:

@@ -51,7 +51,7 @@ def tasks(
 ) -> None:
     """List the running tasks, oldest first, or those that wait or have failed.
 
-    With TEXT, only those that have it in their key or call.
+    With TEXT, list only the tasks that have it in their key, function name or arguments.
     """
     chosen = [state for state in STATES if {state, "all"} & {*(states or STATES[:1])}]
     if limit is None:
@@ -78,7 +78,7 @@ def cancel(settings: Settings, keys: tuple[str, ...]) -> None:
     """End tasks, whatever they are doing, and cancel their futures and all that depend on them.
 
     A task's subprocesses are ended first, and its worker is replaced if that is not enough. The
-    start of a KEY will do, if no other key has it.
+    start of a KEY is enough, if no other key starts that way.
     """
     reading = find_history(settings, patience=BUSY_SECONDS)
     if reading.contact is None:
@@ -110,7 +110,7 @@ def _in_words(done: Cancellation) -> str:
     type=Parsed(values.COUNT),
     default=2000,
     show_default=True,
-    help="Show only the last so many. 0 for all.",
+    help="Show only the last N lines. 0 for all.",
 )
 @history_options
 def logs(settings: Settings, previous: int, subject: str, lines: int) -> None:

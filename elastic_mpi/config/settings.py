@@ -73,43 +73,44 @@ class Settings:
 
     # fmt: off
     scheduler_file: Path | None = _define(None, v.PATH, POOL, For.COORDINATOR | For.WORKER,
-        "The file through which sections and clients find the pool. Put it on a shared file "
-        "system.", "scheduler.json")
+        "The file through which jobs, scripts and commands find the pool. Put it on a file system "
+        "that all nodes share.", "scheduler.json")
     scheduler_address: str | None = _define(None, v.ADDRESS, POOL, For.SECTION,
         "The coordinator's address, to join a pool without its scheduler file.")
     scheduler: bool = _define(True, v.SWITCH, POOL, For.SECTION,
-        "Run the pool's coordinator on one rank. Use --no-scheduler to add a section to a pool.")
+        "Run the pool's coordinator on one rank of this section. With --no-scheduler the section "
+        "joins a pool whose coordinator runs elsewhere.")
     standby: bool = _define(False, v.SWITCH, POOL, For.STANDBY,
-        "Become the coordinator whenever the pool has none, and until then stand ready. All ranks "
-        "of such a section run a worker.")
+        "Start a coordinator whenever the pool has none, so that any job may be preempted. Every "
+        "rank of the section runs a worker.")
     scheduler_rank: int = _define(0, v.COUNT, POOL, For.SECTION,
         "The rank that runs the coordinator.")
     exclusive_workers: bool = _define(True, v.SWITCH, POOL, For.SECTION,
-        "With --inclusive-workers the coordinator's rank runs a worker too.",
+        "By default the coordinator's rank runs no worker. With --inclusive-workers it runs one.",
         opposite="--inclusive-workers")
     name: str = _define("dask_mpi", v.NAME, POOL, For.SECTION,
-        "The section's name. Its workers are called NAME-RANK.")
+        "The section's name, which status shows. Its workers are called NAME-RANK.")
 
     interface: str | None = _define(None, v.NAME, NETWORK, For.ADDRESS,
         "The network interface to listen on, such as ib0.", "Dask's choice")
     host: str | None = _define(None, v.NAME, NETWORK, For.ADDRESS,
         "The host name or IP address to listen on, in place of --interface.")
     protocol: str = _define("elastic-mpi", v.PROTOCOL, NETWORK, For.ADDRESS,
-        "elastic-mpi checks your key on every connection, tls encrypts, and tcp is open to "
-        "anyone. Sections follow their coordinator.", "elastic-mpi, or tls with TLS files")
+        "With elastic-mpi every connection checks your key, tls also encrypts, and tcp is open to "
+        "anyone. Sections use the coordinator's protocol.", "elastic-mpi, or tls with TLS files")
     scheduler_port: int | None = _define(None, v.PORT, NETWORK, For.COORDINATOR,
-        "The scheduler's port.", "any free one")
+        "The port on which the coordinator listens for clients and workers.", "any free one")
     control_port: str | None = _define(None, v.PORTS, NETWORK, For.COORDINATOR,
-        "The port on which the coordinator hears ranks and commands, or a range such as 9000:9100 "
-        "to take a free one from.", "any free one")
+        "The port on which the coordinator listens for ranks and commands. Given a range such as "
+        "9000:9100, it takes a free one.", "any free one")
     worker_port: str | None = _define(None, v.PORTS, NETWORK, For.WORKER,
-        "The workers' port, or a range such as 9000:9100 with one for each rank on a node.",
-        "any free one")
+        "The port on which a worker listens. With several ranks on a node, give a range such as "
+        "9000:9100.", "any free one")
     dashboard: bool = _define(True, v.SWITCH, NETWORK, For.COORDINATOR,
         "Serve Dask's dashboard, if bokeh is installed.")
     dashboard_address: str | None = _define(None, v.HTTP_ADDRESS, NETWORK, For.COORDINATOR,
-        "Where the dashboard and metrics listen. They check no key, and :8787 opens them to "
-        "the network.", "127.0.0.1:8787")
+        "Where the dashboard and the metrics listen. They check no key, so with :8787 anyone on "
+        "the network can read them.", "127.0.0.1:8787")
     tls_ca_file: Path | None = _define(None, v.PATH, NETWORK, For.COORDINATOR | For.WORKER,
         "The certificate authority for TLS, in PEM format.")
     tls_cert: Path | None = _define(None, v.PATH, NETWORK, For.COORDINATOR | For.WORKER,
@@ -120,76 +121,85 @@ class Settings:
     nthreads: int | None = _define(None, v.POSITIVE, WORKERS, For.WORKER,
         "Threads in each worker.", "the rank's share of the CPUs")
     memory_limit: int | float | None = _define(None, v.MEMORY, WORKERS, For.WORKER,
-        "Memory for each worker: a size, a fraction of the job's memory on the node, or 0 for "
-        "no limit. With auto a worker spills at its share, and is ended only when the job "
-        "nears its limit.", "auto")
+        "Memory for each worker: a size, a fraction of the job's memory on the node, or 0 for no "
+        "limit. With auto a worker spills to disk as it nears its share of the job's memory, and "
+        "is killed only when the whole job nears its limit.", "auto")
     local_directory: Path | None = _define(None, v.PATH, WORKERS, For.WORKER,
         "Where workers spill and keep scratch files. Use a node-local disk.",
         "Dask's temporary directory")
     resources: dict[str, float] = _define({}, v.RESOURCES, WORKERS, For.WORKER,
         "What each worker offers to tasks that ask for resources, such as GPU=1.")
     gpus_per_worker: float | None = _define(None, v.GPUS, WORKERS, For.WORKER,
-        "Give each worker this many of the job's GPUs on its node, and the resource GPU. With a "
-        "fraction such as 0.5, workers share one.", "every worker sees all")
+        "Give each worker this many of the job's GPUs on its node, and as much of the resource "
+        "GPU. With a fraction such as 0.5, workers share a GPU.", "every worker sees all")
     preload: tuple[str, ...] = _define((), v.PRELOADS, WORKERS, For.WORKER,
         "A module or file that each worker loads at start-up. May be repeated.")
     nanny: bool = _define(True, v.SWITCH, WORKERS, For.WORKER,
-        "With --no-nanny the worker runs in the rank's own process with MPI alive, for tasks "
-        "that use COMM_WORLD. A crash then ends the section.")
+        "By default each rank runs its worker as a child process, and replaces it after a crash. "
+        "With --no-nanny the worker runs in the rank's own process, so tasks can use MPI's "
+        "COMM_WORLD, but a crash ends the section.")
     worker_class: str = _define("distributed.Nanny", v.NAME, WORKERS, For.WORKER,
-        "A subclass of distributed.Worker to run. The rank does a Nanny's work whatever the "
-        "class.")
+        "The worker to run, as a subclass of distributed.Worker. The rank restarts it after a "
+        "crash, as Dask's Nanny would.")
     worker_options: dict[str, Any] = _define({}, v.OPTIONS, WORKERS, For.WORKER,
-        "Arguments for the worker class, as a JSON object. They win over the flags.")
+        "Arguments for the worker class, as a JSON object. They override the flags.")
 
     death_timeout: float = _define(600.0, v.PERIOD, FAILURES, For.COORDINATOR | For.WORKER,
-        "How long a section waits for a coordinator, at the start or after losing one. The "
-        "coordinator's is how long a client waits for it, and it for a client.", "10m")
+        "How long a section waits for a coordinator, at its start or after losing one. The "
+        "coordinator's own value is how long it and a disconnected client wait for each other.",
+        "10m")
     lost_after: float = _define(20.0, v.PERIOD, FAILURES, For.COORDINATOR,
-        "How long a rank may be silent before it is given up and its work moves.")
+        "How long a rank may be silent before its tasks run elsewhere, and a coordinator before a "
+        "standby takes over.")
     max_losses: int = _define(20, v.COUNT, FAILURES, For.COORDINATOR,
-        "Fail a task that was executing in this many unexplained section losses. 0 for no limit.")
+        "Fail a task once this many sections have vanished, for no known reason, while it ran in "
+        "them. 0 for no limit.")
     ban_time: float = _define(3600.0, v.DURATION, FAILURES, For.COORDINATOR,
-        "How long a host is left out on which tasks keep failing that succeed elsewhere. 0 to "
-        "ban none.", "1h")
+        "How long the pool avoids a host on which tasks keep failing that succeed elsewhere. 0 "
+        "never bans a host.", "1h")
     task_timeout: float | None = _define(None, v.PERIOD, FAILURES, For.COORDINATOR,
-        "How long one attempt of a task may run. A section's wins over the coordinator's, and "
-        "dask.annotate(timeout=...) over both.",
-        "no limit")
+        "How long one attempt of a task may run. A section's value overrides the coordinator's, "
+        "and dask.annotate(timeout=...) overrides both.", "no limit")
     walltime: float | None = _define(None, v.PERIOD, FAILURES, For.WORKER,
-        "How long the section may run. It drains before then.", "the batch job's")
+        "How long the section may run. Shortly before the end it stops taking tasks, saves its "
+        "results and leaves.", "the batch job's")
     grace: float | None = _define(None, v.DURATION, FAILURES, For.WORKER,
-        "How long running tasks may take to finish in a drain.",
-        "until the job's end if that is known, else 10m")
+        "How long running tasks may take to finish once their section has been warned or told to "
+        "leave.", "until the job's end if that is known, else 10m")
     idle_exit: float | None = _define(None, v.PERIOD, FAILURES, For.WORKER,
         "The section leaves after this long without work.", "never")
     idle_timeout: float | None = _define(None, v.PERIOD, FAILURES, For.COORDINATOR,
         "The whole pool stops after this long without work.", "never")
 
     keep: bool = _define(True, v.SWITCH, KEEPING, For.COORDINATOR,
-        "Copy results out of their section, so that they outlive it.")
+        "Copy finished results out of their job, so that a preemption does not lose them.")
     keep_limit: int = _define(2 * 10**9, v.SIZE, KEEPING, For.COORDINATOR,
-        "The most disk that kept results, checkpoints and the shards of shuffles may use.", "2GB")
+        "The most disk space for kept results, checkpoints and the data of shuffles.", "2GB")
     state_dir: Path | None = _define(None, v.PATH, KEEPING, For.COORDINATOR,
-        "The folder for kept results and the journal.", "the scheduler file's name plus .state")
+        "The state folder, which holds kept results and the pool's history. All nodes should see "
+        "it.", "the scheduler file's name plus .state")
     shuffle: str = _define("files", v.SHUFFLE, KEEPING, For.COORDINATOR,
-        "With files, shuffles, joins and rechunks go through the state folder and outlive their "
-        "sections. p2p is Dask's own, which starts again when one leaves.")
+        "With files, the data of shuffles, joins and rechunks goes through the state folder and "
+        "survives a preemption. p2p is Dask's own method, which starts again whenever a worker "
+        "leaves.")
     resume: bool = _define(False, v.SWITCH, KEEPING, For.COORDINATOR,
-        "Keep what a failed script has computed, and reuse it for unchanged tasks.")
+        "Keep the results of a script that fails, and reuse them when it is run again, for the "
+        "tasks that have not changed.")
 
     sbatch: tuple[Path, ...] | None = _define(None, v.SCRIPTS, FLEET, For.FLEET,
-        "A Slurm job script that starts one section. It is submitted unchanged. May be repeated, "
-        "and earlier scripts are preferred.")
+        "A Slurm job script that starts one section. The pool submits it unchanged, and replaces "
+        "jobs that end. May be repeated, and earlier scripts are preferred.")
     sections: tuple[tuple[int, int], ...] | None = _define(None, v.SPANS, FLEET, For.FLEET,
-        "How many sections to keep running. With MIN:MAX the number follows the backlog. Give it "
-        "once for all scripts, or once for each.")
+        "How many sections to keep running. With MIN:MAX the number grows and shrinks with the "
+        "work that waits. Give it once for all job scripts, or once for each.",
+        "1 for each job script, or 2 under run without one")
     fallback_after: float = _define(120.0, v.PERIOD, FLEET, For.FLEET,
-        "How long a job may wait to start before a later script makes up for it.", "2m")
+        "With several job scripts, how long a job may wait in the queue before a later script is "
+        "submitted to do its work.", "2m")
     ranks: int = _define(2, v.POSITIVE, FLEET, For.LOCAL_FLEET,
-        "Ranks in each local section.")
+        "Ranks in each section that is started on this machine, without --sbatch.")
     preempt_every: float | None = _define(None, v.PERIOD, FLEET, For.LOCAL_FLEET,
-        "Kill and replace a local section this often, to rehearse preemption.", "never")
+        "Kill and replace a section on this machine this often, to rehearse preemption.", "never")
     join_timeout: float = _define(300.0, v.PERIOD, FLEET, For.FLEET,
         "How long a running job may take to join before it is replaced. Time in the queue does "
         "not count.", "5m")
