@@ -4,7 +4,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 
-ROWS = 1000  # of a partition
+ROWS = 50_000  # of a partition: 1.2 MB
 KEYS = 997
 
 
@@ -19,7 +19,7 @@ def shuffle(count, slow, folder):
 
 
 def join(count, slow, folder):
-    """Each row on the left has its own partner on the right."""
+    """Each row on the left has its own partner on the right, and the client gets them all."""
     sides = range(count // 2), range(count // 2, count)
     left, right = (_frame(side, slow) for side in sides)
 
@@ -35,13 +35,14 @@ def join(count, slow, folder):
 
 
 def _partition(number):
-    keys = np.random.default_rng(number).integers(KEYS, size=ROWS)
-    return pd.DataFrame({"key": keys, "row": np.arange(ROWS) + number * ROWS})
+    generator = np.random.default_rng(number)
+    keys, values = generator.integers(KEYS, size=ROWS), generator.normal(size=ROWS)
+    return pd.DataFrame({"key": keys, "row": np.arange(ROWS) + number * ROWS, "value": values})
 
 
 def _slow_partition(number, slow):
-    slow(number)
-    return _partition(number)
+    with slow(number):
+        return _partition(number)
 
 
 def _frame(numbers, slow):
@@ -53,4 +54,4 @@ def _table(numbers):
 
 
 def _totals(table):
-    return table.groupby("key").row.agg(["count", "sum"])
+    return table.groupby("key").agg({"row": "sum", "value": "max"})

@@ -19,12 +19,16 @@ def measure(title, experiment, *arguments):
     start = time.monotonic()
     try:
         figures = experiment(*arguments)
-        outcome = ", ".join(f"{name} {rounded(value)}" for name, value in figures.items())
+        outcome = ", ".join(f"{name} {_shown(value)}" for name, value in figures.items())
     except Exception:
         traceback.print_exc()
         figures, outcome = None, "FAILED"
     print(f"{title}: {outcome} ({time.monotonic() - start:.0f} s)", file=sys.stderr)
     return figures
+
+
+def _shown(figure):
+    return repr(figure)[:200] if isinstance(figure, BaseException) else rounded(figure)
 
 
 def rounded(value):

@@ -17,12 +17,6 @@ def nap(number, seconds, starts):
     return number
 
 
-def sleep_and_note_end(number, seconds, ends):
-    time.sleep(seconds)
-    with open(ends, "a") as log:
-        log.write(f"{number}\n")
-
-
 def note_start(number, folder):
     """Write down when and where it began, and run until it is told to end."""
     with open(f"{folder}/starts", "a") as log:

@@ -16,6 +16,7 @@ from harness.processes import Processes
 from harness.waiting import wait_until
 
 PATIENCE = 300
+_DASHBOARD = "--dashboard-address", "127.0.0.1:0"
 _RANK_VARIABLES = {"PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"}
 
 
@@ -24,10 +25,14 @@ class System:
     name: str
     scheduler: tuple[str, ...] = ()
     section: tuple[str, ...] = ()
+    leading: tuple[str, ...] = ()  # the flags of a section that may hold the scheduler
+    scheduler_ranks: int = 0  # the ranks that such a section needs beyond its workers
 
 
-OURS = System("elastic-mpi", ("elastic-mpi", "coordinator"), ("elastic-mpi",))
-DASK_MPI = System("dask-mpi", ("dask", "scheduler", "--port", "0"), ("dask-mpi",))
+OURS = System("elastic-mpi", ("elastic-mpi", "coordinator"), ("elastic-mpi",), ("--standby",))
+DASK_MPI = System(
+    "dask-mpi", ("dask", "scheduler", "--port", "0"), ("dask-mpi",), ("--scheduler-port", "0"), 1
+)
 BARE_DASK_MPI = System(
     "dask-mpi without its Nanny",
     DASK_MPI.scheduler,
@@ -36,33 +41,34 @@ BARE_DASK_MPI = System(
 
 
 class Arrivals(SchedulerPlugin):
-    """When each worker joined. All processes share this machine's monotonic clock."""
+    """Notes when each worker joins, by this machine's monotonic clock, for any coordinator."""
 
     name = "arrivals"
 
-    def __init__(self):
-        self.times = {}
+    def __init__(self, path):
+        self.path = path
 
     def add_worker(self, scheduler, worker):
-        self.times.setdefault(scheduler.workers[worker].name, time.monotonic())
-
-
-def _arrivals(dask_scheduler):
-    return dask_scheduler.plugins[Arrivals.name].times
+        with open(self.path, "a") as file:
+            file.write(f"{scheduler.workers[worker].name} {time.monotonic()}\n")
 
 
 class Pool:
-    def __init__(self, system, processes, flags, name="scheduler"):
+    def __init__(self, system, processes, flags, name="scheduler", workers=0, env=None):
+        """With `workers`, the scheduler is in the job of a section that has so many."""
         self.system, self.processes, self.folder = system, processes, processes.folder
         self.scheduler_file = self.folder / f"{name}.json"
         self._where = ["--scheduler-file", self.scheduler_file, "--interface", "lo"]
-        self.scheduler = processes.start(
-            name,
-            [*system.scheduler, *self._where, "--dashboard-address", "127.0.0.1:0", *flags],
-        )
+        self._arrivals = self.folder / f"{name}.arrivals"
+        self._arrivals.touch()
+        if workers:
+            self.scheduler = self.leading_section(name, workers, *flags, env=env)
+        else:
+            argv = [*system.scheduler, *self._where, *_DASHBOARD, *flags]
+            self.scheduler = processes.start(name, argv, env)
         wait_until(self._published, "the scheduler file", PATIENCE)
         self.client = Client(scheduler_file=str(self.scheduler_file), timeout=PATIENCE)
-        self.client.register_plugin(Arrivals())
+        self.client.register_plugin(Arrivals(str(self._arrivals)))
 
     def _published(self):
         if not self.scheduler.running:
@@ -72,15 +78,24 @@ class Pool:
 
     def section(self, name, ranks, *flags, env=None):
         """Start an mpirun of one-thread workers."""
-        flags = [*self._where, "--no-scheduler", "--nthreads", "1", "--name", name, *flags]
+        return self._mpirun(name, ranks, ["--no-scheduler", *flags], env)
+
+    def leading_section(self, name, workers, *flags, env=None):
+        """A section whose job may hold the scheduler too."""
+        flags = [*self.system.leading, *_DASHBOARD, *flags]
+        return self._mpirun(name, workers + self.system.scheduler_ranks, flags, env)
+
+    def _mpirun(self, name, ranks, flags, env):
+        flags = [*self._where, "--nthreads", "1", "--name", name, *flags]
         return self.processes.start(name, [*mpirun(ranks), *self.system.section, *flags], env)
 
     def wait_for_workers(self, count):
         self.client.wait_for_workers(count, timeout=PATIENCE)
 
     def arrivals(self, section):
-        times = self.client.run_on_scheduler(_arrivals)
-        return [at for name, at in times.items() if str(name).startswith(f"{section}-")]
+        """When each of its workers first joined."""
+        firsts = dict(map(str.split, reversed(self._arrivals.read_text().splitlines())))
+        return [float(at) for name, at in firsts.items() if name.startswith(f"{section}-")]
 
     def family(self):
         return [member for process in self.processes.started for member in process.family()]

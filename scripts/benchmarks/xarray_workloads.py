@@ -8,7 +8,7 @@ import functools
 import numpy as np
 import xarray as xr
 
-LATITUDES, LONGITUDES = 60, 120  # with a value a day, 1.7 MB a month
+LATITUDES, LONGITUDES = 90, 180  # with a value a day, 3.9 MB a month
 BAND = 3  # latitudes in a new chunk. Dask joins months up to the size of one of those
 
 
@@ -62,7 +62,7 @@ def _write_months(count, folder):
         coordinates = {
             "time": days,
             "lat": np.linspace(-89, 89, LATITUDES),
-            "lon": np.linspace(0, 357, LONGITUDES),
+            "lon": np.linspace(0, 358, LONGITUDES),
         }
         files.append(folder / f"{month}.nc")
         xr.Dataset({"temperature": (list(coordinates), kelvin)}, coordinates).to_netcdf(files[-1])
@@ -80,8 +80,8 @@ def _open_slowly(files, slow):
 
 
 def _delay(month, slow, block_id=None):
-    slow(block_id[0])
-    return month
+    with slow(block_id[0]):
+        return month
 
 
 def _in_celsius(dataset):

@@ -1,12 +1,13 @@
 """The benchmarks still run, at a size that says nothing about speed."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
 
-import dask
 import pytest
 from click.testing import CliRunner
+from distributed import Client
 
 pytestmark = pytest.mark.slow
 
@@ -47,21 +48,54 @@ def test_a_patch_can_be_measured_against_its_absence(processes):
     assert with_it < without_it
 
 
-def test_a_graph_is_timed_and_the_runs_of_its_slow_tasks_are_counted(processes):
-    small = ["--size", "0.05", "--only", "undisturbed"]
-    output = run(processes, "-m", "benchmarks.graphs", "fan", *small)
-    [row] = [line for line in output.splitlines() if "| undisturbed |" in line]
-    seconds, runs = map(float, row.split("|")[5:7])
-    assert seconds >= 1 and runs == 1
+def test_the_headline_kills_the_coordinator_under_a_command_sweep(processes):
+    small = ["--size", "0.15", "--kill", "all", "--system", "elastic-mpi", "--limit", "120"]
+    output = run(processes, "-m", "benchmarks.headline", "commands", *small, "--gap", "4")
+    [row] = [line for line in output.splitlines() if line.startswith("| Command sweep | all, ")]
+    seconds, runs, goodput = map(float, row.replace("%", "").split("|")[3:6])
+    assert seconds >= 2 and runs >= 1 and 0 < goodput <= 100
 
 
-@pytest.mark.parametrize("name", ["fan", "chain", "bag", "shuffle", "join"])
-def test_a_graphs_check_tells_a_right_answer_from_a_wrong_one(monkeypatch, tmp_path, name):
+def test_notes_give_the_completed_runs_and_the_goodput(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
-    from benchmarks import graphs
+    from benchmarks import notes
 
-    compute, check = graphs.WORKLOADS[name].build(5, abs, tmp_path)
-    with dask.config.set(scheduler="sync"):
+    repeated = "1 dead 0\n1 dead 0 3\n1 live 10\n1 live 10 13\n"
+    interrupted = "2 dead 3\n2 live 5\n2 live 5 8\n"
+    running = "3 live 13\n"
+    figures = notes.tally(repeated + interrupted + running, {"dead": 4})
+    assert figures == {"completed": 2, "runs": 1.5, "goodput": 60}
+
+
+def test_the_headline_says_how_a_run_failed(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from benchmarks import headline
+
+    def trial(system, condition, *_):
+        figures = {"kills": 0, "completed": 80, "runs": 1.0, "goodput": 100.0}
+        if condition == "none":
+            return figures | {"seconds": 9 if system is headline.OURS else 10, "alive": 36}
+        figures["kills"] = 3
+        if system is headline.OURS:
+            return figures | {"seconds": 12, "alive": 40}
+        error = {"error": KeyError(), "failed after": 4} if condition == "all" else {}
+        return figures | {"completed": 7} | error
+
+    monkeypatch.setattr(headline.trials, "run", trial)
+    monkeypatch.setattr(headline.logging, "disable", abs)
+    output = CliRunner().invoke(headline.main, ["fan"]).output
+    assert "| 10.0 | 1.00 | 100.0% | 100% | 0.90 x |" in output
+    assert "| sections, 3 x | 12.0 | 1.00 | 100.0% | 90% | unfinished at 40; 7 of 80 had" in output
+    assert "| `KeyError` at 4; 7 of 80 had run |" in output
+
+
+@pytest.mark.parametrize("name", ["sweep", "fan", "chain", "bag", "shuffle", "join", "long"])
+def test_a_workloads_check_tells_a_right_answer_from_a_wrong_one(monkeypatch, tmp_path, name):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from benchmarks import headline
+
+    with Client(processes=False, protocol="tcp", host="127.0.0.1", dashboard_address=None):
+        compute, check = headline.WORKLOADS[name].make(5, contextlib.nullcontext, tmp_path)
         result = compute()
     check(result)
     with pytest.raises(AssertionError):

@@ -1,5 +1,6 @@
 """Real xarray work gives a serial run's answer, though every section that began it is killed."""
 
+import contextlib
 import functools
 import os
 import time
@@ -20,11 +21,13 @@ LOADS_PER_STAGE = 4  # and the last stage has the rest
 LOAD_SECONDS = 0.5  # long enough to be worth keeping
 
 
+@contextlib.contextmanager
 def load(month, loads, stages):
     """Waits until the test opens its stage, which it does after each kill."""
     loads.note(month)
     stages.hold(min(KILLS, (len(loads.starts()) - 1) // LOADS_PER_STAGE))
     time.sleep(LOAD_SECONDS)
+    yield
 
 
 @pytest.fixture
