@@ -42,14 +42,10 @@ def run(arguments: list[str]) -> int:
         if verb is None and arguments:
             _refuse_misspelt_verb(arguments[0])
         command = _load(VERBS[verb][0] if verb else "section:command")
+        # On the command, as click keeps the help flag of the first context that it is given.
+        command.context_settings.update(help_option_names=["-h", "--help"], max_content_width=100)
         _warn_of_repeats(command, own := arguments[1:] if verb else arguments)
-        code = command.main(
-            own,
-            prog_name=name,
-            standalone_mode=False,
-            help_option_names=["-h", "--help"],
-            max_content_width=100,
-        )
+        code = command.main(own, prog_name=name, standalone_mode=False)
     except (click.Abort, KeyboardInterrupt):
         return INTERRUPTED
     except click.UsageError as error:

@@ -37,7 +37,9 @@ def run(code):
     return done.stdout
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["coordinator", "--help"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["-h"], ["--version"], ["coordinator", "--help"], ["stop", "-h"]]
+)
 def test_help_needs_neither_mpi_nor_dask(arguments):
     loaded = run(
         f"import sys, elastic_mpi.cli.main as cli; assert cli.run({arguments}) == 0;"
