@@ -1,14 +1,43 @@
 """The promises that are checked after a round. Each function yields the broken ones."""
 
+import itertools
+import math
 import re
 from collections import defaultdict
 
+from harness.internal_errors import errors_in
+
+from chaoslib.plan import DISK
+from elastic_mpi.store.copies import RETRY_AFTER
+
 KEPT_WITHIN = 1.0
+ANSWER_EVERY = 0.25  # the client asks the pool for its workers
+SAFE_AFTER = 6  # such answers in a row: a clock that slows down when the machine does
+MAX_FRUITLESS_FAULTS = 20
+_LASTING = {"freeze": "thaw", **dict.fromkeys(("slow_disk", "fill_disk", "hang_disk"), "mend_disk")}
+
+
+def troubles(entries):
+    """The faults, each with the time `until` which its target was out of order."""
+    found = []
+    for entry in entries:
+        if entry["event"] == "fault":
+            found.append(
+                {**entry, "until": math.inf if entry["action"] in _LASTING else entry["at"]}
+            )
+        elif entry["event"] == "help":
+            for fault in found:
+                is_its_end = _LASTING.get(fault["action"]) == entry["action"]
+                if is_its_end and fault["target"] == entry["target"] and fault["until"] == math.inf:
+                    fault["mended"] = entry["at"]
+                    # A pool tries a disk that was full again only after a while.
+                    fault["until"] = entry["at"] + RETRY_AFTER * (fault["action"] == "fill_disk")
+    return found
 
 
 def recomputed(entries):
     """A result that the client held may be computed again only if it was hit when brand new."""
-    faults = [entry for entry in entries if entry["event"] == "fault"]
+    faults = troubles(entries)
     thaws = [entry for entry in entries if entry.get("action") == "thaw"]
     ran_in, held_at = defaultdict(set), {}
     for entry in entries:
@@ -17,21 +46,98 @@ def recomputed(entries):
             held_at.setdefault(task, entry["at"])
         elif entry["event"] == "start":
             at = held_at.pop(task, None)
-            exposed = (f for f in faults if f["leads"] or f["target"] in ran_in[task])
+            exposed = (fault for fault in faults if _exposes(fault, ran_in[task]))
             hit = at and any(_overlaps(fault, at) for fault in exposed)
             if at and not hit and not any(_wakes(thaw, entry, at) for thaw in thaws):
                 yield f"{task} ran again {entry['at'] - at:.1f} s after the client had its result"
             ran_in[task].add(entry["section"])
 
 
+def _exposes(fault, sections):
+    return fault["leads"] or fault["target"] in (*sections, DISK)
+
+
 def _overlaps(fault, at):
-    return fault["began"] - KEPT_WITHIN <= at <= fault["at"] + KEPT_WITHIN
+    until = fault["until"] if fault["target"] == DISK else fault["at"]
+    return fault["began"] - KEPT_WITHIN <= at <= until + KEPT_WITHIN
+
+
+def _during(faults, since, until):
+    return [fault for fault in faults if fault["began"] <= until and since <= fault["until"]]
 
 
 def _wakes(thaw, start, held_at):
     """An attempt that was frozen as it began goes on, though another has finished meanwhile."""
     in_time = held_at < thaw["began"] <= start["at"] <= thaw["at"] + KEPT_WITHIN
     return in_time and thaw["target"] == start["section"]
+
+
+def repeated(entries):
+    """No slow task may run again once the pool has had the time to keep its result.
+
+    That covers the inner tasks of graphs and the rows of sweeps, which no client holds.
+    """
+    faults = troubles(entries)
+    thaws = [entry for entry in entries if entry.get("action") == "thaw"]
+    answers = [entry for entry in entries if entry["event"] == "answer"]
+    ended = {}
+    for entry in entries:
+        if entry["event"] == "end" and entry["slow"]:
+            ended[entry["task"]] = entry
+        elif entry["event"] == "start" and (end := ended.pop(entry["task"], None)):
+            is_excused = _may_be_dropped(end, entry, faults)
+            is_excused |= any(_wakes(thaw, entry, end["at"]) for thaw in thaws)
+            if not is_excused and _was_safe(end, entry["at"], answers, faults):
+                yield f"{end['task']} ran again {entry['at'] - end['at']:.1f} s after it had ended"
+
+
+def _may_be_dropped(end, start, faults):
+    """Whether the manual says of this result that it may go, however long ago it was computed."""
+
+    def struck(action, since, until):
+        return [fault for fault in _during(faults, since, until) if fault["action"] == action]
+
+    freezes = struck("freeze", end["began"], end["at"])
+    return bool(
+        any(fault["target"] == end["section"] for fault in freezes)  # the task may have moved
+        or struck("kill_client_and_coordinator", end["began"], start["at"])  # its graph is gone
+        or (end.get("is_shuffled") and struck("fill_disk", 0, start["at"]))  # it has become P2P
+    )
+
+
+def _was_safe(end, before, answers, faults):
+    """Whether its worker, the coordinator and the disk have all been well for a while since."""
+    exposing = [fault for fault in faults if _exposes(fault, [end["section"]])]
+    in_a_row, last = 0, end["at"]
+    for answer in (answer for answer in answers if end["at"] < answer["at"] < before):
+        is_well = end["worker"] in answer["workers"] and not _during(exposing, last, answer["at"])
+        in_a_row, last = in_a_row + 1 if is_well else 0, answer["at"]
+        if in_a_row >= SAFE_AFTER:
+            return True
+    return False
+
+
+def standstills(entries):
+    """A pool that is busy, but only with what it has done before, gets no pause from the faults."""
+    done, fruitless = set(), 0
+    for entry in entries:
+        if entry["event"] == "end" and entry["task"] not in done:
+            done.add(entry["task"])
+            fruitless = 0
+        elif entry["event"] == "fault" and (fruitless := fruitless + 1) == MAX_FRUITLESS_FAULTS:
+            yield f"no new task ended during {fruitless} faults, up to {entry['at']:.1f}"
+
+
+def shared_locks(entries):
+    """A lock has one holder, unless the pool had reason to give one of them up."""
+    faults = troubles(entries)
+    holds = [entry for entry in entries if entry["event"] == "locked"]
+    for first, second in itertools.combinations(holds, 2):
+        if first["lock"] == second["lock"] and second["began"] < first["at"]:
+            near = _during(faults, min(first["asked"], second["asked"]), second["at"])
+            sections = first["section"], second["section"]
+            if not any(f["action"] == "freeze" and f["target"] in sections for f in near):
+                yield f"{first['task']} and {second['task']} held {first['lock']} together"
 
 
 def blamed(histories, entries):
@@ -54,6 +160,8 @@ def blamed(histories, entries):
 def own_tracebacks(processes):
     """Dask logs tracebacks when a peer dies. Those that end in this package's code are faults."""
     for process in processes:
+        for error in errors_in(process.output)[:1]:
+            yield f"{process.log.name} has an internal error: {error[-200:]}"
         for traceback in re.findall(r"^Traceback .*\n((?: .*\n)+)(.*)", process.output, re.M):
             frames, error = traceback
             innermost = frames.rpartition('File "')[2]

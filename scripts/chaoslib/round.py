@@ -7,28 +7,34 @@ import shutil
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 from harness.pool import BIN
 from harness.waiting import wait_until
 
 import elastic_mpi
-from chaoslib import checks, ledger
-from chaoslib.plan import COORDINATOR
+from chaoslib import checks, disk, ledger
+from chaoslib.plan import COORDINATOR, Kind
 from chaoslib.stage import Stage
+from chaoslib.tally import Tally
+from elastic_mpi.transport.epochs import Epochs
 
 FINISH_WITHIN = 120  # after the last fault
 LEAVE_WITHIN = 30
+HOLD_BACK_AFTER = 5.0  # seconds in which no task has begun or ended
+RECOVER_WITHIN = 25
 
 
 class Round:
     def __init__(self, seed, plan, folder):
         self.plan, self.folder = plan, folder
-        _isolate(folder)
+        _isolate(folder, Kind(seed))
         self.stage = Stage(seed, folder)
+        self._now = 0.0  # in the plan
 
     def play(self):
-        """Returns a summary, and the promises that were broken."""
-        began, problems = time.monotonic(), []
+        """Returns a tally, and the promises that were broken."""
+        problems = []
         try:
             self._storm()
             self._calm()
@@ -37,32 +43,47 @@ class Round:
             problems.append(str(error))
             self._preserve_evidence()
         finally:
-            # The harness prints each process's last lines as it ends them.
-            with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-                for process in self.stage.processes.started:
-                    process.kill_all()
-                self.stage.processes.close()
-        entries, histories = ledger.read(), list(self._histories())
+            refused = sum(drain.popen.poll() != 0 for drain in self.stage.drains)
+            self._clear_up()
+        entries, histories = self.stage.ledger.read(), list(self._histories())
         problems += checks.recomputed(entries)
+        problems += checks.repeated(entries)
+        problems += checks.standstills(entries)
+        problems += checks.shared_locks(entries)
         problems += checks.blamed(histories, entries)
         problems += checks.own_tracebacks(self.stage.processes.started)
-        summary = (
-            f"{len(ledger.read('fault'))} faults, {len(ledger.read('done'))} workloads, "
-            f"{sum(history['tasks']['finished'] for history in histories)} tasks, "
-            f"{sum(history['tasks']['interrupted'] for history in histories)} interrupted, "
-            f"{sum(len(history['takeovers']) for history in histories)} takeovers, "
-            f"{time.monotonic() - began:.0f} s"
-        )
-        return summary, problems
+        return Tally.of_round(entries, refused, self._changes_of_coordinator()), problems
 
     def _storm(self):
         self.stage.resume(COORDINATOR)
-        now = 0.0
-        for fault in self.plan:
-            time.sleep(fault.at - now)  # a slow fault delays the rest, and keeps their spacing
-            now = fault.at
+        steps, begun = list(self.plan), 0
+        while steps:
+            if steps[0].incident > begun and self._is_silent():
+                # The next fault could free a pool that hangs, and so hide that it did.
+                for step in [step for step in steps if step.incident <= begun]:
+                    steps.remove(step)
+                    self._take(step)
+                self._await_recovery()
+                self._now = steps[0].at
+            begun = max(begun, steps[0].incident)
+            self._take(steps.pop(0))
+
+    def _take(self, step):
+        time.sleep(max(0, step.at - self._now))  # a slow step delays the rest, and keeps their gaps
+        self._now = step.at
+        self._require_health()
+        self.stage.apply(step)
+
+    def _is_silent(self):
+        signs = self.stage.ledger.read("start", "end", "done")
+        return not signs or time.time() - signs[-1]["at"] > HOLD_BACK_AFTER
+
+    def _await_recovery(self):
+        def has_recovered():
             self._require_health()
-            self.stage.apply(fault)
+            return not self._is_silent()
+
+        wait_until(has_recovered, "any task to begin: the pool hangs", RECOVER_WITHIN)
 
     def _require_health(self):
         if client := self.stage.client:  # else it is down on purpose
@@ -72,15 +93,15 @@ class Round:
 
     def _calm(self):
         stage = self.stage
-        stage.add("calm")
+        stage.add("calm")  # it clears away the scratch folders of those that were killed
         (self.folder / "calm").touch()
         wait_until(lambda: not stage.client.running, "the client: the pool hangs", FINISH_WITHIN)
         assert stage.client.wait() == 0, _last_words(stage.client)
-        wait_until(lambda: len(stage.workers("calm")) == 2, "the last section's workers")
+        wait_until(lambda: stage.is_complete("calm"), "the last section's workers")
 
     def _stop(self):
         stage = self.stage
-        ended = {fault.target for fault in self.plan if _ends_its_target(fault)}
+        ended = {step.target for step in self.plan if _ends_its_target(step)}
         survivors = [process for name, process in stage.cast.items() if name not in ended]
         stop = stage.pool.cli("stop")
         assert stop.code == 0, _last_words(stop)
@@ -92,6 +113,16 @@ class Round:
             wait_until(lambda: not any(checks.leftovers(started)), "leftovers", LEAVE_WITHIN)
         yield from checks.leftovers(started)
         yield from checks.scratch_left(stage.scratch)
+
+    def _clear_up(self):
+        # The harness prints each process's last lines as it ends them.
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            for process in self.stage.processes.started:
+                process.kill_all()
+            self.stage.processes.close()
+
+    def _changes_of_coordinator(self):
+        return max(0, Epochs(self.stage.pool.scheduler_file).highest() - 1)
 
     def _histories(self):
         """One, as each coordinator goes on with that of the last."""
@@ -110,8 +141,8 @@ class Round:
                     subprocess.run(command, stdout=stacks, stderr=stacks, timeout=60)
 
 
-def _ends_its_target(fault):
-    return fault.action.startswith(("kill", "terminate", "warn"))
+def _ends_its_target(step):
+    return step.action.startswith(("kill", "terminate", "warn"))
 
 
 def _last_words(process):
@@ -121,7 +152,7 @@ def _last_words(process):
     return f"{process.log.name} {how}: {last:.300}"
 
 
-def _isolate(folder):
+def _isolate(folder, kind):
     """Keep the round on loopback, and away from the user's key, settings and batch job."""
     for name in list(os.environ):
         if name.startswith(("DASK_", "SLURM_", "PBS_", "ELASTIC_MPI_")):
@@ -138,4 +169,8 @@ def _isolate(folder):
             "UCX_TLS": "self,sm",
         }
     )
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the package again
+    if kind.has_disk_faults:
+        os.environ[disk.FOLDER] = str(folder / "scheduler.json.state")
+        os.environ["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).with_name('startup')}"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,22 +1,19 @@
-"""The user's script: a stock client that runs seeded workloads and checks every result.
+"""The work. Each workload checks its results, and returns what must be held until it is done."""
 
-Run again after its own death, it repeats the workload that it was in.
-"""
-
-import contextlib
-import os
-import random
-import signal
-import socket
+import csv
+import subprocess
 import sys
+import time
 from pathlib import Path
 
 import dask
-import psutil
-from distributed import Client, KilledWorker, as_completed
+from distributed import KilledWorker, as_completed
 
 from chaoslib import ledger, tasks
-from chaoslib.plan import RESET
+
+# Between two coordinators `map` would start a pool. With these flags it refuses, and is run again.
+NO_POOL_OF_ITS_OWN = ("--sbatch", "no-such-script")
+NO_POOL = "no-such-script"
 
 
 def expect(what, found, wanted):
@@ -36,7 +33,7 @@ def hold(futures, wanted):
 
 def sweep(client, name, random, sizes=(32,)):
     names = [f"{name}.{index}" for index in range(16)]
-    seconds = [round(random.uniform(0.05, 1.0), 2) for _ in names]
+    seconds = [round(random.uniform(0.05, 0.8), 2) for _ in names]
     chosen = random.choices(sizes, k=len(names))
     futures = client.map(tasks.work, names, seconds, chosen)
     wanted = {name: tasks.value_of(name, size) for name, size in zip(names, chosen, strict=True)}
@@ -48,7 +45,7 @@ def bulky_sweep(client, name, random):
 
 
 def tiny_tasks(client, name, random):
-    names = [f"{name}.{index}" for index in range(300)]
+    names = [f"{name}.{index}" for index in range(200)]
     # A few slow ones, to catch a deep prefetch with tasks in its queue.
     seconds = [1.0 if random.random() < 0.02 else 0.0 for _ in names]
     futures = client.map(tasks.work, names, seconds)
@@ -74,7 +71,8 @@ def tree(client, name, random):
     values = [tasks.value_of(leaf) for leaf in names]
     while len(nodes) > 1:
         pairs = range(0, len(nodes), 2)
-        nodes = [dask.delayed(tasks.combine)(f"{name}.join", *nodes[i : i + 2]) for i in pairs]
+        join = dask.delayed(tasks.combine)
+        nodes = [join(f"{name}.join{len(nodes)}.{i}", *nodes[i : i + 2]) for i in pairs]
         values = [tasks.digest(values[i : i + 2]) for i in pairs]
     expect(name, nodes[0].compute(), values[0])
 
@@ -86,7 +84,7 @@ def programs(client, name, random):
 
 
 def checkpoints(client, name, random):
-    wanted, steps = {}, random.randint(10, 16)
+    wanted, steps = {}, random.randint(6, 12)
     for task in (f"{name}.{index}" for index in range(3)):
         wanted[task] = tasks.value_of(task)
         for _ in range(steps):
@@ -104,58 +102,112 @@ def real_faults(client, name, random):
     return innocents
 
 
+def random_graph(client, name, random):
+    """Slow and instant, small and large, in any shape. The client holds only a few of them."""
+    nodes, values, unused = [], [], set()
+    for number in range(40):
+        task, size = f"{name}.{number}", random.choice((32, 32, 32, 8_000, 400_000, 2_000_000))
+        inputs = random.sample(range(number), min(number, random.choice((0, 1, 1, 2, 3))))
+        arguments = task, random.choice((0, 0.15, 0.3)), size, *(nodes[n] for n in inputs)
+        nodes.append(dask.delayed(tasks.derive)(*arguments, dask_key_name=f"node-{task}"))
+        values.append(tasks.derived(task, size, [values[n] for n in inputs]))
+        unused = unused - set(inputs) | {number}
+    wanted = {f"{name}.{n}": n for n in range(len(nodes)) if n in unused or random.random() < 0.1}
+    futures = client.compute([nodes[n] for n in wanted.values()])
+    answers = {task: values[n] for task, n in wanted.items()}
+    return hold(dict(zip(futures, wanted, strict=True)), answers)
+
+
+def locks(client, name, random):
+    names = [f"{name}.{index}" for index in range(16)]
+    kinds = random.choices(("Lock", "Semaphore", "MultiLock"), k=len(names))
+    futures = client.map(tasks.work_under_lock, names, kinds, lock=name)
+    return hold(dict(zip(futures, names, strict=True)), {n: tasks.value_of(n) for n in names})
+
+
+def forks(client, name, random):
+    names = [f"{name}.{index}" for index in range(12)]
+    calls = random.choices((tasks.fork_a_pool, tasks.fork_a_child), k=len(names))
+    futures = {client.submit(call, task): task for call, task in zip(calls, names, strict=True)}
+    return hold(futures, {task: tasks.value_of(task) for task in names})
+
+
+def wide_tasks(client, name, random):
+    """Among narrow ones, from which their ranks must be withheld."""
+    names = [f"{name}.wide{index}" for index in range(4)]
+    with dask.annotate(ranks=2):
+        futures = client.map(tasks.call_mpi_program, names)
+    narrow = sweep(client, name, random)
+    return narrow, hold(dict(zip(futures, names, strict=True)), {n: [n, n] for n in names})
+
+
+def command_sweep(client, name, random):
+    """Run again after the client's death, `map` goes on from its output folder."""
+    names, out = [f"{name}.{index}" for index in range(24)], Path(name)
+    argv = [sys.executable, "-m", "elastic_mpi", "map", "--grid", f"name={','.join(names)}"]
+    argv += ["--scheduler-file", client.scheduler_file, "--out", out, *NO_POOL_OF_ITS_OWN]
+    argv += ["--", "bash", Path(__file__).with_name("row.sh"), "{name}", "{dir}"]
+    while (done := subprocess.run(argv, capture_output=True, text=True)).returncode:
+        if NO_POOL not in done.stderr:
+            raise AssertionError(f"map exited with {done.returncode}: {done.stderr}")
+        time.sleep(0.5)
+    with (out / "results.csv").open() as table:
+        rows = list(csv.DictReader(table))
+    expect(name, [(row["name"], row["state"]) for row in rows], [(n, "succeeded") for n in names])
+    for number, row in enumerate(names, 1):
+        found = [(out / str(number) / file).read_text() for file in ("stdout", "answer")]
+        expect(row, found, [f"{row}\n"] * 2)
+
+
 def rechunk(client, name, random):
     import dask.array
     import numpy
 
-    data = numpy.random.default_rng(random.getrandbits(32)).integers(1000, size=(120, 120))
-    rows = dask.array.from_array(data, chunks=(10, -1)).map_blocks(tasks.delay_block, meta=data)
-    columns = rows.rechunk((-1, 10), method="p2p").map_blocks(tasks.delay_block, meta=data)
-    expect(name, columns.compute().tolist(), data.tolist())
+    data = numpy.random.default_rng(random.getrandbits(32)).integers(1000, size=(60, 60))
+    rows = dask.array.from_array(data, chunks=(6, -1))
+    rows = rows.map_blocks(tasks.delay_block, f"{name}.in", meta=data)
+    columns = rows.rechunk((-1, 6), method="p2p")
+    found = columns.map_blocks(tasks.delay_block, f"{name}.out", meta=data).compute()
+    expect(name, found.tolist(), data.tolist())
 
 
 def shuffle(client, name, random):
-    import dask.dataframe
-    import pandas
-
-    data = pandas.DataFrame({"key": random.choices(range(50), k=2000), "row": range(2000)})
-    frame = dask.dataframe.from_pandas(data, 10).map_partitions(tasks.delay_block, meta=data[:0])
-    frame = frame.shuffle("key", shuffle_method="p2p")
-    found = frame.map_partitions(tasks.delay_block, meta=data[:0]).compute().sort_values("row")
+    data = _table(random, "row")
+    frame = _slow_frame(data, f"{name}.in").shuffle("key", shuffle_method="p2p")
+    found = _slowed(frame, f"{name}.out").compute().sort_values("row")
     expect(name, found.values.tolist(), data.values.tolist())
 
 
-WORKLOADS = (
-    *(sweep, bulky_sweep, tiny_tasks, web, tree),
-    *(programs, checkpoints, real_faults, rechunk, shuffle),
-)
+def join(client, name, random):
+    left, right, how = _table(random, "x"), _table(random, "y"), random.choice(("inner", "left"))
+    frames = _slow_frame(left, f"{name}.left"), _slow_frame(right, f"{name}.right")
+    joined = frames[0].merge(frames[1], on="key", how=how, shuffle_method="p2p", broadcast=False)
+    found, wanted = _slowed(joined, f"{name}.out").compute(), left.merge(right, on="key", how=how)
+    expect(name, *(sorted(each.fillna(-1).values.tolist()) for each in (found, wanted)))
 
 
-def break_connections(*_):
-    for connection in psutil.Process().net_connections("tcp"):
-        with contextlib.suppress(OSError):  # it has just closed
-            if connection.raddr:
-                with socket.socket(fileno=os.dup(connection.fd)) as duplicate:
-                    duplicate.shutdown(socket.SHUT_RDWR)
+def _table(random, column):
+    import pandas
+
+    return pandas.DataFrame({"key": random.choices(range(400), k=600), column: range(600)})
 
 
-def main(seed, folder):
-    signal.signal(RESET, break_connections)
-    order = random.Random(seed).sample(WORKLOADS, len(WORKLOADS))
-    number = len(ledger.read("done"))
-    with Client(scheduler_file=str(folder / "scheduler.json"), timeout=60) as client:
-        while True:
-            last = (folder / "calm").exists()  # one whole workload runs after the last fault
-            workload = order[number % len(order)]
-            name = f"{workload.__name__}{number}"
-            ledger.write("began", workload=name)
-            held = workload(client, name, random.Random(f"{seed} {number}"))
-            ledger.write("done", workload=name)
-            del held  # only now, as whatever is released may be computed again
-            number += 1
-            if last:
-                return
+def _slow_frame(table, name):
+    import dask.dataframe
+
+    return _slowed(dask.dataframe.from_pandas(table, 8), name)
 
 
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+def _slowed(frame, name):
+    return frame.map_partitions(tasks.delay_partition, name, meta=frame.dtypes.to_dict())
+
+
+def workloads_for(kind):
+    if kind.has_collections:
+        return [rechunk, shuffle, join, join, random_graph]
+    if kind.has_wide_tasks:
+        return [wide_tasks, wide_tasks, random_graph, locks, forks, command_sweep]
+    chosen = [sweep, bulky_sweep, tiny_tasks, tree, programs, checkpoints, real_faults]
+    chosen += [random_graph, random_graph, locks, forks, command_sweep]
+    # Scattered data cannot be computed again, so without a disk its loss is no broken promise.
+    return chosen if kind.has_disk_faults else [*chosen, web]

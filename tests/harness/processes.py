@@ -18,11 +18,12 @@ MARK = "TEST_PROCESS_MARK"
 
 def marked(prefix):
     """The live processes whose mark starts with `prefix`."""
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get(MARK, "").startswith(prefix):
-                found.append(process)
+    found, wanted = [], f"\0{MARK}={prefix}".encode()
+    for pid in psutil.pids():
+        # As bytes: to parse every environment takes several times as long.
+        with contextlib.suppress(OSError, psutil.Error), open(f"/proc/{pid}/environ", "rb") as file:
+            if wanted in b"\0" + file.read():
+                found.append(psutil.Process(pid))
     return found
 
 
