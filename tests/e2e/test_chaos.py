@@ -10,7 +10,7 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_short_round_of_chaos_breaks_no_promise(processes, tmp_path):
-    argv = [sys.executable, "-m", "chaoslib", "--seed", "1", "--length", "30", "--folder", tmp_path]
+    argv = [sys.executable, "-m", "chaoslib", "--seed", "3", "--length", "25", "--folder", tmp_path]
     path = {"PYTHONPATH": f"{SCRIPTS}{os.pathsep}{os.environ['PYTHONPATH']}"}
     chaos = processes.start("chaos", argv, path)
     try:

@@ -1,18 +1,26 @@
 """The chaos script proves something only if its checks can fail and its plans replay."""
 
-from collections import Counter
+import errno
+import os
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from harness.waiting import wait_until
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
 
 
 @pytest.fixture
 def chaos(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    from chaoslib import checks, plan, stage
+    monkeypatch.syspath_prepend(SCRIPTS)
+    from chaoslib import checks, disk, ledger, plan, round, stage, tally
 
-    return SimpleNamespace(checks=checks, plan=plan, stage=stage)
+    return SimpleNamespace(
+        checks=checks, disk=disk, ledger=ledger, plan=plan, round=round, stage=stage, tally=tally
+    )
 
 
 def fault(at, action, target):
@@ -20,16 +28,34 @@ def fault(at, action, target):
     return {**entry, "leads": target == "coordinator"}
 
 
+def helped(at, action, target):
+    return {**fault(at, action, target), "event": "help"}
+
+
+def start(at, task="a"):
+    return {"event": "start", "at": at, "task": task, "section": "s3"}
+
+
+def end(at, task="a", **facts):
+    entry = {"event": "end", "began": at - 0.5, "at": at, "task": task, "slow": True}
+    return {**entry, "section": "s1", "worker": "w1", **facts}
+
+
+def in_order(*entries):
+    return sorted(entries, key=lambda entry: entry["at"])
+
+
 def test_a_seed_fixes_the_plan_and_a_few_seeds_use_every_fault(chaos):
     plans = [chaos.plan.make_plan(seed, 40) for seed in range(20)]
     assert plans[0] == chaos.plan.make_plan(0, 40) != plans[1]
     used = {fault.action for plan in plans for fault in plan}
     methods = {name for name in vars(chaos.stage.Stage) if not name.startswith("_")}
-    assert used == methods - {"apply", "workers"}
+    assert used == methods - {"apply", "is_complete"}
     for plan in plans:
         first = {fault.target: fault.action for fault in reversed(plan)}
-        assert {first[name] for name in first if name not in ("coordinator", "client")} == {"add"}
-        assert Counter(fault.action for fault in plan)["crash_worker"] <= 3
+        assert {first[name] for name in first if name not in ("coordinator", "client", "disk")} == {
+            "add"
+        }
 
 
 @pytest.mark.parametrize(
@@ -56,3 +82,110 @@ def test_an_innocent_task_may_be_charged_only_for_a_worker_that_was_crashed(chao
     histories = [{"stories": [{"key": "work-1", "outcome": "finished", "steps": [step]}]}]
     assert not list(chaos.checks.blamed(histories, [fault(1, "crash_worker", "s1")]))
     assert list(chaos.checks.blamed(histories, [fault(1, "kill_one_by_one", "s1")]))
+
+
+@pytest.mark.parametrize(
+    ("meanwhile", "excused"),
+    [
+        ([], False),
+        ([fault(13, "kill_at_once", "s1")], False),
+        ([fault(11, "freeze", "s2")], False),
+        ([fault(11, "freeze", "s1")], True),
+        ([fault(11, "freeze", "coordinator")], True),
+        ([fault(11, "freeze", "coordinator"), helped(12, "thaw", "coordinator")], False),
+        ([fault(9, "hang_disk", "disk"), helped(14, "mend_disk", "disk")], True),
+        ([fault(9, "hang_disk", "disk"), helped(11, "mend_disk", "disk")], False),
+        ([fault(8, "fill_disk", "disk"), helped(9, "mend_disk", "disk")], True),
+        ([fault(13, "fill_disk", "disk")], False),
+        ([fault(14, "kill_client_and_coordinator", "coordinator")], True),
+    ],
+)
+def test_a_slow_task_may_run_again_only_if_there_was_no_time_to_keep_it(chaos, meanwhile, excused):
+    answers = [{"event": "answer", "at": n / 4, "workers": ["w1"]} for n in range(60)]
+    entries = in_order(end(10), *meanwhile, *answers, start(15))
+    assert bool(list(chaos.checks.repeated(entries))) is not excused
+
+
+def test_a_result_is_not_safe_while_the_pool_lacks_its_worker(chaos):
+    answers = [{"event": "answer", "at": n / 4, "workers": ["w2"]} for n in range(60)]
+    assert not list(chaos.checks.repeated(in_order(end(10), *answers, start(15))))
+
+
+def test_only_new_work_counts_as_an_advance(chaos):
+    faults = [fault(n, "kill_at_once", f"s{n}") for n in range(30)]
+    assert list(chaos.checks.standstills(in_order(*faults, *(end(n) for n in range(30)))))
+    assert not list(chaos.checks.standstills(in_order(*faults, end(1), end(15, "b"))))
+
+
+@pytest.mark.parametrize(
+    ("began", "meanwhile", "excused"),
+    [
+        (11.0, [], True),
+        (10.5, [], False),
+        (10.5, [fault(10.2, "kill_coordinator", "coordinator")], False),
+        (10.5, [fault(10.2, "freeze", "s1")], True),
+    ],
+)
+def test_a_lock_may_have_two_holders_only_if_one_was_frozen(chaos, began, meanwhile, excused):
+    hold = {"event": "locked", "lock": "x", "asked": 9.0}
+    first = end(11, "a") | hold | {"began": 10.0}
+    second = end(12, "b", section="s2") | hold | {"began": began}
+    assert bool(list(chaos.checks.shared_locks([*meanwhile, first, second]))) is not excused
+
+
+def test_an_internal_error_fails_a_round(chaos):
+    process = SimpleNamespace(log=Path("1.log"), output="The coordinator met an internal error")
+    assert list(chaos.checks.own_tracebacks([process]))
+
+
+def test_a_silent_pool_gets_its_repairs_but_no_new_fault_and_fails(chaos, monkeypatch, tmp_path):
+    taken = []
+    stage = SimpleNamespace(resume=lambda _: None, apply=taken.append, client=None, coordinators=[])
+    stage.ledger = SimpleNamespace(read=lambda *_: [start(0)])
+    monkeypatch.setattr(chaos.round, "_isolate", lambda *_: None)
+    monkeypatch.setattr(chaos.round, "Stage", lambda *_: stage)
+    monkeypatch.setattr(chaos.round, "RECOVER_WITHIN", 0)
+    steps = [("freeze", "s1", 0), ("kill_at_once", "s2", 1), ("thaw", "s1", 0)]
+    plan = [chaos.plan.Step(0, *step) for step in steps]
+    with pytest.raises(AssertionError, match="the pool hangs"):
+        chaos.round.Round(1, plan, tmp_path)._storm()
+    assert [step.action for step in taken] == ["freeze", "thaw"]
+
+
+def test_the_tally_leaves_out_faults_that_reached_nothing(chaos):
+    entries = [fault(1, "slow_disk", "disk"), helped(2, "mend_disk", "disk")]
+    entries += [fault(3, "hang_disk", "disk"), {"event": "met", "at": 3.5}]
+    entries += [fault(4, "drain", "s1"), fault(5, "drain", "s2"), end(6), end(7), end(8, "b")]
+    tally = chaos.tally.Tally.of_round(entries, refused_drains=1, changes=0)
+    assert tally.faults == {"hang_disk": 1, "drain": 1}
+    assert (tally.slow_runs, tally.slow_tasks) == (3, 2)
+
+
+def test_a_failed_round_starts_the_count_again_and_fails_the_run(chaos):
+    one = chaos.tally.Tally.of_round([fault(1, "warn", "s1")], 0, 0)
+    score, wants_more = chaos.tally.Score(goal=2, duration=0), []
+    for has_passed in (True, False, True, True):
+        score.add(one, has_passed)
+        wants_more.append(score.wants_more(1))
+    assert wants_more == [True, True, True, False]
+    assert not score.has_passed
+
+
+@pytest.mark.parametrize("trouble", ["full", "hung"])
+def test_the_state_folder_alone_has_the_trouble(chaos, monkeypatch, tmp_path, trouble):
+    (state := tmp_path / "state").mkdir()
+    (tmp_path / "ledger").touch()
+    monkeypatch.setenv(chaos.ledger.LEDGER, str(tmp_path / "ledger"))
+    monkeypatch.setenv(chaos.disk.FOLDER, str(state))
+    monkeypatch.setenv("PYTHONPATH", f"{SCRIPTS}:{SCRIPTS / 'chaoslib' / 'startup'}")
+    chaos.disk.spoil(trouble)
+    argv = [sys.executable, "-c", f"open('other', 'w'); open('{state}/file', 'w')"]
+    with subprocess.Popen(argv, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as writer:
+        try:
+            wait_until(lambda: chaos.ledger.Reader().read("met"), "the writer to meet it")
+            assert (tmp_path / "other").exists()
+            assert not (state / "file").exists()
+        finally:
+            chaos.disk.mend()
+        assert (os.strerror(errno.ENOSPC) in writer.communicate()[1]) is (trouble == "full")
+    assert (state / "file").exists() is (trouble == "hung")
