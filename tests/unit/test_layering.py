@@ -38,7 +38,7 @@ def run(code):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], ["-h"], ["--version"], ["coordinator", "--help"], ["stop", "-h"]]
+    "arguments", [["--help"], ["-h"], ["--version"], ["coordinator", "--help"], ["run", "-h"]]
 )
 def test_help_needs_neither_mpi_nor_dask(arguments):
     loaded = run(
