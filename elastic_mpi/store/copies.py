@@ -300,11 +300,7 @@ class CopyStore:
                 if not self._in_charge():
                     self._is_deposed = True
                     return
-                store.files.remove(to_unlink)
-                store.delete(to_delete)
-                entries = store.put([(copy.label, copy.frames or ()) for copy in batch])
-                for copy, entry in zip(batch, entries, strict=True):
-                    copy.entry = entry
+                _exchange(store, batch, to_delete, to_unlink)
                 for copy in relabelled:
                     _rewrite(store, copy)
                 if known is not None:
@@ -374,6 +370,26 @@ class CopyStore:
             f"Cannot keep results on disk: {error.strerror or error}. The run goes on, and what a "
             "section takes with it is computed again. Free some space, or use --state-dir.",
         )
+
+
+def _exchange(store: KeptStore, new: list[Copy], entries: list[Entry], names: list[str]) -> None:
+    """What goes is often needless only because of what comes, and a kill must not take both."""
+
+    def put() -> None:
+        written = store.put([(copy.label, copy.frames or ()) for copy in new])
+        for copy, entry in zip(new, written, strict=True):
+            copy.entry = entry
+
+    try:
+        put()
+    except OSError:  # a full disk needs the room first
+        store.files.remove(names)
+        store.delete(entries)
+        return put()
+    try:
+        store.delete(entries)
+    finally:
+        store.files.remove(names)  # last, so that no record names a file that is gone
 
 
 def _rewrite(store: KeptStore, copy: Copy) -> None:

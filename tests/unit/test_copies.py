@@ -138,6 +138,51 @@ def test_a_copy_stays_on_disk_until_the_one_that_replaces_it_is_there(play, monk
     play(story)
 
 
+@pytest.mark.parametrize(
+    "step", [(KeptStore, "put"), (KeptStore, "delete"), (files.WorkerFiles, "remove")]
+)
+def test_a_kill_at_any_step_leaves_a_copy_or_the_one_that_made_it_needless(play, monkeypatch, step):
+    class Killed(Exception):
+        pass
+
+    def kill(*_):
+        patch.setattr(files.WorkerFiles, "remove", lambda *_: None)  # nothing runs after a kill
+        raise Killed
+
+    async def story(open_shelf):
+        folder = open_shelf()
+        checkpoint = folder.store.add_file(*folder.write("a"))
+        await folder.store.flush()
+        folder.store.add_file(*folder.write("b"))
+        folder.store.drop(checkpoint)
+        patch.setattr(*step, kill)
+        with pytest.raises(Killed):
+            await folder.store.flush()
+        patch.undo()
+        later = open_shelf()
+        assert {await later.value(copy) for copy in later.store.earlier} & {b"a", b"b"}
+
+    with monkeypatch.context() as patch:
+        play(story)
+
+
+def test_a_full_disk_gets_its_room_before_the_write(play, monkeypatch, tmp_path):
+    def put_if_empty(*arguments, put=KeptStore.put):
+        if list(tmp_path.rglob("*.dat")):
+            raise OSError(errno.ENOSPC, "full")
+        return put(*arguments)
+
+    async def story(open_shelf):
+        folder = open_shelf()
+        folder.store.give_back(folder.write("a")[1])
+        monkeypatch.setattr(KeptStore, "put", put_if_empty)
+        copy = folder.add("b")
+        await folder.store.flush()
+        assert folder.store.is_on_disk(copy) and not folder.warnings
+
+    play(story)
+
+
 def test_an_error_that_passes_is_no_damage(play, monkeypatch):
     errors, read = [OSError(errno.ESTALE, "stale")], KeptStore.read
 
