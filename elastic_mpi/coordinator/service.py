@@ -14,6 +14,7 @@ import msgspec
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_size
+from elastic_mpi.coordinator import packages
 from elastic_mpi.coordinator.control_plane import ControlPlane
 from elastic_mpi.coordinator.pool import Pool
 from elastic_mpi.coordinator.state import billed_so_far, open_state, own_allocation
@@ -283,7 +284,8 @@ class Coordinator:
                 return {"history": self.journal.snapshot(), "present": present}
             case "standby", {"name": name, "section": section, "left": left, "leaves": leaves}:
                 self._hear_standby(name, section, left, leaves)
-                return {}
+                is_heir = name == self._standbys.heir(time.monotonic())
+                return {"packages": packages.loaded()} if is_heir else {}
             case "drain", {"section": str(name)}:
                 sections = self._find(name)
                 for section in sections:

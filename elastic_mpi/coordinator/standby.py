@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable
 
 from elastic_mpi.config.settings import DEFINITIONS, FOR_WORKERS_ALONE, Settings
+from elastic_mpi.coordinator import packages
 from elastic_mpi.coordinator.tenure import Takeover, bequeathed
-from elastic_mpi.core.messages import Request
+from elastic_mpi.core.messages import Reply, Request
 from elastic_mpi.core.standby import REPORT_EVERY, Lease, Port, Vigil
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.control import ControlClient
@@ -47,19 +48,22 @@ class Standby:
         self._claim, self._vigil = Claim(-1), Vigil(self._name, settings.lost_after)
         self._report_due, self._answered_at = 0.0, -math.inf
         self._has_stood_by = False
+        # What the coordinator has had to import for its graphs, and a successor would need too.
+        self._to_import: list[str] = []
 
     def wait(self, wake: int, must_leave: Callable[[], bool]) -> tuple[Settings, Takeover] | None:
         """The settings to take over with, or None if it is to end."""
         try:
             while not must_leave():
                 now = time.monotonic()
-                if not self._is_answered(now):
-                    if self._pool_was_stopped():
-                        if self._section is None:
-                            logger.info("This standby ends: its pool was stopped.")
-                        return None
-                    if why := self._look(now):
-                        return self._settings_to_follow(), Takeover(self._claim.epoch, why)
+                if self._is_answered(now):
+                    packages.load_some(self._to_import, STEP)
+                elif self._pool_was_stopped():
+                    if self._section is None:
+                        logger.info("This standby ends: its pool was stopped.")
+                    return None
+                elif why := self._look(now):
+                    return self._settings_to_follow(), Takeover(self._claim.epoch, why)
                 select.select([wake], [], [], STEP)
             self._report(leaves=True)
             return None
@@ -67,7 +71,9 @@ class Standby:
             self._hang_up()
 
     def _is_answered(self, now: float) -> bool:
-        if self._client and self._client.receive():  # an earlier release's refusal will do
+        if self._client and (replies := self._client.receive()):  # an earlier release's refusal too
+            if isinstance(last := replies[-1], Reply):
+                self._to_import = last.result.get("packages", [])
             if not self._has_stood_by and self._contact:
                 logger.info("Standing by for the coordinator on %s.", self._contact.host)
             self._answered_at, self._has_stood_by = now, True

@@ -14,9 +14,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-RENEW_EVERY = 0.4
+RENEW_EVERY = 0.2
 REPORT_EVERY = 0.4  # a standby, to the coordinator
-DEAD_AFTER = 3 * RENEW_EVERY  # a firewall can refuse connections too, so the lease must agree
+DEAD_AFTER = 1.2  # a firewall can refuse connections too, so the lease must agree
+JUST_DIED_AFTER = 2.5 * RENEW_EVERY  # if its port and its lease have stopped at the same moment
 START_PATIENCE = 3.0
 HEIR_GOES_FIRST = 0.6
 STALL = 2.0  # a longer gap between two looks was the standby's own freeze
@@ -50,21 +51,25 @@ class Vigil:
     _unanswered: float = 0.0
     _unrenewed: float = 0.0
     _looked_at: float | None = None
+    _has_outlived_its_port: bool = True  # for all that this standby knows
 
     def answered(self, now: float) -> None:
         self._unanswered, self._looked_at = 0.0, now
+        self._beat, self._has_outlived_its_port = None, False
 
     def look(self, lease: Lease, port: Port, now: float) -> str | None:
         """Why to take over now, if at all."""
         passed = 0.0 if self._looked_at is None else min(STALL, now - self._looked_at)
         self._unanswered += passed
         self._unrenewed = self._unrenewed + passed if lease.beat == self._beat else 0.0
+        self._has_outlived_its_port |= self._beat not in (None, lease.beat)
         self._beat, self._looked_at = lease.beat, now
         turn = 0.0 if lease.heir in (None, self.standby) else HEIR_GOES_FIRST
         quiet = min(self._unanswered, self._unrenewed)
         if lease.ended:
             return "it has left" if self._unrenewed >= 3 * turn else None
-        if port is Port.REFUSES and quiet >= DEAD_AFTER + turn:
+        dead_after = DEAD_AFTER if self._has_outlived_its_port else JUST_DIED_AFTER
+        if port is Port.REFUSES and quiet >= dead_after + turn:
             return "it was killed"
         if port is Port.UNPUBLISHED and quiet >= START_PATIENCE:
             return "it did not start"

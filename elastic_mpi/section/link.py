@@ -91,7 +91,9 @@ class Link:
             longest = (
                 min(self._longest_pause, HURRIED_PAUSE) if self.welcome else self._longest_pause
             )
-            self._pause = min(longest, self._pause * 1.5)
+            # After a cut a successor is due within a second, and the worker is waiting for it.
+            growth = 1.15 if self.welcome and self._is_cut else 1.5
+            self._pause = min(longest, self._pause * growth)
             self._mind_the_wait(now)
 
     def beat(self) -> None:

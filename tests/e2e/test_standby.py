@@ -183,3 +183,16 @@ def test_a_coordinator_that_is_cut_off_is_replaced_but_a_standby_that_is_deposes
     assert script.wait() == 0, script.output
     assert "results [0, 1, 2]" in script.output
     assert len(gate.starts()) == 3
+
+
+def test_the_heir_imports_the_packages_that_graphs_need_but_no_module_of_the_user(pool, tmp_path):
+    folders = {"own": tmp_path, "installed": tmp_path / "site-packages"}
+    for name, folder in folders.items():
+        folder.mkdir(exist_ok=True)
+        (folder / f"{name}.py").write_text(f"import os\nos.mkdir(f'{name}-{{os.getpid()}}')\n")
+    env = {"PYTHONPATH": os.pathsep.join(map(str, folders.values()))}
+    pool.coordinator(env=env)
+    heir = pool.lone_standby(env=env)
+    pool.client().run_on_scheduler(exec, "import own, installed")
+    wait_until((pool.folder / f"installed-{heir.pid}").exists, "the heir's import")
+    assert not (pool.folder / f"own-{heir.pid}").exists()

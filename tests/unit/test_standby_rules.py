@@ -45,6 +45,15 @@ def test_the_network_and_the_lease_decide_together(port, lease, seconds):
     assert takes_over_after(port, **lease) == pytest.approx(seconds, abs=0.15)
 
 
+@pytest.mark.parametrize(("last_renewal", "seconds"), [(0, 0.5), (2, 1.4)])
+def test_it_is_quicker_if_the_port_and_the_lease_stop_together(last_renewal, seconds):
+    vigil = Vigil("me", lost_after=20)
+    vigil.look(Lease(beat=-9), Port.OPEN, -9)
+    vigil.answered(0)
+    looks = ((Lease(beat=min(step, last_renewal)), Port.REFUSES, step / 10) for step in range(99))
+    assert next(look[2] for look in looks if vigil.look(*look)) == pytest.approx(seconds, abs=0.15)
+
+
 def test_a_standbys_own_freeze_is_not_the_coordinators_silence():
     vigil = Vigil("me", lost_after=20)
     vigil.answered(0)
