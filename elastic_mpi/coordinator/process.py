@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import math
 import time
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from elastic_mpi.site.signals import Signals
 from elastic_mpi.transport.scheduler_file import Contact
 
 OUTLAST_BY = 2.0
+# Python's own 700 has the collector walk through all tasks again and again as a graph arrives.
+COLLECT_AFTER_OBJECTS = 20_000
 
 
 class CoordinatorProcess:
@@ -65,6 +68,7 @@ class CoordinatorProcess:
         takeover: Takeover | None,
         announce: Callable[[Contact], object] | None,
     ) -> None:
+        gc.set_threshold(COLLECT_AFTER_OBJECTS)
         coordinator = Coordinator(settings, own=self._world.spec if self._world else None)
         await coordinator.start(takeover)
         if announce:

@@ -10,6 +10,8 @@ _PREFETCH_BYTES = 8 * 1024**2
 _MAX_PREFETCH = 128
 _MOVE_SECONDS = 0.01
 _MOVED_WORK = 0.2
+_MANY_TASKS = 24  # for each thread. Even no-ops then outlast the delay of their news
+_NEWS_DELAY = 0.004
 
 
 def prefetch_depth(duration: float, nbytes: float) -> int:
@@ -18,6 +20,11 @@ def prefetch_depth(duration: float, nbytes: float) -> int:
         return 0
     by_time = _PREFETCH_SECONDS / max(duration, 1e-6)
     return int(min(_MAX_PREFETCH, by_time, _PREFETCH_BYTES / max(nbytes, 1)))
+
+
+def news_can_wait(tasks_per_thread: float) -> float:
+    """For how long a worker's messages may gather unread, without its running out of tasks."""
+    return _NEWS_DELAY if tasks_per_thread >= _MANY_TASKS else 0.0
 
 
 def free_slots(threads: int, needs: Mapping[str, float], available: Mapping[str, float]) -> int:

@@ -22,6 +22,7 @@ from dask.typing import Key
 from distributed import protocol
 from distributed.protocol import Serialized
 from distributed.protocol import pickle as dask_pickle
+from distributed.utils import iscoroutinefunction
 
 from elastic_mpi.store.records import Frame
 
@@ -119,6 +120,8 @@ def pickled_function(function: types.FunctionType) -> Pickled:
 
 def is_coroutine(task: GraphNode) -> bool:
     """Dask notes the answer in the task, which would give it another digest when it is resent."""
+    if type(task) is Task and type(task.func) is types.FunctionType:
+        return bool(iscoroutinefunction(task.func))
     return bool(copy.copy(task).is_coro)
 
 

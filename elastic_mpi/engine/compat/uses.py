@@ -277,7 +277,13 @@ ESSENTIAL: Uses = {
     ),
     "distributed.client:FutureState": Used(attributes="exception status traceback"),
     "distributed.utils": Used(
-        calls=["get_ip(host)", "import_term(name)", "in_async_call(loop)", "sync(loop, call)"]
+        calls=[
+            "get_ip(host)",
+            "import_term(name)",
+            "iscoroutinefunction(f)",
+            "in_async_call(loop)",
+            "sync(loop, call)",
+        ]
     ),
     "distributed.protocol": Used(
         calls=["dumps(value, on_error=, context=)", "loads(frames, deserialize=)"],
@@ -322,6 +328,8 @@ class Patch(StrEnum):
     PREFETCH = "prefetch"
     QUEUE_CHOICE = "queue-choice"
     COALESCED_SENDS = "coalesced-sends"
+    SMALL_MESSAGES = "small-messages"
+    WAITED_TASKS = "waited-tasks"
     SILENT_RECALL = "silent-recall"
     FILE_SHUFFLES = "file-shuffles"
     FUSED_TIMEOUTS = "fused-timeouts"
@@ -342,6 +350,18 @@ PATCHES: Mapping[Patch, Uses] = {
     Patch.PREFETCH: {**_QUEUE, "distributed.collections:HeapSet": Used(calls=["peek()"])},
     Patch.QUEUE_CHOICE: _QUEUE,
     Patch.COALESCED_SENDS: {_BATCHED_SEND: Used(attributes="buffer waker")},
+    Patch.SMALL_MESSAGES: {
+        _SCHEDULER: Used(overrides=["async handle_stream(comm, extra)"]),
+        "distributed.comm.tcp": Used(calls=["_add_frames_header(frames)"]),
+        "tornado.iostream:BaseIOStream": Used(
+            calls=["_consume(size)"], attributes="_read_buffer _read_buffer_size"
+        ),
+    },
+    Patch.WAITED_TASKS: {
+        "distributed.threadpoolexecutor:ThreadPoolExecutor": Used(
+            overrides=["submit(fn)"], attributes="_thread_name_prefix _work_queue"
+        ),
+    },
     Patch.SILENT_RECALL: {
         _BATCHED_SEND: Used(attributes="buffer comm serializers"),
         "distributed.comm.core:Comm": Used(attributes="allow_offload"),

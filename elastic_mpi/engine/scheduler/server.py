@@ -34,6 +34,7 @@ from elastic_mpi.engine.scheduler.fusion import carry_annotations_through_fusion
 from elastic_mpi.engine.scheduler.load_errors import LoadErrors
 from elastic_mpi.engine.scheduler.outcomes import Outcome
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
+from elastic_mpi.engine.scheduler.worker_news import WorkerNews
 from elastic_mpi.transport.scheduler_file import Contact
 
 logger = logging.getLogger(__name__)
@@ -148,6 +149,12 @@ class PoolScheduler(Scheduler):
             worker["name"] = f"{worker['name']}@{identity.peer[:6]}"
         self.parts.takeover.registers(worker["address"], comm, holdings)
         await super().add_worker(comm, *args, **{**worker, "versions": shared(worker["versions"])})
+
+    async def handle_stream(self, *args: Any, **kwargs: Any) -> None:
+        address = (kwargs.get("extra") or {}).get("worker", "")
+        if "comm" in kwargs and (ws := self.workers.get(address)):
+            kwargs["comm"] = WorkerNews(kwargs["comm"], ws)
+        await super().handle_stream(*args, **kwargs)
 
     def handle_worker_status_change(
         self, status: str | Status, worker: str | WorkerState, *args: Any, **kwargs: Any

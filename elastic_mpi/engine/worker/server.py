@@ -34,6 +34,7 @@ from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
 from elastic_mpi.engine.worker.evidence import examine
+from elastic_mpi.engine.worker.executor import QUICK, replace_executor
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.engine.worker.gone_peers import GonePeers
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
@@ -62,6 +63,8 @@ class PoolWorker(Worker):
         self._checkpointer = Checkpointer(self, self._calls, self._folder, sources)
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
         self._stand_in_nanny = StandInNanny(self)
+        self._executor = replace_executor(self)
+        self._last_took = math.inf
         self._held: set[Key] = set()  # executing to Dask, but not begun
         self._begun: dict[Key, TaskWrapper] = {}
         self._solos: dict[Key, TaskWrapper] = {}
@@ -273,7 +276,10 @@ class PoolWorker(Worker):
             # The task may hold the GIL or crash, so all news must be out before it begins.
             await self._stream.send_now(wire.started(key, wrapper.run_id))
             wrapper.unpack()
+            if self._executor and self._last_took < QUICK and not wrapper.is_coro:
+                self._executor.wait_for_next()
             event = await super().execute(key, *args, **kwargs)
+            self._last_took = wrapper.seconds
             if not wrapper.was_called:  # its executor runs it in another process
                 self._sources.look()
             if wrapper.notes and ts.state in ("executing", "long-running"):

@@ -14,6 +14,7 @@ from distributed.batched import BatchedSend
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.network import has_unread
+from elastic_mpi.engine.comm.small import write_at_once
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 
@@ -59,7 +60,8 @@ class SchedulerStream:
         if stream.buffer and stream.comm:
             payload, stream.buffer = stream.buffer, []
             with contextlib.suppress(OSError):  # the reader meets the same, and closes the worker
-                await stream.comm.write(payload, serializers=stream.serializers)
+                if not write_at_once(stream.comm, payload):
+                    await stream.comm.write(payload, serializers=stream.serializers)
 
     def send_with_next(self, message: wire.Message) -> bool:
         """Leave it for the next `send_now`, which spares waking Dask's sender for each task."""

@@ -73,6 +73,7 @@ class TaskWrapper:
         self.is_abandoned = False
         self.run_id = -1  # until it begins
         self.began_at = 0.0
+        self.seconds = math.inf  # until it has returned
         self.checkpoint: bytes | None = None
         self.slot: int | None = None
         self.notes: Notes = {}  # for the scheduler, along with the outcome
@@ -146,7 +147,7 @@ class TaskWrapper:
         return self._files.notes() if self._files else {}
 
     def _finish(self, result: Any, began: float) -> None:
-        seconds = time.monotonic() - began
+        self.seconds = seconds = time.monotonic() - began
         self._task = None  # Dask holds on to this wrapper for as long as to the result
         if (cost := self._cost) is not None:
             *rest, room = self._keeping or (0,)

@@ -1,0 +1,87 @@
+"""Dask's thread pool, with a cheaper way to a task's thread and back for quick tasks.
+
+Dask's event loop goes on while a task runs, and is woken at its end. Both threads then contend for
+the GIL, which costs more than a quick task does. Here the loop waits for such a task instead.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from distributed import Worker
+from distributed.threadpoolexecutor import ThreadPoolExecutor
+
+from elastic_mpi.engine.compat.probe import works
+from elastic_mpi.engine.compat.uses import Patch
+
+QUICK = 0.0003  # seconds. Longer tasks may gain by running side by side
+PATIENCE = 0.005  # which is how long any task in Python keeps the GIL from the loop
+
+
+class _WorkQueue(queue.SimpleQueue[Any]):
+    """Far quicker than a `Queue`. A worker that closes calls `.queue.clear()` on it."""
+
+    @property
+    def queue(self) -> _WorkQueue:
+        return self
+
+    def clear(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self.get_nowait()
+
+
+class WaitedThreadPoolExecutor(ThreadPoolExecutor):
+    """Dask knows a pool of threads by the end of this name."""
+
+    def __init__(self, threads: int, thread_name_prefix: str) -> None:
+        super().__init__(threads, thread_name_prefix=thread_name_prefix)  # type: ignore[no-untyped-call]
+        self._work_queue = _WorkQueue()  # type: ignore[assignment]
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        self._caller: weakref.ref[Any] | None = None  # which ends up with the task's result
+
+    def wait_for_next(self) -> None:
+        """Have the loop wait a moment for what the present coroutine will submit."""
+        self._caller = weakref.ref(asyncio.current_task(self._loop))
+
+    def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        future: Future[Any] = super().submit(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        if not self._is_to_be_waited_for():
+            return future
+        ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
+        future.add_done_callback(ended.put)
+        try:
+            ended.get(timeout=PATIENCE)
+        except queue.Empty:
+            return future
+        if future.exception():
+            return future
+        # `run_in_executor` passes on a future of the loop's own, so nothing need be woken.
+        done = self._loop.create_future()
+        done.set_result(future.result())
+        return done
+
+    def _is_to_be_waited_for(self) -> bool:
+        if threading.get_ident() != self._loop_thread:
+            return False
+        caller, self._caller = self._caller and self._caller(), None
+        return caller is not None and caller is asyncio.current_task(self._loop)
+
+
+def replace_executor(worker: Worker) -> WaitedThreadPoolExecutor | None:
+    """Unless the user has chosen one."""
+    stock = worker.executor
+    if type(stock) is not ThreadPoolExecutor or not works(Patch.WAITED_TASKS):
+        return None
+    if not stock._thread_name_prefix.endswith("Dask-Default-Threads"):
+        return None
+    ours = WaitedThreadPoolExecutor(worker.state.nthreads, stock._thread_name_prefix)
+    worker.executors["default"] = ours
+    return ours

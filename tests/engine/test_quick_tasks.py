@@ -1,0 +1,49 @@
+"""The shortcuts for quick tasks change nothing that a task or its client can see."""
+
+import math
+
+import pytest
+from distributed import get_worker, worker_client
+
+from elastic_mpi.engine.worker import server
+
+pytestmark = pytest.mark.core
+
+
+@pytest.fixture(autouse=True)
+def every_task_counts_as_quick(monkeypatch):
+    monkeypatch.setattr(server, "QUICK", math.inf)
+
+
+@pytest.mark.parametrize(
+    "pool", [{}, {"without": "small-messages,waited-tasks"}], indirect=True, ids=["with", "without"]
+)
+async def test_many_quick_tasks_give_their_results_and_errors(pool):
+    await pool.section("only")
+    futures = pool.client.map(lambda n: 600 // (n % 50), range(1, 200))
+    results = await pool.result(pool.client.gather(futures, errors="skip"))
+    assert results == [600 // (n % 50) for n in range(1, 200) if n % 50]
+    assert isinstance(await futures[49].exception(), ZeroDivisionError)
+    await pool.kept(results=len(results))
+
+
+async def test_a_worker_answers_while_a_task_that_was_to_be_quick_runs_on(pool, gate):
+    await pool.section("only")
+    await pool.result(pool.client.submit(abs, 1))
+    slow = pool.client.submit(gate.hold, "slow")
+    await pool.started(gate, 1)
+    assert list((await pool.result(pool.client.run(int))).values()) == [0]
+    gate.open()
+    assert await pool.result(slow) == "slow"
+
+
+def _use_the_loop_and_the_threads():
+    with worker_client() as client:
+        inner = client.submit(abs, -2).result()
+        return inner, get_worker().executor.submit(abs, -3).result()
+
+
+async def test_such_a_task_can_secede_and_use_its_workers_loop_and_threads(pool):
+    await pool.section("only")
+    await pool.result(pool.client.submit(abs, 1))
+    assert await pool.result(pool.client.submit(_use_the_loop_and_the_threads)) == (2, 3)
