@@ -166,5 +166,5 @@ def _need(ts: TaskState, others: int, need: str) -> Stall:
         advice = "Start a section with those --resources, or ask for less"
     else:
         topic = "workers"
-        advice = "A worker's address goes with it, so give allow_other_workers=True"
+        advice = "A replaced worker has a new address, so give allow_other_workers=True"
     return Stall(topic, f"Task {ts.key} waits for {need}.{alike} {advice}.")
