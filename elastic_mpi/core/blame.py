@@ -59,6 +59,13 @@ class Record:
 
 
 @dataclass(frozen=True)
+class RecordSuccess:
+    """The task has succeeded already, and only now are all its earlier attempts recorded."""
+
+    key: Hashable
+
+
+@dataclass(frozen=True)
 class Fail:
     key: Hashable
     verdict: Verdict  # CRASHED or LOST
@@ -86,7 +93,7 @@ class LiftBan:
     host: str
 
 
-Instruction = Steer | Record | Fail | WarnOfLosses | Probe | BanHost | LiftBan
+Instruction = Steer | Record | RecordSuccess | Fail | WarnOfLosses | Probe | BanHost | LiftBan
 
 
 @dataclass(eq=False)
@@ -139,6 +146,7 @@ class Blame:
     _departures: dict[tuple[str, int], _Departure] = field(default_factory=dict)
     _early_reports: dict[str, WorkerEnded] = field(default_factory=dict)
     _at_max_losses: dict[Hashable, float] = field(default_factory=dict)
+    _overtaken: dict[Hashable, set[_Departure]] = field(default_factory=dict)  # by a success
 
     def worker_left(
         self, rank: Rank, serial: int, assigned: Sequence[Unfinished], now: float
@@ -200,11 +208,17 @@ class Blame:
         self.hosts.succeeded(place.host, now)
         if (past := self._pasts.get(key)) is None:
             return []
+        if past.provisional:
+            self._overtaken.setdefault(key, set()).update(past.provisional)
         failed_at = [*past.crashes, *past.raises]
         unjudged = {d.rank.hello.host: d for d in past.provisional}
         for host in unjudged.keys() - {failure.host for failure in failed_at}:
             unjudged[host].succeeded_at = place
         return self.forget(key) + self._weigh_hosts(place, failed_at, now)
+
+    def awaits_verdict(self, key: Hashable) -> bool:
+        """Whether a task that has succeeded has an earlier attempt that is yet to be recorded."""
+        return key in self._overtaken
 
     def lift_ban(self, host: str) -> list[Instruction]:
         """What has crashed there stays forgiven."""
@@ -291,13 +305,29 @@ class Blame:
             self.hosts.failed(rank.hello.host, now)
         if verdict is Verdict.CRASHED and departure.succeeded_at:
             todo += self._weigh_hosts(departure.succeeded_at, [rank.place], now)
+        attempts = {
+            key: FailedAttempt(rank.place, seconds, verdict, cause, *evidence)
+            for key, seconds in running.items()
+        }
         for key, past in involved:
             past.awaiting.discard(departure)
             past.provisional.discard(departure)
-            if key in running:
-                attempt = FailedAttempt(rank.place, running[key], verdict, cause, *evidence)
-                todo += self._charge(key, attempt, rank.section, now)
+            if key in attempts:
+                todo += self._charge(key, attempts[key], rank.section, now)
+        todo += self._record_overtaken(departure, attempts)
         return todo + self._steer(a.key for a in departure.assigned)
+
+    def _record_overtaken(
+        self, departure: _Departure, attempts: dict[Hashable, FailedAttempt]
+    ) -> Iterator[Instruction]:
+        """They cost their tasks nothing any more, but they did take time."""
+        for key, attempt in attempts.items():
+            if departure in (unjudged := self._overtaken.get(key, set())):
+                unjudged.remove(departure)
+                yield Record(key, attempt)
+                if not unjudged:
+                    del self._overtaken[key]
+                    yield RecordSuccess(key)
 
     def _charge_unnamed(self, departure: _Departure, attempt: FailedAttempt) -> list[Instruction]:
         todo: list[Instruction] = []

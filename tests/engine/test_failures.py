@@ -53,6 +53,27 @@ async def test_a_killed_worker_is_a_crash_only_once_its_section_has_outlived_it(
     assert type(await pool.result(future.exception())) is KilledWorker
 
 
+@pytest.mark.parametrize("crashes", [1, 2])
+async def test_attempts_are_recorded_though_a_retry_finishes_before_their_verdict(
+    pool, gate, crashes
+):
+    [rank] = await pool.section("one")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    await pool.advance(3)
+    for starts in range(crashes):
+        await pool.crash(rank, "killed", "SIGKILL")
+        await pool.started(gate, starts + 2)
+    gate.open()
+    assert await pool.result(future) == 0
+    assert pool.attempts == {}
+    await pool.advance(CRASH_SETTLE["killed"] + 1)
+    assert pool.attempts == {"crashed": crashes}
+    [story] = pool.history.troubled
+    assert story.outcome == "finished"
+    assert [step["kind"] for step in story.steps] == [*["attempt"] * crashes, "task-finished"]
+
+
 @pytest.mark.pool(allowed_failures=0)
 async def test_a_worker_killed_just_before_its_rank_costs_no_strike(pool, gate):
     [rank] = await pool.section("doomed")

@@ -56,6 +56,7 @@ class Failures:
         self._last_workers: dict[Key, WorkerState] = {}
         self._to_fail: dict[TaskState, blame.Fail] = {}
         self._saved: dict[Key, dict[Place, float]] = {}  # seconds before an attempt's checkpoint
+        self._unrecorded: dict[Key, tuple[Place, float]] = {}  # successes that wait for a verdict
         self.failed_tasks = 0
         self.strikes = 0  # it goes up whenever `pasts` may have changed
 
@@ -109,10 +110,12 @@ class Failures:
         self._saved.setdefault(assignment.ts.key, {})[place] = seconds
 
     def succeeded(self, ts: TaskState, place: Place, seconds: float) -> None:
-        if self._journal.history.has_story(str(ts.key)):
-            self._record("task-finished", ts.key, place, seconds=seconds)
         self._last_workers.pop(ts.key, None)
         self._carry_out(self._blame.succeeded(ts.key, place, self._clock()))
+        if self._blame.awaits_verdict(ts.key):  # so that its story is in order
+            self._unrecorded[ts.key] = place, seconds
+        elif self._journal.history.has_story(str(ts.key)):
+            self._record("task-finished", ts.key, place, seconds=seconds)
 
     def raised(self, ts: TaskState, place: Place, seconds: float, error: str, trace: str) -> None:
         attempt = FailedAttempt(place, seconds, Verdict.RAISED, error)
@@ -144,7 +147,8 @@ class Failures:
     def forget(self, ts: TaskState) -> None:
         self._to_fail.pop(ts, None)
         self._last_workers.pop(ts.key, None)
-        self._saved.pop(ts.key, None)
+        if ts.key not in self._unrecorded:
+            self._saved.pop(ts.key, None)
         self._blame.forget(ts.key)
         self._placement.forget(ts)
 
@@ -178,6 +182,10 @@ class Failures:
                 case blame.Record(key, attempt):
                     self.strikes += attempt.verdict is not Verdict.CANCELLED
                     self.record_attempt(key, attempt)
+                case blame.RecordSuccess(key):
+                    place, seconds = self._unrecorded.pop(cast(Key, key))
+                    self._saved.pop(cast(Key, key), None)
+                    self._record("task-finished", key, place, seconds=seconds)
                 case blame.Fail(key):
                     if ts := tasks.get(cast(Key, key)):
                         self._to_fail[ts] = instruction
