@@ -107,8 +107,8 @@ def main(names, rounds, size, pieces):
                 figures = report.measure(", ".join(case), compare, *arguments)
                 failed |= figures is None
                 rows.append([*case, *_cells(figures)])
-    header = ["Workload", "Partitions", "P2P (s)", "Files, local disk (s)", "Ratio (target 1.1)"]
-    print(report.table([*header, "Files, slow disk (s)", "Ratio (target 1.5)"], rows))
+    header = ["Workload", "Partitions", "P2P (s)", "Files, local disk (s)", "Ratio"]
+    print(report.table([*header, "Files, slow disk (s)", "Ratio"], rows))
     print(
         f"\nMedian of {rounds} rounds, of {nbytes / 1e6:g} MB on {WORKERS} workers. The slow disk "
         f"adds {slow_opens.DELAY * 1000:g} ms to each open in the state folder. {report.machine()}."
