@@ -3,12 +3,17 @@
 import asyncio
 import operator
 import secrets
+import shutil
+from importlib import import_module
 
+import dask.array as da
+import dask.dataframe as dd
 import pytest
 from distributed import Client
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.script_end import process_name
+from elastic_mpi.engine.keeping.writers import WRITERS
 
 pytestmark = [pytest.mark.core, pytest.mark.pool(resume=True)]
 
@@ -198,3 +203,35 @@ async def test_a_call_that_was_repeated_gets_its_values_in_turn(pool):
     async with connect(pool) as client:
         again = [await draw(client) for _ in range(4)]
     assert again[:3] == drawn and again[3] not in drawn
+
+
+def write_zarr(folder):
+    return da.arange(4, chunks=2).to_zarr(folder, overwrite=True, compute=False)
+
+
+def write_parquet(folder):
+    frame = dd.from_dict({"x": range(4)}, npartitions=2)
+    return frame.to_parquet(folder, overwrite=True, compute=False)
+
+
+@pytest.mark.parametrize("write", [write_zarr, write_parquet])
+async def test_a_collection_is_written_again_to_a_store_that_was_emptied(pool, tmp_path, write):
+    def submit(client):
+        return client.compute([write(folder)])
+
+    def files():
+        return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    folder = tmp_path / "store"
+    await pool.section("one")
+    await leave(pool, submit)
+    written = files()
+    shutil.rmtree(folder)
+    async with connect(pool) as client:
+        await pool.result(client.gather(submit(client)))
+    assert files() == written
+
+
+@pytest.mark.parametrize(("module", "name"), WRITERS.items())
+def test_dask_has_the_writers_that_are_never_reused(module, name):
+    assert getattr(import_module(module), name).__module__ == module

@@ -27,7 +27,7 @@ from dask.utils import funcname
 from distributed.scheduler import TaskState
 
 from elastic_mpi.core.misses import PART, may_be_random, without_token
-from elastic_mpi.engine.keeping import canonical
+from elastic_mpi.engine.keeping import canonical, writers
 from elastic_mpi.engine.keeping.shuffles import is_barrier
 from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, pickled_function
 
@@ -47,6 +47,7 @@ Resolve = Callable[[Key], object]
 class _Function(NamedTuple):
     digest: str
     has_sets: bool = False
+    writes: bool = False
 
 
 class Fingerprints:
@@ -74,6 +75,8 @@ class Fingerprints:
                 else canonical.bytes_of(shape, MAX_DIGESTED_BYTES)
             )
         except Exception:  # it is nested too deeply, too large, or cannot be pickled
+            return None
+        if any(f.writes for f in outline.functions) or writers.are_named_in(call):
             return None
         in_order = [inputs.pop(key, None) for key in outline.places]
         in_order += (inputs[key] for key in sorted(inputs, key=repr))
@@ -108,7 +111,9 @@ class Fingerprints:
                 if len(self._by_pickle) >= MAX_FUNCTIONS:
                     self._by_pickle.clear()
                 pickled = canonical.bytes_of(function)
-                known = _Function(_hash(pickled), canonical.has_sets(pickled))
+                known = _Function(
+                    _hash(pickled), canonical.has_sets(pickled), writers.are_named_in(pickled)
+                )
             self._functions[function] = self._by_pickle[name] = known
         return known
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from distributed.scheduler import TaskState
 
 from elastic_mpi.engine import named_files
+from elastic_mpi.engine.keeping import canonical, writers
 from elastic_mpi.engine.keeping.shuffles import is_barrier
 from elastic_mpi.engine.packing import pack_task
 
@@ -33,6 +34,8 @@ def old_print(ts: TaskState, known: Callable[[TaskState], OldPrint | None]) -> O
         return None
     try:
         digest = pack_task(ts.run_spec).digest()
+        if writers.are_named_in(canonical.bytes_of(ts.run_spec)):
+            return None
     except Exception:  # the task fails of that when it is sent
         return None
     names: set[bytes] = set().union(*(found.names for found in inputs))
