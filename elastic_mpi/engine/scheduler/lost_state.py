@@ -1,11 +1,12 @@
-"""Queues, variables and the like go with their coordinator. To use one then is an error.
+"""Queues, variables and extensions go with their coordinator. To use one then is an error.
 
 Only their names are handed over. A name is free again once no client of that time is left.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 from distributed import Scheduler
 from distributed.comm import Comm
@@ -35,11 +36,33 @@ _OPS = {
 _Name = tuple[str, str]  # the kind, and the `repr` of its name
 
 
+class _Handlers(dict[str, Callable[..., Any]]):
+    """Dask answers None to a call that has no handler, and a library takes that for data."""
+
+    def __init__(self, handlers: dict[str, Callable[..., Any]], testament: Testament) -> None:
+        super().__init__(handlers)
+        self._testament = testament
+
+    def __missing__(self, op: str) -> Callable[..., NoReturn]:
+        if not self._testament.has_earlier_clients():
+            raise KeyError(op)
+
+        def refuse(**_: Any) -> NoReturn:
+            raise ElasticMPIError(
+                f"The coordinator has no handler {op!r}. What a library adds to the scheduler "
+                "without a plugin, as Optuna's DaskStorage does, is lost in a change of "
+                "coordinator. Keep that state in your script, or in a file."
+            )
+
+        return refuse
+
+
 class LostState:
     def __init__(self, scheduler: Scheduler, handover: Handover, testament: Testament) -> None:
         self._handover, self._testament = handover, testament
         self._lost: set[_Name] = set(handover.take("names", list[_Name], []))
         self._used: dict[_Name, None] = {}
+        scheduler.handlers = _Handlers(scheduler.handlers, testament)
         for op in _OPS:
             wrap_handler(scheduler, op, self._use)
         wrap_handler(scheduler, "queue_create", self._create_queue)
