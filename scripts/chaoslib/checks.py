@@ -14,24 +14,25 @@ KEPT_WITHIN = 1.0
 ANSWER_EVERY = 0.25  # the client asks the pool for its workers
 SAFE_AFTER = 6  # such answers in a row: a clock that slows down when the machine does
 MAX_FRUITLESS_FAULTS = 20
-_LASTING = {"freeze": "thaw", **dict.fromkeys(("slow_disk", "fill_disk", "hang_disk"), "mend_disk")}
+_ENDED_BY = {
+    "freeze": ("thaw", "kill_at_once"),
+    **dict.fromkeys(("slow_disk", "fill_disk", "hang_disk"), ("mend_disk",)),
+}
 
 
 def troubles(entries):
     """The faults, each with the time `until` which its target was out of order."""
-    found = []
-    for entry in entries:
+    found, lasting = [], {}
+    for entry in (entry for entry in entries if entry["event"] in ("fault", "help")):
+        action, target, at = entry["action"], entry["target"], entry["at"]
+        if target in lasting and action in _ENDED_BY[lasting[target]["action"]]:
+            fault = lasting.pop(target)
+            # A pool tries a disk that was full again only after a while.
+            fault.update(mended=at, until=at + RETRY_AFTER * (fault["action"] == "fill_disk"))
         if entry["event"] == "fault":
-            found.append(
-                {**entry, "until": math.inf if entry["action"] in _LASTING else entry["at"]}
-            )
-        elif entry["event"] == "help":
-            for fault in found:
-                is_its_end = _LASTING.get(fault["action"]) == entry["action"]
-                if is_its_end and fault["target"] == entry["target"] and fault["until"] == math.inf:
-                    fault["mended"] = entry["at"]
-                    # A pool tries a disk that was full again only after a while.
-                    fault["until"] = entry["at"] + RETRY_AFTER * (fault["action"] == "fill_disk")
+            found.append({**entry, "until": math.inf if action in _ENDED_BY else at})
+            if action in _ENDED_BY:
+                lasting[target] = found[-1]
     return found
 
 
@@ -58,8 +59,7 @@ def _exposes(fault, sections):
 
 
 def _overlaps(fault, at):
-    until = fault["until"] if fault["target"] == DISK else fault["at"]
-    return fault["began"] - KEPT_WITHIN <= at <= until + KEPT_WITHIN
+    return fault["began"] - KEPT_WITHIN <= at <= fault["until"] + KEPT_WITHIN
 
 
 def _during(faults, since, until):

@@ -11,6 +11,7 @@ import pytest
 from harness.waiting import wait_until
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
+FROZEN_FOR_GOOD = ((5, "freeze"), (8, "kill_at_once"))
 
 
 @pytest.fixture
@@ -93,6 +94,7 @@ def test_an_innocent_task_may_be_charged_only_for_a_worker_that_was_crashed(chao
         ([fault(11, "freeze", "s1")], True),
         ([fault(11, "freeze", "coordinator")], True),
         ([fault(11, "freeze", "coordinator"), helped(12, "thaw", "coordinator")], False),
+        ([fault(at, action, "s2") | {"leads": True} for at, action in FROZEN_FOR_GOOD], False),
         ([fault(9, "hang_disk", "disk"), helped(14, "mend_disk", "disk")], True),
         ([fault(9, "hang_disk", "disk"), helped(11, "mend_disk", "disk")], False),
         ([fault(8, "fill_disk", "disk"), helped(9, "mend_disk", "disk")], True),
