@@ -85,6 +85,8 @@ class CopyStore:
             if name := copy.label.meta.get("file"):
                 copy.space = self._occupy(Space(name, 0), copy.label.meta["size"])
         entries.clear()
+        if store and store.lack_of_room:
+            self._break(store.lack_of_room)
 
     @property
     def broken(self) -> bool:

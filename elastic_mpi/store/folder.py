@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import calendar
+import errno
 import os
 import re
 import time
@@ -45,13 +46,17 @@ class StateFolder:
         return cls(path)
 
     def new_run(self, pool_id: str) -> Path:
-        """Make the one folder in which this coordinator writes."""
+        """Make the one folder in which this coordinator writes.
+
+        On a full disk it only gets its name, and whoever first writes there makes it. The results
+        of earlier runs can be read all the same.
+        """
         # Counted, not only dated: a successor may run on a host whose clock is behind.
         number = max(map(run_number, self.runs(self.path)), default=0) + 1
         date = time.strftime(_DATE, time.gmtime())
         pool = re.sub(r"[^A-Za-z0-9_-]", "_", pool_id)[:64]
         run = self.path / "runs" / f"{number:06}-{date}-{pool}"
-        run.mkdir(mode=0o700)
+        make_unless_full(run)
         return run
 
     @staticmethod
@@ -63,6 +68,17 @@ class StateFolder:
         except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(filter(Path.is_dir, found), key=lambda run: (run_number(run), run.name))
+
+
+def make_unless_full(folder: Path) -> OSError | None:
+    """Returns the error if there is no room for it."""
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        return error
+    return None
 
 
 def run_number(run: Path) -> int:

@@ -191,6 +191,7 @@ def _write(path: Path, flags: int, data: bytes, *, sync: bool = False) -> None:
 
 
 def _replace(run: Path, data: bytes) -> None:
+    run.mkdir(mode=0o700, exist_ok=True)  # the disk may have been full when this run began
     _write(run / _DRAFT_NAME, os.O_CREAT | os.O_TRUNC, data, sync=True)
     os.replace(run / _DRAFT_NAME, run / FILE_NAME)
 

@@ -20,7 +20,7 @@ from typing import BinaryIO
 
 from elastic_mpi.store import records
 from elastic_mpi.store.files import WorkerFiles
-from elastic_mpi.store.folder import StateFolder, run_began_at, run_number
+from elastic_mpi.store.folder import StateFolder, make_unless_full, run_began_at, run_number
 from elastic_mpi.store.records import Damaged, Frame, Label
 
 __all__ = ["Damaged", "Entry", "KeptStore", "Label"]
@@ -73,15 +73,15 @@ class KeptStore:
     def __init__(self, folder: StateFolder, run: Path) -> None:
         self.disk_bytes = 0  # of all runs
         self._folder = run / "kept"
-        self._folder.mkdir(mode=0o700)
+        self.lack_of_room = self._make_folders()  # for those
         self._serials = itertools.count(run_number(run) << _SERIAL_BITS)
         self._segment_numbers = itertools.count(1)
         self._shared: _Segment | None = None  # where small entries go now
         self._changed: set[_Segment] = set()  # with deaths that the disk does not show yet
         self._unsynced: set[Path] = set()
         self.files = WorkerFiles(run)
-        runs = StateFolder.runs(folder.path)
-        del runs[runs.index(run) :]
+        order = run_number(run), run.name
+        runs = [r for r in StateFolder.runs(folder.path) if (run_number(r), r.name) < order]
         self._began_at = {run_number(other): run_began_at(other) for other in runs}
         self.earlier = self._load([other / "kept" for other in runs])
         named = {entry.label.meta.get("file", "") for entry in self.earlier}
@@ -96,6 +96,7 @@ class KeptStore:
             batch.append((Entry(label, sum(map(len, pieces)), serial), pieces))
         entries = [entry for entry, _ in batch]
         try:
+            self._require_folders()
             self._write(batch)
         except OSError:
             with contextlib.suppress(OSError):  # the first error is the one to report
@@ -120,6 +121,7 @@ class KeptStore:
         for entry in entries:
             self._release(entry)
         self._remove_empty()  # first, as a full disk needs the room for what follows
+        self._require_folders()
         sparse = [segment for segment in self._changed if segment.sparse]
         for segment in list(self._changed):
             self._bury(segment)
@@ -146,6 +148,14 @@ class KeptStore:
             self._folder.rmdir()
 
     # Opening
+
+    def _make_folders(self) -> OSError | None:
+        return make_unless_full(self._folder.parent) or make_unless_full(self._folder)
+
+    def _require_folders(self) -> None:
+        self.lack_of_room = self.lack_of_room and self._make_folders()
+        if self.lack_of_room:
+            raise self.lack_of_room
 
     def _load(self, folders: list[Path]) -> list[Entry]:
         tombstones: dict[str, list[Path]] = defaultdict(list)

@@ -1,11 +1,14 @@
 import asyncio
 import errno
+import os
 import shutil
+import time
+from types import SimpleNamespace
 
 import pytest
 
 from elastic_mpi.store import files
-from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.store.copies import RETRY_AFTER, CopyStore
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.kept import KeptStore, Label
 
@@ -179,6 +182,31 @@ def test_a_full_disk_gets_its_room_before_the_write(play, monkeypatch, tmp_path)
         copy = folder.add("b")
         await folder.store.flush()
         assert folder.store.is_on_disk(copy) and not folder.warnings
+
+    play(story)
+
+
+def test_a_run_that_starts_on_a_full_disk_reads_earlier_copies_and_writes_later(play, monkeypatch):
+    def no_room(path, *_):
+        raise OSError(errno.EEXIST if os.path.exists(path) else errno.ENOSPC, "full")
+
+    async def story(open_shelf):
+        first = open_shelf()
+        first.add("a")
+        await first.store.close()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "mkdir", no_room)
+            second = open_shelf()
+            assert [await second.value(copy) for copy in second.store.earlier] == [b"a"]
+            assert second.warnings == ["disk"] and second.store.reserve(SIZE) is None
+        later = time.monotonic() + RETRY_AFTER
+        monkeypatch.setattr(
+            "elastic_mpi.store.copies.time", SimpleNamespace(monotonic=lambda: later)
+        )
+        second.add("b")
+        await second.store.close()
+        third = open_shelf()
+        assert [await third.value(copy) for copy in third.store.earlier] == [b"a", b"b"]
 
     play(story)
 

@@ -113,11 +113,11 @@ def test_a_newer_format_is_refused(tmp_path):
 
 def test_a_failing_disk_warns_once_and_catches_up_later(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(module, "RETRY_EVERY", 0.01)
-    run = tmp_path / "missing"
+    run = tmp_path / "missing" / "run"
     journal = Journal(run)
     crash(journal, "k")
     eventually(lambda: caplog.messages)
-    run.mkdir()
+    run.parent.mkdir()
     eventually((run / FILE_NAME).exists)
     journal.close()
     assert len(caplog.messages) == 1
