@@ -94,6 +94,12 @@ async def test_a_call_that_outlives_its_coordinator_fails_as_one_to_a_lost_worke
         await call()
 
 
+async def test_a_coordinator_at_the_address_of_an_old_worker_is_dialled(pool):
+    [rank] = await pool.section("a")
+    rank.worker.stream_handlers["remove-worker"](worker=pool.scheduler.address, stimulus_id="old")
+    assert await pool.result(rank.worker.scheduler.echo(data=1)) == 1
+
+
 async def test_a_new_worker_at_the_address_of_an_old_one_is_dialled(pool):
     [rank] = await pool.section("peer")
     async with pool.stock_worker() as old:

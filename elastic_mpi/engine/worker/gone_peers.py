@@ -30,6 +30,8 @@ class GonePeers:
         return [own, client.rpc] if client and client.loop is self._worker.loop else [own]
 
     async def _is_gone(self, address: str) -> bool:
+        if address == self._worker.scheduler.addr:  # a successor may get the port of a dead worker
+            return False
         # Nobody tells a worker of arrivals, and a new peer may have the address of an old one.
         if address in self._gone and await self._worker.scheduler.ncores(workers=[address]):
             self._gone.discard(address)
