@@ -51,7 +51,10 @@ def test_its_tasks_outlive_any_number_of_suspensions(pool, gate, protocol):
     gate.open()
     assert client.gather(futures) == ["input"] * 2
     assert len(gate.starts()) == 3
-    assert pool.history().sections["gang"].reason == "its job was suspended"
+    history = pool.history()
+    assert history.sections["gang"].reason == "its job was suspended"
+    assert (history.interrupted, history.sections["gang"].interrupted) == (0, 0)
+    assert history.lost_seconds == pytest.approx(0)
 
 
 def test_it_takes_back_what_has_begun_elsewhere_and_drops_what_has_finished(pool, gate):

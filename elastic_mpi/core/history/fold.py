@@ -237,19 +237,36 @@ class History:
         return counts
 
     def _attempt(self, event: Event) -> None:
-        churn, seconds = event["verdict"] in CHURN, event["seconds"]
-        _increment(self.totals.attempts, event["verdict"])
-        # The checkpoint and the attempt are timed apart, so the two may disagree.
-        saved = max(0.0, min(event.get("saved") or 0.0, seconds))
-        kind, rest = "lost" if churn else "failed", seconds - saved
-        threads = event.get("threads", 1)
-        if saved:
-            self._spend(event["section"], "useful", saved * threads, saved, event["t"], rest)
-        if section := self._spend(event["section"], kind, rest * threads, rest, event["t"]):
-            section.interrupted += churn
+        saved = self._count_attempt(event, 1)
         story = self._take_story(event["key"], "unfinished")
         story.attempts += 1
         self._add_step(story, {**event, "saved": saved} if "saved" in event else event)
+
+    def _attempt_went_on(self, event: Event) -> None:
+        """Its job was only suspended, so nothing was interrupted after all."""
+        if (story := self.troubled.take(event["key"])) is None:
+            return
+        cut_short = [step for step in story.steps if step.get("verdict") in CHURN]
+        for step in [step for step in cut_short if _rank_of(step) == _rank_of(event)][-1:]:
+            self._count_attempt(step, -1)
+            story.steps.remove(step)
+            story.attempts -= 1
+        if story.steps:
+            self._put(story)
+
+    def _count_attempt(self, event: Event, times: int) -> float:
+        """Returns the seconds that a checkpoint has saved."""
+        churn, seconds = event["verdict"] in CHURN, event["seconds"]
+        _increment(self.totals.attempts, event["verdict"], times)
+        # The checkpoint and the attempt are timed apart, so the two may disagree.
+        saved: float = max(0.0, min(event.get("saved") or 0.0, seconds))
+        kind, rest = "lost" if churn else "failed", seconds - saved
+        threads = event.get("threads", 1) * times
+        if saved:
+            self._spend(event["section"], "useful", saved * threads, saved, event["t"], rest)
+        if section := self._spend(event["section"], kind, rest * threads, rest, event["t"]):
+            section.interrupted += churn * times
+        return saved
 
     def _spend(
         self,
@@ -263,7 +280,7 @@ class History:
         """Count `seconds` of compute, in a `span` that ended `earlier` seconds before now."""
         section = self.sections.get(section_id)
         for compute in (self.compute, section.compute) if section else (self.compute,):
-            setattr(compute, kind, getattr(compute, kind) + seconds)
+            setattr(compute, kind, max(0.0, getattr(compute, kind) + seconds))
         if section:
             end, origin = min(now, section.ended_at or now) - earlier, self.pool.started_at
             start = max(end - span, section.joined_at)
@@ -342,6 +359,7 @@ _HANDLERS: dict[str, Callable[[History, Event], None]] = {
     "job": History._job,
     "work": History._work,
     "attempt": History._attempt,
+    "attempt-went-on": History._attempt_went_on,
     "moved": History._moved,
     "task-finished": History._task_finished,
     "task-failed": History._task_failed,
@@ -365,8 +383,13 @@ def _overflow(records: dict[str, SectionRecord] | dict[str, JobRecord]) -> list[
     return [name for _, name in ended[:-MAX_ENDED]]
 
 
-def _increment(counts: dict[str, int], name: str) -> None:
-    counts[name] = counts.get(name, 0) + 1
+def _increment(counts: dict[str, int], name: str, by: int = 1) -> None:
+    counts[name] = counts.get(name, 0) + by
+
+
+def _rank_of(event: Event) -> tuple[str, int | None]:
+    """A section that comes back gets a number after its name."""
+    return event["section"].partition("#")[0], event.get("rank")
 
 
 def _update(record: object, event: Event, *names: str) -> None:

@@ -105,6 +105,9 @@ class Failures:
             details["threads"] = threads
         self._record("attempt", key, details.pop("place"), **details)
 
+    def went_on(self, key: Key, place: Place) -> None:
+        self._record("attempt-went-on", key, place)
+
     def checkpointed(self, assignment: Assignment, place: Place) -> None:
         seconds = self._clock() - (assignment.started_at or assignment.sent_at)
         self._saved.setdefault(assignment.ts.key, {})[place] = seconds

@@ -124,11 +124,19 @@ class Takeover(SchedulerPlugin):
         self._survivors.worker_came(ws, holdings)
         self._reservations.worker_came(ws, holdings)
         self._carrying.worker_came_late(ws, holdings)
+        if holdings.get("was_given_up"):
+            self._note_what_goes_on(ws, holdings)
         if holdings.get("was_given_up") and self._is_done:  # it has been suspended
             self._carrying.end_the_unclaimed(ws)
         elif not self._has_a_script:
             self._reserved.add(ws)
             self._replacements.hold(ws, PURPOSE)
+
+    def _note_what_goes_on(self, ws: WorkerState, holdings: wire.Holdings) -> None:
+        for key, *_ in holdings["attempts"]:
+            ts = self._scheduler.tasks.get(key)
+            if ts and (ts.processing_on is ws or self._survivors.has_task(ts)):
+                self._failures.went_on(key, self._roster.place_of(ws))
 
     def graph_came(self) -> None:
         """Before any of its tasks is placed."""
