@@ -14,7 +14,7 @@ import socket
 import sys
 import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dask._task_spec import GraphNode, Task
@@ -22,12 +22,14 @@ from dask.typing import Key
 from distributed import protocol
 from distributed.protocol import Serialized
 from distributed.protocol import pickle as dask_pickle
+from distributed.protocol.serialize import ToPickle
 from distributed.utils import iscoroutinefunction
 
 from elastic_mpi.store.records import Frame
 
 MAX_DIGESTED_BYTES = 2**23  # hashing more would stall the scheduler
 _MAX_INLINE_BYTES = 2**16
+_MAX_BUNDLED_BYTES = 2**10
 _MAX_FUNCTIONS, _MAX_FUNCTION_BYTES = 32, 2**26
 _SCALARS = frozenset({int, float, bool, types.NoneType})
 
@@ -99,7 +101,7 @@ _dump_plainly = functools.partial(pickle.dumps, protocol=5)
 def _pickled(dumps: Callable[..., bytes], value: object, with_buffers: bool) -> Pickled:
     buffers: list[pickle.PickleBuffer] = []
     data = dumps(value, buffer_callback=buffers.append if with_buffers else None)
-    return Pickled(data, [buffer.raw() for buffer in buffers])
+    return Pickled(data, [buffer.raw() for buffer in buffers] if buffers else ())
 
 
 # Oldest first. An entry goes with its function, and so with the last task that has that.
@@ -141,6 +143,8 @@ def unpack_task(
 
 def _loads(data: Frame, buffers: Sequence[Frame]) -> Any:
     """A task may write to its arrays."""
+    if not buffers:
+        return pickle.loads(data)
     return pickle.loads(data, buffers=[bytearray(b) if type(b) is bytes else b for b in buffers])
 
 
@@ -199,5 +203,30 @@ def sealed_value(frames: Sequence[Frame]) -> Serialized:
     return sealed
 
 
+def sealed_values(kept: Mapping[Key, Sequence[Frame]], along_with: dict[Key, Any]) -> Any:
+    """What reaches a client as one dict. Plain pickles go in one, which spares a header each."""
+    if not along_with and kept and all(map(_is_a_small_pickle, kept.values())):
+        return ToPickle({key: _Unopened(bytes(frames[-1])) for key, frames in kept.items()})
+    return along_with | {key: sealed_value(frames) for key, frames in kept.items()}
+
+
+def _is_a_small_pickle(frames: Sequence[Frame]) -> bool:
+    *headers, data = frames
+    return len(data) <= _MAX_BUNDLED_BYTES and bool(headers) and headers == _scalar_headers()
+
+
+class _Unopened:
+    """Unpickling this gives the value."""
+
+    def __init__(self, pickled: bytes) -> None:
+        self._pickled = pickled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._pickled,)
+
+
 def size_of(frames: Sequence[Frame]) -> int:
-    return sum(len(frame) if type(frame) is bytes else memoryview(frame).nbytes for frame in frames)
+    size = 0
+    for frame in frames:
+        size += len(frame) if type(frame) is bytes else memoryview(frame).nbytes
+    return size

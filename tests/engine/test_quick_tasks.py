@@ -1,18 +1,9 @@
 """The shortcuts for quick tasks change nothing that a task or its client can see."""
 
-import math
-
 import pytest
 from distributed import get_worker, worker_client
 
-from elastic_mpi.engine.worker import server
-
 pytestmark = pytest.mark.core
-
-
-@pytest.fixture(autouse=True)
-def every_task_counts_as_quick(monkeypatch):
-    monkeypatch.setattr(server, "QUICK", math.inf)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from elastic_mpi.engine.packing import (
     pack_task,
     pack_value,
     sealed_value,
+    sealed_values,
     unpack_task,
 )
 
@@ -50,3 +51,13 @@ def test_a_value_passes_through_the_keeper_unopened():
 def test_a_scalar_is_packed_as_dask_would_pack_it(value):
     assert _scalar_headers()
     assert list(map(bytes, pack_value(value))) == list(map(bytes, dumps(to_serialize(value))))
+
+
+@pytest.mark.parametrize("other", ["text", b"bytes", "long" * 1000], ids=["plain", "not", "long"])
+@pytest.mark.parametrize("from_workers", [{}, {"c": 3}])
+def test_kept_values_reach_a_client_with_or_without_the_bundle(other, from_workers):
+    values = {"a": 1.5, ("b", 0): other}
+    kept = {key: list(map(bytearray, pack_value(value))) for key, value in values.items()}
+    sealed = sealed_values(kept, along_with=from_workers)
+    assert isinstance(sealed, dict) == (other != "text" or bool(from_workers))
+    assert loads(dumps({"data": sealed}))["data"] == values | from_workers

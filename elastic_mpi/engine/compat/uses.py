@@ -273,7 +273,7 @@ ESSENTIAL: Uses = {
         attributes="_instances connection_args occupied server status",
     ),
     "distributed.client:Client": Used(
-        attributes="_instances futures loop rpc scheduler scheduler_file status"
+        attributes="_instances _timeout futures loop rpc scheduler scheduler_file status"
     ),
     "distributed.client:FutureState": Used(attributes="exception status traceback"),
     "distributed.utils": Used(
@@ -330,6 +330,7 @@ class Patch(StrEnum):
     COALESCED_SENDS = "coalesced-sends"
     SMALL_MESSAGES = "small-messages"
     WAITED_TASKS = "waited-tasks"
+    QUICK_HELPERS = "quick-helpers"
     SILENT_RECALL = "silent-recall"
     FILE_SHUFFLES = "file-shuffles"
     FUSED_TIMEOUTS = "fused-timeouts"
@@ -359,8 +360,23 @@ PATCHES: Mapping[Patch, Uses] = {
     },
     Patch.WAITED_TASKS: {
         "distributed.threadpoolexecutor:ThreadPoolExecutor": Used(
-            overrides=["submit(fn)"], attributes="_thread_name_prefix _work_queue"
+            overrides=["submit(fn)"],
+            calls=["_adjust_thread_count()"],
+            attributes="_thread_name_prefix _work_queue",
         ),
+        "distributed._concurrent_futures_thread:_WorkItem": Used(calls=["run()"]),
+    },
+    Patch.QUICK_HELPERS: {
+        "distributed.core": Used(calls=["iscoroutinefunction(f)"]),
+        "distributed.metrics": Used(
+            calls=["MeterOutput(start, stop, delta)"], attributes="context_meter"
+        ),
+        "distributed.metrics:ContextMeter": Used(
+            calls=["meter(label, func=)", "digest_metric(label, value, unit)"],
+            attributes="_callbacks",
+        ),
+        "distributed.worker_state_machine": Used(attributes="ExecuteSuccessEvent"),
+        "distributed.worker_state_machine:WorkerState": Used(attributes="_handle_event"),
     },
     Patch.SILENT_RECALL: {
         _BATCHED_SEND: Used(attributes="buffer comm serializers"),

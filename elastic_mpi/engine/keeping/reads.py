@@ -11,7 +11,7 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.core import Status
-from distributed.protocol import Serialized, to_serialize
+from distributed.protocol import to_serialize
 
 from elastic_mpi.core.keeping import patience_for
 from elastic_mpi.engine.keeping.keeper import Keeper
@@ -32,15 +32,14 @@ class Reads:
         self._scheduler, self._store, self._keeper, self._log = scheduler, store, keeper, log
         self._reading = asyncio.Semaphore(READS_AT_ONCE)
 
-    async def for_client(self, keys: Iterable[Key]) -> dict[Key, Serialized]:
+    async def for_client(self, keys: Iterable[Key]) -> dict[Key, Sequence[Frame]]:
         """A worker is no quicker with a small result, and its task may be holding the GIL."""
         copies, tasks = self._copies(keys), self._scheduler.tasks
         sole = {key for key in copies if tasks[key] in self._keeper.stand_in.has_what}
         small = {k: c for k, c in copies.items() if k not in sole and c.whole_size < 2**20}
         frames = await self._store.read(list(small.values()), WORKER_IS_QUICKER)
         found = {key: frames[copy] for key, copy in small.items() if copy in frames}
-        found |= await self._read(sole)
-        return {key: sealed_value(value) for key, value in found.items()}
+        return found | await self._read(sole)
 
     async def serve(self, comm: Comm, keys: Collection[Key], **_: object) -> Any:
         """Answer a request for inputs as a worker would."""

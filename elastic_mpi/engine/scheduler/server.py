@@ -23,11 +23,13 @@ from distributed.core import Status
 from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
 
 from elastic_mpi.engine import carried, wire
+from elastic_mpi.engine.compat.helpers import quicken_handlers
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
 from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
+from elastic_mpi.engine.packing import sealed_values
 from elastic_mpi.engine.scheduler.arrivals import Refused
 from elastic_mpi.engine.scheduler.dispatch import Unsendable
 from elastic_mpi.engine.scheduler.fusion import carry_annotations_through_fusion
@@ -94,6 +96,7 @@ class PoolScheduler(Scheduler):
             }
         )
         compare_distinct_versions()
+        quicken_handlers()
         carry_annotations_through_fusion()
 
     def publish(self, contact: Contact, path: Path | None, patience: float) -> None:
@@ -422,7 +425,7 @@ class PoolScheduler(Scheduler):
         rest = [key for key in keys if key not in kept]
         reply: Any = await super().gather(rest, serializers, *args, **kwargs)
         if reply["status"] == "OK":
-            reply["data"].update(kept)
+            reply["data"] = sealed_values(kept, along_with=reply["data"])
         return reply
 
     async def scatter(

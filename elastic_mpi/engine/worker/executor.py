@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import queue
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from distributed import Worker
@@ -38,6 +38,40 @@ class _WorkQueue(queue.SimpleQueue[Any]):
                 self.get_nowait()
 
 
+class _Call:
+    """An item of that queue. Whichever side is second to leave it has the future settled."""
+
+    def __init__(self, function: Callable[[], Any], loop: asyncio.AbstractEventLoop) -> None:
+        self._function, self.future = function, loop.create_future()
+        self._first_to_leave, self._running = threading.Lock(), threading.Lock()
+        self._running.acquire()
+        self._outcome: tuple[Callable[[Any], None], Any]
+
+    def run(self) -> None:
+        """On the task's thread."""
+        if self.future.cancelled():
+            return
+        try:
+            self._outcome = self.future.set_result, self._function()
+        except BaseException as error:
+            self._outcome = self.future.set_exception, error
+        if self._first_to_leave.acquire(blocking=False):
+            self._running.release()
+        else:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.future.get_loop().call_soon_threadsafe(self._settle)
+
+    def wait(self) -> None:
+        self._running.acquire(timeout=PATIENCE)
+        if not self._first_to_leave.acquire(blocking=False):
+            self._settle()
+
+    def _settle(self) -> None:
+        if not self.future.cancelled():
+            set_outcome, outcome = self._outcome
+            set_outcome(outcome)
+
+
 class WaitedThreadPoolExecutor(ThreadPoolExecutor):
     """Dask knows a pool of threads by the end of this name."""
 
@@ -52,21 +86,13 @@ class WaitedThreadPoolExecutor(ThreadPoolExecutor):
         self._caller = weakref.ref(asyncio.current_task(self._loop))
 
     def submit(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        future: Future[Any] = super().submit(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
         if not self._is_to_be_waited_for():
-            return future
-        ended: queue.SimpleQueue[Future[Any]] = queue.SimpleQueue()
-        future.add_done_callback(ended.put)
-        try:
-            ended.get(timeout=PATIENCE)
-        except queue.Empty:
-            return future
-        if future.exception():
-            return future
-        # `run_in_executor` passes on a future of the loop's own, so nothing need be woken.
-        done = self._loop.create_future()
-        done.set_result(future.result())
-        return done
+            return super().submit(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        call = _Call(functools.partial(fn, *args, **kwargs), self._loop)
+        self._work_queue.put(call)
+        self._adjust_thread_count()  # type: ignore[no-untyped-call]
+        call.wait()
+        return call.future  # which `run_in_executor` passes on, as it is the loop's own
 
     def _is_to_be_waited_for(self) -> bool:
         if threading.get_ident() != self._loop_thread:

@@ -61,8 +61,10 @@ class _Capture:
             with contextlib.suppress(OSError):  # the rank has gone
                 file.close()
         for stream, standard in self.standard.items():
-            with contextlib.suppress(OSError, ValueError):  # a task has closed it
+            try:  # noqa: SIM105, as `suppress` is slow for what follows every task
                 type(standard.file).flush(standard.file)
+            except (OSError, ValueError):
+                pass  # a task has closed it
             self._let_the_rank_read(stream)
 
     def file_for(self, stream: int) -> TextIO | None:

@@ -32,6 +32,7 @@ class Saver:
     def __init__(self, worker: Worker, calls: PatientCalls, folder: Folder) -> None:
         self._calls = calls
         self._worker, self._folder, self._loop = worker, folder, asyncio.get_running_loop()
+        self._scratch = os.fsencode(os.path.basename(worker.local_directory))
         self._writes: dict[Key, Write] = {}  # that outlasted their task's end
         self._awaited: dict[Key, float] = {}  # results whose users wait, and until when
 
@@ -135,14 +136,14 @@ class Saver:
             dask_log_muted.reset(token)
         if size_of(frames) > SMALL:
             return {}, frames
-        copy = [bytes(frame) for frame in frames]
-        bound = _bound_to_worker(b"".join(copy), self._worker.local_directory)
+        copy = list(map(bytes, frames))
+        bound = _bound_to_worker(b"".join(copy), self._scratch)
         return {"bound": bound} if bound else {"copy": copy}, ()
 
 
-def _bound_to_worker(pickled: bytes, scratch: str) -> str | None:
+def _bound_to_worker(pickled: bytes, scratch: bytes) -> str | None:
     """Such a copy would load, and then be of no use."""
-    if os.fsencode(os.path.basename(scratch)) in pickled:  # which has a random part
+    if scratch in pickled:  # the name of that folder has a random part
         return "its worker's scratch folder"
     if b"distributed.client" in pickled and b"Future" in pickled:
         return "futures of its worker's client"

@@ -29,6 +29,7 @@ from tornado.ioloop import PeriodicCallback
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.calls import PatientCalls
+from elastic_mpi.engine.compat.helpers import quicken_worker
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.worker import subprocesses
@@ -110,6 +111,7 @@ class PoolWorker(Worker):
         if identity.job_memory:
             self._pause_only_when_crowded()
         subprocesses.watch()
+        quicken_worker()
 
     def _introduction(self) -> Any:
         slot = self._identity.slot and msgspec.structs.replace(self._identity.slot, ip=self.ip)
@@ -272,7 +274,8 @@ class PoolWorker(Worker):
             if wrapper is None:
                 return RescheduleEvent(key=key, stimulus_id=f"given-back-{time.time()}")
             self._begun[key] = wrapper
-            self._saver.will_be_used(dts.key for dts in ts.dependencies)
+            if ts.dependencies:
+                self._saver.will_be_used(dts.key for dts in ts.dependencies)
             # The task may hold the GIL or crash, so all news must be out before it begins.
             await self._stream.send_now(wire.started(key, wrapper.run_id))
             wrapper.unpack()

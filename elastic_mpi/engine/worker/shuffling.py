@@ -50,6 +50,8 @@ class FileShufflePlugin:
         self._worker, self._folder, self._p2p = worker, folder, p2p
         self._loop = asyncio.get_running_loop()
         self._open: dict[str, _Shuffle] = {}
+        if hasattr(p2p, "transition"):  # which Dask looks up twice for each step of any task
+            self.transition = p2p.transition
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._p2p, name)

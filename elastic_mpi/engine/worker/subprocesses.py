@@ -36,10 +36,12 @@ def tally() -> Tally:
 
 
 def _unreaped() -> int | None:
-    with contextlib.suppress(ChildProcessError, ProcessLookupError):
+    try:
         if ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             is_shielded = _shielded and os.getpgid(ended.si_pid) == ended.si_pid
             return None if is_shielded else ended.si_pid
+    except (ChildProcessError, ProcessLookupError):
+        pass  # it has no child, or that one has just been reaped
     return None
 
 
