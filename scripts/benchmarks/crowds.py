@@ -1,24 +1,22 @@
-"""Many ranks against one coordinator: real ones in a burst, and simulated ones by the thousand."""
+"""Many sections that come to one coordinator: real ones in a burst, and simulated ones in turn."""
 
-import collections
 import itertools
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+from distributed import wait
 from harness.waiting import wait_until
 
 from benchmarks import tasks
-from benchmarks.simulated import simulator
-from benchmarks.testbed import OURS, PATIENCE, check, fresh_pool, megabytes_of
-from elastic_mpi.config.settings import Settings
+from benchmarks.simulated import Section, simulator
+from benchmarks.testbed import OURS, PATIENCE, Arrivals, check, fresh_pool
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.transport.control import request
 from elastic_mpi.transport.scheduler_file import read_contact
 
 FOR_EVER = 10**6  # seconds
-LOSSES = 3
 
 
 def burst(sections, ranks):
@@ -51,105 +49,45 @@ def _keep_busy(client, enough):
             return
 
 
-def crowd(sections, ranks):
-    """Simulated sections start together, run a sweep, sit out a silence limit and suffer losses."""
-    count, figures = sections * ranks, {}
-    with fresh_pool(OURS) as pool, simulator(pool) as start_section:
-        coordinator = psutil.Process(pool.scheduler.pid)
-        start = time.monotonic()
-        processes = {name: start_section(name, ranks) for name in map(str, range(sections))}
-        _wait_for_workers(pool, count)
-        figures["admission"] = time.monotonic() - start
-
-        start = time.monotonic()
-        naps = pool.client.map(
-            tasks.nap, range(count), seconds=1, starts=str(pool.folder / "short")
-        )
-        check(pool.client.gather(naps) == list(range(count)), "a result is wrong")
-        figures["sweep"] = time.monotonic() - start
-
-        # Each loss must leave a free worker for each of its tasks.
-        starts, busy = Starts(pool.folder / "long"), count - LOSSES * ranks
-        naps = pool.client.map(tasks.nap, range(busy), seconds=FOR_EVER, starts=str(starts.path))
-        wait_until(lambda: len(starts.read()) == busy, "every task to start", PATIENCE)
-        figures["load"] = coordinator.cpu_percent(interval=Settings().lost_after + 1)
-        figures["memory"] = megabytes_of([coordinator])
-        figures["open files"] = coordinator.num_fds()
-
-        figures["requeue"] = max(_lose_the_busiest(processes, starts) for _ in range(LOSSES))
-        figures["ranks given up"] = count - LOSSES * ranks - _ask(pool, "ping")["workers"]
-        check(all(nap.status == "pending" for nap in naps), "a task has failed")
-    return figures
-
-
-def _lose_the_busiest(processes, starts):
-    """Seconds from a section's SIGKILL until the last of its tasks has started elsewhere."""
-    [(victim, _)] = collections.Counter(s for s, _ in starts.read().values()).most_common(1)
-    moving = [number for number, (section, _) in starts.read().items() if section == victim]
-    killed_at = time.monotonic()
-    processes[victim].kill()
-
-    def restarted_at():
-        latest = starts.read()
-        times = [latest[number][1] for number in moving]
-        return min(times) > killed_at and max(times)
-
-    return wait_until(restarted_at, "the lost tasks to start again", PATIENCE) - killed_at
-
-
-class Starts:
-    """Follows the log in which simulated workers note each start of a task."""
-
-    def __init__(self, path):
-        self.path, self._latest, self._offset = path, {}, 0
-        path.touch()
-
-    def read(self):
-        """The section and time of each task's latest start."""
-        with self.path.open() as log:
-            log.seek(self._offset)
-            lines = log.read().split("\n")[:-1]
-        for line in lines:
-            number, worker, at = line.split()
-            self._latest[number] = worker.rpartition("-")[0], float(at)
-            self._offset += len(line) + 1
-        return self._latest
-
-
 def turnover(sections, ranks=4, at_once=10):
-    """Simulated sections arrive, finish some tasks and are killed in the middle of others."""
+    """Simulated sections arrive, finish some tasks and are killed in the middle of others.
+
+    Returns what the coordinator holds at the start, and after each quarter of them.
+    """
     with fresh_pool(OURS) as pool, simulator(pool) as start_section:
-        coordinator = psutil.Process(pool.scheduler.pid)
+        coordinator, count = psutil.Process(pool.scheduler.pid), at_once * ranks
+        pool.client.unregister_scheduler_plugin(Arrivals.name)  # which remembers every worker
+
+        def naps(seconds, starts):
+            return pool.client.map(tasks.nap, range(count), [seconds] * count, starts=str(starts))
 
         def wave(name):
-            processes = [start_section(f"{name}.{number}", ranks) for number in range(at_once)]
-            _wait_for_workers(pool, at_once * ranks)
-            starts, numbers = Starts(pool.folder / name), range(at_once * ranks)
-            log = str(starts.path)
-            pool.client.gather(
-                pool.client.map(tasks.nap, numbers, seconds=0, starts=f"{log}.short")
-            )
-            naps = pool.client.map(tasks.nap, numbers, seconds=FOR_EVER, starts=log)
-            wait_until(lambda: len(starts.read()) == len(naps), "every task to start", PATIENCE)
+            processes = [start_section(Section(f"{name}.{n}", ranks)) for n in range(at_once)]
+            _wait_for_workers(pool, count)
+            wait(naps(0, pool.folder / f"{name}.short"), PATIENCE)
+            (starts := pool.folder / name).touch()
+            running = naps(FOR_EVER, starts)
+            wait_until(lambda: starts.read_text().count("\n") >= count, "all to start", PATIENCE)
             for process in processes:
                 process.kill()
             wait_until(lambda: not _ask(pool, "ping")["workers"], "the losses", PATIENCE)
-            pool.client.cancel(naps)
+            pool.client.cancel(running)
 
-        def held(when):
+        def held(quarter):
             time.sleep(2)  # for the last verdicts and hang-ups
             return {
-                f"memory {when}": coordinator.memory_info().rss / 1e6,
-                f"threads {when}": coordinator.num_threads(),
-                f"open files {when}": coordinator.num_fds(),
+                f"memory {quarter}": coordinator.memory_info().rss / 1e6,
+                f"threads {quarter}": coordinator.num_threads(),
+                f"open files {quarter}": coordinator.num_fds(),
             }
 
         wave("warm-up")
-        before = held("before")
-        waves = max(1, sections // at_once)
-        for number in range(waves):
-            wave(f"wave{number}")
-        return {**before, **held("after")}
+        figures, waves = held(0), max(1, sections // at_once)
+        for quarter in 1, 2, 3, 4:
+            for number in range(waves * (quarter - 1) // 4, waves * quarter // 4):
+                wave(f"wave{number}")
+            figures |= held(quarter)
+        return figures
 
 
 def _ask(pool, verb):

@@ -8,7 +8,7 @@ from unittest import mock
 
 import click
 
-from benchmarks import crowds, overheads, report
+from benchmarks import full_pool, overheads, report
 from benchmarks.testbed import OURS
 from elastic_mpi.engine.compat.probe import WITHOUT_VARIABLE
 from elastic_mpi.engine.compat.uses import Patch
@@ -16,7 +16,7 @@ from elastic_mpi.engine.compat.uses import Patch
 EXPERIMENTS = {
     "throughput": lambda size: overheads.throughput(OURS, size),
     "launch": lambda size: overheads.launch(OURS, size),
-    "crowd": lambda size: crowds.crowd(max(crowds.LOSSES + 1, round(100 * size)), 56),
+    "crowd": lambda size: full_pool.full_pool(max(2, round(100 * size))),
 }
 # The experiment in which a patch should show, and the figure.
 ROWS = [
@@ -25,8 +25,8 @@ ROWS = [
     (Patch.LATE_NUMPY, "launch", "launch", "Launch of 8 ranks (s)"),
     (Patch.LATE_NUMPY, "launch", "idle memory", "Memory of an idle rank (MB)"),
     (Patch.SHARED_VERSIONS, "crowd", "admission", "5,600 ranks admitted (s)"),
-    (Patch.QUEUE_CHOICE, "crowd", "sweep", "A 1 s task for each of 5,600 ranks (s)"),
-    (Patch.BATCHED_DEPARTURES, "crowd", "requeue", "Requeue of 56 ranks' tasks (s)"),
+    (Patch.QUEUE_CHOICE, "crowd", "takeover", "5,600 ranks back at work (s)"),
+    (Patch.BATCHED_DEPARTURES, "crowd", "loss", "Requeue of 2,800 ranks' tasks (s)"),
 ]
 
 

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from benchmarks import crowds, overheads, report, takeovers
+from benchmarks import crowds, full_pool, overheads, report, takeovers
 from benchmarks.report import rounded
 
 
@@ -12,22 +12,28 @@ def burst(size):
     sections = max(1, round(8 * size))
     if got := report.measure("burst", crowds.burst, sections, 8):
         title = f"{8 * sections} real ranks in {sections} sections, busy coordinator: all joined"
-        yield title, f"{rounded(got['seconds'])} s", ""
-        yield "Sections that timed out or were given up", rounded(got["sections given up"]), "0"
+        yield title, f"{rounded(got['seconds'])} s"
+        yield "Sections that timed out or were given up", rounded(got["sections given up"])
 
 
 def crowd(size):
-    sections = max(crowds.LOSSES + 1, round(100 * size))
-    if got := report.measure("crowd", crowds.crowd, sections, 56):
+    sections = max(2, round(100 * size))
+    if got := report.measure("crowd", full_pool.full_pool, sections):
+        stalls = {name: got[f"{name} stall"] for name in full_pool.PHASES}
         got = {name: rounded(value) for name, value in got.items()}
-        title = f"{56 * sections:,} simulated ranks in {sections} sections: all admitted"
-        yield title, f"{got['admission']} s", ""
-        yield "A 1 s task for each, from `map` to `gather`", f"{got['sweep']} s", ""
-        yield "Ranks given up falsely", got["ranks given up"], "0"
-        title = f"A section's SIGKILL until its tasks run elsewhere, worst of {crowds.LOSSES}"
-        yield title, f"{got['requeue']} s", "2 s"
+        ranks = f"{full_pool.RANKS * sections:,} simulated ranks in {sections} sections"
+        yield f"{ranks} start, until all are at work", f"{got['admission']} s"
         cost = f"{got['load']}% of a core, {got['memory']} MB, {got['open files']} open files"
-        yield "The coordinator while they work", cost, ""
+        yield f"The coordinator while they work, and {got['waiting']} tasks wait", cost
+        yield "The coordinator is killed, until all are back at work", f"{got['takeover']} s"
+        yield "Tasks that this has made start twice", got["started twice"]
+        yield "Half of the sections are killed, until their tasks are requeued", f"{got['loss']} s"
+        yield "Ranks given up falsely", got["given up"]
+        for name, when in full_pool.PHASES.items():
+            yield (
+                f"The longest stall of the coordinator's loop {when}",
+                f"{rounded(stalls[name])} s",
+            )
 
 
 def tasks(size):
@@ -36,16 +42,16 @@ def tasks(size):
     if few and many:
         for name, what, unit in ("time", "Time", "ms"), ("memory", "Coordinator's memory", "kB"):
             title = f"{what} for each task, of {counts[0]:,} and of {counts[1]:,}"
-            yield title, f"{rounded(few[name])} and {rounded(many[name])} {unit}", "flat"
+            yield title, f"{rounded(few[name])} and {rounded(many[name])} {unit}"
 
 
 def turnover(size):
-    sections = 10 * max(1, round(20 * size))
+    sections = 10 * max(1, round(125 * size))
     if got := report.measure("turnover", crowds.turnover, sections):
         for name, unit in ("memory", " MB"), ("threads", ""), ("open files", ""):
-            title = f"Coordinator's {name}, before and after {sections} simulated losses"
-            before, after = rounded(got[f"{name} before"]), rounded(got[f"{name} after"])
-            yield title, f"{before} and {after}{unit}", "the same"
+            when = f"at first, and after each quarter of {4 * sections:,} simulated ranks is lost"
+            values = ", ".join(rounded(got[f"{name} {quarter}"]) for quarter in range(5))
+            yield f"Coordinator's {name} {when}", f"{values}{unit}"
 
 
 def takeover(size):
@@ -54,14 +60,14 @@ def takeover(size):
         if got := report.measure(f"takeover with {held}", takeovers.pause, held, one_by_one):
             how = f"{held:,} futures from `{'submit' if one_by_one else 'map'}`"
             title = f"The coordinator's job is killed, until its task runs elsewhere, with {how}"
-            yield title, f"{rounded(got['seconds'])} s", "5 s"
+            yield title, f"{rounded(got['seconds'])} s"
 
 
 def client(size):
     count = takeovers.WINDOW * max(1, round(200 * size))
     if got := report.measure("client", takeovers.clients_memory, count):
         title = f"A client's memory after each quarter of {count:,} tasks"
-        yield title, f"{', '.join(map(rounded, got.values()))} MB", "flat"
+        yield title, f"{', '.join(map(rounded, got.values()))} MB"
 
 
 # Each yields its rows of the table, or none if it failed.
@@ -79,7 +85,7 @@ EXPERIMENTS = {each.__name__: each for each in (burst, crowd, tasks, turnover, t
 def main(names, size):
     """Run the named experiments, or all, and print a Markdown table. Use an idle machine."""
     results = [list(EXPERIMENTS[name](size)) for name in names or EXPERIMENTS]
-    print(report.table(["Measure", "Result", "Target"], [row for rows in results for row in rows]))
+    print(report.table(["Measure", "Result"], [row for rows in results for row in rows]))
     print(f"\nOne run of each. {report.machine()}.")
     sys.exit(not all(results))
 

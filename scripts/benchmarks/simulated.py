@@ -2,7 +2,9 @@
 
 Each section is one process, and a loss is a real SIGKILL. Each rank has the three connections
 of a real one, with their key checks: the control plane, the worker's stream and its heartbeats.
-The worker knows one task, `tasks.nap`, which it times rather than runs. It serves no data.
+The worker knows one task, `tasks.nap`, which it times rather than runs, and it sends a copy of each
+result. It claims to have a mirror when asked for one, and serves no data. Both follow the
+scheduler file to a new coordinator.
 """
 
 import asyncio
@@ -11,21 +13,27 @@ import logging
 import multiprocessing
 import os
 import pickle
+import random
 import time
+from dataclasses import dataclass
 
 import msgspec
 import zmq
 from distributed.comm import connect
 from distributed.versions import get_versions
 
+from elastic_mpi.core.excerpts import label_of
 from elastic_mpi.core.messages import Beat, Hello, Orders, SectionSpec, Stale, Welcome
+from elastic_mpi.core.slots import Slot
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.packing import pack_value, unpack_task
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.control import ControlClient
-from elastic_mpi.transport.scheduler_file import key_for, read_contact
+from elastic_mpi.transport.scheduler_file import NotReady, key_for, read_contact
 
 HELLO_EVERY = 1.5  # as often as a rank of a section of 56 repeats it
+LOOK_EVERY = 1.0  # for a new coordinator
+VERSIONS = get_versions()
 METRICS = {
     "bandwidth": {"total": 10**8, "workers": {}, "types": {}},
     "digests_total_since_heartbeat": {},
@@ -37,16 +45,25 @@ METRICS = {
 }
 
 
+@dataclass(frozen=True)
+class Section:
+    name: str
+    ranks: int
+    result_bytes: int = 0
+    walltime: float | None = None
+    gpus: int = 0  # of each worker, as a resource
+
+
 @contextlib.contextmanager
 def simulator(pool):
-    """Yields a function that starts a section, and returns its process."""
+    """Yields a function that starts a `Section`, and returns its process."""
     forks = multiprocessing.get_context("forkserver")
     forks.set_forkserver_preload([__name__])
     started = []
 
-    def start(name, ranks):
-        arguments = pool.scheduler_file, keys.key_path(), name, ranks
-        started.append(forks.Process(target=_run_section, args=arguments, name=name, daemon=True))
+    def start(section):
+        arguments = pool.scheduler_file, keys.key_path(), section
+        started.append(forks.Process(target=_run_section, args=arguments, daemon=True))
         started[-1].start()
         return started[-1]
 
@@ -59,29 +76,44 @@ def simulator(pool):
             process.join()
 
 
-def _run_section(scheduler_file, key_file, name, ranks):
+def _run_section(scheduler_file, key_file, section):
     os.environ[keys.KEY_VARIABLE] = str(key_file)
+    os.nice(19)  # real ranks are on other hosts, and take no time from the coordinator
     logging.disable(logging.WARNING)
-    contact, context = read_contact(scheduler_file), zmq.Context()
-    key, spec = key_for(contact), SectionSpec(name, name, ranks)
+    context, spec = zmq.Context(), SectionSpec(section.name, section.name, section.ranks)
+    host, began = f"host-of-{section.name}", time.monotonic()
 
     async def run_rank(number):
-        control = ControlClient(contact.control, key, context)
-        rank = Rank(control, Hello(spec, number, f"host-of-{name}"))
-        worker = Worker(contact.address, f"{name}-{number}", control.peer)
-        await rank.join()
-        await asyncio.gather(rank.keep_beating(), worker.run())
+        worker, contact = Worker(section, number, host), None
+        while True:
+            is_back, contact = contact is not None, await _next_contact(scheduler_file, contact)
+            left = section.walltime and section.walltime - (time.monotonic() - began)
+            brings = worker.running() if is_back else None
+            hello = Hello(spec, number, host, ends_in=left, watches=True, brings=brings)
+            control = ControlClient(contact.control, key_for(contact), context)
+            with contextlib.closing(Rank(control, hello)) as rank, contextlib.suppress(OSError):
+                await rank.join()
+                await worker.serve(contact.address, control.peer, is_back)
 
     async def run_all():
-        await asyncio.gather(*map(run_rank, range(ranks)))
+        await asyncio.gather(*map(run_rank, range(section.ranks)))
 
     asyncio.run(run_all())
+
+
+async def _next_contact(scheduler_file, last):
+    while True:
+        with contextlib.suppress(NotReady):
+            if (contact := read_contact(scheduler_file)) != last:
+                return contact
+        await asyncio.sleep(LOOK_EVERY * random.uniform(0.5, 1.5))
 
 
 class Rank:
     def __init__(self, control, hello):
         self._control, self._hello = control, hello
         self._welcome, self._probe = asyncio.Future(), 0
+        self._beating = asyncio.create_task(self._keep_beating())
         asyncio.get_running_loop().add_reader(control.socket.fileno(), self._receive)
 
     async def join(self):
@@ -89,10 +121,16 @@ class Rank:
             self._send(self._hello)
             await asyncio.wait([self._welcome], timeout=HELLO_EVERY)
 
-    async def keep_beating(self):
+    def close(self):
+        self._beating.cancel()
+        asyncio.get_running_loop().remove_reader(self._control.socket.fileno())
+        self._control.close(linger=0.0)
+
+    async def _keep_beating(self):
+        welcome = await self._welcome
         while True:
             self._send(Beat(self._probe))
-            await asyncio.sleep(self._welcome.result().beat_every)
+            await asyncio.sleep(welcome.beat_every)
 
     def _send(self, message):
         self._control.send(message)
@@ -110,25 +148,54 @@ class Rank:
                     os._exit(1)  # the experiment counts it as given up
 
 
+@dataclass
+class Attempt:
+    key: str
+    run_id: int
+    terms: wire.Terms
+    began: float
+    ended: float | None = None
+    is_claimed: bool = True  # by the present coordinator
+
+
 class Worker:
-    def __init__(self, scheduler, name, peer):
-        self._scheduler, self._name, self._peer = scheduler, name, peer
-        self._waiting = {}  # by key, oldest first
-        self._napping = None
+    def __init__(self, section, number, host):
+        self._section, self._name = section, f"{section.name}-{number}"
+        self._slot = Slot(host, host, number, (number,), 1)
+        self._address = self._stream = self._working = None
+        self._waiting = {}  # orders by key, oldest first
+        self._attempts = {}  # the one that runs, and those whose end may not have been heard
+        self._values = {}  # the mark of each
 
-    async def run(self):
-        self._stream = await connect(self._scheduler, timeout=600)
-        self._stream.allow_offload = False
+    def running(self):
+        return tuple(label_of(key) for key, each in self._attempts.items() if not each.ended)
+
+    async def serve(self, scheduler, peer, is_back):
+        """Raises `OSError` when that coordinator has gone."""
+        stream = await connect(scheduler, timeout=600)
+        stream.allow_offload = False
         # Unique, on loopback, and refused at once should anyone dial it.
-        self._address = self._stream.local_address
-        await self._stream.write(self._registration())
-        reply = await self._stream.read()
-        if reply["status"] != "OK":
+        self._address = self._address or stream.local_address
+        holdings = {"holdings": self._take_stock()} if is_back else {}
+        await stream.write(self._registration(peer) | holdings)
+        if (reply := await stream.read())["status"] != "OK":
             raise RuntimeError(f"{self._name} was refused: {reply}")
-        await self._say("worker-status-change", status="running", stimulus_id="joined")
-        await asyncio.gather(self._obey(), self._keep_beating())
+        self._stream, beating = stream, asyncio.create_task(self._keep_beating(scheduler))
+        try:
+            await self._say("worker-status-change", status="running", stimulus_id="joined")
+            while True:
+                for message in await stream.read():
+                    await self._obey(message)
+                if self._waiting and (self._working is None or self._working.done()):
+                    self._working = asyncio.create_task(self._work())
+        finally:
+            self._stream = None
+            self._waiting.clear()
+            beating.cancel()
 
-    def _registration(self):
+    def _registration(self, peer):
+        abilities = dict.fromkeys(("writes_copies", "vouches", "rejoins"), True)
+        identity = wire.Identity(peer, 1, None, slot=self._slot, **abilities)
         return {
             "op": "register-worker",
             "reply": False,
@@ -139,64 +206,108 @@ class Worker:
             "nthreads": 1,
             "memory_limit": 2**32,
             "now": time.time(),
-            "resources": {},
+            "resources": {"GPU": self._section.gpus} if self._section.gpus else {},
             "services": {},
             "local_directory": "",
             "nanny": None,
-            "versions": get_versions(),
+            "versions": VERSIONS,
             "metrics": METRICS,
-            "extra": {wire.IDENTITY: msgspec.to_builtins(wire.Identity(self._peer, 1, None))},
+            "extra": {wire.IDENTITY: msgspec.to_builtins(identity)},
             "stimulus_id": "joining",
         }
 
-    async def _keep_beating(self):
-        await asyncio.sleep(0.5)
-        comm = await connect(self._scheduler, timeout=600)
-        while True:
-            news = {"address": self._address, "now": time.time(), "metrics": METRICS}
-            await comm.write({"op": "heartbeat_worker", "executing": {}, **news})
-            await asyncio.sleep((await comm.read())["heartbeat-interval"])
+    def _take_stock(self):
+        attempts, now = self._attempts.values(), time.time()
+        for each in attempts:
+            each.is_claimed = False
+        return {
+            "values": [(key, mark, self._nbytes) for key, mark in self._values.items()],
+            "attempts": [
+                (a.key, a.terms.mark, a.run_id, (a.ended or now) - a.began, bool(a.ended))
+                for a in attempts
+            ],
+            "teams": [
+                (a.key, a.run_id, a.terms.team["ranks"])
+                for a in attempts
+                if a.terms.team and not a.ended
+            ],
+            "client": None,
+            "locks": {"semaphores": [], "leases": [], "multi_locks": []},
+        }
 
-    async def _obey(self):
-        while True:
-            for message in await self._stream.read():
-                match message:
-                    case {"op": wire.COMPUTE, "key": key}:
-                        self._waiting[key] = message
-                    case {"op": "free-keys", "keys": released}:
-                        for key in released:
-                            self._waiting.pop(key, None)
-                    case {"op": wire.RECALL, "key": key, "stimulus_id": ticket}:
-                        state = "ready" if self._waiting.pop(key, None) else "executing"
-                        await self._say(
-                            wire.RECALL_ANSWER, key=key, state=state, stimulus_id=ticket
-                        )
-            if self._waiting and (self._napping is None or self._napping.done()):
-                self._napping = asyncio.create_task(self._work())
+    @property
+    def _nbytes(self):
+        return max(28, self._section.result_bytes)
+
+    async def _keep_beating(self, scheduler):
+        await asyncio.sleep(0.5)
+        with contextlib.suppress(OSError):  # the stream's reader meets the same
+            comm = await connect(scheduler, timeout=600)
+            while True:
+                asked_at = time.time()
+                news = {"address": self._address, "now": asked_at, "metrics": METRICS}
+                await comm.write({"op": "heartbeat_worker", "executing": {}, **news})
+                interval = (await comm.read())["heartbeat-interval"]
+                for key, each in list(self._attempts.items()):
+                    if each.is_claimed and each.ended and each.ended < asked_at - 1.5:
+                        del self._attempts[key]
+                await asyncio.sleep(interval)
+
+    async def _obey(self, message):
+        match message:
+            case {"op": wire.COMPUTE, "key": key, "run_id": run_id}:
+                if (attempt := self._attempts.get(key)) and attempt.run_id == run_id:
+                    attempt.is_claimed = True
+                    await self._tell_of_end(attempt)
+                else:
+                    self._waiting[key] = message
+            case {"op": "free-keys" | "remove-replicas", "keys": released}:
+                for key in released:
+                    for table in self._waiting, self._attempts, self._values:
+                        table.pop(key, None)
+            case {"op": wire.RECALL, "key": key, "stimulus_id": ticket}:
+                state = "ready" if self._waiting.pop(key, None) else "executing"
+                await self._say(wire.RECALL_ANSWER, key=key, state=state, stimulus_id=ticket)
+            case {"op": "acquire-replicas", "who_has": wanted}:
+                self._values |= dict.fromkeys(wanted)
+                await self._say("add-keys", keys=list(wanted), stimulus_id="mirrored")
+            case {"op": wire.MARK, "key": key, "mark": mark} if key in self._values:
+                self._values[key] = mark
 
     async def _work(self):
         while self._waiting:
-            order = self._waiting.pop(next(iter(self._waiting)))
-            assignment = {"key": order["key"], "run_id": order["run_id"]}
-            task = unpack_task(order["key"], *order["run_spec"])
-            [number], began = task.args, time.time()
-            await self._say(wire.STARTED, **assignment)
+            order = self._waiting.pop(key := next(iter(self._waiting)))
+            task, terms = unpack_task(key, *order["run_spec"]), wire.Terms(*order["terms"])
+            attempt = self._attempts[key] = Attempt(key, order["run_id"], terms, time.time())
+            await self._say(wire.STARTED, key=key, run_id=attempt.run_id)
+            number, seconds = task.args
             with open(task.kwargs["starts"], "a") as log:
                 log.write(f"{number} {self._name} {time.monotonic()}\n")
-            await asyncio.sleep(task.kwargs["seconds"])
+            await asyncio.sleep(seconds)
+            attempt.ended = time.time()
+            if self._attempts.get(key) is attempt:
+                self._values[key] = terms.mark
+                await self._tell_of_end(attempt)
+
+    async def _tell_of_end(self, attempt):
+        if attempt.ended and attempt.is_claimed:
+            copy = pack_value(bytes(self._section.result_bytes))
             await self._say(
                 "task-finished",
-                **assignment,
+                key=attempt.key,
+                run_id=attempt.run_id,
                 status="OK",
-                nbytes=28,
-                type=pickle.dumps(int),
-                typename="int",
+                nbytes=self._nbytes,
+                type=pickle.dumps(bytes),
+                typename="bytes",
                 metadata={},
                 thread=1,
-                startstops=[{"action": "compute", "start": began, "stop": time.time()}],
+                startstops=[{"action": "compute", "start": attempt.began, "stop": attempt.ended}],
                 stimulus_id="finished",
-                notes={"copy": [bytes(frame) for frame in pack_value(number)]},
+                notes={"copy": [bytes(frame) for frame in copy]},
             )
 
     async def _say(self, op, **fields):
-        await self._stream.write([{"op": op, **fields}])
+        with contextlib.suppress(OSError):  # the reader meets the same
+            if self._stream:
+                await self._stream.write([{"op": op, **fields}])

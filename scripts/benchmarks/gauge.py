@@ -1,0 +1,33 @@
+"""Runs in a coordinator, as a preload of its scheduler: times its loop and counts its workers."""
+
+import asyncio
+import os
+import time
+
+STALLS = "BENCHMARK_STALLS"  # the variable that names the log
+STEP, WORTH_NOTING = 0.01, 0.05
+
+
+def dask_setup(scheduler):
+    scheduler.gauge = asyncio.create_task(_note_stalls(os.environ[STALLS]))
+
+
+async def _note_stalls(path):
+    """When a timer was late, by how much, and how much of that the loop has computed."""
+    with open(path, "a", buffering=1) as log:
+        while True:
+            began, used = time.monotonic(), time.thread_time()
+            await asyncio.sleep(STEP)
+            if (late := time.monotonic() - began - STEP) > WORTH_NOTING:
+                log.write(f"{began} {late} {time.thread_time() - used}\n")
+
+
+def census(dask_scheduler):
+    """A rank that is reserved for a wide task is at work too."""
+    parts, workers = dask_scheduler.parts, dask_scheduler.workers.values()
+    return {
+        "workers": len(workers),
+        "at work": sum(bool(ws.processing) or parts.roster.is_withheld(ws) for ws in workers),
+        "held": sum(map(parts.placement.is_held, dask_scheduler.unrunnable)),
+        "waiting": parts.progress.ready(),
+    }
