@@ -15,6 +15,7 @@ import click
 
 from elastic_mpi.cli.run_progress import StatusLine, in_foreground, progress, summary
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.coordinator import loop
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.inheritance import client_variables
 from elastic_mpi.site import linux
@@ -31,7 +32,7 @@ KILL_AFTER = 10.0  # for a script that was asked to end
 
 def run_script(settings: Settings, argv: list[str]) -> int:
     prepare_process()
-    return asyncio.run(_run(for_own_fleet(settings), argv))
+    return loop.run(_run(for_own_fleet(settings), argv))
 
 
 async def _run(settings: Settings, argv: list[str]) -> int:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.coordinator import loop
 from elastic_mpi.coordinator.service import Coordinator
 from elastic_mpi.coordinator.standby import Standby
 from elastic_mpi.coordinator.tenure import Outrun, Takeover
@@ -37,7 +38,7 @@ class CoordinatorProcess:
 
     def coordinate(self, announce: Callable[[Contact], object] | None) -> int:
         try:
-            asyncio.run(self._serve(self._settings, None, announce))
+            loop.run(self._serve(self._settings, None, announce))
         except ElasticMPIError as error:
             return refuse(str(error))
         return 0
@@ -56,7 +57,7 @@ class CoordinatorProcess:
         try:
             while decision := standby.wait(signals.fileno(), must_leave):
                 with contextlib.suppress(Outrun):
-                    asyncio.run(self._serve(*decision, None))
+                    loop.run(self._serve(*decision, None))
                     break
         except ElasticMPIError as error:
             return refuse(str(error))

@@ -32,6 +32,9 @@ STALL = 1.0
 GIL_PATIENCE = 300.0
 # How long an ended section stays known, for the batch system's late explanation.
 REMEMBER = 600.0
+MOST_REMEMBERED = 1000
+# A name comes back without a number only when the history has long forgotten its sections.
+MOST_NAMES = 3000
 MAX_WALLTIME_MARGIN = 60.0
 # Ranks send what their tasks print this often, or less often if they are many.
 OUTPUT_EVERY = 0.25
@@ -266,8 +269,10 @@ class Membership:
         return section
 
     def _new_id(self, name: str) -> str:
+        if len(self._names) > MOST_NAMES:
+            del self._names[next(iter(self._names))]
         while True:
-            self._names[name] += 1
+            self._names[name] = self._names.pop(name, 0) + 1  # the latest go last
             id_ = name if self._names[name] == 1 else f"{name}#{self._names[name]}"
             if id_ not in self.sections and id_ not in self._earlier_ids:
                 return id_
@@ -362,8 +367,10 @@ class Membership:
         return list(dict.fromkeys(todo))  # a section goes on hold and ends in one step
 
     def _forget_the_old(self, now: float) -> None:
-        for section in list(self.sections.values()):
-            if section.ended_at is not None and now - section.ended_at > REMEMBER:
+        ended = [(s.ended_at, s) for s in self.sections.values() if s.ended_at is not None]
+        ended.sort(key=lambda pair: pair[0], reverse=True)
+        for place, (ended_at, section) in enumerate(ended):
+            if place >= MOST_REMEMBERED or now - ended_at > REMEMBER:
                 del self.sections[section.id]
                 if self.latest[section.spec.id] is section:
                     del self.latest[section.spec.id]

@@ -89,14 +89,9 @@ def outputs_on(barrier: TaskState, workers: set[str]) -> contextlib.AbstractCont
     return _replaced(barrier, "worker_restrictions", workers)
 
 
-def without_unrunnable(
-    scheduler: Scheduler, left_out: Mapping[TaskState, object]
-) -> contextlib.AbstractContextManager[None]:
-    """For `bulk_schedule_unrunnable_after_adding_worker`, which would try each at every join."""
-    tasks = scheduler.unrunnable
-    if left_out:
-        tasks = {ts: tasks[ts] for ts in tasks.keys() - left_out.keys()}
-    return _replaced(scheduler, "unrunnable", tasks)
+def nobody_has_room(scheduler: Scheduler) -> contextlib.AbstractContextManager[None]:
+    """For `_transition_waiting_queued`, which validates that. A later turn fills the room."""
+    return _replaced(scheduler, "idle_task_count", set())
 
 
 @contextlib.contextmanager

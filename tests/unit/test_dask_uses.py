@@ -69,7 +69,7 @@ def test_every_private_attribute_that_is_not_ours_is_listed():
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     ours |= {node.target.id for node in nodes(ast.AnnAssign) if isinstance(node.target, ast.Name)}
     private = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
-    assert private - ours - set(listed_names()) == {"_register_atexit"}  # which is Python's
+    assert private - ours - set(listed_names()) == {"_register_atexit", "_getframe"}  # Python's
 
 
 @pytest.mark.parametrize("cls", list(our_subclasses()), ids=lambda cls: cls.__name__)

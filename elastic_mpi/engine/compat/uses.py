@@ -41,7 +41,7 @@ ESSENTIAL: Uses = {
             "async gather_on_worker(worker_address, who_has)",
             "is_rootish(ts)",
             "decide_worker_non_rootish(ts)",
-            "bulk_schedule_unrunnable_after_adding_worker()",
+            "bulk_schedule_unrunnable_after_adding_worker(ws)",
             "check_idle_saturated(ws)",
             "stimulus_queue_slots_maybe_opened(stimulus_id=)",
             "_add_to_processing(ts, ws)",
@@ -55,6 +55,7 @@ ESSENTIAL: Uses = {
             "_transition_released_waiting(key)",
             "_transition_released_forgotten(key)",
             "_transition_waiting_released(key)",
+            "_transition_waiting_queued()",
             "_remove_key(key)",
             "async gather(keys, serializers)",
             "async scatter(data, workers, client)",
@@ -97,6 +98,7 @@ ESSENTIAL: Uses = {
             "get_comm_cost(ts, ws)",
             "is_rootish(ts)",
             "valid_workers(ts)",
+            "add_resources(worker, resources)",
             "worker_objective(ts, ws)",
             "new_task(key, spec, state)",
             "async update_graph(client=, keys=, expr_ser=, span_metadata=, internal_priority=,"
@@ -107,7 +109,7 @@ ESSENTIAL: Uses = {
             _comms _event_finished _ongoing_background_tasks aliases allowed_failures client_comms
             clients extensions handlers heartbeat_worker http_server idle_task_count listeners
             nanny_plugins plugins queued rpc running stream_comms stream_handlers task_prefixes
-            task_groups tasks total_nthreads unrunnable workers worker_plugins
+            task_groups tasks total_nthreads unrunnable validate workers worker_plugins
             WORKER_SATURATION _TRANSITIONS_TABLE""",
     ),
     "distributed.scheduler": Used(
@@ -125,7 +127,7 @@ ESSENTIAL: Uses = {
             actor annotations dependencies dependents host_restrictions loose_restrictions nbytes
             prefix processing_on resource_restrictions retries run_id run_spec state type waiters
             who_has who_wants worker_restrictions has_lost_dependencies priority group waiting_on
-            exception exception_blame exception_text traceback""",
+            exception exception_blame exception_text traceback _queueable""",
     ),
     "distributed.scheduler:TaskGroup": Used(attributes="name states"),
     "distributed.scheduler:TaskPrefix": Used(attributes="duration_average states"),
@@ -343,9 +345,13 @@ PATCHES: Mapping[Patch, Uses] = {
     Patch.SHARED_VERSIONS: {
         "distributed.versions": Used(overrides=["error_message(scheduler, workers)"])
     },
-    Patch.BATCHED_DEPARTURES: {_SCHEDULER: Used(overrides=["worker_send(worker, msg)"])},
+    Patch.BATCHED_DEPARTURES: {
+        _SCHEDULER: Used(attributes="bandwidth_workers"),
+        "distributed.scheduler": Used(attributes="SortedDict"),
+    },
     Patch.EVENT_CLEANUP: {
-        _SCHEDULER: Used(attributes="_broker"),
+        _SCHEDULER: Used(attributes="_broker total_nthreads_history"),
+        "distributed.spans:Span": Used(attributes="_total_nthreads_offset"),
         "distributed.broker:Broker": Used(attributes="_topics"),
     },
     Patch.PREFETCH: {**_QUEUE, "distributed.collections:HeapSet": Used(calls=["peek()"])},

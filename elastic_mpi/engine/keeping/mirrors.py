@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
+import itertools
+import random
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Hashable
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ from elastic_mpi.engine.keeping.holders import Holders
 
 PEER_FILL = 0.5  # of its memory: below where it would spill
 SHUNNED_FOR = 60.0
+PEERS_COMPARED = 32
 
 
 class _Mirror(NamedTuple):
@@ -112,18 +115,23 @@ class Mirrors:
 
     def _roomiest(self, group: Hashable, ts: TaskState) -> WorkerState | None:
         def held(peer: WorkerState) -> int:
-            return peer.nbytes + self._incoming[peer] + ts.get_nbytes()
+            return peer.nbytes + self._incoming[peer]
 
         def is_open(peer: WorkerState) -> bool:
             other = self._group_of(peer)
             return other != group and (group, other) not in self._shunned
 
-        running = self._scheduler.running
-        if group not in self._peers:  # a few of the emptiest, chosen once for each tick
-            self._peers[group] = sorted(filter(is_open, running), key=held)[:16]
+        def fits(peer: WorkerState, nbytes: int) -> bool:
+            return not peer.memory_limit or held(peer) + nbytes < PEER_FILL * peer.memory_limit
+
+        running, nbytes = self._scheduler.running, ts.get_nbytes()
+        if group not in self._peers:  # chosen once for each tick, from anywhere among all
+            everyone = deque(running)
+            everyone.rotate(random.randrange(len(everyone) + 1))
+            with_room = (peer for peer in everyone if is_open(peer) and fits(peer, 0))
+            self._peers[group] = list(itertools.islice(with_room, PEERS_COMPARED))
         peers = (p for p in self._peers[group] if p in running and ts not in p.has_what)
-        fitting = (p for p in peers if not p.memory_limit or held(p) < PEER_FILL * p.memory_limit)
-        return min(fitting, key=held, default=None)
+        return min((p for p in peers if fits(p, nbytes)), key=held, default=None)
 
     def _end(self, ts: TaskState) -> None:
         if mirror := self._under_way.pop(ts, None):

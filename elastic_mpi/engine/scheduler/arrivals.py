@@ -44,6 +44,8 @@ class Arrivals(SchedulerPlugin):
         elif (ids := ws.extra.get(wire.GUEST_OF)) and (rank := self._sections.rank_of(ids[0])):
             self._roster.add_guest(ws, rank)
             self._sections.worker_joined(rank, ids[1])
+        else:
+            self._roster.add_stock(ws)
 
     def knows_rank(self, peer: str) -> bool:
         return self._sections.rank_of(peer) is not None

@@ -119,7 +119,7 @@ class Carrying:
 
     def end_the_unclaimed(self, ws: WorkerState) -> None:
         """Unless that would cost another task on the worker its progress."""
-        own = [orphan for orphan in self._survivors.orphans() if orphan.ws is ws]
+        own = self._survivors.orphans_on(ws)
         for orphan in own:
             if orphan.ts is None:
                 self._survivors.release(orphan.key, ws)

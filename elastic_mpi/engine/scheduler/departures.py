@@ -14,7 +14,10 @@ from elastic_mpi.engine.scheduler.callers import Callers
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Sections
+from elastic_mpi.engine.scheduler.turns import Turns
 from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
+
+STEPS_OF_A_REMOVAL = 3
 
 
 class Departures:
@@ -27,10 +30,11 @@ class Departures:
         failures: Failures,
         callers: Callers,
         worker_calls: WorkerCalls,
+        turns: Turns,
     ) -> None:
         self._scheduler, self._sections, self._roster = scheduler, sections, roster
         self._assignments, self._failures = assignments, failures
-        self._callers, self._worker_calls = callers, worker_calls
+        self._callers, self._worker_calls, self._turns = callers, worker_calls, turns
 
     def dismiss(self, ws: WorkerState, reason: str) -> None:
         """Have its rank leave, which would otherwise replace it."""
@@ -57,6 +61,12 @@ class Departures:
                 ws.address, close=not may_return, stimulus_id=f"rank-gone-{time.time()}"
             )
             stream.abort()
+
+    async def wait_for_turn(self, ws: WorkerState) -> None:
+        """When thousands leave at once. It gets no task meanwhile."""
+        if self._turns.is_spent:
+            self._scheduler.handle_worker_status_change(Status.closing, ws, "leaving")
+        await self._turns.wait_for(STEPS_OF_A_REMOVAL)
 
     def is_leaving(self, ws: WorkerState, expected: bool) -> None:
         place, guest_of = self._roster.place_of(ws), self._roster.guests.get(ws)

@@ -32,13 +32,15 @@ class Durations:
     def with_time_for(self, ts: TaskState, workers: set[WorkerState]) -> set[WorkerState]:
         if (duration := self.declared_by(ts)) is None:
             return workers
-        sections, place_of, now = self._sections.by_id, self._roster.place_of, self._clock()
+        sections, members, now = self._sections.by_id, self._roster.in_section, self._clock()
         left = {
             name: math.inf if name == STOCK_WORKERS else sections[name].time_left(now)
-            for name in {place_of(ws).section for ws in workers}
+            for name, its_own in members.items()
+            if not its_own.isdisjoint(workers)
         }
-        expected = self._expects_a_section_for(duration, now)
-        chosen, fits = sections_for(duration, left, expected)
+        fits = any(seconds >= duration for seconds in left.values())
+        expected = not fits and self._expects_a_section_for(duration, now)
+        chosen, _ = sections_for(duration, left, expected)
         if left and not fits:
             outcome = "waits for a new one" if expected else "runs where the most time is left"
             self._log.warn(
@@ -47,7 +49,8 @@ class Durations:
                 f"than {format_duration(max(left.values()))} left. It {outcome}, as do others "
                 "like it. Ask for longer jobs, or save progress with elastic_mpi.checkpoint().",
             )
-        return {ws for ws in workers if place_of(ws).section in chosen}
+        too_short = [members[name] for name in left.keys() - chosen]
+        return workers.difference(*too_short) if too_short else workers
 
     def _expects_a_section_for(self, duration: float, now: float) -> bool:
         known = self._sections.by_id.values()

@@ -84,6 +84,7 @@ from elastic_mpi.engine.scheduler.teaming import Teaming
 from elastic_mpi.engine.scheduler.testament import Predecessor, Testament, any_may_live
 from elastic_mpi.engine.scheduler.time_limits import TimeLimits
 from elastic_mpi.engine.scheduler.timeouts import Timeouts
+from elastic_mpi.engine.scheduler.turns import Turns
 from elastic_mpi.engine.scheduler.waits import Waits
 from elastic_mpi.engine.scheduler.wide_tasks import WideTasks
 from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
@@ -152,10 +153,15 @@ class Parts:
         # Placing tasks
         durations = Durations(sections, roster, log, clock)
         self.wide = wide = WideTasks()
-        self.placement = placement = Placement(
-            scheduler, roster, durations, abandoned, wide, carried.destinations
+        self.turns = turns = Turns(
+            lambda: scheduler.stimulus_queue_slots_maybe_opened(stimulus_id="next-turn")
         )
-        self.queueing = queueing = Queueing(scheduler, roster, assignments, carried.prefetcher)
+        self.placement = placement = Placement(
+            scheduler, roster, durations, abandoned, wide, turns, carried.destinations
+        )
+        self.queueing = queueing = Queueing(
+            scheduler, roster, assignments, turns, carried.prefetcher
+        )
         origins = resume.origins if settings.keep else None
         self.survivors = survivors = Survivors(scheduler, marks, placement, abandoned, clock)
         generation = given.predecessor.generation if given.predecessor else 0
@@ -239,7 +245,7 @@ class Parts:
 
         # Workers come and go
         self.departures = Departures(
-            scheduler, sections, roster, assignments, failures, callers, self.worker_calls
+            scheduler, sections, roster, assignments, failures, callers, self.worker_calls, turns
         )
         self.arrivals = Arrivals(sections, roster, self.departures)
         self.drains = Drains(scheduler, sections, roster, recalls, copier, shuffles, survivors)
@@ -289,7 +295,7 @@ class Parts:
 
     def tick_slowly(self) -> None:
         self.rebalancing.recall_the_too_long()
-        self.placement.offer_parked("tick")
+        self.placement.unplaced.offer("tick")
         self.file_shuffles.tick()
         self.irreplaceable.tick(self.file_shuffles.unfinished)
         for ws in self._scheduler.workers.values():

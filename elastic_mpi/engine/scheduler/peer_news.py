@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
+import sys
 import time
+from collections.abc import Iterator
+from types import CodeType
 
 from distributed import Scheduler
 from distributed.comm import CommClosedError
-from distributed.scheduler import WorkerState
+from distributed.scheduler import SortedDict, WorkerState
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.compat.probe import works
@@ -15,6 +20,24 @@ from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.scheduler.roster import Roster
 
 TOLD_PER_TICK = 100
+
+
+class _Workers(SortedDict):  # type: ignore[misc]
+    """Dask's table of workers, which seems empty to the loops in Dask's `remove_worker`.
+
+    There are two: one tells each worker, and one forgets the bandwidth to each. For half of 5,600
+    workers they would take 24 million steps, and no hook lies between them and the rest.
+    """
+
+    def __iter__(self) -> Iterator[str]:
+        is_for_a_removal = sys._getframe(1).f_code is _removal()
+        return iter(()) if is_for_a_removal else super().__iter__()
+
+
+@functools.cache
+def _removal() -> CodeType:
+    code: CodeType = inspect.unwrap(Scheduler.remove_worker).__code__
+    return code
 
 
 class PeerNews:
@@ -25,14 +48,12 @@ class PeerNews:
         self._round: list[str] = []  # what those in `_untold` have yet to hear
         self._untold: list[WorkerState] = []
         self._told_waiting = 0
+        if self._enabled:
+            scheduler.workers.__class__ = _Workers
 
     def add(self, address: str) -> None:
         if self._enabled:
             self._recent.append(address)
-
-    def replaces(self, message: wire.Message) -> bool:
-        """Whether this is Dask's own news of a departure."""
-        return self._enabled and message["op"] == "remove-worker"
 
     def tick(self) -> None:
         workers = self._scheduler.workers
@@ -44,9 +65,15 @@ class PeerNews:
         if self._recent and not self._untold:
             self._round, self._recent, self._told_waiting = self._recent, [], 0
             self._untold = list(workers.values())
+            self._forget_bandwidths()
         for ws in self._untold[-TOLD_PER_TICK:]:
             self._tell(ws, self._round)
         del self._untold[-TOLD_PER_TICK:]
+
+    def _forget_bandwidths(self) -> None:
+        known, workers = self._scheduler.bandwidth_workers, self._scheduler.workers
+        for pair in [pair for pair in known if not all(map(workers.__contains__, pair))]:
+            del known[pair]
 
     def _tell(self, ws: WorkerState, addresses: list[str]) -> None:
         scheduler, stimulus_id = self._scheduler, f"departures-{time.time()}"

@@ -1,8 +1,13 @@
-"""Where a task goes when Dask's choice will not do: it failed, is moved, is long or wide."""
+"""Where a task goes when Dask's choice will not do: it failed, is moved, is long or wide.
+
+In a large pool that holds for most tasks, as Dask would compare all workers for each.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+import math
+import random
+from collections.abc import Collection, Hashable, Mapping
 from functools import partial
 
 from dask.typing import Key
@@ -15,8 +20,14 @@ from elastic_mpi.engine.carried import Carried
 from elastic_mpi.engine.keeping.shuffles import is_barrier
 from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.durations import DURATION, Durations
+from elastic_mpi.engine.scheduler.queueing import FEW_WORKERS
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.suppliers import Suppliers
+from elastic_mpi.engine.scheduler.turns import Turns
+from elastic_mpi.engine.scheduler.unplaced import Unplaced
 from elastic_mpi.engine.scheduler.wide_tasks import RANKS, WideTasks, width_of
+
+SHORTLIST = 8
 
 
 class Placement:
@@ -27,6 +38,7 @@ class Placement:
         durations: Durations,
         abandoned: AbandonedAttempts,
         wide: WideTasks,
+        turns: Turns,
         destinations: Carried[Mapping[Key, WorkerState]],
     ) -> None:
         self._scheduler, self._roster, self._durations = scheduler, roster, durations
@@ -35,8 +47,9 @@ class Placement:
         self.on_offer: set[TaskState] = set()  # held back, as a kept result may make them needless
         # Tasks that still run since the last coordinator, on this worker or on one yet to come.
         self.pinned: dict[TaskState, WorkerState | None] = {}
-        # Tasks wait here for a free place in a section with time enough, or that no wide task has.
-        self._parked: dict[Hashable, dict[TaskState, None]] = {}
+        self.unplaced = Unplaced(scheduler, turns)
+        self._suppliers, self._turns = Suppliers(scheduler), turns
+        self._with_a_free_thread: set[WorkerState] = set()
 
     def is_special(self, ts: TaskState) -> bool:
         return (
@@ -83,45 +96,75 @@ class Placement:
     def forget(self, ts: TaskState) -> None:
         self._steering.pop(ts.key, None)
         self._wide.forget(ts)
+        self.unplaced.discard(ts)
+
+    def worker_came(self, ws: WorkerState) -> None:
+        """Or is running again, or has new resources."""
+        self._suppliers.resources_changed(ws)
+        self.unplaced.worker_came()
+
+    def worker_left(self, ws: WorkerState) -> None:
+        self._suppliers.worker_left(ws)
+        self._with_a_free_thread.discard(ws)
+
+    def worker_changed(self, ws: WorkerState) -> None:
+        """It has got or finished a task."""
+        has_room = ws in self._scheduler.idle_task_count
+        if has_room and len(ws.processing) - len(ws.long_running) < ws.nthreads:
+            self._with_a_free_thread.add(ws)
+        else:
+            self._with_a_free_thread.discard(ws)
+
+    def suits_dask(self, ts: TaskState) -> bool:
+        """Whether Dask would choose well, and without a walk over many workers."""
+        running = self._scheduler.running
+        if self.is_special(ts) or self._turns.is_spent:
+            return False
+        if len(running) <= FEW_WORKERS or ts.worker_restrictions:
+            return True
+        holders = running & _holders_of_inputs(ts)
+        return 0 < len(holders) <= FEW_WORKERS and not (ts.actor or ts.resource_restrictions)
 
     def choose(self, ts: TaskState) -> WorkerState | None:
-        scheduler, steering = self._scheduler, self._steering.get(ts.key, FREE)
-        if ts in self.pinned:
-            return self.pinned[ts]
-        if steering.held or ts in self.on_offer:
-            self._wide.stop_waiting(ts)
+        """Without a worker it waits: in a line, or for whoever holds it back to `place_again`."""
+        scheduler, unplaced, pinned = self._scheduler, self.unplaced, self.pinned
+        is_held_back = not pinned[ts] if ts in pinned else self.is_held(ts) or ts in self.on_offer
+        if is_held_back:
+            unplaced.discard(ts)
+            self._wide.waiting.discard(ts)
             return None
-        if width_of(ts):
+        if width_of(ts) and ts not in pinned:
+            unplaced.discard(ts)
             return self._wide.leader_for(ts, self.kind_of(ts))
-        target, is_withheld = self._destinations.value.get(ts.key), self._roster.is_withheld
-        if target and target in scheduler.running and not is_withheld(target):
-            return target
-        workers = self.eligible(ts)
-        some_withheld = self._roster.withheld and any(map(is_withheld, workers))
-        if self._durations.declared_by(ts) is not None or some_withheld:
-            workers = workers & scheduler.idle_task_count
-            if not workers:
-                self._parked.setdefault(self.kind_of(ts), {})[ts] = None
-        if self._abandoned.by_worker:
-            workers = {ws for ws in workers if not self._abandoned.blocks(ws, ts.key)} or workers
-        elsewhere = {ws for ws in workers if not self._is_avoided(ws, steering)}
-        if elsewhere and (steering.insist or not elsewhere.isdisjoint(scheduler.idle_task_count)):
-            workers = elsewhere
-        if steering.alone:
-            workers = {ws for ws in workers if not ws.processing} or workers
-        return min(workers, key=partial(scheduler.worker_objective, ts), default=None)
+        target = self._destinations.value.get(ts.key)
+        if target and target in scheduler.running and not self._roster.is_withheld(target):
+            return pinned.get(ts) or target
+        if self._turns.is_spent and not ts.actor:
+            unplaced.add(ts, unplaced.for_a_turn)
+            return None
+        if ts in pinned:
+            return pinned[ts]
+        self._turns.spend()
+        workers, line = self.eligible(ts), unplaced.for_a_worker
+        if self._durations.declared_by(ts) is not None or self._roster.withholds_any(workers):
+            workers, line = workers & scheduler.idle_task_count, unplaced.for_room
+        if not workers:
+            unplaced.add(ts, line, self._line_for(ts))
+            return None
+        shortlist = self._shortlist(ts, self._narrow(ts, workers))
+        return min(shortlist, key=partial(scheduler.worker_objective, ts))
 
     def eligible(self, ts: TaskState) -> set[WorkerState]:
         """The running workers that may have this task. The caller must not change the set."""
-        workers = self._scheduler.valid_workers(ts)
+        workers = self._suppliers.valid_workers(ts)
         if workers is None or (not workers and ts.loose_restrictions):
             workers = self._scheduler.running
         return self._durations.with_time_for(ts, workers)
 
-    def lacks_time(self, ts: TaskState, ws: WorkerState) -> bool:
-        """Whether a running worker's section is too near its end for the declared duration."""
-        timed = bool(self._durations.declared_by(ts)) and ws in self._scheduler.running
-        return timed and ws not in self.eligible(ts)
+    def lacking_time(self, ts: TaskState) -> set[WorkerState]:
+        """The running workers whose sections are too near their end for the declared duration."""
+        is_timed = bool(self._durations.declared_by(ts))
+        return self._scheduler.running - self.eligible(ts) if is_timed else set()
 
     def welcomes(self, ts: TaskState, ws: WorkerState) -> bool:
         """Whether moving a task to this eligible worker agrees with its past."""
@@ -134,30 +177,44 @@ class Placement:
                 return False
         return not self._steering or not any(map(self.runs_alone, ws.processing))
 
-    def first_narrow(self) -> tuple[float, ...] | None:
-        """The priority of the earliest narrow task that has no worker yet."""
-        queued = self._scheduler.queued
-        heads = [next(iter(tasks), None) for tasks in self._parked.values()]
-        heads.append(queued.peek() if queued else None)
-        waiting = (ts for ts in heads if ts and ts.state in ("no-worker", "queued"))
-        return min((ts.priority for ts in waiting if ts.priority), default=None)
+    def _narrow(self, ts: TaskState, workers: set[WorkerState]) -> set[WorkerState]:
+        """To those that nothing speaks against, if there are any."""
+        scheduler, roster, steering = self._scheduler, self._roster, self.steering_of(ts)
+        if blocked := {w for w in self._abandoned.by_worker if self._abandoned.blocks(w, ts.key)}:
+            workers = workers - blocked or workers
+        if steering.avoid_hosts or steering.avoid_sections:
+            elsewhere = workers.difference(
+                *(roster.on_host.get(host, ()) for host in steering.avoid_hosts),
+                *(roster.in_section.get(section, ()) for section in steering.avoid_sections),
+            )
+            if steering.insist or not elsewhere.isdisjoint(scheduler.idle_task_count):
+                workers = elsewhere or workers
+        if steering.alone:
+            workers = {
+                ws for ws in workers & self._with_a_free_thread if not ws.processing
+            } or workers
+        return workers
 
-    def offer_parked(self, stimulus_id: str) -> None:
-        scheduler = self._scheduler
-        for kind, tasks in list(self._parked.items()):
-            while tasks and scheduler.idle_task_count:
-                ts = next(iter(tasks))
-                del tasks[ts]
-                if ts.state == "no-worker":
-                    scheduler.transitions({ts.key: "processing"}, stimulus_id)
-                    if ts in tasks:  # it was parked again, and so would the others be
-                        break
-            if not tasks:
-                del self._parked[kind]
+    def _shortlist(self, ts: TaskState, workers: set[WorkerState]) -> Collection[WorkerState]:
+        """Of many, a few that have its inputs and a few of the least busy."""
+        if len(workers) <= FEW_WORKERS:
+            return workers
+        with_room = self._scheduler.idle_task_count
+        least_busy = workers & self._with_a_free_thread or workers & with_room or workers
+        return [*_sample(workers & _holders_of_inputs(ts)), *_sample(least_busy)]
 
-    def _is_avoided(self, ws: WorkerState, steering: Steering) -> bool:
-        place = self._roster.place_of(ws)
-        return place.host in steering.avoid_hosts or place.section in steering.avoid_sections
+    def _line_for(self, ts: TaskState) -> Hashable:
+        """Durations within a fifth of each other share one, so that lines stay few."""
+        duration = self._durations.declared_by(ts)
+        return restrictions_of(ts), duration and round(4 * math.log2(duration))
+
+
+def _holders_of_inputs(ts: TaskState) -> set[WorkerState]:
+    return set[WorkerState]().union(*(dts.who_has or () for dts in ts.dependencies))
+
+
+def _sample(workers: set[WorkerState]) -> list[WorkerState]:
+    return random.sample(list(workers), min(len(workers), SHORTLIST))
 
 
 def restrictions_of(ts: TaskState) -> Hashable:

@@ -11,6 +11,7 @@ from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.turns import Turns
 
 FEW_WORKERS = 64
 
@@ -21,13 +22,19 @@ class Queueing:
         scheduler: Scheduler,
         roster: Roster,
         assignments: Assignments,
+        turns: Turns,
         prefetcher: Carried[WorkerState | None],
     ) -> None:
         self._scheduler, self._assignments, self._prefetcher = scheduler, assignments, prefetcher
-        self._roster = roster
+        self._roster, self._turns = roster, turns
         self._prefetches, self._chooses = works(Patch.PREFETCH), works(Patch.QUEUE_CHOICE)
         self._emptiest: list[WorkerState] = []
         self._least_load = 0.0
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether tasks stay in the queue until the next turn of the loop."""
+        return self._turns.is_spent and not self._prefetcher.value
 
     def choose(self) -> WorkerState | None:
         """None leaves the choice to Dask."""

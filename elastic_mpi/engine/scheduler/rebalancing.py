@@ -41,9 +41,12 @@ class Rebalancing:
 
     def recall_the_too_long(self) -> None:
         """A section's time can run short while a task waits there."""
+        lacking: dict[Hashable, set[WorkerState]] = {}
         for ws, kinds in list(self._movable.items()):
-            for group in list(kinds.values()):
-                if self._placement.lacks_time(next(iter(group)).ts, ws):
+            for kind, group in list(kinds.items()):
+                if kind not in lacking:
+                    lacking[kind] = self._placement.lacking_time(next(iter(group)).ts)
+                if ws in lacking[kind]:
                     for assignment in list(group):
                         self._recalls.ask(assignment, None, "its section has too little time left")
 

@@ -85,7 +85,7 @@ class Reservations:
 
     def tick(self, now: float) -> None:
         self._review_the_silenced()
-        if not (self._wide.shapes or self._roster.withheld):
+        if not (self._wide.waiting or self._roster.withheld):
             self._first = None, now
             return
         for leader, team in list(self._wide.teams.items()):
@@ -106,7 +106,8 @@ class Reservations:
         self._due = now + len(kinds) * len(self._scheduler.workers) / RANKS_PLANNED_A_SECOND
         reserved = {rank: team.priority for rank, team in self._team_of.items()}
         ranks = Ranks(self._idle() if kinds else set(), self._roster.withheld, reserved)
-        plan = reservations.plan(kinds, ranks, self._placement.first_narrow(), now - self._first[1])
+        first_narrow = self._placement.unplaced.first_priority()
+        plan = reservations.plan(kinds, ranks, first_narrow, now - self._first[1])
         teams = {ts: self._form_team(ts, team) for ts, team in plan.starts}
         self._withhold(plan.withheld | self._team_of.keys())
         for ts, team in teams.items():
@@ -116,9 +117,9 @@ class Reservations:
 
     def _kinds(self) -> Iterator[tuple[TaskState, Kind[Rank, TaskState]]]:
         """Those that fit somewhere, each with its first task."""
-        for shape, first, _ in self._wide.queues():
+        for shape, first, _ in self._wide.waiting.heads():
             if sections := self._teaming.candidates(first, shape):
-                wishes = (Wish(ts, ts.priority) for ts in self._wide.waiting(shape))
+                wishes = (Wish(ts, ts.priority) for ts in self._wide.waiting.in_order(shape))
                 yield first, Kind(shape.width, shape.same_node, sections, wishes)
 
     def _idle(self) -> set[Rank]:

@@ -33,18 +33,35 @@ class Roster:
         self.draining: set[WorkerState] = set()
         self.held: dict[WorkerState, set[str]] = {}  # they may be replaced, for these purposes
         self.withheld: set[Rank] = set()  # from narrow tasks, for wide ones
+        self.in_section: dict[str, set[WorkerState]] = {}  # these two have all workers
+        self.on_host: dict[str, set[WorkerState]] = {}
         self._by_rank: dict[Rank, WorkerState] = {}
         self._guests_by_rank: dict[Rank, list[WorkerState]] = {}
 
     def add(self, ws: WorkerState, rank: Rank, identity: Identity) -> None:
         self.supervised[ws] = Supervised(rank, identity, rank.place, ws.status)
         self._by_rank[rank] = ws
+        self._index(ws)
 
     def add_guest(self, ws: WorkerState, rank: Rank) -> None:
         self.guests[ws] = rank
         self._guests_by_rank.setdefault(rank, []).append(ws)
+        self._index(ws)
+
+    def add_stock(self, ws: WorkerState) -> None:
+        self._index(ws)
+
+    def _index(self, ws: WorkerState) -> None:
+        place = self.place_of(ws)
+        self.in_section.setdefault(place.section, set()).add(ws)
+        self.on_host.setdefault(place.host, set()).add(ws)
 
     def remove(self, ws: WorkerState) -> Supervised | None:
+        place = self.place_of(ws)
+        for index, name in (self.in_section, place.section), (self.on_host, place.host):
+            index.get(name, set()).discard(ws)
+            if not index.get(name):
+                index.pop(name, None)
         self.draining.discard(ws)
         self.held.pop(ws, None)
         if rank := self.guests.pop(ws, None):
@@ -88,6 +105,9 @@ class Roster:
     def is_withheld(self, ws: WorkerState) -> bool:
         entry = self.supervised.get(ws) if self.withheld else None
         return entry is not None and entry.rank in self.withheld
+
+    def withholds_any(self, workers: set[WorkerState]) -> bool:
+        return not workers.isdisjoint(map(self._by_rank.get, self.withheld))
 
     def group_of(self, ws: WorkerState) -> Hashable:
         """Equal for workers that one cancellation takes together."""

@@ -24,8 +24,6 @@ from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
 
 from elastic_mpi.engine import carried, wire
 from elastic_mpi.engine.compat.helpers import quicken_handlers
-from elastic_mpi.engine.compat.probe import works
-from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
 from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
@@ -36,6 +34,7 @@ from elastic_mpi.engine.scheduler.fusion import carry_annotations_through_fusion
 from elastic_mpi.engine.scheduler.load_errors import LoadErrors
 from elastic_mpi.engine.scheduler.outcomes import Outcome
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
+from elastic_mpi.engine.scheduler.traces import forget_traces_of
 from elastic_mpi.engine.scheduler.worker_news import WorkerNews
 from elastic_mpi.transport.scheduler_file import Contact
 
@@ -84,6 +83,7 @@ class PoolScheduler(Scheduler):
             shuffle_get_or_create=parts.file_shuffles.p2p_begins,
             fetch_nanny_plugins=parts.nanny_plugins.fetch,
             knows_rank=parts.arrivals.knows_rank,
+            set_resources=self._set_resources,
             terminate=self._shut_down,
         )
         self.stream_handlers.update(
@@ -173,7 +173,14 @@ class PoolScheduler(Scheduler):
         self, address: str, *args: Any, expected: bool = False, close: bool = True, **kwargs: Any
     ) -> Any:
         parts, ws = self.parts, self.workers.get(self.coerce_address(address))
-        if ws is None or self.status is Status.closed or self._has_hung_up:
+        if ws and self.status is not Status.closed:
+            await parts.departures.wait_for_turn(ws)
+        if (
+            not ws
+            or ws.status is Status.closed
+            or self.status is Status.closed
+            or self._has_hung_up
+        ):
             return "already-removed"
         if expected and close:
             parts.departures.dismiss(ws, "a client retired its worker")
@@ -183,19 +190,14 @@ class PoolScheduler(Scheduler):
         parts.departures.is_leaving(ws, expected)
         parts.abandoned.worker_left(ws)
         parts.survivors.worker_left(ws)
+        parts.placement.worker_left(ws)
         parts.peer_news.add(ws.address)
         # Dask would charge every task on the worker. `Failures` charges those that deserve it.
         result = await super().remove_worker(address, *args, expected=True, close=close, **kwargs)
         for message in lost_data:
             self.report(message)
-        if works(Patch.EVENT_CLEANUP):
-            self._broker._topics.pop(ws.address, None)  # Dask only empties it
+        forget_traces_of(ws, self)
         return result
-
-    def worker_send(self, *args: Any, **kwargs: Any) -> None:
-        """It names no argument, as a Dask that has other ones must still get through."""
-        if not (args[1:] and self.parts.peer_news.replaces(args[1])):
-            super().worker_send(*args, **kwargs)
 
     def close_worker(self, worker: str, *args: Any, **kwargs: Any) -> None:
         if ws := self.workers.get(worker):
@@ -269,27 +271,33 @@ class PoolScheduler(Scheduler):
     # Placing tasks
 
     def is_rootish(self, ts: TaskState, *args: Any, **kwargs: Any) -> bool:
-        if self.parts.roster.withheld and math.isinf(self.WORKER_SATURATION):
-            return False  # without a queue, Dask would choose among all workers
+        has_no_queue = math.isinf(self.WORKER_SATURATION) or not ts._queueable
+        if has_no_queue and (self.parts.roster.withheld or not self.running):
+            return False  # Dask would choose among all workers, or leave it in none of our lines
         return not self.parts.placement.is_special(ts) and super().is_rootish(ts, *args, **kwargs)
 
     def decide_worker_non_rootish(
         self, ts: TaskState, *args: Any, **kwargs: Any
     ) -> WorkerState | None:
-        if self.parts.placement.is_special(ts):
-            return self.parts.placement.choose(ts)
-        ws = super().decide_worker_non_rootish(ts, *args, **kwargs)
         parts = self.parts
-        is_blocked = ws and (parts.abandoned.blocks(ws, ts.key) or parts.roster.is_withheld(ws))
-        return parts.placement.choose(ts) if is_blocked else ws
+        if parts.placement.suits_dask(ts):
+            ws = super().decide_worker_non_rootish(ts, *args, **kwargs)
+            if ws and not (parts.abandoned.blocks(ws, ts.key) or parts.roster.is_withheld(ws)):
+                return ws
+        return parts.placement.choose(ts)
 
-    def bulk_schedule_unrunnable_after_adding_worker(self, *args: Any, **kwargs: Any) -> Any:
-        with carried.without_unrunnable(self, self.parts.wide.shapes):
-            return super().bulk_schedule_unrunnable_after_adding_worker(*args, **kwargs)
+    def bulk_schedule_unrunnable_after_adding_worker(
+        self, ws: WorkerState, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Dask goes on to call `stimulus_queue_slots_maybe_opened`, which tries them."""
+        self.parts.placement.worker_came(ws)
+        return {}
 
     def decide_worker_rootish_queuing_enabled(
         self, *args: Any, **kwargs: Any
     ) -> WorkerState | None:
+        if self.parts.queueing.must_wait:
+            return None
         ours = self.parts.queueing.choose()
         return ours or super().decide_worker_rootish_queuing_enabled(*args, **kwargs)
 
@@ -297,13 +305,17 @@ class PoolScheduler(Scheduler):
         super().check_idle_saturated(ws, *args, **kwargs)
         if self.parts.abandoned.fill(ws) or self.parts.roster.is_withheld(ws):
             self.idle_task_count.discard(ws)
+        self.parts.placement.worker_changed(ws)
 
     def stimulus_queue_slots_maybe_opened(
         self, *args: Any, stimulus_id: str, **kwargs: Any
     ) -> None:
-        if self.idle_task_count:
-            self.parts.placement.offer_parked(stimulus_id)
-            super().stimulus_queue_slots_maybe_opened(*args, stimulus_id=stimulus_id, **kwargs)
+        self.parts.placement.unplaced.offer(stimulus_id)
+
+    def _set_resources(self, worker: str, resources: dict[str, float] | None = None) -> str:
+        answer = self.add_resources(worker, resources)
+        self.parts.placement.worker_came(self.workers[worker])
+        return answer
 
     def _add_to_processing(self, ts: TaskState, ws: WorkerState, *args: Any, **kwargs: Any) -> Any:
         """Dask fails a task whose inputs exceed its worker's limit, but a share is no limit."""
@@ -324,6 +336,7 @@ class PoolScheduler(Scheduler):
             return self._transition(ts.key, "erred", "unsendable", worker=ws.address, **failure)
 
     def _task_to_msg(self, ts: TaskState, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self.parts.turns.spend()
         return self.parts.dispatch.assign(ts, super()._task_to_msg(ts, *args, **kwargs))
 
     def _exit_processing_common(
@@ -374,6 +387,12 @@ class PoolScheduler(Scheduler):
                 recommendations.pop(dts.key, None)
         return recommendations, *messages
 
+    def _transition_waiting_queued(self, *args: Any, **kwargs: Any) -> Any:
+        if self.validate and self.parts.turns.is_spent:
+            with carried.nobody_has_room(self):
+                return super()._transition_waiting_queued(*args, **kwargs)
+        return super()._transition_waiting_queued(*args, **kwargs)
+
     def _transition_released_forgotten(self, key: Key, *args: Any, **kwargs: Any) -> Any:
         if self.parts.irreplaceable.postpones_forgetting(self.tasks[key]):
             return {}, {}, {}
@@ -384,6 +403,7 @@ class PoolScheduler(Scheduler):
         **Scheduler._TRANSITIONS_TABLE,
         ("released", "waiting"): _transition_released_waiting,
         ("waiting", "released"): _transition_waiting_released,
+        ("waiting", "queued"): _transition_waiting_queued,
         ("released", "forgotten"): _transition_released_forgotten,
     }
 

@@ -6,7 +6,6 @@ other way, what is left under that key goes first.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -55,7 +54,7 @@ class Survivors:
         self._abandoned, self._clock = abandoned, clock
         self._values: dict[Key, dict[WorkerState, Value]] = {}
         self._orphans: dict[Key, dict[WorkerState, Orphan]] = {}
-        self._brought: Counter[WorkerState] = Counter()  # how many of both
+        self._brought: dict[WorkerState, set[Key]] = {}  # the keys of both
         self._unanswered: set[WorkerState] = set()
         # A task that holds the GIL keeps its worker from coming, but its rank has named it.
         self._named: dict[str, Rank] = {}
@@ -74,7 +73,11 @@ class Survivors:
         return ws in self._brought
 
     def runs_on(self, ws: WorkerState) -> bool:
-        return ws in self._brought and any(o.ws is ws and not o.has_ended for o in self.orphans())
+        return ws in self._brought and any(not each.has_ended for each in self.orphans_on(ws))
+
+    def orphans_on(self, ws: WorkerState) -> list[Orphan]:
+        found = (self._orphans.get(key, {}).get(ws) for key in self._brought.get(ws, ()))
+        return list(filter(None, found))
 
     def orphans(self) -> Iterator[Orphan]:
         return (orphan for found in list(self._orphans.values()) for orphan in list(found.values()))
@@ -97,15 +100,14 @@ class Survivors:
         for key, mark, run_id, seconds, has_ended in holdings["attempts"]:
             orphan = Orphan(key, ws, mark, run_id, self._clock() - seconds, has_ended)
             self._orphans.setdefault(key, {})[ws] = orphan
-        if count := len(holdings["values"]) + len(holdings["attempts"]):
-            self._brought[ws] = count
+        if keys := {each[0] for each in (*holdings["values"], *holdings["attempts"])}:
+            self._brought[ws] = keys
         self._unanswered.add(ws)
 
     def worker_left(self, ws: WorkerState) -> None:
         self._unanswered.discard(ws)
-        if ws in self._brought:
-            for key in {*self._values, *self._orphans}:
-                self._remove(key, ws)
+        for key in list(self._brought.get(ws, ())):
+            self._remove(key, ws)
 
     def tick(self) -> None:
         self._named = {label: rank for label, rank in self._named.items() if _is_due(rank)}
@@ -187,11 +189,11 @@ class Survivors:
         for table in (self._values, self._orphans):
             if ws in (found := table.get(key, {})):
                 del found[ws]
-                self._brought[ws] -= 1
                 if not found:
                     del table[key]
-        if self._brought[ws] <= 0:
-            del self._brought[ws]
+        self._brought.get(ws, set()).discard(key)
+        if not self._brought.get(ws):
+            self._brought.pop(ws, None)
         if orphan and orphan.ts:
             self._placement.pinned.pop(orphan.ts, None)
         return orphan

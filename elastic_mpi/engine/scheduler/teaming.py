@@ -65,7 +65,7 @@ class Teaming:
         return f"{shape.width} ranks {where}, and the most that any section has is {widest}"
 
     def stalls(self) -> Iterator[Stall]:
-        for shape, ts, count in self._wide.queues()[:SHAPES_EXAMINED]:
+        for shape, ts, count in self._wide.waiting.heads()[:SHAPES_EXAMINED]:
             if (need := self.too_wide(shape)) and not self._replace_the_maimed(shape):
                 alike = f" The same holds for {count - 1:,} more." if count > 1 else ""
                 advice = "Start a section with more ranks, or ask for fewer"

@@ -12,6 +12,7 @@ from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.durations import Durations
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.suppliers import supplies
 from elastic_mpi.engine.scheduler.teaming import Teaming
 from elastic_mpi.engine.scheduler.wide_tasks import WideTasks
 
@@ -48,7 +49,7 @@ class Waits:
         if not self._scheduler.running:
             some = "all of the pool's are paused or leaving"
             return f"a worker, and {some if self._scheduler.workers else 'the pool has none'}"
-        if shape := self._wide.shapes.get(ts):
+        if shape := self._wide.waiting.kinds.get(ts):
             return self._teaming.too_wide(shape) or f"{counted(shape.width, 'free rank')} together"
         if duration := self._durations.declared_by(ts):
             return f"a free thread in a section that has {format_duration(duration)} left"
@@ -69,7 +70,7 @@ class Waits:
                 named = shorten(" or ".join(sorted(map(str, names))), 200)
                 return f"the worker {named} (workers=), which is not in the pool"
         needs = ts.resource_restrictions or {}
-        if not needs or any(_offers(ws, needs) for ws in workers):
+        if not needs or any(supplies(ws, needs) for ws in workers):
             return None
         most = {
             name: max((ws.resources.get(name, 0) for ws in workers), default=0) for name in needs
@@ -91,10 +92,6 @@ class Waits:
             return f"a cancelled task to end on {name}"
         what = "a free thread and resources" if ts.resource_restrictions else "a free thread"
         return f"{what} on {name}"
-
-
-def _offers(ws: WorkerState, needs: dict[str, float]) -> bool:
-    return all(name in ws.resources and ws.resources[name] >= needs[name] for name in needs)
 
 
 def _listed(resources: dict[str, float]) -> str:
