@@ -10,6 +10,8 @@ import pytest
 from distributed import Client
 from harness.waiting import PATIENCE, wait_until
 
+from elastic_mpi.engine.comm.keyed import KeyedComm
+from elastic_mpi.engine.comm.link import Link
 from elastic_mpi.engine.comm.new_clients import every_client
 
 
@@ -43,6 +45,23 @@ def test_clients_that_start_during_a_takeover_find_the_successor(pool, gate):
     gate.open()
     assert held.result(PATIENCE) == "old"
     assert len(gate.starts()) == 1
+
+
+@pytest.mark.parametrize(
+    ("owner", "step"), [(KeyedComm, "handshake_info"), (Link, "__init__")], ids=["greets", "links"]
+)
+def test_a_client_outlives_a_coordinator_that_dies_as_it_registers(pool, monkeypatch, owner, step):
+    first, plain = pool.coordinator(), getattr(owner, step)
+    pool.standby("a")
+    pool.wait_for_standbys(1)
+
+    def kill_first(*arguments):
+        first.kill_all()
+        return plain(*arguments)
+
+    monkeypatch.setattr(owner, step, kill_first)
+    assert new_client_computes(pool.scheduler_file) == 7
+    assert not first.running
 
 
 def test_a_client_leaves_an_address_that_does_not_even_refuse(pool, tmp_path):

@@ -10,11 +10,13 @@ unknown: it hangs up, and a genuine caller dials again when it wakes.
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import resource
 from pathlib import Path
 from typing import Any
 
+from distributed import Client
 from distributed.comm.addressing import parse_host_port, unparse_host_port
 from distributed.comm.core import CommClosedError, FatalCommClosedError
 from distributed.comm.tcp import (
@@ -30,7 +32,11 @@ from tornado.iostream import IOStream, StreamClosedError
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
 from elastic_mpi.engine.comm.link import Link, client_called
-from elastic_mpi.engine.comm.new_clients import client_starting_at, dial_as_its_file_says
+from elastic_mpi.engine.comm.new_clients import (
+    client_starting_at,
+    dial_as_its_file_says,
+    greet_as_its_file_says,
+)
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import handshake, keys
 from elastic_mpi.transport.refusals import Refusals
@@ -57,11 +63,16 @@ class KeyedComm(TCP):
 
     _trusted = False
     _link: Link | None = None
+    _answer: Any = None  # to a new client's greeting, until Dask reads it
+    new_client: Client | None = None  # until it has greeted
     by_number: str  # to look up a name takes a thread, which an exiting Python does not start
 
     async def read(self, *args: Any, **kwargs: Any) -> Any:
         if self._link:
             return await self._link.read()
+        if (answer := self._answer) is not None:
+            self._answer = None
+            return answer
         if not self._trusted:
             await self._authenticate()
         return await super().read(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -69,6 +80,11 @@ class KeyedComm(TCP):
     async def write(self, msg: Any, *args: Any, **kwargs: Any) -> Any:
         if self._link:
             return await self._link.write(msg)
+        if client := self.new_client:
+            self.new_client, greet = None, functools.partial(self._greet, msg)
+            address = self.peer_address
+            self._answer = await greet_as_its_file_says(client, address, greet, self._redial)
+            return 0
         if not self._trusted:
             await self._authenticate()
         if isinstance(msg, dict) and msg.get("op") == "register-client":
@@ -93,12 +109,18 @@ class KeyedComm(TCP):
         ours = {wire.SCRIPT: script_end.process_name(), wire.DIALS_FROM: self.local_address}
         return {**super().handshake_info(*args, **kwargs), **ours}
 
+    async def _greet(self, handshake: dict[str, Any]) -> Any:
+        await self.write(handshake | {wire.DIALS_FROM: self.local_address})
+        return await self.read()
+
     async def _authenticate(self) -> None:
         try:
             for dial in range(MAX_DIALS):
                 if dial:
                     await asyncio.sleep(0.01 * (dial - 1))
-                    await self._redial()
+                    if self.stream is None:
+                        raise CommClosedError(f"the connection to {self.peer_address} was closed")
+                    await self._redial(self.peer_address)
                 if await self._shake_hands():
                     self._trusted = True
                     return
@@ -158,22 +180,20 @@ class KeyedComm(TCP):
                 f"tunnel of your own, set {TUNNEL_VARIABLE}=1."
             )
 
-    async def _redial(self) -> None:
-        if self.stream is None:
-            raise CommClosedError(f"the connection to {self.peer_address} was closed")
-        self.stream.set_close_callback(None)
-        self.stream.close()
+    async def _redial(self, address: str) -> None:
+        if self.stream is not None:
+            self.stream.set_close_callback(None)
+            self.stream.close()
         self._finalizer.detach()
-        host, port = parse_host_port(self.peer_address.removeprefix(PREFIX))
+        self._trusted = False
+        host, port = parse_host_port(address.removeprefix(PREFIX))
         try:
             stream = await KeyedConnector.client.connect(
                 host, port, max_buffer_size=int(MAX_BUFFER_SIZE)
             )
         except StreamClosedError as error:
-            raise CommClosedError(f"{self.peer_address} went away during the key check") from error
-        TCP.__init__(
-            self, stream, PREFIX + get_stream_address(stream), self.peer_address, self.deserialize
-        )
+            raise CommClosedError(f"{address} went away during the key check") from error
+        TCP.__init__(self, stream, PREFIX + get_stream_address(stream), address, self.deserialize)
 
 
 def _refusal(text: str) -> Exception:
@@ -204,8 +224,11 @@ class KeyedConnector(TCPConnector):
         def dial(whole_address: str) -> Any:
             return plainly(whole_address.removeprefix(PREFIX), *args, **kwargs)
 
-        client = client_starting_at(PREFIX + address)
-        return await (dial_as_its_file_says(client, dial) if client else dial(address))
+        if (client := client_starting_at(PREFIX + address)) is None:
+            return await dial(address)
+        comm = await dial_as_its_file_says(client, dial)
+        comm.new_client = client
+        return comm
 
 
 class WaitingRoom:

@@ -168,8 +168,7 @@ class Link(LastingStream):
     def _address(self) -> str:
         if self._of_its_worker:
             return str(self._of_its_worker.addr)
-        successor = self._whereabouts.successor_to(self._terms.epoch) if self._pool else None
-        return str(successor or self._calls.addr)
+        return str(self._whereabouts.successor_to(self._terms.epoch) or self._calls.addr)
 
     def _mind_the_wait(self, waited: float) -> None:
         if self._of_its_worker:  # whose rank does the waiting
@@ -225,8 +224,8 @@ class Link(LastingStream):
         if (has_arrived := await comm.read()) is None:
             raise PoolIsGone("the coordinator has given it up for dead")
         is_successor = self._pool not in (None, terms.pool)
-        if is_successor and not self._of_its_worker:
-            script_end.follow(self._pool, comm)
+        if terms.pool != self._terms.pool and not self._of_its_worker:
+            script_end.follow(self._terms.pool, comm)
         self._pool, self._terms = terms.pool, terms
         self._calls.redirect(address, terms.epoch)
         if is_successor:

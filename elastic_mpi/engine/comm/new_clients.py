@@ -7,18 +7,23 @@ during a takeover, or just before its pool, would fail beside a healthy coordina
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Client
-from distributed.comm import Comm, CommClosedError
+from distributed.comm import CommClosedError
+from distributed.comm.core import FatalCommClosedError
 from distributed.core import ConnectionPool
 
 from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.transport.scheduler_file import NotReady, read_contact
 
+T = TypeVar("T")
+
 GLANCE = 0.5
+PAUSE = 0.1
 
 
 def every_client() -> list[Client]:
@@ -42,30 +47,58 @@ def client_starting_at(address: str) -> Client | None:
     return callers[0] if callers[0].scheduler_file and callers[0].status == "connecting" else None
 
 
-async def dial_as_its_file_says(
-    client: Client, dial: Callable[[str], Coroutine[Any, Any, Comm]]
-) -> Comm:
+async def dial_as_its_file_says(client: Client, dial: Callable[[str], Coroutine[Any, Any, T]]) -> T:
     """One try. Dask makes the next, and bounds them all."""
     calls: Any = client.scheduler
+    address = _named_now(client)
+    dialled = await _unless_replaced(client, address, dial(address))
+    calls.addr = address
+    return dialled
 
-    def named_now() -> str:
+
+async def greet_as_its_file_says(
+    client: Client,
+    address: str,
+    greet: Callable[[], Coroutine[Any, Any, T]],
+    redial: Callable[[str], Coroutine[Any, Any, None]],
+) -> T:
+    """Dask would not try again if the coordinator ended between its answering and its greeting."""
+    deadline = time.monotonic() + client._timeout
+
+    async def again(address: str) -> T:
+        await redial(address)
+        return await greet()
+
+    greeting = _unless_replaced(client, address, greet())
+    while True:
         try:
-            named = read_contact(Path(str(client.scheduler_file))).address
-        except NotReady:
-            return str(calls.addr)
-        return named if _scheme(named) == _scheme(calls.addr) else str(calls.addr)
+            return await greeting
+        except OSError as error:
+            if isinstance(error, FatalCommClosedError) or time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(PAUSE)
+        greeting = dial_as_its_file_says(client, again)
 
-    dialling = asyncio.create_task(dial(address := named_now()))
+
+async def _unless_replaced(client: Client, address: str, call: Coroutine[Any, Any, T]) -> T:
+    """A node that is down does not even refuse."""
+    calling = asyncio.create_task(call)
     try:
-        # A node that is down does not even refuse.
-        while not (await asyncio.wait([dialling], timeout=GLANCE))[0]:
-            if named_now() != address:
+        while not (await asyncio.wait([calling], timeout=GLANCE))[0]:
+            if _named_now(client) != address:
                 raise CommClosedError(f"the coordinator at {address} has been replaced")
     finally:
-        dialling.cancel()
-    comm = dialling.result()
-    calls.addr = address
-    return comm
+        calling.cancel()
+    return calling.result()
+
+
+def _named_now(client: Client) -> str:
+    calls: Any = client.scheduler
+    try:
+        named = read_contact(Path(str(client.scheduler_file))).address
+    except NotReady:
+        return str(calls.addr)
+    return named if _scheme(named) == _scheme(calls.addr) else str(calls.addr)
 
 
 def _scheme(address: str) -> str:
