@@ -34,6 +34,7 @@ class Underway(Struct, frozen=True):
     label: str
     place: Place
     started_at: float
+    saved: float = 0.0  # its seconds before its last checkpoint
 
 
 class Past(Struct, frozen=True):

@@ -70,17 +70,33 @@ async def test_those_of_a_task_that_was_cancelled_and_submitted_again_count(pool
     assert await restored(pool, gate, [rank], future) == 20
 
 
-async def test_work_before_a_checkpoint_is_not_lost(pool, gate):
-    ranks = await pool.section("first")
+async def saves_after_9_of_10_seconds(pool, gate):
     future = pool.client.submit(train, gate, 10, 20)
     await pool.started(gate, 1)
     await pool.advance(9)
     gate.open(0)
     await pool.started(gate, 2)
     await pool.advance(1)
-    await restored(pool, gate, ranks, future)
+    return future
+
+
+async def test_work_before_a_checkpoint_is_not_lost(pool, gate):
+    ranks = await pool.section("first")
+    await restored(pool, gate, ranks, await saves_after_9_of_10_seconds(pool, gate))
     await pool.advance(10)
     assert pool.history.compute.lost == pytest.approx(1) and pool.history.compute.useful >= 9
+
+
+async def test_nor_is_it_lost_when_the_coordinator_goes_too(pool, gate):
+    [rank] = await pool.section("first")
+    future = await saves_after_9_of_10_seconds(pool, gate)
+    await pool.end_coordinator()
+    await rank.vanish()
+    await pool.start_successor()
+    await pool.section("next")
+    assert await pool.result(future) == 20
+    await pool.advance(10)
+    assert pool.history.interrupted == 1 and pool.history.compute.useful >= 9
 
 
 @pytest.mark.pool(keep_limit=MB, resume=True)

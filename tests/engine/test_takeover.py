@@ -141,6 +141,17 @@ async def test_a_checkpoint_serves_a_task_whose_job_has_ended_with_the_coordinat
     assert await pool.result(future) == "saved"
 
 
+async def test_a_brief_attempt_that_ends_with_the_coordinator_counts_as_lost(pool, gate):
+    ranks = await pool.section("a")
+    future = pool.client.submit(count_on, gate)
+    await pool.started(gate, 1)
+    await pool.advance(0.3)
+    await change(pool, *ranks)
+    await pool.section("b")
+    await pool.result(future)
+    assert pool.history.interrupted == 1
+
+
 @pytest.mark.parametrize("pool", [{}, {"resume": True}], indirect=True)
 async def test_a_late_client_finds_its_work_though_another_has_its_keys(pool, gate, monkeypatch):
     def submit(client):

@@ -57,7 +57,7 @@ class Failures:
         self._to_fail: dict[TaskState, blame.Fail] = {}
         self._saved: dict[Key, dict[Place, float]] = {}  # seconds before an attempt's checkpoint
         self._unrecorded: dict[Key, tuple[Place, float]] = {}  # successes that wait for a verdict
-        self.failed_tasks = 0
+        self.failed_tasks = self.checkpoints = 0
         self.strikes = 0  # it goes up whenever `pasts` may have changed
 
     def worker_left(self, ws: WorkerState, entry: Supervised, assigned: list[Assignment]) -> None:
@@ -97,9 +97,9 @@ class Failures:
     def was_interrupted(self, ts: TaskState, attempt: FailedAttempt) -> None:
         self._carry_out(self._blame.interrupted(ts.key, attempt, self._clock()))
 
-    def record_attempt(self, key: object, attempt: FailedAttempt) -> None:
+    def record_attempt(self, key: object, attempt: FailedAttempt, saved: float = 0.0) -> None:
         details = {**vars(attempt), "job": attempt.place.job, "log": attempt.place.log}
-        if saved := self._saved.get(cast(Key, key), {}).pop(attempt.place, 0.0):
+        if saved := saved or self._saved.get(cast(Key, key), {}).pop(attempt.place, 0.0):
             details["saved"] = min(saved, attempt.seconds)
         if threads := self._wide.threads.get(cast(Key, key)):
             details["threads"] = threads
@@ -110,7 +110,15 @@ class Failures:
 
     def checkpointed(self, assignment: Assignment, place: Place) -> None:
         seconds = self._clock() - (assignment.started_at or assignment.sent_at)
-        self._saved.setdefault(assignment.ts.key, {})[place] = seconds
+        self.had_saved(assignment.ts.key, place, seconds)
+        self.checkpoints += 1
+
+    def had_saved(self, key: Key, place: Place, seconds: float) -> None:
+        self._saved.setdefault(key, {})[place] = seconds
+
+    def saved_by(self, key: Key, place: Place) -> float:
+        """The seconds of its attempt there that came before the last checkpoint."""
+        return self._saved.get(key, {}).get(place, 0.0)
 
     def succeeded(self, ts: TaskState, place: Place, seconds: float) -> None:
         self._last_workers.pop(ts.key, None)

@@ -224,6 +224,7 @@ class Takeover(SchedulerPlugin):
     def _charge_the_interrupted(self, tasks: Iterable[TaskState]) -> None:
         for ts, underway in self._testament.underway_of(tasks):
             if ts.state not in ("memory", "erred", "released") and not self._survivors.has_task(ts):
+                self._failures.had_saved(ts.key, underway.place, underway.saved)
                 self._failures.was_interrupted(ts, self._cut_short(underway))
 
     def _let_go(self, now: float) -> None:
@@ -267,7 +268,8 @@ class Takeover(SchedulerPlugin):
         self._is_done = True
         for underway in self._testament.give_up():
             if wire.process_of(underway.mark) not in self._processes:
-                self._failures.record_attempt(underway.label, self._cut_short(underway))
+                attempt = self._cut_short(underway)
+                self._failures.record_attempt(underway.label, attempt, underway.saved)
         if absent := [c for c in self._muster.clients if not c.startswith(wire.WORKER_CLIENT)]:
             self._log.note(f"Gave up on {counted(len(absent), 'client')} of the last coordinator.")
         self._muster.clients.clear()
@@ -279,12 +281,12 @@ class Takeover(SchedulerPlugin):
         seconds = max(0.0, self._predecessor.seen_at - underway.started_at)
         verdict = Verdict.CANCELLED if self._predecessor.was_warned else Verdict.LOST
         attempt = FailedAttempt(underway.place, seconds, verdict, "it went with the coordinator")
-        self._count(attempt)
+        self._count(attempt, underway.saved)
         return attempt
 
-    def _count(self, attempt: FailedAttempt) -> None:
+    def _count(self, attempt: FailedAttempt, saved: float = 0.0) -> None:
         self._cost["interrupted"] += 1
-        self._cost["lost"] += attempt.seconds
+        self._cost["lost"] += max(0.0, attempt.seconds - saved)
 
     def _record(self) -> None:
         self._cost |= {"ran_on": self._survivors.ran_on, "results": self._carrying.results}

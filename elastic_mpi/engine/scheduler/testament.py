@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -24,7 +25,7 @@ from elastic_mpi.site import linux
 from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal import Journal
 
-WORTH_NOTING = 0.5  # the seconds that an attempt has run
+WORTH_NOTING = 0.1  # the seconds that an attempt has run, and the least between two notes
 ATTEMPTS_A_SECOND = 500
 
 
@@ -75,16 +76,14 @@ class Testament:
         arrivals = self._links.changes, len(self._sections.by_id), len(self._scheduler.workers)
         if self._changed("arrivals", arrivals):
             self._note_members()
+        if self._clock() >= self._underway_due:
+            self._note_underway(begun_before=self._clock() - WORTH_NOTING)
         self._handover.tick()
 
     def tick_slowly(self, *, is_the_last: bool = False) -> None:
         self._note_members()
-        if is_the_last or self._clock() >= self._underway_due:
-            begun, long_ago = self._assignments.begun, self._clock() - WORTH_NOTING
-            self._underway_due = self._clock() + len(begun) / ATTEMPTS_A_SECOND
-            old = [a for a in begun if is_the_last or (a.started_at or 0) < long_ago]
-            if self._changed("underway", ([a.id for a in old], len(self._underway))):
-                self._handover.note("underway", self._describe_underway)
+        if is_the_last:
+            self._note_underway(begun_before=math.inf)
 
     def expects_clients(self) -> bool:
         """Whether a successor may get one."""
@@ -94,6 +93,13 @@ class Testament:
     def _changed(self, subject: str, state: object) -> bool:
         has_changed, self._noted[subject] = self._noted.get(subject) != state, state
         return has_changed
+
+    def _note_underway(self, begun_before: float) -> None:
+        begun = self._assignments.begun
+        self._underway_due = self._clock() + max(WORTH_NOTING, len(begun) / ATTEMPTS_A_SECOND)
+        old = [a.id for a in begun if (a.started_at or 0) < begun_before]
+        if self._changed("underway", (old, len(self._underway), self._failures.checkpoints)):
+            self._handover.note("underway", self._describe_underway)
 
     def _note_members(self) -> None:
         live = [section for section in self._sections.by_id.values() if section.live]
@@ -123,8 +129,9 @@ class Testament:
             repr(a.ts.key): Underway(
                 self._marks.of(a.ts),
                 label_of(a.ts.key),
-                self._roster.place_of(a.ws),
+                place := self._roster.place_of(a.ws),
                 time.time() - self._assignments.age_of(a),
+                self._failures.saved_by(a.ts.key, place),
             )
             for a in self._assignments.begun
         }
