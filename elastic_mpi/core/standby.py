@@ -34,6 +34,15 @@ class Lease(Struct, frozen=True):
     later_sections: tuple[tuple[int, int], ...] = ()  # those of the other scripts
 
 
+def successor_is_due_within(lease: Lease, *, is_starting: bool, lost_after: float) -> float:
+    """For how long after the last renewal of this lease a pool with no coordinator may get one."""
+    if lease.ended == "stopped":
+        return 0.0
+    if lease.heir:
+        return lost_after + HEIR_GOES_FIRST + START_PATIENCE
+    return START_PATIENCE if is_starting and not lease.ended else 0.0
+
+
 class Port(Enum):
     OPEN = auto()
     REFUSES = auto()

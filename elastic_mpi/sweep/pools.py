@@ -7,6 +7,7 @@ import dataclasses
 import logging
 import os
 import pickle
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,11 +16,14 @@ from distributed.comm import CommClosedError
 
 from elastic_mpi.cluster import ElasticCluster
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, settings_for
+from elastic_mpi.coordinator.tenure import bequeathed
 from elastic_mpi.core.stalls import TOO_WIDE
+from elastic_mpi.core.standby import RENEW_EVERY, successor_is_due_within
 from elastic_mpi.engine.comm.network import security_for
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import gpus
 from elastic_mpi.site.shares import read_allowance
+from elastic_mpi.transport.epochs import Epochs
 from elastic_mpi.transport.remote import our_contact
 from elastic_mpi.transport.scheduler_file import NotReady, is_listening
 
@@ -60,7 +64,7 @@ class SweepPool:
 @contextlib.contextmanager
 def pool_for(settings: Settings, task_ranks: int | None) -> Iterator[SweepPool]:
     with contextlib.ExitStack() as stack:
-        if _is_live(settings):
+        if _is_live(settings) or _gets_a_successor(settings):
             _say_what_is_unused(settings)
             path, own = str(settings.scheduler_file), None
             client = Client(scheduler_file=path, security=security_for(settings))
@@ -82,6 +86,30 @@ def _is_live(settings: Settings) -> bool:
         return is_listening(our_contact(settings.scheduler_file))
     except NotReady:
         return False
+
+
+def _gets_a_successor(settings: Settings) -> bool:
+    """A pool of its own would take the place of a standby, and end with the sweep."""
+    assert settings.scheduler_file is not None
+    epochs = Epochs(settings.scheduler_file)
+    first, deadline = epochs.highest(), time.monotonic() + settings.death_timeout
+    if _may_get_one(epochs, first):
+        logger.info("Waiting for a standby to take over the pool of %s.", settings.scheduler_file)
+    while time.monotonic() < deadline and _may_get_one(epochs, first):
+        time.sleep(RENEW_EVERY)
+        if _is_live(settings):
+            return True
+    return False
+
+
+def _may_get_one(epochs: Epochs, first: int) -> bool:
+    epoch = epochs.highest()
+    claim, lease = epochs.read(epoch), epochs.lease(epoch)
+    lost_after = bequeathed(Settings(), claim, lease).lost_after
+    is_starting = epoch > first or claim.generation > 0
+    within = successor_is_due_within(lease, is_starting=is_starting, lost_after=lost_after)
+    renewed_at = epochs.renewed_at(epoch) or (time.time() if epoch > first else 0.0)
+    return max(0.0, time.time() - renewed_at) < within
 
 
 def _chosen(settings: Settings) -> dict[str, Any]:

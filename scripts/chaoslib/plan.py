@@ -26,8 +26,8 @@ ENDINGS = (
     "freeze_for_good",
 )
 OTHERS = (
-    *("freeze_briefly", "freeze_until_lost", "reset_client") * 2,
-    *("crash_worker",) * 4,
+    *("freeze_briefly", "freeze_until_lost", "reset_client") * 3,
+    *("crash_worker",) * 5,
     "kill_every_section",
     *("kill_coordinator", "stall_coordinator") * 2,
     "terminate_coordinator",

@@ -11,7 +11,7 @@ from distributed import KilledWorker, as_completed
 
 from chaoslib import ledger, tasks
 
-# Between two coordinators `map` would start a pool. With these flags it refuses, and is run again.
+# With no coordinator and no standby `map` would start a pool. With these flags it refuses instead.
 NO_POOL_OF_ITS_OWN = ("--sbatch", "no-such-script")
 NO_POOL = "no-such-script"
 

@@ -7,6 +7,8 @@ import pytest
 from harness.pool import ELASTIC_MPI
 from harness.waiting import wait_until
 
+from elastic_mpi.transport.epochs import Epochs
+
 
 def start(pool, *arguments, env=None):
     argv = [ELASTIC_MPI, "map", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", *arguments]
@@ -67,6 +69,19 @@ def test_rows_run_on_a_pool_of_its_own_and_only_the_failed_ones_run_again(pool):
     third = start(pool, *line)
     assert third.wait() == 0 and "The pool" not in third.output
     assert sorted((pool.folder / "ran").read_text().split()) == ["bad", "crash", "slow"]
+
+
+def test_a_sweep_that_starts_during_a_takeover_leaves_the_pool_to_its_standby(pool):
+    first, section = pool.coordinator(), pool.standby("a")
+    wait_until(lambda: Epochs(pool.scheduler_file).lease(1).heir, "the standby to be known")
+    section.signal_all(signal.SIGSTOP)
+    first.kill_all()
+    sweep = start(pool, "--grid", "n=1", "--", "echo", "{n}")
+    sweep.wait_for_output("Waiting for a standby")
+    section.signal_all(signal.SIGCONT)
+    assert sweep.wait() == 0
+    assert "Using the pool of" in sweep.output
+    assert pool.contact().pid in [process.pid for process in section.family()]
 
 
 def test_it_outlives_a_section_and_its_own_kill_on_a_live_pool(pool, gate, programs):
