@@ -22,7 +22,8 @@ from elastic_mpi.transport.epochs import Epochs
 FINISH_WITHIN = 120  # after the last fault
 LEAVE_WITHIN = 30
 HOLD_BACK_AFTER = 5.0  # seconds in which no task has begun or ended
-RECOVER_WITHIN = 25
+RECOVER_WITHIN = 20
+GLANCE = 0.25
 
 
 class Round:
@@ -79,11 +80,16 @@ class Round:
         return not signs or time.time() - signs[-1]["at"] > HOLD_BACK_AFTER
 
     def _await_recovery(self):
-        def has_recovered():
+        """On a loaded machine an import alone can take long, so only idle time counts."""
+        idle, deadline = 0.0, time.monotonic() + FINISH_WITHIN
+        while self._is_silent():
             self._require_health()
-            return not self._is_silent()
-
-        wait_until(has_recovered, "any task to begin: the pool hangs", RECOVER_WITHIN)
+            assert idle < RECOVER_WITHIN, f"no task began in {idle:.0f} idle s: the pool hangs"
+            assert time.monotonic() < deadline, (
+                f"no task began in {FINISH_WITHIN} s: the pool spins"
+            )
+            time.sleep(GLANCE)
+            idle += 0 if self.stage.is_computing() else GLANCE
 
     def _require_health(self):
         if client := self.stage.client:  # else it is down on purpose

@@ -8,6 +8,7 @@ import random
 import signal
 import sys
 import time
+from pathlib import Path
 
 import psutil
 from harness.pool import ELASTIC_MPI, Pool
@@ -182,6 +183,11 @@ class Stage:
     def is_complete(self, name):
         return len(self._workers(name)) == self._size(name)
 
+    def is_computing(self):
+        """Whether any thread of the round has a core, or waits for one."""
+        running = (process for process in self.processes.started if process.running)
+        return any(_is_runnable(each.pid) for process in running for each in process.family())
+
     def _size(self, name):
         return 2 if self.kind.has_wide_tasks else self._random(f"{name} size").choice((1, 1, 2))
 
@@ -220,6 +226,13 @@ def _signal(process, number):
 def _send(processes, number):
     send(processes, number)
     return bool(processes)
+
+
+def _is_runnable(pid):
+    with contextlib.suppress(OSError):  # it has just ended
+        stats = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat"))
+        return any(stat.rpartition(") ")[2].startswith("R") for stat in stats)
+    return False
 
 
 def _is_crash(entry):

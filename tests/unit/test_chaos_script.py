@@ -51,7 +51,7 @@ def test_a_seed_fixes_the_plan_and_a_few_seeds_use_every_fault(chaos):
     assert plans[0] == chaos.plan.make_plan(0, 40) != plans[1]
     used = {fault.action for plan in plans for fault in plan}
     methods = {name for name in vars(chaos.stage.Stage) if not name.startswith("_")}
-    assert used == methods - {"apply", "is_complete"}
+    assert used == methods - {"apply", "is_complete", "is_computing"}
     for plan in plans:
         first = {fault.target: fault.action for fault in reversed(plan)}
         assert {first[name] for name in first if name not in ("coordinator", "client", "disk")} == {
@@ -140,16 +140,19 @@ def test_an_internal_error_fails_a_round(chaos):
     assert list(chaos.checks.own_tracebacks([process]))
 
 
-def test_a_silent_pool_gets_its_repairs_but_no_new_fault_and_fails(chaos, monkeypatch, tmp_path):
+@pytest.mark.parametrize("verdict", ["hangs", "spins"])
+def test_a_silent_pool_gets_repairs_but_no_fault_and_fails(chaos, monkeypatch, tmp_path, verdict):
     taken = []
     stage = SimpleNamespace(resume=lambda _: None, apply=taken.append, client=None, coordinators=[])
     stage.ledger = SimpleNamespace(read=lambda *_: [start(0)])
     monkeypatch.setattr(chaos.round, "_isolate", lambda *_: None)
     monkeypatch.setattr(chaos.round, "Stage", lambda *_: stage)
-    monkeypatch.setattr(chaos.round, "RECOVER_WITHIN", 0)
+    monkeypatch.setattr(chaos.round, "RECOVER_WITHIN", 0.2)
+    monkeypatch.setattr(chaos.round, "FINISH_WITHIN", 0.3)
+    stage.is_computing = lambda: verdict == "spins"
     steps = [("freeze", "s1", 0), ("kill_at_once", "s2", 1), ("thaw", "s1", 0)]
     plan = [chaos.plan.Step(0, *step) for step in steps]
-    with pytest.raises(AssertionError, match="the pool hangs"):
+    with pytest.raises(AssertionError, match=f"the pool {verdict}"):
         chaos.round.Round(1, plan, tmp_path)._storm()
     assert [step.action for step in taken] == ["freeze", "thaw"]
 
