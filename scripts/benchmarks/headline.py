@@ -107,7 +107,7 @@ def _row(title, condition, runs, count, limit):
 )
 @click.option(
     "--limit",
-    default=40.0,
+    default=35.0,
     type=click.FloatRange(0.1),
     show_default=True,
     help="Seconds after which a run is given up.",

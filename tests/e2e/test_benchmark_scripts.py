@@ -85,7 +85,7 @@ def test_the_headline_says_how_a_run_failed(monkeypatch):
     monkeypatch.setattr(headline.logging, "disable", abs)
     output = CliRunner().invoke(headline.main, ["fan"]).output
     assert "| 10.0 | 1.00 | 100.0% | 100% | 0.90 x |" in output
-    assert "| sections, 3 x | 12.0 | 1.00 | 100.0% | 90% | unfinished at 40; 7 of 80 had" in output
+    assert "| sections, 3 x | 12.0 | 1.00 | 100.0% | 90% | unfinished at 35; 7 of 80 had" in output
     assert "| `KeyError` at 4; 7 of 80 had run |" in output
 
 
