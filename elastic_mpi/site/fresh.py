@@ -18,7 +18,8 @@ from typing import Any, BinaryIO, NoReturn
 import cloudpickle
 import dask.config
 
-from elastic_mpi.site import environment, interpreter, linux
+from elastic_mpi.site import environment, linux
+from elastic_mpi.site.hash_seed import HASH_SEED
 from elastic_mpi.site.script_globals import ScriptGlobals
 
 # Only built-in modules are safe to import before the script's path is in place.
@@ -78,7 +79,7 @@ def _flags() -> list[str]:
 
 def _environment() -> dict[str, str]:
     """Outside the job's MPI. A coordinator must still know its job."""
-    variables = {"PYTHONHASHSEED": interpreter.HASH_SEED, **os.environ}
+    variables = {"PYTHONHASHSEED": HASH_SEED, **os.environ}
     for name in set(environment.of_the_launcher(variables)) - {"FLUX_JOB_ID"}:
         del variables[name]
     return variables

@@ -10,16 +10,7 @@ import sys
 
 from elastic_mpi.site import linux
 
-# The Nanny's value. Bags group by hash(), so one seed must hold across the pool.
-HASH_SEED = "6640"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-def restart_if_needed() -> None:
-    """Python reads its hash seed only as it starts. The user's own value wins."""
-    if "PYTHONHASHSEED" not in os.environ:
-        environment = os.environ | {"PYTHONHASHSEED": HASH_SEED}
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
 def import_from_start_folder() -> None:

@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING
 import cloudpickle
 
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.engine.compat.imports import import_dask
+from elastic_mpi.engine.compat.imports import import_dask, lasting_imports
 from elastic_mpi.engine.compat.probe import dask_warning, require_dask
 from elastic_mpi.section.world import ChildMeeting, World, meet
 from elastic_mpi.site import checks, environment, interpreter, linux, stderr
-from elastic_mpi.site.fresh import FreshInterpreters
 from elastic_mpi.site.mpi import start_mpi
 from elastic_mpi.site.refusal import BAD_INPUT
 from elastic_mpi.site.signals import ENDINGS, Signals
@@ -27,6 +26,7 @@ from elastic_mpi.transport.scheduler_file import Contact
 
 if TYPE_CHECKING:
     from elastic_mpi.coordinator.process import CoordinatorProcess
+    from elastic_mpi.site.fresh import FreshInterpreters
 
 logger = logging.getLogger("elastic_mpi")
 
@@ -90,7 +90,8 @@ def _play_part(
         if not world.works:
             return _process(settings, signals, world).coordinate(announce) if world.leads else 0
 
-        from elastic_mpi.section.supervisor import Supervisor
+        with contextlib.nullcontext() if in_script else lasting_imports():
+            from elastic_mpi.section.supervisor import Supervisor
 
         nthreads = world.share.nthreads
         os.environ.update(environment.blas_threads(os.environ, cpus=world.cpus, nthreads=nthreads))
@@ -113,6 +114,8 @@ def _play_part(
 
 
 def _fresh_interpreters(settings: Settings, world: World) -> FreshInterpreters | None:
+    from elastic_mpi.site.fresh import FreshInterpreters  # not before `import_dask`
+
     try:
         cloudpickle.dumps(settings)
         return FreshInterpreters(prepare_process)

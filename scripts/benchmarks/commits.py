@@ -26,8 +26,13 @@ def exported(commit):
     with tempfile.TemporaryDirectory(prefix="benchmark-commit-") as folder:
         subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
         _declare_entry_points(Path(folder))
-        compileall.compile_dir(folder, quiet=1)  # or the first launch would pay for it
+        compile_package(Path(folder))
         yield folder
+
+
+def compile_package(root):
+    """As pip has for the peers. With PYTHONDONTWRITEBYTECODE, every rank would do it anew."""
+    compileall.compile_dir(root / "elastic_mpi", quiet=1)
 
 
 def _declare_entry_points(folder):

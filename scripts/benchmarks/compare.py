@@ -69,6 +69,7 @@ ROWS = [
 @click.option("--against", metavar="COMMIT", help="Also compare with elastic-mpi at this commit.")
 def main(names, rounds, size, peers, against):
     """Run the named experiments, or all, and print a Markdown table. Use an idle machine."""
+    commits.compile_package(commits.ROOT)
     samples, failed = defaultdict(list), False
     earlier = [System(f"commit {against}")] if against else []
     with commits.exported(against) if against else contextlib.nullcontext() as folder:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
 import importlib
 import importlib.util
 import sys
+import threading
 import traceback
+import types
+from collections.abc import Iterator
 from typing import Any
 
 from elastic_mpi.engine.compat.probe import is_turned_off, works
 from elastic_mpi.engine.compat.uses import Patch
 
 _BUFFERS = "distributed.protocol.utils"
+_TEMPLATES = "dask.widgets.widgets"
 _WORTH_NUMPY = 2**20
 
 
@@ -20,16 +26,71 @@ def import_dask() -> None:
     """Without NumPy, whose threads must not be forked and should first be told their number."""
     if "distributed" in sys.modules:
         return
-    collecting = gc.isenabled()
-    gc.disable()  # an import makes little garbage, and looking for it takes a tenth of the time
-    try:
+    with lasting_imports(), _yaml_read_in_c():
+        if not is_turned_off(Patch.LATE_TEMPLATES):
+            sys.modules.setdefault(_TEMPLATES, _LateTemplates())
         if not is_turned_off(Patch.LATE_NUMPY):
             _import_without_numpy()
         importlib.import_module("distributed")
+
+
+@contextlib.contextmanager
+def lasting_imports() -> Iterator[None]:
+    """The collector never visits what these make, so its pages stay shared with a fork."""
+    collecting = gc.isenabled()
+    gc.disable()  # an import makes little garbage, and looking for it takes a tenth of the time
+    try:
+        yield
     finally:
         gc.freeze()
         if collecting:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _yaml_read_in_c() -> Iterator[None]:
+    """Dask reads its defaults as it is imported, and PyYAML's own parser takes a tenth of that."""
+    yaml: Any = importlib.import_module("yaml")
+    in_python = yaml.safe_load
+    if hasattr(yaml, "CSafeLoader"):
+        yaml.safe_load = functools.partial(yaml.load, Loader=yaml.CSafeLoader)
+    try:
+        yield
+    finally:
+        yaml.safe_load = in_python
+
+
+class _LateTemplates(types.ModuleType):
+    """Stands for the module of Dask's HTML views, and so spares Jinja until one is drawn."""
+
+    def __init__(self) -> None:
+        super().__init__(_TEMPLATES)
+        self.FILTERS: dict[str, Any] = {}  # other modules add to these two
+        self.TEMPLATE_PATHS: list[str] = []
+        self._real: Any = None
+        self._loading = threading.Lock()
+
+    def get_environment(self, *args: Any, **kwargs: Any) -> Any:
+        return self._load().get_environment(*args, **kwargs)
+
+    def get_template(self, *args: Any, **kwargs: Any) -> Any:
+        return self._load().get_template(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # as is asked of all modules
+            raise AttributeError(name)
+        return getattr(self._load(), name)
+
+    def _load(self) -> Any:
+        with self._loading:
+            if self._real is None:
+                sys.modules.pop(_TEMPLATES, None)
+                real: Any = importlib.import_module(_TEMPLATES)
+                self.FILTERS.update(real.FILTERS | self.FILTERS)
+                self.TEMPLATE_PATHS[:0] = real.TEMPLATE_PATHS
+                real.FILTERS, real.TEMPLATE_PATHS = self.FILTERS, self.TEMPLATE_PATHS
+                self._real = real
+        return self._real
 
 
 def _import_without_numpy() -> None:

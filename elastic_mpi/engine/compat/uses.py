@@ -324,6 +324,7 @@ class Patch(StrEnum):
     """What a pool can do without. Each can fall back to Dask's own way."""
 
     LATE_NUMPY = "late-numpy"
+    LATE_TEMPLATES = "late-templates"
     SHARED_VERSIONS = "shared-versions"
     BATCHED_DEPARTURES = "batched-departures"
     EVENT_CLEANUP = "event-cleanup"
@@ -342,6 +343,7 @@ _QUEUE: Uses = {_SCHEDULER: Used(overrides=["decide_worker_rootish_queuing_enabl
 
 PATCHES: Mapping[Patch, Uses] = {
     Patch.LATE_NUMPY: {"distributed.protocol.utils": Used(calls=["host_array(size)"])},
+    Patch.LATE_TEMPLATES: {"dask.widgets": Used(attributes="FILTERS TEMPLATE_PATHS")},
     Patch.SHARED_VERSIONS: {
         "distributed.versions": Used(overrides=["error_message(scheduler, workers)"])
     },

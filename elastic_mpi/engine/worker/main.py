@@ -21,6 +21,9 @@ from distributed.comm import CommClosedError
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.network import listening, security_for
+from elastic_mpi.engine.compat.imports import lasting_imports
+from elastic_mpi.engine.compat.probe import works
+from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.worker import signs_of_life
 from elastic_mpi.engine.worker.options import in_its_own_terms, worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
@@ -46,8 +49,11 @@ class WorkerOrder:
 
 def import_for_workers() -> None:
     """Import in the rank what each worker that it forks would import for itself."""
-    for route in dask.config.get("distributed.worker.http.routes", ()):
-        importlib.import_module(route)
+    with lasting_imports():
+        for route in dask.config.get("distributed.worker.http.routes", ()):
+            importlib.import_module(route)
+        if works(Patch.FILE_SHUFFLES):
+            importlib.import_module("elastic_mpi.engine.worker.shuffling")
 
 
 def terminate_fraction() -> float:
