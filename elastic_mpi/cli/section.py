@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -59,6 +60,12 @@ class RootCommand(GroupedCommand):
         if (verb := ctx.params["scheduler_address"]) in VERBS:
             raise ElasticMPIError(f"The command goes before its flags: elastic-mpi {verb} ...")
         return rest
+
+    def invoke(self, ctx: click.Context) -> Any:
+        from elastic_mpi.engine.compat.imports import import_dask_config
+
+        import_dask_config()
+        return super().invoke(ctx)
 
 
 @click.command(cls=RootCommand, epilog=EXAMPLES)

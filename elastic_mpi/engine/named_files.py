@@ -24,6 +24,7 @@ GIVE_UP_AFTER = 32  # values in a row that name no file: it is data, and each lo
 MAX_MISSES = 256
 
 _PLAIN = frozenset({int, float, bool, bytes, types.NoneType})
+_TEXT, _CALLS = (str, PurePath), (Task, functools.partial)
 _CODE = (type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType)
 
 
@@ -63,7 +64,7 @@ class _Search:
         return found
 
     def _in(self, value: Any, depth: int) -> bool:
-        if isinstance(value, str | PurePath):
+        if isinstance(value, _TEXT):
             return self._names_a_file(str(value))
         if not depth or isinstance(value, _CODE):
             return False
@@ -85,7 +86,7 @@ class _Search:
 
 
 def _parts_of(value: Any) -> Iterable[Any]:
-    if isinstance(value, Task | functools.partial):
+    if isinstance(value, _CALLS):
         named = value.kwargs if isinstance(value, Task) else value.keywords
         return itertools.chain([value.func], named.values(), value.args)
     if isinstance(value, GraphNode):

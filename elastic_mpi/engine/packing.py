@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import hashlib
+import inspect
 import pickle
 import socket
 import sys
@@ -123,8 +124,15 @@ def pickled_function(function: types.FunctionType) -> Pickled:
 def is_coroutine(task: GraphNode) -> bool:
     """Dask notes the answer in the task, which would give it another digest when it is resent."""
     if type(task) is Task and type(task.func) is types.FunctionType:
-        return bool(iscoroutinefunction(task.func))
+        return _is_coroutine_function(task.func)
     return bool(copy.copy(task).is_coro)
+
+
+def _is_coroutine_function(function: types.FunctionType) -> bool:
+    """Only an attribute can mark as one what `async def` has not made."""
+    if vars(function):
+        return bool(iscoroutinefunction(function))
+    return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
 
 
 def unpack_task(

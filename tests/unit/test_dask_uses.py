@@ -193,9 +193,9 @@ assert type(tcp.host_array(2**24).obj).__name__ == "ndarray"
 def test_dask_imports_without_jinja_and_draws_the_same_views():
     program = """
 import sys
-import elastic_mpi.cli.main, elastic_mpi.cli.section, elastic_mpi.startup.process
-from elastic_mpi.engine.compat.imports import import_dask
-import_dask()
+import elastic_mpi.cli.main, elastic_mpi.startup.process as process
+process.run_section = lambda settings: process.prepare_process()
+elastic_mpi.cli.main.run(["--scheduler-file", "unused.json"])
 import elastic_mpi.section.supervisor
 print("jinja2" in sys.modules)
 from distributed import Security

@@ -26,12 +26,24 @@ def import_dask() -> None:
     """Without NumPy, whose threads must not be forked and should first be told their number."""
     if "distributed" in sys.modules:
         return
-    with lasting_imports(), _yaml_read_in_c():
-        if not is_turned_off(Patch.LATE_TEMPLATES):
-            sys.modules.setdefault(_TEMPLATES, _LateTemplates())
+    with _importing_dask():
         if not is_turned_off(Patch.LATE_NUMPY):
             _import_without_numpy()
         importlib.import_module("distributed")
+
+
+def import_dask_config() -> None:
+    """The part of Dask that settings are read from, which a rank needs before the rest."""
+    with contextlib.suppress(ValueError), _importing_dask():  # the settings report a bad file
+        importlib.import_module("dask.config")
+
+
+@contextlib.contextmanager
+def _importing_dask() -> Iterator[None]:
+    if not is_turned_off(Patch.LATE_TEMPLATES):
+        sys.modules.setdefault(_TEMPLATES, _LateTemplates())
+    with lasting_imports(), _yaml_read_in_c():
+        yield
 
 
 @contextlib.contextmanager

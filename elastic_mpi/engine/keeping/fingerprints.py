@@ -6,6 +6,7 @@ its arguments, and of everything.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 import types
@@ -79,13 +80,14 @@ class Fingerprints:
         if any(f.writes for f in outline.functions) or writers.are_named_in(call):
             return None
         in_order = [inputs.pop(key, None) for key in outline.places]
-        in_order += (inputs[key] for key in sorted(inputs, key=repr))
+        if inputs:
+            in_order += (inputs[key] for key in sorted(inputs, key=repr))
         name = repr(ts.key)
         if self._token_says_no_more(ts, outline, call):
             name = without_token(name)
-        functions, of_call = "".join(f.digest for f in outline.functions), _hash(call)
+        of_call = _hash(call)
         whole = _hash(f"{of_call}{name}{in_order}".encode(errors="backslashreplace"))
-        return _hash(functions.encode(errors="replace"))[:PART] + of_call[:PART] + whole[:32]
+        return _of_functions(*outline.functions) + of_call[:PART] + whole[:32]
 
     def _token_says_no_more(self, ts: TaskState, outline: _Outline, call: bytes) -> bool:
         """Whether Dask made the token in its key of nothing but the call and the inputs.
@@ -122,6 +124,11 @@ def _hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
+@functools.lru_cache(MAX_FUNCTIONS)
+def _of_functions(*functions: _Function) -> str:
+    return _hash("".join(f.digest for f in functions).encode(errors="replace"))[:PART]
+
+
 def of_scattered(key: Key, content: str | None) -> str | None:
     """`content` is the hash of its pickle, unless it went straight to the workers.
 
@@ -148,6 +155,8 @@ class _Outline:
         return _INPUT, self.places.setdefault(key, len(self.places))
 
     def of(self, node: Any, resolve: Resolve) -> object:
+        if type(node) is Task:
+            return self._of_task(node, resolve)
         if not isinstance(node, _NODES):
             return self._of_value(node)
         if isinstance(node, Alias | TaskRef):
@@ -156,8 +165,9 @@ class _Outline:
             return self._of_value(node.value)
         if isinstance(node, NestedContainer):
             return _CALL, type(node).__name__, [self.of(value, resolve) for value in node.args]
-        if type(node) is not Task:
-            return self._of_value(node)
+        return self._of_value(node)
+
+    def _of_task(self, node: Task, resolve: Resolve) -> object:
         if node.func is _execute_subgraph:
             return _FUSED, self._of_fused(resolve, *node.args)
         function = self._of_callable(node.func, resolve)

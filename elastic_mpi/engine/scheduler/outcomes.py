@@ -36,8 +36,10 @@ class Outcome:
 
     @property
     def seconds(self) -> float:
-        spans = (s for s in reversed(self.message["startstops"]) if s["action"] == "compute")
-        return max(0.0, next((span["stop"] - span["start"] for span in spans), 0.0))
+        for span in reversed(self.message["startstops"]):
+            if span["action"] == "compute":
+                return max(0.0, float(span["stop"] - span["start"]))
+        return 0.0
 
 
 class Outcomes:

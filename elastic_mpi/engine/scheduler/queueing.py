@@ -68,9 +68,10 @@ class Queueing:
             while queued and len(ws.processing) < depth and (ts := queued.peek()).prefix is prefix:
                 scheduler.transitions({ts.key: "processing"}, "prefetch")
                 if (sent := self._assignments.by_key.get(ts.key)) is None:  # Dask has not asked us
-                    return
+                    break
                 if sent.size > done.size:
                     depth = min(depth, prefetch_depth(duration, nbytes + sent.size) * ws.nthreads)
+        scheduler.check_idle_saturated(ws)
 
 
 def _load(ws: WorkerState) -> float:

@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 
 import dask.config
 from dask.typing import Key
-from distributed import Scheduler
+from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm
 from distributed.core import Status
 from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
@@ -41,6 +41,8 @@ from elastic_mpi.transport.scheduler_file import Contact
 logger = logging.getLogger(__name__)
 
 CLOSE_PATIENCE = 5.0
+# Dask calls each plugin at each step of each task. This takes any arguments, and needs no frame.
+_IGNORE: Any = "".format
 
 
 class PoolScheduler(Scheduler):
@@ -67,6 +69,8 @@ class PoolScheduler(Scheduler):
             parts.reach,
             LoadErrors(),
         ):
+            if type(plugin).transition is SchedulerPlugin.transition:
+                plugin.transition = _IGNORE  # type: ignore[method-assign]
             self.add_plugin(plugin)
         self.handlers.update(
             get_data=parts.reads.serve,
@@ -302,6 +306,8 @@ class PoolScheduler(Scheduler):
         return ours or super().decide_worker_rootish_queuing_enabled(*args, **kwargs)
 
     def check_idle_saturated(self, ws: WorkerState, *args: Any, **kwargs: Any) -> None:
+        if ws is self.parts.carried.prefetcher.value:  # it is checked once, after its last task
+            return
         super().check_idle_saturated(ws, *args, **kwargs)
         if self.parts.abandoned.fill(ws) or self.parts.roster.is_withheld(ws):
             self.idle_task_count.discard(ws)

@@ -319,7 +319,7 @@ class PoolWorker(Worker):
     def _must_wait(self, ts: TaskState) -> bool:
         if self._shared.draining or (self._solos and not self._has_room_for(ts.key)):
             return True
-        return self._saver.holds_back(dts.key for dts in ts.dependencies)
+        return bool(ts.dependencies) and self._saver.holds_back(d.key for d in ts.dependencies)
 
     def _has_room_for(self, key: Key) -> bool:
         """A suspect runs alone. Seceded tasks do not count: they may be waiting for it."""
