@@ -40,18 +40,36 @@ def recomputed(entries):
     """A result that the client held may be computed again only if it was hit when brand new."""
     faults = troubles(entries)
     thaws = [entry for entry in entries if entry.get("action") == "thaw"]
-    ran_in, held_at = defaultdict(set), {}
+    ran_in, ends, held_at, began_at = defaultdict(set), {}, {}, 0.0
     for entry in entries:
         task = entry.get("task")
-        if entry["event"] == "held":
+        if entry["event"] == "done":
+            began_at = entry["at"]
+        elif entry["event"] == "end":
+            ends[task] = entry
+        elif entry["event"] == "held":
             held_at.setdefault(task, entry["at"])
         elif entry["event"] == "start":
-            at = held_at.pop(task, None)
-            exposed = (fault for fault in faults if _exposes(fault, ran_in[task]))
-            hit = at and any(_overlaps(fault, at) for fault in exposed)
-            if at and not hit and not any(_wakes(thaw, entry, at) for thaw in thaws):
-                yield f"{task} ran again {entry['at'] - at:.1f} s after the client had its result"
+            if at := held_at.pop(task, None):
+                end = ends.get(task, {"at": at})  # a client that waits notes a result late
+                exposed = [fault for fault in faults if _exposes(fault, ran_in[task])]
+                if not (
+                    any(_overlaps(fault, at) or _overlaps(fault, end["at"]) for fault in exposed)
+                    or any(_wakes(thaw, entry, at) for thaw in thaws)
+                    or (end.get("has_inputs") and _cannot_resume(faults, began_at, at, entry["at"]))
+                ):
+                    yield f"{task} ran again {entry['at'] - at:.1f} s after the client had its result"
             ran_in[task].add(entry["section"])
+
+
+def _cannot_resume(faults, began_at, held_at, restarted_at):
+    """--resume does not reuse what was made from a value that a successor found only in memory."""
+    before, after = _during(faults, began_at, held_at), _during(faults, held_at, restarted_at)
+    return any(fault["leads"] for fault in before) and any(map(_kills_client, after))
+
+
+def _kills_client(fault):
+    return fault["action"] == "kill_client_and_coordinator"
 
 
 def _exposes(fault, sections):
@@ -100,7 +118,7 @@ def _may_be_dropped(end, start, faults):
     freezes = struck("freeze", end["began"], end["at"])
     return bool(
         any(fault["target"] == end["section"] for fault in freezes)  # the task may have moved
-        or struck("kill_client_and_coordinator", end["began"], start["at"])  # its graph is gone
+        or any(map(_kills_client, _during(faults, end["began"], start["at"])))  # its graph is gone
         or (end.get("is_shuffled") and struck("fill_disk", 0, start["at"]))  # it has become P2P
     )
 

@@ -45,13 +45,13 @@ def work(name, seconds, size=32):
 
 
 def derive(name, seconds, size, *values):
-    with attempt(name, slow=seconds >= SLOW and size <= SMALL):
+    with attempt(name, slow=seconds >= SLOW and size <= SMALL, has_inputs=bool(values)):
         time.sleep(seconds)
         return derived(name, size, values)
 
 
 def combine(name, *values):
-    with attempt(name):
+    with attempt(name, has_inputs=True):
         time.sleep(SLOW)
         return digest(values)
 

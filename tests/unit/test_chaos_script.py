@@ -78,6 +78,25 @@ def test_only_a_result_that_was_hit_when_new_may_be_recomputed(chaos, struck, ex
     assert bool(list(chaos.checks.recomputed(entries))) is not excused
 
 
+@pytest.mark.parametrize(
+    ("has_inputs", "first", "second", "excused"),
+    [
+        (True, "coordinator", "kill_client_and_coordinator", True),
+        (False, "coordinator", "kill_client_and_coordinator", False),
+        (True, "s2", "kill_client_and_coordinator", False),
+        (True, "coordinator", "kill_coordinator", False),
+    ],
+)
+def test_resume_may_miss_only_what_follows_a_takeover(chaos, has_inputs, first, second, excused):
+    entries = [fault(5, "kill_at_once", first), end(10, has_inputs=has_inputs)]
+    entries += [
+        {"event": "held", "at": 10, "task": "a"},
+        fault(13, second, "coordinator"),
+        start(15),
+    ]
+    assert bool(list(chaos.checks.recomputed(entries))) is not excused
+
+
 def test_an_innocent_task_may_be_charged_only_for_a_worker_that_was_crashed(chaos):
     step = {"verdict": "crashed", "section": "s1#2", "cause": "SIGKILL"}
     histories = [{"stories": [{"key": "work-1", "outcome": "finished", "steps": [step]}]}]
