@@ -13,7 +13,8 @@ from elastic_mpi.store.copies import RETRY_AFTER
 KEPT_WITHIN = 1.0
 ANSWER_EVERY = 0.25  # the client asks the pool for its workers
 SAFE_AFTER = 6  # such answers in a row: a clock that slows down when the machine does
-MAX_FRUITLESS_FAULTS = 20
+WHOLE_AFTER = 2  # such answers
+MAX_FRUITLESS_FAULTS = 15
 _ENDED_BY = {
     "freeze": ("thaw", "kill_at_once"),
     **dict.fromkeys(("slow_disk", "fill_disk", "hang_disk"), ("mend_disk",)),
@@ -58,7 +59,8 @@ def recomputed(entries):
                     or any(_wakes(thaw, entry, at) for thaw in thaws)
                     or (end.get("has_inputs") and _cannot_resume(faults, began_at, at, entry["at"]))
                 ):
-                    yield f"{task} ran again {entry['at'] - at:.1f} s after the client had its result"
+                    later = entry["at"] - at
+                    yield f"{task} ran again {later:.1f} s after the client had its result"
             ran_in[task].add(entry["section"])
 
 
@@ -136,14 +138,21 @@ def _was_safe(end, before, answers, faults):
 
 
 def standstills(entries):
-    """A pool that is busy, but only with what it has done before, gets no pause from the faults."""
-    done, fruitless = set(), 0
+    """A pool that is busy, but only with what it has done before, gets no pause from the faults.
+
+    No pool could work without a coordinator or a worker, so faults count only when it has had both.
+    """
+    ended, fruitless, answers = set(), 0, 0
     for entry in entries:
-        if entry["event"] == "end" and entry["task"] not in done:
-            done.add(entry["task"])
-            fruitless = 0
-        elif entry["event"] == "fault" and (fruitless := fruitless + 1) == MAX_FRUITLESS_FAULTS:
-            yield f"no new task ended during {fruitless} faults, up to {entry['at']:.1f}"
+        if entry["event"] == "end" and entry["task"] not in ended:
+            ended.add(entry["task"])
+            fruitless = answers = 0
+        elif entry["event"] == "answer":
+            answers += bool(entry["workers"])
+        elif entry["event"] == "fault" and answers >= WHOLE_AFTER:
+            fruitless, answers = fruitless + 1, 0
+            if fruitless == MAX_FRUITLESS_FAULTS:
+                yield f"no new task ended during {fruitless} faults, up to {entry['at']:.1f}"
 
 
 def shared_locks(entries):

@@ -134,8 +134,11 @@ def test_a_result_is_not_safe_while_the_pool_lacks_its_worker(chaos):
 
 def test_only_new_work_counts_as_an_advance(chaos):
     faults = [fault(n, "kill_at_once", f"s{n}") for n in range(30)]
-    assert list(chaos.checks.standstills(in_order(*faults, *(end(n) for n in range(30)))))
-    assert not list(chaos.checks.standstills(in_order(*faults, end(1), end(15, "b"))))
+    answers = [{"event": "answer", "at": n / 4, "workers": ["w1"]} for n in range(120)]
+    repeats, news = [end(n) for n in range(30)], [end(n, n) for n in (10, 20)]
+    assert list(chaos.checks.standstills(in_order(*faults, *answers, *repeats)))
+    assert not list(chaos.checks.standstills(in_order(*faults, *answers, *news)))
+    assert not list(chaos.checks.standstills(in_order(*faults, *repeats)))
 
 
 @pytest.mark.parametrize(
