@@ -9,7 +9,7 @@ import psutil
 from distributed import wait
 from harness.waiting import wait_until
 
-from benchmarks import tasks
+from benchmarks import gauge, tasks
 from benchmarks.simulated import Section, simulator
 from benchmarks.testbed import OURS, PATIENCE, Arrivals, check, fresh_pool
 from elastic_mpi.core.history.fold import History
@@ -49,11 +49,12 @@ def _keep_busy(client, enough):
             return
 
 
-def turnover(sections, ranks=4, at_once=10):
+def turnover(sections, ranks=1, at_once=50):
     """Simulated sections arrive, finish some tasks and are killed in the middle of others.
 
     Returns what the coordinator holds at the start, and after each quarter of them.
     """
+    at_once = min(at_once, sections)
     with fresh_pool(OURS) as pool, simulator(pool) as start_section:
         coordinator, count = psutil.Process(pool.scheduler.pid), at_once * ranks
         pool.client.unregister_scheduler_plugin(Arrivals.name)  # which remembers every worker
@@ -81,6 +82,7 @@ def turnover(sections, ranks=4, at_once=10):
                 f"open files {quarter}": coordinator.num_fds(),
             }
 
+        pool.client.run_on_scheduler(gauge.fill_caches)
         wave("warm-up")
         figures, waves = held(0), max(1, sections // at_once)
         for quarter in 1, 2, 3, 4:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import random
+import sys
 import time
 
 import dask
@@ -11,13 +12,13 @@ from harness.waiting import wait_until
 
 from benchmarks import gauge, tasks
 from benchmarks.simulated import Section, simulator
-from benchmarks.testbed import OURS, PATIENCE, Pool, System, check, megabytes_of, owned_processes
+from benchmarks.testbed import OURS, PATIENCE, Pool, check, megabytes_of, owned_processes
 
 RANKS, RESULT_BYTES = 56, 100_000
 WAITING_FOR_EACH_SECTION = 500
 KEPT_FOR_EACH_SECTION = 20  # results that fit on disk, so that the later ones need mirrors
 TASK_SECONDS = 20, 60
-WORKS_FOR = 45  # seconds before the first fault
+WORKS_FOR, RESTS_FOR = 45, 15  # seconds before the first fault, and after each
 HOUR = 3600
 
 # Annotations, and the share of the tasks that has them. Every fifth section is too short for the
@@ -33,8 +34,9 @@ PHASES = {
     "admission": "as the ranks join",
     "work": "while they work",
     "takeover": "in the takeover",
+    "recovery": "after the takeover",
     "loss": "in the loss",
-    "aftermath": "after it",
+    "aftermath": "after the loss",
 }
 
 
@@ -45,7 +47,7 @@ def full_pool(sections):
 
         def until(what, condition):
             def holds():
-                time.sleep(0.1)
+                time.sleep(0.2)
                 return condition(pool.client.run_on_scheduler(gauge.census))
 
             wait_until(holds, what, PATIENCE)
@@ -67,11 +69,14 @@ def full_pool(sections):
             figures["load"] = coordinator.cpu_percent(interval=WORKS_FOR)
             figures |= {"memory": megabytes_of([coordinator]), "open files": coordinator.num_fds()}
         with phase("takeover", figures):
+            earlier = _repeated(starts)
             pool.scheduler.kill_all()
             until_all_work()
+        with phase("recovery", figures):
+            time.sleep(RESTS_FOR)
         figures["waiting"] = pool.client.run_on_scheduler(gauge.census)["waiting"]
-        begun = collections.Counter(line.split()[0] for line in starts.read_text().splitlines())
-        figures["started twice"] = sum(times > 1 for times in begun.values())
+        figures["started twice"] = _repeated(starts) - earlier
+        figures["started twice before"] = earlier
         with phase("loss", figures):
             for process in (lost := random.Random(0).sample(processes, sections // 2)):
                 process.kill()
@@ -79,11 +84,16 @@ def full_pool(sections):
             until("the requeue", lambda now: now["workers"] <= count and not now["held"])
         with phase("aftermath", figures):
             until_all_work()
-            time.sleep(10)
+            time.sleep(RESTS_FOR)
         figures["given up"] = count - pool.client.run_on_scheduler(gauge.census)["workers"]
         statuses = collections.Counter(future.status for future in futures)
         check(statuses.keys() <= {"pending", "lost", "finished"}, f"the futures are {statuses}")
         return figures | {"finished": statuses["finished"]}
+
+
+def _repeated(starts):
+    numbers = [line.split()[0] for line in starts.read_text().splitlines()]
+    return len(numbers) - len(set(numbers))
 
 
 def _section(number):
@@ -107,13 +117,12 @@ def _gauged_pool(sections):
     """A coordinator and its standby. `phase` notes how long a step takes, and its worst stall."""
     with owned_processes() as processes:
         log = processes.folder / "stalls"
-        preload = f"DASK_DISTRIBUTED__SCHEDULER__PRELOAD=['{gauge.__name__}']"
-        command = "env", preload, f"{gauge.STALLS}={log}", *OURS.scheduler
+        env = {"DASK_DISTRIBUTED__SCHEDULER__PRELOAD": repr([gauge.__name__]), gauge.LOG: str(log)}
         flags = "--keep-limit", sections * KEPT_FOR_EACH_SECTION * RESULT_BYTES
-        pool = Pool(System(OURS.name, command), processes, flags)
+        pool = Pool(OURS, processes, flags, env=env)
         where = "--scheduler-file", pool.scheduler_file, "--interface", "lo"
         http = "--dashboard-address", "127.0.0.1:0"
-        processes.start("standby", [*command, *where, *http, *flags, "--standby"])
+        processes.start("standby", [*OURS.scheduler, *where, *http, *flags, "--standby"], env)
 
         @contextlib.contextmanager
         def phase(name, figures):
@@ -123,9 +132,7 @@ def _gauged_pool(sections):
             stalls = [tuple(map(float, line.split())) for line in log.read_text().splitlines()]
             own = [(late, cpu) for at, late, cpu in stalls if at + late > began] or [(0, 0)]
             figures[f"{name} stall"], figures[f"{name} cpu"] = map(max, zip(*own, strict=True))
-            print(
-                name, {k: round(v, 2) for k, v in figures.items() if k.startswith(name)}, flush=True
-            )
+            print(f"{name}: {figures[name]:.1f} s", file=sys.stderr)
 
         with pool.client:
             yield pool, phase

@@ -4,12 +4,14 @@ import asyncio
 import os
 import time
 
-STALLS = "BENCHMARK_STALLS"  # the variable that names the log
+from dask.utils import key_split
+
+LOG = "BENCHMARK_STALLS"  # the variable that names it
 STEP, WORTH_NOTING = 0.01, 0.05
 
 
 def dask_setup(scheduler):
-    scheduler.gauge = asyncio.create_task(_note_stalls(os.environ[STALLS]))
+    scheduler.gauge = asyncio.create_task(_note_stalls(os.environ[LOG]))
 
 
 async def _note_stalls(path):
@@ -28,6 +30,12 @@ def census(dask_scheduler):
     return {
         "workers": len(workers),
         "at work": sum(bool(ws.processing) or parts.roster.is_withheld(ws) for ws in workers),
-        "held": sum(map(parts.placement.is_held, dask_scheduler.unrunnable)),
+        "held": sum(steering.held for steering in parts.placement._steering.values()),
         "waiting": parts.progress.ready(),
     }
+
+
+def fill_caches():
+    """Dask's largest, which has an entry for each key. It would take hours to fill by itself."""
+    for number in range(key_split.cache_info().maxsize):
+        key_split(f"nap-{number:032x}")

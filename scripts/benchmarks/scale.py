@@ -46,10 +46,10 @@ def tasks(size):
 
 
 def turnover(size):
-    sections = 10 * max(1, round(125 * size))
+    sections = max(10, round(10_000 * size))
     if got := report.measure("turnover", crowds.turnover, sections):
         for name, unit in ("memory", " MB"), ("threads", ""), ("open files", ""):
-            when = f"at first, and after each quarter of {4 * sections:,} simulated ranks is lost"
+            when = f"at first, and after each quarter of {sections:,} simulated losses"
             values = ", ".join(rounded(got[f"{name} {quarter}"]) for quarter in range(5))
             yield f"Coordinator's {name} {when}", f"{values}{unit}"
 

@@ -27,12 +27,14 @@ from elastic_mpi.core.messages import Beat, Hello, Orders, SectionSpec, Stale, W
 from elastic_mpi.core.slots import Slot
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.packing import pack_value, unpack_task
+from elastic_mpi.engine.worker.rejoining import dial_until_answered
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.control import ControlClient
 from elastic_mpi.transport.scheduler_file import NotReady, key_for, read_contact
 
 HELLO_EVERY = 1.5  # as often as a rank of a section of 56 repeats it
 LOOK_EVERY = 1.0  # for a new coordinator
+CATCH_UP = 0.01  # a worker reads its messages before it begins a task
 VERSIONS = get_versions()
 METRICS = {
     "bandwidth": {"total": 10**8, "workers": {}, "types": {}},
@@ -63,6 +65,7 @@ def simulator(pool):
 
     def start(section):
         arguments = pool.scheduler_file, keys.key_path(), section
+        started[:] = filter(lambda process: process.is_alive(), started)
         started.append(forks.Process(target=_run_section, args=arguments, daemon=True))
         started[-1].start()
         return started[-1]
@@ -91,9 +94,10 @@ def _run_section(scheduler_file, key_file, section):
             brings = worker.running() if is_back else None
             hello = Hello(spec, number, host, ends_in=left, watches=True, brings=brings)
             control = ControlClient(contact.control, key_for(contact), context)
-            with contextlib.closing(Rank(control, hello)) as rank, contextlib.suppress(OSError):
+            with contextlib.closing(Rank(control, hello)) as rank:
                 await rank.join()
-                await worker.serve(contact.address, control.peer, is_back)
+                with contextlib.suppress(OSError):
+                    await worker.serve(contact.address, control.peer, is_back)
 
     async def run_all():
         await asyncio.gather(*map(run_rank, range(section.ranks)))
@@ -172,7 +176,7 @@ class Worker:
 
     async def serve(self, scheduler, peer, is_back):
         """Raises `OSError` when that coordinator has gone."""
-        stream = await connect(scheduler, timeout=600)
+        stream = await (dial_until_answered(scheduler) if is_back else connect(scheduler, 600))
         stream.allow_offload = False
         # Unique, on loopback, and refused at once should anyone dial it.
         self._address = self._address or stream.local_address
@@ -288,6 +292,7 @@ class Worker:
             if self._attempts.get(key) is attempt:
                 self._values[key] = terms.mark
                 await self._tell_of_end(attempt)
+            await asyncio.sleep(CATCH_UP)
 
     async def _tell_of_end(self, attempt):
         if attempt.ended and attempt.is_claimed:
