@@ -5,6 +5,7 @@ It opens no file and knows no ZeroMQ, so a test or the doctor can run one with r
 
 from __future__ import annotations
 
+import random
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
@@ -32,6 +33,8 @@ from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.pool_log import PoolLog
 from elastic_mpi.transport.scheduler_file import host_and_port
+
+PROBES_A_TICK = 100
 
 
 class SectionSupply(Protocol):
@@ -104,9 +107,9 @@ class Pool:
             if section.live and self._parts.progress.is_busy(section):
                 self.membership.section_busy(section, now)
         # A rank without a worker has no connection whose closing the scheduler would see.
-        for rank in list(self.membership.ranks.values()):
-            if rank.worker is None:
-                self.probe(rank)
+        bare = [rank for rank in self.membership.ranks.values() if rank.worker is None]
+        for rank in random.sample(bare, min(len(bare), PROBES_A_TICK)):
+            self.probe(rank)
         self.record_sections()
         self._parts.tick_slowly()
         self.membership.work_waits(self._parts.progress.ready() > 0)

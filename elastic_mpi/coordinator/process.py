@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import math
 import time
 from collections.abc import Callable
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.coordinator import loop
+from elastic_mpi.coordinator.garbage import collect_garbage_rarely
 from elastic_mpi.coordinator.service import Coordinator
 from elastic_mpi.coordinator.standby import Standby
 from elastic_mpi.coordinator.tenure import Outrun, Takeover
@@ -25,8 +25,6 @@ from elastic_mpi.site.signals import Signals
 from elastic_mpi.transport.scheduler_file import Contact
 
 OUTLAST_BY = 2.0
-# Python's own 700 has the collector walk through all tasks again and again as a graph arrives.
-COLLECT_AFTER_OBJECTS = 20_000
 
 
 class CoordinatorProcess:
@@ -69,7 +67,7 @@ class CoordinatorProcess:
         takeover: Takeover | None,
         announce: Callable[[Contact], object] | None,
     ) -> None:
-        gc.set_threshold(COLLECT_AFTER_OBJECTS)
+        collect_garbage_rarely()
         coordinator = Coordinator(settings, own=self._world.spec if self._world else None)
         await coordinator.start(takeover)
         if announce:

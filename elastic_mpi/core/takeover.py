@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 MUSTER = 3.0  # a rank looks for a successor at least every 1.5 s
-LULL = 1.0
+LULL, DUE_FOR_A_LULL = 1.0, 200
 
 
 @dataclass
@@ -20,13 +20,21 @@ class Muster:
     knows_all: bool = True
     is_over: bool = False
     _arrival_at: float = 0.0
+    _reviewed_at: float | None = None
 
     def someone_came(self, now: float) -> None:
         self._arrival_at = now
 
-    def review(self, now: float) -> None:
-        """A large pool takes longer, so it goes on while they keep coming."""
-        due = min(max(self.began_at + MUSTER, self._arrival_at + LULL), self._latest)
+    def review(self, now: float, workers_due: int = 0) -> None:
+        """A large pool takes longer, so it goes on while they keep coming.
+
+        With many `workers_due`, whose ranks have come, a lull may be a pause between dials.
+        """
+        if self._reviewed_at is not None and now - self._reviewed_at > LULL / 2:
+            self._arrival_at = now  # the coordinator was busy, so this was no lull
+        self._reviewed_at = now
+        lull = LULL * (1 + workers_due / DUE_FOR_A_LULL)
+        due = min(max(self.began_at + MUSTER, self._arrival_at + lull), self._latest)
         all_are_back = self.knows_all and not (self.sections or self.clients)
         self.is_over = self.is_over or all_are_back or now >= due
 

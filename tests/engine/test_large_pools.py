@@ -2,13 +2,15 @@
 
 import asyncio
 import itertools
+import socket
 from collections import Counter
 
 import dask
 import pytest
 from distributed import get_worker
 
-from elastic_mpi.engine.scheduler import placement, traces, turns
+from elastic_mpi.engine.scheduler import large_maps, placement, traces, turns
+from elastic_mpi.engine.worker import rejoining
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
 
@@ -162,3 +164,48 @@ async def test_the_record_of_thread_counts_is_bounded(pool, monkeypatch):
     assert len(counts) <= 4 and counts[-1][1] == 1
     spans = pool.scheduler.extensions["spans"].spans.values()
     assert spans and all(span.nthreads_intervals for span in spans)
+
+
+async def test_a_large_map_is_loaded_in_parts_and_before_the_clients_next_message(
+    pool, gate, monkeypatch
+):
+    monkeypatch.setattr(large_maps, "TASKS_AT_ONCE", 5)
+    await pool.section("only")
+    async with TurnCounter() as turn:
+        made = count_calls(monkeypatch, pool.scheduler, "new_task", lambda: turn.number)
+        futures = pool.client.map(gate.hold, range(23), retries=1)
+        futures.pop().release()
+        total = pool.client.submit(sum, futures)
+        await pool.placed(total, "waiting")
+    assert max(made.values()) == 5
+    assert {pool.scheduler.tasks[future.key].retries for future in futures} == {1}
+    assert len(pool.scheduler.queued) == 20
+    gate.open()
+    assert await pool.result(total) == sum(range(22))
+    assert [int(start.task) for start in gate.starts()] == list(range(22))
+
+
+async def test_a_worker_dials_again_if_its_new_coordinator_is_swamped(pool, gate, monkeypatch):
+    await pool.section("lasting")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    await pool.end_coordinator()
+    monkeypatch.setattr(rejoining, "CONNECT_SECONDS", 0.05)
+    dials, connect = Counter(), rejoining.connect
+
+    async def swamped(address, *args, **kwargs):
+        dials[address] += 1
+        if dials[address] > 3:
+            return await connect(address, 5, **kwargs)
+        with (
+            socket.create_server(("127.0.0.1", 0), backlog=0) as full,
+            socket.create_connection(place := full.getsockname()),
+        ):
+            return await connect(f"elastic-mpi://127.0.0.1:{place[1]}", *args, **kwargs)
+
+    monkeypatch.setattr(rejoining, "connect", swamped)
+    await pool.start_successor()
+    await pool.until(lambda: pool.scheduler.running, "the worker to come")
+    gate.open()
+    assert await pool.result(future) == 0
+    assert len(gate.starts()) == 1

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
+from elastic_mpi.core import membership
 from elastic_mpi.core.membership import SETTLE, Evict, Membership, Send
 from elastic_mpi.core.messages import Beat, Goodbye, Hello, SectionSpec, Stale, Welcome, WorkerEnded
 from elastic_mpi.core.sections import State
@@ -157,3 +158,16 @@ def test_a_rank_whose_tasks_share_its_gil_may_be_silent_for_longer():
     assert section.live
     run(pool, 5 * LOST_AFTER, 400)
     assert section.state is State.LOST
+
+
+def test_what_is_remembered_of_ended_sections_is_bounded(monkeypatch):
+    monkeypatch.setattr(membership, "MOST_REMEMBERED", 3)
+    monkeypatch.setattr(membership, "MOST_NAMES", 5)
+    pool = Membership(LOST_AFTER)
+    for number in range(20):
+        for name in "again", f"once{number}":
+            pool.heard("p", Hello(SectionSpec(f"{name}.{number}", name, 1), 0, "host"), number)
+            pool.heard("p", Goodbye("done"), number + (name != "again") / 2)
+        pool.tick(number + 1)
+    assert list(pool.sections) == ["once18", "again#20", "once19"]
+    assert len(pool.latest) == 3 and len(pool._names) <= 6

@@ -69,12 +69,13 @@ def test_the_heir_has_the_most_time_left_and_has_been_heard_lately():
     assert (standbys.heir(10), standbys.heir(60)) == ("short", None)
 
 
-def muster_ends_at(arrivals, **who):
+def muster_ends_at(arrivals, due=0, busy=(0, 0), **who):
     muster = Muster(0, lost_after=20, death_timeout=600, **who)
     for now in (step / 10 for step in itertools.count()):
         if now in arrivals:
             muster.someone_came(now)
-        muster.review(now)
+        if not busy[0] < now < busy[1]:
+            muster.review(now, due)
         if muster.is_over:
             return now
 
@@ -84,6 +85,11 @@ def test_a_successor_waits_only_for_the_missing_and_longer_while_they_keep_comin
     assert muster_ends_at([], sections={"frozen"}) == muster_ends_at([], knows_all=False) == 3
     assert muster_ends_at([2.5, 3, 3.5], sections={"large"}) == 4.5
     assert muster_ends_at([n / 2 for n in range(100)], clients={"absent"}) == 20
+
+
+def test_neither_the_successors_own_stall_nor_a_crowd_that_is_dialling_is_a_lull():
+    assert muster_ends_at([2.5], busy=(2.5, 6), sections={"large"}) == 7
+    assert muster_ends_at([2.5], due=1000, sections={"large"}) == 8.5
 
 
 @pytest.mark.parametrize("has_links", [True, False])

@@ -61,7 +61,7 @@ ESSENTIAL: Uses = {
             "async scatter(data, workers, client)",
             "update_data(who_has=)",
             "_create_taskstate_from_graph(actors=, client=, dsk=, keys=, submitting_task=,"
-            " span_metadata=)",
+            " span_metadata=, ordered=)",
             "_find_lost_dependencies(dsk, keys)",
             "_generate_taskstates(keys)",
             "client_desires_keys(keys, client)",
@@ -347,10 +347,7 @@ PATCHES: Mapping[Patch, Uses] = {
     Patch.SHARED_VERSIONS: {
         "distributed.versions": Used(overrides=["error_message(scheduler, workers)"])
     },
-    Patch.BATCHED_DEPARTURES: {
-        _SCHEDULER: Used(attributes="bandwidth_workers"),
-        "distributed.scheduler": Used(attributes="SortedDict"),
-    },
+    Patch.BATCHED_DEPARTURES: {_SCHEDULER: Used(attributes="bandwidth_workers")},
     Patch.EVENT_CLEANUP: {
         _SCHEDULER: Used(attributes="_broker total_nthreads_history"),
         "distributed.spans:Span": Used(attributes="_total_nthreads_offset"),

@@ -7,6 +7,7 @@ from typing import Any
 
 from distributed import Scheduler
 from distributed.active_memory_manager import ActiveMemoryManagerExtension
+from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
 # Whether a worker must keep its replica of a result, given the others that are to be dropped.
@@ -27,5 +28,7 @@ class PoolMemoryManager(ActiveMemoryManagerExtension):
         **kwargs: Any,
     ) -> WorkerState | None:
         holders = set(ts.who_has or ()) if candidates is None else candidates
-        spare = {ws for ws in holders if not self._needed(ts, ws, pending_drop)}
+        # One that waits its turn to be removed can be told nothing.
+        present = (ws for ws in holders if ws.status is not Status.closing)
+        spare = {ws for ws in present if not self._needed(ts, ws, pending_drop)}
         return super()._find_dropper(ts, spare, pending_drop, *args, **kwargs)

@@ -71,7 +71,7 @@ class Carrying:
             self._shuffles.inherit(ts, self._heritage.take(ts, "shards"))
         # Values first, as an error spreads to every dependent that has none.
         self._values_only = True
-        self._run(ts for ts in tasks if ts.who_wants)
+        self._run(ts for ts in tasks if ts.who_wants and self._may_have_a_value(ts))
         self._values_only = False
         for client, back in returns.items():
             self._fail_again(back)
@@ -146,6 +146,9 @@ class Carrying:
             _blame(ts, _as_message(ElasticMPIError(text)))
             return {ts.key: "erred"}, {}, {}
         return None
+
+    def _may_have_a_value(self, ts: TaskState) -> bool:
+        return self._survivors.has_a_value(ts.key) or self._heritage.has(ts, "result")
 
     def _can_be_carried(self, ts: TaskState) -> bool:
         """What Dask's own P2P had done went with its scheduler."""

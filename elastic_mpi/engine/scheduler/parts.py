@@ -88,6 +88,7 @@ from elastic_mpi.engine.scheduler.turns import Turns
 from elastic_mpi.engine.scheduler.waits import Waits
 from elastic_mpi.engine.scheduler.wide_tasks import WideTasks
 from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
+from elastic_mpi.engine.scheduler.worker_table import spare_walks_over_workers
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal import Journal
@@ -251,6 +252,7 @@ class Parts:
         self.drains = Drains(scheduler, sections, roster, recalls, copier, shuffles, survivors)
         self.restarts = Restarts(scheduler, sections, roster, clock)
         self.peer_news = PeerNews(scheduler, roster)
+        spare_walks_over_workers(scheduler)
         self.nanny_plugins = NannyPlugins(scheduler)
 
         # Clients that lose their connection, and a change of coordinator

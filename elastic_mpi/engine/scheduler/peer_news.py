@@ -3,41 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
-import sys
 import time
-from collections.abc import Iterator
-from types import CodeType
 
 from distributed import Scheduler
 from distributed.comm import CommClosedError
-from distributed.scheduler import SortedDict, WorkerState
+from distributed.scheduler import WorkerState
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.scheduler.roster import Roster
 
-TOLD_PER_TICK = 100
-
-
-class _Workers(SortedDict):  # type: ignore[misc]
-    """Dask's table of workers, which seems empty to the loops in Dask's `remove_worker`.
-
-    There are two: one tells each worker, and one forgets the bandwidth to each. For half of 5,600
-    workers they would take 24 million steps, and no hook lies between them and the rest.
-    """
-
-    def __iter__(self) -> Iterator[str]:
-        is_for_a_removal = sys._getframe(1).f_code is _removal()
-        return iter(()) if is_for_a_removal else super().__iter__()
-
-
-@functools.cache
-def _removal() -> CodeType:
-    code: CodeType = inspect.unwrap(Scheduler.remove_worker).__code__
-    return code
+TOLD_PER_TICK, ADDRESSES_PER_TICK = 100, 10_000
 
 
 class PeerNews:
@@ -48,8 +25,6 @@ class PeerNews:
         self._round: list[str] = []  # what those in `_untold` have yet to hear
         self._untold: list[WorkerState] = []
         self._told_waiting = 0
-        if self._enabled:
-            scheduler.workers.__class__ = _Workers
 
     def add(self, address: str) -> None:
         if self._enabled:
@@ -66,9 +41,10 @@ class PeerNews:
             self._round, self._recent, self._told_waiting = self._recent, [], 0
             self._untold = list(workers.values())
             self._forget_bandwidths()
-        for ws in self._untold[-TOLD_PER_TICK:]:
+        count = max(1, min(TOLD_PER_TICK, ADDRESSES_PER_TICK // max(1, len(self._round))))
+        for ws in self._untold[-count:]:
             self._tell(ws, self._round)
-        del self._untold[-TOLD_PER_TICK:]
+        del self._untold[-count:]
 
     def _forget_bandwidths(self) -> None:
         known, workers = self._scheduler.bandwidth_workers, self._scheduler.workers

@@ -23,6 +23,7 @@ from elastic_mpi.engine.scheduler.sections import Clock
 from elastic_mpi.store.journal import Journal
 
 ANSWER_WITHIN = 2 * wire.FRESH_FOR
+MOVES_A_TICK = 200
 _BEGUN = frozenset({"executing", "long-running", "memory", "error"})
 
 
@@ -74,11 +75,15 @@ class Recalls:
             self._move(assignment, recall)
 
     def tick(self, now: float) -> None:
+        moved = 0
         for assignment, recall in list(self.unanswered.items()):
+            if moved == MOVES_A_TICK:
+                return
             if not self._assignments.is_current(assignment) or assignment.started_at is not None:
                 del self.unanswered[assignment]
             elif now - recall.asked_at > ANSWER_WITHIN and self._may_move_unasked(assignment):
                 self._move(assignment, self.unanswered.pop(assignment))
+                moved += 1
 
     def _may_move_unasked(self, assignment: Assignment) -> bool:
         """Our workers speak before they begin a task, so silence means that they have not."""

@@ -6,6 +6,7 @@ no graph defines gets a *placeholder*, a task that has no way to be computed, li
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -20,6 +21,7 @@ from elastic_mpi.engine import wire
 from elastic_mpi.engine.carried import loading
 from elastic_mpi.engine.keeping.heritage import Heritage
 from elastic_mpi.engine.keeping.marks import Marks
+from elastic_mpi.engine.scheduler import large_maps
 from elastic_mpi.engine.scheduler.coordination import Coordination
 from elastic_mpi.engine.scheduler.links import Links
 from elastic_mpi.engine.scheduler.settling import Settling
@@ -120,7 +122,9 @@ class Replays:
 
     async def _load(self, client: str, keys: Collection[Key], **graph: Any) -> None:
         loading.set((client, graph.get("stimulus_id", "")))  # each client's stream has a context
-        await self._scheduler.update_graph(client=client, keys=keys, **graph)  # type: ignore[arg-type]
+        is_plain = not (client in self.returns or self.placeholders)
+        async with large_maps.in_parts(self._scheduler) if is_plain else contextlib.nullcontext():
+            await self._scheduler.update_graph(client=client, keys=keys, **graph)  # type: ignore[arg-type]
         if client in self._links.by_client:
             self._settling.follow(client, graph["stimulus_id"], keys)
 

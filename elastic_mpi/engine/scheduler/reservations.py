@@ -160,7 +160,7 @@ class Reservations:
 
     def _withhold(self, ranks: set[Rank]) -> None:
         scheduler, before = self._scheduler, self._roster.withheld
-        self._roster.withheld = ranks
+        self._roster.withhold(ranks)
         for rank in ranks ^ before:
             if (ws := self._roster.worker_of(rank)) in scheduler.running and ws:
                 scheduler.check_idle_saturated(ws)

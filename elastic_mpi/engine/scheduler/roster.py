@@ -35,12 +35,15 @@ class Roster:
         self.withheld: set[Rank] = set()  # from narrow tasks, for wide ones
         self.in_section: dict[str, set[WorkerState]] = {}  # these two have all workers
         self.on_host: dict[str, set[WorkerState]] = {}
+        self._withheld_workers: set[WorkerState] = set()
         self._by_rank: dict[Rank, WorkerState] = {}
         self._guests_by_rank: dict[Rank, list[WorkerState]] = {}
 
     def add(self, ws: WorkerState, rank: Rank, identity: Identity) -> None:
         self.supervised[ws] = Supervised(rank, identity, rank.place, ws.status)
         self._by_rank[rank] = ws
+        if rank in self.withheld:
+            self._withheld_workers.add(ws)
         self._index(ws)
 
     def add_guest(self, ws: WorkerState, rank: Rank) -> None:
@@ -63,6 +66,7 @@ class Roster:
             if not index.get(name):
                 index.pop(name, None)
         self.draining.discard(ws)
+        self._withheld_workers.discard(ws)
         self.held.pop(ws, None)
         if rank := self.guests.pop(ws, None):
             self._guests_by_rank[rank].remove(ws)
@@ -103,11 +107,16 @@ class Roster:
         return ws in self.draining or ws in self.held
 
     def is_withheld(self, ws: WorkerState) -> bool:
-        entry = self.supervised.get(ws) if self.withheld else None
-        return entry is not None and entry.rank in self.withheld
+        return bool(self._withheld_workers) and ws in self._withheld_workers
 
     def withholds_any(self, workers: set[WorkerState]) -> bool:
-        return not workers.isdisjoint(map(self._by_rank.get, self.withheld))
+        return bool(workers & self._withheld_workers)
+
+    def withhold(self, ranks: set[Rank]) -> None:
+        """These, and no others."""
+        changed = filter(None, map(self._by_rank.get, ranks ^ self.withheld))
+        self._withheld_workers.symmetric_difference_update(changed)
+        self.withheld = ranks
 
     def group_of(self, ws: WorkerState) -> Hashable:
         """Equal for workers that one cancellation takes together."""

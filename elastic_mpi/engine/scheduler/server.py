@@ -28,6 +28,7 @@ from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
 from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
 from elastic_mpi.engine.packing import sealed_values
+from elastic_mpi.engine.scheduler import large_maps
 from elastic_mpi.engine.scheduler.arrivals import Refused
 from elastic_mpi.engine.scheduler.dispatch import Unsendable
 from elastic_mpi.engine.scheduler.fusion import carry_annotations_through_fusion
@@ -481,7 +482,10 @@ class PoolScheduler(Scheduler):
         self.parts.replays.complete(dsk, keys)
         return super()._find_lost_dependencies(dsk, keys, *args, **kwargs)
 
-    def _create_taskstate_from_graph(self, *args: Any, actors: Any = None, **kwargs: Any) -> Any:
+    def _create_taskstate_from_graph(self, *args: Any, **kwargs: Any) -> Any:
+        return large_maps.load(self, functools.partial(self._create_tasks, *args), kwargs)
+
+    def _create_tasks(self, *args: Any, actors: Any = None, **kwargs: Any) -> Any:
         children, keys = self.parts.children, kwargs["keys"]
         children.before_graph(keys)
         self.parts.irreplaceable.make_way(kwargs["dsk"])

@@ -85,6 +85,9 @@ class Survivors:
     def has(self, key: Key, ws: WorkerState) -> bool:
         return ws in self._values.get(key, ()) or ws in self._orphans.get(key, ())
 
+    def has_a_value(self, key: Key) -> bool:
+        return key in self._values
+
     def has_task(self, ts: TaskState) -> bool:
         """Whether its attempt is known to run on, though it has not been sent yet."""
         return ts in self._placement.pinned
@@ -134,7 +137,9 @@ class Survivors:
 
     def orphan_of(self, ts: TaskState) -> Orphan | None:
         """The one that has got furthest."""
-        found = self._orphans.get(ts.key, {}).values()
+        if ts.key not in self._orphans:
+            return None
+        found = self._orphans[ts.key].values()
         fitting = [orphan for orphan in found if self._marks.fits(ts, orphan.mark)]
         return min(fitting, key=lambda o: (not o.has_ended, o.started_at), default=None)
 

@@ -150,7 +150,7 @@ class Takeover(SchedulerPlugin):
             return
         muster = self._muster
         self._call_the_roll()
-        muster.review(now)
+        muster.review(now, 0 if muster.is_over else self._workers_due())
         if muster.is_over:
             self._coordination.grant_locks()
             self._start_the_returned()
@@ -181,6 +181,10 @@ class Takeover(SchedulerPlugin):
             is_dead = linux.lives(process) is False if process else self._has_no_home(client)
             if is_back or is_dead:
                 muster.clients.remove(client)
+
+    def _workers_due(self) -> int:
+        sections = self._sections.by_id.values()
+        return sum(rank.awaits_worker for section in sections for rank in section.ranks.values())
 
     def _has_no_home(self, client: str) -> bool:
         return not self._callers.homes_of(client)

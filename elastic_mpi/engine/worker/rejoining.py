@@ -12,6 +12,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from dask.typing import Key
@@ -32,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 HEARD_WITHIN = 1.5  # an outcome this much older than an answered call has been dealt with
 ASK_EVERY = 1.0
-CONNECT_SECONDS = 5.0
+CONNECT_SECONDS, DIALS = 5.0, 24
 TURNS_FOR_AN_OUTCOME = 10
 _CLOSING = (Status.closing, Status.closed, Status.failed)
 _OUTCOMES = ("memory", "error")
@@ -154,7 +155,7 @@ class Rejoining:
 
     async def _register(self, home: wire.Home) -> tuple[Comm, dict[str, bytes]]:
         worker = self._worker
-        comm = await connect(home.address, CONNECT_SECONDS, **worker.rpc.connection_args)
+        comm = await dial_until_answered(home.address, **worker.rpc.connection_args)
         try:
             message = await self._registration()
             for _ in range(TURNS_FOR_AN_OUTCOME):
@@ -245,6 +246,17 @@ class Rejoining:
         spans = [span for span in outcome["startstops"] if span["action"] == "compute"]
         seconds = spans[-1]["stop"] - spans[-1]["start"] if spans else 0.0
         return wire.Attempt(ts.key, self._marks.get(ts), outcome["run_id"], seconds, has_ended=True)
+
+
+async def dial_until_answered(address: str, **arguments: Any) -> Any:
+    """When thousands dial at once, the kernel drops most, and would try ever more rarely."""
+    for _ in range(DIALS - 1):
+        try:
+            return await connect(address, CONNECT_SECONDS, **arguments)
+        except OSError as error:
+            if not isinstance(error.__cause__, TimeoutError):
+                raise
+    return await connect(address, CONNECT_SECONDS, **arguments)
 
 
 def _has_value(ts: TaskState) -> bool:

@@ -1,0 +1,53 @@
+"""Loads a large `map` as if it were several, so that the loop can do other things in between.
+
+Dask loads a graph in one step. One whose tasks depend on nothing can be cut anywhere.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
+from typing import Any
+
+from distributed import Scheduler
+from distributed.core import Status
+
+TASKS_AT_ONCE = 5000
+
+_rest: ContextVar[list[Callable[[], object]] | None] = ContextVar("rest", default=None)
+
+
+@contextlib.asynccontextmanager
+async def in_parts(scheduler: Scheduler) -> AsyncIterator[None]:
+    """Around `update_graph`. The client's next message waits until all parts are loaded."""
+    token = _rest.set(rest := list[Callable[[], object]]())
+    try:
+        yield
+    finally:
+        _rest.reset(token)
+    for load_a_part in rest:
+        await asyncio.sleep(0)
+        if scheduler.status is Status.running:
+            load_a_part()
+
+
+def load(scheduler: Scheduler, create: Callable[..., Any], graph: dict[str, Any]) -> Any:
+    """Call `create` with the arguments of the whole graph, or now with those of its first part."""
+    tasks, rest = graph["dsk"], _rest.get()
+    # Dask queues the tasks of a group only if it has more than two for each thread.
+    size = max(TASKS_AT_ONCE, 2 * scheduler.total_nthreads + 1)
+    if rest is None or len(tasks) <= size or graph.get("actors") or graph["keys"] != tasks.keys():
+        return create(**graph)
+    if any(task.dependencies for task in tasks.values()):
+        return create(**graph)
+
+    def create_part(keys: list[Any]) -> Any:
+        return create(**graph | {"keys": set(keys), "dsk": {key: tasks[key] for key in keys}})
+
+    keys = sorted(tasks, key=lambda key: graph["ordered"].get(key, 0))
+    first, *later = (keys[start : start + size] for start in range(0, len(keys), size))
+    rest += (functools.partial(create_part, part) for part in later)
+    return create_part(first)
