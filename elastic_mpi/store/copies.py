@@ -23,7 +23,6 @@ from elastic_mpi.store.records import Frame
 WRITE_EVERY = 0.1  # a result that is released sooner never touches the disk
 SYNC_EVERY = 30.0
 RETRY_AFTER = 30.0
-READ_RETRIES = (0.2, 1.0)  # pauses after an error that may pass, such as ESTALE or EMFILE
 MAX_BACKLOG = 64 * 2**20
 MAX_SPARES = 500_000  # each has its label in the coordinator's memory
 _RECORD_OVERHEAD = 200
@@ -402,7 +401,7 @@ def _rewrite(store: KeptStore, copy: Copy) -> None:
 
 
 def _read(store: KeptStore, copies: Sequence[Copy]) -> list[Sequence[Frame] | Exception]:
-    pauses = iter(READ_RETRIES)
+    pauses = iter(files.READ_RETRIES)
 
     def read(copy: Copy) -> Sequence[Frame] | Exception:
         try:

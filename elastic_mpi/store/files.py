@@ -14,6 +14,7 @@ from pathlib import Path
 from elastic_mpi.store import records
 from elastic_mpi.store.records import Damaged, Frame, Label
 
+READ_RETRIES = (0.2, 1.0)  # pauses after an error that may pass, such as ESTALE or EMFILE
 _NAME = re.compile(r"[0-9]+-[^/]+/kept/[0-9]+\.dat")
 
 

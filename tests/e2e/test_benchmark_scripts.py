@@ -24,9 +24,10 @@ def run(processes, *arguments):
 def test_the_benchmark_measures_a_pool(processes):
     """With no peer, whose own faults must not fail this project's tests."""
     small = ["--rounds", "1", "--size", "0.1", "--peers", "none"]
-    output = run(processes, "-m", "benchmarks.compare", "crash", *small)
+    output = run(processes, "-m", "benchmarks.compare", "crash", *small, "--against", "HEAD")
     [row] = [line for line in output.splitlines() if line.startswith("| Crashed worker")]
-    assert float(row.split("|")[2]) > 0
+    [against] = [line for line in output.splitlines() if "against commit HEAD" in line]
+    assert float(row.split("|")[2]) > 0 and float(against.split("|")[3]) > 0
 
 
 def test_the_table_gives_both_systems_and_their_ratio(monkeypatch):
@@ -43,7 +44,7 @@ def test_the_table_gives_both_systems_and_their_ratio(monkeypatch):
 
 def test_a_patch_can_be_measured_against_its_absence(processes):
     output = run(processes, "-m", "benchmarks.patches", "launch", "--rounds", "1", "--size", "0.1")
-    [row] = [line for line in output.splitlines() if "Memory of an idle rank" in line]
+    [row] = [line for line in output.splitlines() if "`late-numpy` | Memory of an idle" in line]
     with_it, without_it = map(float, row.split("|")[3:5])
     assert with_it < without_it
 

@@ -21,7 +21,6 @@ from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.engine.worker.splitting import Pieces, Splitter, splitter_for
 from elastic_mpi.store import files, shards
-from elastic_mpi.store.copies import READ_RETRIES
 from elastic_mpi.store.records import Damaged
 from elastic_mpi.store.shards import Block, ShardReader
 
@@ -137,7 +136,7 @@ def _keep_result() -> None:
 
 
 def _read_patiently(reader: ShardReader, wanted: list[tuple[Block, int]]) -> Pieces:
-    for pause in READ_RETRIES:
+    for pause in files.READ_RETRIES:
         try:
             return _read(reader, wanted)
         except OSError:
