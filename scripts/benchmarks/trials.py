@@ -78,7 +78,8 @@ def run(system, condition, workload, count, gap, limit):
             future = in_background(lambda: (compute(), time.monotonic()))
             due = start + (limit if condition is Condition.UNDISTURBED else gap / 2)
             while due < start + limit and not _ends_by(future, due):
-                jobs.replace_oldest()
+                if path.stat().st_size:  # on a busy machine the client may not have connected yet
+                    jobs.replace_oldest()
                 due += gap
             has_ended = _ends_by(future, start + limit)
 
