@@ -105,6 +105,8 @@ def repeated(entries):
         if entry["event"] == "end" and entry["slow"]:
             ended[entry["task"]] = entry
         elif entry["event"] == "start" and (end := ended.pop(entry["task"], None)):
+            # An attempt takes its checkpoint once, whatever a rival saves later.
+            entry = {**entry, "at": entry.get("decided_at", entry["at"])}
             is_excused = _may_be_dropped(end, entry, faults)
             is_excused |= any(_wakes(thaw, entry, end["at"]) for thaw in thaws)
             if not is_excused and _was_safe(end, entry["at"], answers, faults):

@@ -21,7 +21,7 @@ SLOW, SMALL = 0.1, 10_000
 @contextlib.contextmanager
 def attempt(name, *, slow=True, **facts):
     began = time.time()
-    ledger.write("start", task=name)
+    ledger.write("start", task=name, **facts)
     yield
     ledger.write("end", task=name, began=began, slow=slow, **facts)
 
@@ -108,9 +108,10 @@ def _slowly(name):
 def iterate(name, steps):
     """Each step is noted as a task, since a checkpoint must keep it from being repeated."""
     ledger.write("start", task=name)
+    restored_at = time.time()
     done, value = elastic_mpi.restore((0, value_of(name)))
     while done < steps:
-        with attempt(f"{name}.step{done}"):
+        with attempt(f"{name}.step{done}", decided_at=restored_at):
             time.sleep(0.25)
         done, value = done + 1, digest([value])
         elastic_mpi.checkpoint((done, value))

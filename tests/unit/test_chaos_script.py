@@ -132,6 +132,13 @@ def test_a_result_is_not_safe_while_the_pool_lacks_its_worker(chaos):
     assert not list(chaos.checks.repeated(in_order(end(10), *answers, start(15))))
 
 
+@pytest.mark.parametrize(("restored_at", "excused"), [(9, True), (14, False)])
+def test_a_step_may_be_repeated_by_an_attempt_that_began_before_it(chaos, restored_at, excused):
+    answers = [{"event": "answer", "at": n / 4, "workers": ["w1"]} for n in range(60)]
+    entries = in_order(end(10), *answers, start(15) | {"decided_at": restored_at})
+    assert bool(list(chaos.checks.repeated(entries))) is not excused
+
+
 def test_only_new_work_counts_as_an_advance(chaos):
     faults = [fault(n, "kill_at_once", f"s{n}") for n in range(30)]
     answers = [{"event": "answer", "at": n / 4, "workers": ["w1"]} for n in range(120)]
