@@ -1,10 +1,14 @@
 """No call waits on a worker that the pool has given up."""
 
 import asyncio
+import socket
 
 import pytest
 from distributed import WorkerPlugin
+from distributed.core import ConnectionPool
 from harness.freezing import frozen
+
+from elastic_mpi.engine.comm.gone import hang_up
 
 pytestmark = pytest.mark.core
 
@@ -92,6 +96,20 @@ async def test_a_call_that_outlives_its_coordinator_fails_as_one_to_a_lost_worke
     await pool.start_successor()
     with pytest.raises(OSError, match="has left the pool"):
         await call()
+
+
+async def test_hanging_up_again_and_again_only_fails_the_dial(pool):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
+        async with ConnectionPool() as connections:
+            dialling = asyncio.create_task(connections.connect(address))
+            while not dialling.done():
+                await asyncio.sleep(0)
+                hang_up(connections, address)
+                await asyncio.sleep(0)
+                connections.remove(address)  # as Dask does when it hears of the same loss
+            with pytest.raises(OSError, match="Address removed"):
+                await dialling
 
 
 async def test_a_coordinator_at_the_address_of_an_old_worker_is_dialled(pool):

@@ -5,6 +5,7 @@ Dask dials a dead worker for 30 s, and waits for a frozen one without end.
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -50,4 +51,8 @@ def hang_up(pool: ConnectionPool, address: str) -> None:
     # Dask's own `remove` first sends what is unsent, which a frozen worker never takes.
     for comm in pool.occupied.get(address, ()):
         comm.abort()
+    # And it raises if a dial is already being cancelled, as when news of one loss comes twice.
+    for cancel in pool._connecting.pop(address, ()):
+        with contextlib.suppress(RuntimeError):
+            cancel("Address removed.")
     pool.remove(address)

@@ -272,7 +272,7 @@ ESSENTIAL: Uses = {
     ),
     "distributed.core:ConnectionPool": Used(
         calls=["async connect(address)", "remove(address)", "reuse(address, comm)"],
-        attributes="_instances connection_args occupied server status",
+        attributes="_connecting _instances connection_args occupied server status",
     ),
     "distributed.client:Client": Used(
         attributes="_instances _timeout futures loop rpc scheduler scheduler_file status"
