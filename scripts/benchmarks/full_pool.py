@@ -18,7 +18,7 @@ RANKS, RESULT_BYTES = 56, 100_000
 WAITING_FOR_EACH_SECTION = 500
 KEPT_FOR_EACH_SECTION = 20  # results that fit on disk, so that the later ones need mirrors
 TASK_SECONDS = 20, 60
-WORKS_FOR, RESTS_FOR = 45, 15  # seconds before the first fault, and after each
+WORKS_FOR, RESTS_FOR = 30, 10  # seconds before the first fault, and after each
 HOUR = 3600
 
 # Annotations, and the share of the tasks that has them. Every fifth section is too short for the

@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import socket
 import time
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ from elastic_mpi.core.excerpts import label_of
 from elastic_mpi.core.messages import Beat, Hello, Orders, SectionSpec, Stale, Welcome
 from elastic_mpi.core.slots import Slot
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm.keyed import PREFIX
 from elastic_mpi.engine.packing import pack_value, unpack_task
 from elastic_mpi.engine.worker.rejoining import dial_until_answered
 from elastic_mpi.transport import keys
@@ -81,7 +83,8 @@ def simulator(pool):
 
 def _run_section(scheduler_file, key_file, section):
     os.environ[keys.KEY_VARIABLE] = str(key_file)
-    os.nice(19)  # real ranks are on other hosts, and take no time from the coordinator
+    if len(cores := sorted(os.sched_getaffinity(0))) > 1:
+        os.sched_setaffinity(0, cores[1:])  # real ranks take no time from the coordinator
     logging.disable(logging.WARNING)
     context, spec = zmq.Context(), SectionSpec(section.name, section.name, section.ranks)
     host, began = f"host-of-{section.name}", time.monotonic()
@@ -166,7 +169,9 @@ class Worker:
     def __init__(self, section, number, host):
         self._section, self._name = section, f"{section.name}-{number}"
         self._slot = Slot(host, host, number, (number,), 1)
-        self._address = self._stream = self._working = None
+        self._door = socket.create_server(("127.0.0.1", 0))  # a successor knocks, to see who lives
+        self._address = f"{PREFIX}127.0.0.1:{self._door.getsockname()[1]}"
+        self._stream = self._working = None
         self._waiting = {}  # orders by key, oldest first
         self._attempts = {}  # the one that runs, and those whose end may not have been heard
         self._values = {}  # the mark of each
@@ -178,8 +183,6 @@ class Worker:
         """Raises `OSError` when that coordinator has gone."""
         stream = await (dial_until_answered(scheduler) if is_back else connect(scheduler, 600))
         stream.allow_offload = False
-        # Unique, on loopback, and refused at once should anyone dial it.
-        self._address = self._address or stream.local_address
         holdings = {"holdings": self._take_stock()} if is_back else {}
         await stream.write(self._registration(peer) | holdings)
         if (reply := await stream.read())["status"] != "OK":
