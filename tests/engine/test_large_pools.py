@@ -209,3 +209,21 @@ async def test_a_worker_dials_again_if_its_new_coordinator_is_swamped(pool, gate
     gate.open()
     assert await pool.result(future) == 0
     assert len(gate.starts()) == 1
+
+
+async def test_tasks_are_not_sent_and_recalled_in_turn_while_a_wide_one_waits(
+    pool, gate, monkeypatch
+):
+    await pool.section("busy", 2)
+    _earlier = pool.client.map(gate.hold, range(4), priority=1)
+    await pool.until(lambda: len(pool.scheduler.tasks) == 4, "the narrow tasks")
+    _later = pool.client.map(gate.hold, range(10, 20), priority=-1)
+    await pool.started(gate, 2)
+    sent = count_calls(monkeypatch, pool.scheduler, "_task_to_msg")
+    with dask.annotate(ranks=2):
+        wide = pool.client.submit(gate.hold, "wide")
+    await pool.placed(wide, "no-worker")
+    for _ in range(10):
+        await pool.result(pool.client.run(int))  # the workers have answered any recall
+        await pool.step()
+    assert not sent

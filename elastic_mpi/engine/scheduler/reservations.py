@@ -21,7 +21,7 @@ from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock
 from elastic_mpi.engine.scheduler.survivors import Survivors
 from elastic_mpi.engine.scheduler.teaming import SHAPES_EXAMINED, Teaming
-from elastic_mpi.engine.scheduler.wide_tasks import Team, WideTasks
+from elastic_mpi.engine.scheduler.wide_tasks import Team, WideTasks, width_of
 
 STIMULUS = "reservations"
 RANKS_PLANNED_A_SECOND = 20_000
@@ -106,14 +106,21 @@ class Reservations:
         self._due = now + len(kinds) * len(self._scheduler.workers) / RANKS_PLANNED_A_SECOND
         reserved = {rank: team.priority for rank, team in self._team_of.items()}
         ranks = Ranks(self._idle() if kinds else set(), self._roster.withheld, reserved)
-        first_narrow = self._placement.unplaced.first_priority()
-        plan = reservations.plan(kinds, ranks, first_narrow, now - self._first[1])
+        plan = reservations.plan(kinds, ranks, self._first_narrow(), now - self._first[1])
         teams = {ts: self._form_team(ts, team) for ts, team in plan.starts}
         self._withhold(plan.withheld | self._team_of.keys())
         for ts, team in teams.items():
             self._wide.starting = {ts: team}
             self._scheduler.transitions({ts.key: "processing"}, STIMULUS)
         self._wide.starting = {}
+
+    def _first_narrow(self) -> tuple[float, ...] | None:
+        """Also of those that wait on a worker, or to recall them would overturn the plan."""
+        unbegun = (each.ts for each in self._assignments.by_key.values() if each.started_at is None)
+        waiting = itertools.chain(self._placement.unplaced.firsts(), unbegun)
+        return min(
+            (ts.priority for ts in waiting if ts.priority and not width_of(ts)), default=None
+        )
 
     def _kinds(self) -> Iterator[tuple[TaskState, Kind[Rank, TaskState]]]:
         """Those that fit somewhere, each with its first task."""

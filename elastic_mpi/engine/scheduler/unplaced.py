@@ -38,12 +38,11 @@ class Unplaced:
     def worker_came(self) -> None:
         self._a_worker_came = True
 
-    def first_priority(self) -> tuple[float, ...] | None:
-        """Of the tasks that wait for room, here or in Dask's queue."""
+    def firsts(self) -> list[TaskState]:
+        """Of the tasks that wait for room or their turn, here or in Dask's queue."""
         queued = self._scheduler.queued
-        firsts = [head.ts for head in self.for_room.heads()[:1]]
-        firsts += [queued.peek()] if queued else []
-        return min((ts.priority for ts in firsts if ts.priority), default=None)
+        ours = [head.ts for head in (*self.for_room.heads(), *self.for_a_turn.heads())]
+        return [*ours, queued.peek()] if queued else ours
 
     def offer(self, stimulus_id: str) -> None:
         """Place all that can be placed, for as long as this turn lasts."""
