@@ -120,8 +120,19 @@ def test_shuffles_are_timed_against_dasks_own_on_both_disks(processes):
 
 
 def test_simulated_sections_still_speak_the_pools_protocols(processes):
-    output = run(processes, "-m", "benchmarks.scale", "turnover", "--size", "0.05")
-    assert "before and after 10 simulated losses" in output
+    output = run(processes, "-m", "benchmarks.scale", "turnover", "--size", "0.001")
+    assert "after each quarter of 10 simulated losses" in output
+
+
+def test_a_simulated_pool_goes_through_a_takeover_and_a_loss(processes):
+    script = (
+        "from benchmarks import full_pool, scale\n"
+        "full_pool.WORKS_FOR = full_pool.RESTS_FOR = 0.1\n"
+        "scale.main(['crowd', '--size', '0.02'])"
+    )
+    output = run(processes, "-c", script)
+    assert "| Tasks that this has made start twice | 0 |" in output
+    assert "| Ranks given up falsely | 0 |" in output
 
 
 def test_a_command_sweep_is_timed(processes):
