@@ -227,3 +227,13 @@ async def test_tasks_are_not_sent_and_recalled_in_turn_while_a_wide_one_waits(
         await pool.result(pool.client.run(int))  # the workers have answered any recall
         await pool.step()
     assert not sent
+
+
+@pytest.mark.parametrize("retries", [1.5, lambda key: 1 // (key != "task-7")], ids=["all", "one"])
+async def test_a_large_map_that_dask_refuses_fails_whole(pool, monkeypatch, retries):
+    monkeypatch.setattr(large_maps, "TASKS_AT_ONCE", 3)
+    with dask.annotate(retries=retries):
+        futures = pool.client.map(abs, range(10), key=[f"task-{number}" for number in range(10)])
+    await pool.until(lambda: all(each.status == "error" for each in futures), "all to fail")
+    await pool.section("only")
+    assert await pool.result(pool.client.submit(abs, -1)) == 1

@@ -61,7 +61,7 @@ ESSENTIAL: Uses = {
             "async scatter(data, workers, client)",
             "update_data(who_has=)",
             "_create_taskstate_from_graph(actors=, client=, dsk=, keys=, submitting_task=,"
-            " span_metadata=, ordered=)",
+            " span_metadata=, ordered=, global_annotations=, annotations_by_type=)",
             "_find_lost_dependencies(dsk, keys)",
             "_generate_taskstates(keys)",
             "client_desires_keys(keys, client)",

@@ -39,9 +39,7 @@ def load(scheduler: Scheduler, create: Callable[..., Any], graph: dict[str, Any]
     tasks, rest = graph["dsk"], _rest.get()
     # Dask queues the tasks of a group only if it has more than two for each thread.
     size = max(TASKS_AT_ONCE, 2 * scheduler.total_nthreads + 1)
-    if rest is None or len(tasks) <= size or graph.get("actors") or graph["keys"] != tasks.keys():
-        return create(**graph)
-    if any(task.dependencies for task in tasks.values()):
+    if rest is None or len(tasks) <= size or not _can_be_cut(graph):
         return create(**graph)
 
     def create_part(keys: list[Any]) -> Any:
@@ -49,5 +47,14 @@ def load(scheduler: Scheduler, create: Callable[..., Any], graph: dict[str, Any]
 
     keys = sorted(tasks, key=lambda key: graph["ordered"].get(key, 0))
     first, *later = (keys[start : start + size] for start in range(0, len(keys), size))
+    metrics = create_part(first)
     rest += (functools.partial(create_part, part) for part in later)
-    return create_part(first)
+    return metrics
+
+
+def _can_be_cut(graph: dict[str, Any]) -> bool:
+    """Its tasks must be annotated alike, so that if Dask refuses any, it refuses the first."""
+    tasks, common = graph["dsk"], graph["global_annotations"] or {}
+    if graph["actors"] or graph["annotations_by_type"] or any(map(callable, common.values())):
+        return False
+    return graph["keys"] == tasks.keys() and not any(task.dependencies for task in tasks.values())
