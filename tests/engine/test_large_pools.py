@@ -179,7 +179,7 @@ async def test_a_large_map_is_loaded_in_parts_and_before_the_clients_next_messag
         await pool.placed(total, "waiting")
     assert max(made.values()) == 5
     assert {pool.scheduler.tasks[future.key].retries for future in futures} == {1}
-    assert len(pool.scheduler.queued) == 20
+    await pool.until(lambda: len(pool.scheduler.queued) == 20, "the release of the last task")
     gate.open()
     assert await pool.result(total) == sum(range(22))
     assert [int(start.task) for start in gate.starts()] == list(range(22))
