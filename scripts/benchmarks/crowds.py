@@ -54,7 +54,6 @@ def turnover(sections, ranks=1, at_once=50):
 
     Returns what the coordinator holds at the start, and after each quarter of them.
     """
-    at_once = min(at_once, sections)
     with fresh_pool(OURS) as pool, simulator(pool) as start_section:
         coordinator, count = psutil.Process(pool.scheduler.pid), at_once * ranks
         pool.client.unregister_scheduler_plugin(Arrivals.name)  # which remembers every worker

@@ -46,7 +46,7 @@ def tasks(size):
 
 
 def turnover(size):
-    sections = max(10, round(10_000 * size))
+    sections = round(10_000 * size)
     if got := report.measure("turnover", crowds.turnover, sections):
         for name, unit in ("memory", " MB"), ("threads", ""), ("open files", ""):
             when = f"at first, and after each quarter of {sections:,} simulated losses"

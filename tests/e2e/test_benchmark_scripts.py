@@ -120,8 +120,8 @@ def test_shuffles_are_timed_against_dasks_own_on_both_disks(processes):
 
 
 def test_simulated_sections_still_speak_the_pools_protocols(processes):
-    output = run(processes, "-m", "benchmarks.scale", "turnover", "--size", "0.001")
-    assert "after each quarter of 10 simulated losses" in output
+    output = run(processes, "-m", "benchmarks.scale", "turnover", "--size", "0.01")
+    assert "after each quarter of 100 simulated losses" in output
 
 
 def test_a_simulated_pool_goes_through_a_takeover_and_a_loss(processes):

@@ -235,12 +235,16 @@ def test_without_a_nanny_only_subprocesses_can_be_ended_and_it_says_so(pool, gat
 
 @pytest.mark.slow
 def test_listing_stays_quick_with_100_000_tasks(pool, gate):
+    def count_tasks(dask_scheduler):
+        return len(dask_scheduler.tasks)
+
     pool.coordinator()
     pool.section("a", 1)
     client = pool.client(1)
     began = time.monotonic()
     futures = client.map(gate.hold, range(100_000))
     gate.wait_for_starts(1)
+    wait_until(lambda: client.run_on_scheduler(count_tasks) == 100_000, "all tasks to arrive")
     submitting = time.monotonic() - began
     for arguments, count in (
         ([], 1),
