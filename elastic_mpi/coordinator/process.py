@@ -45,7 +45,8 @@ class CoordinatorProcess:
         world, signals = self._world, self._signals
         self._learn_the_end()
         since = world.queued_at if world else time_of_queueing(self._settings, _started_at())
-        standby = Standby(self._settings, world.spec.id if world else None, self._ends_at, since)
+        section = world.spec.id if world else None
+        standby = Standby(self._settings, section, self._ends_at, since)
 
         def must_leave() -> bool:
             signals.clear()
@@ -55,8 +56,11 @@ class CoordinatorProcess:
         try:
             while decision := standby.wait(signals.fileno(), must_leave):
                 with contextlib.suppress(Outrun):
-                    loop.run(self._serve(*decision, None))
-                    break
+                    was_deposed = loop.run(self._serve(*decision, None))
+                    if not (was_deposed and world):
+                        break
+                    # Its job lives on, as after a suspension, and may be the last that does.
+                    standby = Standby(self._settings, section, self._ends_at, since)
         except ElasticMPIError as error:
             return refuse(str(error))
         return 0
@@ -66,7 +70,8 @@ class CoordinatorProcess:
         settings: Settings,
         takeover: Takeover | None,
         announce: Callable[[Contact], object] | None,
-    ) -> None:
+    ) -> bool:
+        """Returns whether it was deposed."""
         collect_garbage_rarely()
         coordinator = Coordinator(settings, own=self._world.spec if self._world else None)
         await coordinator.start(takeover)
@@ -88,6 +93,7 @@ class CoordinatorProcess:
             leaving.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await leaving
+        return coordinator.was_deposed
 
     def _leave_if_due(self, coordinator: Coordinator) -> asyncio.Task[None] | None:
         now = time.monotonic()

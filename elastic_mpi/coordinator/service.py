@@ -90,6 +90,10 @@ class Coordinator:
     def has_standbys(self) -> bool:
         return self._standbys.count(time.monotonic()) > 0
 
+    @property
+    def was_deposed(self) -> bool:
+        return self._tenure.deposed_by is not None
+
     def has_heir(self, outlasting: float) -> bool:
         return self._standbys.heir(time.monotonic(), outlasting) is not None
 

@@ -196,3 +196,22 @@ def test_the_heir_imports_the_packages_that_graphs_need_but_no_module_of_the_use
     pool.client().run_on_scheduler(exec, "import own, installed")
     wait_until((pool.folder / f"installed-{heir.pid}").exists, "the heir's import")
     assert not (pool.folder / f"own-{heir.pid}").exists()
+
+
+def test_a_section_whose_coordinator_was_deposed_stands_by_again(pool, gate):
+    woken = pool.standby("woken", 1, "--lost-after", "3")
+    first = pool.contact()
+    client = pool.client(1)
+    other = pool.standby("other", 1, "--lost-after", "3")
+    pool.wait_for_standbys(1)
+    woken.signal_all(signal.SIGSTOP)
+    wait_until(lambda: pool.contact().epoch > first.epoch, "the other to take over")
+    woken.signal_all(signal.SIGCONT)
+    wait_until(lambda: "took over" in woken.output, "the first to give way")
+    pool.wait_for_standbys(1)
+    future = client.submit(gate.hold, "held")
+    gate.wait_for_starts(1)
+    other.kill_all()
+    gate.open()
+    assert future.result(60) == "held"
+    assert pool.contact().pid == first.pid
