@@ -206,10 +206,11 @@ class Stage:
 
     def _end_coordinator(self, number):
         reached = _send(found := self._coordinator(), number)
+        # A section has one standby. Without a new one, a few such faults would leave none.
+        self._needs_coordinator |= bool(found)
         for process in list(self.coordinators):
             if process.pid in [each.pid for each in found]:
                 self.coordinators.remove(process)
-                self._needs_coordinator = not self.kind.sections_stand_by
                 process.wait()
         return reached
 
