@@ -1,6 +1,7 @@
 """Many sections that come to one coordinator: real ones in a burst, and simulated ones in turn."""
 
 import itertools
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -88,6 +89,7 @@ def turnover(sections, ranks=1, at_once=50):
             for number in range(waves * (quarter - 1) // 4, waves * quarter // 4):
                 wave(f"wave{number}")
             figures |= held(quarter)
+            print(f"quarter {quarter}: {figures[f'memory {quarter}']:.1f} MB", file=sys.stderr)
         return figures
 
 
