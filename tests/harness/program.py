@@ -34,6 +34,8 @@ def main(folder, name, *how):
     was_saved = (folder / f"saved-{name}-{rank}").exists()
     with (folder / "programs").open("a") as log:
         log.write(f"{json.dumps(start)}\n")
+    if "mpi" in how:
+        MPI.COMM_WORLD.Barrier()  # or one rank could fail before another has noted its start
 
     deadline = time.monotonic() + LONGEST
     while not ((folder / f"open-{name}").exists() or (folder / "open-all").exists()):
