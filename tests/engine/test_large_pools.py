@@ -9,6 +9,7 @@ import dask
 import pytest
 from distributed import get_worker
 
+from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.scheduler import large_maps, placement, traces, turns
 from elastic_mpi.engine.worker import rejoining
 
@@ -102,6 +103,27 @@ async def test_running_tasks_are_taken_over_in_several_turns(pool, gate, monkeyp
     gate.open()
     assert await pool.result(pool.client.gather(futures)) == list(range(20))
     assert sorted(int(start.task) for start in gate.starts()) == list(range(20))
+
+
+async def test_a_successor_starts_many_tasks_in_parts_and_as_they_were(pool, gate, monkeypatch):
+    await pool.section("lasting", 3)
+    client = pool.client
+    done, failed = client.map(gate.note, "abcdef"), client.submit(gate.fail_until, "failed", 2)
+    await pool.result(asyncio.gather(client.gather(done), failed.exception()))
+    futures = client.map(gate.hold, range(30))
+    total = client.submit(sum, futures[-2:])
+    await pool.started(gate, 10)
+    monkeypatch.setattr(large_maps, "TASKS_AT_ONCE", 4)
+    await pool.end_coordinator()
+    async with TurnCounter() as turn:
+        started = count_calls(monkeypatch, Results, "will_run", lambda: turn.number)
+        await pool.start_successor()
+        assert await pool.result(client.gather(done)) == list("abcdef")
+    assert started.total() == 31 and max(started.values()) <= 4
+    assert failed.status == "error"
+    gate.open()
+    assert await pool.result(client.gather([total, *futures])) == [57, *range(30)]
+    assert len(gate.starts()) == 37
 
 
 async def test_a_removal_does_nothing_for_each_worker_that_stays(pool, monkeypatch):

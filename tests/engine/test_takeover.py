@@ -9,9 +9,16 @@ from harness.waiting import PATIENCE
 
 import elastic_mpi
 from elastic_mpi.engine.comm import replay
+from elastic_mpi.engine.scheduler import large_maps
 from elastic_mpi.engine.worker.rejoining import Rejoining
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
+
+
+@pytest.fixture(autouse=True, params=["whole", "in parts"])
+def how_tasks_are_started(request, monkeypatch):
+    if request.param == "in parts":
+        monkeypatch.setattr(large_maps, "TASKS_AT_ONCE", 1)
 
 
 async def change(pool, *dying):

@@ -64,7 +64,7 @@ class Carrying:
         self.results = 0
 
     def start(self, returns: dict[str, Return]) -> None:
-        """Their tasks have just been unparked."""
+        """Their tasks, or a part of them, have just been unparked."""
         scheduler = self._scheduler
         tasks = [ts for back in returns.values() for ts in back.tasks if ts.state == "released"]
         for ts in filter(is_barrier, tasks):
@@ -86,7 +86,8 @@ class Carrying:
             for ts in filter(None, map(scheduler.tasks.get, back.finished)):
                 if ts.state in _UNFINISHED:
                     scheduler.client_send(client, {"op": "lost-data", "key": ts.key})
-            scheduler.client_send(client, {"op": wire.CAUGHT_UP})
+            if client not in self._replays.returns:
+                scheduler.client_send(client, {"op": wire.CAUGHT_UP})
 
     def trace_lineage(self) -> None:
         """Not in the middle of Dask's transitions, which may yet claim the same copies."""

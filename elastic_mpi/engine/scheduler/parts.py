@@ -272,7 +272,7 @@ class Parts:
         self.takeover = Takeover(
             scheduler, settings, given.predecessor, sections, roster, links, callers, testament,
             marks, survivors, self.reservations, replays, self.carrying, resume, assignments,
-            failures, endings, replacements, self.coordination, journal, log, clock,
+            failures, endings, replacements, self.coordination, turns, journal, log, clock,
         )  # fmt: skip
         self.plugins = LastingPlugins(scheduler, given.handover, self.nanny_plugins, log)
         LostState(scheduler, given.handover, testament)

@@ -43,9 +43,24 @@ class Return:
     is_complete: bool = False
     finished: Collection[Key] = ()
     errors: Sequence[tuple[Key, dict[str, Any]]] = ()
+    _unseen: list[Key] | None = None  # of those that it had at first, so that the parts end
 
     def marks_for(self, mark: str) -> frozenset[str]:
         return frozenset({mark, *self.aliases.get(mark, ())})
+
+    def take_part(self, size: int, tasks: Mapping[Key, TaskState], failed: set[Key]) -> Return:
+        """Of tasks that can be started alone, as nothing that is done to another bears on them."""
+        if self._unseen is None:
+            self._unseen = [ts.key for ts in self.tasks]
+        part = Return(self.aliases)
+        while self._unseen and len(part.tasks) < size:
+            ts = tasks.get(self._unseen.pop())
+            if ts is None or ts.dependencies or ts.dependents or ts.actor or ts.key in failed:
+                continue
+            if ts in self.tasks:
+                self.tasks.remove(ts)
+                part.tasks.add(ts)
+        return part
 
 
 class Replays:
@@ -73,10 +88,22 @@ class Replays:
             }
         )
 
-    def unpark(self, client: str) -> Return:
-        back = self.returns.pop(client)
-        self.parked -= back.tasks
-        return back
+    def unpark(self, clients: Collection[str]) -> dict[str, Return]:
+        """Their tasks, or the next part of very many. They stay in `returns` until the last."""
+        returns = self._next_part(clients) or {each: self.returns.pop(each) for each in clients}
+        for back in returns.values():
+            self.parked -= back.tasks
+        return returns
+
+    def _next_part(self, clients: Collection[str]) -> dict[str, Return]:
+        returns, room = [self.returns[client] for client in clients], large_maps.TASKS_AT_ONCE
+        if sum(len(back.tasks) for back in returns) <= room:
+            return {}
+        failed, parts = {key for back in returns for key, _ in back.errors}, {}
+        for client, back in zip(clients, returns, strict=True):
+            if (part := back.take_part(room, self._scheduler.tasks, failed)).tasks:
+                parts[client], room = part, room - len(part.tasks)
+        return parts
 
     def forget(self, ts: TaskState) -> None:
         for back in self.returns.values():  # a later task with its key would be equal to it

@@ -40,6 +40,11 @@ class Orphan:
     has_ended: bool
     ts: TaskState | None = None  # which has claimed it, and may be waiting for its inputs
 
+    @property
+    def is_due(self) -> bool:
+        """Whether it runs, and has yet to be claimed or to get its turn. Its calls wait so long."""
+        return not (self.has_ended or (self.ts and self.ts.state == "waiting"))
+
 
 class Survivors:
     def __init__(
@@ -119,8 +124,7 @@ class Survivors:
         for orphan in self.orphans():
             if orphan.ts and orphan.ts.state not in ("waiting", "no-worker"):
                 self.release(orphan.key, orphan.ws)
-        unclaimed = {orphan.ws for orphan in self.orphans() if not (orphan.ts or orphan.has_ended)}
-        for ws in self._unanswered - unclaimed:
+        for ws in self._unanswered - {orphan.ws for orphan in self.orphans() if orphan.is_due}:
             self._unanswered.remove(ws)
             self._scheduler.worker_send(ws.address, {"op": wire.CAUGHT_UP})
 

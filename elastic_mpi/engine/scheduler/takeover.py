@@ -34,6 +34,7 @@ from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
 from elastic_mpi.engine.scheduler.survivors import Orphan, Survivors
 from elastic_mpi.engine.scheduler.testament import Predecessor, Testament
+from elastic_mpi.engine.scheduler.turns import Turns
 from elastic_mpi.site import linux
 from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.pool_log import PoolLog
@@ -67,6 +68,7 @@ class Takeover(SchedulerPlugin):
         endings: Endings,
         replacements: Replacements,
         coordination: Coordination,
+        turns: Turns,
         journal: Journal,
         log: PoolLog,
         clock: Clock,
@@ -76,7 +78,7 @@ class Takeover(SchedulerPlugin):
         self._testament, self._marks, self._survivors = testament, marks, survivors
         self._replays, self._carrying, self._resume = replays, carrying, resume
         self._assignments, self._failures = assignments, failures
-        self._endings, self._coordination = endings, coordination
+        self._endings, self._coordination, self._turns = endings, coordination, turns
         self._replacements, self._reservations = replacements, reservations
         # A worker has the modules that its script has had it load, which may since have been
         # edited. So it is held for that script, and replaced if no script comes back.
@@ -198,9 +200,14 @@ class Takeover(SchedulerPlugin):
     def _start_the_returned(self) -> None:
         replays, links = self._replays, self._links.by_client
         ready = [c for c, back in replays.returns.items() if back.is_complete or c not in links]
-        returns = {client: replays.unpark(client) for client in ready}
+        returns = replays.unpark(ready)
         if not returns:
             return
+        if replays.returns.keys().isdisjoint(returns):
+            self._turns.resume()
+            self._resumed_at = self._resumed_at or time.time()
+        else:  # a worker whose own task is in a later part looks idle
+            self._turns.pause()
         tasks = [ts for back in returns.values() for ts in back.tasks]
         for client in returns:
             self._muster.clients.discard(client)
@@ -215,7 +222,6 @@ class Takeover(SchedulerPlugin):
         while self._reserved and self._has_a_script:
             self._replacements.let_go(self._reserved.pop(), PURPOSE)
         self._carrying.start(returns)
-        self._resumed_at = self._resumed_at or time.time()
         self._charge_the_interrupted(tasks)
 
     def _release_the_displaced(self) -> None:

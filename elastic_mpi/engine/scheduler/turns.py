@@ -13,12 +13,21 @@ class Turns:
     def __init__(self, go_on: Callable[[], None]) -> None:
         """`go_on` is called in the turn after one that has run out."""
         self._go_on = go_on
-        self._steps = 0
+        self._steps, self._is_paused = 0, False
         self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
 
     @property
     def is_spent(self) -> bool:
-        return self._steps >= STEPS_A_TURN
+        return self._is_paused or self._steps >= STEPS_A_TURN
+
+    def pause(self) -> None:
+        """Every turn counts as spent, until `resume`."""
+        self._is_paused = True
+
+    def resume(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self.spend(STEPS_A_TURN)
 
     def spend(self, steps: int = 1) -> None:
         if not self._steps:
