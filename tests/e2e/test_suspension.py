@@ -73,6 +73,30 @@ def test_it_takes_back_what_has_begun_elsewhere_and_drops_what_has_finished(pool
     assert (begun.result(60), finished.result(60), len(gate.starts())) == (1, 2, 4)
 
 
+def test_it_begins_no_task_that_was_waiting_though_the_coordinator_is_slow_to_say_so(pool, gate):
+    def holds(key, dask_worker):
+        return key in dask_worker.state.tasks
+
+    coordinator = pool.coordinator(*LOST_AFTER)
+    section, client = pool.section("gang", 1), pool.client(1)
+    running = client.submit(lambda: gate.note("ended", gate.hold("running")))
+    gate.wait_for_starts(1)
+    waiting = client.submit(gate.note, "waiting")
+    wait_until(lambda: any(client.run(holds, key=waiting.key).values()), "the task to be sent")
+    with suspended(pool, section):
+        pool.section("other", 1)
+        gate.open()
+        client.gather([running, waiting])
+        coordinator.signal_all(signal.SIGSTOP)
+    try:
+        gate.wait_for_starts(2, "ended")
+        wait_until(lambda: "is waiting" in section.output, "the section to miss the coordinator")
+    finally:
+        coordinator.signal_all(signal.SIGCONT)
+    client.wait_for_workers(2, timeout=60)
+    assert [start.section for start in gate.starts("waiting")] == ["other"]
+
+
 def test_a_task_that_has_lost_its_lock_does_not_go_on(pool, gate):
     def locked():
         with Lock("file"):

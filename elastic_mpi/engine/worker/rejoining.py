@@ -1,7 +1,8 @@
 """Takes a worker to a new coordinator, or back to one that gave it up, with its data and tasks.
 
-Without a coordinator it goes on with the tasks that it has. To the next it reports all that it
-holds, and it tells of an attempt's outcome only once that coordinator has sent it the same task.
+Without a coordinator it goes on with the tasks that it has, but after a suspension it begins none.
+To the next it reports all that it holds, and it tells of an attempt's outcome only once that
+coordinator has sent it the same task.
 """
 
 from __future__ import annotations
@@ -56,6 +57,7 @@ class Rejoining:
         self._reported: dict[Key, int] = {}  # attempts that no task has claimed yet
         self._next: wire.Home | None = None
         self._has_news = asyncio.Event()
+        self._asleep_before = self._time_asleep()
 
     # While it has a coordinator
 
@@ -91,6 +93,13 @@ class Rejoining:
         }
 
     # When it has none
+
+    @property
+    def has_overslept(self) -> bool:
+        """Whether it may have been given up in a suspension, and its tasks have run elsewhere."""
+        comm = self._worker.batched_stream.comm
+        is_cut_off = comm is None or comm.closed()
+        return is_cut_off and self._time_asleep() - self._asleep_before > SUSPENDED_AFTER
 
     def move_to(self, home: wire.Home, peer: str) -> None:
         """The rank has found a new coordinator. The last may be frozen, with its stream open."""
@@ -170,7 +179,12 @@ class Rejoining:
             raise
         worker.batched_stream = BatchedSend(interval="2ms", loop=worker.loop)
         worker.batched_stream.start(comm)
+        self._asleep_before = self._time_asleep()
         return comm, answer["worker-plugins"]
+
+    def _time_asleep(self) -> float:
+        """It grows by the length of each suspension."""
+        return time.monotonic() - self._shared.awake_ms / 1000
 
     async def _registration(self) -> wire.Message:
         worker = self._worker

@@ -317,7 +317,9 @@ class PoolWorker(Worker):
             self._held.discard(ts.key)
 
     def _must_wait(self, ts: TaskState) -> bool:
-        if self._shared.draining or (self._solos and not self._has_room_for(ts.key)):
+        if self._shared.draining or self._rejoining.has_overslept:
+            return True
+        if self._solos and not self._has_room_for(ts.key):
             return True
         return bool(ts.dependencies) and self._saver.holds_back(d.key for d in ts.dependencies)
 
