@@ -51,13 +51,13 @@ def tasks_per_move(duration: float, nbytes: int = 0) -> int:
 
 def sections_for(
     duration: float, time_left: Mapping[str, float], better_expected: bool
-) -> tuple[set[str], bool]:
-    """Where a task that declares `duration` may start, and whether it fits there.
+) -> set[str]:
+    """Where a task that declares `duration` may start.
 
     With no better place in sight it runs where the most time is left: it may checkpoint.
     """
     fitting = {section for section, seconds in time_left.items() if seconds >= duration}
     if fitting or better_expected or not time_left:
-        return fitting, bool(fitting)
+        return fitting
     longest = max(time_left.values())
-    return {section for section, seconds in time_left.items() if seconds >= longest / 2}, False
+    return {section for section, seconds in time_left.items() if seconds >= longest / 2}

@@ -25,6 +25,7 @@ ROWS = [
     (Patch.WAITED_TASKS, "throughput", "map", "No-op tasks a second"),
     (Patch.SMALL_MESSAGES, "throughput", "map", "No-op tasks a second"),
     (Patch.QUICK_HELPERS, "throughput", "map", "No-op tasks a second"),
+    (Patch.SINGLE_TASKS, "throughput", "submit", "No-op tasks a second, `submit` loop"),
     (Patch.LATE_NUMPY, "launch", "launch", "Launch of 8 ranks (s)"),
     (Patch.LATE_NUMPY, "launch", "idle memory", "Memory of an idle rank (MB)"),
     (Patch.LATE_TEMPLATES, "launch", "idle memory", "Memory of an idle rank (MB)"),

@@ -1,7 +1,9 @@
 """The shortcuts for quick tasks change nothing that a task or its client can see."""
 
+import threading
+
 import pytest
-from distributed import get_worker, worker_client
+from distributed import get_worker, scheduler, worker_client
 
 pytestmark = pytest.mark.core
 
@@ -16,6 +18,20 @@ async def test_many_quick_tasks_give_their_results_and_errors(pool):
     assert results == [600 // (n % 50) for n in range(1, 200) if n % 50]
     assert isinstance(await futures[49].exception(), ZeroDivisionError)
     await pool.kept(results=len(results))
+
+
+async def test_only_the_graph_of_a_submit_is_unpacked_on_the_event_loop(pool, monkeypatch):
+    threads, unpack = [], scheduler._materialize_graph
+
+    def noted(**graph):
+        threads.append(threading.current_thread())
+        return unpack(**graph)
+
+    monkeypatch.setattr(scheduler, "_materialize_graph", noted)
+    await pool.section("only")
+    futures = [pool.client.submit(abs, -1), *pool.client.map(abs, [-2, -3])]
+    assert await pool.result(pool.client.gather(futures)) == [1, 2, 3]
+    assert [thread is threading.current_thread() for thread in threads] == [True, False]
 
 
 async def test_a_worker_answers_while_a_task_that_was_to_be_quick_runs_on(pool, gate):

@@ -30,9 +30,9 @@ def test_a_wrong_estimate_holds_a_task_only_for_a_few_transfers():
 
 def test_a_long_task_waits_only_if_a_better_section_is_expected():
     left = {"short": 10, "longer": 100}
-    assert sections_for(50, left, False) == ({"longer"}, True)
-    assert sections_for(500, left, True) == (set(), False)
-    assert sections_for(500, left, False) == ({"longer"}, False)
+    assert sections_for(50, left, False) == {"longer"}
+    assert sections_for(500, left, True) == set()
+    assert sections_for(500, left, False) == {"longer"}
 
 
 def test_a_rank_gives_up_on_workers_that_die_by_themselves_but_not_on_those_that_tasks_kill():

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from distributed import core, metrics, worker_state_machine
+from distributed import SchedulerPlugin, core, metrics, worker_state_machine
 
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
@@ -26,6 +26,14 @@ def quicken_handlers() -> None:
         core.iscoroutinefunction = lambda handler: (
             remembered(handler.__func__) if type(handler) is types.MethodType else ask(handler)
         )
+
+
+def quicken_plugin(plugin: SchedulerPlugin) -> SchedulerPlugin:
+    """Dask calls each plugin at each step of each task, also one that has nothing to do then."""
+    if type(plugin).transition is SchedulerPlugin.transition:
+        takes_anything_and_needs_no_frame: Any = "".format
+        plugin.transition = takes_anything_and_needs_no_frame  # type: ignore[method-assign]
+    return plugin
 
 
 @functools.cache

@@ -334,6 +334,7 @@ class Patch(StrEnum):
     SMALL_MESSAGES = "small-messages"
     WAITED_TASKS = "waited-tasks"
     QUICK_HELPERS = "quick-helpers"
+    SINGLE_TASKS = "single-tasks"
     SILENT_RECALL = "silent-recall"
     FILE_SHUFFLES = "file-shuffles"
     FUSED_TIMEOUTS = "fused-timeouts"
@@ -382,6 +383,11 @@ PATCHES: Mapping[Patch, Uses] = {
         ),
         "distributed.worker_state_machine": Used(attributes="ExecuteSuccessEvent"),
         "distributed.worker_state_machine:WorkerState": Used(attributes="_handle_event"),
+    },
+    Patch.SINGLE_TASKS: {
+        "distributed.scheduler": Used(overrides=["offload(func)"]),
+        "dask._expr": Used(attributes="LLGExpr"),
+        "dask._expr:LLGExpr": Used(attributes="operands"),
     },
     Patch.SILENT_RECALL: {
         _BATCHED_SEND: Used(attributes="buffer comm serializers"),

@@ -40,7 +40,7 @@ class Durations:
         }
         fits = any(seconds >= duration for seconds in left.values())
         expected = not fits and self._expects_a_section_for(duration, now)
-        chosen, _ = sections_for(duration, left, expected)
+        chosen = sections_for(duration, left, expected)
         if left and not fits:
             outcome = "waits for a new one" if expected else "runs where the most time is left"
             self._log.warn(

@@ -127,23 +127,32 @@ class Placement:
 
     def choose(self, ts: TaskState) -> WorkerState | None:
         """Without a worker it waits: in a line, or for whoever holds it back to `place_again`."""
-        scheduler, unplaced, pinned = self._scheduler, self.unplaced, self.pinned
-        is_held_back = not pinned[ts] if ts in pinned else self.is_held(ts) or ts in self.on_offer
-        if is_held_back:
-            unplaced.discard(ts)
-            self._wide.waiting.discard(ts)
+        if ts in self.pinned:
+            if (ws := self.pinned[ts]) is None:
+                self._hold_back(ts)
+            return None if ws is None or self._waits_for_a_turn(ts) else ws
+        if self.is_held(ts) or ts in self.on_offer:
+            self._hold_back(ts)
             return None
-        if width_of(ts) and ts not in pinned:
-            unplaced.discard(ts)
+        if width_of(ts):
+            self.unplaced.discard(ts)
             return self._wide.leader_for(ts, self.kind_of(ts))
         target = self._destinations.value.get(ts.key)
-        if target and target in scheduler.running and not self._roster.is_withheld(target):
-            return pinned.get(ts) or target
-        if self._turns.is_spent and not ts.actor:
-            unplaced.add(ts, unplaced.for_a_turn)
-            return None
-        if ts in pinned:
-            return pinned[ts]
+        if target and target in self._scheduler.running and not self._roster.is_withheld(target):
+            return target
+        return None if self._waits_for_a_turn(ts) else self._best_for(ts)
+
+    def _hold_back(self, ts: TaskState) -> None:
+        self.unplaced.discard(ts)
+        self._wide.waiting.discard(ts)
+
+    def _waits_for_a_turn(self, ts: TaskState) -> bool:
+        if waits := self._turns.is_spent and not ts.actor:
+            self.unplaced.add(ts, self.unplaced.for_a_turn)
+        return waits
+
+    def _best_for(self, ts: TaskState) -> WorkerState | None:
+        scheduler, unplaced = self._scheduler, self.unplaced
         self._turns.spend()
         workers, line = self.eligible(ts), unplaced.for_a_worker
         if self._durations.declared_by(ts) is not None or self._roster.withholds_any(workers):

@@ -17,13 +17,13 @@ from typing import Any, ClassVar
 
 import dask.config
 from dask.typing import Key
-from distributed import Scheduler, SchedulerPlugin
+from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.core import Status
 from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
 
 from elastic_mpi.engine import carried, wire
-from elastic_mpi.engine.compat.helpers import quicken_handlers
+from elastic_mpi.engine.compat.helpers import quicken_handlers, quicken_plugin
 from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
 from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
@@ -35,6 +35,7 @@ from elastic_mpi.engine.scheduler.fusion import carry_annotations_through_fusion
 from elastic_mpi.engine.scheduler.load_errors import LoadErrors
 from elastic_mpi.engine.scheduler.outcomes import Outcome
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
+from elastic_mpi.engine.scheduler.single_tasks import unpack_single_tasks_on_the_loop
 from elastic_mpi.engine.scheduler.traces import forget_traces_of
 from elastic_mpi.engine.scheduler.worker_news import WorkerNews
 from elastic_mpi.transport.scheduler_file import Contact
@@ -42,8 +43,6 @@ from elastic_mpi.transport.scheduler_file import Contact
 logger = logging.getLogger(__name__)
 
 CLOSE_PATIENCE = 5.0
-# Dask calls each plugin at each step of each task. This takes any arguments, and needs no frame.
-_IGNORE: Any = "".format
 
 
 class PoolScheduler(Scheduler):
@@ -70,9 +69,7 @@ class PoolScheduler(Scheduler):
             parts.reach,
             LoadErrors(),
         ):
-            if type(plugin).transition is SchedulerPlugin.transition:
-                plugin.transition = _IGNORE  # type: ignore[method-assign]
-            self.add_plugin(plugin)
+            self.add_plugin(quicken_plugin(plugin))
         self.handlers.update(
             get_data=parts.reads.serve,
             read_copies=parts.reads.serve_own,
@@ -102,6 +99,7 @@ class PoolScheduler(Scheduler):
         )
         compare_distinct_versions()
         quicken_handlers()
+        unpack_single_tasks_on_the_loop()
         carry_annotations_through_fusion()
 
     def publish(self, contact: Contact, path: Path | None, patience: float) -> None:

@@ -38,6 +38,7 @@ class SharedState(Protocol):
     closing: int
     draining: int
     crowded: int
+    awake_ms: int
     pulse: int
     calls: int
     spill_error: int
