@@ -114,6 +114,53 @@ async def test_a_multi_lock_is_released_by_holder_and_waiter(pool):
     assert list(pool.scheduler.extensions["multi_locks"].requests) == ["last"]
 
 
+async def test_a_multi_lock_may_be_released_again_as_when_an_answer_was_lost(pool):
+    calls = pool.client.scheduler
+    await calls.multi_lock_acquire(locks=["a"], id="first", num_locks=1)
+    await calls.multi_lock_release(id="first")
+    await calls.multi_lock_acquire(locks=["a"], id="second", num_locks=1)
+    await calls.multi_lock_release(id="first")
+    assert list(pool.scheduler.extensions["multi_locks"].requests) == ["second"]
+
+
+async def take(caller, kind, id):
+    if kind == "lease":
+        return await acquire(caller, id)
+    return await caller.scheduler.multi_lock_acquire(locks=["a", id], id=id, num_locks=2)
+
+
+async def give_back(caller, kind, id):
+    if kind == "lease":
+        return await caller.scheduler.semaphore_release(name="lock", lease_id=id)
+    return await caller.scheduler.multi_lock_release(id=id)
+
+
+@pytest.mark.filterwarnings("ignore:elastic-mpi")
+@pytest.mark.parametrize("kind", ["lease", "multi-lock"])
+@pytest.mark.parametrize("is_taken", [True, False])
+async def test_a_holder_that_is_late_for_a_successor_goes_if_another_has_its_lock(
+    pool, kind, is_taken
+):
+    [rank] = await pool.section("late")
+    await pool.result(pool.client.submit(abs, 1))
+    await take(late := rank.worker, kind, "late")
+    await pool.end_coordinator()
+    rank.frozen = True
+    await pool.start_successor()
+    await pool.advance(4)
+    if is_taken:
+        assert await pool.result(take(pool.client, kind, "other"))
+    rank.frozen = False
+    rank.follow(pool.pool, pool.home)
+    if is_taken:
+        await pool.until(lambda: rank.worker is not late, "the replacement")
+        await pool.result(give_back(pool.client, kind, "other"))
+    else:
+        await pool.result(give_back(late, kind, "late"))
+    assert await pool.result(take(pool.client, kind, "next"))
+    assert (rank.worker is late) != is_taken
+
+
 @pytest.mark.parametrize("batch", [False, 3])
 @pytest.mark.parametrize("put", ["before the eviction", "after it"])
 async def test_a_frozen_reader_swallows_no_item(pool, batch, put):

@@ -34,6 +34,7 @@ class Coordination:
         self._may_grant = asyncio.Event()
         self.grant_locks()
         scheduler.handlers["semaphore_refresh_leases"] = self._refresh_leases
+        scheduler.handlers["multi_lock_release"] = self._release_locks
         handlers: dict[str, Handler] = {
             "semaphore_acquire": self._acquire_lease,
             "multi_lock_acquire": self._acquire_locks,
@@ -51,8 +52,9 @@ class Coordination:
     def grant_locks(self) -> None:
         self._may_grant.set()
 
-    def reclaim(self, comm: Comm, held: wire.HeldLocks) -> None:
-        semaphores, locks = self._semaphores, self._multi_locks
+    def reclaim(self, comm: Comm, held: wire.HeldLocks) -> bool:
+        """False if the caller is so late that another has got one of them."""
+        semaphores, locks, has_all = self._semaphores, self._multi_locks, True
         for name, max_leases, lease_timeout in held["semaphores"]:
             if name not in semaphores.max_leases:
                 semaphores.create(name=name, max_leases=max_leases, lease_timeout=lease_timeout)
@@ -60,10 +62,14 @@ class Coordination:
             for lease_id, name in held["leases"]:
                 semaphores.leases[name][lease_id] = time.time()
                 self._grant_lease(comm, name, lease_id)
+                has_all &= len(semaphores.leases[name]) <= semaphores.max_leases[name]
             for id, names, count in held["multi_locks"]:
-                if id not in locks.requests:
-                    locks._request_locks(list(names), id, count)
-                self._claims.grant(("multi-lock", id), self._claim_on_locks(comm, id))
+                if id in locks.requests or locks._request_locks(list(names), id, count):
+                    self._claims.grant(("multi-lock", id), self._claim_on_locks(comm, id))
+                else:  # Dask has put it in line, and would fail to wake it
+                    locks.release(id=id)
+                    has_all = False
+        return has_all
 
     async def _acquire_lease(self, comm: Comm, name: Any, lease_id: str, **rest: Any) -> Any:
         """Of a `Semaphore`, or of a `Lock`, which is a semaphore with one lease."""
@@ -98,8 +104,13 @@ class Coordination:
         self._semaphores.refresh_leases(lease_ids=valid, **rest)
 
     def _claim_on_locks(self, comm: Comm, id: str) -> Claim:
-        locks = self._multi_locks
-        return Claim(comm, lambda: id in locks.requests, functools.partial(locks.release, id=id))
+        release = functools.partial(self._release_locks, id)
+        return Claim(comm, lambda: id in self._multi_locks.requests, release)
+
+    def _release_locks(self, id: str) -> None:
+        """Dask would raise for a caller that has lost them, or repeats an unanswered call."""
+        if id in self._multi_locks.requests:
+            self._multi_locks.release(id=id)
 
     async def _acquire_locks(self, comm: Comm, id: str, **rest: Any) -> Any:
         locks, claim = self._multi_locks, self._claim_on_locks(comm, id)

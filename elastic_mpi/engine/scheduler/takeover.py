@@ -121,7 +121,8 @@ class Takeover(SchedulerPlugin):
         self._callers.worker_rejoined(ws, holdings["client"])
         if (client := holdings["client"]) and client not in self._testament.returned:
             self._muster.clients.add(client)
-        self._coordination.reclaim(comm, holdings["locks"])
+        if not self._coordination.reclaim(comm, holdings["locks"]):
+            self._replacements.replace(ws, "as a lock that it held has gone to another")
         self._testament.were_seen(attempt[0] for attempt in holdings["attempts"])
         self._survivors.worker_came(ws, holdings)
         self._reservations.worker_came(ws, holdings)
