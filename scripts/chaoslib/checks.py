@@ -100,10 +100,14 @@ def repeated(entries):
     faults = troubles(entries)
     thaws = [entry for entry in entries if entry.get("action") == "thaw"]
     answers = [entry for entry in entries if entry["event"] == "answer"]
+    workloads = [entry["at"] for entry in entries if entry["event"] == "began"]
     ended = {}
     for entry in entries:
         if entry["event"] == "end" and entry["slow"]:
-            ended[entry["task"]] = entry
+            submitted = max(
+                (at for at in workloads if at <= entry["began"]), default=entry["began"]
+            )
+            ended[entry["task"]] = {**entry, "submitted": submitted}
         elif entry["event"] == "start" and (end := ended.pop(entry["task"], None)):
             # An attempt takes its checkpoint once, whatever a rival saves later.
             entry = {**entry, "at": entry.get("decided_at", entry["at"])}
@@ -122,7 +126,7 @@ def _may_be_dropped(end, start, faults):
     freezes = struck("freeze", end["began"], end["at"])
     return bool(
         any(fault["target"] == end["section"] for fault in freezes)  # the task may have moved
-        or any(map(_kills_client, _during(faults, end["began"], start["at"])))  # its graph is gone
+        or any(map(_kills_client, _during(faults, end["submitted"], start["at"])))  # and its graph
         or (end.get("is_shuffled") and struck("fill_disk", 0, start["at"]))  # it has become P2P
     )
 

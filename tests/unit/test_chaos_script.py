@@ -127,6 +127,14 @@ def test_a_slow_task_may_run_again_only_if_there_was_no_time_to_keep_it(chaos, m
     assert bool(list(chaos.checks.repeated(entries))) is not excused
 
 
+@pytest.mark.parametrize(("submitted_at", "excused"), [(8, True), (9.2, False)])
+def test_what_a_killed_client_had_submitted_may_be_repeated(chaos, submitted_at, excused):
+    answers = [{"event": "answer", "at": n / 4, "workers": ["w1"]} for n in range(60)]
+    kill = fault(9, "kill_client_and_coordinator", "coordinator")
+    entries = in_order({"event": "began", "at": submitted_at}, kill, end(10), *answers, start(15))
+    assert bool(list(chaos.checks.repeated(entries))) is not excused
+
+
 def test_a_result_is_not_safe_while_the_pool_lacks_its_worker(chaos):
     answers = [{"event": "answer", "at": n / 4, "workers": ["w2"]} for n in range(60)]
     assert not list(chaos.checks.repeated(in_order(end(10), *answers, start(15))))
