@@ -18,6 +18,7 @@ from elastic_mpi.transport.control import request
 from elastic_mpi.transport.scheduler_file import read_contact
 
 FOR_EVER = 10**6  # seconds
+NODES = 2000  # of the cluster on which simulated sections come and go
 
 
 def burst(sections, ranks):
@@ -58,12 +59,14 @@ def turnover(sections, ranks=1, at_once=50):
     with fresh_pool(OURS) as pool, simulator(pool) as start_section:
         coordinator, count = psutil.Process(pool.scheduler.pid), at_once * ranks
         pool.client.unregister_scheduler_plugin(Arrivals.name)  # which remembers every worker
+        hosts = itertools.cycle(f"node{number}" for number in range(NODES))
 
         def naps(seconds, starts):
             return pool.client.map(tasks.nap, range(count), [seconds] * count, starts=str(starts))
 
         def wave(name):
-            processes = [start_section(Section(f"{name}.{n}", ranks)) for n in range(at_once)]
+            sections = (Section(f"{name}.{n}", ranks, host=next(hosts)) for n in range(at_once))
+            processes = list(map(start_section, sections))
             _wait_for_workers(pool, count)
             wait(naps(0, pool.folder / f"{name}.short"), PATIENCE)
             (starts := pool.folder / name).touch()

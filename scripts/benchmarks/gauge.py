@@ -3,8 +3,11 @@
 import asyncio
 import os
 import time
+import uuid
 
 from dask.utils import key_split
+
+from elastic_mpi.engine.comm import gone
 
 LOG = "BENCHMARK_STALLS"  # the variable that names it
 STEP, WORTH_NOTING = 0.01, 0.05
@@ -35,7 +38,11 @@ def census(dask_scheduler):
     }
 
 
-def fill_caches():
-    """Dask's largest, which has an entry for each key. It would take hours to fill by itself."""
+def fill_caches(dask_scheduler):
+    """Those that 5,000 losses do not fill: Dask's of key names, and two of departed workers."""
     for number in range(key_split.cache_info().maxsize):
         key_split(f"nap-{number:032x}")
+    parts = dask_scheduler.parts
+    for number in range(gone.REMEMBERED):
+        parts.callers._gone.add(f"Worker-{uuid.uuid4()}")
+        parts.worker_calls._gone.add(f"elastic-mpi://127.0.0.2:{10_000 + number}")

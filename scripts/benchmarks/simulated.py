@@ -56,6 +56,7 @@ class Section:
     result_bytes: int = 0
     walltime: float | None = None
     gpus: int = 0  # of each worker, as a resource
+    host: str | None = None  # or else it has one of its own
 
 
 @contextlib.contextmanager
@@ -87,7 +88,7 @@ def _run_section(scheduler_file, key_file, section):
         os.sched_setaffinity(0, cores[1:])  # real ranks take no time from the coordinator
     logging.disable(logging.WARNING)
     context, spec = zmq.Context(), SectionSpec(section.name, section.name, section.ranks)
-    host, began = f"host-of-{section.name}", time.monotonic()
+    host, began = section.host or f"host-of-{section.name}", time.monotonic()
 
     async def run_rank(number):
         worker, contact = Worker(section, number, host), None

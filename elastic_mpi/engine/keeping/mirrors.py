@@ -130,8 +130,8 @@ class Mirrors:
             everyone.rotate(random.randrange(len(everyone) + 1))
             with_room = (peer for peer in everyone if is_open(peer) and fits(peer, 0))
             self._peers[group] = list(itertools.islice(with_room, PEERS_COMPARED))
-        peers = (p for p in self._peers[group] if p in running and ts not in p.has_what)
-        return min((p for p in peers if fits(p, nbytes)), key=held, default=None)
+        peers = (p for p in sorted(self._peers[group], key=held) if p in running)
+        return next((p for p in peers if ts not in p.has_what and fits(p, nbytes)), None)
 
     def _end(self, ts: TaskState) -> None:
         if mirror := self._under_way.pop(ts, None):

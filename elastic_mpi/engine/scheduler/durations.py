@@ -29,9 +29,10 @@ class Durations:
             self._log.warn(DURATION, f"The annotation duration={declared!r} {error}.")
             return None
 
-    def with_time_for(self, ts: TaskState, workers: set[WorkerState]) -> set[WorkerState]:
+    def too_short(self, ts: TaskState, workers: set[WorkerState]) -> list[set[WorkerState]]:
+        """The workers of each section where it may not start, if it is to have one of these."""
         if (duration := self.declared_by(ts)) is None:
-            return workers
+            return []
         sections, members, now = self._sections.by_id, self._roster.in_section, self._clock()
         left = {
             name: math.inf if name == STOCK_WORKERS else sections[name].time_left(now)
@@ -49,8 +50,7 @@ class Durations:
                 f"than {format_duration(max(left.values()))} left. It {outcome}, as do others "
                 "like it. Ask for longer jobs, or save progress with elastic_mpi.checkpoint().",
             )
-        too_short = [members[name] for name in left.keys() - chosen]
-        return workers.difference(*too_short) if too_short else workers
+        return [members[name] for name in left.keys() - chosen]
 
     def _expects_a_section_for(self, duration: float, now: float) -> bool:
         known = self._sections.by_id.values()

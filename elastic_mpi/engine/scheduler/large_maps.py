@@ -15,7 +15,7 @@ from typing import Any
 from distributed import Scheduler
 from distributed.core import Status
 
-TASKS_AT_ONCE = 5000
+TASKS_AT_ONCE = 3000
 
 _rest: ContextVar[list[Callable[[], object]] | None] = ContextVar("rest", default=None)
 

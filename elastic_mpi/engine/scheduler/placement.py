@@ -154,9 +154,10 @@ class Placement:
     def _best_for(self, ts: TaskState) -> WorkerState | None:
         scheduler, unplaced = self._scheduler, self.unplaced
         self._turns.spend()
-        workers, line = self.eligible(ts), unplaced.for_a_worker
+        workers, line = self._valid_for(ts), unplaced.for_a_worker
         if self._durations.declared_by(ts) is not None or self._roster.withholds_any(workers):
-            workers, line = workers & scheduler.idle_task_count, unplaced.for_room
+            with_room, line = workers & scheduler.idle_task_count, unplaced.for_room
+            workers = with_room and with_room.difference(*self._durations.too_short(ts, workers))
         if not workers:
             unplaced.add(ts, line, self._line_for(ts))
             return None
@@ -165,10 +166,14 @@ class Placement:
 
     def eligible(self, ts: TaskState) -> set[WorkerState]:
         """The running workers that may have this task. The caller must not change the set."""
+        too_short = self._durations.too_short(ts, workers := self._valid_for(ts))
+        return workers.difference(*too_short) if too_short else workers
+
+    def _valid_for(self, ts: TaskState) -> set[WorkerState]:
         workers = self._suppliers.valid_workers(ts)
         if workers is None or (not workers and ts.loose_restrictions):
-            workers = self._scheduler.running
-        return self._durations.with_time_for(ts, workers)
+            return self._scheduler.running
+        return workers
 
     def lacking_time(self, ts: TaskState) -> set[WorkerState]:
         """The running workers whose sections are too near their end for the declared duration."""
