@@ -276,6 +276,7 @@ class Worker:
             case {"op": wire.RECALL, "key": key, "stimulus_id": ticket}:
                 state = "ready" if self._waiting.pop(key, None) else "executing"
                 await self._say(wire.RECALL_ANSWER, key=key, state=state, stimulus_id=ticket)
+                await asyncio.sleep(0)  # thousands of these must not silence the section's ranks
             case {"op": "acquire-replicas", "who_has": wanted}:
                 self._values |= dict.fromkeys(wanted)
                 await self._say("add-keys", keys=list(wanted), stimulus_id="mirrored")

@@ -5,6 +5,9 @@ import threading
 import pytest
 from distributed import get_worker, scheduler, worker_client
 
+from elastic_mpi.engine.compat.fit import misfits
+from elastic_mpi.engine.compat.uses import PATCHES
+
 pytestmark = pytest.mark.core
 
 
@@ -18,6 +21,11 @@ async def test_many_quick_tasks_give_their_results_and_errors(pool):
     assert results == [600 // (n % 50) for n in range(1, 200) if n % 50]
     assert isinstance(await futures[49].exception(), ZeroDivisionError)
     await pool.kept(results=len(results))
+
+
+async def test_dask_still_fits_once_its_functions_are_replaced(pool):
+    await pool.section("only")
+    assert [misfit for uses in PATCHES.values() for misfit in misfits(uses)] == []
 
 
 async def test_only_the_graph_of_a_submit_is_unpacked_on_the_event_loop(pool, monkeypatch):

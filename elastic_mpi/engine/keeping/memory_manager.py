@@ -31,4 +31,4 @@ class PoolMemoryManager(ActiveMemoryManagerExtension):
         # One that waits its turn to be removed can be told nothing.
         present = (ws for ws in holders if ws.status is not Status.closing)
         spare = {ws for ws in present if not self._needed(ts, ws, pending_drop)}
-        return super()._find_dropper(ts, spare, pending_drop, *args, **kwargs)
+        return super()._find_dropper(ts, spare, pending_drop, *args, **kwargs) if spare else None

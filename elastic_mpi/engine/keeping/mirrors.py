@@ -74,8 +74,11 @@ class Mirrors:
 
     def needs(self, ts: TaskState, ws: WorkerState, dropped: Collection[WorkerState]) -> bool:
         """Whether dropping this replica as well would leave a result in one section."""
-        others = (other for other in ts.who_has or () if other is not ws and other not in dropped)
-        return self._ledger.wants_a_copy(ts) and not self._is_spread(list(others))
+        if not self._ledger.wants_a_copy(ts):
+            return False
+        holders = ts.who_has or ()
+        others = (other for other in holders if other is not ws and other not in dropped)
+        return len(holders) <= 2 or not self._is_spread(list(others))
 
     def forget(self, ts: TaskState) -> None:
         """A peer would go on trying to fetch it, and fail if told to compute it meanwhile."""

@@ -21,6 +21,7 @@ def unpack_single_tasks_on_the_loop() -> None:
 
     on_a_thread: Any = scheduler.offload
 
+    @functools.wraps(on_a_thread)
     def offload(*args: Any, **kwargs: Any) -> Any:
         is_quick = type(expr := kwargs.get("expr")) is LLGExpr and _is_one_task(expr.operands[0])
         return (_in_the_next_turn if is_quick else on_a_thread)(*args, **kwargs)

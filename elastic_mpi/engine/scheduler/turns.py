@@ -6,7 +6,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-STEPS_A_TURN = 500  # a step is about the work of sending one task
+STEPS_A_TURN = 250  # a step is about the work of sending one task
 
 
 class Turns:
