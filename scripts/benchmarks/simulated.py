@@ -173,6 +173,7 @@ class Worker:
         self._door = socket.create_server(("127.0.0.1", 0))  # a successor knocks, to see who lives
         self._address = f"{PREFIX}127.0.0.1:{self._door.getsockname()[1]}"
         self._stream = self._working = None
+        self._is_behind = False  # with its messages, which may take a task back
         self._waiting = {}  # orders by key, oldest first
         self._attempts = {}  # the one that runs, and those whose end may not have been heard
         self._values = {}  # the mark of each
@@ -192,8 +193,10 @@ class Worker:
         try:
             await self._say("worker-status-change", status="running", stimulus_id="joined")
             while True:
-                for message in await stream.read():
+                messages, self._is_behind = await stream.read(), True
+                for message in messages:
                     await self._obey(message)
+                self._is_behind = False
                 if self._waiting and (self._working is None or self._working.done()):
                     self._working = asyncio.create_task(self._work())
         finally:
@@ -284,7 +287,7 @@ class Worker:
                 self._values[key] = mark
 
     async def _work(self):
-        while self._waiting:
+        while self._waiting and not self._is_behind:
             order = self._waiting.pop(key := next(iter(self._waiting)))
             task, terms = unpack_task(key, *order["run_spec"]), wire.Terms(*order["terms"])
             attempt = self._attempts[key] = Attempt(key, order["run_id"], terms, time.time())
