@@ -88,8 +88,9 @@ def _during(faults, since, until):
 
 def _wakes(thaw, start, held_at):
     """An attempt that was frozen as it began goes on, though another has finished meanwhile."""
-    in_time = held_at < thaw["began"] <= start["at"] <= thaw["at"] + KEPT_WITHIN
-    return in_time and thaw["target"] == start["section"]
+    follows = held_at < thaw["began"] <= start["at"] and thaw["target"] == start["section"]
+    was_taken = start.get("taken_at", math.inf) < thaw["began"]
+    return follows and (was_taken or start["at"] <= thaw["at"] + KEPT_WITHIN)
 
 
 def repeated(entries):

@@ -13,6 +13,7 @@ import distributed
 
 import elastic_mpi
 from chaoslib import ledger
+from elastic_mpi.engine.current import current_task
 
 # A task is slow if it takes this long for a result this small. The pool must then keep that.
 SLOW, SMALL = 0.1, 10_000
@@ -21,7 +22,9 @@ SLOW, SMALL = 0.1, 10_000
 @contextlib.contextmanager
 def attempt(name, *, slow=True, **facts):
     began = time.time()
-    ledger.write("start", task=name, **facts)
+    # When its worker began it, and went on to import what it needs.
+    taken_at = began - (time.monotonic() - current_task.get().began_at)
+    ledger.write("start", task=name, taken_at=taken_at, **facts)
     yield
     ledger.write("end", task=name, began=began, slow=slow, **facts)
 

@@ -135,6 +135,14 @@ def test_what_a_killed_client_had_submitted_may_be_repeated(chaos, submitted_at,
     assert bool(list(chaos.checks.repeated(entries))) is not excused
 
 
+@pytest.mark.parametrize(("taken_at", "excused"), [(8, True), (13.5, False)])
+def test_a_frozen_attempt_may_go_on_but_a_waiting_task_may_not_begin(chaos, taken_at, excused):
+    answers = [{"event": "answer", "at": n / 4, "workers": ["w1"]} for n in range(60)]
+    frozen = fault(9, "freeze", "s3"), helped(13, "thaw", "s3")
+    entries = in_order(*frozen, end(10), *answers, start(15) | {"taken_at": taken_at})
+    assert bool(list(chaos.checks.repeated(entries))) is not excused
+
+
 def test_a_result_is_not_safe_while_the_pool_lacks_its_worker(chaos):
     answers = [{"event": "answer", "at": n / 4, "workers": ["w2"]} for n in range(60)]
     assert not list(chaos.checks.repeated(in_order(end(10), *answers, start(15))))
