@@ -126,6 +126,25 @@ async def test_a_successor_starts_many_tasks_in_parts_and_as_they_were(pool, gat
     assert len(gate.starts()) == 37
 
 
+async def test_an_interrupted_task_does_not_wait_for_the_parts_that_have_finished(
+    pool, gate, monkeypatch
+):
+    await pool.section("lasting")
+    done = pool.client.map(abs, range(40))
+    await pool.result(pool.client.gather(done))
+    doomed = await pool.section("doomed")
+    future = pool.client.submit(gate.hold, "long", workers=["doomed-0"], allow_other_workers=True)
+    await pool.started(gate, 1)
+    monkeypatch.setattr(large_maps, "TASKS_AT_ONCE", 2)
+    await pool.end_coordinator()
+    await doomed[0].vanish()
+    await pool.start_successor()
+    await pool.placed(future, "lasting-0")
+    assert pool.scheduler.parts.replays.parked
+    assert await pool.result(pool.client.gather(done)) == list(range(40))
+    gate.open()
+
+
 async def test_a_removal_does_nothing_for_each_worker_that_stays(pool, monkeypatch):
     [doomed], staying = await pool.section("doomed"), await pool.section("staying", 2)
     gone, one, other = (rank.worker.address for rank in (doomed, *staying))

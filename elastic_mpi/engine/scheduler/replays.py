@@ -43,15 +43,19 @@ class Return:
     is_complete: bool = False
     finished: Collection[Key] = ()
     errors: Sequence[tuple[Key, dict[str, Any]]] = ()
-    _unseen: list[Key] | None = None  # of those that it had at first, so that the parts end
+    # These two are of the tasks that it had when the first part was taken, so that the parts end.
+    _unseen: list[Key] | None = None
+    unfinished: set[Key] = field(default_factory=set)  # and in no part so far
 
     def marks_for(self, mark: str) -> frozenset[str]:
         return frozenset({mark, *self.aliases.get(mark, ())})
 
     def take_part(self, size: int, tasks: Mapping[Key, TaskState], failed: set[Key]) -> Return:
-        """Of tasks that can be started alone, as nothing that is done to another bears on them."""
+        """Of tasks on which no other has a bearing, and the unfinished first."""
         if self._unseen is None:
-            self._unseen = [ts.key for ts in self.tasks]
+            keys = [ts.key for ts in self.tasks]
+            self.unfinished = set(keys).difference(self.finished)
+            self._unseen = sorted(keys, key=self.unfinished.__contains__)
         part = Return(self.aliases)
         while self._unseen and len(part.tasks) < size:
             ts = tasks.get(self._unseen.pop())
@@ -59,6 +63,7 @@ class Return:
                 continue
             if ts in self.tasks:
                 self.tasks.remove(ts)
+                self.unfinished.discard(ts.key)
                 part.tasks.add(ts)
         return part
 

@@ -204,11 +204,11 @@ class Takeover(SchedulerPlugin):
         returns = replays.unpark(ready)
         if not returns:
             return
-        if replays.returns.keys().isdisjoint(returns):
+        if any(replays.returns[client].unfinished for client in ready if client in replays.returns):
+            self._turns.pause()  # a worker whose own task is in a later part looks idle
+        else:
             self._turns.resume()
             self._resumed_at = self._resumed_at or time.time()
-        else:  # a worker whose own task is in a later part looks idle
-            self._turns.pause()
         tasks = [ts for back in returns.values() for ts in back.tasks]
         for client in returns:
             self._muster.clients.discard(client)
