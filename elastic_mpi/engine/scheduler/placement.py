@@ -127,12 +127,11 @@ class Placement:
 
     def choose(self, ts: TaskState) -> WorkerState | None:
         """Without a worker it waits: in a line, or for whoever holds it back to `place_again`."""
-        if ts in self.pinned:
-            if (ws := self.pinned[ts]) is None:
-                self._hold_back(ts)
-            return None if ws is None or self._waits_for_a_turn(ts) else ws
-        if self.is_held(ts) or ts in self.on_offer:
-            self._hold_back(ts)
+        if ws := self.pinned.get(ts):
+            return None if self._waits_for_a_turn(ts) else ws
+        if ts in self.pinned or self.is_held(ts) or ts in self.on_offer:
+            self.unplaced.discard(ts)
+            self._wide.waiting.discard(ts)
             return None
         if width_of(ts):
             self.unplaced.discard(ts)
@@ -141,10 +140,6 @@ class Placement:
         if target and target in self._scheduler.running and not self._roster.is_withheld(target):
             return target
         return None if self._waits_for_a_turn(ts) else self._best_for(ts)
-
-    def _hold_back(self, ts: TaskState) -> None:
-        self.unplaced.discard(ts)
-        self._wide.waiting.discard(ts)
 
     def _waits_for_a_turn(self, ts: TaskState) -> bool:
         if waits := self._turns.is_spent and not ts.actor:
