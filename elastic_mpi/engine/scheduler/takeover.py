@@ -204,11 +204,10 @@ class Takeover(SchedulerPlugin):
         returns = replays.unpark(ready)
         if not returns:
             return
-        if any(replays.returns[client].unfinished for client in ready if client in replays.returns):
+        if more_to_come := any(back.unfinished for back in replays.returns.values()):
             self._turns.pause()  # a worker whose own task is in a later part looks idle
         else:
             self._turns.resume()
-            self._resumed_at = self._resumed_at or time.time()
         tasks = [ts for back in returns.values() for ts in back.tasks]
         for client in returns:
             self._muster.clients.discard(client)
@@ -223,6 +222,8 @@ class Takeover(SchedulerPlugin):
         while self._reserved and self._has_a_script:
             self._replacements.let_go(self._reserved.pop(), PURPOSE)
         self._carrying.start(returns)
+        if not more_to_come:
+            self._resumed_at = self._resumed_at or time.time()
         self._charge_the_interrupted(tasks)
 
     def _release_the_displaced(self) -> None:
