@@ -8,6 +8,7 @@ from collections.abc import Mapping
 _PREFETCH_SECONDS = 0.05
 _PREFETCH_BYTES = 8 * 1024**2
 _MAX_PREFETCH = 128
+_LEAST_RATION = 3
 _MOVE_SECONDS = 0.01
 _MOVED_WORK = 0.2
 _MANY_TASKS = 24  # for each thread. Even no-ops then outlast the delay of their news
@@ -20,6 +21,11 @@ def prefetch_depth(duration: float, nbytes: float) -> int:
         return 0
     by_time = _PREFETCH_SECONDS / max(duration, 1e-6)
     return int(min(_MAX_PREFETCH, by_time, _PREFETCH_BYTES / max(nbytes, 1)))
+
+
+def ration(duration: float) -> int:
+    """Tasks with `resources=` that may wait for a thread. At half of them it gets more."""
+    return _LEAST_RATION + prefetch_depth(duration, 0)
 
 
 def news_can_wait(tasks_per_thread: float) -> float:

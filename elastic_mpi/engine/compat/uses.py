@@ -110,7 +110,7 @@ ESSENTIAL: Uses = {
             clients extensions handlers heartbeat_worker http_server idle_task_count listeners
             nanny_plugins plugins queued rpc running stream_comms stream_handlers task_prefixes
             task_groups tasks total_nthreads unrunnable validate workers worker_plugins
-            WORKER_SATURATION _TRANSITIONS_TABLE""",
+            no_workers_timeout WORKER_SATURATION _TRANSITIONS_TABLE""",
     ),
     "distributed.scheduler": Used(
         calls=[
@@ -129,7 +129,7 @@ ESSENTIAL: Uses = {
             who_has who_wants worker_restrictions has_lost_dependencies priority group waiting_on
             exception exception_blame exception_text traceback _queueable""",
     ),
-    "distributed.scheduler:TaskGroup": Used(attributes="name states"),
+    "distributed.scheduler:TaskGroup": Used(attributes="dependencies name states"),
     "distributed.scheduler:TaskPrefix": Used(attributes="duration_average states"),
     "distributed.scheduler:ClientState": Used(attributes="client_key wants_what"),
     "distributed.scheduler:WorkerState": Used(

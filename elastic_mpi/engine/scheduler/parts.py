@@ -63,6 +63,7 @@ from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.plugins import LastingPlugins
 from elastic_mpi.engine.scheduler.progress import Progress
 from elastic_mpi.engine.scheduler.queueing import Queueing
+from elastic_mpi.engine.scheduler.rations import Rations
 from elastic_mpi.engine.scheduler.reach import Reach
 from elastic_mpi.engine.scheduler.rebalancing import Rebalancing
 from elastic_mpi.engine.scheduler.recalls import Recalls
@@ -157,8 +158,9 @@ class Parts:
         self.turns = turns = Turns(
             lambda: scheduler.stimulus_queue_slots_maybe_opened(stimulus_id="next-turn")
         )
+        rations = Rations(scheduler, assignments)
         self.placement = placement = Placement(
-            scheduler, roster, durations, abandoned, wide, turns, carried.destinations
+            scheduler, roster, durations, abandoned, wide, rations, turns, carried.destinations
         )
         self.queueing = queueing = Queueing(
             scheduler, roster, assignments, turns, carried.prefetcher
@@ -303,6 +305,7 @@ class Parts:
         for ws in self._scheduler.workers.values():
             if ws not in self.roster.supervised:
                 self.assignments.read_heartbeat(ws)
+                self.placement.worker_changed(ws)
         self.timeouts.tick()
         self.pauses.tick(work_waits=self.progress.ready() > 0)
         self.forecasts.tick()

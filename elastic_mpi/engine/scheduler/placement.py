@@ -21,6 +21,7 @@ from elastic_mpi.engine.keeping.shuffles import is_barrier
 from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.durations import DURATION, Durations
 from elastic_mpi.engine.scheduler.queueing import FEW_WORKERS
+from elastic_mpi.engine.scheduler.rations import Rations
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.suppliers import Suppliers
 from elastic_mpi.engine.scheduler.turns import Turns
@@ -38,6 +39,7 @@ class Placement:
         durations: Durations,
         abandoned: AbandonedAttempts,
         wide: WideTasks,
+        rations: Rations,
         turns: Turns,
         destinations: Carried[Mapping[Key, WorkerState]],
     ) -> None:
@@ -48,7 +50,7 @@ class Placement:
         # Tasks that still run since the last coordinator, on this worker or on one yet to come.
         self.pinned: dict[TaskState, WorkerState | None] = {}
         self.unplaced = Unplaced(scheduler, turns)
-        self._suppliers, self._turns = Suppliers(scheduler), turns
+        self._suppliers, self._rations, self._turns = Suppliers(scheduler), rations, turns
         self._with_a_free_thread: set[WorkerState] = set()
 
     def is_special(self, ts: TaskState) -> bool:
@@ -105,20 +107,23 @@ class Placement:
 
     def worker_left(self, ws: WorkerState) -> None:
         self._suppliers.worker_left(ws)
+        self._rations.worker_left(ws)
         self._with_a_free_thread.discard(ws)
 
     def worker_changed(self, ws: WorkerState) -> None:
-        """It has got or finished a task."""
+        """It has got, begun or finished a task."""
         has_room = ws in self._scheduler.idle_task_count
         if has_room and len(ws.processing) - len(ws.long_running) < ws.nthreads:
             self._with_a_free_thread.add(ws)
         else:
             self._with_a_free_thread.discard(ws)
+        if self._rations.runs_low(ws) or (has_room and ws.resources):
+            self.unplaced.ration_is_due()
 
     def suits_dask(self, ts: TaskState) -> bool:
         """Whether Dask would choose well, and without a walk over many workers."""
         running = self._scheduler.running
-        if self.is_special(ts) or self._turns.is_spent:
+        if self.is_special(ts) or self._turns.is_spent or self._rations.apply_to(ts):
             return False
         if len(running) <= FEW_WORKERS or ts.worker_restrictions:
             return True
@@ -150,14 +155,27 @@ class Placement:
         scheduler, unplaced = self._scheduler, self.unplaced
         self._turns.spend()
         workers, line = self._valid_for(ts), unplaced.for_a_worker
+        if workers and self._rations.apply_to(ts) and not self.is_special(ts):
+            return self._ration_out(ts, workers)
         if self._durations.declared_by(ts) is not None or self._roster.withholds_any(workers):
             with_room, line = workers & scheduler.idle_task_count, unplaced.for_room
             workers = with_room and with_room.difference(*self._durations.too_short(ts, workers))
         if not workers:
             unplaced.add(ts, line, self._line_for(ts))
             return None
+        return self._best_of(ts, workers)
+
+    def _ration_out(self, ts: TaskState, workers: set[WorkerState]) -> WorkerState | None:
+        kind = self.kind_of(ts)
+        if not (takers := self._roster.not_withheld(self._rations.takers(ts, kind, workers))):
+            self.unplaced.add(ts, self.unplaced.for_a_ration, kind)
+            return None
+        self._rations.give(ts, kind, ws := self._best_of(ts, takers))
+        return ws
+
+    def _best_of(self, ts: TaskState, workers: set[WorkerState]) -> WorkerState:
         shortlist = self._shortlist(ts, self._narrow(ts, workers))
-        return min(shortlist, key=partial(scheduler.worker_objective, ts))
+        return min(shortlist, key=partial(self._scheduler.worker_objective, ts))
 
     def eligible(self, ts: TaskState) -> set[WorkerState]:
         """The running workers that may have this task. The caller must not change the set."""

@@ -112,6 +112,9 @@ class Roster:
     def withholds_any(self, workers: set[WorkerState]) -> bool:
         return bool(workers & self._withheld_workers)
 
+    def not_withheld(self, workers: set[WorkerState]) -> set[WorkerState]:
+        return workers - self._withheld_workers
+
     def withhold(self, ranks: set[Rank]) -> None:
         """These, and no others."""
         changed = filter(None, map(self._by_rank.get, ranks ^ self.withheld))

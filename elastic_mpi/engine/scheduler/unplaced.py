@@ -22,8 +22,9 @@ class Unplaced:
         self.for_a_turn = Lines[Hashable]()  # of the event loop
         self.for_a_worker = Lines[Hashable]()  # as none may have them
         self.for_room = Lines[Hashable]()  # in a section with time enough, or beside wide tasks
-        self._all = self.for_a_turn, self.for_a_worker, self.for_room
-        self._a_worker_came = False
+        self.for_a_ration = Lines[Hashable]()  # as all workers with their resources have enough
+        self._all = self.for_a_turn, self.for_a_worker, self.for_room, self.for_a_ration
+        self._a_worker_came = self._a_ration_is_due = False
 
     def add(self, ts: TaskState, lines: Lines[Hashable], kind: Hashable = None) -> None:
         for other in self._all:
@@ -36,12 +37,16 @@ class Unplaced:
             lines.discard(ts)
 
     def worker_came(self) -> None:
-        self._a_worker_came = True
+        self._a_worker_came = self._a_ration_is_due = True
+
+    def ration_is_due(self) -> None:
+        self._a_ration_is_due = True
 
     def firsts(self) -> list[TaskState]:
         """Of the tasks that wait for room or their turn, here or in Dask's queue."""
         queued = self._scheduler.queued
-        ours = [head.ts for head in (*self.for_room.heads(), *self.for_a_turn.heads())]
+        placeable = self.for_room, self.for_a_ration, self.for_a_turn
+        ours = [head.ts for lines in placeable for head in lines.heads()]
         return [*ours, queued.peek()] if queued else ours
 
     def offer(self, stimulus_id: str) -> None:
@@ -51,6 +56,9 @@ class Unplaced:
         if self._a_worker_came:
             self._try_all(self.for_a_worker, stimulus_id)
             self._a_worker_came = self._turns.is_spent
+        if self._a_ration_is_due:
+            self._try_all(self.for_a_ration, stimulus_id)
+            self._a_ration_is_due = self._turns.is_spent
         if self._scheduler.idle_task_count:
             self._fill_the_room(stimulus_id)
 

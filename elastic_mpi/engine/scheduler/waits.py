@@ -53,6 +53,8 @@ class Waits:
             return self._teaming.too_wide(shape) or f"{counted(shape.width, 'free rank')} together"
         if duration := self._durations.declared_by(ts):
             return f"a free thread in a section that has {format_duration(duration)} left"
+        if ts in self._placement.unplaced.for_a_ration.kinds:
+            return "a free thread and resources"
         if ts.state == "queued" or self._roster.withheld:
             return "a free thread"
         return "a worker that is paused or leaving"
