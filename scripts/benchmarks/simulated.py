@@ -30,13 +30,13 @@ from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.keyed import PREFIX
 from elastic_mpi.engine.packing import pack_value, unpack_task
 from elastic_mpi.engine.worker.rejoining import dial_until_answered
+from elastic_mpi.engine.worker.stream import catch_up_on
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.control import ControlClient
 from elastic_mpi.transport.scheduler_file import NotReady, key_for, read_contact
 
 HELLO_EVERY = 1.5  # as often as a rank of a section of 56 repeats it
 LOOK_EVERY = 1.0  # for a new coordinator
-CATCH_UP = 0.01  # a worker reads its messages before it begins a task
 VERSIONS = get_versions()
 METRICS = {
     "bandwidth": {"total": 10**8, "workers": {}, "types": {}},
@@ -287,7 +287,7 @@ class Worker:
                 self._values[key] = mark
 
     async def _work(self):
-        while self._waiting and not self._is_behind:
+        while await self._may_begin():
             order = self._waiting.pop(key := next(iter(self._waiting)))
             task, terms = unpack_task(key, *order["run_spec"]), wire.Terms(*order["terms"])
             attempt = self._attempts[key] = Attempt(key, order["run_id"], terms, time.time())
@@ -300,7 +300,11 @@ class Worker:
             if self._attempts.get(key) is attempt:
                 self._values[key] = terms.mark
                 await self._tell_of_end(attempt)
-            await asyncio.sleep(CATCH_UP)
+
+    async def _may_begin(self):
+        """Like a real worker, it first reads its messages: a task may have been moved."""
+        await catch_up_on(self._stream)
+        return self._waiting and not self._is_behind
 
     async def _tell_of_end(self, attempt):
         if attempt.ended and attempt.is_claimed:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 
 from distributed.batched import BatchedSend
+from distributed.comm import Comm
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.network import has_unread
@@ -20,6 +21,16 @@ from elastic_mpi.engine.compat.uses import Patch
 
 WAKE_AFTER = 0.01
 TURNS_OF_A_MESSAGE = 4  # of the event loop, from its last byte to its handler
+
+
+async def catch_up_on(comm: Comm | None) -> None:
+    """Let its reader handle all that has arrived."""
+    calm = 0
+    for _ in range(10_000):
+        await asyncio.sleep(0)
+        calm = 0 if has_unread(comm) else calm + 1
+        if calm == TURNS_OF_A_MESSAGE:
+            return
 
 
 class SchedulerStream:
@@ -41,12 +52,7 @@ class SchedulerStream:
 
     async def catch_up(self) -> None:
         """Read what came while a task held the GIL: the next task may have been moved."""
-        calm = 0
-        for _ in range(10_000):
-            await asyncio.sleep(0)
-            calm = 0 if has_unread(self._stream.comm) else calm + 1
-            if calm == TURNS_OF_A_MESSAGE:
-                break
+        await catch_up_on(self._stream.comm)
         self._caught_up_at = time.monotonic()
 
     async def send_now(self, *messages: wire.Message) -> None:
