@@ -10,7 +10,7 @@ import pytest
 from distributed import get_worker
 
 from elastic_mpi.engine.keeping.results import Results
-from elastic_mpi.engine.scheduler import large_maps, placement, traces, turns
+from elastic_mpi.engine.scheduler import large_maps, monitor, placement, traces, turns
 from elastic_mpi.engine.worker import rejoining
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
@@ -192,6 +192,14 @@ async def test_resources_that_a_worker_gets_later_count(pool):
     await pool.placed(future, "no-worker")
     await rank.worker.set_resources(GPU=1)
     assert await pool.result(future) == 1
+
+
+async def test_the_monitor_samples_more_rarely_while_the_pool_is_large(pool, monkeypatch):
+    monkeypatch.setattr(monitor, "MS_FOR_EACH_WORKER", 400)
+    timer, ranks = pool.scheduler.periodic_callbacks["monitor"], await pool.section("all", 2)
+    await pool.until(lambda: timer.callback_time == 800, "a longer interval")
+    await pool.kill(*ranks)
+    await pool.until(lambda: timer.callback_time == 500, "Dask's interval")
 
 
 async def test_the_record_of_thread_counts_is_bounded(pool, monkeypatch):

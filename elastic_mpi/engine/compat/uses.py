@@ -110,7 +110,7 @@ ESSENTIAL: Uses = {
             clients extensions handlers heartbeat_worker http_server idle_task_count listeners
             nanny_plugins plugins queued rpc running stream_comms stream_handlers task_prefixes
             task_groups tasks total_nthreads unrunnable validate workers worker_plugins
-            no_workers_timeout WORKER_SATURATION _TRANSITIONS_TABLE""",
+            no_workers_timeout periodic_callbacks WORKER_SATURATION _TRANSITIONS_TABLE""",
     ),
     "distributed.scheduler": Used(
         calls=[

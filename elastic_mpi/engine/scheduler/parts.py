@@ -55,6 +55,7 @@ from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.forecasts import Forecasts
 from elastic_mpi.engine.scheduler.links import Links
 from elastic_mpi.engine.scheduler.lost_state import LostState
+from elastic_mpi.engine.scheduler.monitor import MonitorPace
 from elastic_mpi.engine.scheduler.nanny_plugins import NannyPlugins
 from elastic_mpi.engine.scheduler.outcomes import Outcomes
 from elastic_mpi.engine.scheduler.pauses import Pauses
@@ -119,6 +120,7 @@ class Parts:
         self.carried = carried = CarriedArguments()
         self.roster = roster = Roster()
         self.assignments = assignments = Assignments(clock)
+        self.monitor_pace = MonitorPace(scheduler)
         limits = TimeLimits(settings.task_timeout, roster, log)
         self.abandoned = abandoned = AbandonedAttempts(scheduler, roster, limits, clock)
 
@@ -316,6 +318,7 @@ class Parts:
         self.links.give_up_the_dead()
         self.settling.tick(self.replays.returns)
         self.testament.tick_slowly()
+        self.monitor_pace.tick()
 
     def backlog(self) -> Backlog:
         return Backlog(
