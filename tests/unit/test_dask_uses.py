@@ -71,7 +71,8 @@ def test_every_private_attribute_that_is_not_ours_is_listed():
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     ours |= {node.target.id for node in nodes(ast.AnnAssign) if isinstance(node.target, ast.Name)}
     private = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
-    assert private - ours - set(listed_names()) == {"_register_atexit", "_getframe"}  # Python's
+    of_python = {"_register_atexit", "_getframe", "_DeadlockError"}
+    assert private - ours - set(listed_names()) == of_python
 
 
 @pytest.mark.parametrize("cls", list(our_subclasses()), ids=lambda cls: cls.__name__)

@@ -16,6 +16,7 @@ from dask.utils import parse_timedelta
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.comm.network import listening, security_for
+from elastic_mpi.engine.import_order import import_packages_first
 from elastic_mpi.engine.scheduler.metrics import add_metrics
 from elastic_mpi.engine.scheduler.parts import Surroundings
 from elastic_mpi.engine.scheduler.server import PoolScheduler
@@ -48,6 +49,7 @@ async def start_scheduler(
     given: Surroundings, before_closing: Callable[[str], Awaitable[None]]
 ) -> PoolScheduler:
     settings = given.settings
+    import_packages_first()
     with warnings.catch_warnings():
         if settings.dashboard_address is None:  # any port will do, and the log says which
             warnings.filterwarnings("ignore", "Port 8787 is already in use")

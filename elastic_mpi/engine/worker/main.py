@@ -24,6 +24,7 @@ from elastic_mpi.engine.comm.network import listening, security_for
 from elastic_mpi.engine.compat.imports import lasting_imports
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
+from elastic_mpi.engine.import_order import import_packages_first
 from elastic_mpi.engine.worker import signs_of_life
 from elastic_mpi.engine.worker.options import in_its_own_terms, worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
@@ -68,6 +69,7 @@ def run_worker(
     joined: Callable[[str], None],
 ) -> str:
     """Returns why the worker closed. The rank asks for that by shutting its socket."""
+    import_packages_first()
     sources = SourceWatcher(_BEGAN_AT, stamps_of_the_script())
     if slot := order.identity.slot:
         os.environ.update({LOCAL_RANK: str(slot.local_rank), **slot.gpus.variables()})

@@ -1,0 +1,46 @@
+"""Has Dask's threads wait for a package before they import a module of it.
+
+Before 3.15, Python lets one thread begin `package.module` while another is still in `package`. The
+two can then meet half-made modules, and fail. Each new worker and coordinator runs that risk.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import itertools
+import sys
+import threading
+from typing import Any
+
+_machinery: Any = importlib.import_module("importlib._bootstrap")
+_lock: Any = getattr(_machinery, "_ModuleLockManager", None)  # a later Python need not have it
+_this_thread = threading.local()
+
+
+def import_packages_first() -> None:
+    """Call it on the thread of the event loop."""
+    if sys.version_info < (3, 15):
+        _this_thread.runs_the_loop = True
+        _machinery._ModuleLockManager = _locks_for
+
+
+def _locks_for(module: str) -> contextlib.ExitStack:
+    with contextlib.ExitStack() as held:
+        for package in itertools.accumulate(module.split(".")[:-1], "{}.{}".format):
+            if _is_unfinished(package) and _is_a_thread_of_dask():
+                # Packages that import each other must make do with half of one, as ever.
+                with contextlib.suppress(_machinery._DeadlockError):
+                    held.enter_context(_lock(package))
+        held.enter_context(_lock(module))
+        return held.pop_all()
+
+
+def _is_unfinished(package: str) -> bool:
+    spec = getattr(sys.modules.get(package), "__spec__", None)
+    return package not in sys.modules or getattr(spec, "_initializing", False)
+
+
+def _is_a_thread_of_dask() -> bool:
+    """Any other may be one that the package has started, and waits for."""
+    return hasattr(_this_thread, "runs_the_loop") or "Dask-" in threading.current_thread().name
