@@ -23,8 +23,9 @@ def expect(what, found, wanted):
 
 def hold(futures, wanted):
     """Check each result as it comes, and again at the end. `futures` maps to tasks' names."""
+    for future, name in futures.items():  # the loop below may be waiting for another's value
+        future.add_done_callback(lambda _, name=name: ledger.write("held", task=name))
     for future in as_completed(futures):
-        ledger.write("held", task=futures[future])
         expect(futures[future], future.result(), wanted[futures[future]])
     for future, name in futures.items():
         expect(name, future.result(), wanted[name])
