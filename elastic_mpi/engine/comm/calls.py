@@ -83,8 +83,10 @@ class PatientCalls(PooledRPCCall):
                 began = time.monotonic()
                 answer = await send_recv(comm, op=op, **arguments)
             except OSError as error:
-                if self._failure or (comm and not comm.closed()):  # or the scheduler has raised it
+                if comm and not comm.closed():  # the scheduler has raised it
                     raise
+                if self._failure:
+                    raise CommClosedError(self._failure) from None
                 failure = error
             else:
                 self.answered_since = max(self.answered_since, began)
