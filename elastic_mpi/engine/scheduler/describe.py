@@ -208,12 +208,12 @@ def _static(kind: type, name: str) -> Any:
 
 
 def _is_one_of(kind: type, *kinds: type) -> bool:
-    return any(kind is other for other in kinds)  # `in` would ask a metaclass for `==`
+    return type(kind) is type and kind in kinds  # `in` would ask any other metaclass for `==`
 
 
 def _inherits(kind: type, base: type) -> bool:
     """An abstract base would hash and compare `kind` to answer `issubclass`."""
-    return _is_one_of(base, *vars(type)["__mro__"].__get__(kind))
+    return type.__subclasscheck__(base, kind)
 
 
 def _name(kind: type) -> str:
