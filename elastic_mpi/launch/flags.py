@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from elastic_mpi.site.environment import of_an_outer_launcher
-from elastic_mpi.site.launchers import Launcher, shielded_daemons
+from elastic_mpi.site.launchers import SRUN_DEFAULTS, Launcher, shielded_daemons
 
 Additions = tuple[list[str], dict[str, str]]
 
@@ -53,6 +53,7 @@ def _open_mpi(kind: Launcher, command: Sequence[str], environment: Mapping[str, 
 
 def _srun(command: Sequence[str], environment: Mapping[str, str]) -> Additions:
     defaults = {"SLURM_KILL_BAD_EXIT": "0", "SLURM_WAIT": "0"}  # a site may default otherwise
+    defaults |= SRUN_DEFAULTS
     cpus = environment.get("SLURM_CPUS_PER_TASK")
     if cpus:
         defaults["SRUN_CPUS_PER_TASK"] = cpus  # Slurm 22.05 stopped passing it on

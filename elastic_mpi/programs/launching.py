@@ -15,7 +15,13 @@ from elastic_mpi.core.slots import Slot
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import environment, linux
-from elastic_mpi.site.launchers import Launcher, find_mpirun, identify, shielded_daemons
+from elastic_mpi.site.launchers import (
+    SRUN_DEFAULTS,
+    Launcher,
+    find_mpirun,
+    identify,
+    shielded_daemons,
+)
 
 _OPEN_MPI = (Launcher.OPEN_MPI_4, Launcher.OPEN_MPI_5)
 
@@ -42,7 +48,7 @@ def launch(
     variables.pop("SLURM_CPUS_PER_TASK", None)  # an srun would keep its step to that many
     nodes, job = Counter(node_of(slot, kind) for slot in slots), os.environ.get("SLURM_JOB_ID")
     if kind is Launcher.SRUN:
-        return [program, *_srun_flags(slots, nodes, job)], variables
+        return [program, *_srun_flags(slots, nodes, job)], SRUN_DEFAULTS | variables
     if len(nodes) == 1:
         flags = _local_flags(kind, len(slots))
     else:

@@ -12,6 +12,10 @@ from pathlib import Path
 
 from elastic_mpi.errors import ElasticMPIError
 
+# In a step of fewer nodes than the site's TreeWidth, Slurm's usual PMIx barrier does not wait for
+# the other nodes. A rank of Open MPI 5 then crashes if a message reaches it inside MPI_Init.
+SRUN_DEFAULTS = {"SLURM_PMIX_FENCE": "ring"}
+
 
 class Launcher(Enum):
     OPEN_MPI_4 = auto()
