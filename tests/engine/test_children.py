@@ -1,5 +1,6 @@
 """The tasks that a task has submitted outlive its worker, until it asks again or ends."""
 
+import asyncio
 import threading
 
 import dask.config
@@ -7,6 +8,8 @@ import pytest
 from distributed import get_client, get_worker, secede
 from harness.freezing import frozen
 from harness.waiting import wait_until
+
+from elastic_mpi.engine.scheduler.replays import Replays
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:.*vanished without")]
 
@@ -228,3 +231,32 @@ async def test_a_parent_does_not_wait_for_the_frozen_holder_of_a_result(pool, ga
         await worker.evict()
         assert await pool.result(future) == 1
     assert (result.status, len(gate.starts())) == ("finished", 1)
+
+
+async def test_children_may_reach_a_successor_before_the_graph_of_their_parent(
+    pool, gate, monkeypatch
+):
+    await pool.section("safe")
+    [rank] = await pool.section("a")
+    future = pool.client.submit(parent, gate, key="parent", workers=["a-0"])
+    await pool.until(lambda: gate.starts("slow") and gate.starts("at-parent1"), "the children")
+    links = [client.scheduler_comm.comm._link for client in (pool.client, rank.worker._client)]
+    graphs = [graph for link in links for graph in link._replay.submissions.graphs.values()]
+    await pool.until(lambda: all(graph.is_confirmed for graph in graphs), "the confirmations")
+    load, has_child = Replays._load_part, asyncio.Event()
+
+    async def children_first(self, client, graph, keys):
+        if "parent" in keys:
+            await has_child.wait()
+        else:
+            await pool.until(lambda: "parent" in self._scheduler.tasks, "the script's futures")
+        await load(self, client, graph, keys)
+        has_child.set()
+
+    monkeypatch.setattr(Replays, "_load_part", children_first)
+    await pool.end_coordinator()
+    await pool.start_successor()
+    await pool.result(has_child.wait(), "a child's graph")
+    gate.open()
+    assert await pool.result(future) == ["done", "slow"]
+    assert [len(gate.starts(task)) for task in ("parent", "done", "slow")] == [1, 1, 1]
