@@ -233,16 +233,18 @@ async def test_a_parent_does_not_wait_for_the_frozen_holder_of_a_result(pool, ga
     assert (result.status, len(gate.starts())) == ("finished", 1)
 
 
-async def test_children_may_reach_a_successor_before_the_graph_of_their_parent(
-    pool, gate, monkeypatch
-):
-    await pool.section("safe")
-    [rank] = await pool.section("a")
-    future = pool.client.submit(parent, gate, key="parent", workers=["a-0"])
-    await pool.until(lambda: gate.starts("slow") and gate.starts("at-parent1"), "the children")
+async def graphs_are_confirmed(pool, rank):
+    """A successor then gets them in a replay, after their keys."""
     links = [client.scheduler_comm.comm._link for client in (pool.client, rank.worker._client)]
     graphs = [graph for link in links for graph in link._replay.submissions.graphs.values()]
     await pool.until(lambda: all(graph.is_confirmed for graph in graphs), "the confirmations")
+
+
+async def test_children_may_reach_a_successor_before_the_graph_of_their_parent(
+    pool, gate, monkeypatch
+):
+    rank, future = await with_children(pool, gate)
+    await graphs_are_confirmed(pool, rank)
     load, has_child = Replays._load_part, asyncio.Event()
 
     async def children_first(self, client, graph, keys):
@@ -260,3 +262,21 @@ async def test_children_may_reach_a_successor_before_the_graph_of_their_parent(
     gate.open()
     assert await pool.result(future) == ["done", "slow"]
     assert [len(gate.starts(task)) for task in ("parent", "done", "slow")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize("confirmed", [False, True])
+async def test_a_successor_holds_children_as_well(pool, gate, in_thread, confirmed):
+    rank, future = await with_children(pool, gate, parent, "parent", in_thread)
+    if confirmed:
+        await graphs_are_confirmed(pool, rank)
+    await pool.end_coordinator()
+    await pool.start_successor()
+    await pool.until(lambda: pool.scheduler.parts.survivors.ran_on == 2, "both to be taken over")
+    await lose(pool, rank)
+    await host(pool, "second")
+    for name in ("before-parent2", "parent2", "slow"):
+        gate.open(name)
+    assert await pool.result(future) == ["done", "slow"]
+    assert starts(gate) == (1, 1)
+    await nothing_is_left(pool, "parent")

@@ -15,6 +15,7 @@ from distributed.scheduler import TaskState
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.callers import Callers
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.survivors import Survivors
 
 HOLDER = "children-of-lost-tasks"  # a client in name only, as Dask has one for each queue
 UNFINISHED = ("waiting", "queued", "no-worker", "processing")
@@ -22,14 +23,19 @@ UNFINISHED = ("waiting", "queued", "no-worker", "processing")
 
 class Children:
     def __init__(
-        self, scheduler: Scheduler, roster: Roster, assignments: Assignments, callers: Callers
+        self,
+        scheduler: Scheduler,
+        roster: Roster,
+        assignments: Assignments,
+        callers: Callers,
+        survivors: Survivors,
     ) -> None:
-        self._scheduler, self._roster = scheduler, roster
+        self._scheduler, self._roster, self._survivors = scheduler, roster, survivors
         self._assignments, self._callers = assignments, callers
         self._wanted: dict[str, dict[Key, set[Key]]] = {}  # by client, then by parent
         self._held: dict[Key, set[Key]] = {}  # by parent
         self._holds: Counter[Key] = Counter()  # for how many parents each child is held
-        self._early: dict[str, set[Key]] = {}  # by client, until its worker is known
+        self._early: dict[str, set[Key]] = {}  # by client, until its worker's tasks are known
 
     def before_graph(self, keys: Iterable[Key]) -> None:
         """Let go of those that wait for a lost worker, so that they take the new `workers=`."""
@@ -41,7 +47,7 @@ class Children:
                 self._let_go(parent, stuck)
 
     def after_graph(self, client: str, submitter: Key | None, keys: set[Key]) -> None:
-        if submitter is None and self._callers.awaits_home(client):
+        if (submitter is None or not self._is_unfinished(submitter)) and self._is_early(client):
             self._early.setdefault(client, set()).update(keys)
         for parent in self._parents(client, submitter):
             self._wanted.setdefault(client, {}).setdefault(parent, set()).update(keys - {parent})
@@ -63,7 +69,7 @@ class Children:
 
     def tick(self) -> None:
         for client in list(self._early):
-            if not self._callers.awaits_home(client):
+            if not self._is_early(client):
                 self.after_graph(client, None, self._early.pop(client))
         for parent in list(self._held):
             if not self._is_unfinished(parent):
@@ -76,6 +82,11 @@ class Children:
                 del self._wanted[client]
         if not self._held:
             self._scheduler.clients.pop(HOLDER, None)
+
+    def _is_early(self, client: str) -> bool:
+        """Its worker is not known yet, or runs tasks of the last coordinator that are not."""
+        homes = self._callers.homes_of(client)
+        return self._callers.awaits_home(client) or any(map(self._survivors.runs_on, homes))
 
     def _parents(self, client: str, submitter: Key | None) -> list[Key]:
         if submitter is None:  # a coroutine or a task's own thread, so any task of that worker

@@ -245,7 +245,7 @@ class Parts:
         self.callers = callers = Callers(scheduler)
         self.claims = Claims(scheduler, callers)
         self.coordination = Coordination(scheduler, self.claims)
-        self.children = Children(scheduler, roster, assignments, callers)
+        self.children = Children(scheduler, roster, assignments, callers, survivors)
         self.worker_calls = WorkerCalls(scheduler)
 
         # Workers come and go
@@ -263,7 +263,7 @@ class Parts:
         self.links = links = Links(scheduler, clock)
         self.settling = settling = Settling(scheduler, links, marks, results)
         self.replays = replays = Replays(
-            scheduler, links, marks, heritage, settling, self.coordination
+            scheduler, links, marks, heritage, settling, self.coordination, self.children
         )
         self.carrying = Carrying(
             scheduler, marks, heritage, survivors, replays, resume, self.reuse, results,

@@ -22,6 +22,7 @@ from elastic_mpi.engine.carried import loading
 from elastic_mpi.engine.keeping.heritage import Heritage
 from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.scheduler import large_maps
+from elastic_mpi.engine.scheduler.children import Children
 from elastic_mpi.engine.scheduler.coordination import Coordination
 from elastic_mpi.engine.scheduler.links import Links
 from elastic_mpi.engine.scheduler.settling import Settling
@@ -77,8 +78,10 @@ class Replays:
         heritage: Heritage,
         settling: Settling,
         coordination: Coordination,
+        children: Children,
     ) -> None:
         self._scheduler, self._links, self._marks = scheduler, links, marks
+        self._children = children
         self._heritage, self._settling, self._coordination = heritage, settling, coordination
         self.returns: dict[str, Return] = {}  # by client, until it has caught up
         self.parked: set[TaskState] = set()
@@ -182,6 +185,7 @@ class Replays:
             self._claim([scheduler.tasks[key] for key in keys], back, mark)
             scheduler.client_desires_keys(keys, client)
         wanted = {key for keys in held.values() for key in keys}
+        self._children.after_graph(client, None, wanted)  # it may have forgotten their graphs
         unfinished, extra, spare, room = set(unattended), set[Key](), set(settled), SPARE_TASKS
         # The newest first, so that of an older one only what is still used comes back.
         for place, graph in enumerate(reversed(graphs), 1):
