@@ -234,6 +234,7 @@ def test_without_a_nanny_only_subprocesses_can_be_ended_and_it_says_so(pool, gat
 
 
 @pytest.mark.slow
+@pytest.mark.alone
 def test_listing_stays_quick_with_100_000_tasks(pool, gate):
     def count_tasks(dask_scheduler):
         return len(dask_scheduler.tasks)
