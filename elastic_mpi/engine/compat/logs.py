@@ -7,6 +7,7 @@ import logging
 import sys
 
 import dask.config
+from distributed.comm import CommClosedError
 
 from elastic_mpi.engine.carried import dask_log_muted
 from elastic_mpi.site.stderr import LogStream
@@ -31,6 +32,7 @@ def quieten_dask() -> None:
     """Dask's own `logging` settings win. `client.get_worker_logs()` still has everything."""
     if dask.config.get("logging", None) or dask.config.get("distributed.logging", None):
         return
+    logging.getLogger("asyncio").addFilter(_is_no_second_departure)
     for handler in logging.getLogger("distributed").handlers:
         handler.addFilter(_is_news)
         if type(handler) is logging.StreamHandler and handler.stream is sys.__stderr__:
@@ -43,3 +45,10 @@ def _is_news(record: logging.LogRecord) -> bool:
     if record.exc_info and record.exc_info[0] is asyncio.CancelledError:  # its process is ending
         return False
     return not str(record.msg).startswith(_ROUTINE)
+
+
+def _is_no_second_departure(record: logging.LogRecord) -> bool:
+    """Of calls to many workers, as in `scatter`, Dask raises one failure and drops the rest."""
+    error = record.exc_info and record.exc_info[1]
+    is_dropped = str(record.msg).startswith("Future exception was never retrieved")
+    return not (is_dropped and isinstance(error, CommClosedError | ConnectionRefusedError))
