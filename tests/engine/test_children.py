@@ -6,6 +6,7 @@ import threading
 import dask.config
 import pytest
 from distributed import get_client, get_worker, secede
+from distributed.comm import CommClosedError, connect
 from harness.freezing import frozen
 from harness.waiting import wait_until
 
@@ -280,3 +281,40 @@ async def test_a_successor_holds_children_as_well(pool, gate, in_thread, confirm
     assert await pool.result(future) == ["done", "slow"]
     assert starts(gate) == (1, 1)
     await nothing_is_left(pool, "parent")
+
+
+def asks_for_a_sum():
+    secede()
+    return get_client().submit(sum, [1, 2]).result()
+
+
+async def test_a_first_client_may_miss_the_coordinator_before_its_worker_does(pool, monkeypatch):
+    await host(pool, "only")
+    first, has_failed = pool.scheduler.address, asyncio.Event()
+
+    async def never_answer(**_):
+        await asyncio.Event().wait()
+
+    async def dial(address, *arguments, **options):
+        if address == first:
+            pool.scheduler.handlers["echo"] = never_answer
+            has_failed.set()
+            raise CommClosedError("it went away")
+        return await connect(address, *arguments, **options)
+
+    monkeypatch.setattr("distributed.client.connect", dial)
+    future = submit(pool, asks_for_a_sum)
+    await pool.result(has_failed.wait(), "the task to make a client")
+    await pool.end_coordinator()
+    await pool.start_successor()
+    assert await pool.result(future) == 3
+
+
+async def test_a_first_client_that_a_living_coordinator_never_takes_fails(pool, monkeypatch):
+    async def dial(*_, **__):
+        raise CommClosedError("it hangs up")
+
+    await host(pool, "only")
+    monkeypatch.setattr("distributed.client.connect", dial)
+    with pytest.raises(CommClosedError, match="it hangs up"):
+        await pool.result(submit(pool, asks_for_a_sum))

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, cast
 
@@ -28,7 +29,7 @@ from distributed.worker_state_machine import (
 from tornado.ioloop import PeriodicCallback
 
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.comm.calls import PatientCalls
+from elastic_mpi.engine.comm.calls import TRIES, PatientCalls
 from elastic_mpi.engine.compat.helpers import quicken_worker
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
@@ -194,13 +195,15 @@ class PoolWorker(Worker):
 
     def _get_client(self, *args: Any, **kwargs: Any) -> Client:
         """A task that makes the worker's first client waits for a coordinator to make it with."""
+        failures: Counter[int] = Counter()  # by epoch
         while not (self._client or in_async_call(self.loop)):
-            sync(self.loop, self._calls.wait_until_open)
+            sync(self.loop, self._calls.echo)  # a dial can miss a coordinator before the worker has
             epoch = self._calls.epoch
             try:
                 return super()._get_client(*args, **kwargs)
             except OSError:
-                if self._calls.is_open and self._calls.epoch == epoch:
+                failures[epoch] += 1
+                if failures[epoch] == TRIES:
                     raise
         return super()._get_client(*args, **kwargs)
 
