@@ -240,7 +240,7 @@ class Replays:
     ) -> None:
         scheduler = self._scheduler
         new = [scheduler.new_task(k, None, "released") for k in keys if k not in scheduler.tasks]
-        for ts in new:  # Dask asks a running task's of each graph that the task has submitted
+        for ts in new:  # it may be a parent, whose priority Dask needs to load its children
             ts.priority = 0, 0, 0
         self.placeholders.update(new)
         self._park(new, back)
