@@ -17,7 +17,13 @@ from elastic_mpi.config.units import format_size
 from elastic_mpi.coordinator import packages
 from elastic_mpi.coordinator.control_plane import ControlPlane
 from elastic_mpi.coordinator.pool import Pool
-from elastic_mpi.coordinator.state import billed_so_far, open_state, own_allocation
+from elastic_mpi.coordinator.state import (
+    including,
+    open_state,
+    own_allocation,
+    start_of,
+    why_it_ended,
+)
 from elastic_mpi.coordinator.task_requests import TaskRequests
 from elastic_mpi.coordinator.tenure import Takeover, Tenure
 from elastic_mpi.core.messages import Request, SectionSpec
@@ -135,7 +141,8 @@ class Coordinator:
         key, claim = keys.ensure_key(), tenure.claim
         campaign = claim.campaign if tenure.predecessor else None
         state = await asyncio.to_thread(open_state, settings, pool_id, campaign)
-        run, self.journal = state.run, Journal(state.run, state.history)
+        history = including(tenure.predecessor_contact, state.history)
+        run, self.journal = state.run, Journal(state.run, history)
         self._resources.callback(self.journal.close)
         self._log, self._control = PoolLog(self.journal), ControlPlane()
         self._resources.callback(self._control.close)
@@ -203,18 +210,14 @@ class Coordinator:
         return Predecessor(tenure.claim.generation, tenure.predecessor_seen_at, was_warned)
 
     def _record_start(self, takeover: Takeover | None) -> None:
-        contact, history, last = self.contact, self.journal.history, self._tenure.predecessor
-        why = history.pool.reason or (takeover.why if takeover else "it was killed or cut off")
-        seen_at = max(self._tenure.predecessor_seen_at, history.pool.updated_at)
-        change = {"seen_at": seen_at, "why": why, "billed": billed_so_far(history, seen_at)}
+        history, last = self.journal.history, self._tenure.predecessor
+        why = why_it_ended(history, takeover.why if takeover else None)
         self.journal.record(
             "pool-started",
-            **{name: getattr(contact, name) for name in ("pool", "address", "host", "pid")},
+            **start_of(self.contact, history, why, self._tenure.predecessor_seen_at),
             dashboard=self._url() if has_dashboard(self.settings) else None,
             resume=self.settings.resume,
-            campaign=contact.campaign,
             **own_allocation(),
-            **(change if history.pool.pool else {}),
         )
         if last:
             logger.info("Taking over from the coordinator on %s: %s.", last.host, why)

@@ -17,6 +17,7 @@ from elastic_mpi.site import batch, linux
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.journal import FILE_NAME, read_journal
 from elastic_mpi.store.kept import KeptStore
+from elastic_mpi.transport.scheduler_file import Contact
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +42,28 @@ def open_state(settings: Settings, pool: str, campaign: str | None) -> State:
         return State(error=error)
 
 
-def billed_so_far(history: History, seen_at: float) -> Any:
-    return msgspec.to_builtins(campaign_bill(history, history.pool.ended_at or seen_at))
+def start_of(contact: Contact, history: History, why: str, seen_at: float = 0.0) -> dict[str, Any]:
+    """The fields of a `pool-started` event. `why` and `seen_at` are about the one before."""
+    names, last = ("pool", "address", "host", "pid", "campaign"), history.pool
+    start = {name: getattr(contact, name) for name in names}
+    if not last.pool:
+        return start
+    seen_at = max(seen_at, last.updated_at)
+    billed = msgspec.to_builtins(campaign_bill(history, last.ended_at or seen_at))
+    return {**start, "seen_at": seen_at, "why": why, "billed": billed}
+
+
+def why_it_ended(history: History, presumed: str | None = None) -> str:
+    return history.pool.reason or presumed or "it was killed or cut off"
+
+
+def including(last: Contact | None, history: History | None) -> History | None:
+    """A coordinator serves before its journal is written, and may have been killed in between."""
+    if last is not None and not (history and history.pool.pool == last.pool):
+        history = history or History()
+        start = start_of(last, history, why_it_ended(history))
+        history.apply({"t": round(last.started, 3), "kind": "pool-started", **start})
+    return history
 
 
 def own_allocation() -> dict[str, Any]:

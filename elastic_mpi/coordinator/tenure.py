@@ -61,6 +61,7 @@ class Tenure:
         self.claim = Claim(0, pool, host=socket.gethostname(), pid=os.getpid())
         self.predecessor: Claim | None = None  # in the same campaign
         self.predecessor_seen_at = 0.0
+        self.predecessor_contact: Contact | None = None  # if it has served, and left its file
         self.deposed_by: Claim | None = None
         self._lease = Lease()
         self._published: tuple[Contact, dict[str, Any]] | None = None
@@ -125,7 +126,8 @@ class Tenure:
 
     def _take(self, path: Path, epochs: Epochs, takeover: Takeover | None) -> None:
         last = epochs.read(takeover.after if takeover else epochs.highest())
-        published = _published_epoch(path)
+        contact = _contact_in(path)
+        published = _epoch_of(contact)
         if takeover is None and published != last.epoch and _is_renewed(epochs, last.epoch):
             raise is_taken(path)
         seen_at = epochs.renewed_at(last.epoch)
@@ -134,6 +136,7 @@ class Tenure:
         is_over = epochs.lease(last.epoch).ended == "stopped" or read_stop_marker(path)
         if last.campaign and is_awaited and not is_over:
             self.predecessor, self.predecessor_seen_at = last, seen_at
+            self.predecessor_contact = contact if published == last.epoch else None
         self.claim = msgspec.structs.replace(
             self.claim,
             epoch=(last.epoch or published) + 1,
@@ -156,7 +159,7 @@ class Tenure:
                 lease = msgspec.structs.replace(self._lease, beat=beat, ended=ended)
                 self._epochs.renew(self.claim.epoch, lease)
                 # A predecessor that froze as it started may have written the file since.
-                if self._published and 0 < _published_epoch(self._path) < self.claim.epoch:
+                if self._published and 0 < _epoch_of(_contact_in(self._path)) < self.claim.epoch:
                     self.publish(*self._published)
             except (OSError, ElasticMPIError) as error:
                 if not has_warned and self._epochs.folder.exists():
@@ -203,11 +206,15 @@ def _written(settings: Settings, names: Iterable[str]) -> dict[str, str | list[s
     }
 
 
-def _published_epoch(path: Path) -> int:
+def _epoch_of(contact: Contact | None) -> int:
+    return contact.epoch if contact else 0
+
+
+def _contact_in(path: Path) -> Contact | None:
     try:
-        return scheduler_file.read_contact(path).epoch
+        return scheduler_file.read_contact(path)
     except NotReady:
-        return 0
+        return None
 
 
 def _is_renewed(epochs: Epochs, epoch: int) -> bool:

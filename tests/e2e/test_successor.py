@@ -2,9 +2,11 @@
 
 import os
 import signal
+import socket
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 from distributed import (
@@ -53,8 +55,13 @@ def once(*tasks):
     return dict.fromkeys(map(str, tasks), 1)
 
 
+def latest_journal(pool):
+    return max(pool.folder.glob("*.state/runs/[0-9]*")) / "journal.jsonl"
+
+
 def journal_says(pool, text):
-    return text in max(pool.folder.glob("*.state/runs/*/journal.jsonl")).read_text()
+    journal = latest_journal(pool)
+    return journal.exists() and text in journal.read_text()
 
 
 def fail_when_open(gate, task):
@@ -134,6 +141,33 @@ def test_finished_work_outlives_the_coordinator_and_all_workers(pool, gate):
     assert takeover["tasks_interrupted"] == status["tasks"]["interrupted"] == 1
     assert takeover["lost"] == status["compute"]["lost"] > 1
     assert "compute lost in 1 interrupted attempt" in pool.cli("explain").output
+
+
+@pytest.mark.parametrize("unwritten", [0, 1])
+def test_a_coordinator_that_is_killed_before_it_has_a_journal_is_in_the_history(pool, unwritten):
+    for number in range(2):
+        coordinator, contact = pool.coordinator(), pool.contact()
+        wait_until(partial(journal_says, pool, contact.pool), "the journal to be written")
+        coordinator.kill_all()
+        if number == unwritten:  # no signal can be timed to come before the first write
+            latest_journal(pool).unlink()
+    pool.coordinator()
+    status = pool.json("status")
+    assert status["pool"]["coordinators"] == 3
+    assert [each["from_host"] for each in status["takeovers"]] == [contact.host] * 2
+    assert all(each["at"] > status["pool"]["started_at"] for each in status["takeovers"])
+    assert all(0 <= each["pause"] < PATIENCE for each in status["takeovers"])
+    assert "The coordinator has moved 2 times" in pool.cli("explain").output
+
+
+def test_a_coordinator_that_could_not_start_is_not_in_the_history(pool):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = ["--scheduler-port", taken.getsockname()[1], "--dashboard-address", "127.0.0.1:0"]
+        failed = pool.cli("coordinator", "--interface", "lo", "--no-dashboard", *ports)
+    assert failed.code and "in use" in failed.output, failed.output
+    pool.coordinator()
+    status = pool.json("status")
+    assert (status["pool"]["coordinators"], status["takeovers"]) == (1, [])
 
 
 def test_a_key_that_is_used_again_gets_nothing_of_its_earlier_task(pool, gate):
