@@ -111,12 +111,16 @@ def test_of_standbys_that_race_without_locks_one_wins_and_a_frozen_one_does_no_h
     running = client.submit(gate.hold, "running", done)
     gate.wait_for_starts(2)
 
+    def first_run_has_kept():
+        return sorted(pool.folder.glob("*.state/runs/000001*/kept/*"))
+
+    wait_until(first_run_has_kept, "the result to be written")
     frozen = holder(standbys, first)
     frozen.signal(signal.SIGSTOP)
     second = pool.contact(after=first)
     pool.wait_for_standbys(2)
     assert (first.epoch, second.epoch) == (1, 2)
-    kept = sorted(pool.folder.glob("*.state/runs/000001*/kept/*"))
+    kept = first_run_has_kept()
     frozen.signal(signal.SIGINT)  # which would have stopped the pool
     frozen.signal(signal.SIGCONT)
     assert frozen.wait() == 0
