@@ -7,6 +7,7 @@ import time
 
 import psutil
 import pytest
+from distributed import MultiLock
 from harness import network
 from harness.processes import send
 from harness.waiting import PATIENCE, wait_until
@@ -132,6 +133,30 @@ def test_of_standbys_that_race_without_locks_one_wins_and_a_frozen_one_does_no_h
     gate.open()
     assert running.result(PATIENCE) == "running"
     assert len(gate.starts()) == 2
+
+
+def under_a_lock(number):
+    with MultiLock(["shared", f"own-{number}"]):
+        return number
+
+
+def lock_requests(dask_scheduler):
+    return len(dask_scheduler.extensions["multi_locks"].requests)
+
+
+def test_tasks_that_wait_for_a_lock_at_a_frozen_coordinator_get_it_from_the_next(pool):
+    frozen, first = pool.coordinator("--lost-after", "3s"), pool.contact()
+    pool.lone_standby()
+    pool.section("a", 4)
+    client = pool.client(4)
+    pool.wait_for_standbys(1)
+    with MultiLock(["shared"], client=client):
+        futures = client.map(under_a_lock, range(4))
+        wait_until(lambda: client.run_on_scheduler(lock_requests) == 5, "all tasks to wait")
+        frozen.signal(signal.SIGSTOP)
+        pool.contact(after=first)
+        pool.wait_for_state("a", "active")
+    assert client.gather(futures) == [0, 1, 2, 3]
 
 
 def hold_the_loop(seconds):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
@@ -27,9 +28,12 @@ SEMAPHORES_REMEMBERED = 10_000
 
 
 class PatientCalls(PooledRPCCall):
-    def __init__(self, plain: PooledRPCCall, epoch: int) -> None:
+    def __init__(
+        self, plain: PooledRPCCall, epoch: int, leader: PatientCalls | None = None
+    ) -> None:
+        """`leader` makes the calls of the worker whose client makes these."""
         super().__init__(plain.addr, plain.pool, plain.serializers, plain.deserializers)  # type: ignore[no-untyped-call]
-        self.epoch = epoch
+        self.epoch, self._leader = epoch, leader
         self.answered_since = 0.0  # when the newest call that was answered was made
         self.is_open = True
         self.locks = Locks()
@@ -96,6 +100,7 @@ class PatientCalls(PooledRPCCall):
                     self.pool.reuse(address, comm)
             if comm and op in _UNREPEATABLE:
                 raise _in_doubt(op) from failure
+            await self._follow_leader()
             if breaks == self._breaks:
                 await asyncio.sleep(NOTICE_WITHIN)
             if breaks == self._breaks and (not comm or (tries := tries + 1) == TRIES):
@@ -104,6 +109,14 @@ class PatientCalls(PooledRPCCall):
                 await self.wait_until_open()
                 if epoch == self.epoch:
                     raise _in_doubt(op) from failure
+
+    async def _follow_leader(self) -> None:
+        """A worker that leaves its coordinator hangs up on its client too, before that knows."""
+        if self._leader:
+            with contextlib.suppress(CommClosedError):  # it is closing, and goes nowhere
+                await self._leader.wait_until_open()
+            if self._leader.epoch > self.epoch:
+                self.suspend()
 
 
 class Locks:

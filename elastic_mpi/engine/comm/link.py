@@ -52,7 +52,7 @@ class Link(LastingStream):
         plain: Any = client.scheduler
         is_a_workers = client.id.startswith(wire.WORKER_CLIENT) and isinstance(plain, PatientCalls)
         self._of_its_worker: PatientCalls | None = plain if is_a_workers else None
-        self._calls = client.scheduler = PatientCalls(plain, terms.epoch)
+        self._calls = client.scheduler = PatientCalls(plain, terms.epoch, self._of_its_worker)
         path = client.scheduler_file or terms.scheduler_file
         self._whereabouts = Whereabouts(Path(path) if path else None, terms.campaign)
         self._greeting = {
