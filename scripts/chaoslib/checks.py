@@ -110,11 +110,12 @@ def repeated(entries):
             )
             ended[entry["task"]] = {**entry, "submitted": submitted}
         elif entry["event"] == "start" and (end := ended.pop(entry["task"], None)):
-            # An attempt takes its checkpoint once, whatever a rival saves later.
+            # An attempt is handed out once, and takes its checkpoint once, whatever comes later.
+            decided_at = entry.get("decided_at", entry.get("taken_at", entry["at"]))
             entry = {**entry, "at": entry.get("decided_at", entry["at"])}
             is_excused = _may_be_dropped(end, entry, faults)
             is_excused |= any(_wakes(thaw, entry, end["at"]) for thaw in thaws)
-            if not is_excused and _was_safe(end, entry["at"], answers, faults):
+            if not is_excused and _was_safe(end, decided_at, answers, faults):
                 yield f"{end['task']} ran again {entry['at'] - end['at']:.1f} s after it had ended"
 
 

@@ -143,6 +143,13 @@ def test_a_frozen_attempt_may_go_on_but_a_waiting_task_may_not_begin(chaos, take
     assert bool(list(chaos.checks.repeated(entries))) is not excused
 
 
+@pytest.mark.parametrize(("taken_at", "excused"), [(11, True), (14.5, False)])
+def test_an_attempt_with_slow_imports_is_judged_by_when_it_was_handed_out(chaos, taken_at, excused):
+    answers = [{"event": "answer", "at": n / 4, "workers": ["w1"] * (n > 48)} for n in range(60)]
+    entries = in_order(end(10), *answers, start(15) | {"taken_at": taken_at})
+    assert bool(list(chaos.checks.repeated(entries))) is not excused
+
+
 def test_a_result_is_not_safe_while_the_pool_lacks_its_worker(chaos):
     answers = [{"event": "answer", "at": n / 4, "workers": ["w2"]} for n in range(60)]
     assert not list(chaos.checks.repeated(in_order(end(10), *answers, start(15))))
