@@ -33,7 +33,7 @@ from elastic_mpi.store.disk import DiskThreads, ends_within
 from elastic_mpi.transport import scheduler_file
 from elastic_mpi.transport.epochs import Claim, Epochs
 from elastic_mpi.transport.lock import hold_lock, is_taken
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, read_stop_marker
+from elastic_mpi.transport.scheduler_file import Contact, find_contact, read_stop_marker
 
 logger = logging.getLogger(__name__)
 
@@ -126,7 +126,7 @@ class Tenure:
 
     def _take(self, path: Path, epochs: Epochs, takeover: Takeover | None) -> None:
         last = epochs.read(takeover.after if takeover else epochs.highest())
-        contact = _contact_in(path)
+        contact = find_contact(path)
         published = _epoch_of(contact)
         if takeover is None and published != last.epoch and _is_renewed(epochs, last.epoch):
             raise is_taken(path)
@@ -159,7 +159,7 @@ class Tenure:
                 lease = msgspec.structs.replace(self._lease, beat=beat, ended=ended)
                 self._epochs.renew(self.claim.epoch, lease)
                 # A predecessor that froze as it started may have written the file since.
-                if self._published and 0 < _epoch_of(_contact_in(self._path)) < self.claim.epoch:
+                if self._published and 0 < _epoch_of(find_contact(self._path)) < self.claim.epoch:
                     self.publish(*self._published)
             except (OSError, ElasticMPIError) as error:
                 if not has_warned and self._epochs.folder.exists():
@@ -208,13 +208,6 @@ def _written(settings: Settings, names: Iterable[str]) -> dict[str, str | list[s
 
 def _epoch_of(contact: Contact | None) -> int:
     return contact.epoch if contact else 0
-
-
-def _contact_in(path: Path) -> Contact | None:
-    try:
-        return scheduler_file.read_contact(path)
-    except NotReady:
-        return None
 
 
 def _is_renewed(epochs: Epochs, epoch: int) -> bool:

@@ -127,6 +127,14 @@ def read_contact(path: Path) -> Contact:
         raise NotReady(f"the scheduler file {path} is half-written, or is not JSON") from None
 
 
+def find_contact(path: Path) -> Contact | None:
+    """For callers that need not say why there is none."""
+    try:
+        return read_contact(path)
+    except NotReady:
+        return None
+
+
 def write_contact(path: Path, contact: Contact, identity: dict[str, Any]) -> None:
     """Publish the pool. `identity` is what Dask itself would have written."""
     try:

@@ -19,7 +19,7 @@ from elastic_mpi.store.folder import StateFolder, run_number
 from elastic_mpi.store.journal import ALIVE_EVERY, FILE_NAME, read_bill, read_journal
 from elastic_mpi.store.old_bills import read_old_bills
 from elastic_mpi.transport.control import Unreachable, request
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock, read_contact
+from elastic_mpi.transport.scheduler_file import Contact, find_contact, knock
 
 T = TypeVar("T")
 PoolState = Literal["running", "ended", "crashed", "unreachable"]
@@ -101,10 +101,7 @@ def ask(reading: Reading, verb: str, kind: type[T], **arguments: Any) -> T:
 
 
 def _contact(path: Path | None) -> Contact | None:
-    try:
-        return read_contact(path) if path else None
-    except NotReady:
-        return None
+    return find_contact(path) if path else None
 
 
 def _knock(address: str) -> Literal["open", "closed", "silent"]:

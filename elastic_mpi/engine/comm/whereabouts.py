@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from elastic_mpi.store.disk import DiskThreads
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, read_contact, read_stop_marker
+from elastic_mpi.transport.scheduler_file import Contact, find_contact, read_stop_marker
 
 PATIENCE = 10.0
 
@@ -43,7 +43,4 @@ class Whereabouts:
         assert self.path is not None
         if read_stop_marker(self.path):  # a coordinator removes any earlier one as it starts
             raise PoolIsGone("its pool was stopped")
-        try:
-            return read_contact(self.path)
-        except NotReady:
-            return None
+        return find_contact(self.path)
