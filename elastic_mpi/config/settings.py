@@ -109,8 +109,8 @@ class Settings:
     dashboard: bool = _define(True, v.SWITCH, NETWORK, For.COORDINATOR,
         "Serve Dask's dashboard, if bokeh is installed.")
     dashboard_address: str | None = _define(None, v.HTTP_ADDRESS, NETWORK, For.COORDINATOR,
-        "Where the dashboard and the metrics listen. They check no key, so with :8787 anyone on "
-        "the network can read them.", "127.0.0.1:8787")
+        "Where the dashboard and the metrics listen. On loopback only you can read them. With "
+        ":8787 anyone on the network can.", "127.0.0.1:8787")
     tls_ca_file: Path | None = _define(None, v.PATH, NETWORK, For.COORDINATOR | For.WORKER,
         "The certificate authority for TLS, in PEM format.")
     tls_cert: Path | None = _define(None, v.PATH, NETWORK, For.COORDINATOR | For.WORKER,

@@ -112,11 +112,16 @@ def is_listening(contact: Contact) -> bool:
 def read_contact(path: Path) -> Contact:
     try:
         with open_afresh(path) as file:
-            content = file.read(MAX_FILE_BYTES)
+            owner, content = os.fstat(file.fileno()).st_uid, file.read(MAX_FILE_BYTES)
     except FileNotFoundError:
         raise NotReady(f"the scheduler file {path} does not exist") from None
     except OSError as error:  # a shared file system's errors can pass
         raise NotReady(f"the scheduler file {path} cannot be read: {error.strerror}") from None
+    if owner != os.geteuid():
+        raise ElasticMPIError(
+            f"The scheduler file {path} belongs to another user (uid {owner}), who could lead you "
+            "to a scheduler of their own. Give --scheduler-file a path in a folder of yours."
+        )
     if not content.strip():
         raise NotReady(f"the scheduler file {path} is empty")
     try:

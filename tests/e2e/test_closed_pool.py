@@ -1,8 +1,10 @@
 """Who can use a pool under each --protocol. Only the pool's own ports are ever dialled."""
 
 import contextlib
+import ctypes
 import datetime
 import json
+import os
 import socket
 import sys
 
@@ -16,6 +18,7 @@ from harness.tripwire import Tripwire
 from harness.waiting import PATIENCE, wait_until
 
 from elastic_mpi.transport import keys
+from elastic_mpi.transport.local_peers import user_of_peer
 
 # On loopback, but not where HTTP listens, so that the two can be told apart.
 POOL_HOST = "127.0.0.2"
@@ -149,3 +152,69 @@ def test_protocol_tls_carries_results_and_needs_a_certificate(pool, tmp_path):
             connect(theirs, 5)
         section.kill_all()
         assert large.result(PATIENCE) == bytes(2**20)
+
+
+STRANGER = 54321
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")
+
+
+@contextlib.contextmanager
+def as_a_stranger():
+    """A socket belongs to the file-system uid of the thread that makes it."""
+    libc = ctypes.CDLL(None)
+    libc.setfsuid(STRANGER)
+    try:
+        yield
+    finally:
+        libc.setfsuid(0)
+
+
+def page(port, host="127.0.0.1"):
+    return exchange((host, port), b"GET /health HTTP/1.0\r\n\r\n")
+
+
+@as_root
+def test_only_its_owner_reads_the_pages_of_a_pool(pool):
+    argv = ["elastic-mpi", "coordinator", *pool.flags, "--no-dashboard"]
+    coordinator = pool.processes.start("coordinator", argv)
+    pool.section("own", 1)
+    pool.section("nanny", 1, "--worker-class", "test_nodes.OwnNanny")
+    info = pool.client(2).scheduler_info()
+    ports = [server["services"]["dashboard"] for server in (info, *info["workers"].values())]
+    assert f"ssh -L {ports[0]}:127.0.0.1:{ports[0]} " in coordinator.output
+    with as_a_stranger():
+        assert [page(port) for port in ports] == [b""] * 3
+    assert all(b"200 OK" in page(port) for port in ports)
+    coordinator.wait_for_output(f"Refused user {STRANGER} on HTTP port {ports[0]}")
+
+
+@as_root
+@pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_INET6])
+def test_a_stranger_who_has_hung_up_does_not_pass_for_root(family):
+    host = "127.0.0.1" if family == socket.AF_INET else "::1"
+    if host not in {each.address for each in psutil.net_if_addrs()["lo"]}:
+        pytest.skip(f"loopback has no {host}")
+    with socket.create_server((host, 0), family=family) as server:
+        with as_a_stranger():
+            caller = socket.create_connection(server.getsockname()[:2])
+        with server.accept()[0] as connection:
+            assert user_of_peer(connection) == STRANGER
+            caller.close()
+            assert user_of_peer(connection) is None
+
+
+@as_root
+def test_a_scheduler_file_of_another_user_is_refused(pool):
+    pool.coordinator()
+    os.chown(pool.scheduler_file, STRANGER, STRANGER)
+    second = ["elastic-mpi", "coordinator", *pool.flags, "--no-dashboard"]
+    callers = [
+        pool.section("a", 1),
+        pool.cli("status"),
+        pool.cli("map", "--grid", "n=1", "--", "true"),
+        pool.processes.run("second", second),
+        run_client(pool, pool.scheduler_file, {}),
+    ]
+    for caller in callers:
+        assert caller.wait() != 0
+        assert "belongs to another user" in caller.output, caller.name

@@ -187,6 +187,7 @@ ESSENTIAL: Uses = {
     "distributed.shuffle._exceptions": Used(attributes="P2PConsistencyError"),
     "distributed.worker:Worker": Used(
         overrides=[
+            "start_http_server()",
             "async _register_with_scheduler()",
             "async handle_scheduler()",
             "async handle_stream(comm)",

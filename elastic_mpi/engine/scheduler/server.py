@@ -23,6 +23,7 @@ from distributed.core import Status
 from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
 
 from elastic_mpi.engine import carried, wire
+from elastic_mpi.engine.comm.private_http import admit_only_the_owner
 from elastic_mpi.engine.compat.helpers import quicken_handlers, quicken_plugin
 from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
 from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
@@ -57,6 +58,7 @@ class PoolScheduler(Scheduler):
         # Dask would keep a task and a log for each departed worker for an hour.
         dask.config.update_defaults({"distributed": {"scheduler": {"events-cleanup-delay": "1s"}}})
         super().__init__(extensions=extensions, **options)
+        admit_only_the_owner(self)
         # The extension stays for the dashboard's sake. Without its plugin it never runs.
         for name, plugin in list(self.plugins.items()):
             if plugin is self.extensions.get("stealing"):

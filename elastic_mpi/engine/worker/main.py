@@ -20,6 +20,7 @@ from distributed.comm import CommClosedError
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm import private_http
 from elastic_mpi.engine.comm.network import listening, security_for
 from elastic_mpi.engine.compat.imports import lasting_imports
 from elastic_mpi.engine.compat.probe import works
@@ -97,6 +98,11 @@ def make_worker(
     if not issubclass(cls, Worker):
         its_rank = functools.partial(wire.guest_of, order.identity.peer, order.identity.serial)
         arguments.setdefault("startup_information", {wire.GUEST_OF: its_rank})
+        preloads = arguments.get("preload") or dask.config.get("distributed.worker.preload")
+        arguments["preload"] = [
+            *([preloads] if isinstance(preloads, str) else preloads),
+            private_http.__name__,
+        ]
     worker = cls(order.home.address, **in_its_own_terms(cls, arguments))
     if isinstance(worker, PoolWorker):
         worker.attach(order.home, order.identity, shared, sources)

@@ -30,6 +30,7 @@ from tornado.ioloop import PeriodicCallback
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.calls import TRIES, PatientCalls
+from elastic_mpi.engine.comm.private_http import admit_only_the_owner
 from elastic_mpi.engine.compat.helpers import quicken_worker
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
@@ -117,6 +118,10 @@ class PoolWorker(Worker):
     def _introduction(self) -> Any:
         slot = self._identity.slot and msgspec.structs.replace(self._identity.slot, ip=self.ip)
         return msgspec.to_builtins(msgspec.structs.replace(self._identity, slot=slot))
+
+    def start_http_server(self, *args: Any, **kwargs: Any) -> None:
+        super().start_http_server(*args, **kwargs)  # type: ignore[no-untyped-call]
+        admit_only_the_owner(self)
 
     async def _register_with_scheduler(self, *args: Any, **kwargs: Any) -> None:
         await self._stand_in_nanny.refresh()

@@ -1,0 +1,40 @@
+"""Keeps other users of the node out of the HTTP servers of Dask, which check no key.
+
+The owner's `ssh -L` passes, because sshd makes that connection as the user who has logged in.
+"""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+from typing import Any
+
+from tornado.iostream import IOStream
+
+from elastic_mpi.transport.local_peers import user_of_peer
+from elastic_mpi.transport.refusals import Refusals
+
+
+def admit_only_the_owner(server: Any) -> None:
+    """Guard the HTTP server of a scheduler or worker, unless it was opened to the network."""
+    http, refusals = server.http_server, Refusals()
+    serve = http.handle_stream
+
+    def serve_the_owner(stream: IOStream, address: Any) -> None:
+        try:
+            user = user_of_peer(stream.socket)
+            if user == os.geteuid():
+                serve(stream, address)
+                return
+            caller = "an unknown user" if user is None else f"user {user}"
+        except OSError as error:
+            caller = f"a user who cannot be identified ({error})"
+        refusals.report(f"Refused {caller} on HTTP port {http.port}, which is for its owner only")
+        stream.close()
+
+    if ipaddress.ip_address(http.address).is_loopback:
+        http.handle_stream = serve_the_owner
+
+
+# A worker that a Nanny starts has this module as a preload.
+dask_setup = admit_only_the_owner
