@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import mmap
-import os
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from elastic_mpi.core.excerpts import KEY_LENGTH, label_of
 from elastic_mpi.core.messages import Running
-from elastic_mpi.site import linux
 
 _SLOTS = 2048
 _DRAINING, _CROWDED, _USED, _CLOSING, _AWAKE, _PULSE, _CALLS, _SPILL_ERROR, _BORROWED = range(9)
@@ -56,20 +54,10 @@ class SharedState:
     spill_error = _Cell(_SPILL_ERROR)  # the errno of a failed spill. The rank clears it
     borrowed = _Cell(_BORROWED)  # how many other ranks of this node its wide task has
 
-    def __init__(self, descriptor: int = -1) -> None:
-        """Without a descriptor it is shared with forks and threads only."""
-        self.descriptor = descriptor
-        self._bytes = mmap.mmap(descriptor, 8 * _CELLS)
+    def __init__(self) -> None:
+        self._bytes = mmap.mmap(-1, 8 * _CELLS)
         self._cells = memoryview(self._bytes).cast("q")
         self._free = list(reversed(range(_FIRST_SLOT, _CELLS, _SLOT_SIZE)))
-
-    @classmethod
-    def for_another_program(cls) -> SharedState:
-        os.ftruncate(descriptor := linux.memory_file(), 8 * _CELLS)
-        return cls(descriptor)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return SharedState, (self.descriptor,)
 
     def begin(self, run_id: int, key: object) -> int | None:
         """Note that a task begins on this thread. Returns its slot, unless all are taken."""

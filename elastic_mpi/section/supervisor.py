@@ -34,8 +34,9 @@ from elastic_mpi.section.worker_process import WorkerProcess
 from elastic_mpi.section.worker_watch import WorkerWatch
 from elastic_mpi.section.world import World
 from elastic_mpi.site import checks, linux
-from elastic_mpi.site.fresh import FreshInterpreters
+from elastic_mpi.site.forking import Inheritance
 from elastic_mpi.site.signals import Signals
+from elastic_mpi.store.script_values import stamp_values
 from elastic_mpi.transport.scheduler_file import Contact
 
 logger = logging.getLogger(__name__)
@@ -56,12 +57,12 @@ class Supervisor:
         signals: Signals,
         contact: Contact | None,
         worker_name: str | int | None,
-        fresh: FreshInterpreters | None,
+        in_script: bool,
     ) -> None:
-        """Workers are forks of the rank, unless they are to come from `fresh`."""
         self._settings, self._world, self._signals = settings, world, signals
-        self._worker_name, self._fresh = worker_name, fresh
-        self._inherited = linux.open_descriptors()
+        self._worker_name = worker_name
+        self._inheritance = Inheritance(of_a_script=in_script)
+        self._set_by_script = stamp_values() if in_script else {}
         self._launcher = linux.find_launcher()
         self._link = Link(settings, world, contact, self._hello)
         self._joined: Welcome | None = None
@@ -91,8 +92,7 @@ class Supervisor:
     def run(self) -> int:
         if self._settings.nanny:
             linux.adopt_orphans()
-            if not self._fresh:
-                worker_main.import_for_workers()
+            worker_main.import_for_workers()
         try:
             while True:
                 self._step(time.monotonic())
@@ -297,11 +297,12 @@ class Supervisor:
             nthreads=world.share.nthreads,
             memory=world.share.memory,
             identity=Identity(self._link.client.peer, serial, job_memory, slot=world.slot),
+            set_by_script=self._set_by_script,
         )
         main = functools.partial(worker_main.run_worker, self._settings, order)
         if self._settings.nanny:
             excerpts, terminate = self._lookout.excerpts, worker_main.terminate_fraction()
-            self._worker = WorkerProcess(serial, main, self._inherited, self._fresh, excerpts)
+            self._worker = WorkerProcess(serial, main, self._inheritance, excerpts)
             memory = MemoryWatch(world.share, terminate, world.neighbours, self._worker.shared)
             self._watch = WorkerWatch(self._worker, memory, welcome.worker_ttl)
         else:

@@ -10,10 +10,8 @@ import functools
 import gc
 import multiprocessing
 import os
-import random
 import signal
 import socket
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -26,6 +24,7 @@ from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.section.stacks import serve_stacks
 from elastic_mpi.section.worker_handle import WorkerMain, serve, tell
 from elastic_mpi.site import environment, interpreter, linux
+from elastic_mpi.site.forking import Inheritance
 from elastic_mpi.site.signals import TERMINATIONS, WARNINGS
 
 DUMP_STACK = signal.SIGRTMAX
@@ -41,8 +40,8 @@ class WorkerChild:
     stack: int
     output: tuple[int, int, int]  # standard output and error, and where to announce other pipes
     stacks: tuple[int, int]
-    # For a fork: the descriptors that belong to the program, not to the rank.
-    inherited: set[int] | None
+    inheritance: Inheritance
+    is_first: bool
 
     @property
     def descriptors(self) -> set[int]:
@@ -56,12 +55,12 @@ class WorkerChild:
             os.close(pipe)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        if self.inherited is not None:
-            self._shed_the_rank(self.inherited)
+        self.inheritance.take_up(is_first=self.is_first)
+        self._shed_the_rank()
         for name in environment.of_the_launcher(os.environ):
             del os.environ[name]
         # In a fork of a script, the exit handlers and finalisers would be the script's and MPI's.
-        if is_scripts_fork := self.inherited is not None and "mpi4py.MPI" in sys.modules:
+        if self.inheritance.of_a_script:
             atexit._clear()
         for descriptor in self.descriptors - {*standard}:
             os.set_inheritable(descriptor, False)
@@ -80,19 +79,19 @@ class WorkerChild:
                 os.write(self.stack, traceback.format_exc().encode(errors="replace"))
             return exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
         _prepare_the_end(enter, abandons_tasks=bool(self.shared.running()))
-        if is_scripts_fork:
+        if self.inheritance.of_a_script:
+            threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()
         else:
             ctypes.pythonapi.Py_Exit(0)  # without unwinding the stack, which may be the rank's
         return 0
 
-    def _shed_the_rank(self, inherited: set[int]) -> None:
+    def _shed_the_rank(self) -> None:
         gc.freeze()  # so that the pages of the rank's imports stay shared
-        keep = inherited - {int(os.environ.get("PMI_FD", -1))} | {0, 1, 2} | self.descriptors
+        inherited = self.inheritance.descriptors - {int(os.environ.get("PMI_FD", -1))}
+        keep = inherited | {0, 1, 2} | self.descriptors
         for descriptor in linux.open_descriptors() - keep:
             os.close(descriptor)
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed(random.getrandbits(32))  # or each new worker would repeat the last
 
 
 def _leave_a_stack(stack: int) -> None:

@@ -20,7 +20,7 @@ from elastic_mpi.section.stacks import Stacks
 from elastic_mpi.section.worker_child import DUMP_STACK, WorkerChild
 from elastic_mpi.section.worker_handle import WorkerHandle, WorkerMain
 from elastic_mpi.site import linux, stderr
-from elastic_mpi.site.fresh import FreshInterpreters
+from elastic_mpi.site.forking import Inheritance
 from elastic_mpi.site.signals import TERMINATIONS
 
 STACK_BYTES = 4000
@@ -34,15 +34,9 @@ _CREDENTIALS = struct.Struct("iII")
 
 class WorkerProcess(WorkerHandle):
     def __init__(
-        self,
-        serial: int,
-        main: WorkerMain,
-        inherited: set[int],
-        fresh: FreshInterpreters | None,
-        excerpts: Excerpts,
+        self, serial: int, main: WorkerMain, inheritance: Inheritance, excerpts: Excerpts
     ) -> None:
-        """`inherited` are the descriptors that belong to the program, not to the rank."""
-        super().__init__(serial, SharedState.for_another_program() if fresh else SharedState())
+        super().__init__(serial, SharedState())
         self.stack = ""
         self.spoilt_by: str | None = None  # what ended it, other than its rank, while it closed
         self._spared = set(linux.adopted())
@@ -65,15 +59,12 @@ class WorkerProcess(WorkerHandle):
             its_stack,
             self._output.worker_ends,
             self._stacks.worker_ends,
-            None if fresh else inherited,
+            inheritance,
+            is_first=serial == 0,
         )
         # Until the child has handlers of its own, it would note a signal as if it were the rank.
         with linux.blocking(signal.valid_signals()):
-            if fresh:
-                self.pid = fresh.start(child, {*child.descriptors, self.shared.descriptor})
-                os.close(self.shared.descriptor)
-            else:
-                self.pid = linux.fork(child)
+            self.pid = linux.fork(child)
         with contextlib.suppress(OSError):  # whichever of the two comes first does it
             os.setpgid(self.pid, self.pid)
         self._group_killers = {self.pid: linux.Killer(-self.pid)}

@@ -3,7 +3,7 @@
 import os
 import sys
 
-# The Nanny's value. Bags group by hash(), so one seed must hold across the pool.
+# The Nanny's value. With one seed, all workers agree on hash() and on the order of a set.
 HASH_SEED = "6640"
 
 

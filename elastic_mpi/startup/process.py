@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import json
 import logging
@@ -12,13 +13,11 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import cloudpickle
-
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.compat.imports import import_dask, lasting_imports
 from elastic_mpi.engine.compat.probe import dask_warning, require_dask
 from elastic_mpi.section.world import ChildMeeting, World, meet
-from elastic_mpi.site import checks, environment, interpreter, linux, stderr
+from elastic_mpi.site import checks, environment, forking, interpreter, linux, stderr
 from elastic_mpi.site.mpi import start_mpi
 from elastic_mpi.site.refusal import BAD_INPUT
 from elastic_mpi.site.signals import ENDINGS, Signals
@@ -26,7 +25,6 @@ from elastic_mpi.transport.scheduler_file import Contact
 
 if TYPE_CHECKING:
     from elastic_mpi.coordinator.process import CoordinatorProcess
-    from elastic_mpi.site.fresh import FreshInterpreters
 
 logger = logging.getLogger("elastic_mpi")
 
@@ -56,6 +54,15 @@ def run_rank(
     announce: Announce | None = None,
 ) -> int:
     """Like `run_section`, for a rank of a script, which has met the others over its own MPI."""
+    prepare_process()
+    if world.works and settings.nanny and (threads := forking.threads_that_a_fork_would_lack()):
+        settings = dataclasses.replace(settings, nanny=False)
+        if world.speaks:
+            logger.info(
+                "Workers run in their ranks, as with nanny=False, because a fork would lack the "
+                "script's threads (%s). A task that crashes will end the job.",
+                ", ".join(sorted(set(threads))),
+            )
     with Signals() as signals:
         return _play_part(settings, world, signals, contact, worker_name, announce, in_script=True)
 
@@ -83,8 +90,7 @@ def _play_part(
     if world.refused:
         return BAD_INPUT
     prepare_process()
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(stderr.never_blocking())
+    with stderr.never_blocking():
         if world.speaks:
             _warn_of_surroundings(settings, world)
         if not world.works:
@@ -95,48 +101,32 @@ def _play_part(
 
         nthreads = world.share.nthreads
         os.environ.update(environment.blas_threads(os.environ, cpus=world.cpus, nthreads=nthreads))
-        has_children = settings.nanny or world.leads
-        if fresh := _fresh_interpreters(settings, world) if in_script and has_children else None:
-            stack.callback(fresh.close)
+
+        def supervise(contact: Contact | None) -> int:
+            return Supervisor(settings, world, signals, contact, worker_name, in_script).run()
+
         if not world.leads:
             standby = _Standby(settings, world, signals) if world.stands_by else None
-            code = Supervisor(settings, world, signals, contact, worker_name, fresh).run()
+            code = supervise(contact)
             return (standby.join() if standby else 0) or code
 
         # A rank may fork its workers, so it must stay free of the coordinator's threads.
-        coordinator, contact = _start_coordinator(settings, world, signals, fresh)
+        coordinator, contact = _start_coordinator(settings, world, signals)
         code = 0
         if contact is not None:
             if announce:
                 announce(contact)
-            code = Supervisor(settings, world, signals, contact, worker_name, fresh).run()
+            code = supervise(contact)
         return os.waitstatus_to_exitcode(os.waitpid(coordinator, 0)[1]) or code
 
 
-def _fresh_interpreters(settings: Settings, world: World) -> FreshInterpreters | None:
-    from elastic_mpi.site.fresh import FreshInterpreters  # not before `import_dask`
-
-    try:
-        cloudpickle.dumps(settings)
-        return FreshInterpreters(prepare_process)
-    except Exception as error:
-        if world.speaks:
-            logger.warning(
-                "Workers are forks of the script, as its worker_options or Dask configuration "
-                "cannot be given to a new process: %s. A library that has used threads may hang in "
-                "them, and a replaced worker repeats the random numbers of the last.",
-                error,
-            )
-        return None
-
-
 def _start_coordinator(
-    settings: Settings, world: World, signals: Signals, fresh: FreshInterpreters | None
+    settings: Settings, world: World, signals: Signals
 ) -> tuple[int, Contact | None]:
     hears, tells = os.pipe()
     main = functools.partial(_coordinate_in_child, settings, world, signals.received, tells)
     with linux.blocking(ENDINGS):
-        pid = signals.forward_to = fresh.start(main, [tells]) if fresh else linux.fork(main)
+        pid = signals.forward_to = linux.fork(main)
     os.close(tells)
     with open(hears) as pipe:
         told = pipe.read()

@@ -188,77 +188,94 @@ def test_too_few_ranks_raise_dask_mpis_exception(script):
 
 
 MODEL = """
-import random, secrets
+import random, threading
 from concurrent.futures import ThreadPoolExecutor
 import numpy
 
 threads = ThreadPoolExecutor(1)
-unseeded, hand_made = numpy.random.default_rng(), secrets.randbits(64)
-by_rank = table = connection = None
-SCALE, OPTIONS, PLUGINS = 1, {}, []
+unseeded, own = numpy.random.default_rng(), random.Random(7)
+by_rank = connection = None
+TABLE, OPTIONS, PLUGINS = numpy.ones(9 * 2**20), {}, []
 
 class Solver:
     steps = 1
-    def __init__(self, rng):
-        self.rng, self.is_fitted = rng, False
+    def __init__(self):
+        self.rng, self.lock, self.is_fitted = numpy.random.RandomState(5), threading.Lock(), False
 
-solver = Solver(unseeded)
+solver = Solver()
 
 def total(n):
     return threads.submit(sum, range(n)).result()
 
 def draw():
-    own = [unseeded.random(), hand_made, by_rank.random(), solver.rng.random()]
-    return [*own, random.random(), numpy.random.random()]
+    generators = numpy.random, by_rank, own, unseeded, random, solver.rng
+    return [each.random() for each in generators]
 
 def settings(options=OPTIONS):
     import plugin
-    return SCALE, options, Solver.steps, len(table), connection, solver.is_fitted, PLUGINS
+    return options, Solver.steps, TABLE[-1], connection.locked(), solver.is_fitted, PLUGINS
 """
 
 
-@pytest.mark.parametrize("start", ["initialize()", "execute(main, exclusive_workers=False)"])
-def test_each_worker_starts_afresh_with_what_the_script_has_set(pool, script, start):
+@pytest.mark.parametrize(
+    ("start", "uses_threads"),
+    [
+        pytest.param("initialize()", False, marks=pytest.mark.core),
+        ("initialize()", True),
+        ("execute(main, exclusive_workers=False)", False),
+    ],
+)
+def test_each_worker_has_all_that_the_script_has_set_up(pool, script, start, uses_threads):
     (pool.folder / "library").mkdir()
     (pool.folder / "library" / "model.py").write_text(MODEL)
     (pool.folder / "library" / "plugin.py").write_text("import model; model.PLUGINS.append(1)")
     job = script(
         3 if start == "initialize()" else 2,
         f"""
-        import logging, threading
-        import dask, numpy
+        import logging, random, threading
+        import dask, numpy, pandas
         sys.path.insert(0, os.path.abspath("library"))
         import model, plugin
 
-        model.total(3)  # which starts a thread
-        model.SCALE, model.Solver.steps, model.table = 2, 3, bytes(70 * 2**20)
+        if {uses_threads}:
+            model.total(3)
+        model.Solver.steps = world.bcast(3)
+        model.TABLE *= 2
         model.OPTIONS["fast"] = model.solver.is_fitted = True
         model.by_rank = numpy.random.default_rng(world.rank)
         model.connection = threading.Lock()
+        model.connection.acquire()
+        random.seed(1)
+        numpy.random.seed(2)
+        pandas.set_option("display.max_rows", 7)
         GREETING = "hello"
         os.environ["SET_BY_SCRIPT"] = "yes"
         dask.config.set(own_setting=4)
         logging.basicConfig(filename="own.log", format="logged: %(message)s")
         logging.getLogger("own").setLevel(logging.INFO)
+        buffered = open("buffered", "a")
+        buffered.write(".")
         os.chdir("library")
 
         def surroundings():
             logging.getLogger("own").info("by a task")
             found = os.environ["SET_BY_SCRIPT"], os.getcwd(), sys.argv
-            return *found, dask.config.get("own_setting"), sys.modules["__main__"].GREETING
+            options = dask.config.get("own_setting"), pandas.get_option("display.max_rows")
+            return *found, *options, sys.modules["__main__"].GREETING
 
         def main():
             client, drawn = Client(), []
-            worker = max(names(client))
+            worker = 2 if world.size == 3 else 0
             def call(*task):
                 return client.submit(*task, workers=[worker], pure=False).result(60)
             for _ in range(3):
                 assert call(model.total, 10) == 45
-                assert call(model.settings) == (2, {{"fast": True}}, 3, 70 * 2**20, None, True, [1])
-                assert call(surroundings) == ("yes", os.getcwd(), sys.argv, 4, "hello")
+                assert call(model.settings) == ({{"fast": True}}, 3, 2, True, True, [1])
+                assert call(surroundings) == ("yes", os.getcwd(), sys.argv, 4, 7, "hello")
                 drawn += call(model.draw)
                 client.restart_workers([worker])
-            assert drawn[2] == numpy.random.default_rng(worker).random()
+            seeded = numpy.random.RandomState(2), numpy.random.default_rng(worker), random.Random(7)
+            assert drawn[:3] == [each.random() for each in seeded]
             assert len(set(drawn)) == len(drawn), drawn
             print("finished")
 
@@ -269,23 +286,44 @@ def test_each_worker_starts_afresh_with_what_the_script_has_set(pool, script, st
     assert_ends_well(job)
     assert "finished" in job.output
     assert (pool.folder / "own.log").read_text().count("logged: by a task") == 3
-    assert set(re.findall(r"A worker has its own (\S+),", job.output)) == {"model.connection"}
+    assert (pool.folder / "buffered").read_text() == "." * (3 if start == "initialize()" else 2)
+    assert ("Workers run in their ranks" in job.output) == uses_threads
 
 
-@pytest.mark.slow
-def test_worker_options_that_cannot_be_pickled_still_work_with_a_warning(script):
+def test_a_script_that_has_used_the_threads_of_compiled_code_is_not_forked(script):
+    job = script(
+        3,
+        """
+        import io, pyarrow.csv
+        def rows():
+            return len(pyarrow.csv.read_csv(io.BytesIO(b"a\\n1\\n2")))
+        assert rows() == 2
+        initialize()
+        assert Client().submit(rows).result(60) == 2
+        """,
+    )
+    assert_ends_well(job)
+    assert "Workers run in their ranks" in job.output
+
+
+def test_a_worker_has_what_cannot_be_pickled_and_leaves_the_scripts_exit_handlers(pool, script):
+    (pool.folder / "input").write_text("abc")
     job = script(
         3,
         """
         from concurrent.futures import ThreadPoolExecutor
         import atexit
         atexit.register(print, "the script ends")
+        file = open("input", "rb", buffering=0)
+        file.read(1)
         initialize(worker_options={"executor": ThreadPoolExecutor(1)})
-        assert Client().submit(abs, -1).result(60) == 1
+        client = Client()
+        for _ in range(2):
+            assert client.submit(lambda: sys.modules["__main__"].file.read()).result(60) == b"bc"
+            client.restart()
         """,
     )
     assert_ends_well(job)
-    assert "Workers are forks of the script" in job.output
     assert job.output.count("the script ends") == 3
 
 

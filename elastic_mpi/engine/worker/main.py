@@ -9,7 +9,7 @@ import importlib
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +33,6 @@ from elastic_mpi.engine.worker.task_wrapper import SharedState
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import gpus, interpreter, linux
 from elastic_mpi.site.environment import LOCAL_RANK
-from elastic_mpi.site.script_globals import stamps_of_the_script
 from elastic_mpi.store.sources import SourceWatcher
 
 LAST_MESSAGES_PATIENCE = 1.0  # the coordinator may be frozen or gone
@@ -47,6 +46,7 @@ class WorkerOrder:
     nthreads: int
     memory: int
     identity: wire.Identity
+    set_by_script: Mapping[str, str] | None = None  # stamps of its values, by module
 
 
 def import_for_workers() -> None:
@@ -71,7 +71,7 @@ def run_worker(
 ) -> str:
     """Returns why the worker closed. The rank asks for that by shutting its socket."""
     import_packages_first()
-    sources = SourceWatcher(_BEGAN_AT, stamps_of_the_script())
+    sources = SourceWatcher(_BEGAN_AT, order.set_by_script)
     if slot := order.identity.slot:
         os.environ.update({LOCAL_RANK: str(slot.local_rank), **slot.gpus.variables()})
     for name, value in dask.config.get("distributed.nanny.environ").items():
