@@ -40,12 +40,12 @@ def run_program(
     args: Any,
     *,
     warning_signal: int | str | None = None,
-    shield: bool = True,
+    shield: bool = False,
     mpi: bool = True,
     launcher: str | None = None,
     **options: Any,
 ) -> subprocess.CompletedProcess[Any]:
-    """`subprocess.run`, for a program that should have all of a preemption's grace time.
+    """`subprocess.run`, for a program that ends with its task, along with all that it starts.
 
     In a task with `dask.annotate(ranks=N)` the program is an MPI job on those ranks.
 
@@ -54,10 +54,11 @@ def run_program(
     args, **options
         As for `subprocess.run`.
     warning_signal
-        Sent to the program when its section is warned, such as "USR1". A program that then stops
-        early must not exit with 0. Its task runs again, and uses up no retry.
+        Sent to the program when its section is warned, such as "USR1", so that it can save its
+        state. Its task then runs again however the program ends, and uses up no retry.
     shield
-        If false, SIGTERM works as usual, for a program that ends its own children with it.
+        If true, the program and its children ignore the batch system's warnings, and so have all of
+        the grace time. They then cannot end each other with SIGTERM, as `timeout` does.
     mpi
         If false, the program starts once, with the cores and GPUs of all the task's ranks.
     launcher

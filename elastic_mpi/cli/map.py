@@ -75,9 +75,8 @@ class MapCommand(GroupedCommand):
 )
 @click.option(
     "--shield/--no-shield",
-    default=True,
-    help="By default the program ignores SIGTERM, so that it has all of a preemption's grace "
-    "time. Use --no-shield if it ends its own children with SIGTERM.",
+    help="With --shield the program ignores the batch system's warnings, and has all of the grace "
+    "time. It then cannot end its own children with SIGTERM, as 'timeout' does.",
 )
 @click.option(
     "--task-ranks",

@@ -18,7 +18,7 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.coordinator import loop
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.inheritance import client_variables
-from elastic_mpi.site import linux
+from elastic_mpi.site import process_tree
 from elastic_mpi.site.signals import ENDINGS
 from elastic_mpi.startup.own_fleet import for_own_fleet
 from elastic_mpi.startup.process import prepare_process
@@ -107,7 +107,7 @@ class _Script:
 
     def kill(self) -> None:
         if self._process and self._process.poll() is None:
-            for pid in linux.with_descendants([self._process.pid]):
+            for pid in process_tree.with_descendants([self._process.pid]):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             self._process.wait()

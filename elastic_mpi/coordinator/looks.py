@@ -19,7 +19,7 @@ class Looks:
         self._awaited: dict[int, asyncio.Future[Sight]] = {}
 
     async def look(self, rank: Rank, run_id: int | None) -> Sight | None:
-        if rank.gone or not rank.hello.watches:
+        if rank.gone:
             return None
         number = next(self._numbers)
         answer = self._awaited[number] = asyncio.get_running_loop().create_future()

@@ -60,8 +60,9 @@ class Pool:
     ) -> None:
         self._settings, self._journal, self._log = settings, journal, log
         self._send, self._clock = send, clock
+        path = str(settings.scheduler_file.absolute()) if settings.scheduler_file else None
         self.membership = Membership(
-            settings.lost_after, checks.package_versions(), chosen_worker_ttl()
+            settings.lost_after, checks.package_versions(), chosen_worker_ttl(), path
         )
         self._looks = Looks(send)
         self.greeted: dict[str, set[int]] = {}  # the ranks of the specs that someone waits for
@@ -148,6 +149,10 @@ class Pool:
         return self.membership.sections
 
     @property
+    def listened(self) -> float:
+        return self.membership.listened
+
+    @property
     def expects_more(self) -> bool:
         return self.fleet is not None and self.fleet.expects_more
 
@@ -179,7 +184,11 @@ class Pool:
         self._carry_out(self.membership.end_runs(rank, run_ids, self._clock()))
 
     def replace_worker(self, rank: Rank, because: str | None = None) -> None:
-        self._carry_out(self.membership.replace_worker(rank, self._clock(), because))
+        self._carry_out(self.membership.replace_worker(rank, rank.worker, self._clock(), because))
+
+    def end_worker(self, rank: Rank, serial: int) -> None:
+        because = "its worker had lost its connection"
+        self._carry_out(self.membership.replace_worker(rank, serial, self._clock(), because))
 
     def dismiss(self, rank: Rank, reason: str) -> None:
         self._carry_out(self.membership.dismiss(rank, reason, self._clock()))

@@ -159,6 +159,7 @@ class Coordinator:
         output = OutputLog(run, self._log.warn)
         self._resources.push_async_callback(output.close)
         pool.on_output, self._task_requests = output.add, TaskRequests(pool, output)
+        pool.membership.published(tenure.listened_on_disk)
         if self._own:
             pool.greeted[self._own.id] = set()
 
@@ -174,7 +175,6 @@ class Coordinator:
             started=time.time(),
             state_dir=str(settings.state_folder) if run else None,
             key_id=keys.key_id(key),
-            takes_new_fields=True,
             campaign=claim.campaign,
             epoch=claim.epoch,
         )
@@ -263,13 +263,21 @@ class Coordinator:
         if self._tenure.deposed_by:
             self._stopping = asyncio.create_task(self.hand_over("it was deposed"))
         else:
+            membership, lost_after = self._pool.membership, self.settings.lost_after
+            if self._standbys.may_be_taking_over(time.monotonic(), membership.heard_at, lost_after):
+                membership.stop_listening()  # so that the workers live to see the successor
+            else:
+                membership.published(self._tenure.listened_on_disk)
             self._control.receive()
             self._pool.tick()
+            self._tenure.note(listened=round(self._pool.listened, 2))
 
     def _update_lease(self) -> None:
         hears_others = self._pool.hears_other_hosts(self._own.id if self._own else None)
         heir = self._standbys.heir(time.monotonic())
-        self._tenure.note(hears_others=hears_others, heir=heir)
+        own = self._pool.section_of(self._own.id) if self._own else None
+        patience = round(own.patience) if own else 0
+        self._tenure.note(hears_others=hears_others, heir=heir, patience=patience)
         self._tenure.note_bounds(self.fleet.bounds)
 
     def _hear_standby(self, name: str, section: str | None, left: float, leaves: bool) -> None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
+import math
 import os
 import secrets
 import socket
@@ -63,7 +64,8 @@ class Tenure:
         self.predecessor_seen_at = 0.0
         self.predecessor_contact: Contact | None = None  # if it has served, and left its file
         self.deposed_by: Claim | None = None
-        self._lease = Lease()
+        self._lease = Lease(listened=0.0)
+        self.listened_on_disk = 0.0 if self._path else math.inf
         self._published: tuple[Contact, dict[str, Any]] | None = None
         self._ending = threading.Event()
 
@@ -155,8 +157,8 @@ class Tenure:
         while self.holds():
             is_the_last, beat = self._ending.is_set(), beat + 1
             ended = self._lease.ended if is_the_last else None
+            lease = msgspec.structs.replace(self._lease, beat=beat, ended=ended)
             try:
-                lease = msgspec.structs.replace(self._lease, beat=beat, ended=ended)
                 self._epochs.renew(self.claim.epoch, lease)
                 # A predecessor that froze as it started may have written the file since.
                 if self._published and 0 < _epoch_of(find_contact(self._path)) < self.claim.epoch:
@@ -165,6 +167,7 @@ class Tenure:
                 if not has_warned and self._epochs.folder.exists():
                     has_warned = True
                     logger.warning("Standbys may take this coordinator for dead: %s", error)
+            self.listened_on_disk = lease.listened or 0.0  # No rank relies on a failing disk.
             if is_the_last:
                 return
             self._ending.wait(RENEW_EVERY)

@@ -12,6 +12,8 @@ from elastic_mpi.core.sections import Rank, Section
 from elastic_mpi.core.verdicts import crash_settles_at, judge_departure
 
 WARN_FROM_LOSS = 3
+# If a rank has not reported its departed worker by then, that has only lost its connection.
+REPORT_PATIENCE = 5.0
 # How long a task at --max-losses waits for its last loss to be explained.
 WAIT_FOR_SIGNAL = 1.0
 WAIT_FOR_BATCH_SYSTEM = 45.0
@@ -84,6 +86,12 @@ class Probe:
 
 
 @dataclass(frozen=True)
+class EndWorker:
+    rank: Rank
+    serial: int
+
+
+@dataclass(frozen=True)
 class BanHost:
     host: str
 
@@ -93,7 +101,9 @@ class LiftBan:
     host: str
 
 
-Instruction = Steer | Record | RecordSuccess | Fail | WarnOfLosses | Probe | BanHost | LiftBan
+Instruction = (
+    Steer | Record | RecordSuccess | Fail | WarnOfLosses | Probe | EndWorker | BanHost | LiftBan
+)
 
 
 @dataclass(eq=False)
@@ -260,7 +270,9 @@ class Blame:
             rank, report = departure.rank, departure.report
             due = report is None or now >= crash_settles_at(rank, report, departure.left_at)
             if due and (peer, serial) in self._departures:
-                todo.append(Probe(rank))
+                is_late = report is None and now - departure.left_at > REPORT_PATIENCE
+                is_ordered = rank.replace_worker == serial
+                todo.append(EndWorker(rank, serial) if is_late and not is_ordered else Probe(rank))
         for key, deadline in list(self._at_max_losses.items()):
             if self._pasts[key].unexplained_losses < self.max_losses:
                 del self._at_max_losses[key]
@@ -286,7 +298,7 @@ class Blame:
     def _review(self, peer: str, serial: int, now: float) -> list[Instruction]:
         departure = self._departures[peer, serial]
         rank, report = departure.rank, departure.report
-        judgement = judge_departure(rank, report, departure.left_at, now)
+        judgement = judge_departure(rank, report, departure.left_at)
         if judgement is None:
             return []
         del self._departures[peer, serial]

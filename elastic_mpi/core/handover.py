@@ -18,7 +18,8 @@ class Process(Struct, frozen=True):
 class KnownSection(Struct, frozen=True):
     id: str
     ranks: int
-    worker: str | None  # the address of one, to knock at
+    workers: dict[int, str] = {}  # their addresses, by rank
+    patience: float = 0.0  # the longest lease that one of them may have
 
 
 class Members(Struct, frozen=True):

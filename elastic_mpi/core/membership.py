@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -15,19 +16,21 @@ from elastic_mpi.core.messages import (
     Hello,
     Message,
     Orders,
+    Receipt,
     Stale,
     Welcome,
     WorkerEnded,
-    for_first_release,
 )
 from elastic_mpi.core.sections import Rank, Section, State
+from elastic_mpi.core.vitals import AwakeClock
+from elastic_mpi.core.worker_lease import UNPUBLISHED
 
 # A batch system kills a section's processes one by one, up to 300 ms apart.
 SETTLE = 0.5
 # A kill takes each worker once, so a rank whose worker exits again this soon has another cause.
 REPEATED_EXIT = 5.0
-# A longer gap between two ticks was the coordinator's own stall, not the ranks' silence.
-STALL = 1.0
+# After so long a silence, the kernel may have closed the connections of a rank that still lives.
+CONNECTIONS_TIME_OUT = 60.0
 # How long a rank whose tasks can hold its GIL may be silent: Dask's own worker-ttl.
 GIL_PATIENCE = 300.0
 # How long an ended section stays known, for the batch system's late explanation.
@@ -69,17 +72,20 @@ class Membership:
     lost_after: float
     versions: dict[str, str] = field(default_factory=dict)
     worker_ttl: float | None = None
+    scheduler_file: str | None = None
     sections: dict[str, Section] = field(default_factory=dict)
     ranks: dict[str, Rank] = field(default_factory=dict)
     latest: dict[str, Section] = field(default_factory=dict)  # by the id of their spec
     stopping: str | None = None
+    heard_at: float = -math.inf  # from any rank
     _live: dict[str, Section] = field(default_factory=dict)  # likewise
     _names: Counter[str] = field(default_factory=Counter)
     _earlier_ids: frozenset[str] = frozenset()  # under earlier coordinators
     _returning: dict[str, str] = field(default_factory=dict)  # their ids, by those of their specs
     _banned_hosts: dict[str, str] = field(default_factory=dict)
     _work_waits: bool = False
-    _ticked_at: float | None = None
+    _listening: AwakeClock = field(default_factory=AwakeClock)
+    _listens_until: float = math.inf
     _counted_at: float = float("-inf")
 
     def succeeded(self, earlier_ids: Iterable[str], returning: Mapping[str, str]) -> None:
@@ -87,13 +93,26 @@ class Membership:
         self._returning = dict(returning)
         self._earlier_ids = frozenset({*earlier_ids, *returning.values()})
 
+    @property
+    def listened(self) -> float:
+        """The seconds for which the coordinator has listened. Its own stalls do not count."""
+        return self._listening.seconds
+
+    def published(self, listened: float) -> None:
+        """Ranks can now read this listening time, and the true one must stay near it."""
+        self._listens_until = listened + UNPUBLISHED
+
+    def stop_listening(self) -> None:
+        """Count nobody's silence until the next call of `published`."""
+        self._listens_until = self.listened
+
     def heard(self, peer: str, message: Message, now: float) -> list[Instruction]:
-        rank = self.ranks.get(peer)
+        rank, self.heard_at = self.ranks.get(peer), now
         if isinstance(message, Hello):
             return self._hello(peer, message, now)
         if rank is None:
             return [] if isinstance(message, Goodbye) else [Send(peer, Stale())]
-        rank.heard_at = now
+        rank.heard_at, rank.heard_on = now, self._listen(now)
         match message:
             case Beat():
                 return self._beat(rank, message, now)
@@ -108,6 +127,8 @@ class Membership:
         """A rank's control connection is closed. While its worker's is open, it may come back."""
         rank = self.ranks.get(peer)
         if rank is None or rank.worker is not None:
+            return []
+        if now - rank.heard_at > CONNECTIONS_TIME_OUT:
             return []
         # A rank that was told to leave has closed on purpose, and its goodbye is on the way.
         if rank.leave and now - rank.heard_at < self.lost_after:
@@ -150,9 +171,9 @@ class Membership:
         return [self._orders(rank, now)]
 
     def replace_worker(
-        self, rank: Rank, now: float, because: str | None = None
+        self, rank: Rank, serial: int | None, now: float, because: str | None = None
     ) -> list[Instruction]:
-        rank.replace_worker, rank.replace_because = rank.worker, because
+        rank.replace_worker, rank.replace_because = serial, because
         return [self._orders(rank, now)]
 
     def end_runs(self, rank: Rank, run_ids: tuple[int, ...], now: float) -> list[Instruction]:
@@ -211,10 +232,7 @@ class Membership:
         return [] if (section.state, section.reason) == before else [Changed(section)]
 
     def tick(self, now: float) -> list[Instruction]:
-        if self._ticked_at is not None and now - self._ticked_at > STALL:
-            for rank in self.ranks.values():
-                rank.heard_at = min(now, rank.heard_at + now - self._ticked_at)
-        self._ticked_at = now
+        self._listen(now)
         todo: list[Instruction] = []
         for section in list(self._live.values()):
             todo += self._review(section, now)
@@ -223,6 +241,13 @@ class Membership:
             todo += self._give_up_the_silent(now)
             self._forget_the_old(now)
         return todo
+
+    def _listen(self, now: float) -> float:
+        return self._listening.read(now, at_most=self._listens_until)
+
+    def _patience_for(self, rank: Rank) -> float:
+        gil_patience = GIL_PATIENCE * rank.hello.shares_gil
+        return max(self.lost_after, gil_patience, rank.section.patience)
 
     def _hello(self, peer: str, hello: Hello, now: float) -> list[Instruction]:
         todo: list[Instruction] = []
@@ -236,19 +261,23 @@ class Membership:
             rank.leave, rank.awaits_worker = self.stopping, hello.brings is not None
             section.warned |= self.stopping is not None
             section.hosts.add(hello.host)
-            if hello.brings is not None:
+            rank.patience = self._patience_for(rank)
+            if hello.was_suspended:
                 todo += self._excuse_the_last_stay(section, now)
             if hello.host in self._banned_hosts:
                 todo += self.drain(section, self._banned_hosts[hello.host], now)
-        rank.heard_at = now
-        section = rank.section
+        rank.heard_at, rank.heard_on = now, self._listen(now)
         welcome = Welcome(
-            section.id, section.name_is_taken, self.lost_after / 4, self.versions, self.worker_ttl
+            rank.section.id,
+            rank.section.name_is_taken,
+            self.lost_after / 4,
+            self.versions,
+            self.worker_ttl,
+            self.scheduler_file,
         )
-        return [_send(rank, welcome), *todo, self._orders(rank, now)]
+        return [Send(peer, welcome), *todo, self._orders(rank, now)]
 
     def _excuse_the_last_stay(self, section: Section, now: float) -> list[Instruction]:
-        """A rank that was given up keeps its worker only if it has been suspended."""
         last, section.last_stay = section.last_stay, None
         if last is None or last.state is not State.LOST:
             return []
@@ -263,6 +292,7 @@ class Membership:
             section.ends_at = now + hello.ends_in
         section.allocated_at = now - hello.allocated_for
         section.cores_per_thread = hello.cores_per_thread
+        section.usual_suspension = hello.spec.usual_suspension
         if last := self.latest.get(hello.spec.id):
             section.last_stay, last.last_stay = last, None
         self.sections[id_] = self._live[hello.spec.id] = self.latest[hello.spec.id] = section
@@ -279,6 +309,9 @@ class Membership:
 
     def _beat(self, rank: Rank, beat: Beat, now: float) -> list[Instruction]:
         section = rank.section
+        section.usual_suspension = max(section.usual_suspension, beat.usual_suspension)
+        rank.patience = self._patience_for(rank)
+        rank.receipt = Receipt(beat.sent_at, rank.heard_on, rank.patience)
         rank.scratch_trouble = beat.scratch_trouble
         if beat.probe == rank.probe:
             rank.answered_at = rank.probed_at
@@ -360,10 +393,8 @@ class Membership:
     def _give_up_the_silent(self, now: float) -> list[Instruction]:
         todo: list[Instruction] = []
         for rank in list(self.ranks.values()):
-            patience = max(self.lost_after, GIL_PATIENCE * rank.hello.shares_gil)
-            if now - rank.heard_at > patience:
-                rank.fell_silent = True
-                todo += self._vanish(rank, f"silent for {patience:g} s (--lost-after)", now)
+            if self.listened - rank.heard_on > rank.patience:
+                todo += self._vanish(rank, f"silent for {rank.patience:.4g} s (--lost-after)", now)
         return list(dict.fromkeys(todo))  # a section goes on hold and ends in one step
 
     def _forget_the_old(self, now: float) -> None:
@@ -387,14 +418,11 @@ class Membership:
             end_runs=rank.end_runs,
             work_waits=self._work_waits,
             output_every=max(OUTPUT_EVERY, len(self.ranks) / OUTPUTS_A_SECOND),
+            receipt=rank.receipt,
         )
-        return _send(rank, orders)
+        return Send(rank.peer, orders)
 
 
 def walltime_margin(walltime: float) -> float:
     """How long before the end of its time a section drains, and a coordinator hands over."""
     return min(MAX_WALLTIME_MARGIN, walltime / 5)
-
-
-def _send(rank: Rank, message: Message) -> Send:
-    return Send(rank.peer, message if rank.hello.watches else for_first_release(message))

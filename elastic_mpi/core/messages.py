@@ -2,20 +2,17 @@
 
 Times travel as durations, because the clocks of two hosts need not agree. `Beat` and `Orders`
 carry whole states, not changes, so a lost or repeated one does no harm. A receiver ignores fields
-that it does not know, so a new field needs only a default. The first release refuses them instead:
-see `for_first_release`. A `name` is the field's on the wire.
+that it does not know, so a new field needs only a default.
 """
 
 from __future__ import annotations
 
 import sys
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
-from msgspec.structs import astuple, replace
+from msgspec import Meta, Struct
 
 Seconds = Annotated[float, Meta(ge=-sys.float_info.max)]  # which rules out NaN
-_S = TypeVar("_S", bound=Struct)
 
 
 class SectionSpec(Struct, frozen=True, omit_defaults=True):
@@ -30,23 +27,24 @@ class SectionSpec(Struct, frozen=True, omit_defaults=True):
     log: str | None = None
     allocation: str | None = None  # the same for all sections of one start of a batch job
     cores: int = 0  # what that allocation is billed for
+    usual_suspension: Seconds = 0.0  # where the batch system runs jobs in turns
 
 
 class Hello(Struct, frozen=True, omit_defaults=True):
     """A rank asks to join. Each time it joins it does so as a new peer."""
 
-    spec: SectionSpec = field(name="launch")
+    spec: SectionSpec
     rank: int
     host: str
     ends_in: Seconds | None = None
     walltime_given: bool = False  # by the user, so the batch system's word cannot extend it
     idle_exit: Seconds | None = None
     shares_gil: bool = False  # tasks run in the rank's process and can keep it from answering
-    watches: bool = False  # it answers a `Look`, and obeys `Orders.end_runs`
     allocated_for: Seconds = 0.0
     cores_per_thread: float = 1.0
     task_timeout: Seconds | None = None
     brings: tuple[str, ...] | None = None  # a worker, from the last coordinator: what that runs
+    was_suspended: bool = False  # just now, which is why it was given up
 
 
 class Welcome(Struct, frozen=True, omit_defaults=True):
@@ -55,6 +53,7 @@ class Welcome(Struct, frozen=True, omit_defaults=True):
     beat_every: Seconds
     versions: dict[str, str] = {}
     worker_ttl: Seconds | None = None  # Dask's, if the user has set it
+    scheduler_file: str | None = None
 
 
 class Beat(Struct, frozen=True, omit_defaults=True):
@@ -63,8 +62,18 @@ class Beat(Struct, frozen=True, omit_defaults=True):
     probe: int = 0  # the newest `Orders.probe` that it has seen
     warning: str | None = None  # why it is about to end, if it is
     # The signal reached its worker too, and so the tasks' subprocesses.
-    worker_signalled: bool = field(default=False, name="swept")
+    worker_signalled: bool = False
     scratch_trouble: str | None = None
+    usual_suspension: Seconds = 0.0
+    sent_at: Seconds = 0.0  # on the rank's own clock
+
+
+class Receipt(Struct, frozen=True):
+    """The coordinator has heard a beat. See `core/worker_lease.py`."""
+
+    sent_at: Seconds
+    heard_on: Seconds  # its listening time
+    patience: Seconds
 
 
 class Orders(Struct, frozen=True, omit_defaults=True):
@@ -79,6 +88,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     end_runs: tuple[int, ...] = ()  # attempts whose subprocesses are to be ended
     work_waits: bool = False
     output_every: Seconds | None = None  # how often it may send `Printed`, if at all
+    receipt: Receipt | None = None
 
 
 class Running(Struct, frozen=True):
@@ -162,21 +172,3 @@ class Reply(Struct, frozen=True):
 _FromRank = Hello | Beat | WorkerEnded | Sight | Printed | Goodbye
 _ToRank = Welcome | Orders | Look | Stale
 Message = _FromRank | _ToRank | Request | Reply
-
-# The last field that the first release knows, of each struct that has grown since.
-_GROWN_AFTER: dict[type[Struct], str] = {
-    SectionSpec: "log",
-    Hello: "shares_gil",
-    Welcome: "versions",
-    Beat: "worker_signalled",
-    Orders: "ends_in",
-}
-
-
-def for_first_release(message: _S) -> _S:
-    """With the defaults in all later fields, which keeps those off the wire."""
-    if (last := _GROWN_AFTER.get(type(message))) is None:
-        return message
-    if isinstance(message, Hello):
-        message = replace(message, spec=for_first_release(message.spec))
-    return type(message)(*astuple(message)[: message.__struct_fields__.index(last) + 1])

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from elastic_mpi.core.attempts import Place
-from elastic_mpi.core.messages import Hello, SectionSpec
+from elastic_mpi.core.messages import Hello, Receipt, SectionSpec
 
 
 class State(StrEnum):
@@ -50,18 +50,24 @@ class Section:
     idle_exit: float | None = None
     busy_at: float = 0.0  # when it last had a task
     warned: bool = False  # its end has an explanation that is no task's fault
-    worker_signalled_at: float | None = None  # when a SIGTERM was seen to reach beyond the ranks
+    worker_signalled_at: float | None = None  # when a signal was seen to reach beyond the ranks
     disturbed_at: float = float("-inf")  # the last death or signal in it
     vanished_at: float | None = None  # when a rank last went without a goodbye
     on_hold: bool = False  # it gets no tasks until its ranks have answered
     failure: str | None = None
     allocated_at: float = 0.0  # when its batch job began, or else its launch
     cores_per_thread: float = 1.0
+    usual_suspension: float = 0.0
     last_stay: Section | None = None  # of the same ranks
 
     @property
     def live(self) -> bool:
         return self.state not in ENDED
+
+    @property
+    def patience(self) -> float:
+        """How long to wait for it at least, so that it is not given up between two of its turns."""
+        return 2 * self.usual_suspension
 
     def time_left(self, now: float) -> float:
         return math.inf if self.ends_at is None else self.ends_at - now
@@ -78,9 +84,11 @@ class Rank:
     section: Section
     hello: Hello
     heard_at: float
+    heard_on: float = 0.0  # the same, in the coordinator's listening time
+    patience: float = 0.0  # how much of that time it may be silent for
+    receipt: Receipt | None = None
     gone: bool = False
     said_goodbye: bool = False
-    fell_silent: bool = False
     warned: bool = False
     worker: int | None = None  # the serial number of its connected worker
     probe: int = 0

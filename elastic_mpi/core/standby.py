@@ -32,6 +32,8 @@ class Lease(Struct, frozen=True):
     ended: Literal["stopped", "left"] | None = None
     sections: tuple[int, int] | None = None  # the first script's bounds, as they were last scaled
     later_sections: tuple[tuple[int, int], ...] = ()  # those of the other scripts
+    listened: float | None = None  # see `core/worker_lease.py`
+    patience: float = 0.0  # how long to wait for it at least, as its job runs in turns
 
 
 def successor_is_due_within(lease: Lease, *, is_starting: bool, lost_after: float) -> float:
@@ -39,7 +41,7 @@ def successor_is_due_within(lease: Lease, *, is_starting: bool, lost_after: floa
     if lease.ended == "stopped":
         return 0.0
     if lease.heir:
-        return lost_after + HEIR_GOES_FIRST + START_PATIENCE
+        return max(lost_after, lease.patience) + HEIR_GOES_FIRST + START_PATIENCE
     return START_PATIENCE if is_starting and not lease.ended else 0.0
 
 
@@ -82,12 +84,13 @@ class Vigil:
             return "it was killed"
         if port is Port.UNPUBLISHED and quiet >= START_PATIENCE:
             return "it did not start"
-        if self._unanswered < self.lost_after + turn or self._unanswered < DEAD_AFTER:
+        patience = max(self.lost_after, lease.patience)
+        if self._unanswered < patience + turn or self._unanswered < DEAD_AFTER:
             return None
-        if self._unrenewed >= max(self.lost_after / 2, DEAD_AFTER):
-            return f"it was silent for {self.lost_after:g} s (--lost-after)"
+        if self._unrenewed >= max(patience / 2, DEAD_AFTER):
+            return f"it was silent for {patience:g} s (--lost-after)"
         if port in (Port.SILENT, Port.REFUSES) and not lease.hears_others:
-            return f"it was cut off for {self.lost_after:g} s (--lost-after)"
+            return f"it was cut off for {patience:g} s (--lost-after)"
         return None
 
 
@@ -112,6 +115,12 @@ class Standbys:
         ends = {name: times[1] for name, times in self._known.items() if _is_fresh(times, now)}
         best = max(ends, key=ends.__getitem__, default=None)
         return best if best and ends[best] > outlasting else None
+
+    def may_be_taking_over(self, now: float, rank_heard_at: float, lost_after: float) -> bool:
+        """Whether they have fallen silent with all ranks, as when the coordinator is cut off."""
+        heard_at = max((times[0] for times in self._known.values()), default=-math.inf)
+        is_recent = 2 * REPORT_EVERY < now - heard_at < 2 * lost_after + START_PATIENCE
+        return is_recent and rank_heard_at < heard_at + REPORT_EVERY
 
     def all_heard_since(self, since: float, now: float) -> bool:
         return all(times[0] >= since for times in self._known.values() if _is_fresh(times, now))

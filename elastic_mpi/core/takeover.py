@@ -17,6 +17,8 @@ class Muster:
     death_timeout: float
     sections: set[str] = field(default_factory=set)  # that may live, and are not all back
     clients: set[str] = field(default_factory=set)  # likewise
+    # Sections whose workers may be running tasks unseen, and the listening time until which.
+    leases: dict[str, float] = field(default_factory=dict)
     knows_all: bool = True
     is_over: bool = False
     _arrival_at: float = 0.0
@@ -25,7 +27,7 @@ class Muster:
     def someone_came(self, now: float) -> None:
         self._arrival_at = now
 
-    def review(self, now: float, workers_due: int = 0) -> None:
+    def review(self, now: float, listened: float, workers_due: int = 0) -> None:
         """A large pool takes longer, so it goes on while they keep coming.
 
         With many `workers_due`, whose ranks have come, a lull may be a pause between dials.
@@ -36,7 +38,8 @@ class Muster:
         lull = LULL * (1 + workers_due / DUE_FOR_A_LULL)
         due = min(max(self.began_at + MUSTER, self._arrival_at + lull), self._latest)
         all_are_back = self.knows_all and not (self.sections or self.clients)
-        self.is_over = self.is_over or all_are_back or now >= due
+        self.leases = {name: end for name, end in self.leases.items() if listened <= end}
+        self.is_over |= not self.leases and (all_are_back or now >= due)
 
     def awaits_clients(self, now: float, *, work_waits: bool) -> bool:
         """Their tasks run on meanwhile, but not for long at the cost of another client's."""

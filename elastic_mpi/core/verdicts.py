@@ -17,8 +17,6 @@ from elastic_mpi.core.sections import Rank
 # cancellation looks like a fault, a freeze or the memory limit. Any of them can look like a
 # SIGKILL, and may spend a few of its steps on processes that the pool does not see.
 CRASH_SETTLE = {"faulted": 0, "memory": 0, "frozen": 0, "exited": SETTLE, "killed": 3 * SETTLE}
-# A rank that is still connected but says nothing of its dead worker is frozen.
-REPORT_PATIENCE = 5.0
 # Bounds for a section in which something dies all the time.
 MAX_CRASH_SETTLE = 60.0
 MAX_OUTCOME_SETTLE = 20.0
@@ -30,10 +28,12 @@ def crash_settles_at(rank: Rank, report: WorkerEnded, left_at: float) -> float:
 
 
 def judge_departure(
-    rank: Rank, report: WorkerEnded | None, left_at: float, now: float
+    rank: Rank, report: WorkerEnded | None, left_at: float
 ) -> tuple[Verdict, str] | None:
     """Why a worker left, and the cause in words."""
     section = rank.section
+    if report is None and not rank.gone:  # Its tasks may still run, so they must not move yet.
+        return None
     if report and CRASH_SETTLE.get(report.how) == 0:
         return Verdict.CRASHED, report.cause
     if section.warned:
@@ -42,11 +42,8 @@ def judge_departure(
         return Verdict.CANCELLED, report.cause
     if rank.said_goodbye:
         return Verdict.CANCELLED, section.reason or "its rank left"
-    if rank.gone:
+    if rank.gone or report is None:
         return Verdict.LOST, section.reason or "its rank vanished too"
-    if report is None:
-        too_late = now - left_at > REPORT_PATIENCE
-        return (Verdict.LOST, "its rank fell silent too") if too_late else None
     if section.vanished_at is not None and section.vanished_at >= left_at - SETTLE:
         return Verdict.LOST, "other ranks of its section vanished with it"
     if rank.answered_at >= crash_settles_at(rank, report, left_at):
@@ -62,7 +59,7 @@ class HeldOutcome:
     started_at: float
     ended_at: float
     signalled: bool  # one of them is known to have died of a cancellation's kind of signal
-    shielded: bool = False  # from SIGTERM, so only a kill can have hit them
+    shielded: bool = False  # no warning can have reached them, only a kill
     team: Sequence[Rank] = ()  # if its MPI program has failed, as it would for the loss of any
 
     def unheard(self) -> list[Rank]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from elastic_mpi.core.text import counted
@@ -20,9 +21,9 @@ class AwakeClock:
     seconds: float = 0.0
     _read_at: float | None = None
 
-    def read(self, now: float) -> float:
+    def read(self, now: float, at_most: float = math.inf) -> float:
         if self._read_at is not None and now - self._read_at < SUSPENDED_AFTER:
-            self.seconds += now - self._read_at
+            self.seconds = max(self.seconds, min(at_most, self.seconds + now - self._read_at))
         self._read_at = now
         return self.seconds
 

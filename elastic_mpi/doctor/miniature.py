@@ -91,6 +91,7 @@ class MiniatureRank:
         if not (self.gone or self.frozen):
             self._pool, self._home, self.orders = pool, home, Orders()
             running = tuple(attempt.key for attempt in self.shared.attempts())
+            self.shared.epoch = home.epoch
             self.say(msgspec.structs.replace(self.hello, brings=running))
             self.worker.move_to(home, self.peer)
 
@@ -194,7 +195,7 @@ class Miniature:
         own, joined = dataclasses.replace(self._settings, **settings), []
         for number in range(ranks):
             node = f"{name}{number * nodes // ranks}" if nodes > 1 else host or name
-            hello = Hello(spec, number, node, ends_in, watches=True, task_timeout=own.task_timeout)
+            hello = Hello(spec, number, node, ends_in, task_timeout=own.task_timeout)
             rank = MiniatureRank(self.pool, self.home, own, self._sources, hello)
             rank.say(hello)
             await rank.start_worker()

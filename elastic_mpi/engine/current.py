@@ -14,6 +14,13 @@ class CurrentTask(Protocol):
     slots: Sequence[Slot]  # of a wide task's ranks
     is_abandoned: bool
 
+    @property
+    def guards_may_run_for(self) -> float:
+        """The seconds for which the ranks of its MPI program may go on without a word from it."""
+
+    def program_was_interrupted(self) -> None:
+        """The pool has signalled a program, so the task runs again whatever comes of it."""
+
     def program_failed(self, *, signalled: bool) -> None:
         """`signalled` if a cancellation is a likely cause."""
 

@@ -81,7 +81,7 @@ def _for_message(data: bytes | memoryview) -> Any:
 
 
 def pack_task(task: GraphNode, *, with_buffers: bool = False) -> PackedTask:
-    """An earlier release's workers take no buffers, and its fingerprints had none."""
+    """The fingerprints of format 1 are those of a task without buffers."""
     if type(task) is Task and type(task.func) is types.FunctionType:
         try:
             arguments = _pickled(_dump_plainly, (task.args, task.kwargs), with_buffers)

@@ -7,14 +7,14 @@ change here that an earlier release would misread.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from dask.typing import Key
 from msgspec import Struct
 
 from elastic_mpi.core.slots import Slot
 
-VERSION = 1
+VERSION = 2
 
 # A worker reads its messages before it begins a task, unless it did within this many seconds.
 FRESH_FOR = 0.1
@@ -52,11 +52,7 @@ class Identity(Struct, frozen=True):
     job_memory: int | None  # what it may grow to, where its memory limit is only its share
     announces_first: bool = True  # the news of a task's start is out before the task begins
     version: int = VERSION
-    writes_copies: bool = False  # it knows `Terms.keeping`, and all below that is about files
-    vouches: bool = False  # it knows `Terms.vouch`, `EXAMINE` and the buffers of a packed task
-    tells_of_ends: bool = False  # it knows `TELL_OF_END`
-    rejoins: bool = False  # it knows `Terms.mark`, `MARK` and `CAUGHT_UP`
-    slot: Slot | None = None  # with one, it knows `Terms.team`
+    slot: Slot | None = None
 
 
 class Home(Struct, frozen=True):
@@ -90,9 +86,7 @@ class Holdings(TypedDict):
     attempts: Sequence[tuple[Any, ...]]
     client: str | None
     locks: HeldLocks
-    teams: NotRequired[Sequence[tuple[Key, int, Sequence[int]]]]  # key, run id and ranks
-    was_given_up: NotRequired[bool]  # by this same coordinator
-    suspended: NotRequired[Sequence[int]]  # the run ids of attempts that have been
+    teams: Sequence[tuple[Key, int, Sequence[int]]]  # key, run id and ranks
 
 
 # From the scheduler to a worker
@@ -114,21 +108,18 @@ class Terms(NamedTuple):
     """How a worker is to run a task."""
 
     is_coro: bool
-    cost: float | None  # of its unkept inputs; infinite if a client waits, None for never keep
     alone: bool
     has_checkpoint: bool
-    # The rest of its `Stakes`, and the room on disk. An earlier release neither sends nor takes it.
-    keeping: tuple[float, float, float, int] | None = None
-    vouch: bool | None = None  # tell which files it read. None for a worker that does not know this
-    mark: str | None = None  # only for a worker that knows this, and so all of the above
-    team: Mapping[str, Any] | None = None  # of a wide task: the numbers of its `ranks`, and `slots`
+    stakes: Sequence[Any] | None  # the fields of its `Stakes`, or None if it is never kept
+    room: int  # on the disk, for a copy of its result
+    vouch: bool  # tell which files it read
+    mark: str | None
+    team: Mapping[str, Any] | None  # of a wide task: the numbers of its `ranks`, and `slots`
 
 
 def compute(stock: Message, packed: Any, terms: Terms) -> Message:
     """Dask's `compute-task`, with the task as bytes."""
-    later = terms.keeping, terms.vouch, terms.mark
-    unknown = 0 if terms.team else 1 + later.count(None)
-    stock.update(op=COMPUTE, run_spec=packed, terms=terms[: len(terms) - unknown])
+    stock.update(op=COMPUTE, run_spec=packed, terms=tuple(terms))
     return stock
 
 
@@ -184,7 +175,8 @@ class Notes(TypedDict, total=False):
     shards: bool  # it says where the shards of a shuffle are
     dangling: bool  # the task raised as it would if an input had lost a file or a connection
     signalled: bool  # present if a subprocess ended: whether a signal is known to have ended one
-    shielded: bool  # all that ended were out of SIGTERM's reach, and have succeeded
+    shielded: bool  # all that ended were out of a warning's reach, and have succeeded
+    interrupted: bool  # the pool has warned or killed a program of it, so its outcome is void
     program_failed: bool  # one that `run_program` has started
     read: list[tuple[bytes, int, int, int]]  # files that its arguments name, as `File` has them
     altered: list[bytes]  # such files that changed while it ran

@@ -12,7 +12,8 @@ import signal
 import subprocess
 
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import linux
+from elastic_mpi.site import linux, process_tree
+from elastic_mpi.site.fence import Killer
 from elastic_mpi.site.signals import WARNINGS
 
 # A shell with a trap on EXIT catches every signal, only to run the trap and die.
@@ -34,7 +35,7 @@ class RunningLauncher:
             raise ElasticMPIError(
                 f"Cannot run {argv[0]!r}: {error.strerror}. Load your MPI's module first."
             ) from None
-        self._wrapped: dict[int, linux.Killer] = {}  # real launchers below the command, by pid
+        self._wrapped: dict[int, Killer] = {}  # real launchers below the command, by pid
         self._code: int | None = None
 
     def poll(self) -> int | None:
@@ -77,7 +78,7 @@ class RunningLauncher:
     def _find_the_wrapped(self) -> None:
         self._forget_the_ended()
         for pid in set(self._listeners()) - {self._command.pid, *self._wrapped}:
-            self._wrapped[pid] = linux.Killer(pid)
+            self._wrapped[pid] = Killer(pid)
 
     def _forget_the_ended(self) -> None:
         for pid in [pid for pid in self._wrapped if not os.path.exists(f"/proc/{pid}")]:
@@ -87,7 +88,7 @@ class RunningLauncher:
 def _topmost_listeners(pid: int) -> list[int]:
     if linux.program_of(pid) not in _SHELLS and linux.handles(pid, signal.SIGUSR1):
         return [pid]
-    return [found for child in linux.children(pid) for found in _topmost_listeners(child)]
+    return [found for child in process_tree.children(pid) for found in _topmost_listeners(child)]
 
 
 def _send(pids: list[int], number: int) -> None:

@@ -1,1 +1,1 @@
-"""External programs that a task runs: shielded from warnings, and on the ranks that it has."""
+"""External programs that a task runs: on the ranks that it has, and no longer than it lasts."""

@@ -2,6 +2,7 @@
 
 The guard puts the rank on its cores and GPUs, and keeps a connection to the task: it passes on
 the signals that come through that, reports the rank's end, and kills the rank when it closes.
+It also keeps asking the task for a lease, so that the rank cannot outlive a cut or a suspension.
 Launchers do these things each in its own way, and leave ranks behind when they are killed.
 """
 
@@ -11,6 +12,7 @@ import base64
 import contextlib
 import ctypes
 import json
+import math
 import os
 import select
 import signal
@@ -20,9 +22,16 @@ import time
 import zlib
 from typing import Any, NoReturn
 
+if __name__ == "__main__":  # It starts without site-packages, which is far quicker.
+    sys.path.append(os.path.abspath(f"{__file__}/../../.."))
+
+from elastic_mpi.site import process_tree
+from elastic_mpi.site.fence import Fence
+
 PLAN = "ELASTIC_MPI_PLAN"
 CONNECT_SECONDS = 60.0
-PROBE_EVERY = 10  # Linux gives up on a silent node after nine probes
+WATCH_EVERY = 0.2
+RENEW_EVERY = 2.0
 ORPHANS_GRACE = 1.0  # for those that end with their input: a compressor, for one
 _FORWARDED = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -43,14 +52,11 @@ def main() -> int:
     os.setsid()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
     with socket.create_connection(tuple(plan["task"]), CONNECT_SECONDS) as task:
-        task.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option in (socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
-            task.setsockopt(socket.IPPROTO_TCP, option, PROBE_EVERY)
-        task.sendall(plan["token"].encode())
+        task.sendall(f"{plan['token']}\n".encode())
         try:
-            code = _watch(_start(plan), task, launchers_child)
-            with contextlib.suppress(OSError):  # the task has gone
-                task.sendall(f"{json.dumps([time.time(), code])}\n".encode())
+            rank = _Rank(plan, task)
+            code = rank.watch(launchers_child)
+            _tell(task, ["ended", time.time(), code, rank.fence.has_fired, rank.may_hear])
             if code is not None:
                 _wait_for_orphans()
         finally:
@@ -60,8 +66,11 @@ def main() -> int:
 
 def _start(plan: dict[str, Any]) -> int:
     if pid := os.fork():
+        with contextlib.suppress(OSError):  # Whichever of the two comes first does it.
+            os.setpgid(pid, pid)
         return pid
     try:
+        os.setpgid(0, 0)
         _become_the_rank(plan)
     except Exception as error:
         where = f"{plan['executable']} on {socket.gethostname()}"
@@ -86,24 +95,59 @@ def _become_the_rank(plan: dict[str, Any]) -> NoReturn:
     os.execvpe(plan["executable"], plan["argv"], os.environ | own["variables"])
 
 
-def _watch(rank: int, task: socket.socket, launchers_child: int) -> int | None:
-    """The rank's exit code, or None if it is to be killed."""
-    wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    while not (ended := os.waitpid(rank, os.WNOHANG))[0]:
-        ready, _, _ = select.select([wake, task.fileno(), launchers_child], [], [])
-        if wake in ready:
-            os.read(wake, 4096)
-            continue
-        numbers = b""
-        with contextlib.suppress(OSError):  # the task's node has gone
-            numbers = task.recv(16) if task.fileno() in ready else b""
-        if not numbers:
-            return None
-        for number in numbers:
-            os.kill(rank, number)
-    return os.waitstatus_to_exitcode(ended[1])
+class _Rank:
+    """It starts when the task has granted the first lease."""
+
+    def __init__(self, plan: dict[str, Any], task: socket.socket) -> None:
+        self._plan, self._task = plan, task
+        self._pid, self._heard, self._ask_at = 0, b"", 0.0
+        self.fence = Fence(-math.inf)
+        self.may_hear = False  # one of the signals that it was to be shielded from
+
+    def watch(self, launchers_child: int) -> int | None:
+        """Return the rank's exit code, or None if it is to be killed."""
+        wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        while not self.fence.has_fired:
+            if self._pid and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
+                return os.waitstatus_to_exitcode(ended[1])
+            if (now := time.monotonic()) >= self._ask_at:
+                self._ask_at = math.inf
+                _tell(self._task, ["lease", now])
+            sources = [wake, self._task.fileno(), launchers_child]
+            ready, _, _ = select.select(sources, [], [], WATCH_EVERY)
+            if wake in ready:
+                os.read(wake, 4096)
+            elif launchers_child in ready or (ready and not self._hear_the_task()):
+                break
+            family = process_tree.with_descendants([os.getpid()])[1:]
+            self.fence.enclose({-group for group in process_tree.groups_of(family)})
+            if not ready:  # Before that, the rank may not have its signals yet.
+                self.may_hear |= process_tree.any_would_notice(family, self._plan["shield"][0])
+        return None
+
+    def _hear_the_task(self) -> bool:
+        """Return whether it is still there."""
+        try:
+            data = self._task.recv(4096)
+        except OSError:
+            return False
+        *lines, self._heard = (self._heard + data).split(b"\n")
+        for kind, value in map(json.loads, lines):
+            if kind == "lease":
+                self.fence.put_off(value)
+                now = time.monotonic()
+                self._ask_at = now + min(RENEW_EVERY, (value - now) / 8)
+            self._pid = self._pid or _start(self._plan)
+            if kind == "signal":
+                os.kill(self._pid, value)
+        return bool(data)
+
+
+def _tell(task: socket.socket, message: list[Any]) -> None:
+    with contextlib.suppress(OSError):  # the task has gone
+        task.sendall(f"{json.dumps(message)}\n".encode())
 
 
 def _wait_for_orphans() -> None:
@@ -119,17 +163,8 @@ def _kill_all() -> None:
     with contextlib.suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                for pid in filter(_is_a_child, filter(str.isdecimal, os.listdir("/proc"))):
-                    os.kill(int(pid), signal.SIGKILL)
+                process_tree.signal_all(process_tree.children(os.getpid()), signal.SIGKILL)
                 time.sleep(0.005)
-
-
-def _is_a_child(pid: str) -> bool:
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return file.read().rpartition(b")")[2].split()[1:2] == [b"%d" % os.getpid()]
-    except OSError:  # it has just ended
-        return False
 
 
 def _as_a_shell_would(code: int) -> int:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
+import secrets
 import signal
 import subprocess
 import threading
@@ -15,14 +15,19 @@ from typing import Any
 from elastic_mpi.engine.current import CurrentTask
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.programs.tethers import Tethers
-from elastic_mpi.site import linux
+from elastic_mpi.site import job_steps, linux, process_tree
+from elastic_mpi.site.environment import LOCAL_RANK
+from elastic_mpi.site.fence import Killer
+from elastic_mpi.site.signals import SWEEPS
 
 STEP = 0.05
 LONGEST_STEP = 1.0  # a longer one was spent in a suspended job
 SETTLES_IN = 0.2  # a younger program may not have its own signals yet
 LAUNCHER_PATIENCE = 3.0  # to end by itself, and remove its files
 SIBLINGS_PATIENCE = 1.0  # the other ranks may be about to say what has gone wrong
-LOOK_FOR_SIGTERM_EVERY = 1.0
+LOOK_AT_SIGNALS_EVERY = 1.0
+# Its descendants inherit this variable, so a daemon can be found when it has lost its parents.
+MARK = "ELASTIC_MPI_PROGRAM"
 
 
 class Program(subprocess.Popen[Any]):
@@ -31,15 +36,28 @@ class Program(subprocess.Popen[Any]):
     def __init__(self, argv: Sequence[str], tethers: Tethers | None, **options: Any) -> None:
         if not options.get("start_new_session"):
             options["process_group"] = 0
+        self._mark, given = secrets.token_hex(8), options.get("env")
+        if given is None or LOCAL_RANK in given:  # An environment made from nothing stays as it is.
+            options["env"] = {**(os.environ if given is None else given), MARK: self._mark}
         super().__init__(argv, **options)
-        self._killer, self._tethers = linux.Killer(-self.pid), tethers
+        self._killer, self._tethers = Killer(-self.pid), tethers
         self._reaping, self._has_ended = threading.Lock(), threading.Event()
         self.age, self._cut_at = 0.0, math.inf
-        self._sigterms_due = LOOK_FOR_SIGTERM_EVERY
+        self._signals_due = LOOK_AT_SIGNALS_EVERY
+        self._may_hear = self._was_seen_draining = False
         self._terminated: set[int] = set()
         self.was_warned = self.has_timed_out = False
 
-    def watch(self, task: CurrentTask, timeout: float | None, warning: int | None) -> None:
+    @property
+    def was_deaf(self) -> bool:
+        """Whether none of its processes is seen to have undone the shield, up to a warning."""
+        if self._tethers:
+            return not self._tethers.may_have_heard
+        return self._was_seen_draining and not self._may_hear
+
+    def watch(
+        self, task: CurrentTask, timeout: float | None, warning: int | None, *, is_shielded: bool
+    ) -> None:
         def look_after() -> None:
             last = time.monotonic()
             while not self._has_ended.wait(STEP):
@@ -48,6 +66,8 @@ class Program(subprocess.Popen[Any]):
                 with self._reaping:  # until then the pid is the program's
                     if self.returncode is None:
                         self._step(task, math.inf if timeout is None else timeout, warning)
+                        if is_shielded and not self._tethers:
+                            self._mind_the_shield(task.draining)
 
         threading.Thread(target=look_after, name="program", daemon=True).start()
 
@@ -58,7 +78,9 @@ class Program(subprocess.Popen[Any]):
             with self._reaping, subprocesses.uncounted():
                 self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
             self._has_ended.set()
-            if self._tethers or (self.was_warned and self.returncode):
+            if self.was_warned:  # Its task runs again.
+                self._kill_what_it_started()
+            if self._tethers or self.was_warned:
                 self._killer.close()
             else:  # as with subprocess.run, what it has left in the background goes on
                 self._killer.spare()
@@ -67,9 +89,15 @@ class Program(subprocess.Popen[Any]):
     def kill(self) -> None:
         """With all that it has started."""
         if self.returncode is None:
-            _kill(linux.with_descendants([self.pid]))
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.pid, signal.SIGKILL)
+            self._kill_what_it_started(self.pid)
+
+    def _kill_what_it_started(self, *known: int) -> None:
+        marked = process_tree.with_variable(f"{MARK}={self._mark}")
+        sruns = job_steps.kill_with_all_they_started({*known, *marked})
+        if known:
+            process_tree.signal_all([-self.pid], signal.SIGKILL)
+        with subprocesses.uncounted():
+            job_steps.cancel_steps_of(sruns)
 
     def _step(self, task: CurrentTask, timeout: float, warning: int | None) -> None:
         age, tethers = self.age, self._tethers
@@ -77,16 +105,14 @@ class Program(subprocess.Popen[Any]):
         if self.has_timed_out or task.is_abandoned:
             self._cut_at = min(self._cut_at, age)
         if tethers:
-            tethers.listen()
+            tethers.listen(task.guards_may_run_for)
             if tethers.has_failed:
                 self._cut_at = min(self._cut_at, age + SIBLINGS_PATIENCE)
             if age >= self._cut_at:
                 tethers.cut()
         if age >= self._cut_at + (LAUNCHER_PATIENCE if tethers else 0):
             self.kill()
-        elif not task.draining:
-            self._finish_off_the_terminated()
-        elif warning and not self.was_warned and age >= SETTLES_IN:
+        elif task.draining and warning and not self.was_warned and age >= SETTLES_IN:
             self._warn(warning)
 
     def _warn(self, number: int) -> None:
@@ -98,17 +124,13 @@ class Program(subprocess.Popen[Any]):
             return
         self.was_warned = True
 
-    def _finish_off_the_terminated(self) -> None:
-        """A SIGTERM that the section knows nothing of is meant, as is that of `timeout`."""
-        if self.age >= self._sigterms_due and not self._tethers:
-            self._sigterms_due = self.age + LOOK_FOR_SIGTERM_EVERY
-            family = linux.with_descendants([self.pid])
+    def _mind_the_shield(self, draining: bool) -> None:
+        if self.age < self._signals_due and draining == self._was_seen_draining:
+            return
+        self._signals_due, self._was_seen_draining = self.age + LOOK_AT_SIGNALS_EVERY, draining
+        family = process_tree.with_descendants([self.pid])
+        self._may_hear |= process_tree.any_would_notice(family, SWEEPS)
+        if not draining:  # A SIGTERM that the section knows nothing of is meant, as `timeout`'s is.
             pending = {pid for pid in family if linux.is_pending(pid, signal.SIGTERM)}
-            _kill(list(pending & self._terminated))
+            process_tree.signal_all(pending & self._terminated, signal.SIGKILL)
             self._terminated = pending
-
-
-def _kill(pids: list[int]) -> None:
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, signal.SIGKILL)

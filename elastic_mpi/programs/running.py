@@ -21,9 +21,7 @@ from elastic_mpi.programs.shielding import Shield, script
 from elastic_mpi.programs.tethers import Tethers
 from elastic_mpi.site import environment
 from elastic_mpi.site.launchers import Launcher
-from elastic_mpi.site.signals import TERMINATIONS
-
-WORTH_A_WAIT = 0.5  # a briefer program would take less time than the check of its success
+from elastic_mpi.site.signals import SWEEPS
 
 
 def run(
@@ -43,7 +41,7 @@ def run(
     _open_pipes(options, has_input=input is not None, captures=capture_output)
     executable, argv = _command(args, options)
     slots, tethers = task.slots, None
-    shield = Shield.but_for(warning, *(() if is_shielded else TERMINATIONS))
+    shield = Shield.but_for(warning, *(() if is_shielded else SWEEPS))
     with contextlib.ExitStack() as stack:
         stack.enter_context(subprocesses.shielded())
         if slots and mpi:
@@ -57,7 +55,7 @@ def run(
                 stack.enter_context(_on_the_cores_of(slots, options))
         with Program(argv, tethers, **options) as program:
             try:
-                program.watch(task, timeout, warning)
+                program.watch(task, timeout, warning, is_shielded=is_shielded)
                 stdout, stderr = program.communicate(input)
             except BaseException:
                 program.kill()
@@ -66,12 +64,15 @@ def run(
         raise CancelledError("The program was ended, as its task is no longer wanted.")
     if program.has_timed_out:
         raise subprocess.TimeoutExpired(args, timeout or 0, stdout, stderr)
-    if code := tethers.exit_code(program.returncode) if tethers else program.returncode:
+    code = tethers.exit_code(program.returncode) if tethers else program.returncode
+    if program.was_warned or (tethers and tethers.has_expired):
+        task.program_was_interrupted()
+    elif code:
         # An MPI job's own ranks end each other by signals.
         was_killed = tethers is None and code in subprocesses.SIGNALLED
         task.program_failed(signalled=task.draining or was_killed)
-    elif task.draining or not is_shielded or program.age >= WORTH_A_WAIT:
-        task.program_succeeded(shielded=is_shielded)
+    else:
+        task.program_succeeded(shielded=is_shielded and program.was_deaf)
     done = subprocess.CompletedProcess(args, code, stdout, stderr)
     if check:
         done.check_returncode()

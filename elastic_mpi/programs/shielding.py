@@ -1,6 +1,6 @@
-"""The command that starts a program out of reach of a batch system's warnings.
+"""The command that starts a program, out of reach of a batch system's warnings if that is wanted.
 
-SIGTERM is both ignored and blocked: a program with a handler undoes the one, and dash the other.
+SIGTERM is then ignored and blocked: a program with a handler undoes the one, and dash the other.
 Python could set that up only after a fork, which is slow and unsafe in a process with threads.
 """
 
@@ -16,9 +16,9 @@ from typing import NamedTuple
 
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.site.batch import output_of
-from elastic_mpi.site.signals import TERMINATIONS
+from elastic_mpi.site.signals import SWEEPS
 
-WARNINGS = (*sorted(TERMINATIONS), signal.SIGUSR1, signal.SIGUSR2)
+WARNINGS = sorted(SWEEPS)
 
 
 class Shield(NamedTuple):

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import random
 import time
 from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration
@@ -18,13 +22,14 @@ from elastic_mpi.core.messages import (
     Orders,
     Stale,
     Welcome,
-    for_first_release,
 )
+from elastic_mpi.core.worker_lease import WorkerLease
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.finder import Finder
 from elastic_mpi.section.world import World
 from elastic_mpi.transport.control import ControlClient
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, read_stop_marker
+from elastic_mpi.transport.epochs import Epochs
+from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock, read_stop_marker
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +37,7 @@ FIRST_PAUSE = 0.05
 HURRIED_PAUSE = 1.0  # with a worker whose tasks a successor is to take over
 QUIET_WAIT = 2.0  # a shorter wait is not worth a line
 REMIND_EVERY = 300.0
+KNOCK_SECONDS = 0.5
 STALL = 2.0  # a longer gap between two steps was this rank's own freeze
 
 
@@ -47,6 +53,7 @@ class Link:
         self.client: ControlClient | None = None
         self.welcome: Welcome | None = None
         self.orders = Orders()
+        self.lease = WorkerLease()
         self.answered = False  # whether the coordinator has spoken since the last `ask`
         self.looks: list[Look] = []  # that came in the last step
         self._settings, self._world, self._hello = settings, world, hello
@@ -56,7 +63,8 @@ class Link:
         self._beat_due = self._look_due = self._remind_due = 0.0
         self._stepped_at: float | None = None
         self._silence = 0.0
-        self._is_cut = False
+        self._is_cut = self._was_out_of_reach = False
+        self._epochs = Epochs(settings.scheduler_file) if settings.scheduler_file else None
         self._pause = FIRST_PAUSE
         self._awaited = ""
         # Every rank reads the file, so a large section reads it less often.
@@ -71,26 +79,28 @@ class Link:
         if self.welcome:
             self._send(message)
 
-    def step(
-        self, now: float, warning: str | None, worker_signalled: bool, scratch_trouble: str | None
-    ) -> None:
+    def step(self, now: float, beat: Beat) -> None:
+        """`beat` is what the rank has to say of itself."""
         self.looks = []
         self._silence += min(STALL, now - (self._stepped_at or now))
         self._stepped_at = now
         self._receive(now)
         if self.client and self.welcome:
-            beat = Beat(self.orders.probe, warning, worker_signalled, scratch_trouble)
+            beat, every = (
+                msgspec.structs.replace(beat, probe=self.orders.probe),
+                self.welcome.beat_every,
+            )
             if now >= self._beat_due or beat != self._last_beat:
-                self._send(beat)
-                self._last_beat, self._beat_due = beat, now + self.welcome.beat_every
-            if self.answered and not self._is_cut and self._silence < 1.5 * self.welcome.beat_every:
-                self._look_due = now + 0.5
+                self._last_beat, self._beat_due = beat, now + every
+                self._send_beat()
+            if self.answered and not self._is_cut and self._silence < 1.2 * every:
+                self._look_due = now + min(0.5, every / 4)
         if now >= self._look_due:
             self._look()
             self._look_due = now + self._pause * random.uniform(0.5, 1.5)
-            longest = (
-                min(self._longest_pause, HURRIED_PAUSE) if self.welcome else self._longest_pause
-            )
+            longest = self._longest_pause
+            if self.lease.ends_at > now:
+                longest = min(longest, HURRIED_PAUSE, self.lease.patience / 10)
             # After a cut a successor is due within a second, and the worker is waiting for it.
             growth = 1.15 if self.welcome and self._is_cut else 1.5
             self._pause = min(longest, self._pause * growth)
@@ -98,7 +108,11 @@ class Link:
 
     def beat(self) -> None:
         """Between the last `step` and `close`, to say that the rank is still there."""
-        self.tell(self._last_beat or Beat())
+        self._receive(time.monotonic())
+        self._send_beat()
+
+    def _send_beat(self) -> None:
+        self.tell(msgspec.structs.replace(self._last_beat or Beat(), sent_at=time.monotonic()))
 
     def close(self, goodbye: Goodbye | None = None) -> None:
         if self.client:
@@ -109,9 +123,8 @@ class Link:
         self.orders, self._last_beat = Orders(), None
 
     def _send(self, message: Message) -> None:
-        if self.client and self.contact:
-            takes_all = self.contact.takes_new_fields
-            self.client.send(message if takes_all else for_first_release(message))
+        if self.client:
+            self.client.send(message)
 
     def _receive(self, now: float) -> None:
         for message in self.client.receive() if self.client else ():
@@ -120,12 +133,18 @@ class Link:
             match message:
                 case Welcome():
                     self.welcome = self.welcome or message
+                    if message.scheduler_file and not self._epochs:
+                        self._epochs = Epochs(Path(message.scheduler_file))
                 case Orders():
                     self.orders = message
+                    if message.receipt and self.contact:
+                        self.lease.confirm(self.contact.epoch, message.receipt)
+                        self._was_out_of_reach = False
                 case Look():
                     self.looks.append(message)
                 case Stale():
                     self._log("was given up by the coordinator, and joins again")
+                    self.lease.revoke()
                     self.close()
                     self._look_due = now
                     return
@@ -134,6 +153,7 @@ class Link:
 
     def _look(self) -> None:
         """Nothing is heard from the coordinator: look for one, or for word that none will come."""
+        self._extend_the_lease()
         stopped_at = self._stopped_at()
         if stopped_at is not None and stopped_at >= self._world.queued_at:
             raise PoolStopped
@@ -151,6 +171,22 @@ class Link:
                 self._remind_due = max(self._remind_due, time.monotonic() + QUIET_WAIT)
         if self.client and (question := self._question if self.welcome else self._hello()):
             self._send(question)
+
+    def _extend_the_lease(self) -> None:
+        """Find out whether the coordinator has been listening, and so will give this rank up."""
+        now = time.monotonic()
+        if now >= self.lease.ends_at:
+            return
+        if self._epochs:
+            with contextlib.suppress(OSError):  # This host may be cut off from the disk too.
+                epoch = self._epochs.highest()
+                if (listened := self._epochs.lease(epoch).listened) is not None:
+                    self.lease.observe(epoch, listened, now, is_cut=self._is_cut)
+        elif self.contact and self.contact.control:
+            # With no file there is no successor, and beats that have arrived will be heard.
+            self._was_out_of_reach |= knock(self.contact.control, KNOCK_SECONDS) is not None
+            if not self._was_out_of_reach:
+                self.lease.extend(now)
 
     def _mind_the_wait(self, now: float) -> None:
         patience = format_duration(self._settings.death_timeout)

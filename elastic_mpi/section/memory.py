@@ -9,7 +9,7 @@ from pathlib import Path
 
 from elastic_mpi.config.units import format_size
 from elastic_mpi.section.shared_state import SharedState
-from elastic_mpi.site import linux
+from elastic_mpi.site import linux, process_tree
 from elastic_mpi.site.checks import MEMORY_FILE_SYSTEMS, file_system_of
 from elastic_mpi.site.shares import Share, charged_to_the_job
 
@@ -101,7 +101,7 @@ class MemoryWatch:
         if linux.resident_memory(family) + files < 0.7 * fair:
             self._shared.crowded = False
             return None
-        families = [linux.with_descendants([rank]) for rank in self._in_sight]
+        families = [process_tree.with_descendants([rank]) for rank in self._in_sight]
         everyone = [pid for processes in families for pid in processes]
         total = files + self._job.read(everyone, CROWDED * job_memory, NEARLY_FULL * job_memory)
         sees_all = len(families) == self._ranks and files <= FEW_FILES

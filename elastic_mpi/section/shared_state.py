@@ -12,7 +12,7 @@ from elastic_mpi.core.messages import Running
 
 _SLOTS = 2048
 _DRAINING, _CROWDED, _USED, _CLOSING, _AWAKE, _PULSE, _CALLS, _SPILL_ERROR, _BORROWED = range(9)
-_FIRST_SLOT = 9
+_EPOCH, _GUARDS, _FIRST_SLOT = range(9, 12)
 _RUN, _SINCE, _AWAKE_AT, _THREAD, _NATIVE_THREAD, _SECEDED, _KEY_SIZE, _KEY = range(8)
 _KEY_BYTES = 4 * KEY_LENGTH
 _SLOT_SIZE = _KEY + _KEY_BYTES // 8
@@ -45,6 +45,8 @@ class SharedState:
     draining = _Cell(_DRAINING)
     crowded = _Cell(_CROWDED)  # the job as a whole is short of memory on this node
     awake_ms = _Cell(_AWAKE)  # its `AwakeClock`
+    epoch = _Cell(_EPOCH)  # of the coordinator that it has told what the worker runs
+    guards_ms = _Cell(_GUARDS)  # when their lease ends, on the monotonic clock
 
     # The worker sets these.
     used = _Cell(_USED)  # the last slot that a task has had, so zero until one has begun

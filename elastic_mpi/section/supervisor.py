@@ -15,10 +15,11 @@ import zmq
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration, format_size
 from elastic_mpi.core.diagnosis import task_frames
-from elastic_mpi.core.messages import Goodbye, Hello, Orders, Welcome, WorkerEnded
+from elastic_mpi.core.messages import Beat, Goodbye, Hello, Orders, Welcome, WorkerEnded
 from elastic_mpi.core.restarts import Restarts
 from elastic_mpi.core.text import counted
 from elastic_mpi.core.vitals import SUSPENDED_AFTER, AwakeClock
+from elastic_mpi.core.worker_lease import Suspensions
 from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker import main as worker_main
 from elastic_mpi.errors import ElasticMPIError
@@ -29,7 +30,7 @@ from elastic_mpi.section.lookout import Lookout
 from elastic_mpi.section.memory import MemoryWatch
 from elastic_mpi.section.scratch import ScratchWatch
 from elastic_mpi.section.task_processes import Terminations
-from elastic_mpi.section.worker_handle import WorkerHandle, WorkerThread
+from elastic_mpi.section.worker_handle import EXPIRED, WorkerHandle, WorkerThread
 from elastic_mpi.section.worker_process import WorkerProcess
 from elastic_mpi.section.worker_watch import WorkerWatch
 from elastic_mpi.section.world import World
@@ -42,6 +43,7 @@ from elastic_mpi.transport.scheduler_file import Contact
 logger = logging.getLogger(__name__)
 
 STEP = 0.1
+WATCH_EVERY = 0.09
 GATHER_OUTPUT = 0.002  # or a task that prints in a loop would wake its rank for each line
 HURRIED_GRACE = 1.5  # after SIGINT or the launcher's death: time to save, not to finish
 LAST_BEATS_EVERY = 0.5
@@ -80,7 +82,8 @@ class Supervisor:
         self._lacks_room: str | None = None
         self._serials = itertools.count()
         self._restarts = Restarts()
-        self._start_due = self._stepped_at = 0.0
+        self._start_due = self._watch_due = self._stepped_at = 0.0
+        self._suspensions = Suspensions(world.spec.usual_suspension)
         self._woke_at = -math.inf
         self._ends_at = job_ends_at(settings, world)
         self._warning: str | None = None  # why it drains
@@ -118,13 +121,14 @@ class Supervisor:
         self._note_suspension(now)
         self._heed_warnings(now)
         self._poll(now)
-        if self._worker and self._worker.signalled_at is not None:
-            self._worker_signalled = True
+        if self._worker and self._warning:
+            self._worker_signalled |= self._may_have_reached_programs(self._worker)
         if self._worker and self._worker.scratch is not None:
             self._lacks_room = None
-        signalled = self._worker_signalled and self._warning is not None
         trouble = self._lacks_room or self._scratch.trouble(self._worker, now)
-        self._link.step(now, self._warning, signalled, trouble)
+        beat = Beat(0, self._warning, self._worker_signalled, trouble, self._suspensions.usual)
+        self._link.step(now, beat)
+        self._follow_the_lease()
         if self._link.welcome is not self._joined:
             self._rejoin(now)
         self._obey(self._link.orders, now)
@@ -132,8 +136,19 @@ class Supervisor:
         if self._warning:
             self._drain(self._warning, now)
         vacant = not (self._worker or self._closing or self._goodbye) and now >= self._start_due
-        if vacant and self._joined and self._link.answered:
+        lease = self._link.lease
+        is_leased = self._link.orders.receipt and lease.ends_at - now > lease.patience / 2
+        if vacant and self._joined and self._link.answered and is_leased:
             self._start_worker(self._joined)
+
+    def _may_have_reached_programs(self, worker: WorkerHandle) -> bool:
+        """Slurm signals the steps that tasks have started, even where it spares the worker."""
+        is_exposed = bool(worker.sruns) or not self._settings.nanny
+        return worker.was_swept or (is_exposed and bool(self._signals.received))
+
+    def _follow_the_lease(self) -> None:
+        if worker := self._closing.worker if self._closing else self._worker:
+            worker.follow(self._link.lease, time.monotonic())
 
     def _note_suspension(self, now: float) -> None:
         """Batch systems do not count that time towards a job's limit."""
@@ -141,14 +156,20 @@ class Supervisor:
         if gap > SUSPENDED_AFTER:
             self._woke_at, self._ends_at = now, self._ends_at + gap
             self._warned_at += gap
+            self._suspensions.add(gap)
 
     def _look_after_the_tasks(self, orders: Orders, now: float) -> None:
         worker, awake = self._worker, self._awake.read(now)
         if worker and self._terminations:
             worker.shared.awake_ms = int(1000 * awake)
             self._terminations.step(orders.end_runs, now)
-        if worker and self._watch:
-            self._watch.step(now, awake, warned=bool(self._warning), work_waits=orders.work_waits)
+        if worker and now >= self._watch_due:
+            self._watch_due = now + WATCH_EVERY
+            worker.guard(family := worker.family())
+            worker.note_sruns(family, now)
+            if self._watch:
+                warned = bool(self._warning)
+                self._watch.step(family, now, awake, warned=warned, work_waits=orders.work_waits)
         self._lookout.answer(self._link.looks, worker, now)
         if orders.output_every is not None:
             self._lookout.send_output(worker, orders.output_every, now)
@@ -161,9 +182,12 @@ class Supervisor:
     def _poll(self, now: float) -> None:
         if self._worker and (ended := self._worker.poll()):
             self._worker_ended(self._worker, ended, now)
+        elif self._worker and self._worker.closed:  # Its tasks run on until its process ends.
+            self._close(self._worker, now)
         if closing := self._closing:
-            if closing.worker is not self._worker and not closing.worker.is_gone:
-                closing.worker.poll()
+            is_left_to_it = closing.worker is not self._worker and not closing.worker.is_gone
+            if is_left_to_it and (ended := closing.worker.poll()) and not self._is_stale:
+                self._link.tell(ended)
             if closing.step(now, self._must_end_by()):
                 self._closing = self._worker = None
 
@@ -182,6 +206,8 @@ class Supervisor:
 
     def _hello(self) -> Hello:
         worker = self._worker if self._may_keep_worker() else None
+        if worker and self._link.contact:
+            worker.shared.epoch = self._link.contact.epoch
         return Hello(
             self._world.spec,
             self._world.rank,
@@ -190,11 +216,11 @@ class Supervisor:
             walltime_given=self._settings.walltime is not None,
             idle_exit=self._settings.idle_exit,
             shares_gil=not self._settings.nanny,
-            watches=True,
             allocated_for=max(0.0, time.time() - self._world.allocated_at),
             cores_per_thread=self._world.cores_per_thread,
             task_timeout=self._settings.task_timeout,
             brings=tuple(attempt.key for attempt in worker.shared.attempts()) if worker else None,
+            was_suspended=time.monotonic() - self._woke_at < JUST_WOKE,
         )
 
     def _heed_warnings(self, now: float) -> None:
@@ -234,7 +260,6 @@ class Supervisor:
         """The coordinator says when the results are safe. This only keeps the deadline."""
         # Even with no grace for running tasks, finished ones get a moment to be saved.
         if now >= max(self._drain_deadline(), self._warned_at + 0.5):
-            self._say_goodbye(Goodbye(reason))  # first, so that no end of a task is believed
             self._end_worker()
         if self._worker is None:
             self._goodbye = self._goodbye or Goodbye(reason)
@@ -251,13 +276,10 @@ class Supervisor:
         return self._drain_deadline() if self._warning and is_doomed else self._ends_at
 
     def _may_keep_worker(self) -> bool:
-        """For a successor, or after a suspension. The coordinator sorts out what it brings."""
+        """A successor sorts out what the worker brings."""
         worker, home, contact = self._worker, self._home, self._link.contact
         is_working = worker is not None and worker.scratch is not None and not worker.is_dismissed
-        if not (is_working and contact and home):
-            return False
-        has_just_woken = time.monotonic() - self._woke_at < JUST_WOKE
-        return contact.succeeds(home) or (contact == home and has_just_woken)
+        return bool(is_working and contact and home and contact.succeeds(home))
 
     def _rejoin(self, now: float) -> None:
         self._joined, contact, client = self._link.welcome, self._link.contact, self._link.client
@@ -269,10 +291,9 @@ class Supervisor:
         if not (self._joined and contact and client):
             return
         if self._worker:
-            is_new, self._home = contact != self._home, contact
+            self._home = contact
             self._worker.move_to(_home_at(contact), client.peer)
-            successor = f"with the new coordinator at {contact.address}"
-            self._log(f"goes on {successor if is_new else 'after its suspension'}")
+            self._log(f"goes on with the new coordinator at {contact.address}")
         else:
             share, size = self._world.share, self._world.spec.size
             limit = f" and {format_size(share.memory)}" if share.memory else ""
@@ -302,24 +323,37 @@ class Supervisor:
         main = functools.partial(worker_main.run_worker, self._settings, order)
         if self._settings.nanny:
             excerpts, terminate = self._lookout.excerpts, worker_main.terminate_fraction()
-            self._worker = WorkerProcess(serial, main, self._inheritance, excerpts)
+            self._worker = WorkerProcess(
+                serial, main, self._link.lease, self._inheritance, excerpts
+            )
             memory = MemoryWatch(world.share, terminate, world.neighbours, self._worker.shared)
             self._watch = WorkerWatch(self._worker, memory, welcome.worker_ttl)
         else:
-            self._worker = WorkerThread(serial, main)
+            self._worker = WorkerThread(serial, main, self._link.lease)
         self._worker.shared.awake_ms = int(1000 * self._awake.seconds)
         self._terminations = Terminations(self._worker)
         self._worker_signalled = self._is_stale = False
         self._replaced_because = None
 
     def _worker_ended(self, worker: WorkerHandle, ended: WorkerEnded, now: float) -> None:
+        is_unasked = not (self._warning or worker.serial == self._obeyed.replace_worker)
+        if (
+            is_unasked
+            and ended.how == "closed"
+            and not self._settings.nanny
+            and worker.shared.running()
+        ):
+            raise ElasticMPIError(
+                f"Rank {self._world.rank} ends, because its worker has left the pool with a task "
+                "that is to run elsewhere. With --no-nanny nothing else can end that task."
+            )
         if self._replaced_because:
             ended = msgspec.structs.replace(ended, cause=self._replaced_because)
         self._link.ask(ended)  # before any tidying up, which may be slow
         self._close(worker, now)
         self._worker = None
         closed, joined = ended.how == "closed", worker.scratch is not None
-        if not closed and joined and not self._warning:
+        if (not closed or ended.cause == EXPIRED) and joined and not self._warning:
             lines = [f"The worker of rank {self._world.rank} died: {ended.cause}."]
             logger.warning("%s", "\n    ".join([*lines, *task_frames(ended.stack).splitlines()]))
         disk_full = not joined and any(error in ended.cause for error in _DISK_FULL)
@@ -356,6 +390,7 @@ class Supervisor:
             if now >= beat_due:
                 beat_due = now + LAST_BEATS_EVERY
                 self._link.beat()
+                self._follow_the_lease()
 
     def _complain(self, problem: str) -> None:
         """Say it once. The launcher usually ends the other ranks when the speaker has failed."""

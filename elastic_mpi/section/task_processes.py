@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import shlex
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import psutil
 
@@ -12,7 +13,7 @@ from elastic_mpi.core.messages import Subprocess
 from elastic_mpi.core.text import shorten
 from elastic_mpi.section.shared_state import Attempt
 from elastic_mpi.section.worker_handle import WorkerHandle
-from elastic_mpi.site import linux
+from elastic_mpi.site import job_steps, linux, process_tree
 
 TERM_PATIENCE = 0.5
 AGE_ERROR = 0.1  # a process that is older than the task by more than this is an earlier task's
@@ -27,8 +28,8 @@ def subprocesses_of(attempt: Attempt, worker: WorkerHandle) -> list[psutil.Proce
     elif any(other.thread == attempt.thread for other in others):  # they are coroutines
         pids = []
     else:
-        children = linux.children_of_thread(worker.pid, attempt.native_thread)
-        pids = linux.with_descendants(children)
+        children = process_tree.children_of_thread(worker.pid, attempt.native_thread)
+        pids = process_tree.with_descendants(children)
     found = []
     for pid in pids:
         with contextlib.suppress(psutil.Error):  # it has just ended
@@ -49,28 +50,54 @@ def describe(processes: list[psutil.Process]) -> tuple[Subprocess, ...]:
 
 
 class Terminations:
-    """SIGTERM first, so that a launcher among them can end its own. Of one worker."""
+    """Ends the subprocesses of one worker's attempts. SIGTERM comes first, to let them tidy up."""
 
     def __init__(self, worker: WorkerHandle) -> None:
         self._worker = worker
         self._begun: set[int] = set()
-        self._kill_at: dict[psutil.Process, float] = {}
+        self._terminated: dict[int, tuple[float, list[psutil.Process]]] = {}  # by run id
+        # Daemons have lost their parents, so only their age says whose they may be.
+        self._daemons: list[psutil.Process] = []
 
     def step(self, run_ids: Collection[int], now: float) -> None:
         self._begun.intersection_update(run_ids)
-        if new := set(run_ids) - self._begun:
-            for attempt in self._worker.shared.attempts():
-                if attempt.run_id in new:
-                    self._begin(attempt, now)
-        for process in [process for process, due in self._kill_at.items() if now >= due]:
-            del self._kill_at[process]
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+        if not (run_ids or self._terminated or self._daemons):
+            return
+        attempts = {attempt.run_id: attempt for attempt in self._worker.shared.attempts()}
+        for run_id in (attempts.keys() & run_ids) - self._begun:
+            self._begin(attempts[run_id], now)
+        for run_id, (due, processes) in list(self._terminated.items()):
+            if now >= due or run_id not in attempts:  # Its task may be about to run again.
+                del self._terminated[run_id]
+                _kill(processes)
+        innocent = [attempt for run_id, attempt in attempts.items() if run_id not in run_ids]
+        oldest = max((attempt.seconds for attempt in innocent), default=-math.inf)
+        doubtful = [daemon for daemon in self._daemons if _is_younger(daemon, oldest)]
+        _kill(daemon for daemon in self._daemons if daemon not in doubtful)
+        self._daemons = doubtful
 
     def _begin(self, attempt: Attempt, now: float) -> None:
         self._begun.add(attempt.run_id)
-        for process in subprocesses_of(attempt, self._worker):
-            with contextlib.suppress(OSError, psutil.Error):
-                if linux.process_age(process.pid) <= attempt.seconds + AGE_ERROR:
-                    self._kill_at[process] = now + TERM_PATIENCE
-                    process.terminate()
+        found = subprocesses_of(attempt, self._worker)
+        own = [process for process in found if _is_younger(process, attempt.seconds)]
+        self._terminated[attempt.run_id] = now + TERM_PATIENCE, own
+        for pid in self._worker.orphans() - {process.pid for process in found}:
+            with contextlib.suppress(psutil.Error):
+                if _is_younger(daemon := psutil.Process(pid), attempt.seconds):
+                    self._daemons.append(daemon)
+        for process in own:
+            with contextlib.suppress(psutil.Error):
+                process.terminate()
+
+
+def _is_younger(process: psutil.Process, seconds: float) -> bool:
+    try:
+        return linux.process_age(process.pid) <= seconds + AGE_ERROR
+    except OSError:  # It has ended.
+        return False
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    pids = [process.pid for process in processes if process.is_running()]
+    if sruns := job_steps.kill_with_all_they_started(pids):
+        job_steps.cancel_in_the_background(sruns)

@@ -25,7 +25,7 @@ from elastic_mpi.section.stacks import serve_stacks
 from elastic_mpi.section.worker_handle import WorkerMain, serve, tell
 from elastic_mpi.site import environment, interpreter, linux
 from elastic_mpi.site.forking import Inheritance
-from elastic_mpi.site.signals import TERMINATIONS, WARNINGS
+from elastic_mpi.site.signals import SWEEPS, WARNINGS
 
 DUMP_STACK = signal.SIGRTMAX
 
@@ -115,15 +115,16 @@ def _leave_it_to_the_rank(number: int, frame: FrameType | None) -> None:
 
 
 def _take_over_signals(caught: int) -> None:
-    """A SIGTERM is only passed to the rank, by a write that needs no GIL."""
+    """A warning is only passed to the rank, by a write that needs no GIL.
+
+    It is caught and not ignored, because the programs of tasks would inherit that.
+    """
     signal.set_wakeup_fd(caught, warn_on_full_buffer=False)
-    for number in (signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)  # which the tasks' subprocesses inherit
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
     if signal.SIGALRM in WARNINGS:  # a fork has the rank's handler
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    for number in TERMINATIONS:
+    for number in SWEEPS:
         signal.signal(number, _leave_it_to_the_rank)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -135,7 +136,7 @@ def _give_forks_ordinary_signals() -> None:
     worker, forking = os.getpid(), threading.local()
 
     def block() -> None:
-        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGINT})
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*SWEEPS, signal.SIGINT})
         forking.is_worker = os.getpid() == worker
 
     def unblock() -> None:
@@ -145,7 +146,7 @@ def _give_forks_ordinary_signals() -> None:
         if forking.is_worker:
             signal.set_wakeup_fd(-1)
             faulthandler.disable()
-            for number in TERMINATIONS:
+            for number in SWEEPS:
                 if signal.getsignal(number) is _leave_it_to_the_rank:
                     signal.signal(number, signal.SIG_DFL)
         unblock()  # now, as a KeyboardInterrupt would be lost in this hook

@@ -16,25 +16,33 @@ import msgspec
 
 from elastic_mpi.core.messages import WorkerEnded
 from elastic_mpi.core.text import one_line, shorten
+from elastic_mpi.core.worker_lease import WorkerLease
 from elastic_mpi.engine.wire import Home
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.section.stacks import own_stacks
-from elastic_mpi.site import linux
+from elastic_mpi.site import job_steps, process_tree
+from elastic_mpi.site.fence import Fence
 
 # Runs a worker until it closes, or the socket does, and returns why. Once the worker has joined
 # the pool it calls back with its scratch folder.
 WorkerMain = Callable[[SharedState, socket.socket, Callable[[str], None]], str]
 
+EXPIRED = "its job was suspended or cut off for too long"
+SRUN_REMEMBERED = 2.0  # A step may get a warning, and end, before the rank gets it.
+
 
 class WorkerHandle(ABC):
     pid: int
 
-    def __init__(self, serial: int, shared: SharedState) -> None:
-        self.serial, self.shared = serial, shared
+    def __init__(self, serial: int, lease: WorkerLease) -> None:
+        self.serial, self.shared = serial, SharedState()
+        self._fence = Fence(lease.ends_at)
+        self.sruns: dict[int, float] = {}  # that its tasks have run lately, and when last seen
         self.born_at = time.monotonic()
         self.is_dismissed = False
         self.signalled_at: float | None = None  # when it got a SIGTERM of its own
+        self.was_swept = False  # a warning has reached it, and so perhaps the programs of its tasks
         self.is_gone = False  # nothing is left of it, and the handle is spent
         # The worker sets these, through `tell`.
         self.scratch: str | None = None  # known once it has joined the pool
@@ -60,6 +68,28 @@ class WorkerHandle(ABC):
     @abstractmethod
     def stacks(self, now: float) -> tuple[str, str] | None:
         """A dump of all its threads and a remark on it, or None to be asked again."""
+
+    @abstractmethod
+    def guard(self, family: list[int]) -> None:
+        """See that these processes cannot outlive the lease."""
+
+    def orphans(self) -> set[int]:
+        """Find the processes of its tasks that have lost their parents."""
+        return set()
+
+    def note_sruns(self, family: list[int], now: float) -> None:
+        recent = {pid: at for pid, at in self.sruns.items() if now - at < SRUN_REMEMBERED}
+        self.sruns = recent | dict.fromkeys(job_steps.sruns_among(family[1:]), now)
+
+    def follow(self, lease: WorkerLease, now: float) -> None:
+        """Renew the fence, or end the worker if it is too late for that."""
+        if self.shared.closing and not self.shared.running():
+            self._fence.close()
+        elif now >= lease.ends_at or self._fence.has_fired:
+            self.kill("expired", EXPIRED)
+        else:
+            self._fence.put_off(lease.ends_at)
+            self.shared.guards_ms = int(1000 * lease.for_guards(now))
 
     def cut_off(self) -> None:
         """It has no more time to close in."""
@@ -127,10 +157,11 @@ def serve(main: WorkerMain, shared: SharedState, rank: socket.socket) -> bool:
 class WorkerThread(WorkerHandle):
     """For --no-nanny. Its tasks share the rank's MPI, and their crash is the rank's."""
 
-    def __init__(self, serial: int, main: WorkerMain) -> None:
-        super().__init__(serial, SharedState())
+    def __init__(self, serial: int, main: WorkerMain, lease: WorkerLease) -> None:
+        super().__init__(serial, lease)
         self.pid = os.getpid()
-        self._spared = set(linux.children(self.pid))  # such as the coordinator
+        self.guard([self.pid])
+        self._spared = set(process_tree.children(self.pid))  # such as the coordinator
         self._abandoned = False
         threading.Thread(target=self._run, args=(main,), name="worker", daemon=True).start()
 
@@ -143,8 +174,11 @@ class WorkerThread(WorkerHandle):
         self._abandoned = True  # a thread cannot be killed
 
     def family(self) -> list[int]:
-        started = set(linux.children(self.pid)) - self._spared
-        return [self.pid, *linux.with_descendants(list(started))]
+        started = set(process_tree.children(self.pid)) - self._spared
+        return [self.pid, *process_tree.with_descendants(list(started))]
+
+    def guard(self, family: list[int]) -> None:
+        self._fence.enclose(set(family))
 
     def stacks(self, now: float) -> tuple[str, str]:
         return own_stacks(), ""
@@ -158,6 +192,7 @@ class WorkerThread(WorkerHandle):
         if self._listening and not self._abandoned:
             return None
         self._ours.close()
+        self._fence.close()
         self.is_gone, self._listening = True, False
         if self.closed or self.is_dismissed:
             return WorkerEnded(self.serial, "closed", self.closed or "its rank closed the worker")

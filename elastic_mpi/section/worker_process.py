@@ -14,14 +14,15 @@ import time
 
 from elastic_mpi.core.excerpts import Excerpts
 from elastic_mpi.core.messages import WorkerEnded
+from elastic_mpi.core.worker_lease import WorkerLease
 from elastic_mpi.section.output import Output
-from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.section.stacks import Stacks
 from elastic_mpi.section.worker_child import DUMP_STACK, WorkerChild
-from elastic_mpi.section.worker_handle import WorkerHandle, WorkerMain
-from elastic_mpi.site import linux, stderr
+from elastic_mpi.section.worker_handle import EXPIRED, WorkerHandle, WorkerMain
+from elastic_mpi.site import job_steps, linux, process_tree, stderr
+from elastic_mpi.site.fence import Killer
 from elastic_mpi.site.forking import Inheritance
-from elastic_mpi.site.signals import TERMINATIONS
+from elastic_mpi.site.signals import SWEEPS, TERMINATIONS
 
 STACK_BYTES = 4000
 KILL_PATIENCE = 2.0  # on a file system that hangs, even SIGKILL may not end it
@@ -34,17 +35,24 @@ _CREDENTIALS = struct.Struct("iII")
 
 class WorkerProcess(WorkerHandle):
     def __init__(
-        self, serial: int, main: WorkerMain, inheritance: Inheritance, excerpts: Excerpts
+        self,
+        serial: int,
+        main: WorkerMain,
+        lease: WorkerLease,
+        inheritance: Inheritance,
+        excerpts: Excerpts,
     ) -> None:
-        super().__init__(serial, SharedState())
+        super().__init__(serial, lease)
         self.stack = ""
         self.spoilt_by: str | None = None  # what ended it, other than its rank, while it closed
-        self._spared = set(linux.adopted())
+        self._spared = set(process_tree.adopted(os.getpid()))
         self._verdict: tuple[str, str] | None = None
         self._killed_at = math.inf
         self._has_told = False
         self._ended_at: float | None = None
         self._orphans_grace = 0.0
+        self._exit_code = -signal.SIGKILL.value
+        self._cancelling: threading.Thread | None = None
         self._removal: threading.Thread | None = None
         self._output, self._stacks = Output(self.shared, excerpts), Stacks()
         self._stack, its_stack = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -67,7 +75,8 @@ class WorkerProcess(WorkerHandle):
             self.pid = linux.fork(child)
         with contextlib.suppress(OSError):  # whichever of the two comes first does it
             os.setpgid(self.pid, self.pid)
-        self._group_killers = {self.pid: linux.Killer(-self.pid)}
+        self._group_killers: dict[int, Killer] = {}
+        self.guard([self.pid])
         for descriptor in child.descriptors:
             os.close(descriptor)
 
@@ -85,22 +94,21 @@ class WorkerProcess(WorkerHandle):
         return self._stacks.take(self.pid, now)
 
     def family(self) -> list[int]:
-        return linux.with_descendants([self.pid, *self._orphans() - {self.pid}])
+        return process_tree.with_descendants([self.pid, *self.orphans()])
 
     def guard(self, family: list[int]) -> None:
-        """Reap orphans, and see that groups which tasks have made will die with the rank."""
-        groups = {self.pid}
+        """Reap orphans, and see that the groups of tasks die with the rank or the lease."""
         for pid in family[1:]:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
-            with contextlib.suppress(ProcessLookupError):
-                groups.add(os.getpgid(pid))
-        groups.discard(os.getpgrp())
+        groups = {self.pid, *process_tree.groups_of(family[1:])}
         for group in groups - self._group_killers.keys():
-            self._group_killers[group] = linux.Killer(-group)
+            self._group_killers[group] = Killer(-group)
         for group in self._group_killers.keys() - groups:
             if not _exists(group):
                 self._group_killers.pop(group).close()
+        if self._ended_at is None:
+            self._fence.enclose({-group for group in self._group_killers})
 
     def kill(self, how: str, cause: str) -> None:
         if self._ended_at is not None:
@@ -120,33 +128,46 @@ class WorkerProcess(WorkerHandle):
         return self.stage or self._why_not_closed()
 
     def poll(self) -> WorkerEnded | None:
-        if self._ended_at is not None:
+        if self._ended_at is None:
+            self._look()
+        elif self._has_told:
             self._tidy_up(time.monotonic() - self._ended_at)
+        if self._has_told or not self._runs_nothing():
             return None
+        self._has_told = True
+        how, cause = self._explain(self._exit_code)
+        tail = self._output.last_errors.decode(errors="replace")
+        return WorkerEnded(self.serial, how, cause, self.shared.running(), self.stack, tail)
+
+    def _look(self) -> None:
         pid, status = os.waitpid(self.pid, os.WNOHANG)
         self._listen()
         self._note_signals()
         if pid or not stderr.is_behind():  # else the task waits for the log, as it would in Dask
             self._output.read(is_the_last=bool(pid))
-        code = os.waitstatus_to_exitcode(status)
-        if pid:
-            if code and self.closed and not self._verdict:
-                self.spoilt_by = _in_words(code)
-            self._ended_at = time.monotonic()
-            self._read_stack()
-            if self.closed and not code and not self.shared.running():
-                self._orphans_grace = ORPHANS_GRACE
-            else:
-                self._kill(self._orphans())  # at once, as the task is about to run elsewhere
-        lingers = time.monotonic() - self._killed_at > KILL_PATIENCE
-        if self._has_told or not (pid or self.closed or lingers):
-            return None
-        self._has_told = True
-        how, cause = self._explain(-signal.SIGKILL if lingers and not pid else code)
-        tail = self._output.last_errors.decode(errors="replace")
-        return WorkerEnded(self.serial, how, cause, self.shared.running(), self.stack, tail)
+        if not pid:
+            return
+        self._ended_at = time.monotonic()
+        self._exit_code = code = os.waitstatus_to_exitcode(status)
+        if code and self.closed and not self._verdict:
+            self.spoilt_by = _in_words(code)
+        self._read_stack()
+        if self.closed and not code and not self.shared.running():
+            self._orphans_grace = ORPHANS_GRACE
+        elif sruns := self._kill(self.orphans()) | self.sruns.keys():
+            self._cancelling = job_steps.cancel_in_the_background(sruns)
+        self._fence.close()
+
+    def _runs_nothing(self) -> bool:
+        """Its tasks run elsewhere as soon as its end is reported."""
+        if self._ended_at is not None:
+            return not (self._cancelling and self._cancelling.is_alive())
+        is_unkillable = time.monotonic() - self._killed_at > KILL_PATIENCE
+        return is_unkillable or bool(self.closed and not self.shared.running())
 
     def _explain(self, code: int) -> tuple[str, str]:
+        if self._fence.has_fired or self._verdict == ("expired", EXPIRED):
+            return "closed", EXPIRED
         if self.closed or self.is_dismissed:
             return "closed", self.closed or "its rank closed the worker"
         if code >= 0:
@@ -162,6 +183,7 @@ class WorkerProcess(WorkerHandle):
             while True:
                 numbers, [(_, _, credentials)], *_ = self._caught.recvmsg(16, room)
                 is_its_own = _CREDENTIALS.unpack(credentials)[0] == self.pid
+                self.was_swept |= is_its_own and not SWEEPS.isdisjoint(numbers)
                 if is_its_own and not TERMINATIONS.isdisjoint(numbers):
                     self.signalled_at = self.signalled_at or time.monotonic()
 
@@ -173,21 +195,24 @@ class WorkerProcess(WorkerHandle):
 
     # What it leaves behind
 
-    def _orphans(self) -> set[int]:
-        return set(linux.adopted()) - self._spared
+    def orphans(self) -> set[int]:
+        return set(process_tree.adopted(os.getpid())) - self._spared - {self.pid}
 
-    def _kill(self, orphans: set[int]) -> None:
-        for pid in linux.with_descendants(list(orphans)):
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
+    def _kill(self, orphans: set[int]) -> set[int]:
+        """Return the sruns among those that were killed."""
+        sruns = job_steps.kill_with_all_they_started(orphans)
+        for pid in orphans:
+            with contextlib.suppress(ChildProcessError):
                 os.waitpid(pid, os.WNOHANG)
+        return sruns
 
     def _tidy_up(self, waited: float) -> None:
         if self._removal is None:
-            if (orphans := self._orphans()) and waited < self._orphans_grace:
+            if (orphans := self.orphans()) and waited < self._orphans_grace:
                 return self.guard([self.pid, *orphans])
             if orphans and waited < FAMILY_PATIENCE:
-                return self._kill(orphans)
+                self._kill(orphans)
+                return
             self._output.close()
             self._stacks.close()
             for killer in self._group_killers.values():

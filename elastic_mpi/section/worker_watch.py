@@ -7,7 +7,6 @@ from elastic_mpi.section.memory import MemoryWatch
 from elastic_mpi.section.worker_process import WorkerProcess
 from elastic_mpi.site import linux
 
-WATCH_EVERY = 0.09
 VITALS_EVERY = 0.5
 MUCH_DATA = 2**20  # Dask spills results, and reads them back, on the event loop
 # A SIGTERM that the worker got, but not its rank, was meant for the worker alone.
@@ -17,17 +16,16 @@ LONE_SIGTERM_PATIENCE = 3.0
 class WorkerWatch:
     def __init__(self, worker: WorkerProcess, memory: MemoryWatch, ttl: float | None) -> None:
         self._worker, self._memory, self._vitals = worker, memory, Vitals(ttl)
-        self._due = self._vitals_due = 0.0
+        self._vitals_due = 0.0
 
-    def step(self, now: float, awake: float, *, warned: bool, work_waits: bool) -> None:
+    def step(
+        self, family: list[int], now: float, awake: float, *, warned: bool, work_waits: bool
+    ) -> None:
         worker = self._worker
         if worker.signalled_at and not warned and now - worker.signalled_at > LONE_SIGTERM_PATIENCE:
             worker.kill("killed", "SIGTERM, sent to the worker but not to its rank")
-        if now >= self._due:
-            self._due = now + WATCH_EVERY
-            worker.guard(family := worker.family())
-            if why := self._memory.objection(family, worker.scratch):
-                worker.kill("memory", why)
+        if why := self._memory.objection(family, worker.scratch):
+            worker.kill("memory", why)
         if now >= self._vitals_due and not worker.is_dismissed:
             self._vitals_due = now + VITALS_EVERY
             if why := self._vitals.objection(self._signs(), work_waits, awake):

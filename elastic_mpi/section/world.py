@@ -175,6 +175,7 @@ def _find_facts(
         log=linux.find_log(),
         allocation=allocation.id if allocation and allocation.cores else None,
         cores=(allocation and allocation.cores) or cores,
+        usual_suspension=batch.usual_suspension(job) if job else 0.0,
     )
     return spec, began_at if settings.scheduler else time_of_queueing(settings, began_at)
 

@@ -110,6 +110,21 @@ def job_fields(job: Job, *fields: str) -> list[str] | None:
     return next(([value.strip() for value in row] for row in rows if len(row) == len(fields)), None)
 
 
+def usual_suspension(job: Job) -> float:
+    """Find how long the job may wait for its turn, if Slurm runs its partition's jobs in turns."""
+    partition = os.environ.get("SLURM_JOB_PARTITION")
+    if job.system != "slurm" or not partition:
+        return 0.0
+    shown = output_of("scontrol", "show", "partition", partition) or ""
+    sharing = re.search(r"OverSubscribe=(?:FORCE|YES):(\d+)", shown)
+    if sharing is None or int(sharing[1]) < 2:
+        return 0.0
+    config = output_of("scontrol", "show", "config") or ""
+    turn = re.search(r"^SchedulerTimeSlice\s*= (\d+)", config, re.MULTILINE)
+    is_gang = re.search(r"^PreemptMode\s*=.*GANG", config, re.MULTILINE)
+    return (int(sharing[1]) - 1) * float(turn[1]) if turn and is_gang else 0.0
+
+
 def time_left(job: Job) -> float:
     """Infinite if the batch system does not say."""
     if job.ends_in is not None:

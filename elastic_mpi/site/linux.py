@@ -21,11 +21,11 @@ from typing import NoReturn
 import psutil
 
 from elastic_mpi.core.handover import Process
+from elastic_mpi.site.process_tree import read_proc
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
-_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _LAUNCHERS = ("mpirun", "mpiexec", "prte", "orte", "hydra_", "slurmstepd", "palsd")
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -144,24 +144,24 @@ def _machine() -> str:
 
 
 def _start_ticks(pid: int) -> int | None:
-    fields = _read(pid, "stat").rpartition(b")")[2].split()
+    fields = read_proc(pid, "stat").rpartition(b")")[2].split()
     return int(fields[19]) if fields and fields[0] != b"Z" else None
 
 
 def is_stopped(pid: int) -> bool:
     """By a signal. A debugger's stop does not count."""
-    return _read(pid, "stat").rpartition(b")")[2].split()[:1] == [b"T"]
+    return read_proc(pid, "stat").rpartition(b")")[2].split()[:1] == [b"T"]
 
 
 def is_pending(pid: int, number: int) -> bool:
     """Whether the process has been sent this signal, and blocks it."""
-    masks = re.findall(rb"^(?:ShdPnd|SigPnd):\s*(\w+)", _read(pid, "status"), re.MULTILINE)
+    masks = re.findall(rb"^(?:ShdPnd|SigPnd):\s*(\w+)", read_proc(pid, "status"), re.MULTILINE)
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
 def handles(pid: int, number: int) -> bool:
     """Whether the process catches this signal, or blocks it to wait for it."""
-    masks = re.findall(rb"^(?:SigCgt|SigBlk):\s*(\w+)", _read(pid, "status"), re.MULTILINE)
+    masks = re.findall(rb"^(?:SigCgt|SigBlk):\s*(\w+)", read_proc(pid, "status"), re.MULTILINE)
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
@@ -175,7 +175,7 @@ def program_of(pid: int) -> str:
 
 def bytes_moved(pid: int) -> int:
     """What a process's main thread has read and written."""
-    return sum(map(int, re.findall(rb"[rw]char: (\d+)", _read(pid, f"task/{pid}/io"))))
+    return sum(map(int, re.findall(rb"[rw]char: (\d+)", read_proc(pid, f"task/{pid}/io"))))
 
 
 def unread_bytes(pipe: int) -> int:
@@ -190,62 +190,24 @@ def is_spent(pipe: int) -> bool:
     return poller.poll(0) == [(pipe, select.POLLHUP)]
 
 
-def children_of_thread(pid: int, thread: int) -> list[int]:
-    return list(map(int, _read(pid, f"task/{thread}/children").split()))
-
-
-def children(pid: int) -> list[int]:
-    found: list[int] = []
-    with contextlib.suppress(OSError, psutil.Error):  # it has just ended
-        if not _LISTS_CHILDREN:
-            return [child.pid for child in psutil.Process(pid).children()]
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError), open(f"/proc/{pid}/task/{thread}/children") as file:
-                found += map(int, file.read().split())
-    return found
-
-
-def adopted() -> list[int]:
-    """The main thread's children. Orphans are among them, and other threads' children are not."""
-    if not _LISTS_CHILDREN:
-        return children(os.getpid())
-    with open(f"/proc/self/task/{os.getpid()}/children") as file:
-        return list(map(int, file.read().split()))
-
-
-def with_descendants(pids: list[int]) -> list[int]:
-    family = list(pids)
-    for pid in family:
-        family += children(pid)
-    return family
-
-
 def resident_memory(pids: list[int]) -> int:
     """Less mapped files. Quick, but a page counts once for each process that has it."""
-    return sum(_bytes_in(_read(pid, "status"), b"RssAnon", b"RssShmem") for pid in pids)
+    return sum(_bytes_in(read_proc(pid, "status"), b"RssAnon", b"RssShmem") for pid in pids)
 
 
 def charged_memory(pids: list[int]) -> int:
     """Like `resident_memory`, with shared pages counted once. It is slow for a large heap."""
     total = 0
     for pid in pids:
-        status = _read(pid, "status")
+        status = read_proc(pid, "status")
         parent = re.search(rb"^PPid:\s*(\d+)", status, re.MULTILINE)
         # Until its exec, the child of a vfork shows its parent's memory as its own.
-        if parent and _read(pid, "statm") != _read(int(parent[1]), "statm"):
+        if parent and read_proc(pid, "statm") != read_proc(int(parent[1]), "statm"):
             resident = _bytes_in(status, b"RssAnon", b"RssShmem")
-            maps = _read(pid, "smaps_rollup") or _read(pid, "smaps")
+            maps = read_proc(pid, "smaps_rollup") or read_proc(pid, "smaps")
             share = _bytes_in(maps, b"Pss") - _bytes_in(maps, b"Pss_File")
             total += min(resident, share) if maps else resident
     return total
-
-
-def _read(pid: int, name: str) -> bytes:
-    try:
-        with open(f"/proc/{pid}/{name}", "rb") as file:
-            return file.read()
-    except OSError:  # it has just ended
-        return b""
 
 
 def _bytes_in(table: bytes, *rows: bytes) -> int:
@@ -278,30 +240,3 @@ def find_log() -> str | None:
                 if os.path.isfile(target):
                     return target
     return None
-
-
-class Killer:
-    """Has the kernel kill a process or a group when this is closed, by this process's death too.
-
-    The parent-death signal reaches only a child. Closing one end of a pipe signals the owner of
-    the other end, which can be a whole group, with any signal.
-    """
-
-    def __init__(self, target: int) -> None:
-        """As for kill(2), a group's number is negative."""
-        self._ends = os.pipe()
-        with contextlib.suppress(ProcessLookupError):  # it has just ended
-            for end in self._ends:
-                fcntl.fcntl(end, fcntl.F_SETOWN, target)
-                fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
-                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-
-    def close(self) -> None:
-        for end in self._ends:
-            os.close(end)
-
-    def spare(self) -> None:
-        """Close it without effect."""
-        for end in self._ends:
-            fcntl.fcntl(end, fcntl.F_SETFL, 0)
-        self.close()

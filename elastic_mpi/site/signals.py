@@ -13,9 +13,10 @@ from typing import Any
 _IN_LSF = "LSB_JOBID" in os.environ and os.environ.get("LSB_INTERACTIVE") != "Y"
 _OF_FLUX = {signal.SIGALRM} if "FLUX_JOB_ID" in os.environ else set()
 
-# A batch system may send these to every process of a job.
+# A batch system may send any of the sweeps to every process of a job.
 TERMINATIONS = frozenset({signal.SIGTERM, signal.SIGINT} if _IN_LSF else {signal.SIGTERM})
-WARNINGS = TERMINATIONS | {signal.SIGUSR1, signal.SIGUSR2, signal.SIGHUP, *_OF_FLUX}
+SWEEPS = TERMINATIONS | {signal.SIGUSR1, signal.SIGUSR2}
+WARNINGS = SWEEPS | {signal.SIGHUP, *_OF_FLUX}
 ENDINGS = WARNINGS | {signal.SIGINT}
 
 

@@ -73,7 +73,7 @@ class Job:
     mpi: bool = True
     launcher: str | None = None
     warning_signal: int | None = None
-    shield: bool = True
+    shield: bool = False
 
     def argv(self, values: Mapping[str, str]) -> list[str]:
         """A value arrives in UTF-8, whatever the locale."""

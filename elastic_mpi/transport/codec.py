@@ -11,7 +11,7 @@ import msgspec
 from elastic_mpi.core.messages import Message
 
 # Raise this with any change to core/messages.py that an earlier release would misread.
-VERSION = 1
+VERSION = 2
 
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_args(Message)}
 

@@ -42,7 +42,6 @@ class Contact:
     started: float = 0.0
     state_dir: str | None = None
     key_id: str | None = None
-    takes_new_fields: bool = False  # in control messages, which the first release refuses
     campaign: str = ""  # empty if workers and clients cannot outlive this coordinator
     epoch: int = 0
 

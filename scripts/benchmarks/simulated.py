@@ -96,7 +96,7 @@ def _run_section(scheduler_file, key_file, section):
             is_back, contact = contact is not None, await _next_contact(scheduler_file, contact)
             left = section.walltime and section.walltime - (time.monotonic() - began)
             brings = worker.running() if is_back else None
-            hello = Hello(spec, number, host, ends_in=left, watches=True, brings=brings)
+            hello = Hello(spec, number, host, ends_in=left, brings=brings)
             control = ControlClient(contact.control, key_for(contact), context)
             with contextlib.closing(Rank(control, hello)) as rank:
                 await rank.join()
@@ -205,8 +205,7 @@ class Worker:
             beating.cancel()
 
     def _registration(self, peer):
-        abilities = dict.fromkeys(("writes_copies", "vouches", "rejoins"), True)
-        identity = wire.Identity(peer, 1, None, slot=self._slot, **abilities)
+        identity = wire.Identity(peer, 1, None, slot=self._slot)
         return {
             "op": "register-worker",
             "reply": False,

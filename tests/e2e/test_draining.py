@@ -40,7 +40,7 @@ def test_every_kind_of_warning_drains_and_no_task_starts_twice(pool, gate):
     assert pool.history().section_counts == {"left": 4}
 
 
-def test_a_forwarded_usr1_spares_subprocesses_and_tasks_see_the_drain(pool, gate):
+def test_a_forwarded_usr1_costs_a_subprocess_no_retry_and_tasks_see_the_drain(pool, gate):
     def watchful():
         gate.note("watchful")
         return wait_until(elastic_mpi.draining, "the drain")
@@ -53,9 +53,10 @@ def test_a_forwarded_usr1_spares_subprocesses_and_tasks_see_the_drain(pool, gate
     ranks = ranks_of(gate)
     send([*(child for rank in ranks for child in rank.children(True)), *ranks], signal.SIGUSR1)
     assert futures[1].result(60) is True
+    assert section.wait() == 0
     gate.open()
-    assert (futures[0].result(60), section.wait()) == (0, 0)
-    assert len(gate.starts()) == 2
+    pool.section("two", 1)
+    assert (futures[0].result(60), len(gate.starts())) == (0, 3)
 
 
 def test_a_drain_saves_even_cheap_and_big_intermediates(pool, gate):

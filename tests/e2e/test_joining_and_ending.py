@@ -1,5 +1,6 @@
 """Sections find their pool in any order, and nothing is left when they end."""
 
+import contextlib
 import json
 import os
 import resource
@@ -137,7 +138,10 @@ def test_no_process_outlives_its_section(pool, gate, ending):
     rank = psutil.Process(gate.wait_for_starts(1)[0].pid).parent()
 
     def pipes():
-        return {os.readlink(f"/proc/{rank.pid}/fd/{fd}") for fd in signalling(rank)}
+        with contextlib.suppress(FileNotFoundError):  # one of its timers has just been renewed
+            names = {os.readlink(f"/proc/{rank.pid}/fd/{fd}") for fd in signalling(rank)}
+            return {name for name in names if name.startswith("pipe")}
+        return ()
 
     if "SIGKILL" in ending:  # which MPICH passes on to the ranks at once
         # The rank looks for new process groups ten times a second, and arms a pipe for each.

@@ -6,6 +6,8 @@ import pytest
 from harness.network import Network, why_unavailable
 from harness.waiting import wait_until
 
+from elastic_mpi.site import linux
+
 
 @pytest.fixture
 def network(processes):
@@ -33,8 +35,10 @@ def cut_off_a_busy_section(network, script, *flags):
     client = start_client(head, script)
     wait_until(lambda: list(pool.folder.glob("started-[01]-node1")), "a task on the far host")
 
+    before = far.family()
     network.cut(node1, "net0")
     wait_until(lambda: states(pool)["far"] == "lost", "the far section to be given up")
+    assert len([process for process in before if linux.has_ended(process)]) == 1  # its worker
     (pool.folder / "finish").touch()
     wait_until(lambda: "gathered" in client.output or not client.running, "the results")
     assert "gathered" in client.output

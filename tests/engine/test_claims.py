@@ -147,7 +147,7 @@ async def test_a_holder_that_is_late_for_a_successor_goes_if_another_has_its_loc
     await pool.end_coordinator()
     rank.frozen = True
     await pool.start_successor()
-    await pool.advance(4)
+    await pool.advance(21)
     if is_taken:
         assert await pool.result(take(pool.client, kind, "other"))
     rank.frozen = False

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 from distributed import Client, KilledWorker, Scheduler, get_worker
 
-from elastic_mpi.core.blame import WAIT_FOR_SIGNAL
-from elastic_mpi.core.verdicts import CRASH_SETTLE, REPORT_PATIENCE
+from elastic_mpi.core.blame import REPORT_PATIENCE, WAIT_FOR_SIGNAL
+from elastic_mpi.core.verdicts import CRASH_SETTLE
 from elastic_mpi.errors import ElasticMPIError
 
 pytestmark = pytest.mark.core
@@ -144,18 +144,33 @@ async def test_stock_dask_fails_a_task_under_losses_that_the_pool_does_not_charg
     assert await pool.result(future) == "ours"
 
 
-async def test_a_task_is_held_only_so_long_for_a_rank_that_says_nothing(pool, gate):
+async def test_a_task_is_held_until_a_rank_that_says_nothing_is_given_up(pool, gate):
     [rank] = await pool.section("frozen")
     future = pool.client.submit(gate.hold, 0)
     await pool.started(gate, 1)
     await pool.section("other")
     rank.frozen = True
     await pool.cut_off(rank.worker)
+    await pool.advance(19.5)
+    assert pool.where(future) == "no-worker"
+    await pool.advance(2)
+    await pool.placed(future, "other-0")
+    assert pool.attempts == {"lost": 1}
+
+
+async def test_a_worker_that_has_only_lost_its_connection_is_ended_before_its_task_moves(
+    pool, gate
+):
+    [rank] = await pool.section("deaf")
+    future, first = pool.client.submit(gate.hold, 0), rank.worker
+    await pool.started(gate, 1)
+    await pool.section("other")
+    await pool.cut_off(first)
     await pool.advance(REPORT_PATIENCE - 0.5)
     assert pool.where(future) == "no-worker"
     await pool.advance(1)
-    await pool.placed(future, "other-0")
-    assert pool.attempts == {"lost": 1}
+    await pool.started(gate, 2)
+    assert rank.worker is not first and pool.attempts == {"cancelled": 1}
 
 
 async def test_an_exception_uses_retries_and_no_strike(pool, gate):

@@ -166,7 +166,7 @@ async def test_with_only_stock_workers_nothing_is_reused_and_nothing_waits(pool,
         assert await pool.result(client.gather(chain(gate)(client))) == values
         await pool.advance(2)
     assert len(gate.starts()) == 6
-    assert "no worker of this release" in notes(pool)
+    assert "stock Dask workers cannot check" in notes(pool)
 
 
 @pytest.mark.parametrize(

@@ -93,7 +93,7 @@ async def test_order_resources_cancellations_and_errors_are_as_they_were(pool, g
     assert await pool.result(failed) == "failed"
 
 
-async def test_a_worker_that_comes_late_takes_its_task_back(pool, gate):
+async def test_a_task_waits_for_a_late_worker_whose_lease_may_last(pool, gate):
     [rank] = await pool.section("late")
     done = pool.client.submit(gate.note, "done")
     future = pool.client.submit(gate.hold, "long", done)
@@ -101,8 +101,10 @@ async def test_a_worker_that_comes_late_takes_its_task_back(pool, gate):
     await pool.end_coordinator()
     rank.frozen = True
     await pool.start_successor()
-    await pool.advance(4)
-    await pool.until(lambda: pool.where(future) in ("queued", "no-worker"), "the replay")
+    await pool.section("other")
+    await pool.until(lambda: pool.where(future) == "released", "the replay")
+    await pool.advance(19)
+    assert pool.where(future) == "released"
 
     rank.frozen = False
     rank.follow(pool.pool, pool.home)

@@ -12,6 +12,7 @@ from harness.slurm import JOBS, call, has_namespaces
 from harness.waiting import wait_until
 from harness.warned_sweep import WarnedSweep
 
+import elastic_mpi
 from elastic_mpi import ElasticCluster
 from elastic_mpi.transport.scheduler_file import read_stop_marker
 
@@ -50,18 +51,59 @@ def test_a_fleet_from_a_pmix_step_reaches_jobs_that_export_nothing(slurm, pool):
     assert all("Slurm signalled the job's steps" in slurm.log(job) for job in jobs)
 
 
-def test_a_suspended_job_keeps_its_running_tasks(slurm, pool, gate):
+def test_a_suspended_job_loses_its_attempts_and_rejoins(slurm, pool, gate):
     pool.coordinator("--lost-after", "2s")
     job = slurm.sbatch("--nodes=2", SECTION)
     client = pool.client(workers=2)
-    futures = client.map(gate.hold, range(2))
+    futures = client.map(gate.hold_by_attempt, range(2))
     gate.wait_for_starts(2)
     call("scontrol", "suspend", job)
     pool.wait_for_state(f"job{job}", "lost", "cancelled")
-    call("scontrol", "resume", job)
-    client.wait_for_workers(2, timeout=60)
     gate.open()
-    assert (client.gather(futures), len(gate.starts())) == ([0, 1], 2)
+    call("scontrol", "resume", job)
+    assert client.gather(futures) == [2, 2]
+
+
+GANG = """
+PreemptMode=SUSPEND,GANG
+SchedulerTimeSlice=5
+PartitionName=gang Nodes=n1 OverSubscribe=FORCE:2 PreemptMode=SUSPEND
+"""
+
+
+@pytest.mark.slow
+def test_a_task_outlasts_the_turns_of_a_gang_scheduled_partition(request, pool, gate, monkeypatch):
+    monkeypatch.setenv("LOCAL_SLURM_EXTRA", GANG)
+    slurm, whole = request.getfixturevalue("slurm"), ["--partition=gang", "--nodes=1", "--ntasks=4"]
+    pool.coordinator("--lost-after", "2s")
+    job = slurm.sbatch(*whole, SECTION)
+    future = pool.client(workers=4).submit(gate.hold, 0)
+    gate.wait_for_starts(1)
+    slurm.sbatch(*whole, "--wrap=sleep 600")
+    for state in ("SUSPENDED", "RUNNING") * 2:
+        slurm.wait_for(job, state)
+    gate.open()
+    assert (future.result(60), len(gate.starts())) == (0, 1)
+
+
+@pytest.mark.parametrize("ending", ["timeout", "cancel", "crash"])
+def test_a_step_that_a_task_has_started_ends_with_the_task(slurm, pool, programs, ending):
+    pool.coordinator()
+    slurm.sbatch("--nodes=2", SECTION)
+    client = pool.client(workers=2)
+    argv = ["srun", "--overlap", "--mpi=none", "--nodes=2", "--ntasks=2", *programs.argv("step")]
+    timeout = 5 if ending == "timeout" else None
+    future = client.submit(
+        elastic_mpi.run_program, ["sh", "-c", '"$@"; true', "sh", *argv], timeout=timeout
+    )
+    starts = programs.wait_for_starts(2)
+    if ending == "cancel":
+        future.cancel()
+    elif ending == "crash":
+        assert pool.cli("tasks").code == 0  # by now its rank has seen the srun
+        for pid in client.run(os.getpid).values():
+            os.kill(pid, signal.SIGKILL)
+    programs.wait_for_end(starts)
 
 
 def test_a_job_that_is_requeued_after_the_stop_exits_at_once(slurm, pool):

@@ -80,7 +80,7 @@ def test_a_field_from_a_later_release_is_ignored():
 
 
 def test_another_version_is_named_whatever_follows():
-    with pytest.raises(codec.WrongVersion, match="protocol 258, where this release has 1"):
+    with pytest.raises(codec.WrongVersion, match="protocol 258, where this release has 2"):
         codec.decode(b"\x01\x02anything")
 
 

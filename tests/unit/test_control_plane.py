@@ -124,7 +124,7 @@ def test_garbage_costs_one_line_of_log(server, rank, key, caplog):
             stranger.sendall(
                 rng.choice([b"", b"\xff" + bytes(8) + b"\x7f\x03"]) + rng.randbytes(99)
             )
-        rank.socket.send(control._password(key) + b"\x00\x01" + rng.randbytes(40))
+        rank.socket.send(control._password(key) + b"\x00\x02" + rng.randbytes(40))
         rank.socket.send_multipart([b"", b"two frames"])
     assert_served(server, rank)
     assert len(caplog.records) == 1
@@ -170,11 +170,11 @@ def test_a_message_that_cannot_be_encoded_does_not_spoil_the_next(server, rank):
 
 def test_another_release_is_told_so(server, rank, key, closing, monkeypatch):
     newer = closing(ControlClient(server.address, key))
-    newer.socket.send(control._password(key) + b"\x00\x02")
+    newer.socket.send(control._password(key) + b"\x00\x03")
     wait_until(lambda: server.receive() or newer.socket.poll(0), "the refusal")
     assert_served(server, rank)
-    monkeypatch.setattr(codec, "VERSION", 2)
-    with pytest.raises(ElasticMPIError, match=r"protocol 1, .* same release"):
+    monkeypatch.setattr(codec, "VERSION", 3)
+    with pytest.raises(ElasticMPIError, match=r"protocol 2, .* same release"):
         newer.receive()
 
 

@@ -5,14 +5,10 @@ import secrets
 import shutil
 from pathlib import Path
 
-import msgpack
 import pytest
-from msgspec.structs import replace
 
 from elastic_mpi.core.attempts import FailedAttempt, Place, Verdict
 from elastic_mpi.core.handover import KnownSection, Members, Past, Plugins, Process, Underway
-from elastic_mpi.core.membership import Membership
-from elastic_mpi.core.messages import Beat, Hello, SectionSpec, for_first_release
 from elastic_mpi.core.standby import Lease
 from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.folder import StateFolder
@@ -69,39 +65,8 @@ def test_version_1_of_the_control_plane():
     """Two releases can tell each other their versions only while these secrets stay the same."""
     assert control._secret_key(KEY, "coordinator").hex().startswith("7d786f7b24713136")
     assert control._password(KEY).hex() == "312a4cdf6176341c298cecfbbb565948"
-    beat = b"\x00\x01\x92\xa4Beat\x83\xa5probe\x03\xa7warning\xa7SIGTERM\xa5swept\xc2"
-    assert codec.decode(beat) == Beat(3, "SIGTERM")
-    assert codec.encode(Beat(3, "SIGTERM", True)) == beat.replace(b"\xc2", b"\xc3")
-    hello = b"\x00\x01\x92\xa5Hello\x83\xa6launch\x83\xa2id\xa1i\xa4name\xa1n\xa4size\x02"
-    assert codec.decode(hello + b"\xa4rank\x01\xa4host\xa1h") == Hello(
-        SectionSpec("i", "n", 2), 1, "h"
-    )
-
-
-def fields_on_the_wire(message):
-    return msgpack.unpackb(codec.encode(message)[2:])[1]
-
-
-def test_a_coordinator_of_the_first_release_gets_no_field_that_it_would_refuse():
-    def filled(cls):
-        return cls(*cls.__struct_fields__)
-
-    hello = fields_on_the_wire(for_first_release(replace(filled(Hello), spec=filled(SectionSpec))))
-    beat = fields_on_the_wire(for_first_release(filled(Beat)))
-    assert " ".join(hello) == "launch rank host ends_in walltime_given idle_exit shares_gil"
-    assert " ".join(hello["launch"]) == "id name size job batch_system ticket log"
-    assert " ".join(beat) == "probe warning swept"
-
-
-@pytest.mark.parametrize("is_new", [False, True])
-def test_only_a_rank_of_a_later_release_gets_later_fields(is_new):
-    pool = Membership(20.0, {"dask": "1"}, worker_ttl=60.0)
-    pool.work_waits(True)
-    hello = Hello(SectionSpec("i", "n", 1), 0, "h", ends_in=600.0, watches=is_new)
-    sent = [fields_on_the_wire(send.message) for send in pool.heard("p", hello, 0)[::2]]
-    first = {"section", "name_is_taken", "beat_every", "versions", "ends_in"}
-    later = {"worker_ttl", "work_waits", "output_every"}
-    assert {name for fields in sent for name in fields} == first | (later if is_new else set())
+    with pytest.raises(codec.WrongVersion, match="control protocol 1,"):
+        codec.decode(b"\x00\x01\x92\xa4Beat\x80")
 
 
 def test_the_epochs_of_format_1(tmp_path):
@@ -117,7 +82,7 @@ def test_the_notes_for_a_successor_of_format_1(tmp_path):
     notes, place = Handover(folder, "5d1f0c7e42aa", pytest.fail), Place("a", 0, "node1")
     notes.load()
     assert notes.take("members", Members, None) == Members(
-        {"f0": KnownSection("a", 2, "tcp://127.0.0.1:40003")}, {"Client-1": Process("boot", 7, 9)}
+        {"f0": KnownSection("a", 2)}, {"Client-1": Process("boot", 7, 9)}
     )
     assert notes.take("underway", dict[str, Underway], None) == {
         "'x'": Underway("script/1", "x", place, 1798000000.5)

@@ -75,7 +75,7 @@ def muster_ends_at(arrivals, due=0, busy=(0, 0), **who):
         if now in arrivals:
             muster.someone_came(now)
         if not busy[0] < now < busy[1]:
-            muster.review(now, due)
+            muster.review(now, now, due)
         if muster.is_over:
             return now
 
@@ -84,6 +84,7 @@ def test_a_successor_waits_only_for_the_missing_and_longer_while_they_keep_comin
     assert muster_ends_at([]) == 0
     assert muster_ends_at([], sections={"frozen"}) == muster_ends_at([], knows_all=False) == 3
     assert muster_ends_at([2.5, 3, 3.5], sections={"large"}) == 4.5
+    assert muster_ends_at([], sections={"frozen"}, leases={"frozen": 60}) == 60.1
     assert muster_ends_at([n / 2 for n in range(100)], clients={"absent"}) == 20
 
 

@@ -46,17 +46,12 @@ class Copier:
         if not self._keeper.enabled:
             return
         holder = ws or next(iter(ts.who_has or ()), None)
-        blind = blind or not (holder and self._holders.writes_copies(holder))
+        blind = blind or not (holder and self._holders.has_rank(holder))
         self._ledger.protect(ts, peer_first=blind and ts.get_nbytes() > BIG)
         self._mirrors.holders_changed(ts)
         # A small result that nothing waits for yet is not worth the two messages.
         may_be_used = ts.waiters or ts.get_nbytes() > SMALL or not ts.run_spec
-        if (
-            ws
-            and may_be_used
-            and self._holders.writes_copies(ws)
-            and self._ledger.is_being_saved(ts)
-        ):
+        if ws and may_be_used and self._holders.has_rank(ws) and self._ledger.is_being_saved(ts):
             self._held_back[ts] = ws
             self._scheduler.worker_send(ws.address, wire.saving(ts.key, patience_for(ts.nbytes)))
         self.plan_soon()
@@ -71,7 +66,7 @@ class Copier:
         """Save all that would leave with a worker. Returns whether that is done."""
         alone = self._leaving_with(ws)
         for ts in sorted(alone, key=lambda ts: (not ts.who_wants, ts.nbytes)):
-            big = ts.get_nbytes() > BIG and not self._holders.writes_copies(ws)
+            big = ts.get_nbytes() > BIG and not self._holders.has_rank(ws)
             self._ledger.protect(ts, peer_first=big, only_rescue=True)
         return not any(map(self._ledger.is_being_saved, alone))
 

@@ -81,7 +81,7 @@ class Fetches:
         return batch
 
     async def _save(self, ws: WorkerState, batch: Batch) -> None:
-        if self._holders.writes_copies(ws):
+        if self._holders.has_rank(ws):
             ask = getattr(self._scheduler.rpc(ws.address), wire.SAVE_RESULTS)
             answers: dict[Key, wire.Notes] = await ask(keys=list(batch))
             for key, notes in answers.items():

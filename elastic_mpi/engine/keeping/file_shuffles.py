@@ -147,7 +147,7 @@ class FileShuffles:
         return self._p2p.get_or_create(shuffle_id, *args, **kwargs)
 
     def raised(self, ts: TaskState) -> None:
-        if self._active and ts.processing_on and not self._holders.writes_copies(ts.processing_on):
+        if self._active and ts.processing_on and not self._holders.has_rank(ts.processing_on):
             for barrier in (ts, *ts.dependencies):
                 self._leave_to_stock_worker(barrier)
 

@@ -22,8 +22,5 @@ class Holders(Protocol):
     def group_of(self, ws: WorkerState) -> Hashable:
         """Equal for workers that one cancellation takes together."""
 
-    def writes_copies(self, ws: WorkerState) -> bool:
-        """Not a stock worker, nor one of a release that left that to the coordinator."""
-
-    def rejoins(self, ws: WorkerState) -> bool:
-        """Whether it would take what it holds to a new coordinator."""
+    def has_rank(self, ws: WorkerState) -> bool:
+        """A stock worker has none. It writes no copies, and goes to no new coordinator."""

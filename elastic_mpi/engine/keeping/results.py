@@ -103,7 +103,7 @@ class Results:
         self._keeper.drop(self._ledger.finished(ts, _inputs(ts), seconds, size, keepable=keepable))
         if not keepable or (notes and self._intake.take(ts, notes)):
             return
-        if self._holders.writes_copies(ws) and "executor" not in (ts.annotations or ()):
+        if self._holders.has_rank(ws) and "executor" not in (ts.annotations or ()):
             is_worth = "copy" in notes or "unsaved" in notes  # its worker has judged
         else:
             is_worth = self._ledger.is_worth_a_copy(ts)
@@ -199,7 +199,7 @@ class Results:
 
     def gained_holder(self, ts: TaskState, ws: WorkerState) -> None:
         if len(ts.who_has or ()) > 1:
-            if self._holders.rejoins(ws) and (mark := self._resume.marks.of(ts)):
+            if self._holders.has_rank(ws) and (mark := self._resume.marks.of(ts)):
                 self._scheduler.worker_send(ws.address, wire.mark(ts.key, mark))
             self._keeper.hand_over(ts)
             self._mirrors.gained_holder(ts, ws)

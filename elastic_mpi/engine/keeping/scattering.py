@@ -134,7 +134,7 @@ class Scattering:
                 self._copier.protect(ts, scheduler.workers[holders[0]])
         mark = self._resume.marks.of(ts)
         for address in holders:
-            if mark and self._holders.rejoins(scheduler.workers[address]):
+            if mark and self._holders.has_rank(scheduler.workers[address]):
                 scheduler.worker_send(address, wire.mark(ts.key, mark))
         if not ts.who_has:
             self._keeper.take_over(ts)

@@ -91,8 +91,7 @@ class AbandonedAttempts:
         started_at: float,
         has_seceded: bool,
     ) -> None:
-        entry = self._roster.supervised.get(ws)
-        if entry and entry.identity.tells_of_ends and run_id not in self.by_id:
+        if self._roster.has_rank(ws) and run_id not in self.by_id:
             call = describe_call(ts.run_spec) if ts else None
             timeout = self._limits.of(ts, ws).seconds
             attempt = Abandoned(key, call, ws, run_id, started_at, timeout, has_seceded)

@@ -47,9 +47,6 @@ class Arrivals(SchedulerPlugin):
         else:
             self._roster.add_stock(ws)
 
-    def knows_rank(self, peer: str) -> bool:
-        return self._sections.rank_of(peer) is not None
-
 
 def _identity_in(extra: dict[str, Any]) -> wire.Identity | None:
     if (fields := extra.get(wire.IDENTITY)) is None:

@@ -122,8 +122,8 @@ class Cancelling:
         entry = self._roster.supervised.get(attempt.ws)
         if attempt.ws.address not in self._scheduler.workers:
             cancellation.replaced = str(attempt.ws.name)
-        elif entry is None or not entry.identity.tells_of_ends:
-            cancellation.problem = f"runs on in {name}, which is not one of this release"
+        elif entry is None:
+            cancellation.problem = f"runs on in {name}, which is a stock Dask worker"
         elif attempt.id in self._abandoned.by_id and not self._endings.can_end(attempt.ws):
             cancellation.problem = f"runs on in {name}: --no-nanny lets only subprocesses be ended"
         elif self._may_run_on(attempt):

@@ -21,17 +21,15 @@ from elastic_mpi.engine.keeping.marks import Marks
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.keeping.shuffles import barrier_behind, is_barrier
-from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.replays import Replays, Return
 from elastic_mpi.engine.scheduler.reuse import Reuse
-from elastic_mpi.engine.scheduler.survivors import Orphan, Survivors, Value
+from elastic_mpi.engine.scheduler.survivors import Survivors, Value
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.store.copies import Copy
 
 STIMULUS = "takeover"
-HEAD_START = 60.0  # an attempt that wakes goes on, unless its rival has run for this much longer
 _UNFINISHED = ("waiting", "no-worker", "queued", "processing")
 
 
@@ -50,7 +48,6 @@ class Carrying:
         shuffles: FileShuffles,
         irreplaceable: Irreplaceable,
         assignments: Assignments,
-        abandoned: AbandonedAttempts,
         endings: Endings,
     ) -> None:
         self._scheduler, self._marks, self._heritage = scheduler, marks, heritage
@@ -58,7 +55,7 @@ class Carrying:
         self._resume, self._reuse, self._results = resume, reuse, results
         self._checkpoints, self._shuffles = checkpoints, shuffles
         self._assignments, self._endings = assignments, endings
-        self._irreplaceable, self._abandoned = irreplaceable, abandoned
+        self._irreplaceable = irreplaceable
         self._values_only = False
         self._unkept: list[TaskState] = []  # whose lineage is yet to be traced
         self.results = 0
@@ -113,20 +110,10 @@ class Carrying:
                 for holder in self._survivors.take_values(ts, mark):
                     self._scheduler.add_replica(ts, holder)
             if ts.state in _UNFINISHED and fits and self._can_be_carried(ts):
-                self._restart(ts, _running_since(orphan, holdings))
+                self._restart(ts, orphan.started_at if orphan and not orphan.has_ended else None)
             elif ts.state != "released" and self._survivors.has(ts.key, ws):
                 self._survivors.release(ts.key, ws)
         self.trace_lineage()
-
-    def end_the_unclaimed(self, ws: WorkerState) -> None:
-        """Unless that would cost another task on the worker its progress."""
-        own = self._survivors.orphans_on(ws)
-        for orphan in own:
-            if orphan.ts is None:
-                self._survivors.release(orphan.key, ws)
-        if not (self._assignments.running_on(ws) or any(orphan.ts for orphan in own)):
-            for attempt in list(self._abandoned.by_worker.get(ws, ())):
-                self._endings.end(attempt.id, is_urgent=False)
 
     def instead_of_running(self, ts: TaskState) -> tuple[Any, ...] | None:
         """Dask's transition for a released task that is needed, or None to let it run."""
@@ -216,12 +203,6 @@ class Carrying:
             ts.priority = ts.priority or (0, 0, 0)
         released.sort(key=operator.attrgetter("priority"), reverse=True)
         self._scheduler.transitions({ts.key: "waiting" for ts in released}, STIMULUS)
-
-
-def _running_since(orphan: Orphan | None, holdings: wire.Holdings) -> float | None:
-    if orphan is None or orphan.has_ended:
-        return None
-    return orphan.started_at - HEAD_START * (orphan.run_id in holdings.get("suspended", ()))
 
 
 def _has_waiters(ts: TaskState) -> bool:

@@ -39,16 +39,16 @@ class Checkpointing:
         key: Key,
         run_id: int,
         sources: Mapping[str, Sequence[str]],
+        notes: Notes,
         state: Serialized | None = None,
         file: str | None = None,
-        notes: Notes | None = None,
     ) -> None:
         if (assignment := self._assignments.current(key, run_id)) is None:
             return
         ts, ws, origins = assignment.ts, assignment.ws, self._origins
         origins.loaded(ws, sources)
         section = self._roster.group_of(ws)
-        origin = origins.after_running(ts, assignment.origin, ws, section, notes or {})
+        origin = origins.after_running(ts, assignment.origin, ws, section, notes)
         if self._checkpoints.put(ts, origin, state, file):
             self._failures.checkpointed(assignment, self._roster.place_of(ws))
 

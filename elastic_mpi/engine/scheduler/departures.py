@@ -11,6 +11,7 @@ from distributed.scheduler import WorkerState
 from elastic_mpi.core.sections import Rank
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.callers import Callers
+from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Sections
@@ -28,12 +29,13 @@ class Departures:
         roster: Roster,
         assignments: Assignments,
         failures: Failures,
+        endings: Endings,
         callers: Callers,
         worker_calls: WorkerCalls,
         turns: Turns,
     ) -> None:
         self._scheduler, self._sections, self._roster = scheduler, sections, roster
-        self._assignments, self._failures = assignments, failures
+        self._assignments, self._failures, self._endings = assignments, failures, endings
         self._callers, self._worker_calls, self._turns = callers, worker_calls, turns
 
     def dismiss(self, ws: WorkerState, reason: str) -> None:
@@ -55,11 +57,7 @@ class Departures:
         scheduler = self._scheduler
         if scheduler.workers.get(ws.address) is ws:
             stream = scheduler.stream_comms[ws.address]
-            # One that was suspended with its rank may come back, with its tasks.
-            may_return = self._roster.rejoins(ws) and self._roster.supervised[ws].rank.gone
-            await scheduler.remove_worker(
-                ws.address, close=not may_return, stimulus_id=f"rank-gone-{time.time()}"
-            )
+            await scheduler.remove_worker(ws.address, stimulus_id=f"rank-gone-{time.time()}")
             stream.abort()
 
     async def wait_for_turn(self, ws: WorkerState) -> None:
@@ -76,7 +74,7 @@ class Departures:
         self._worker_calls.worker_left(ws.address)
         assigned = [self._assignments.by_key[ts.key] for ts in ws.processing]
         if entry:
-            self._failures.worker_left(ws, entry, assigned)
+            self._failures.worker_left(ws, entry, assigned, self._endings.keys_on(ws))
             self._sections.worker_left(entry.rank, entry.identity.serial)
         else:
             expected |= guest_of is not None and guest_of.section.warned

@@ -7,7 +7,6 @@ from typing import Any
 from distributed.core import error_message
 from distributed.scheduler import TaskState
 
-from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.marks import Marks
@@ -72,26 +71,23 @@ class Dispatch:
         if ws not in self._roster.supervised:
             self._results.began(ts)  # it will not say when
             return stock
-        vouches = self._roster.vouches(ws)
         try:
-            packed = pack_task(ts.run_spec, with_buffers=vouches)
+            packed = pack_task(ts.run_spec, with_buffers=True)
         except Exception as error:
             error.add_note(f"The coordinator cannot pickle {ts.key!r}, to send it to a worker.")
             raise Unsendable from error
         assignment.size = packed.size
-        if self._origins and vouches and packed.rest.size <= MAX_DIGESTED_BYTES:
+        if self._origins and packed.rest.size <= MAX_DIGESTED_BYTES:
             assignment.origin = self._checkpoints.continued(ts, self._origins.before_running(ts))
         stakes = self._results.stakes(ts)
-        _, frees, multiple, speed = stakes or Stakes(0.0)
-        keeping = frees, multiple, speed, self._results.room
         terms = wire.Terms(
             is_coro=is_coroutine(ts.run_spec),
-            cost=stakes.cost if stakes else None,
             alone=self._placement.runs_alone(ts),
             has_checkpoint=self._checkpoints.exists_for(ts),
-            keeping=keeping if self._roster.writes_copies(ws) else None,
-            vouch=self._origins is not None if vouches else None,
-            mark=self._marks.for_a_worker(ts) if self._roster.rejoins(ws) else None,
+            stakes=stakes and tuple(stakes),
+            room=self._results.room,
+            vouch=self._origins is not None,
+            mark=self._marks.of(ts),
             team=team.for_the_worker() if team else None,
         )
         return wire.compute(stock, packed.for_message(), terms)

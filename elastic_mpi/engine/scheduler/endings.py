@@ -1,4 +1,7 @@
-"""Ends an abandoned attempt: by its subprocesses, or else with its worker."""
+"""Ends an abandoned attempt: by its subprocesses, or else with its worker.
+
+Its task does not run again meanwhile.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,8 @@ from distributed.scheduler import TaskState, WorkerState
 from elastic_mpi.core import healing
 from elastic_mpi.core.stalls import Stall
 from elastic_mpi.engine.scheduler.abandoned import Abandoned, AbandonedAttempts
-from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
+from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.replacements import Replacements
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
@@ -35,10 +39,12 @@ class Endings:
         assignments: Assignments,
         abandoned: AbandonedAttempts,
         replacements: Replacements,
+        placement: Placement,
         clock: Clock,
     ) -> None:
         self._sections, self._roster, self._assignments = sections, roster, assignments
         self._abandoned, self._replacements, self._clock = abandoned, replacements, clock
+        self._placement = placement
         self._orders: dict[int, _Order] = {}  # by run id
         self._ordered_at: dict[WorkerState, float] = {}
         self._interrupted: set[Key] = set()
@@ -50,9 +56,20 @@ class Endings:
             if attempt := self._abandoned.by_id.get(run_id):
                 self._pursue(attempt.ws, self._clock())
 
+    def give_up(self, assignment: Assignment) -> None:
+        """End the attempt of a task that is about to be taken off its worker."""
+        self._abandoned.left_dask(assignment)
+        self.end(assignment.id, is_urgent=False)
+
+    def keys_on(self, ws: WorkerState) -> list[Key]:
+        return [attempt.key for attempt in self._doomed_on(ws)]
+
+    def _doomed_on(self, ws: WorkerState) -> list[Abandoned]:
+        return [each for each in self._abandoned.by_worker.get(ws, ()) if each.id in self._orders]
+
     def can_end(self, ws: WorkerState) -> bool:
         entry = self._roster.supervised.get(ws)
-        return entry is not None and entry.rank.hello.watches and not entry.rank.hello.shares_gil
+        return entry is not None and not entry.rank.hello.shares_gil
 
     def may_have_hit(self, ws: WorkerState, started_at: float | None) -> bool:
         """Whether a task there may just have lost a subprocess that it shared with an ended one."""
@@ -71,6 +88,7 @@ class Endings:
                 del self._orders[run_id]
         for ws in workers:
             self._pursue(ws, now)
+        self._placement.end_waits(but_for={key for ws in workers for key in self.keys_on(ws)})
         self._ordered_at = {ws: at for ws, at in self._ordered_at.items() if now - at < AFTERMATH}
 
     def stalls(self) -> Iterator[Stall]:
@@ -86,7 +104,7 @@ class Endings:
     def _pursue(self, ws: WorkerState, now: float) -> None:
         if (entry := self._roster.supervised.get(ws)) is None:
             return
-        doomed = [a for a in self._abandoned.by_worker.get(ws, ()) if a.id in self._orders]
+        doomed = self._doomed_on(ws)
         if (run_ids := tuple(attempt.id for attempt in doomed)) != entry.rank.end_runs:
             self._sections.end_runs(entry.rank, run_ids)
             if run_ids:
@@ -94,6 +112,7 @@ class Endings:
         if not doomed:
             self._replacements.let_go(ws, PURPOSE)
         elif self.can_end(ws):
+            self._placement.await_ends(attempt.key for attempt in doomed)
             self._replacements.hold(ws, PURPOSE)
             self._replace_if_due(ws, doomed, now)
 

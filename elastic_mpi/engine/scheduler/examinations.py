@@ -25,7 +25,7 @@ PATIENCE = 1.0  # for the others, and before more are asked: a task may be holdi
 QUIET_WAIT = 5.0
 GLANCE = 0.05
 
-_NONE_CAN = "no worker of this release of elastic-mpi could check what they were computed with"
+_NONE_CAN = "stock Dask workers cannot check what they were computed with"
 
 Findings = dict[Module | File, list[tuple[Finding, str]]]
 
@@ -115,7 +115,7 @@ class Examinations:
 
     def _choose(self, asked: Collection[WorkerState]) -> list[WorkerState]:
         able = [
-            ws for ws in self._scheduler.running if ws not in asked and self._roster.vouches(ws)
+            ws for ws in self._scheduler.running if ws not in asked and self._roster.has_rank(ws)
         ]
         able.sort(key=lambda ws: len(ws.processing), reverse=True)
         idlest = {self._roster.group_of(ws): ws for ws in able}

@@ -60,9 +60,15 @@ class Failures:
         self.failed_tasks = self.checkpoints = 0
         self.strikes = 0  # it goes up whenever `pasts` may have changed
 
-    def worker_left(self, ws: WorkerState, entry: Supervised, assigned: list[Assignment]) -> None:
-        """Call this before Dask requeues the worker's tasks."""
+    def worker_left(
+        self, ws: WorkerState, entry: Supervised, assigned: list[Assignment], ending: Iterable[Key]
+    ) -> None:
+        """Call this before Dask requeues the worker's tasks.
+
+        The tasks whose attempts the worker was `ending` also wait until it is known to be dead.
+        """
         unfinished = self._unfinished(ws, assigned, {})
+        unfinished += [blame.Unfinished(key, -1, None) for key in ending]
         serial, now = entry.identity.serial, self._clock()
         self._carry_out(self._blame.worker_left(entry.rank, serial, unfinished, now))
 
@@ -105,9 +111,6 @@ class Failures:
             details["threads"] = threads
         self._record("attempt", key, details.pop("place"), **details)
 
-    def went_on(self, key: Key, place: Place) -> None:
-        self._record("attempt-went-on", key, place)
-
     def checkpointed(self, assignment: Assignment, place: Place) -> None:
         seconds = self._clock() - (assignment.started_at or assignment.sent_at)
         self.had_saved(assignment.ts.key, place, seconds)
@@ -141,7 +144,7 @@ class Failures:
         self._requeue(ts, "disbelieved")
 
     def lost_a_rank(self, assignment: Assignment, place: Place, lost: Rank) -> None:
-        """A wide task has, and not the one that runs it."""
+        """Requeue a wide task that has lost a rank other than its first."""
         ts, section, now = assignment.ts, lost.section, self._clock()
         if assignment.started_at is not None:
             verdict = Verdict.CANCELLED if section.warned else Verdict.LOST
@@ -205,6 +208,8 @@ class Failures:
                     self._warn_of_losses(key, losses)
                 case blame.Probe(rank):
                     self._sections.probe(rank)
+                case blame.EndWorker(rank, serial):
+                    self._sections.end_worker(rank, serial)
                 case blame.BanHost(host):
                     self._sections.ban(host)
                 case blame.LiftBan(host):

@@ -80,7 +80,9 @@ class Outcomes:
         assignment.has_returned = True
         if "signalled" not in outcome.notes:
             self._accept(assignment, outcome)
-        elif outcome.raised and self._endings.may_have_hit(assignment.ws, assignment.started_at):
+        elif "interrupted" in outcome.notes or (
+            outcome.raised and self._endings.may_have_hit(assignment.ws, assignment.started_at)
+        ):
             place = self._roster.place_of(assignment.ws)
             self._failures.disbelieved(assignment.ts, place, outcome.seconds)
         else:

@@ -188,7 +188,7 @@ class Parts:
         # Ending tasks, and workers that are of no more use
         replacements = Replacements(scheduler, sections, roster, recalls, copier, log)
         self.endings = endings = Endings(
-            sections, roster, assignments, abandoned, replacements, clock
+            sections, roster, assignments, abandoned, replacements, placement, clock
         )
         self.timeouts = Timeouts(
             scheduler, sections, roster, assignments, abandoned, limits, endings, clock
@@ -203,7 +203,7 @@ class Parts:
         self.teaming = teaming = Teaming(scheduler, sections, roster, wide, placement, clock)
         self.reservations = Reservations(
             scheduler, roster, wide, teaming, placement, assignments, abandoned, survivors, recalls,
-            failures, clock,
+            failures, endings, clock,
         )  # fmt: skip
         self.forecasts = forecasts = Forecasts(scheduler, assignments, clock)
         self.progress = progress = Progress(
@@ -250,8 +250,9 @@ class Parts:
 
         # Workers come and go
         self.departures = Departures(
-            scheduler, sections, roster, assignments, failures, callers, self.worker_calls, turns
-        )
+            scheduler, sections, roster, assignments, failures, endings, callers,
+            self.worker_calls, turns,
+        )  # fmt: skip
         self.arrivals = Arrivals(sections, roster, self.departures)
         self.drains = Drains(scheduler, sections, roster, recalls, copier, shuffles, survivors)
         self.restarts = Restarts(scheduler, sections, roster, clock)
@@ -267,7 +268,7 @@ class Parts:
         )
         self.carrying = Carrying(
             scheduler, marks, heritage, survivors, replays, resume, self.reuse, results,
-            checkpoints, self.file_shuffles, irreplaceable, assignments, abandoned, endings,
+            checkpoints, self.file_shuffles, irreplaceable, assignments, endings,
         )  # fmt: skip
         self.testament = testament = Testament(
             scheduler, given.handover, given.members, given.predecessor, sections, roster, links,

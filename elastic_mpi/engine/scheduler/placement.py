@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from functools import partial
 
 from dask.typing import Key
@@ -46,6 +46,7 @@ class Placement:
         self._scheduler, self._roster, self._durations = scheduler, roster, durations
         self._abandoned, self._wide, self._destinations = abandoned, wide, destinations
         self._steering: dict[Key, Steering] = {}
+        self.awaiting_an_end: set[Key] = set()  # of an attempt that the pool has given up
         self.on_offer: set[TaskState] = set()  # held back, as a kept result may make them needless
         # Tasks that still run since the last coordinator, on this worker or on one yet to come.
         self.pinned: dict[TaskState, WorkerState | None] = {}
@@ -56,6 +57,7 @@ class Placement:
     def is_special(self, ts: TaskState) -> bool:
         return (
             ts.key in self._steering
+            or ts.key in self.awaiting_an_end
             or ts in self.on_offer
             or ts in self.pinned
             or ts.key in self._destinations.value
@@ -75,7 +77,16 @@ class Placement:
         return self._steering.get(ts.key, FREE).alone
 
     def is_held(self, ts: TaskState) -> bool:
-        return self._steering.get(ts.key, FREE).held
+        return self._steering.get(ts.key, FREE).held or ts.key in self.awaiting_an_end
+
+    def await_ends(self, keys: Iterable[Key]) -> None:
+        self.awaiting_an_end.update(keys)
+
+    def end_waits(self, but_for: set[Key]) -> None:
+        for key in self.awaiting_an_end - but_for:
+            self.awaiting_an_end.remove(key)
+            if ts := self._scheduler.tasks.get(key):
+                self.place_again(ts)
 
     def steer(self, key: Key, steering: Steering) -> None:
         before = self._steering.pop(key, FREE)

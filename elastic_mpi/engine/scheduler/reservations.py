@@ -14,6 +14,7 @@ from elastic_mpi.core.sections import Rank
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.recalls import Recalls
@@ -40,13 +41,14 @@ class Reservations:
         survivors: Survivors,
         recalls: Recalls,
         failures: Failures,
+        endings: Endings,
         clock: Clock,
     ) -> None:
         self._scheduler, self._roster, self._wide, self._teaming = scheduler, roster, wide, teaming
         self._placement, self._assignments, self._abandoned = placement, assignments, abandoned
         self._survivors, self._recalls, self._failures = survivors, recalls, failures
         self._clock = clock
-        self._silenced: dict[Team, tuple[Rank, float]] = {}  # by which rank, and when
+        self._endings = endings
         self._absent: dict[Team, set[int]] = {}  # ranks that have yet to reach this coordinator
         self._team_of: dict[Rank, Team] = {}
         self._first: tuple[TaskState | None, float] = None, 0.0  # in line, and since when
@@ -54,7 +56,7 @@ class Reservations:
 
     def worker_came(self, ws: WorkerState, holdings: wire.Holdings) -> None:
         """From the last coordinator, perhaps with a wide task that runs on."""
-        for key, run_id, numbers in holdings.get("teams", ()):
+        for key, run_id, numbers in holdings["teams"]:
             team = self._wide.teams[ws] = Team(key, ws, [], run_id=run_id)
             self._absent[team] = set(numbers)
             self._wide.threads[key] = len(numbers) * ws.nthreads
@@ -64,27 +66,14 @@ class Reservations:
         """Call this while the roster has it. Its own tasks are `Failures`' affair."""
         entry = self._roster.supervised.get(ws)
         if entry and (team := self._team_of.get(entry.rank)) and team.leader is not ws:
-            if entry.rank.fell_silent:
-                self._silenced.setdefault(team, (entry.rank, self._clock()))
-            else:
-                self._requeue(team, entry.rank)
+            self._requeue(team, entry.rank)
 
     def _requeue(self, team: Team, lost: Rank) -> None:
         if assignment := self._assignments.current(team.key, team.run_id):
+            self._endings.give_up(assignment)
             self._failures.lost_a_rank(assignment, self._roster.place_of(team.leader), lost)
 
-    def _review_the_silenced(self) -> None:
-        """If the whole job is suspended, its leader must not wake to find the task cancelled."""
-        for team, (lost, since) in list(self._silenced.items()):
-            leader = self._roster.rank_of(team.leader)
-            if leader is None:
-                del self._silenced[team]
-            elif leader.heard_at > since:
-                del self._silenced[team]
-                self._requeue(team, lost)
-
     def tick(self, now: float) -> None:
-        self._review_the_silenced()
         if not (self._wide.waiting or self._roster.withheld):
             self._first = None, now
             return

@@ -125,17 +125,8 @@ class Roster:
         """Equal for workers that one cancellation takes together."""
         return rank.section if (rank := self.rank_of(ws)) else ws.host
 
-    def writes_copies(self, ws: WorkerState) -> bool:
-        entry = self.supervised.get(ws)
-        return entry is not None and entry.identity.writes_copies
-
-    def vouches(self, ws: WorkerState) -> bool:
-        entry = self.supervised.get(ws)
-        return entry is not None and entry.identity.vouches
-
-    def rejoins(self, ws: WorkerState) -> bool:
-        entry = self.supervised.get(ws)
-        return entry is not None and entry.identity.rejoins
+    def has_rank(self, ws: WorkerState) -> bool:
+        return ws in self.supervised
 
     def status_for(self, ws: WorkerState, own: Status) -> Status:
         """The worker's `own` status, unless its section gives a reason to send it nothing."""

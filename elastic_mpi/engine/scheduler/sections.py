@@ -16,12 +16,18 @@ class Sections(Protocol):
     def by_id(self) -> Mapping[str, Section]: ...
 
     @property
+    def listened(self) -> float:
+        """The clock by which a silent rank is given up, and its worker's lease ends."""
+
+    @property
     def expects_more(self) -> bool:
         """Whether further sections are on their way."""
 
     @property
     def supply_trouble(self) -> str | None:
         """Why the batch system cannot be asked, or takes no jobs."""
+
+    def section_of(self, spec: str) -> Section | None: ...
 
     def rank_of(self, peer: str) -> Rank | None: ...
 
@@ -34,11 +40,14 @@ class Sections(Protocol):
     def probe(self, rank: Rank) -> None: ...
 
     async def look(self, rank: Rank, run_id: int | None = None) -> Sight | None:
-        """None if the rank does not answer, or is of a release that cannot."""
+        """None if the rank does not answer."""
 
     def end_runs(self, rank: Rank, run_ids: tuple[int, ...]) -> None: ...
 
     def replace_worker(self, rank: Rank, because: str | None = None) -> None: ...
+
+    def end_worker(self, rank: Rank, serial: int) -> None:
+        """Have a rank end a worker that has left the scheduler and may still run tasks."""
 
     def dismiss(self, rank: Rank, reason: str) -> None: ...
 

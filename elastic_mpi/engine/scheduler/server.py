@@ -86,7 +86,6 @@ class PoolScheduler(Scheduler):
             shards_in_trouble=parts.file_shuffles.trouble,
             shuffle_get_or_create=parts.file_shuffles.p2p_begins,
             fetch_nanny_plugins=parts.nanny_plugins.fetch,
-            knows_rank=parts.arrivals.knows_rank,
             set_resources=self._set_resources,
             terminate=self._shut_down,
         )

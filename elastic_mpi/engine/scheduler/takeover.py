@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.diagnostics.plugin import SchedulerPlugin
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import TaskState
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.attempts import FailedAttempt, Verdict
-from elastic_mpi.core.handover import Underway
+from elastic_mpi.core.handover import KnownSection, Underway
 from elastic_mpi.core.sections import Section
 from elastic_mpi.core.takeover import Muster
 from elastic_mpi.core.text import counted
@@ -40,8 +40,9 @@ from elastic_mpi.store.journal import Journal
 from elastic_mpi.store.pool_log import PoolLog
 from elastic_mpi.transport.scheduler_file import host_and_port
 
-PURPOSE = "takeover"
 KNOCK_SECONDS = 1.0
+KNOCK_EVERY = 0.25
+UNKNOWN_SECTIONS = ""
 
 
 class Takeover(SchedulerPlugin):
@@ -80,14 +81,9 @@ class Takeover(SchedulerPlugin):
         self._assignments, self._failures = assignments, failures
         self._endings, self._coordination, self._turns = endings, coordination, turns
         self._replacements, self._reservations = replacements, reservations
-        # A worker has the modules that its script has had it load, which may since have been
-        # edited. So it is held for that script, and replaced if no script comes back.
-        self._reserved: set[WorkerState] = set()
-        self._has_a_script = False
         self._journal, self._log, self._clock = journal, log, clock
         self._muster = Muster(clock(), settings.lost_after, settings.death_timeout)
         self._arriving: dict[str, tuple[Comm, wire.Holdings]] = {}  # by address
-        self._knocks: list[asyncio.Task[None]] = []
         self._processes: set[str] = set()  # whose clients have come back
         self._cost = {"ran_on": 0, "results": 0, "interrupted": 0, "lost": 0.0}
         self._recorded: object = None
@@ -101,10 +97,11 @@ class Takeover(SchedulerPlugin):
         muster.began_at, muster.knows_all = self._clock(), members.are_known
         muster.sections.update(members.sections)
         muster.clients.update(members.clients)
-        self._knocks = [
-            asyncio.create_task(self._knock(spec, known.worker))
-            for spec, known in members.sections.items()
-        ]
+        for spec, known in members.sections.items():
+            muster.leases[spec] = known.patience
+            self._scheduler._ongoing_background_tasks.call_soon(self._account_for, spec, known)
+        if not members.are_known:
+            muster.leases[UNKNOWN_SECTIONS] = muster.lost_after
         if not self._is_done:
             self._coordination.hold_locks()
 
@@ -127,19 +124,6 @@ class Takeover(SchedulerPlugin):
         self._survivors.worker_came(ws, holdings)
         self._reservations.worker_came(ws, holdings)
         self._carrying.worker_came_late(ws, holdings)
-        if holdings.get("was_given_up"):
-            self._note_what_goes_on(ws, holdings)
-        if holdings.get("was_given_up") and self._is_done:  # it has been suspended
-            self._carrying.end_the_unclaimed(ws)
-        elif not self._has_a_script:
-            self._reserved.add(ws)
-            self._replacements.hold(ws, PURPOSE)
-
-    def _note_what_goes_on(self, ws: WorkerState, holdings: wire.Holdings) -> None:
-        for key, *_ in holdings["attempts"]:
-            ts = self._scheduler.tasks.get(key)
-            if ts and (ts.processing_on is ws or self._survivors.has_task(ts)):
-                self._failures.went_on(key, self._roster.place_of(ws))
 
     def graph_came(self) -> None:
         """Before any of its tasks is placed."""
@@ -147,13 +131,11 @@ class Takeover(SchedulerPlugin):
             self._release_the_displaced()
 
     def tick(self, now: float) -> None:
-        if self._is_done and not (
-            self._replays.returns or self._survivors.are_left or self._reserved
-        ):
+        if self._is_done and not (self._replays.returns or self._survivors.are_left):
             return
         muster = self._muster
         self._call_the_roll()
-        muster.review(now, 0 if muster.is_over else self._workers_due())
+        muster.review(now, self._sections.listened, 0 if muster.is_over else self._workers_due())
         if muster.is_over:
             self._coordination.grant_locks()
             self._start_the_returned()
@@ -162,17 +144,21 @@ class Takeover(SchedulerPlugin):
         self._survivors.tick()
         self._record()
 
-    async def _knock(self, spec: str, worker: str | None) -> None:
-        """A section that has died with the coordinator should hold nobody up."""
-        try:
-            if worker:
-                async with asyncio.timeout(KNOCK_SECONDS):
-                    _, writer = await asyncio.open_connection(*host_and_port(worker))
-                return writer.close()
-        except OSError:
-            pass
-        if not any(section.spec.id == spec for section in self._sections.by_id.values()):
+    async def _account_for(self, spec: str, known: KnownSection) -> None:
+        """Wait until each worker of a section is dead, or its rank has said what it runs."""
+        for number, address in known.workers.items():
+            while not (self._has_come(spec, number) or await _is_dead(address)):
+                if spec not in self._muster.leases:
+                    return
+                await asyncio.sleep(KNOCK_EVERY)
+        self._muster.leases.pop(spec, None)
+        if self._sections.section_of(spec) is None:  # It has died with the coordinator.
             self._muster.sections.discard(spec)
+
+    def _has_come(self, spec: str, number: int) -> bool:
+        if (section := self._sections.section_of(spec)) is None:
+            return False
+        return not section.live or any(each.hello.rank == number for each in section.ranks.values())
 
     def _call_the_roll(self) -> None:
         muster, members = self._muster, self._testament.awaited
@@ -215,12 +201,9 @@ class Takeover(SchedulerPlugin):
             if client in links:
                 self._processes.add(process := links[client].remote_info[wire.SCRIPT])
                 self._resume.client_returned(client, process)
-                self._has_a_script |= links[client].is_a_scripts
         for ts, attempts in self._testament.pasts_of(tasks):
             self._failures.inherit(ts, attempts)
         self._release_the_displaced()
-        while self._reserved and self._has_a_script:
-            self._replacements.let_go(self._reserved.pop(), PURPOSE)
         self._carrying.start(returns)
         if not more_to_come:
             self._resumed_at = self._resumed_at or time.time()
@@ -249,9 +232,6 @@ class Takeover(SchedulerPlugin):
             if orphan.ts is None:
                 self._release(orphan)
         survivors.release_values()
-        while self._reserved:
-            if (ws := self._reserved.pop()) in self._roster.supervised:
-                self._replacements.order(ws, "as its script has not come to the new coordinator")
         self._resumed_at = self._resumed_at or time.time()
         if self._is_done or muster.awaits_clients(now, work_waits=False):
             return
@@ -259,8 +239,6 @@ class Takeover(SchedulerPlugin):
             self._finish()
 
     def _work_waits(self) -> bool:
-        if self._reserved:  # a new script may be waiting for workers before it submits anything
-            return bool(self._links.scripts)
         unbegun = len(self._assignments.by_key) - len(self._assignments.begun)
         return bool(self._scheduler.queued or unbegun)
 
@@ -273,7 +251,7 @@ class Takeover(SchedulerPlugin):
         self._count(attempt := FailedAttempt(place, seconds, Verdict.CANCELLED, cause))
         self._failures.record_attempt(str(orphan.key), attempt)
         is_alone = not self._assignments.running_on(orphan.ws)
-        if is_alone and not (orphan.has_ended or orphan.ws in self._reserved):
+        if is_alone and not orphan.has_ended:
             self._endings.end(orphan.run_id, is_urgent=False)
 
     def _finish(self) -> None:
@@ -308,3 +286,14 @@ class Takeover(SchedulerPlugin):
         ):
             self._recorded = news
             self._journal.record("takeover", resumed_at=self._resumed_at, **self._cost)
+
+
+async def _is_dead(worker: str) -> bool:
+    """Only a refusal shows that. A worker that is suspended accepts, and one cut off is silent."""
+    try:
+        async with asyncio.timeout(KNOCK_SECONDS):
+            _, writer = await asyncio.open_connection(*host_and_port(worker))
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    writer.close()
+    return False

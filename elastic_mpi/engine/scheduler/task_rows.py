@@ -99,8 +99,8 @@ class TaskRows:
 
     async def _look_into(self, attempt: Attempt, details: TaskDetails) -> None:
         entry = self._roster.supervised.get(attempt.ws)
-        if entry is None or not entry.rank.hello.watches:
-            details.remark = "Its worker is not one of this release. Try client.call_stack()."
+        if entry is None:
+            details.remark = "It runs on a stock Dask worker. Try client.call_stack()."
         elif (sight := await self._sections.look(entry.rank, attempt.id)) is None:
             why = "With --no-nanny, a task that holds the GIL has that effect."
             details.remark = (

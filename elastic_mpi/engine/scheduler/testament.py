@@ -112,10 +112,13 @@ class Testament:
 
     def _describe(self, section: Section) -> KnownSection:
         """Its ranks and their workers may still be on their way here."""
-        workers = filter(None, map(self._roster.worker_of, section.ranks.values()))
-        known = self.awaited.sections.get(section.spec.id)
-        address = next((ws.address for ws in workers), known.worker if known else None)
-        return KnownSection(section.id, section.spec.size, address)
+        known = self.awaited.sections.get(section.spec.id, KnownSection(section.id, 0))
+        ranks = section.ranks.values()
+        workers = {
+            rank.hello.rank: ws.address for rank in ranks if (ws := self._roster.worker_of(rank))
+        }
+        patience = max([known.patience, *(rank.patience for rank in ranks)])
+        return KnownSection(section.id, section.spec.size, known.workers | workers, patience)
 
     def _describe_pasts(self) -> dict[str, Past]:
         tasks, pasts = self._scheduler.tasks, dict(self._pasts)

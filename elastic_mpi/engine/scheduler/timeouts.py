@@ -59,7 +59,7 @@ class Timeouts:
         assert limit.seconds is not None
         entry, sight = self._roster.supervised.get(assignment.ws), None
         seconds = self._assignments.age_of(assignment)
-        if entry and entry.rank.hello.watches:
+        if entry:
             sight = await self._sections.look(entry.rank, assignment.id)
             seen = {task.run_id: task.seconds for task in sight.running} if sight else {}
             # It has just ended, or runs in an executor's process, where its rank does not see it.
@@ -80,8 +80,7 @@ class Timeouts:
         ts, ws, now = assignment.ts, assignment.ws, time.time()
         place = self._roster.place_of(ws)
         text = explain_timeout(describe_call(ts.run_spec), place, str(limit), sight)
-        self._abandoned.left_dask(assignment)
-        self._endings.end(assignment.id, is_urgent=False)  # first, so that a retry goes elsewhere
+        self._endings.give_up(assignment)  # first, so that a retry waits for its end
         release = {"op": "free-keys", "keys": [ts.key], "stimulus_id": STIMULUS}
         self._scheduler.worker_send(ws.address, release)
         self._scheduler.handle_task_erred(

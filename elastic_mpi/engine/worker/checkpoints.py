@@ -33,10 +33,9 @@ class Checkpointer:
 
     async def fetch(self, key: Key) -> Any:
         scheduler = self._worker.scheduler
-        file = await scheduler.find_checkpoint(key=key) if self._folder.is_offered else None
-        if file:
-            label = file[2] if file[2:] else repr(key)  # an earlier release sends none
-            if frames := await self._folder.read(file[0], label, nbytes=file[1]):
+        if file := await scheduler.find_checkpoint(key=key):
+            path, nbytes, label = file
+            if frames := await self._folder.read(path, label, nbytes):
                 return await from_frames(frames)
         return await scheduler.get_checkpoint(key=key)
 
@@ -64,10 +63,9 @@ class Checkpointer:
             return
         # Not the id that it began with: a task that is cancelled and submitted again runs on.
         attempt = {"key": key, "run_id": ts.run_id}
-        put = functools.partial(scheduler.put_checkpoint, **attempt, sources=self._sources.all())
-        if notes:  # which only a coordinator that has asked for them gets
-            put = functools.partial(put, notes=notes)
-        if len(state) > SMALL and self._folder.is_offered:
+        evidence = {"sources": self._sources.all(), "notes": notes}
+        put = functools.partial(scheduler.put_checkpoint, **attempt, **evidence)
+        if len(state) > SMALL:
 
             async def reserve(size: int) -> Any:
                 return await scheduler.reserve_checkpoint(**attempt, size=size)

@@ -26,7 +26,6 @@ Reserve = Callable[[int], Awaitable[dict[str, Any] | None]]  # asks the coordina
 
 class Folder:
     def __init__(self, threads: int) -> None:
-        self.is_offered = False  # until the coordinator shows that it knows of workers' files
         self._disk = DiskThreads(threads)
         self._failure, self._retry_at = "", 0.0
 

@@ -1,8 +1,7 @@
-"""Takes a worker to a new coordinator, or back to one that gave it up, with its data and tasks.
+"""Takes a worker to a new coordinator, with its data and tasks.
 
-Without a coordinator it goes on with the tasks that it has, but after a suspension it begins none.
-To the next it reports all that it holds, and it tells of an attempt's outcome only once that
-coordinator has sent it the same task.
+Without a coordinator it goes on with the tasks that it has. To the next it reports all that it
+holds, and it tells of an attempt's outcome only once that coordinator has sent it the same task.
 """
 
 from __future__ import annotations
@@ -24,7 +23,6 @@ from distributed.core import Status, rpc
 from distributed.versions import get_versions
 from distributed.worker_state_machine import FreeKeysEvent, TaskState
 
-from elastic_mpi.core.vitals import SUSPENDED_AFTER
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
@@ -45,19 +43,17 @@ class Rejoining:
         self,
         worker: Worker,
         home: wire.Home,
-        peer: str,
         begun: Mapping[Key, TaskWrapper],
         calls: PatientCalls,
         shared: SharedState,
     ) -> None:
-        self._peer, self._shared, self._returns = peer, shared, False
+        self._shared, self._registered_with = shared, home.epoch
         self._worker, self._home, self._begun, self._calls = worker, home, begun, calls
         self._marks: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
         self._outcomes: dict[Key, tuple[float, wire.Message]] = {}  # the latest, and when
         self._reported: dict[Key, int] = {}  # attempts that no task has claimed yet
         self._next: wire.Home | None = None
         self._has_news = asyncio.Event()
-        self._asleep_before = self._time_asleep()
 
     # While it has a coordinator
 
@@ -95,15 +91,13 @@ class Rejoining:
     # When it has none
 
     @property
-    def has_overslept(self) -> bool:
-        """Whether it may have been given up in a suspension, and its tasks have run elsewhere."""
-        comm = self._worker.batched_stream.comm
-        is_cut_off = comm is None or comm.closed()
-        return is_cut_off and self._time_asleep() - self._asleep_before > SUSPENDED_AFTER
+    def is_expected_elsewhere(self) -> bool:
+        """Whether its rank has told a successor what it runs. It must then begin nothing more."""
+        return self._shared.epoch > self._registered_with
 
-    def move_to(self, home: wire.Home, peer: str) -> None:
+    def move_to(self, home: wire.Home) -> None:
         """The rank has found a new coordinator. The last may be frozen, with its stream open."""
-        self._next, self._peer = home, peer
+        self._next = home
         self._has_news.set()
         self._worker.batched_stream.abort()
 
@@ -124,9 +118,7 @@ class Rejoining:
             waiting.cancel()
         self._has_news.clear()
         home, self._next = self._next, None
-        self._returns = home == self._home
-        is_spoilt = self._returns and not self._may_return()
-        return None if is_spoilt or self._worker.status in _CLOSING else home
+        return None if self._worker.status in _CLOSING else home
 
     async def register(self, home: wire.Home) -> tuple[Comm, dict[str, bytes]] | None:
         """The new stream and the scheduler's plugins, or None if that coordinator has gone too."""
@@ -144,21 +136,13 @@ class Rejoining:
             greeting.cancel()
             overtaken.cancel()
 
-    def _may_return(self) -> bool:
-        """A coordinator that gives a worker up releases its locks, and closes its client."""
-        held = self._calls.locks.held()
-        return not (self._worker._client or held["leases"] or held["multi_locks"])
-
     async def _until_it_is_dropped(self) -> None:
-        """If its rank was given up as well, then the rank decides what becomes of it."""
         address, arguments = self._home.address, self._worker.connection_args
         while True:
             with contextlib.suppress(OSError):
                 async with rpc(address, connection_args=arguments, timeout=ASK_EVERY) as to:
                     pool = (await to.identity(n_workers=0)).get(BLOCK, {}).get("pool")
-                    if pool == self._home.pool and (
-                        not self._may_return() or await to.knows_rank(peer=self._peer) is not False
-                    ):
+                    if pool == self._home.pool:
                         return
             await asyncio.sleep(ASK_EVERY)
 
@@ -179,12 +163,8 @@ class Rejoining:
             raise
         worker.batched_stream = BatchedSend(interval="2ms", loop=worker.loop)
         worker.batched_stream.start(comm)
-        self._asleep_before = self._time_asleep()
+        self._registered_with = home.epoch
         return comm, answer["worker-plugins"]
-
-    def _time_asleep(self) -> float:
-        """It grows by the length of each suspension."""
-        return time.monotonic() - self._shared.awake_ms / 1000
 
     async def _registration(self) -> wire.Message:
         worker = self._worker
@@ -220,12 +200,7 @@ class Rejoining:
     def _take_stock(self) -> wire.Holdings:
         worker, tasks = self._worker, self._worker.state.tasks
         self.forget_the_old()
-        slept = {each.run_id: each.seconds - each.awake_seconds for each in self._shared.attempts()}
-        slept = {run_id: seconds for run_id, seconds in slept.items() if seconds > SUSPENDED_AFTER}
-        attempts = {
-            key: self._running(tasks[key], task, slept.get(task.run_id, 0.0))
-            for key, task in self._begun.items()
-        }
+        attempts = {key: self._running(tasks[key], task) for key, task in self._begun.items()}
         for key, (_, outcome) in self._outcomes.items():
             # With an input gone, the last coordinator had heard of it.
             if tasks[key].state in _OUTCOMES and all(map(_has_value, tasks[key].dependencies)):
@@ -246,13 +221,11 @@ class Rejoining:
             "client": client.id if client and client.id.startswith(wire.WORKER_CLIENT) else None,
             "locks": self._calls.locks.held(),
             "teams": [(key, t.run_id, t.ranks) for key, t in self._begun.items() if t.ranks],
-            "was_given_up": self._returns,
-            "suspended": list(slept),
         }
 
-    def _running(self, ts: TaskState, task: TaskWrapper, slept: float) -> wire.Attempt:
+    def _running(self, ts: TaskState, task: TaskWrapper) -> wire.Attempt:
         is_wanted = ts.state in ("executing", "long-running") and ts.run_id == task.run_id
-        seconds = max(0.0, time.monotonic() - task.began_at - slept)
+        seconds = time.monotonic() - task.began_at
         mark = self._marks.get(ts) if is_wanted else None
         return wire.Attempt(ts.key, mark, task.run_id, seconds, has_ended=False)
 

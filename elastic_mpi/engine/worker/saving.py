@@ -104,8 +104,7 @@ class Saver:
         for key in [key for key in list(writes) if key not in tasks]:
             writes.pop(key, None)
         behind = sum(not write.done() for write in list(writes.values()))
-        is_granted = self._folder.is_offered and self._calls.is_open
-        return is_granted and behind < self._worker.state.nthreads
+        return self._calls.is_open and behind < self._worker.state.nthreads
 
     def _write(self, key: Key, frames: Sequence[Frame]) -> Write:
         async def reserve(size: int) -> Any:

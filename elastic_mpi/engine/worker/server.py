@@ -74,16 +74,11 @@ class PoolWorker(Worker):
         self._notes: dict[Key, wire.Notes] = {}
         self._awaited: set[int] = set()  # attempts whose end the scheduler wants to hear of
         self._unreached: set[str] = set()
-        self._rejoining = Rejoining(self, home, identity.peer, self._begun, self._calls, shared)
+        self._rejoining = Rejoining(self, home, self._begun, self._calls, shared)
         self._plugins_seen: dict[str, int] = {}  # the hash of each one's pickle
         self.close_reason = ""
         self._identity = msgspec.structs.replace(
-            identity,
-            announces_first=self._stream.sends_at_once,
-            writes_copies=True,
-            vouches=True,
-            tells_of_ends=True,
-            rejoins=True,
+            identity, announces_first=self._stream.sends_at_once
         )
         self.startup_information[wire.IDENTITY] = lambda _: self._introduction()
         self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
@@ -171,7 +166,7 @@ class PoolWorker(Worker):
     def move_to(self, home: wire.Home, peer: str) -> None:
         """`peer` is what its rank is called there."""
         self._identity = msgspec.structs.replace(self._identity, peer=peer)
-        self._rejoining.move_to(home, peer)
+        self._rejoining.move_to(home)
 
     async def handle_stream(self, comm: Comm, *args: Any, **kwargs: Any) -> None:
         """Dask closes the worker when this returns."""
@@ -227,7 +222,6 @@ class PoolWorker(Worker):
 
     def _take_task(self, run_spec: Any, terms: tuple[Any, ...], **task: Any) -> None:
         given = wire.Terms(*terms)
-        self._folder.is_offered = given.keeping is not None
         if self._rejoining.is_claimed(task["key"], task["run_id"], self.batched_send):
             return
         wrapper = TaskWrapper(
@@ -325,7 +319,7 @@ class PoolWorker(Worker):
             self._held.discard(ts.key)
 
     def _must_wait(self, ts: TaskState) -> bool:
-        if self._shared.draining or self._rejoining.has_overslept:
+        if self._shared.draining or self._rejoining.is_expected_elsewhere:
             return True
         if self._solos and not self._has_room_for(ts.key):
             return True
@@ -342,6 +336,8 @@ class PoolWorker(Worker):
         if op in ("task-finished", "task-erred"):
             if notes := self._notes.pop(msg["key"], None):
                 msg[wire.NOTES] = notes
+            if self._shared.closing:  # The closing may be what has ended the task.
+                return
             if self._may_outlive and not self._rejoining.may_tell(msg):
                 return
             if sources := self._sources.news():
@@ -365,7 +361,7 @@ class PoolWorker(Worker):
     async def gather_dep(
         self, worker: str, to_gather: Collection[Key], total_nbytes: int, *args: Any, **kwargs: Any
     ) -> StateMachineEvent:
-        if worker != self.scheduler.address or not self._folder.is_offered:
+        if worker != self.scheduler.address:
             event = await super().gather_dep(worker, to_gather, total_nbytes, *args, **kwargs)
             self._note_reach(worker, reached=not isinstance(event, GatherDepNetworkFailureEvent))
             return event

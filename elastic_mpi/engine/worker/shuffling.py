@@ -56,7 +56,7 @@ class FileShufflePlugin:
         return getattr(self._p2p, name)
 
     def add_partition(self, data: Any, partition_id: Any, id: str, **kwargs: Any) -> Receipt | int:
-        if not self._folder.is_offered or (shuffle := self._shuffle(id)) is None:
+        if (shuffle := self._shuffle(id)) is None:
             return int(self._p2p.add_partition(data, partition_id, id, **kwargs))
         head, parts = shuffle.splitter.split(data, partition_id)
         pieces, size = shards.encode(head, parts)

@@ -13,7 +13,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-_SIGNALS = (signal.SIGTERM, signal.SIGKILL, signal.SIGINT, signal.SIGHUP)
+from elastic_mpi.site.signals import ENDINGS
+
+_SIGNALS = (*ENDINGS, signal.SIGKILL)
 # As Python reports them, and as a shell does.
 SIGNALLED = frozenset(code for number in _SIGNALS for code in (-number, 128 + number))
 

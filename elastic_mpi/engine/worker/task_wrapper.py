@@ -38,7 +38,8 @@ class SharedState(Protocol):
     closing: int
     draining: int
     crowded: int
-    awake_ms: int
+    epoch: int
+    guards_ms: int
     pulse: int
     calls: int
     spill_error: int
@@ -78,7 +79,8 @@ class TaskWrapper:
         self.checkpoint: bytes | None = None
         self.slot: int | None = None
         self.notes: Notes = {}  # for the scheduler, along with the outcome
-        self._packed, self._cost, self._keeping = packed, terms.cost, terms.keeping
+        self._packed, self._room = packed, terms.room
+        self._stakes = Stakes(*terms.stakes) if terms.stakes else None
         self._shared, self._saver, self._checkpointer = shared, saver, checkpointer
         self._sources, self._vouch = sources, terms.vouch
         self._files: InputFiles | None = None
@@ -150,11 +152,8 @@ class TaskWrapper:
     def _finish(self, result: Any, began: float) -> None:
         self.seconds = seconds = time.monotonic() - began
         self._task = None  # Dask holds on to this wrapper for as long as to the result
-        if (cost := self._cost) is not None:
-            *rest, room = self._keeping or (0,)
-            self.notes |= self._saver.copy(
-                self.key, result, Stakes(cost, *rest), seconds, int(room)
-            )
+        if self._stakes:
+            self.notes |= self._saver.copy(self.key, result, self._stakes, seconds, self._room)
         self.notes |= self._evidence()
 
     def _end(self, before: subprocesses.Tally) -> None:
@@ -191,6 +190,15 @@ class TaskWrapper:
         except (OSError, CancelledError) as error:
             logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
 
+    @property
+    def guards_may_run_for(self) -> float:
+        until = self._shared.guards_ms
+        return until / 1000 - time.monotonic() if until else math.inf
+
+    def program_was_interrupted(self) -> None:
+        self._subprocess_ended(signalled=False, shielded=False)
+        self.notes["interrupted"] = True
+
     def program_failed(self, *, signalled: bool) -> None:
         self._subprocess_ended(signalled=signalled, shielded=False)
         self.notes["program_failed"] = True
@@ -200,7 +208,7 @@ class TaskWrapper:
 
     def wrote_shards(self) -> None:
         self.notes["shards"] = True
-        self._cost = math.inf
+        self._stakes = Stakes(math.inf)
 
 
 def _explained(error: Exception) -> Exception:
