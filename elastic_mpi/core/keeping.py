@@ -22,9 +22,15 @@ class Stakes(NamedTuple):
     frees: float = 0.0  # bytes of the copies that are held so that it can be computed again
     multiple: float = MUCH_MORE
     speed: float = FIRST_SPEED
+    # The seconds of work that is redone if it has several users, and is lost and then differs.
+    of_users: float | None = None
 
     def worth_a_copy(self, seconds: float, nbytes: int) -> bool:
-        if self.cost + seconds > self.multiple * copy_seconds(nbytes, self.speed):
+        if self.of_users is not None and nbytes <= SMALL:
+            return True
+        if self.cost + seconds + (self.of_users or 0) > self.multiple * copy_seconds(
+            nbytes, self.speed
+        ):
             return True
         return self.frees > max(SMALL, _MUCH_SMALLER * nbytes)
 

@@ -339,10 +339,6 @@ class Ledger(Generic[K]):
         """Whether it is live, or something leans on it."""
         return key in self._entries
 
-    def is_restored(self, key: K) -> bool:
-        entry = self._entries.get(key)
-        return entry is not None and entry.restored
-
     def expendable(self) -> list[K]:
         """The results whose copies may make room for a checkpoint, those to go first in front."""
         entries = (entry for entry in self._entries.values() if entry.kept and not entry.scattered)

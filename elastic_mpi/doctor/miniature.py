@@ -175,7 +175,8 @@ class Miniature:
         predecessor = Predecessor(epoch - 1, time.time(), was_warned=True) if epoch > 1 else None
         await self.pool.start(self.store, self._close_workers, self._handover, predecessor)
         self.scheduler = await self._coordinator.enter_async_context(self.pool.scheduler)
-        self.home = home = Home(self.scheduler.address, f"miniature-{epoch}", epoch)
+        shared = (str(self._folder),)
+        self.home = home = Home(self.scheduler.address, f"miniature-{epoch}", epoch, shared)
         contact = Contact(home.address, pool=home.pool, campaign="miniature", epoch=epoch)
         self.scheduler.publish(contact, path := self._folder / "miniature.json", PATIENCE)
         write_contact(path, contact, {})

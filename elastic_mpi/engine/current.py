@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 class CurrentTask(Protocol):
     slots: Sequence[Slot]  # of a wide task's ranks
     is_abandoned: bool
+    mark: str | None  # of its graph
 
     @property
     def guards_may_run_for(self) -> float:
@@ -30,9 +31,19 @@ class CurrentTask(Protocol):
     @property
     def draining(self) -> bool: ...
 
-    def save(self, state: object) -> None: ...
+    def save(self, state: object, *, durably: bool = False) -> None:
+        """With `durably`, wait until it is on the disk, even while there is no coordinator."""
 
     def restore(self, default: Any) -> Any: ...
+
+    def last_saved(self, default: Any) -> Any:
+        """Like `restore`, for a state that holds whatever the task's inputs are."""
+
+    def sends_to_a_shuffle(self, partition: object) -> None:
+        """Dask's P2P may start again, and the partition must then be the same."""
+
+    def wrote_output(self, scratch: str | None = None) -> None:
+        """Keep its result, so that it writes no more. `scratch` is a folder to delete after it."""
 
     def wrote_shards(self) -> None:
         """Its result says where they are, and must be kept."""

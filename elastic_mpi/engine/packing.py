@@ -141,19 +141,19 @@ def unpack_task(
     rest: Frame,
     buffers_of_function: Sequence[Frame] = (),
     buffers_of_rest: Sequence[Frame] = (),
+    *,
+    loads: Callable[..., Any] = pickle.loads,
 ) -> GraphNode:
     if function is None:
-        task: GraphNode = _loads(rest, buffers_of_rest)
+        task: GraphNode = loads(rest, buffers=_writable(buffers_of_rest))
         return task
-    args, kwargs = _loads(rest, buffers_of_rest)
-    return Task(key, _loads(function, buffers_of_function), *args, **kwargs)
+    args, kwargs = loads(rest, buffers=_writable(buffers_of_rest))
+    return Task(key, loads(function, buffers=_writable(buffers_of_function)), *args, **kwargs)
 
 
-def _loads(data: Frame, buffers: Sequence[Frame]) -> Any:
+def _writable(buffers: Sequence[Frame]) -> Sequence[Frame]:
     """A task may write to its arrays."""
-    if not buffers:
-        return pickle.loads(data)
-    return pickle.loads(data, buffers=[bytearray(b) if type(b) is bytes else b for b in buffers])
+    return buffers and [bytearray(each) if type(each) is bytes else each for each in buffers]
 
 
 def as_bytes(parts: Any) -> Any:

@@ -61,6 +61,7 @@ class Home(Struct, frozen=True):
     address: str
     pool: str = ""  # empty if it can have no successor
     epoch: int = 0
+    shared_folders: tuple[str, ...] = ()  # that all of its jobs see
 
 
 class HeldLocks(TypedDict):
@@ -83,6 +84,7 @@ class Holdings(TypedDict):
     """What a worker brings to a new coordinator, in a field `holdings` of its registration."""
 
     values: Sequence[tuple[Key, str | None, int]]  # with the mark and the size of each
+    used: Sequence[tuple[Key, Key]]  # values, and the last task to have begun with each
     attempts: Sequence[tuple[Any, ...]]
     client: str | None
     locks: HeldLocks
@@ -112,6 +114,10 @@ class Terms(NamedTuple):
     has_checkpoint: bool
     stakes: Sequence[Any] | None  # the fields of its `Stakes`, or None if it is never kept
     room: int  # on the disk, for a copy of its result
+    was_sent_before: bool
+    needs_checksum: bool
+    is_final: bool  # no other task uses its result
+    local_paths: Sequence[bytes]  # that its inputs name, in the local folders of any job
     vouch: bool  # tell which files it read
     mark: str | None
     team: Mapping[str, Any] | None  # of a wide task: the numbers of its `ranks`, and `slots`
@@ -172,8 +178,11 @@ class Notes(TypedDict, total=False):
     unwritten: str  # why this worker cannot write there
     unpicklable: str  # why the result has no copy
     bound: str  # what it refers to that goes with its worker
+    scratch: str  # a folder that is needed for as long as the task may run again
     shards: bool  # it says where the shards of a shuffle are
-    dangling: bool  # the task raised as it would if an input had lost a file or a connection
+    local: bytes  # a path that it names, which goes with its job
+    checksum: int  # of its value
+    inputs: list[tuple[Key, int]]  # with a checkpoint: the checksums of the task's inputs
     signalled: bool  # present if a subprocess ended: whether a signal is known to have ended one
     shielded: bool  # all that ended were out of a warning's reach, and have succeeded
     interrupted: bool  # the pool has warned or killed a program of it, so its outcome is void
@@ -227,7 +236,7 @@ class LinkTerms(Struct, frozen=True):
     patience: float
 
 
-def mark_of(process: str, number: int) -> str:
+def mark_of(process: str, number: object) -> str:
     return f"{process}/{number}"
 
 

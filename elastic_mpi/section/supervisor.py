@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import math
+import os
 import time
 
 import msgspec
@@ -292,7 +293,7 @@ class Supervisor:
             return
         if self._worker:
             self._home = contact
-            self._worker.move_to(_home_at(contact), client.peer)
+            self._worker.move_to(_home_at(contact, self._joined), client.peer)
             self._log(f"goes on with the new coordinator at {contact.address}")
         else:
             share, size = self._world.share, self._world.spec.size
@@ -313,7 +314,7 @@ class Supervisor:
             name = f"{welcome.section if welcome.name_is_taken else world.spec.name}-{world.rank}"
         job_memory = None if world.share.hard_limit else world.share.job_memory
         order = worker_main.WorkerOrder(
-            home=_home_at(self._home),
+            home=_home_at(self._home, welcome),
             name=name,
             nthreads=world.share.nthreads,
             memory=world.share.memory,
@@ -408,5 +409,6 @@ class Supervisor:
         return self._joined.section if self._joined else self._world.spec.name
 
 
-def _home_at(contact: Contact) -> Home:
-    return Home(contact.address, (contact.campaign and contact.pool) or "", contact.epoch)
+def _home_at(contact: Contact, welcome: Welcome) -> Home:
+    shared = tuple(map(os.path.dirname, filter(None, [welcome.scheduler_file, contact.state_dir])))
+    return Home(contact.address, (contact.campaign and contact.pool) or "", contact.epoch, shared)

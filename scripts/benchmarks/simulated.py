@@ -232,6 +232,7 @@ class Worker:
             each.is_claimed = False
         return {
             "values": [(key, mark, self._nbytes) for key, mark in self._values.items()],
+            "used": [],
             "attempts": [
                 (a.key, a.terms.mark, a.run_id, (a.ended or now) - a.began, bool(a.ended))
                 for a in attempts

@@ -96,6 +96,7 @@ ESSENTIAL: Uses = {
             "check_idle_saturated(ws)",
             "coerce_address(address)",
             "get_comm_cost(ts, ws)",
+            "get_who_has(keys)",
             "is_rootish(ts)",
             "valid_workers(ts)",
             "add_resources(worker, resources)",
@@ -130,7 +131,7 @@ ESSENTIAL: Uses = {
             exception exception_blame exception_text traceback _queueable""",
     ),
     "distributed.scheduler:TaskGroup": Used(attributes="dependencies name states"),
-    "distributed.scheduler:TaskPrefix": Used(attributes="duration_average states"),
+    "distributed.scheduler:TaskPrefix": Used(attributes="duration_average name states"),
     "distributed.scheduler:ClientState": Used(attributes="client_key wants_what"),
     "distributed.scheduler:WorkerState": Used(
         calls=["add_to_long_running(ts)", "clean()"],

@@ -67,6 +67,9 @@ class Checkpoints:
         self._keeper.headroom = max(self._keeper.headroom, copy.whole_size)
         return True
 
+    async def flush(self) -> None:
+        await self._store.flush()
+
     def file_of(self, ts: TaskState) -> tuple[str, int, str] | None:
         """Its path, its size and the key in its label, if a worker wrote it."""
         if (copy := self._last(ts)) is None or copy.space is None:

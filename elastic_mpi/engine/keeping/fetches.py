@@ -88,7 +88,7 @@ class Fetches:
                 if "unwritten" in notes:
                     self._intake.discard(batch[key].key, notes)
                 else:
-                    self._answered(batch[key], notes)
+                    self._answered(ws, batch[key], notes)
         if rest := {key: save for key, save in batch.items() if self._ledger.stands(save)}:
             async with self._turns:
                 fetching = asyncio.ensure_future(self._fetch(ws, rest))
@@ -105,7 +105,7 @@ class Fetches:
             raise
         except Exception as error:
             for save in batch.values():
-                self._answered(save, {"unpicklable": repr(error)})
+                self._answered(ws, save, {"unpicklable": repr(error)})
             return
         if reply["status"] != "OK":
             await asyncio.sleep(BUSY_PAUSE)
@@ -115,15 +115,15 @@ class Fetches:
         values: dict[Key, Any] = reply["data"]
         for key, value in values.items():
             if _is_error(value.header):
-                self._answered(batch[key], {"unpicklable": "see its worker's log"})
+                self._answered(ws, batch[key], {"unpicklable": "see its worker's log"})
             else:
                 frames = pack_value(value)
-                self._answered(batch[key], {"copy": frames, "size": size_of(frames)})
+                self._answered(ws, batch[key], {"copy": frames, "size": size_of(frames)})
 
-    def _answered(self, save: Save[TaskState], notes: wire.Notes) -> None:
+    def _answered(self, ws: WorkerState, save: Save[TaskState], notes: wire.Notes) -> None:
         if not self._ledger.stands(save):
             self._intake.discard(save.key, notes)
-        elif not self._intake.take(save.key, notes):
+        elif not self._intake.take(save.key, ws, notes):
             self._ledger.failed(save, self._clock(), nbytes=notes.get("size", 0))
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine.keeping.grants import Grants
@@ -29,12 +30,14 @@ class Intake:
         self._scheduler, self._ledger, self._store = scheduler, ledger, store
         self._keeper, self._grants, self._log = keeper, grants, log
         self.refused: set[TaskState] = set()  # results that no copy could stand in for
+        self._ties: dict[TaskState, set[WorkerState]] = {}  # the workers that each one goes with
+        self.local_paths: dict[TaskState, bytes] = {}
 
     def reserve(self, key: Key, worker: str, size: int) -> dict[str, Any] | None:
         ts, ws = self._scheduler.tasks.get(key), self._scheduler.workers.get(worker)
         return self._grants.give(ts, ws, size) if ts and ws and size <= self._keeper.room else None
 
-    def take(self, ts: TaskState, notes: Notes) -> bool:
+    def take(self, ts: TaskState, ws: WorkerState, notes: Notes) -> bool:
         """Returns whether that settles it."""
         if frames := notes.get("copy"):
             if taken := self._keeper.takes(frames):
@@ -42,8 +45,8 @@ class Intake:
             return taken
         if "unpicklable" in notes:
             return self._refuse(ts, "unpicklable", f"cannot be pickled ({notes['unpicklable']})")
-        if "bound" in notes:
-            return self._refuse(ts, "bound", f"refers to {notes['bound']}")
+        if "bound" in notes or "local" in notes:
+            return self._tie(ts, ws, notes)
         if "written" in notes and (space := self._grants.take(ts, notes["file"])):
             self._ledger.measured(space.size, notes["written"])
             self._keeper.keep_file(ts, space)
@@ -68,7 +71,24 @@ class Intake:
 
     def forget(self, ts: TaskState) -> None:
         self.refused.discard(ts)
+        self._ties.pop(ts, None)
+        self.local_paths.pop(ts, None)
         self._grants.withdraw_all(ts)
+
+    def is_tied(self, ts: TaskState) -> bool:
+        return ts in self._ties
+
+    def tied_to(self, ws: WorkerState) -> list[TaskState]:
+        return [ts for ts, workers in self._ties.items() if ws in workers]
+
+    def _tie(self, ts: TaskState, ws: WorkerState, notes: Notes) -> bool:
+        """A path that it has only passed on goes with the worker that made it."""
+        self._ties[ts] = {ws}.union(*(self._ties.get(dts, ()) for dts in ts.dependencies))
+        if "bound" in notes:
+            return self._refuse(ts, "bound", f"refers to {notes['bound']}")
+        self.local_paths[ts] = notes["local"]
+        where = f"{os.fsdecode(notes['local'])}, which is local to its job"
+        return self._refuse(ts, "bound", f"refers to {where}")
 
     def _refuse(self, ts: TaskState, topic: str, why: str) -> bool:
         self.refused.add(ts)

@@ -39,6 +39,7 @@ class Origins:
         self._marks = marks
         self._bases, self._histories, self._scripts = bases, histories, scripts
         self.fingerprints = Fingerprints()
+        self.checksums: dict[TaskState, int] = {}  # of values, which `Checksums` keeps up
         self._known: dict[TaskState, Origin] = {}  # of what is in memory or has a copy
         self._foreseen: dict[TaskState, str | None] = {}
         self._loaded: dict[str, _Loaded] = {}  # by address
@@ -158,6 +159,8 @@ class Origins:
         meta: dict[str, Any] = {"code": None, "n": ts.nbytes}  # earlier releases look for "code"
         if mark := self._marks.of(ts):
             meta["mark"] = mark
+        if kind != "checkpoint" and ts in self.checksums:
+            meta["checksum"] = self.checksums[ts]
         if origin:
             meta["basis"] = self._bases.for_label(origin.basis)
         return Label(kind, repr(ts.key), origin.fingerprint if origin else None, meta)

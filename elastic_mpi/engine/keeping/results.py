@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from dask.typing import Key
@@ -14,6 +16,8 @@ from distributed.scheduler import TaskState, WorkerState
 from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.checksums import KIND, Checksums
 from elastic_mpi.engine.keeping.copier import Copier
 from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.intake import Intake
@@ -26,6 +30,9 @@ from elastic_mpi.engine.keeping.scattered import report_of_loss
 from elastic_mpi.engine.keeping.shuffles import can_keep
 from elastic_mpi.engine.wire import Notes
 from elastic_mpi.store.copies import Copy, CopyStore
+
+USERS_SAMPLED = 8
+FLUSH_TIMEOUT = 1.0
 
 
 class Results:
@@ -40,10 +47,15 @@ class Results:
         intake: Intake,
         mirrors: Mirrors,
         copier: Copier,
+        checksums: Checksums,
+        checkpoints: Checkpoints,
     ) -> None:
         self._scheduler, self._ledger, self._store = scheduler, ledger, store
         self._resume, self._keeper, self._intake = resume, keeper, intake
         self._holders, self._mirrors, self._copier = holders, mirrors, copier
+        self._checksums, self._checkpoints = checksums, checkpoints
+        # Inputs that their last user may have changed in place, with that task and its worker.
+        self._used: dict[TaskState, tuple[TaskState, WorkerState]] = {}
         self.reused = 0
         store.on_lost = self._copy_lost
 
@@ -68,7 +80,16 @@ class Results:
         """What its worker needs to know to tell whether a result is worth a copy."""
         if not self._keeper.enabled or not can_keep(ts):
             return None
-        return self._ledger.stakes(_inputs(ts), wanted=self._must_be_kept(ts))
+        stakes = self._ledger.stakes(_inputs(ts), wanted=self._must_be_kept(ts))
+        return stakes._replace(of_users=_work_of_users(ts)) if len(ts.dependents) > 1 else stakes
+
+    def needs_checksum(self, ts: TaskState) -> bool:
+        has_users = len(ts.dependents) > 1 or bool(ts.who_wants) or ts in self._checksums
+        return self._keeper.enabled and has_users
+
+    def local_paths_of(self, results: Collection[TaskState]) -> list[bytes]:
+        paths = self._intake.local_paths
+        return list({paths[ts] for ts in results if ts in paths}) if paths else []
 
     @property
     def room(self) -> int:
@@ -77,6 +98,31 @@ class Results:
     def began(self, ts: TaskState) -> None:
         if ts.dependencies:
             self._ledger.began(ts, ts.dependencies)
+        for dts in ts.dependencies:
+            if ts.processing_on and len(dts.waiters or ()) == 1:
+                self.was_used(dts, ts, ts.processing_on)
+
+    def was_used(self, ts: TaskState, user: TaskState, ws: WorkerState) -> None:
+        self._used[ts] = user, ws
+
+    def discard_used_inputs(self, ts: TaskState) -> list[TaskState]:
+        """Drop the replicas that its last attempt has had. Return the inputs that have no other."""
+        only_ones = []
+        for dts in ts.dependencies if self._used else ():
+            user, ws = self._used.get(dts, (None, None))
+            if user is not ts or ws is None or ws not in (dts.who_has or ()):
+                continue
+            if any(other.processing_on is ws for other in dts.waiters or () if other is not ts):
+                continue  # It is shared now, so a task that changes it has no defined outcome.
+            if dts.who_has == {ws} and not self.has_copy(dts):
+                if not (dts.actor or dts in self._intake.refused):
+                    only_ones.append(dts)
+                continue
+            del self._used[dts]
+            order = {"op": "free-keys", "keys": [dts.key], "stimulus_id": "used"}
+            self._scheduler.worker_send(ws.address, order)
+            self._scheduler.remove_replica(dts, ws)
+        return only_ones
 
     def stopped(self, ts: TaskState) -> None:
         self._ledger.stopped(ts)
@@ -99,33 +145,26 @@ class Results:
         origin = origins.after_running(ts, origin, ws, self._holders.group_of(ws), notes)
         origins.set(ts, None if shards else origin)
         ts.set_nbytes(nbytes)
+        self._checksums.note(ts, notes.get("checksum"))
         size, keepable = max(nbytes, notes.get("size", 0)), shards or can_keep(ts)
         self._keeper.drop(self._ledger.finished(ts, _inputs(ts), seconds, size, keepable=keepable))
-        if not keepable or (notes and self._intake.take(ts, notes)):
+        is_settled = not keepable or (notes and self._intake.take(ts, ws, notes))
+        self._checksums.store(ts)
+        if is_settled:
             return
         if self._holders.has_rank(ws) and "executor" not in (ts.annotations or ()):
             is_worth = "copy" in notes or "unsaved" in notes  # its worker has judged
         else:
-            is_worth = self._ledger.is_worth_a_copy(ts)
+            is_worth = self._ledger.is_worth_a_copy(ts) or len(ts.dependents) > 1
         if is_worth or self._must_be_kept(ts):
             self._copier.protect(ts, ws, blind="unwritten" in notes)
-
-    def distrust_copies(self, ts: TaskState) -> None:
-        """It has missed a file or a connection, which an input may have lost with its worker.
-
-        Stock Dask would have computed that input again, so that is tried before the task fails.
-        """
-        restored = [
-            dts for dts in ts.dependencies if dts.run_spec and self._ledger.is_restored(dts)
-        ]
-        if restored:
-            self._recompute(restored)
 
     def inherit(self, ts: TaskState, match: Match) -> tuple[Any, ...]:
         """Dask's transition to memory, for a released task whose result an earlier run has left."""
         self._keeper.drop(self._ledger.forgotten(ts))
         self._resume.take(match.copy, ts)
         self._resume.origins.set(ts, match.origin)
+        self._checksums.note(ts, match.copy.label.meta.get(KIND))
         self.reused += 1
         ts.set_nbytes(match.copy.label.meta["n"])
         self._ledger.inherited(ts, ts.nbytes)
@@ -176,6 +215,7 @@ class Results:
         else:
             self._ledger.scattered(ts, nbytes)
         if copy:
+            self._checksums.note(ts, copy.label.meta.get(KIND))
             self._resume.take(copy, ts)
             self._resume.origins.set(ts, self._resume.origins.on_label(ts, copy.label))
             self._keeper.adopt(ts, copy)
@@ -199,7 +239,8 @@ class Results:
 
     def gained_holder(self, ts: TaskState, ws: WorkerState) -> None:
         if len(ts.who_has or ()) > 1:
-            if self._holders.has_rank(ws) and (mark := self._resume.marks.of(ts)):
+            is_of_use = self._holders.has_rank(ws) and not self._intake.is_tied(ts)
+            if is_of_use and (mark := self._resume.marks.of(ts)):
                 self._scheduler.worker_send(ws.address, wire.mark(ts.key, mark))
             self._keeper.hand_over(ts)
             self._mirrors.gained_holder(ts, ws)
@@ -236,6 +277,15 @@ class Results:
 
     def has_copy(self, ts: TaskState) -> bool:
         return ts in self._keeper.copies
+
+    def is_being_saved(self, ts: TaskState) -> bool:
+        return self._ledger.is_being_saved(ts) and not self._store.stalled
+
+    async def flush(self, results: Iterable[TaskState]) -> None:
+        """Wait a moment for their copies to reach the disk."""
+        copies = filter(None, map(self._keeper.copies.get, results))
+        if not self._store.broken and any(copy.entry is None for copy in copies):
+            await self._store.flush_within(FLUSH_TIMEOUT)
 
     def is_settled(self, ts: TaskState) -> bool:
         """Whether a new coordinator could do without the graph that has made it."""
@@ -277,16 +327,20 @@ class Results:
         )
 
     def _must_be_kept(self, ts: TaskState) -> bool:
-        """A client holds it, or Dask is about to forget unkept data that it is computed from.
+        """A client or a checkpoint relies on it, or Dask will forget what it is computed from.
 
         A resumed script asks for each stage before it shows that the next makes this needless.
         """
-        is_wanted = bool(ts.who_wants) or ts in self._resume.scripts.asked_for
-        return is_wanted or not all(
+        if ts.who_wants or ts in self._resume.scripts.asked_for or self._checksums.varies(ts):
+            return True
+        if self._checkpoints.saved and any(map(self._checkpoints.exists_for, ts.dependents)):
+            return True
+        return not all(
             dts.run_spec or dts.who_wants or self.has_copy(dts) for dts in ts.dependencies
         )
 
     def _forget_value(self, ts: TaskState) -> None:
+        self._used.pop(ts, None)
         self._intake.forget(ts)
         self._mirrors.forget(ts)
         if not self.has_copy(ts):
@@ -298,7 +352,7 @@ class Results:
         elif ts not in self._keeper.stand_in.has_what:
             self._copier.protect(ts)
         elif ts.run_spec:
-            self._recompute([ts])
+            self.recompute([ts])
         else:
             self._give_up_scattered(ts)
 
@@ -313,7 +367,7 @@ class Results:
         scheduler.report(report)
         scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus_id)
 
-    def _recompute(self, results: list[TaskState]) -> None:
+    def recompute(self, results: list[TaskState]) -> None:
         stimulus_id = f"copy-lost-{time.time()}"
         for ts in results:
             self._keeper.hand_over(ts)  # Dask would write to it as to a worker
@@ -323,3 +377,11 @@ class Results:
 
 def _inputs(ts: TaskState) -> list[tuple[TaskState, int]]:
     return [(dts, len(dts.dependents)) for dts in ts.dependencies]
+
+
+def _work_of_users(ts: TaskState) -> float:
+    """Estimate their seconds. Dask seeds the parts of its collections, whose keys are tuples."""
+    unknown = 0.0 if isinstance(ts.key, tuple) else math.inf
+    sample = [dts.prefix.duration_average for dts in itertools.islice(ts.dependents, USERS_SAMPLED)]
+    seconds = sum(unknown if each < 0 else each for each in sample)
+    return seconds * len(ts.dependents) / len(sample)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import pickle
+import time
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from dask.typing import Key
+from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.engine.keeping.origins import Origin
@@ -26,6 +29,28 @@ class Assignment:
     origin: Origin | None = None
     started_at: float | None = None
     has_returned: bool = False  # its outcome has come, and may be held for a moment
+
+
+def fail_attempt(
+    scheduler: Scheduler, assignment: Assignment, error: Exception, summary: str, seconds: float
+) -> None:
+    """Take a task off its worker, and tell Dask that it has raised this error there."""
+    key, worker, now = assignment.ts.key, assignment.ws.address, time.time()
+    scheduler.worker_send(worker, {"op": "free-keys", "keys": [key], "stimulus_id": "failed"})
+    scheduler.handle_task_erred(
+        key,
+        stimulus_id="failed",
+        worker=worker,
+        run_id=assignment.id,
+        exception=pickle.dumps(error),
+        traceback=None,
+        exception_text=f"{type(error).__name__}: {summary}",
+        traceback_text=f"{error}\n\n",
+        # For Dask's task stream.
+        startstops=[{"action": "compute", "start": now - seconds, "stop": now}],
+        status="error",
+        thread=0,
+    )
 
 
 Group = dict[Assignment, None]  # of one worker and kind, oldest first

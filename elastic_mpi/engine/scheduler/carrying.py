@@ -14,6 +14,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.checksums import KIND, Checksums
 from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
 from elastic_mpi.engine.keeping.heritage import Heritage, mark_on
 from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
@@ -49,13 +50,14 @@ class Carrying:
         irreplaceable: Irreplaceable,
         assignments: Assignments,
         endings: Endings,
+        checksums: Checksums,
     ) -> None:
         self._scheduler, self._marks, self._heritage = scheduler, marks, heritage
         self._survivors, self._replays = survivors, replays
         self._resume, self._reuse, self._results = resume, reuse, results
         self._checkpoints, self._shuffles = checkpoints, shuffles
         self._assignments, self._endings = assignments, endings
-        self._irreplaceable = irreplaceable
+        self._irreplaceable, self._checksums = irreplaceable, checksums
         self._values_only = False
         self._unkept: list[TaskState] = []  # whose lineage is yet to be traced
         self.results = 0
@@ -66,6 +68,9 @@ class Carrying:
         tasks = [ts for back in returns.values() for ts in back.tasks if ts.state == "released"]
         for ts in filter(is_barrier, tasks):
             self._shuffles.inherit(ts, self._heritage.take(ts, "shards"))
+        for ts in tasks if self._heritage else ():
+            for record in self._heritage.take(ts, KIND)[:1]:
+                self._checksums.inherit(ts, record)
         # Values first, as an error spreads to every dependent that has none.
         self._values_only = True
         self._run(ts for ts in tasks if ts.who_wants and self._may_have_a_value(ts))
@@ -80,7 +85,9 @@ class Carrying:
         for barrier in self._shuffles.unfinished.intersection(tasks):
             self._irreplaceable.hold_for(barrier, self._copy_of)
         for client, back in returns.items():
-            for ts in filter(None, map(scheduler.tasks.get, back.finished)):
+            finished = list(filter(None, map(scheduler.tasks.get, back.finished)))
+            self._checksums.were_fetched(finished)  # for all that is known here
+            for ts in finished:
                 if ts.state in _UNFINISHED:
                     scheduler.client_send(client, {"op": "lost-data", "key": ts.key})
             if client not in self._replays.returns:
@@ -151,12 +158,15 @@ class Carrying:
         if not (copy or values):
             return None
         on_disk = [Value(mark_on(copy), copy.label.meta["n"])] if copy else []
-        mark, nbytes = next(chain(on_disk, values.values()))
+        mark, nbytes, _ = next(chain(on_disk, values.values()))
         self._marks.give([ts], str(mark))
         self._replays.placeholders.discard(ts)
         self._survivors.forget(ts)
         self.results += 1
         self._unkept += [] if copy else [ts]
+        for ws, value in values.items():
+            if value.user and (user := self._scheduler.tasks.get(value.user)):
+                self._results.was_used(ts, user, ws)
         return self._results.carry_over(ts, copy, list(values), nbytes)
 
     def _carry_attempt(self, ts: TaskState) -> None:

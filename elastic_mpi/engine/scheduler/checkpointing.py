@@ -11,6 +11,7 @@ from distributed.protocol import Serialized
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.origins import Origins
 from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.consistency import Consistency
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.wire import Notes
@@ -24,8 +25,9 @@ class Checkpointing:
         checkpoints: Checkpoints,
         origins: Origins,
         failures: Failures,
+        consistency: Consistency,
     ) -> None:
-        self._roster, self._assignments = roster, assignments
+        self._roster, self._assignments, self._consistency = roster, assignments, consistency
         self._checkpoints, self._origins, self._failures = checkpoints, origins, failures
 
     def reserve(self, key: Key, run_id: int, size: int) -> dict[str, Any] | None:
@@ -34,12 +36,13 @@ class Checkpointing:
             return None
         return self._checkpoints.reserve(assignment.ts, assignment.ws, size)
 
-    def put(
+    async def put(
         self,
         key: Key,
         run_id: int,
         sources: Mapping[str, Sequence[str]],
         notes: Notes,
+        durably: bool,
         state: Serialized | None = None,
         file: str | None = None,
     ) -> None:
@@ -49,8 +52,13 @@ class Checkpointing:
         origins.loaded(ws, sources)
         section = self._roster.group_of(ws)
         origin = origins.after_running(ts, assignment.origin, ws, section, notes)
+        if durably:
+            self._consistency.cannot_be_undone(ts)
+        self._consistency.checkpoint_is_from(ts, dict(notes.get("inputs", ())))
         if self._checkpoints.put(ts, origin, state, file):
             self._failures.checkpointed(assignment, self._roster.place_of(ws))
+            if durably:
+                await self._checkpoints.flush()
 
     def find(self, key: Key) -> tuple[str, int, str] | None:
         assignment = self._assignments.by_key.get(key)

@@ -52,7 +52,7 @@ class Dispatch:
         # An attempt keeps its id under the next coordinator, so those of two must differ.
         self._first_id = generation << 36
 
-    def assign(self, ts: TaskState, stock: wire.Message) -> wire.Message:
+    def assign(self, ts: TaskState, stock: wire.Message, *, was_sent_before: bool) -> wire.Message:
         """Returns what to send in place of Dask's own message."""
         ws = ts.processing_on
         assert ws is not None and ts.run_spec is not None
@@ -86,6 +86,10 @@ class Dispatch:
             has_checkpoint=self._checkpoints.exists_for(ts),
             stakes=stakes and tuple(stakes),
             room=self._results.room,
+            was_sent_before=was_sent_before,
+            needs_checksum=self._results.needs_checksum(ts),
+            is_final=not ts.dependents,
+            local_paths=self._results.local_paths_of(ts.dependencies),
             vouch=self._origins is not None,
             mark=self._marks.of(ts),
             team=team.for_the_worker() if team else None,

@@ -17,7 +17,8 @@ from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles
 from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
-from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
+from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments, fail_attempt
+from elastic_mpi.engine.scheduler.consistency import Consistency
 from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.progress import Progress
@@ -59,6 +60,7 @@ class Outcomes:
         checkpoints: Checkpoints,
         shuffles: PoolShuffles,
         file_shuffles: FileShuffles,
+        consistency: Consistency,
         clock: Clock,
     ) -> None:
         self._scheduler, self._sections, self._roster = scheduler, sections, roster
@@ -66,6 +68,7 @@ class Outcomes:
         self._failures, self._progress, self._clock = failures, progress, clock
         self._results, self._checkpoints, self._shuffles = results, checkpoints, shuffles
         self._file_shuffles, self._abandoned, self._endings = file_shuffles, abandoned, endings
+        self._consistency = consistency
         self._held: dict[Assignment, tuple[HeldOutcome, Outcome]] = {}
 
     def started(self, key: Key, run_id: int, worker: str) -> None:
@@ -123,7 +126,10 @@ class Outcomes:
     def _accept(self, assignment: Assignment, outcome: Outcome) -> None:
         if outcome.raised:
             self._accept_error(assignment, outcome)
-        else:
+        elif error := self._consistency.check(assignment.ts, outcome.notes.get("checksum")):
+            assignment.ts.retries = 0
+            fail_attempt(self._scheduler, assignment, error, str(error), outcome.seconds)
+        elif self._assignments.is_current(assignment):
             self._accept_result(assignment, outcome)
 
     def _accept_result(self, assignment: Assignment, outcome: Outcome) -> None:
@@ -141,8 +147,6 @@ class Outcomes:
         error, trace = outcome.message["exception_text"], outcome.message["traceback_text"]
         self._shuffles.restart_if_excused(assignment.ts, error)
         self._file_shuffles.raised(assignment.ts)
-        if outcome.notes.get("dangling") and self._assignments.is_current(assignment):
-            self._results.distrust_copies(assignment.ts)
         if self._assignments.is_current(assignment):
             place = self._roster.place_of(assignment.ws)
             self._failures.raised(assignment.ts, place, outcome.seconds, error, trace)

@@ -18,6 +18,7 @@ from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.core.present import Present
 from elastic_mpi.engine.carried import CarriedArguments
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.checksums import Checksums
 from elastic_mpi.engine.keeping.copier import Copier
 from elastic_mpi.engine.keeping.fetches import Fetches
 from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
@@ -44,6 +45,7 @@ from elastic_mpi.engine.scheduler.checkpointing import Checkpointing
 from elastic_mpi.engine.scheduler.children import Children
 from elastic_mpi.engine.scheduler.claims import Claims
 from elastic_mpi.engine.scheduler.code_versions import CodeVersions
+from elastic_mpi.engine.scheduler.consistency import Consistency
 from elastic_mpi.engine.scheduler.coordination import Coordination
 from elastic_mpi.engine.scheduler.departures import Departures
 from elastic_mpi.engine.scheduler.dispatch import Dispatch
@@ -74,6 +76,7 @@ from elastic_mpi.engine.scheduler.reservations import Reservations
 from elastic_mpi.engine.scheduler.restarts import Restarts
 from elastic_mpi.engine.scheduler.reuse import Reuse
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.scratch_folders import ScratchFolders
 from elastic_mpi.engine.scheduler.script_ends import ScriptEnds
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
 from elastic_mpi.engine.scheduler.settling import Settling
@@ -140,10 +143,12 @@ class Parts:
         self.copier = copier = Copier(
             scheduler, ledger, roster, store, keeper, fetches, mirrors, log, clock
         )
-        self.results = results = Results(
-            scheduler, ledger, roster, store, resume, keeper, intake, mirrors, copier
-        )
         self.checkpoints = checkpoints = Checkpoints(store, resume, keeper, grants, log)
+        self.checksums = checksums = Checksums(ledger, store, resume, keeper)
+        self.results = results = Results(
+            scheduler, ledger, roster, store, resume, keeper, intake, mirrors, copier, checksums,
+            checkpoints,
+        )  # fmt: skip
         self.irreplaceable = irreplaceable = Irreplaceable(scheduler, results)
         self.scattering = Scattering(
             scheduler, ledger, roster, store, resume, keeper, copier, results, irreplaceable,
@@ -196,9 +201,13 @@ class Parts:
         self.pauses = Pauses(scheduler, roster, assignments, replacements, clock)
 
         # What comes of tasks
+        self.scratch_folders = ScratchFolders()
+        self.consistency = consistency = Consistency(
+            scheduler, results, intake, checksums, checkpoints, assignments, endings, requeue, log
+        )
         self.failures = failures = Failures(
-            scheduler, sections, placement, wide, checkpoints, requeue, journal, log, clock,
-            settings, lambda: keeper.stand_in,
+            scheduler, sections, placement, wide, checkpoints, consistency.run_again, journal, log,
+            clock, settings, lambda: keeper.stand_in,
         )  # fmt: skip
         self.teaming = teaming = Teaming(scheduler, sections, roster, wide, placement, clock)
         self.reservations = Reservations(
@@ -210,11 +219,11 @@ class Parts:
             scheduler, roster, assignments, abandoned, forecasts, failures, results, journal, log
         )
         self.checkpointing = Checkpointing(
-            roster, assignments, checkpoints, resume.origins, failures
+            roster, assignments, checkpoints, resume.origins, failures, consistency
         )
         self.outcomes = Outcomes(
             scheduler, sections, roster, assignments, abandoned, wide, endings, queueing, failures,
-            progress, results, checkpoints, shuffles, self.file_shuffles, clock,
+            progress, results, checkpoints, shuffles, self.file_shuffles, consistency, clock,
         )  # fmt: skip
 
         # What people see of them, and do to them
@@ -268,7 +277,7 @@ class Parts:
         )
         self.carrying = Carrying(
             scheduler, marks, heritage, survivors, replays, resume, self.reuse, results,
-            checkpoints, self.file_shuffles, irreplaceable, assignments, endings,
+            checkpoints, self.file_shuffles, irreplaceable, assignments, endings, checksums,
         )  # fmt: skip
         self.testament = testament = Testament(
             scheduler, given.handover, given.members, given.predecessor, sections, roster, links,
@@ -304,6 +313,7 @@ class Parts:
         self.rebalancing.recall_the_too_long()
         self.placement.unplaced.offer("tick")
         self.file_shuffles.tick()
+        self.checksums.tick()
         self.irreplaceable.tick(self.file_shuffles.unfinished)
         for ws in self._scheduler.workers.values():
             if ws not in self.roster.supervised:

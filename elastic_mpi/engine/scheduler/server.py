@@ -88,6 +88,7 @@ class PoolScheduler(Scheduler):
             fetch_nanny_plugins=parts.nanny_plugins.fetch,
             set_resources=self._set_resources,
             terminate=self._shut_down,
+            who_has=self._tell_who_has,
         )
         self.stream_handlers.update(
             {
@@ -116,6 +117,7 @@ class PoolScheduler(Scheduler):
     async def close(self, *args: Any, reason: str = "unknown", **kwargs: Any) -> None:
         await self._before_closing("it was idle (--idle-timeout)" if "idle" in reason else reason)
         self.parts.reuse.close()
+        await self.parts.scratch_folders.close(for_good=not self._has_hung_up)
         await self.parts.links.say_stopped()
         # Dask waits without end for a frozen peer, and can stop half way if one is dialling.
         try:
@@ -200,6 +202,7 @@ class PoolScheduler(Scheduler):
         result = await super().remove_worker(address, *args, expected=True, close=close, **kwargs)
         for message in lost_data:
             self.report(message)
+        parts.consistency.worker_left(ws)
         forget_traces_of(ws, self)
         return result
 
@@ -328,6 +331,8 @@ class PoolScheduler(Scheduler):
         if ts in self.parts.placement.pinned and ws not in self.running:
             with carried.counted_as_running(self.running, ws):
                 return self._add_to_processing(ts, ws, *args, **kwargs)
+        if ts.dependencies and ts not in self.parts.placement.pinned:
+            self.parts.results.discard_used_inputs(ts)
         entry = self.parts.roster.supervised.get(ws)
         try:
             if ts.dependencies and ws.memory_limit and entry and entry.identity.job_memory:
@@ -343,7 +348,9 @@ class PoolScheduler(Scheduler):
 
     def _task_to_msg(self, ts: TaskState, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self.parts.turns.spend()
-        return self.parts.dispatch.assign(ts, super()._task_to_msg(ts, *args, **kwargs))
+        was_sent_before = ts.run_id is not None
+        stock = super()._task_to_msg(ts, *args, **kwargs)
+        return self.parts.dispatch.assign(ts, stock, was_sent_before=was_sent_before)
 
     def _exit_processing_common(
         self, ts: TaskState, *args: Any, **kwargs: Any
@@ -370,6 +377,8 @@ class PoolScheduler(Scheduler):
         if assignment is None or assignment.ws.address != outcome.message["worker"]:
             outcome.tell_dask()  # which knows what to do with stale news
         else:
+            if folder := outcome.notes.get("scratch"):
+                self.parts.scratch_folders.add(assignment.ts, folder)
             self.parts.rebalancing.newcomers.discard(assignment.ws)
             self.parts.outcomes.receive(assignment, outcome)
 
@@ -430,6 +439,8 @@ class PoolScheduler(Scheduler):
         parts, ts = self.parts, self.tasks[key]
         parts.checkpoints.forget(ts, client_died=parts.carried.client_died.value)
         parts.results.forget(ts)
+        parts.checksums.forget(ts)
+        parts.scratch_folders.forget(ts)
         parts.file_shuffles.forget(ts)
         parts.failures.forget(ts)
         parts.endings.forget(ts)
@@ -446,6 +457,7 @@ class PoolScheduler(Scheduler):
     async def gather(
         self, keys: Collection[Key], serializers: list[str] | None = None, *args: Any, **kwargs: Any
     ) -> Any:
+        await self.parts.consistency.before_fetching(keys)
         pickle_is_fine = not serializers or "pickle" in serializers
         kept = await self.parts.reads.for_client(keys) if pickle_is_fine else {}
         rest = [key for key in keys if key not in kept]
@@ -453,6 +465,11 @@ class PoolScheduler(Scheduler):
         if reply["status"] == "OK":
             reply["data"] = sealed_values(kept, along_with=reply["data"])
         return reply
+
+    async def _tell_who_has(self, keys: Collection[Key] | None = None) -> Any:
+        """A client that gathers from the workers themselves asks this first."""
+        await self.parts.consistency.before_fetching(keys or ())
+        return self.get_who_has(keys)
 
     async def scatter(
         self,

@@ -26,6 +26,7 @@ from elastic_mpi.engine.scheduler.sections import Clock
 class Value(NamedTuple):
     mark: str | None
     nbytes: int
+    user: Key | None = None  # the last task to have begun with it
 
 
 @dataclass(eq=False, slots=True)
@@ -103,8 +104,9 @@ class Survivors:
         self._named.update(dict.fromkeys(rank.brings, rank))
 
     def worker_came(self, ws: WorkerState, holdings: wire.Holdings) -> None:
+        users = dict(holdings["used"])
         for key, mark, nbytes in holdings["values"]:
-            self._values.setdefault(key, {})[ws] = Value(mark, nbytes)
+            self._values.setdefault(key, {})[ws] = Value(mark, nbytes, users.get(key))
         for key, mark, run_id, seconds, has_ended in holdings["attempts"]:
             orphan = Orphan(key, ws, mark, run_id, self._clock() - seconds, has_ended)
             self._orphans.setdefault(key, {})[ws] = orphan

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-import pickle
-import time
 
 from distributed import Scheduler
 
 from elastic_mpi.core.diagnosis import explain_timeout
 from elastic_mpi.core.messages import Sight
 from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
-from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
+from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments, fail_attempt
 from elastic_mpi.engine.scheduler.describe import describe_call
 from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.roster import Roster
@@ -19,7 +17,6 @@ from elastic_mpi.engine.scheduler.sections import Clock, Sections
 from elastic_mpi.engine.scheduler.time_limits import TimeLimit, TimeLimits
 
 LOOK_AGAIN_AFTER = 1.0
-STIMULUS = "timeout"
 
 
 class Timeouts:
@@ -77,23 +74,9 @@ class Timeouts:
     def _fail(
         self, assignment: Assignment, limit: TimeLimit, seconds: float, sight: Sight | None
     ) -> None:
-        ts, ws, now = assignment.ts, assignment.ws, time.time()
+        ts, ws = assignment.ts, assignment.ws
         place = self._roster.place_of(ws)
         text = explain_timeout(describe_call(ts.run_spec), place, str(limit), sight)
         self._endings.give_up(assignment)  # first, so that a retry waits for its end
-        release = {"op": "free-keys", "keys": [ts.key], "stimulus_id": STIMULUS}
-        self._scheduler.worker_send(ws.address, release)
-        self._scheduler.handle_task_erred(
-            ts.key,
-            stimulus_id=STIMULUS,
-            worker=ws.address,
-            run_id=assignment.id,
-            exception=pickle.dumps(TimeoutError(text)),
-            traceback=None,
-            exception_text=f"TimeoutError: it ran for longer than {limit}",
-            traceback_text=f"{text}\n\n",
-            # For Dask's task stream.
-            startstops=[{"action": "compute", "start": now - seconds, "stop": now}],
-            status="error",
-            thread=0,
-        )
+        summary = f"it ran for longer than {limit}"
+        fail_attempt(self._scheduler, assignment, TimeoutError(text), summary, seconds)

@@ -40,12 +40,14 @@ class Checkpointer:
         return await scheduler.get_checkpoint(key=key)
 
     def send(
-        self, key: Key, state: bytes, notes: Notes, after: Future[None] | None
+        self, key: Key, state: bytes, notes: Notes, after: Future[None] | None, *, durably: bool
     ) -> Future[None]:
         """From any thread. `after` is the task's last one, which it must not overtake."""
         if after and not self._calls.is_open:
             after.cancel()  # only the newest waits for a coordinator
-        return asyncio.run_coroutine_threadsafe(self._send(key, state, notes, after), self._loop)
+        return asyncio.run_coroutine_threadsafe(
+            self._send(key, state, notes, after, durably), self._loop
+        )
 
     def wait(self, sent: Future[None], seconds: float) -> None:
         """Not while there is no coordinator, as the task is to run on."""
@@ -54,7 +56,9 @@ class Checkpointer:
             if concurrent.futures.wait([sent], GLANCE).done or time.monotonic() > deadline:
                 return sent.result(0)
 
-    async def _send(self, key: Key, state: bytes, notes: Notes, after: Future[None] | None) -> None:
+    async def _send(
+        self, key: Key, state: bytes, notes: Notes, after: Future[None] | None, durably: bool
+    ) -> None:
         if after and not after.done():
             await asyncio.wait([asyncio.wrap_future(after)])
         await self._calls.wait_until_open()
@@ -64,7 +68,7 @@ class Checkpointer:
         # Not the id that it began with: a task that is cancelled and submitted again runs on.
         attempt = {"key": key, "run_id": ts.run_id}
         evidence = {"sources": self._sources.all(), "notes": notes}
-        put = functools.partial(scheduler.put_checkpoint, **attempt, **evidence)
+        put = functools.partial(scheduler.put_checkpoint, **attempt, **evidence, durably=durably)
         if len(state) > SMALL:
 
             async def reserve(size: int) -> Any:

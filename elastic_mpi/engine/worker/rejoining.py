@@ -50,6 +50,7 @@ class Rejoining:
         self._shared, self._registered_with = shared, home.epoch
         self._worker, self._home, self._begun, self._calls = worker, home, begun, calls
         self._marks: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
+        self._users: WeakKeyDictionary[TaskState, Key] = WeakKeyDictionary()  # the last of each
         self._outcomes: dict[Key, tuple[float, wire.Message]] = {}  # the latest, and when
         self._reported: dict[Key, int] = {}  # attempts that no task has claimed yet
         self._next: wire.Home | None = None
@@ -62,6 +63,10 @@ class Rejoining:
             self._marks.pop(ts, None)
             if mark:
                 self._marks[ts] = mark
+
+    def begins(self, ts: TaskState) -> None:
+        for dts in ts.dependencies:
+            self._users[dts] = ts.key
 
     def may_tell(self, outcome: wire.Message) -> bool:
         self._outcomes[key := outcome["key"]] = time.monotonic(), outcome
@@ -217,6 +222,7 @@ class Rejoining:
         client = worker._client
         return {
             "values": [(ts.key, mark, ts.get_nbytes()) for ts, mark in marks.items()],
+            "used": [(ts.key, self._users[ts]) for ts in marks if ts in self._users],
             "attempts": [tuple(attempt) for attempt in attempts.values()],
             "client": client.id if client and client.id.startswith(wire.WORKER_CLIENT) else None,
             "locks": self._calls.locks.held(),

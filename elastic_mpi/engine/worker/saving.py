@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import os
 import time
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -17,8 +16,10 @@ from elastic_mpi.core.keeping import SMALL, Stakes, patience_for
 from elastic_mpi.engine.carried import dask_log_muted
 from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.packing import pack_value, size_of
-from elastic_mpi.engine.wire import Notes
+from elastic_mpi.engine.wire import Notes, Terms
 from elastic_mpi.engine.worker.folder import Folder
+from elastic_mpi.engine.worker.inspecting import glance_at, inspect
+from elastic_mpi.site.local_folders import LocalFolders
 from elastic_mpi.store.disk import ends_within
 from elastic_mpi.store.records import Frame
 
@@ -29,20 +30,33 @@ Write = concurrent.futures.Future[Notes]
 
 
 class Saver:
-    def __init__(self, worker: Worker, calls: PatientCalls, folder: Folder) -> None:
-        self._calls = calls
+    def __init__(
+        self, worker: Worker, calls: PatientCalls, folder: Folder, local: LocalFolders
+    ) -> None:
+        self._calls, self._local = calls, local
         self._worker, self._folder, self._loop = worker, folder, asyncio.get_running_loop()
-        self._scratch = os.fsencode(os.path.basename(worker.local_directory))
         self._writes: dict[Key, Write] = {}  # that outlasted their task's end
         self._awaited: dict[Key, float] = {}  # results whose users wait, and until when
 
-    def copy(self, key: Key, result: Any, stakes: Stakes, seconds: float, room: int) -> Notes:
-        """On the task's thread, so the copy is made before the next task can take the GIL."""
+    def secure(self, key: Key, result: Any, terms: Terms, stakes: Stakes, seconds: float) -> Notes:
+        """Call this on the task's thread, so that it is done before the next task takes the GIL."""
         self._writes.pop(key, None)
-        nbytes = int(safe_sizeof(result))
-        if not stakes.worth_a_copy(seconds, nbytes):
-            return {}
-        if nbytes > SMALL and (nbytes > room or not self._may_write()):
+        is_worth = stakes.worth_a_copy(seconds, safe_sizeof(result))
+
+        def find_local(data: bytes) -> bytes | None:
+            passed_on = (path for path in terms.local_paths if path in data)
+            return self._local.named_in(data) or next(passed_on, None)
+
+        notes = (inspect if is_worth or terms.needs_checksum else glance_at)(result, find_local)
+        if not is_worth or _is_tied(notes):
+            return notes
+        if not terms.needs_checksum:
+            notes.pop("checksum", None)
+        return notes | self.copy(key, result, terms, stakes, seconds)
+
+    def copy(self, key: Key, result: Any, terms: Terms, stakes: Stakes, seconds: float) -> Notes:
+        nbytes = safe_sizeof(result)
+        if nbytes > SMALL and (nbytes > terms.room or not self._may_write()):
             return {"unsaved": True}
         notes, frames = self._pack(result)
         if notes or not stakes.worth_a_copy(seconds, size := size_of(frames)):
@@ -121,8 +135,12 @@ class Saver:
 
     async def _pack_off_the_loop(self, result: Any) -> tuple[Notes, Sequence[Frame]]:
         if safe_sizeof(result) <= SMALL:
-            return self._pack(result)
-        return await asyncio.to_thread(self._pack, result)
+            return self._inspect_and_pack(result)
+        return await asyncio.to_thread(self._inspect_and_pack, result)
+
+    def _inspect_and_pack(self, result: Any) -> tuple[Notes, Sequence[Frame]]:
+        notes = inspect(result, self._local.named_in)
+        return (notes, ()) if _is_tied(notes) else self._pack(result)
 
     def _pack(self, result: Any) -> tuple[Notes, Sequence[Frame]]:
         """Notes that settle the matter, or else the frames for a file."""
@@ -135,15 +153,9 @@ class Saver:
             dask_log_muted.reset(token)
         if size_of(frames) > SMALL:
             return {}, frames
-        copy = list(map(bytes, frames))
-        bound = _bound_to_worker(b"".join(copy), self._scratch)
-        return {"bound": bound} if bound else {"copy": copy}, ()
+        return {"copy": list(map(bytes, frames))}, ()
 
 
-def _bound_to_worker(pickled: bytes, scratch: bytes) -> str | None:
-    """Such a copy would load, and then be of no use."""
-    if scratch in pickled:  # the name of that folder has a random part
-        return "its worker's scratch folder"
-    if b"distributed.client" in pickled and b"Future" in pickled:
-        return "futures of its worker's client"
-    return None
+def _is_tied(notes: Notes) -> bool:
+    """A copy of such a result would load, and then be of no use."""
+    return "local" in notes or "bound" in notes

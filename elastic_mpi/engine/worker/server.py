@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import math
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any, cast
 
 import msgspec
@@ -34,6 +36,7 @@ from elastic_mpi.engine.comm.private_http import admit_only_the_owner
 from elastic_mpi.engine.compat.helpers import quicken_worker
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
+from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
 from elastic_mpi.engine.worker.evidence import examine
@@ -47,6 +50,7 @@ from elastic_mpi.engine.worker.saving import Saver
 from elastic_mpi.engine.worker.signs_of_life import counted_as_a_call
 from elastic_mpi.engine.worker.stream import SchedulerStream
 from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
+from elastic_mpi.site.local_folders import LocalFolders
 from elastic_mpi.store.sources import SourceWatcher
 
 logger = logging.getLogger(__name__)
@@ -62,7 +66,8 @@ class PoolWorker(Worker):
         self._shared, self._sources, self._may_outlive = shared, sources, bool(home.pool)
         self._calls = self.scheduler = PatientCalls(self.scheduler, home.epoch)
         self._folder = Folder(self.state.nthreads + 1)
-        self._saver = Saver(self, self._calls, self._folder)
+        local = LocalFolders(self.local_directory, map(Path, home.shared_folders))
+        self._saver = Saver(self, self._calls, self._folder, local)
         self._checkpointer = Checkpointer(self, self._calls, self._folder, sources)
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
         self._stand_in_nanny = StandInNanny(self)
@@ -194,6 +199,11 @@ class PoolWorker(Worker):
         self._send_worker_status_change(f"rejoin-{time.time()}")
 
     def _get_client(self, *args: Any, **kwargs: Any) -> Client:
+        client = self._wait_for_a_client(*args, **kwargs)
+        vars(client).setdefault("scatter", functools.partial(_scatter, client))
+        return client
+
+    def _wait_for_a_client(self, *args: Any, **kwargs: Any) -> Client:
         """A task that makes the worker's first client waits for a coordinator to make it with."""
         failures: Counter[int] = Counter()  # by epoch
         while not (self._client or in_async_call(self.loop)):
@@ -278,6 +288,7 @@ class PoolWorker(Worker):
             self._begun[key] = wrapper
             if ts.dependencies:
                 self._saver.will_be_used(dts.key for dts in ts.dependencies)
+                self._rejoining.begins(ts)
             # The task may hold the GIL or crash, so all news must be out before it begins.
             await self._stream.send_now(wire.started(key, wrapper.run_id))
             wrapper.unpack()
@@ -389,6 +400,14 @@ class PoolWorker(Worker):
         with contextlib.suppress(OSError):  # the worker is about to close
             wrapper.checkpoint = await self._checkpointer.fetch(wrapper.key)
         wrapper.awaits_checkpoint = False
+
+
+def _scatter(client: Client, *args: Any, **kwargs: Any) -> Any:
+    """Give a later attempt's data new keys. Children of the last may have changed what it had."""
+    task = current_task.get()
+    if isinstance(task, TaskWrapper) and task.terms.was_sent_before:
+        kwargs["hash"] = False
+    return Client.scatter(client, *args, **kwargs)
 
 
 def _move_runs_aside(p2p: Any) -> None:

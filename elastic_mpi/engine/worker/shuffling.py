@@ -57,6 +57,8 @@ class FileShufflePlugin:
 
     def add_partition(self, data: Any, partition_id: Any, id: str, **kwargs: Any) -> Receipt | int:
         if (shuffle := self._shuffle(id)) is None:
+            if task := current_task.get():
+                task.sends_to_a_shuffle(data)
             return int(self._p2p.add_partition(data, partition_id, id, **kwargs))
         head, parts = shuffle.splitter.split(data, partition_id)
         pieces, size = shards.encode(head, parts)

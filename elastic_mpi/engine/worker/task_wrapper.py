@@ -21,9 +21,10 @@ from elastic_mpi.core.slots import Slot
 from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.packing import as_bytes, unpack_task, why_not_loaded
 from elastic_mpi.engine.wire import Notes, Terms
-from elastic_mpi.engine.worker import printing, subprocesses
+from elastic_mpi.engine.worker import printing, subprocesses, writers
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
 from elastic_mpi.engine.worker.evidence import InputFiles
+from elastic_mpi.engine.worker.inspecting import checksum_of
 from elastic_mpi.engine.worker.saving import Saver
 from elastic_mpi.store.sources import SourceWatcher
 
@@ -66,7 +67,7 @@ class TaskWrapper:
         sources: SourceWatcher,
     ) -> None:
         self.key, self.is_coro = key, terms.is_coro
-        self.alone = terms.alone
+        self.alone, self.mark = terms.alone, terms.mark
         self.awaits_checkpoint = terms.has_checkpoint
         self.ranks: Sequence[int] = terms.team["ranks"] if terms.team else ()
         self.slots: Sequence[Slot] = ()
@@ -79,7 +80,7 @@ class TaskWrapper:
         self.checkpoint: bytes | None = None
         self.slot: int | None = None
         self.notes: Notes = {}  # for the scheduler, along with the outcome
-        self._packed, self._room = packed, terms.room
+        self._packed, self.terms = packed, terms
         self._stakes = Stakes(*terms.stakes) if terms.stakes else None
         self._shared, self._saver, self._checkpointer = shared, saver, checkpointer
         self._sources, self._vouch = sources, terms.vouch
@@ -87,6 +88,9 @@ class TaskWrapper:
         self.was_called = False
         self._last_checkpoint: Future[None] | None = None
         self._task: Any = None
+        self._wrote_output = False
+        self._inputs: dict[Key, Any] = {}
+        self._checksums_of_inputs: list[tuple[Key, int]] = []
 
     def __repr__(self) -> str:
         return repr(self._task or self.key)
@@ -103,7 +107,7 @@ class TaskWrapper:
         """On the event loop, as in Dask: threads that import one package at once can break it."""
         slot = self._shared.begin(self.run_id, self.key)
         try:
-            self._task = unpack_task(self.key, *self._packed)
+            self._task = unpack_task(self.key, *self._packed, loads=writers.loads)
         except Exception as error:
             self._task = functools.partial(_raise, _explained(error))
         if slot is not None:  # not after SystemExit, so that the rank sees who did it
@@ -115,13 +119,12 @@ class TaskWrapper:
         before, began = self._begin(data), time.monotonic()
         try:
             result = self._task(data)
+            if type(result) is writers.WrittenPath and self.terms.is_final:
+                result = str(result)  # for a client, which need not have this package
             self._finish(result, began)
             return result
         except (SystemExit, KeyboardInterrupt):
             self.slot = None  # these end the worker, and the rank must still see who did it
-            raise
-        except (OSError, CancelledError):
-            self.notes["dangling"] = True
             raise
         finally:
             self._end(before)
@@ -137,6 +140,7 @@ class TaskWrapper:
 
     def _begin(self, data: dict[Key, Any]) -> subprocesses.Tally:
         self.slot, self.was_called = self._shared.begin(self.run_id, self.key), True
+        self._inputs = data
         if self.slots:
             self._shared.borrowed = sum(slot.node == self.slots[0].node for slot in self.slots[1:])
         if self._vouch:
@@ -153,7 +157,8 @@ class TaskWrapper:
         self.seconds = seconds = time.monotonic() - began
         self._task = None  # Dask holds on to this wrapper for as long as to the result
         if self._stakes:
-            self.notes |= self._saver.copy(self.key, result, self._stakes, seconds, self._room)
+            save = self._saver.copy if self._wrote_output else self._saver.secure
+            self.notes |= save(self.key, result, self.terms, self._stakes, seconds)
         self.notes |= self._evidence()
 
     def _end(self, before: subprocesses.Tally) -> None:
@@ -162,7 +167,7 @@ class TaskWrapper:
         if self.slots:
             self._shared.borrowed = 0
         printing.task_ends(self)
-        slot, self.slot, self.checkpoint = self.slot, None, None
+        slot, self.slot, self.checkpoint, self._inputs = self.slot, None, None, {}
         if slot is not None:
             self._shared.end(slot)
 
@@ -176,15 +181,34 @@ class TaskWrapper:
     def draining(self) -> bool:
         return bool(self._shared.draining)
 
+    def _note_the_inputs(self) -> None:
+        """A checkpoint holds only for these inputs. Look before the task changes them."""
+        inputs, self._inputs = self._inputs, {}
+        for key, value in inputs.items() if self._stakes else ():
+            if (checksum := checksum_of(value)) is not None:
+                self._checksums_of_inputs.append((key, checksum))
+
     def restore(self, default: Any) -> Any:
+        self._note_the_inputs()
+        return self.last_saved(default)
+
+    def last_saved(self, default: Any) -> Any:
+        self._inputs = {}
         return default if self.checkpoint is None else pickle.loads(self.checkpoint)
 
-    def save(self, state: object) -> None:
+    def save(self, state: object, *, durably: bool = False) -> None:
         pickled = dask_pickle.dumps(state)
-        sent = self._checkpointer.send(self.key, pickled, self._evidence(), self._last_checkpoint)
+        self._note_the_inputs()
+        notes = self._evidence()
+        notes["inputs"] = self._checksums_of_inputs
+        sent = self._checkpointer.send(
+            self.key, pickled, notes, self._last_checkpoint, durably=durably
+        )
         self._last_checkpoint = sent
         if self.is_coro:  # it runs on the loop, and cannot wait for it
             return
+        if durably:
+            return sent.result()
         try:
             self._checkpointer.wait(sent, SAVE_SECONDS + len(pickled) / 1e6)
         except (OSError, CancelledError) as error:
@@ -205,6 +229,15 @@ class TaskWrapper:
 
     def program_succeeded(self, *, shielded: bool) -> None:
         self._subprocess_ended(signalled=False, shielded=shielded)
+
+    def sends_to_a_shuffle(self, partition: object) -> None:
+        if (checksum := checksum_of(partition)) is not None:
+            self.notes["checksum"] = checksum
+
+    def wrote_output(self, scratch: str | None = None) -> None:
+        self._wrote_output, self._stakes = True, self._stakes and Stakes(math.inf)
+        if scratch:
+            self.notes["scratch"] = scratch
 
     def wrote_shards(self) -> None:
         self.notes["shards"] = True

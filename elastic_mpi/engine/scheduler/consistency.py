@@ -1,0 +1,129 @@
+"""Sees that all users of a result have the same value, and one that is still of use.
+
+Three things can break that. A result that is computed again may come out otherwise. A result may
+name files that have gone with their job. And a task that runs again may find an input that its
+last attempt has changed in place.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Collection, Iterable, Mapping
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import TaskState, WorkerState
+
+from elastic_mpi.core.keeping import patience_for
+from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.checksums import Checksums
+from elastic_mpi.engine.keeping.intake import Intake
+from elastic_mpi.engine.keeping.results import Results
+from elastic_mpi.engine.keeping.shuffles import Requeue
+from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.endings import Endings
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.store.pool_log import PoolLog
+
+POLL_INTERVAL = 0.01
+
+
+class Consistency:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        results: Results,
+        intake: Intake,
+        checksums: Checksums,
+        checkpoints: Checkpoints,
+        assignments: Assignments,
+        endings: Endings,
+        requeue: Requeue,
+        log: PoolLog,
+    ) -> None:
+        self._scheduler, self._results, self._intake = scheduler, results, intake
+        self._checksums, self._checkpoints, self._log = checksums, checkpoints, log
+        self._assignments, self._endings, self._requeue = assignments, endings, requeue
+
+    # A result comes out otherwise
+
+    def check(self, ts: TaskState, checksum: int | None) -> ElasticMPIError | None:
+        """Undo what was computed from another value. Return an error if it is too late for that."""
+        if not self._checksums.differs(ts, checksum):
+            return None
+        stale = self._computed_from(ts)
+        if self._checksums.was_fetched(ts) or any(each.has_lost_dependencies for each in stale):
+            return ElasticMPIError(
+                f"The result of {ts.key!r} was lost, and has another value now that it has been "
+                "computed again. The first value has already gone into results that cannot be "
+                "taken back. Give the task a seed, or hold a future of it and see that "
+                "--keep-limit has room for its result."
+            )
+        if used := [each for each in stale if each.state == "memory"]:
+            self._log.warn(
+                f"varies {ts.prefix.name}",
+                f"The result of {ts.key!r} was lost, and has another value now that it has been "
+                f"computed again. So are {len(used):,} that were computed from it. Results like it "
+                "are kept from now on.",
+            )
+        for each in stale:
+            self._checkpoints.delete(each)
+            self._checksums.forget(each)
+        self._compute_again(stale)
+        return None
+
+    def checkpoint_is_from(self, ts: TaskState, inputs: Mapping[Key, int]) -> None:
+        """A checkpoint is one more user of its task's inputs, whose checksums these are."""
+        for dts in ts.dependencies:
+            if dts.run_spec and dts.key in inputs and dts not in self._checksums:
+                self._checksums.note(dts, inputs[dts.key])
+                self._checksums.store(dts)
+
+    def cannot_be_undone(self, ts: TaskState) -> None:
+        """Treat a task that is about to add to a file or a table as one whose result is out."""
+        self._checksums.were_fetched([ts])
+
+    async def before_fetching(self, keys: Iterable[Key]) -> None:
+        """Wait a while for copies under way, since what a client has seen cannot be undone."""
+        found = map(self._scheduler.tasks.get, keys)
+        results = [ts for ts in found if ts and ts.state == "memory"]
+        self._checksums.were_fetched(results)
+        deadline = time.monotonic() + patience_for(sum(ts.get_nbytes() for ts in results))
+        for ts in results:
+            while self._results.is_being_saved(ts) and time.monotonic() < deadline:
+                await asyncio.sleep(POLL_INTERVAL)
+        await self._results.flush(results)
+
+    def _computed_from(self, source: TaskState) -> list[TaskState]:
+        """What a client has fetched is left out, as it is of an earlier use of the source."""
+        found, seen = [source], {source}
+        for ts in found:
+            found += [dts for dts in ts.dependents - seen if not self._checksums.was_fetched(dts)]
+            seen |= ts.dependents
+        return found[1:]
+
+    # A result goes with its worker
+
+    def worker_left(self, ws: WorkerState) -> None:
+        """Other workers may have copies of the paths that it has returned."""
+        if dangling := self._intake.tied_to(ws):
+            self._compute_again(dangling)
+
+    def _compute_again(self, results: Collection[TaskState]) -> None:
+        for ts in results:
+            self._results.discard_copy(ts)
+        for user in {dts for ts in results for dts in ts.dependents if dts.processing_on}:
+            if (
+                assignment := self._assignments.by_key.get(user.key)
+            ) and not assignment.has_returned:
+                self._endings.give_up(assignment)
+        self._results.recompute([ts for ts in results if ts.state == "memory"])
+
+    # A task runs again
+
+    def run_again(self, ts: TaskState, stimulus_id: str) -> None:
+        """Take an attempt off a worker that stays, and has the inputs as the attempt left them."""
+        changed = self._results.discard_used_inputs(ts)
+        self._requeue(ts, stimulus_id)
+        self._compute_again([dts for dts in changed if dts.run_spec])
