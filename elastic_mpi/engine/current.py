@@ -7,20 +7,22 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from elastic_mpi.code.snapshot import Snapshot
     from elastic_mpi.core.slots import Slot
 
 
 class CurrentTask(Protocol):
     slots: Sequence[Slot]  # of a wide task's ranks
     is_abandoned: bool
+    code: Snapshot | None
     mark: str | None  # of its graph
 
     @property
     def guards_may_run_for(self) -> float:
         """The seconds for which the ranks of its MPI program may go on without a word from it."""
 
-    def program_was_interrupted(self) -> None:
-        """The pool has signalled a program, so the task runs again whatever comes of it."""
+    def void_the_outcome(self) -> None:
+        """Have the task run again, whatever comes of this attempt."""
 
     def program_failed(self, *, signalled: bool) -> None:
         """`signalled` if a cancellation is a likely cause."""

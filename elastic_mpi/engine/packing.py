@@ -6,6 +6,7 @@ the worker before its turn had come, and nothing could say which task it was.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import hashlib
@@ -26,6 +27,7 @@ from distributed.protocol import pickle as dask_pickle
 from distributed.protocol.serialize import ToPickle
 from distributed.utils import iscoroutinefunction
 
+from elastic_mpi.code import retired
 from elastic_mpi.store.records import Frame
 
 MAX_DIGESTED_BYTES = 2**23  # hashing more would stall the scheduler
@@ -93,7 +95,7 @@ def pack_task(task: GraphNode, *, with_buffers: bool = False) -> PackedTask:
             if function.buffers and not with_buffers:
                 function = Pickled(dask_pickle.dumps(task.func))
             return PackedTask(function, arguments)
-    return PackedTask(None, _pickled(dask_pickle.dumps, task, with_buffers))
+    return PackedTask(None, _pickled_as_by_dask(task, with_buffers))
 
 
 _dump_plainly = functools.partial(pickle.dumps, protocol=5)
@@ -105,13 +107,20 @@ def _pickled(dumps: Callable[..., bytes], value: object, with_buffers: bool) -> 
     return Pickled(data, [buffer.raw() for buffer in buffers] if buffers else ())
 
 
+def _pickled_as_by_dask(value: object, with_buffers: bool) -> Pickled:
+    if retired.are_any():
+        with contextlib.suppress(Exception):  # Dask has more ways, and says why they fail.
+            return _pickled(retired.dumps, value, with_buffers)
+    return _pickled(dask_pickle.dumps, value, with_buffers)
+
+
 # Oldest first. An entry goes with its function, and so with the last task that has that.
 _functions: weakref.WeakKeyDictionary[types.FunctionType, Pickled] = weakref.WeakKeyDictionary()
 
 
 def pickled_function(function: types.FunctionType) -> Pickled:
     if (pickled := _functions.get(function)) is None:
-        pickled = _pickled(dask_pickle.dumps, function, with_buffers=True)
+        pickled = _pickled_as_by_dask(function, with_buffers=True)
         for oldest in list(_functions):
             size = sum(len(known.data) for known in (pickled, *_functions.values()))
             if len(_functions) < _MAX_FUNCTIONS and size <= _MAX_FUNCTION_BYTES:

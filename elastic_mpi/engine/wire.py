@@ -34,6 +34,10 @@ RESUMES = "elastic-mpi-resumes"
 DIALS_FROM = "elastic-mpi-dials-from"  # from a caller: the address of its end
 LINKS = "elastic-mpi-links"  # from a coordinator that takes them: its `LinkTerms`
 
+# A snapshot of the user's modules: the message that brings one to the scheduler or to a worker,
+# the field of a graph that names one, and the start-up information that lists a worker's.
+CODE = "elastic-mpi-code"
+
 # How Dask names the client that a worker makes for its tasks. With another name it is the user's
 # own, which shares a process with the worker and must outlive it.
 WORKER_CLIENT = "Client-worker-"
@@ -114,6 +118,7 @@ class Terms(NamedTuple):
     has_checkpoint: bool
     stakes: Sequence[Any] | None  # the fields of its `Stakes`, or None if it is never kept
     room: int  # on the disk, for a copy of its result
+    code: str | None  # the id of a snapshot of the user's modules, which has been sent ahead
     was_sent_before: bool
     needs_checksum: bool
     is_final: bool  # no other task uses its result
@@ -127,6 +132,10 @@ def compute(stock: Message, packed: Any, terms: Terms) -> Message:
     """Dask's `compute-task`, with the task as bytes."""
     stock.update(op=COMPUTE, run_spec=packed, terms=tuple(terms))
     return stock
+
+
+def code(packed: bytes) -> Message:
+    return {"op": CODE, "packed": packed}
 
 
 def recall(key: Key, stimulus_id: str) -> Message:
@@ -164,6 +173,7 @@ STARTED = "task-started"
 ATTEMPT_ENDED = "attempt-ended"
 RECALL_ANSWER = "steal-response"
 SOURCES = "sources"
+OUTDATED = "outdated"
 REACH = "elastic-mpi-reach"  # a topic of Dask's events: whether a `peer` was `reached`
 NOTES = "notes"  # a field of Dask's `task-finished` and `task-erred`
 
@@ -185,7 +195,7 @@ class Notes(TypedDict, total=False):
     inputs: list[tuple[Key, int]]  # with a checkpoint: the checksums of the task's inputs
     signalled: bool  # present if a subprocess ended: whether a signal is known to have ended one
     shielded: bool  # all that ended were out of a warning's reach, and have succeeded
-    interrupted: bool  # the pool has warned or killed a program of it, so its outcome is void
+    interrupted: bool  # its outcome is void: the pool has signalled its program, for one
     program_failed: bool  # one that `run_program` has started
     read: list[tuple[bytes, int, int, int]]  # files that its arguments name, as `File` has them
     altered: list[bytes]  # such files that changed while it ran
@@ -199,6 +209,11 @@ def seceded(key: Key, run_id: int) -> Message:
     """Dask's own message, once more."""
     news = {"op": "long-running", "compute_duration": None, "stimulus_id": "seceded"}
     return {**news, "key": key, "run_id": run_id}
+
+
+def outdated(key: Key, run_id: int, module: str) -> Message:
+    """This task cannot begin, as the worker has imported another version of the module."""
+    return {"op": OUTDATED, "key": key, "run_id": run_id, "module": module}
 
 
 def attempt_ended(run_id: int) -> Message:
@@ -222,6 +237,7 @@ REPLAY, REPLAYED = OF_A_REPLAY = "replay", "replayed"
 USES = "uses"  # a graph's `mark`, and as `aliases` those of the earlier tasks that it uses
 SETTLED = "settled"  # the `marks` of graphs, and the keys of `unattended` tasks that have ended
 OBTAINED = "obtained"  # the `keys` of unfinished futures that have come from another client
+VERSIONS = "versions"  # the `digests` of modules that some script of the pool has imported
 STOPPED = "stopped"
 FIRE = "fire"  # the `keys` that the client leaves unattended
 UNATTENDED = "fire-and-forget"  # a client in name only, of Dask's

@@ -66,7 +66,7 @@ def run(
         raise subprocess.TimeoutExpired(args, timeout or 0, stdout, stderr)
     code = tethers.exit_code(program.returncode) if tethers else program.returncode
     if program.was_warned or (tethers and tethers.has_expired):
-        task.program_was_interrupted()
+        task.void_the_outcome()
     elif code:
         # An MPI job's own ranks end each other by signals.
         was_killed = tethers is None and code in subprocesses.SIGNALLED

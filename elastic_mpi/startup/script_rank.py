@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import dask.config
 from dask_mpi import send_close_signal
 
+from elastic_mpi.code.loading import modules
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.client.clients import close_clients
 from elastic_mpi.engine.compat.probe import require_dask
@@ -40,6 +41,7 @@ class ScriptRank:
         prefix: str | None = None,
         may_exit: bool = True,
     ) -> None:
+        modules.watch()  # on all ranks at once, so that they have the same sources
         self._comm, self._may_exit = comm, may_exit
         self._worker_name = f"{prefix}-{comm.rank}" if prefix else comm.rank
         self._contact: Future[Contact | None] = Future()

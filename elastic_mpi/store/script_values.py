@@ -7,17 +7,15 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import glob
 import hashlib
 import json
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import is_dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
-from elastic_mpi.store.stamps import file_of, is_users
+from elastic_mpi.store.stamps import own_modules
 
 MAX_BYTES = 2**20
 
@@ -27,26 +25,15 @@ Name = tuple[str, ...]  # a global, or an attribute of one
 def stamp_values() -> dict[str, str]:
     """Return a stamp for each of the user's modules that this process has imported."""
     stamps = {}
-    for name, path in _own_modules():
+    for name, module, path in own_modules():
         varying = _names_from_outside(path)
         values = {
             where: value
-            for where, value in _names_in(sys.modules[name])
+            for where, value in _names_in(module)
             if where[0] not in varying and sys.getsizeof(value, 0) < MAX_BYTES
         }
         stamps[name] = _stamp(values)
     return stamps
-
-
-def _own_modules() -> Iterator[tuple[str, str]]:
-    """Not Dask from a checkout, nor what `pip install --target` has put somewhere."""
-    folders = (os.path.join(os.path.abspath(entry), "") for entry in sys.path)
-    targets = tuple(folder for folder in folders if glob.glob("*.dist-info", root_dir=folder))
-    for name, module in list(sys.modules.items()):
-        path, top = file_of(module) or "", name.partition(".")[0]
-        is_others = top in ("dask", "distributed") or path.startswith(targets)
-        if path.endswith(".py") and is_users(name, path) and not is_others:
-            yield name, path
 
 
 def _names_in(module: ModuleType) -> Iterator[tuple[Name, Any]]:

@@ -8,7 +8,7 @@ import platform
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from elastic_mpi.core.vouching import Finding, Module
@@ -45,14 +45,20 @@ def merge(into: Sources, news: Mapping[str, Sequence[str]]) -> bool:
 class SourceWatcher:
     """In a worker. It sits among the import finders only to note when a module is read."""
 
-    def __init__(self, began_at: float, set_by_script: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        began_at: float,
+        set_by_script: Mapping[str, str] | None = None,
+        digest_of: Callable[[str], str | None] = lambda _: None,
+    ) -> None:
         """What is loaded already was read after `began_at`.
 
         `set_by_script` has a stamp of the values that each module will get from the script.
+        `digest_of` gives that of the source from which a module was executed, where it is known.
         """
         self._known = {SET_IN + name: text for name, text in (set_by_script or {}).items()}
         self._known[PYTHON] = platform.python_version()
-        self._began_at = began_at
+        self._began_at, self._digest_of = began_at, digest_of
         self._first_path = tuple(os.path.join(entry, "") for entry in sys.path)
         self._imported_at: dict[str, float] = {}
         self._seen: set[str] = set()
@@ -92,7 +98,8 @@ class SourceWatcher:
         return dict(self._unsent.popitem() for _ in range(len(self._unsent)))
 
     def _stamp(self, name: str, path: str) -> str:
-        stamped = stamp(path)
+        digest = self._digest_of(name)
+        stamped = Stamp(digest, 0.0) if digest else stamp(path)
         if stamped.text == UNSURE or stamped.changed_at > self._imported_at.get(
             name, self._began_at
         ):
@@ -103,19 +110,29 @@ class SourceWatcher:
 
     # Comparing
 
-    def compare(self, modules: Iterable[Module], script: str) -> list[tuple[Finding, str]]:
-        """What this worker makes of each, and the file that it went by."""
+    def compare(
+        self, modules: Iterable[Module], script: str, pinned: Mapping[str, str]
+    ) -> list[tuple[Finding, str]]:
+        """Say what this worker makes of each, and the file that it went by.
+
+        `pinned` has the digests of the modules that the script's tasks get from the script.
+        """
         self.look()
         importlib.invalidate_caches()
-        return [self._compare(module, script) for module in modules]
+        return [self._compare(module, script, pinned) for module in modules]
 
-    def _compare(self, module: Module, script: str) -> tuple[Finding, str]:
+    def _compare(
+        self, module: Module, script: str, pinned: Mapping[str, str]
+    ) -> tuple[Finding, str]:
         name, recorded_path, recorded, since = module
         loaded_from, loaded = self._sources.get(name, (None, None))
         if name == PYTHON or name.startswith(SET_IN):
             if name not in self._known:
                 return Finding.ABSENT, name
             return Finding.SAME if self._known[name] == recorded else Finding.CHANGED, name
+        if name in pinned and recorded_path.endswith(".py") and not is_installed(recorded_path):
+            is_same = recorded.removeprefix(OFF_PATH) == pinned[name]
+            return Finding.SAME if is_same else Finding.CHANGED, recorded_path
         path = loaded_from or locate(name, [f for f in sys.meta_path if f is not self])
         if path is None and recorded.startswith(OFF_PATH) and os.path.exists(recorded_path):
             path = recorded_path

@@ -6,12 +6,16 @@ its data and compiled parts: by content if it is small, and else by the size and
 
 from __future__ import annotations
 
+import functools
+import glob
 import hashlib
 import os
 import pkgutil
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Container, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 UNSURE = "changed while it was in use"
@@ -40,6 +44,31 @@ def is_compared(name: str, path: str) -> bool:
 
 def is_users(name: str, path: str) -> bool:
     return is_compared(name, path) and not is_installed(path)
+
+
+def is_own_source(name: str, path: str) -> bool:
+    """Whether it is Python code of the user's: not Dask from a checkout, nor a pip --target."""
+    is_dask = name.partition(".")[0] in ("dask", "distributed")
+    is_candidate = path.endswith(".py") and is_users(name, path) and not is_dask
+    return is_candidate and not _has_installed_packages(root_of(name, path))
+
+
+def root_of(name: str, path: str) -> str:
+    """Find the folder on Python's path in which a module with this file is."""
+    levels = name.count(".") + (os.path.basename(path) == "__init__.py")
+    return os.path.normpath(os.path.join(os.path.dirname(path), *[os.pardir] * levels))
+
+
+@functools.cache
+def _has_installed_packages(folder: str) -> bool:
+    return bool(glob.glob("*.dist-info", root_dir=folder))
+
+
+def own_modules(but_for: Container[str] = ()) -> Iterator[tuple[str, ModuleType, str]]:
+    """List the user's modules that this process has imported, with their files."""
+    for name, module in sys.modules.copy().items():
+        if name not in but_for and (path := file_of(module)) and is_own_source(name, path):
+            yield name, module, path
 
 
 def file_of(module: object) -> str | None:

@@ -25,6 +25,7 @@ from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.comm.lasting import Batch, LastingStream
 from elastic_mpi.engine.comm.new_clients import every_client
 from elastic_mpi.engine.comm.replay import Replay
+from elastic_mpi.engine.comm.script_code import ScriptCode
 from elastic_mpi.engine.comm.whereabouts import PoolIsGone, Whereabouts
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site import linux
@@ -63,7 +64,7 @@ class Link(LastingStream):
             "versions": registration["versions"],
             "process": msgspec.to_builtins(linux.own_process()),
         }
-        self._replay = Replay()
+        self._replay = Replay(ScriptCode(client))
         self._pool: str | None = None  # the run that its stream is with
         self._carrying: asyncio.Task[None] | None = None
         self._is_ending = self._has_started = self._is_replaying = self._has_spoken = False
@@ -79,10 +80,11 @@ class Link(LastingStream):
         return batch
 
     def send(self, *messages: wire.Message) -> None:
+        snapshots = [each for message in messages for each in self._replay.ahead_of(message)]
         for message in messages:
             self._is_ending |= message["op"] == "close-client"
             self._replay.sending(message)
-        super().send(*messages)
+        super().send(*snapshots, *messages)
 
     def abort(self) -> None:
         super().abort()

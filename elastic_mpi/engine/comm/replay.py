@@ -12,19 +12,34 @@ from distributed import Client
 from distributed.core import error_message
 from distributed.protocol import Serialized
 
+from elastic_mpi.code.loading import modules
+from elastic_mpi.code.snapshot import Snapshot
 from elastic_mpi.core.submissions import Submission, Submissions
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
 from elastic_mpi.engine.comm.lasting import Batch
+from elastic_mpi.engine.comm.script_code import ScriptCode
 
 _GRAPH_BYTES, _KEY_BYTES = 2500, 250  # of Python's objects around a graph's pickle
 _numbers = itertools.count()
 
 
 class Replay:
-    def __init__(self) -> None:
-        self.submissions = Submissions()
+    def __init__(self, code: ScriptCode) -> None:
+        self.submissions, self._code = Submissions(), code
+        self._snapshots: dict[str, Snapshot] = {}  # that the coordinator has been sent
         self._topics: dict[Any, wire.Message] = {}
+
+    def ahead_of(self, message: wire.Message) -> list[wire.Message]:
+        """Have a graph name its snapshot, and return the message that brings it if it is new."""
+        if message["op"] != "update-graph":
+            return []
+        snapshot = message[wire.CODE] if wire.CODE in message else self._code.take()
+        message[wire.CODE] = snapshot and snapshot.id
+        if snapshot is None or snapshot.id in self._snapshots:
+            return []
+        self._snapshots[snapshot.id] = snapshot
+        return [wire.code(snapshot.packed)]
 
     def sending(self, message: wire.Message) -> None:
         if message["op"] == "update-graph":
@@ -60,9 +75,12 @@ class Replay:
                 self.submissions.ended(message["unattended"])
             case wire.OBTAINED:
                 self.submissions.obtained(message["keys"])
+            case wire.VERSIONS:
+                modules.note_versions(message["digests"])
             case op:
                 if op == "restart":
                     self.submissions.restarted()
+                    self._code.look_again()
                 return False
         return True
 
@@ -95,7 +113,10 @@ class Replay:
             "cancelled": states["cancelled"],
             "errors": [(key, _error_of(client.futures[key])) for key in states["error"]],
         }
-        return [[*self._topics.values(), beginning], *batches, [end]]
+        in_use = {each.graph[wire.CODE] for each in submissions.graphs.values()} - {None}
+        self._snapshots = {name: self._snapshots[name] for name in in_use}
+        snapshots = [wire.code(each.packed) for each in self._snapshots.values()]
+        return [[*self._topics.values(), *snapshots, beginning], *batches, [end]]
 
 
 def _by_mark(keys: Mapping[Any, Submission]) -> dict[str, list[Key]]:

@@ -277,7 +277,8 @@ ESSENTIAL: Uses = {
         attributes="_connecting _instances connection_args occupied server status",
     ),
     "distributed.client:Client": Used(
-        attributes="_instances _timeout futures loop rpc scheduler scheduler_file status"
+        calls=["_send_to_scheduler(message)"],
+        attributes="_instances _timeout futures loop rpc scheduler scheduler_file status",
     ),
     "distributed.client:FutureState": Used(attributes="exception status traceback"),
     "distributed.utils": Used(
@@ -297,6 +298,7 @@ ESSENTIAL: Uses = {
         attributes="Alias DataNode Dict GraphNode NestedContainer TaskRef _execute_subgraph"
     ),
     "dask._task_spec:Task": Used(attributes="args func is_coro kwargs"),
+    "dask.tokenize": Used(calls=["_normalize_pickle(value)"]),
     "dask.utils": Used(attributes="apply funcname is_dataframe_like key_split parse_timedelta"),
 }
 

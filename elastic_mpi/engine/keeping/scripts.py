@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -29,6 +29,7 @@ class Script:
     lent: set[Copy] = field(default_factory=set)  # the same, on offer to others
     orphaned: set[Copy] = field(default_factory=set)  # by a client that died, on offer to all
     matched: set[Copy] = field(default_factory=set)  # offers that it asked for and did not take
+    modules: Mapping[str, str] = field(default_factory=dict)  # the digests of its last snapshot
     # For the log
     asked: Asked = field(default_factory=Asked)
     objections: dict[Copy, str] = field(default_factory=dict)

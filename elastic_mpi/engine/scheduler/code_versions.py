@@ -1,4 +1,7 @@
-"""Takes the news of what each worker has imported, and warns if they disagree."""
+"""Takes the news of what each worker has imported, and warns if they disagree.
+
+That can happen only for a module of which no script has sent a snapshot.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from distributed.diagnostics.plugin import SchedulerPlugin
 from distributed.scheduler import WorkerState
 
 from elastic_mpi.engine.keeping.origins import Origins
+from elastic_mpi.engine.scheduler.snapshots import Snapshots
 from elastic_mpi.store.pool_log import PoolLog
 from elastic_mpi.store.sources import OFF_PATH
 from elastic_mpi.store.stamps import UNSURE, is_installed
@@ -17,7 +21,10 @@ from elastic_mpi.store.stamps import UNSURE, is_installed
 class CodeVersions(SchedulerPlugin):
     name = "elastic-mpi-code-versions"
 
-    def __init__(self, scheduler: Scheduler, origins: Origins, log: PoolLog) -> None:
+    def __init__(
+        self, scheduler: Scheduler, origins: Origins, snapshots: Snapshots, log: PoolLog
+    ) -> None:
+        self._snapshots = snapshots
         self._scheduler, self._origins, self._log = scheduler, origins, log
         # By the user's module, then by its stamp: the name and the file of each worker, by address.
         self._users: dict[str, dict[str, dict[str, tuple[object, str]]]] = {}
@@ -28,7 +35,8 @@ class CodeVersions(SchedulerPlugin):
         self._origins.loaded(ws, sources)
         for name, (path, stamp) in sources.items():
             is_uploaded = path.startswith(ws.local_directory)  # all workers get each version
-            if path and stamp != UNSURE and not (is_installed(path) or is_uploaded):
+            is_loose = not (is_installed(path) or is_uploaded or self._snapshots.include(name))
+            if path and stamp != UNSURE and is_loose:
                 self._compare(name, stamp.removeprefix(OFF_PATH), ws, path)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:
@@ -49,6 +57,6 @@ class CodeVersions(SchedulerPlugin):
                     "versions",
                     f"Workers run different versions of the module {module}: {other} has "
                     f"loaded one from {other_path}, and {ws.name} another from {path}. A result "
-                    "depends on where its task runs. Give all sections the same files, and call "
-                    "client.restart() after an edit.",
+                    "depends on where its task runs. Import it in your script, so that all get "
+                    "the script's version.",
                 )

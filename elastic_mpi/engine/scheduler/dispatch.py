@@ -16,12 +16,14 @@ from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, is_coroutine, pack_ta
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.snapshots import Snapshots
 from elastic_mpi.engine.scheduler.survivors import Survivors
 from elastic_mpi.engine.scheduler.wide_tasks import WideTasks, check_width
+from elastic_mpi.errors import ElasticMPIError
 
 
 class Unsendable(Exception):
-    """A task has an annotation that makes no sense, or cannot be pickled again. See the cause."""
+    """A task cannot be run, as when it has an annotation that makes no sense. See the cause."""
 
     def for_dask(self, ts: TaskState) -> dict[str, Any]:
         """The arguments of its transition to "erred"."""
@@ -43,12 +45,14 @@ class Dispatch:
         origins: Origins | None,
         marks: Marks,
         survivors: Survivors,
+        snapshots: Snapshots,
         generation: int,
     ) -> None:
         """Without `origins` nothing is kept, and nothing need be known of how it was made."""
         self._roster, self._assignments, self._placement = roster, assignments, placement
         self._results, self._checkpoints, self._origins = results, checkpoints, origins
         self._marks, self._survivors, self._wide = marks, survivors, wide
+        self._snapshots = snapshots
         # An attempt keeps its id under the next coordinator, so those of two must differ.
         self._first_id = generation << 36
 
@@ -63,7 +67,8 @@ class Dispatch:
             team.run_id = assignment.id
         try:
             check_width(ts)
-        except ValueError as error:
+            code = self._snapshots.send_ahead_of(ts, ws) if self._roster.has_rank(ws) else None
+        except (ValueError, ElasticMPIError) as error:
             raise Unsendable from error
         if orphan:
             self._assignments.start(assignment, assignment.sent_at - orphan.started_at)
@@ -86,6 +91,7 @@ class Dispatch:
             has_checkpoint=self._checkpoints.exists_for(ts),
             stakes=stakes and tuple(stakes),
             room=self._results.room,
+            code=code,
             was_sent_before=was_sent_before,
             needs_checksum=self._results.needs_checksum(ts),
             is_final=not ts.dependents,

@@ -15,6 +15,7 @@ from elastic_mpi.core.vouching import File, FileNow, Finding, Module, objection
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.bases import Basis, Record, records_in
 from elastic_mpi.engine.keeping.file_histories import FileHistories
+from elastic_mpi.engine.keeping.scripts import Script
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.store.pool_log import PoolLog
 
@@ -63,14 +64,19 @@ class Examinations:
         self._scheduler, self._roster = scheduler, roster
         self._histories, self._log = histories, log
 
-    async def examine(self, script: str, bases: Collection[Basis]) -> Verdicts:
+    async def examine(self, script: Script, bases: Collection[Basis]) -> Verdicts:
         """It waits for a worker, as the tasks would."""
         records = list(records_in(bases))
         modules = list({module for record in records for module in record.modules})
         lists = (*bases, *(record.parts for record in records))
         files = {item for items in lists for item in items if isinstance(item, File)}
         names = list({file.name for file in files})
-        answers = await self._ask(script=script, modules=list(map(tuple, modules)), files=names)
+        answers = await self._ask(
+            script=script.name,
+            pinned=script.modules,
+            modules=list(map(tuple, modules)),
+            files=names,
+        )
         findings: Findings = {}
         for answer in answers:
             for module, (finding, what) in zip(modules, answer["modules"], strict=True):

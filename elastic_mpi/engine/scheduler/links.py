@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import Any, cast
 
 import msgspec
@@ -47,6 +48,7 @@ class Links:
         self._heard: dict[Session, int] = {}
         self._pulse_due = 0.0
         self.changes = 0  # in `scripts`
+        self.introduce: Callable[[], list[wire.Message]] = list  # what a new script is told first
         scheduler.handlers[wire.LINK] = self._link
 
     def invite(self, terms: wire.LinkTerms) -> None:
@@ -116,6 +118,8 @@ class Links:
     async def _serve(self, link: str, session: Session, versions: Any) -> None:
         self.by_client[session.client] = session
         self.changes += session.is_a_scripts
+        if session.is_a_scripts and (news := self.introduce()):
+            session.send(*news)
         try:
             register = self._scheduler.handlers["register-client"]
             await register(comm=cast(Comm, session), client=session.client, versions=versions)

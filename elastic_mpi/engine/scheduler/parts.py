@@ -60,6 +60,7 @@ from elastic_mpi.engine.scheduler.lost_state import LostState
 from elastic_mpi.engine.scheduler.monitor import MonitorPace
 from elastic_mpi.engine.scheduler.nanny_plugins import NannyPlugins
 from elastic_mpi.engine.scheduler.outcomes import Outcomes
+from elastic_mpi.engine.scheduler.outdated import OutdatedWorkers
 from elastic_mpi.engine.scheduler.pauses import Pauses
 from elastic_mpi.engine.scheduler.peer_news import PeerNews
 from elastic_mpi.engine.scheduler.placement import Placement
@@ -80,6 +81,7 @@ from elastic_mpi.engine.scheduler.scratch_folders import ScratchFolders
 from elastic_mpi.engine.scheduler.script_ends import ScriptEnds
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
 from elastic_mpi.engine.scheduler.settling import Settling
+from elastic_mpi.engine.scheduler.snapshots import Snapshots
 from elastic_mpi.engine.scheduler.stall_watch import StallWatch
 from elastic_mpi.engine.scheduler.survivors import Survivors
 from elastic_mpi.engine.scheduler.takeover import Takeover
@@ -123,6 +125,8 @@ class Parts:
         self.carried = carried = CarriedArguments()
         self.roster = roster = Roster()
         self.assignments = assignments = Assignments(clock)
+        self.links = links = Links(scheduler, clock)
+        self.snapshots = snapshots = Snapshots(scheduler, links)
         self.monitor_pace = MonitorPace(scheduler)
         limits = TimeLimits(settings.task_timeout, roster, log)
         self.abandoned = abandoned = AbandonedAttempts(scheduler, roster, limits, clock)
@@ -177,12 +181,12 @@ class Parts:
         generation = given.predecessor.generation if given.predecessor else 0
         self.dispatch = Dispatch(
             roster, assignments, placement, wide, results, checkpoints, origins, marks, survivors,
-            generation,
+            snapshots, generation,
         )  # fmt: skip
         examinations = Examinations(scheduler, roster, resume.histories, log)
         self.reuse = Reuse(scheduler, resume, results, checkpoints, placement, examinations, clock)
         self.script_ends = ScriptEnds(scheduler, store, resume, keeper, checkpoints)
-        self.code_versions = CodeVersions(scheduler, resume.origins, log)
+        self.code_versions = CodeVersions(scheduler, resume.origins, snapshots, log)
         self.recalls = recalls = Recalls(
             scheduler, roster, assignments, abandoned, requeue, carried.destinations, journal, clock
         )
@@ -198,6 +202,7 @@ class Parts:
         self.timeouts = Timeouts(
             scheduler, sections, roster, assignments, abandoned, limits, endings, clock
         )
+        self.outdated = OutdatedWorkers(roster, assignments, snapshots, replacements)
         self.pauses = Pauses(scheduler, roster, assignments, replacements, clock)
 
         # What comes of tasks
@@ -270,11 +275,11 @@ class Parts:
         self.nanny_plugins = NannyPlugins(scheduler)
 
         # Clients that lose their connection, and a change of coordinator
-        self.links = links = Links(scheduler, clock)
         self.settling = settling = Settling(scheduler, links, marks, results)
         self.replays = replays = Replays(
-            scheduler, links, marks, heritage, settling, self.coordination, self.children
-        )
+            scheduler, links, marks, heritage, settling, self.coordination, self.children,
+            snapshots,
+        )  # fmt: skip
         self.carrying = Carrying(
             scheduler, marks, heritage, survivors, replays, resume, self.reuse, results,
             checkpoints, self.file_shuffles, irreplaceable, assignments, endings, checksums,
@@ -305,6 +310,7 @@ class Parts:
         self.grants.tick()
         self.copier.tick(now)
         self.drains.tick()
+        self.outdated.tick()
         self.resume.tick(now)
         self.peer_news.tick()
         self.testament.tick()

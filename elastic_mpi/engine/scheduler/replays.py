@@ -26,6 +26,7 @@ from elastic_mpi.engine.scheduler.children import Children
 from elastic_mpi.engine.scheduler.coordination import Coordination
 from elastic_mpi.engine.scheduler.links import Links
 from elastic_mpi.engine.scheduler.settling import Settling
+from elastic_mpi.engine.scheduler.snapshots import Snapshots
 
 _ANY = frozenset({ANY_MARK})
 # A settled graph serves only if a copy is lost later, so the pool waits for no more than about a
@@ -79,9 +80,10 @@ class Replays:
         settling: Settling,
         coordination: Coordination,
         children: Children,
+        snapshots: Snapshots,
     ) -> None:
         self._scheduler, self._links, self._marks = scheduler, links, marks
-        self._children = children
+        self._children, self._snapshots = children, snapshots
         self._heritage, self._settling, self._coordination = heritage, settling, coordination
         self.returns: dict[str, Return] = {}  # by client, until it has caught up
         self.parked: set[TaskState] = set()
@@ -159,6 +161,7 @@ class Replays:
         loading.set((client, graph.get("stimulus_id", "")))  # each client's stream has a context
         is_plain = not (client in self.returns or self.placeholders)
         async with large_maps.in_parts(self._scheduler) if is_plain else contextlib.nullcontext():
+            self._snapshots.graph_comes(graph.pop(wire.CODE, None))
             await self._scheduler.update_graph(client=client, keys=keys, **graph)  # type: ignore[arg-type]
         if client in self._links.by_client:
             self._settling.follow(client, graph["stimulus_id"], keys)

@@ -117,7 +117,7 @@ class Reuse:
             batch = self._batches.pop(script)
             bases = {match.origin.basis for found in batch.matches.values() for match in found}
             try:
-                self._settle(script, batch, await self._examinations.examine(script.name, bases))
+                self._settle(script, batch, await self._examinations.examine(script, bases))
             except Exception:
                 logger.exception("The coordinator met an internal error, and reuses nothing.")
             self._examined = None

@@ -86,6 +86,7 @@ class PoolScheduler(Scheduler):
             shards_in_trouble=parts.file_shuffles.trouble,
             shuffle_get_or_create=parts.file_shuffles.p2p_begins,
             fetch_nanny_plugins=parts.nanny_plugins.fetch,
+            fetch_code=parts.snapshots.for_a_new_worker,
             set_resources=self._set_resources,
             terminate=self._shut_down,
             who_has=self._tell_who_has,
@@ -96,6 +97,8 @@ class PoolScheduler(Scheduler):
                 wire.ATTEMPT_ENDED: parts.abandoned.ended,
                 wire.RECALL_ANSWER: parts.recalls.answered,
                 wire.SOURCES: parts.code_versions.loaded,
+                wire.CODE: parts.snapshots.add,
+                wire.OUTDATED: parts.outdated.reported,
                 "close-client": self._close_client,
             }
         )
@@ -440,6 +443,7 @@ class PoolScheduler(Scheduler):
         parts.checkpoints.forget(ts, client_died=parts.carried.client_died.value)
         parts.results.forget(ts)
         parts.checksums.forget(ts)
+        parts.snapshots.forget(ts)
         parts.scratch_folders.forget(ts)
         parts.file_shuffles.forget(ts)
         parts.failures.forget(ts)
@@ -521,6 +525,8 @@ class PoolScheduler(Scheduler):
         parts.takeover.graph_came()
         is_replayed = (graph := parts.carried.graph.value).client in parts.replays.returns
         parts.reuse.graph_came(graph, wanted, generated[0], is_replayed=is_replayed)
+        if snapshot := parts.snapshots.were_made(generated[1]):
+            parts.resume.scripts.submitter(graph.client, graph.parent).modules = snapshot.digests
         return generated
 
     def client_desires_keys(
@@ -542,6 +548,7 @@ class PoolScheduler(Scheduler):
     def _close_client(self, client: str, **kwargs: Any) -> None:
         super().remove_client(client, **kwargs)
         self.parts.resume.client_left(client, died=False)
+        self.parts.snapshots.client_left(client)
 
     def remove_client(self, client: str, *args: Any, **kwargs: Any) -> None:
         """A client that closes says so first. This one has died, and may be run again."""
@@ -551,3 +558,4 @@ class PoolScheduler(Scheduler):
             super().remove_client(client, *args, **kwargs)
         self.parts.resume.client_left(client, died=True)
         self.parts.callers.client_left(client)
+        self.parts.snapshots.client_left(client)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from elastic_mpi.core.vouching import FileNow, Module
@@ -35,10 +35,14 @@ class InputFiles:
 
 
 def examine(
-    sources: SourceWatcher, script: str, modules: Sequence[Sequence[Any]], files: Sequence[bytes]
+    sources: SourceWatcher,
+    script: str,
+    pinned: Mapping[str, str],
+    modules: Sequence[Sequence[Any]],
+    files: Sequence[bytes],
 ) -> dict[str, Any]:
     """Answers `wire.EXAMINE`."""
-    findings = sources.compare((Module(*module) for module in modules), script)
+    findings = sources.compare((Module(*module) for module in modules), script, pinned)
     return {
         "modules": [(int(finding), what) for finding, what in findings],
         "files": [tuple(named_files.status_of(name) or ()) for name in files],

@@ -17,7 +17,10 @@ import dask.config
 import msgspec
 from distributed import Worker
 from distributed.comm import CommClosedError
+from distributed.core import rpc
 
+from elastic_mpi.code.loading import modules
+from elastic_mpi.code.snapshot import Snapshot
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import private_http
@@ -36,6 +39,7 @@ from elastic_mpi.site.environment import LOCAL_RANK
 from elastic_mpi.store.sources import SourceWatcher
 
 LAST_MESSAGES_PATIENCE = 1.0  # the coordinator may be frozen or gone
+LOST_AT_THE_START = "the worker lost its coordinator while starting"
 _BEGAN_AT = time.time() - linux.process_age()  # in a fork, that of the rank and its imports
 
 
@@ -71,7 +75,7 @@ def run_worker(
 ) -> str:
     """Returns why the worker closed. The rank asks for that by shutting its socket."""
     import_packages_first()
-    sources = SourceWatcher(_BEGAN_AT, order.set_by_script)
+    sources = SourceWatcher(_BEGAN_AT, order.set_by_script, modules.digest_of)
     if slot := order.identity.slot:
         os.environ.update({LOCAL_RANK: str(slot.local_rank), **slot.gpus.variables()})
     for name, value in dask.config.get("distributed.nanny.environ").items():
@@ -117,8 +121,12 @@ async def _serve(
     rank: socket.socket,
     joined: Callable[[str], None],
 ) -> str:
-    worker = make_worker(settings, order, shared, sources)
     signs_of_life.keep_pulsing(shared)
+    try:
+        await _take_the_scripts_code(settings, order)
+    except OSError:
+        return LOST_AT_THE_START
+    worker = make_worker(settings, order, shared, sources)
     signs_of_life.note_failed_spills(shared)
 
     async def live() -> None:
@@ -153,12 +161,21 @@ async def _serve(
         living.result()
     except Exception as error:
         if isinstance(error.__cause__, ConnectionError) or _lost_the_scheduler(error):
-            return "the worker lost its coordinator while starting"
+            return LOST_AT_THE_START
         raise
     why = getattr(worker, "close_reason", "")
     if "fail-hard" in why or "heartbeat-error" in why:
         raise ElasticMPIError(f"an error inside Dask closed the worker ({why})")
     return f"the worker closed ({why})"
+
+
+async def _take_the_scripts_code(settings: Settings, order: WorkerOrder) -> None:
+    modules.is_a_worker = settings.nanny
+    modules.watch()
+    arguments = security_for(settings).get_connection_args("worker")
+    async with rpc(order.home.address, connection_args=arguments) as scheduler:
+        if packed := await scheduler.fetch_code(peer=order.identity.peer):
+            modules.switch_to(Snapshot.unpack(packed))
 
 
 def _lost_the_scheduler(error: Exception) -> bool:

@@ -30,6 +30,7 @@ from distributed.worker_state_machine import (
 )
 from tornado.ioloop import PeriodicCallback
 
+from elastic_mpi.code.loading import modules
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.calls import TRIES, PatientCalls
 from elastic_mpi.engine.comm.private_http import admit_only_the_owner
@@ -49,6 +50,7 @@ from elastic_mpi.engine.worker.restoring import restore
 from elastic_mpi.engine.worker.saving import Saver
 from elastic_mpi.engine.worker.signs_of_life import counted_as_a_call
 from elastic_mpi.engine.worker.stream import SchedulerStream
+from elastic_mpi.engine.worker.task_code import TaskCode
 from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
 from elastic_mpi.site.local_folders import LocalFolders
 from elastic_mpi.store.sources import SourceWatcher
@@ -70,6 +72,9 @@ class PoolWorker(Worker):
         self._saver = Saver(self, self._calls, self._folder, local)
         self._checkpointer = Checkpointer(self, self._calls, self._folder, sources)
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
+        self._code = TaskCode()
+        modules.uploads = self.local_directory
+        self.startup_information[wire.CODE] = lambda _: self._code.ids
         self._stand_in_nanny = StandInNanny(self)
         self._executor = replace_executor(self)
         self._last_took = math.inf
@@ -99,6 +104,7 @@ class PoolWorker(Worker):
         self.stream_handlers.update(
             {
                 wire.COMPUTE: self._take_task,
+                wire.CODE: self._code.add,
                 wire.RECALL: self._give_back,
                 wire.ALLOW_COMPANY: self._allow_company,
                 wire.TELL_OF_END: self._tell_of_end,
@@ -238,6 +244,7 @@ class PoolWorker(Worker):
             task["key"],
             run_spec,
             given,
+            self._code.find(given.code),
             self._shared,
             self._saver,
             self._checkpointer,
@@ -291,6 +298,8 @@ class PoolWorker(Worker):
                 self._rejoining.begins(ts)
             # The task may hold the GIL or crash, so all news must be out before it begins.
             await self._stream.send_now(wire.started(key, wrapper.run_id))
+            if wrapper.code:
+                modules.pin(wrapper.code)
             wrapper.unpack()
             if self._executor and self._last_took < QUICK and not wrapper.is_coro:
                 self._executor.wait_for_next()
@@ -298,6 +307,8 @@ class PoolWorker(Worker):
             self._last_took = wrapper.seconds
             if not wrapper.was_called:  # its executor runs it in another process
                 self._sources.look()
+            if not self._code.fits(wrapper.code):  # A task beside it has imported another version.
+                wrapper.void_the_outcome()
             if wrapper.notes and ts.state in ("executing", "long-running"):
                 self._notes[key], wrapper.notes = wrapper.notes, {}
             return event
@@ -319,6 +330,11 @@ class PoolWorker(Worker):
                     await self._stream.catch_up()
                 elif self._must_wait(ts):
                     await self._stream.send_now()
+                    await asyncio.sleep(POLL)
+                elif wrapper.code and not self._code.fits(wrapper.code):
+                    if self._code.is_report_due():
+                        module = modules.outdated_by(wrapper.code)[0]
+                        await self._stream.send_now(wire.outdated(ts.key, ts.run_id, module))
                     await asyncio.sleep(POLL)
                 elif wrapper.awaits_checkpoint:
                     await self._fetch_checkpoint(wrapper)

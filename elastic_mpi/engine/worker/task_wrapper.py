@@ -16,6 +16,7 @@ import msgspec
 from dask.typing import Key
 from distributed.protocol import pickle as dask_pickle
 
+from elastic_mpi.code.snapshot import Snapshot
 from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.core.slots import Slot
 from elastic_mpi.engine.current import current_task
@@ -61,13 +62,14 @@ class TaskWrapper:
         key: Key,
         packed: Sequence[Any],
         terms: Terms,
+        code: Snapshot | None,
         shared: SharedState,
         saver: Saver,
         checkpointer: Checkpointer,
         sources: SourceWatcher,
     ) -> None:
         self.key, self.is_coro = key, terms.is_coro
-        self.alone, self.mark = terms.alone, terms.mark
+        self.alone, self.mark, self.code = terms.alone, terms.mark, code
         self.awaits_checkpoint = terms.has_checkpoint
         self.ranks: Sequence[int] = terms.team["ranks"] if terms.team else ()
         self.slots: Sequence[Slot] = ()
@@ -219,7 +221,7 @@ class TaskWrapper:
         until = self._shared.guards_ms
         return until / 1000 - time.monotonic() if until else math.inf
 
-    def program_was_interrupted(self) -> None:
+    def void_the_outcome(self) -> None:
         self._subprocess_ended(signalled=False, shielded=False)
         self.notes["interrupted"] = True
 

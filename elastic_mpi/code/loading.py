@@ -1,0 +1,156 @@
+"""Imports the user's modules, from a snapshot if one is pinned, and notes what was executed."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import logging
+import marshal
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+
+from elastic_mpi.code import capturing, retired
+from elastic_mpi.code.snapshot import Snapshot, Source
+from elastic_mpi.store.stamps import is_own_source, own_modules, root_of
+
+logger = logging.getLogger(__name__)
+
+
+class UserModules:
+    """It is one of Python's import finders."""
+
+    def __init__(self) -> None:
+        self.loaded: dict[str, Source] = {}
+        self.versions: defaultdict[str, set[str]] = defaultdict(set)  # all digests seen of each
+        self.changes = 0  # of those two
+        self.pinned: Snapshot | None = None
+        self.uploads: str | None = None  # the folder to which `Client.upload_file` writes
+        self.is_a_worker = False
+        self.is_a_script = False  # then its modules are its own affair, and nothing is pinned
+        self._modules: dict[str, ModuleType] = {}
+        self._adopted: set[str] = set()
+        self._count = 0  # of `sys.modules`, when it last looked
+
+    def watch(self) -> None:
+        """Take over the imports from now on, and find the sources of those that came before."""
+        if self not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+        if self._count != len(sys.modules):
+            self._count = len(sys.modules)
+            for name, module, path in own_modules(but_for=self.loaded):
+                if not self._is_uploaded(path) and (source := capturing.source_of(module, path)):
+                    self._adopted.add(name)
+                    self.executes(module, name, source)
+
+    def executes(self, module: ModuleType, name: str, source: Source) -> None:
+        if name in self._modules:
+            retired.retire(self._modules[name], name)
+        self.loaded[name], self._modules[name] = source, module
+        self.note_versions({name: source.digest})
+
+    def note_versions(self, digests: dict[str, str]) -> None:
+        for name, digest in digests.items():
+            self.versions[name].add(digest)
+        self.changes += 1
+
+    def digest_of(self, name: str) -> str | None:
+        source = self.loaded.get(name)
+        return source.digest if source else None
+
+    def outdated_by(self, snapshot: Snapshot) -> list[str]:
+        """Name the modules of which this process has executed another version."""
+        digests = {} if self.is_a_script else snapshot.digests
+        loaded = self.loaded.copy().items()
+        return [
+            name for name, source in loaded if digests.get(name, source.digest) != source.digest
+        ]
+
+    def pin(self, snapshot: Snapshot) -> None:
+        if not self.is_a_script:
+            self.pinned = snapshot
+
+    def switch_to(self, snapshot: Snapshot) -> None:
+        """Pin it, and replace what it outdates. No task may be running in this process."""
+        outdated = self.outdated_by(snapshot)
+        self.pin(snapshot)
+        if not outdated:
+            return
+        for name in self.loaded.keys() - self._adopted:  # They may hold parts of each other.
+            self._drop(name)
+        # A fork of a script has the script's state in its modules, so it does as the script did.
+        for name in filter(self._adopted.__contains__, outdated):
+            try:
+                importlib.reload(sys.modules[name])
+            except Exception as error:  # The task that needs it imports it afresh, or says why not.
+                logger.warning("Could not reload %s: %r", name, error)
+                self._drop(name)
+
+    def _drop(self, name: str) -> None:
+        retired.retire(module := self._modules.pop(name), name)
+        del self.loaded[name]
+        self._adopted.discard(name)
+        self.changes += 1
+        sys.modules.pop(name, None)
+        parent, _, child = name.rpartition(".")
+        if getattr(sys.modules.get(parent), child, None) is module:
+            delattr(sys.modules[parent], child)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
+        spec = next(filter(None, specs), None)
+        pinned = self.pinned.sources.get(name) if self.pinned else None
+        if spec and (found := spec.origin):
+            if self._is_uploaded(found) or not is_own_source(name, found):
+                self.loaded.pop(name, None)
+                return spec
+        elif pinned and (path or _is_on_the_path(root_of(name, pinned.path))):
+            found = pinned.path  # It has been deleted or renamed.
+        else:
+            return spec
+        if pinned and os.path.isdir(os.path.dirname(pinned.path)):
+            found = pinned.path
+        loader = _Loader(name, found, pinned and pinned._replace(path=found))
+        return importlib.util.spec_from_file_location(name, found, loader=loader)
+
+    def _is_uploaded(self, path: str) -> bool:
+        return self.uploads is not None and path.startswith(os.path.join(self.uploads, ""))
+
+
+def _is_on_the_path(folder: str) -> bool:
+    return os.path.realpath(folder) in map(os.path.realpath, sys.path)
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, source: Source | None) -> None:
+        super().__init__(name, path)
+        self._source = source
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self._source = self._source or Source.of(self.path, Path(self.path).read_bytes())
+        modules.executes(module, self.name, source)
+        super().exec_module(module)
+
+    def get_code(self, fullname: str) -> CodeType | None:
+        source = self._source
+        if source is None or capturing.read(self.path) == source.data:
+            return super().get_code(fullname)  # which uses Python's cache
+        if source.is_bytecode:
+            code: CodeType = marshal.loads(source.data)
+            return code
+        return self.source_to_code(source.data, self.path)
+
+    def get_data(self, path: str) -> bytes:
+        if path == self.path and self._source and not self._source.is_bytecode:
+            return self._source.data
+        return super().get_data(path)
+
+
+modules = UserModules()
