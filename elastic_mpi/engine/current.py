@@ -41,8 +41,8 @@ class CurrentTask(Protocol):
     def last_saved(self, default: Any) -> Any:
         """Like `restore`, for a state that holds whatever the task's inputs are."""
 
-    def sends_to_a_shuffle(self, partition: object) -> None:
-        """Dask's P2P may start again, and the partition must then be the same."""
+    def result_stands_for(self, value: object) -> None:
+        """A shuffle's tasks return where their rows are. If it starts again, this must not vary."""
 
     def wrote_output(self, scratch: str | None = None) -> None:
         """Keep its result, so that it writes no more. `scratch` is a folder to delete after it."""

@@ -39,6 +39,11 @@ def encode(head: bytes, shards: Sequence[Sequence[Frame]]) -> tuple[list[Frame],
     return [head, b"".join(table), *body], position
 
 
+def checksum_of(pieces: Sequence[Frame]) -> int:
+    """Sum up a block by its table, which has the checksums of its shards."""
+    return crc32(pieces[1])
+
+
 def digest_of(head: bytes) -> bytes:
     return hashlib.blake2b(head, digest_size=12).digest()
 

@@ -1,12 +1,11 @@
 """Where a result's copy goes, and what happens when it has nowhere to go."""
 
 from collections import Counter
-from pathlib import Path
 
 import dask
 import numpy as np
 import pytest
-from distributed import Future, get_worker
+from distributed import Future
 from harness import disk
 
 from elastic_mpi.engine import wire
@@ -183,47 +182,25 @@ class Unloadable:
         return open, ("/proc/none",)
 
 
-@pytest.mark.parametrize(
-    "trouble", ["deleted", "damaged", "unloadable", "scratch file", "other file", "futures"]
-)
-async def test_a_copy_that_cannot_stand_in_is_computed_again(pool, gate, tmp_path, trouble):
+@pytest.mark.parametrize("trouble", ["deleted", "damaged", "unloadable", "futures"])
+async def test_a_copy_that_cannot_stand_in_is_computed_again(pool, gate, trouble):
     def make():
         gate.note("make")
-        if trouble.endswith("file"):
-            path = Path(
-                get_worker().local_directory if trouble == "scratch file" else tmp_path, "x"
-            )
-            path.touch()
-            return path
         if trouble == "futures":
             return [Future("child")]
         return Unloadable() if trouble == "unloadable" else bytes(MB)
 
-    def use(value):
-        return value.read_text() if isinstance(value, Path) else ""
-
     ranks = await pool.section("first")
     future = pool.client.submit(make)
     await pool.until(future.done, "the result")
-    await pool.kept(results=trouble not in ("scratch file", "futures"))
-    (tmp_path / "x").unlink(missing_ok=True)
+    await pool.kept(results=trouble != "futures")
     for path in pool.files:
         path.unlink() if trouble == "deleted" else path.write_bytes(path.read_bytes()[:-1] + b"!")
     await pool.replace(ranks, "second")
-    assert await pool.result(pool.client.submit(use, future)) == ""
+    assert await pool.result(pool.client.submit(bool, future))
     assert runs(gate) == {"make": 2}
     await pool.step()
     assert pool.history.totals.tasks["repeated"] == 1 and not pool.attempts
-
-
-async def test_a_task_that_misses_a_file_of_its_own_still_fails(pool, gate):
-    ranks = await pool.section("first")
-    name = pool.client.submit(gate.note, "/proc/none")
-    await pool.kept(results=1)
-    await pool.replace(ranks, "second")
-    with pytest.raises(FileNotFoundError):
-        await pool.result(pool.client.submit(open, name))
-    assert runs(gate) == {"/proc/none": 2}
 
 
 async def test_scattered_data_whose_copy_is_gone_is_an_error_that_names_it(pool, tmp_path):

@@ -72,7 +72,8 @@ def test_every_private_attribute_that_is_not_ours_is_listed():
     ours |= {node.target.id for node in nodes(ast.AnnAssign) if isinstance(node.target, ast.Name)}
     private = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
     of_python = {"_register_atexit", "_getframe", "_DeadlockError"}
-    assert private - ours - set(listed_names()) == of_python
+    of_xarray = {"_manager", "_manager_id"}
+    assert private - ours - set(listed_names()) == of_python | of_xarray
 
 
 @pytest.mark.parametrize("cls", list(our_subclasses()), ids=lambda cls: cls.__name__)

@@ -64,7 +64,7 @@ def test_for_an_earlier_release_all_of_a_package_must_be_older_than_the_run(tmp_
     watcher.close()
     changed_at = inner.stat().st_ctime
     old = [Module("stamped", str(top), stamp, changed_at + after) for after in (1, -1)]
-    assert [found for found, _ in watcher.compare(old, "")] == [Finding.SAME, Finding.CHANGED]
+    assert [found for found, _ in watcher.compare(old, "", {})] == [Finding.SAME, Finding.CHANGED]
 
 
 class State(SimpleNamespace):

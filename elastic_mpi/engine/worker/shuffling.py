@@ -31,7 +31,7 @@ MIXED = -1  # in place of a token
 _REMAINS = "it met the remains of its earlier start"
 
 # Plain tuples, which a stock worker can load and fail on in good order.
-Receipt = tuple[int, Any, tuple[Any, ...]]  # the token, the input and its `Block`
+Receipt = tuple[int, Any, tuple[Any, ...], int]  # the token, the input, its `Block`, a checksum
 Receipts = tuple[int, dict[Any, tuple[Any, ...]]]
 
 
@@ -57,8 +57,7 @@ class FileShufflePlugin:
 
     def add_partition(self, data: Any, partition_id: Any, id: str, **kwargs: Any) -> Receipt | int:
         if (shuffle := self._shuffle(id)) is None:
-            if task := current_task.get():
-                task.sends_to_a_shuffle(data)
+            _stands_for(data)
             return int(self._p2p.add_partition(data, partition_id, id, **kwargs))
         head, parts = shuffle.splitter.split(data, partition_id)
         pieces, size = shards.encode(head, parts)
@@ -75,7 +74,7 @@ class FileShufflePlugin:
             self._give_up(id, shuffle.token, f"a worker cannot write its shards ({error})")
         _keep_result()
         block = Block(path, offset, size, len(head), shards.digest_of(head))
-        return shuffle.token, partition_id, tuple(block)
+        return shuffle.token, partition_id, tuple(block), shards.checksum_of(pieces)
 
     def barrier(self, shuffle_id: str, run_ids: Sequence[Any]) -> Receipts | int:
         tokens = {receipt[0] if isinstance(receipt, tuple) else None for receipt in run_ids}
@@ -85,7 +84,8 @@ class FileShufflePlugin:
             self._report(shuffle_id, MIXED, _REMAINS, lost=True)
             raise Reschedule
         _keep_result()
-        return shuffle.token, {input_id: block for _, input_id, block in run_ids}
+        _stands_for({(input_id, checksum) for _, input_id, _, checksum in run_ids})
+        return shuffle.token, {input_id: block for _, input_id, block, _ in run_ids}
 
     def get_output_partition(
         self, shuffle_id: str, run_id: Receipts | int, partition_id: Any, *args: Any, **kwargs: Any
@@ -130,6 +130,11 @@ class FileShufflePlugin:
 
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+def _stands_for(value: object) -> None:
+    if task := current_task.get():
+        task.result_stands_for(value)
 
 
 def _keep_result() -> None:

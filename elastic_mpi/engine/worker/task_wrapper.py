@@ -160,7 +160,7 @@ class TaskWrapper:
         self._task = None  # Dask holds on to this wrapper for as long as to the result
         if self._stakes:
             save = self._saver.copy if self._wrote_output else self._saver.secure
-            self.notes |= save(self.key, result, self.terms, self._stakes, seconds)
+            self.notes = save(self.key, result, self.terms, self._stakes, seconds) | self.notes
         self.notes |= self._evidence()
 
     def _end(self, before: subprocesses.Tally) -> None:
@@ -232,8 +232,8 @@ class TaskWrapper:
     def program_succeeded(self, *, shielded: bool) -> None:
         self._subprocess_ended(signalled=False, shielded=shielded)
 
-    def sends_to_a_shuffle(self, partition: object) -> None:
-        if (checksum := checksum_of(partition)) is not None:
+    def result_stands_for(self, value: object) -> None:
+        if (checksum := checksum_of(value)) is not None:
             self.notes["checksum"] = checksum
 
     def wrote_output(self, scratch: str | None = None) -> None:

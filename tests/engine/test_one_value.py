@@ -1,0 +1,179 @@
+"""All users of a result see the same value, though its task draws another each time."""
+
+import asyncio
+import threading
+from collections import Counter
+
+import dask
+import numpy as np
+import pytest
+from harness.waiting import PATIENCE
+
+import elastic_mpi
+from elastic_mpi import ElasticMPIError
+from elastic_mpi.engine.worker.inspecting import checksum_of
+from elastic_mpi.store import files
+
+pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
+
+MB = 2**20
+NO_ROOM = pytest.mark.pool(keep_limit=MB)
+
+
+def runs(gate):
+    return Counter(start.task for start in gate.starts())
+
+
+def draw(gate, size, seed=None):
+    gate.note("draw")
+    return np.random.default_rng(seed).random(size // 8)
+
+
+def users_of(pool, gate, value):
+    """One user ends at once, and the other waits at the gate. Each returns what it has seen."""
+
+    def late(values):
+        gate.hold("late")
+        return values[0]
+
+    first = dask.delayed(lambda values: gate.slow("early", values[0]))(value)
+    second = dask.delayed(lambda values, _: late(values))(value, first)
+    return pool.client.compute([first, second], optimize_graph=False)
+
+
+@pytest.mark.parametrize("pool", [{}, {"keep_limit": MB}], indirect=True, ids=["room", "no room"])
+@pytest.mark.parametrize("size", [8, 40 * MB], ids=["small", "large"])
+@pytest.mark.parametrize("key", ["drawn", ("drawn", 0)], ids=["task", "chunk"])
+async def test_a_user_before_a_loss_and_one_after_it_agree(pool, gate, size, key):
+    ranks = await pool.section("first")
+    futures = users_of(pool, gate, dask.delayed(draw)(gate, size, dask_key_name=key))
+    await pool.started(gate, 1, "late")
+    await pool.replace(ranks, "second")
+    gate.open()
+    early, late = await pool.result(pool.client.gather(futures))
+    assert early == late
+
+
+@NO_ROOM
+async def test_a_result_that_comes_out_the_same_costs_its_users_nothing(pool, gate):
+    ranks = await pool.section("first")
+    futures = users_of(pool, gate, dask.delayed(draw)(gate, 8 * MB, seed=1))
+    await pool.started(gate, 1, "late")
+    early = await pool.result(futures[0])
+    await pool.replace(ranks, "second")
+    gate.open()
+    assert await pool.result(futures[1]) == early
+    assert runs(gate) == {"draw": 2, "early": 1, "late": 2}
+
+
+@NO_ROOM
+async def test_what_the_script_has_seen_is_never_contradicted(pool, gate):
+    ranks = await pool.section("first")
+    early, late = users_of(pool, gate, dask.delayed(draw)(gate, 8 * MB))
+    await pool.started(gate, 1, "late")
+    seen = await pool.result(early)
+    await pool.replace(ranks, "second")
+    gate.open()
+    with pytest.raises(ElasticMPIError, match="has another value now"):
+        await pool.result(late)
+    assert await pool.result(early) == seen
+
+
+@pytest.mark.parametrize("pool", [{}, {"keep_limit": MB}], indirect=True, ids=["room", "no room"])
+async def test_a_finished_future_keeps_its_value_or_fails(pool, gate):
+    ranks = await pool.section("first")
+    future = pool.client.submit(draw, gate, 8 * MB)
+    seen = await pool.result(future)
+    await pool.replace(ranks, "second")
+    again = pool.client.submit(np.copy, future)
+    if pool.files:
+        np.testing.assert_array_equal(await pool.result(again), seen)
+    else:
+        with pytest.raises(ElasticMPIError, match="has another value now"):
+            await pool.result(again)
+    assert runs(gate) == {"draw": 1 if pool.files else 2}
+
+
+async def test_a_result_is_handed_out_only_once_its_slow_copy_is_made(pool, gate, monkeypatch):
+    monkeypatch.setattr("elastic_mpi.engine.worker.saving.BRIEF", 0.01)
+    ranks = await pool.section("first")
+    writing, write = threading.Event(), files.write_record
+    monkeypatch.setattr(files, "write_record", lambda *a: writing.wait(PATIENCE) and write(*a))
+    future = pool.client.submit(draw, gate, 8 * MB)
+    await pool.until(future.done, "the result")
+    fetching = asyncio.ensure_future(pool.client.gather(future))
+    await pool.result(pool.client.submit(abs, 1))
+    assert not fetching.done()
+    writing.set()
+    seen = await pool.result(fetching)
+    await pool.replace(ranks, "second")
+    np.testing.assert_array_equal(await pool.result(future), seen)
+
+
+@NO_ROOM
+async def test_a_successor_knows_what_the_users_have_seen(pool, gate):
+    [rank] = await pool.section("first")
+    futures = users_of(pool, gate, dask.delayed(draw)(gate, 8 * MB))
+    await pool.started(gate, 1, "late")
+    await pool.store.flush(sync=True)
+    await pool.end_coordinator()
+    await rank.vanish()
+    await pool.start_successor()
+    await pool.section("second")
+    await pool.advance(21)  # for the section that does not come
+    gate.open()
+    with pytest.raises(ElasticMPIError, match="has another value now"):
+        await pool.result(futures[1])
+
+
+@NO_ROOM
+async def test_a_checkpoint_holds_only_for_the_inputs_that_it_came_from(pool, gate):
+    def resume(values):
+        first = elastic_mpi.restore(values[0])
+        elastic_mpi.checkpoint(first)
+        gate.hold("resume")
+        return first == values[0]
+
+    ranks = await pool.section("first")
+    future = pool.client.compute(
+        dask.delayed(resume)(dask.delayed(draw)(gate, 8 * MB)), optimize_graph=False
+    )
+    await pool.started(gate, 1, "resume")
+    await pool.replace(ranks, "second")
+    gate.open()
+    assert await pool.result(future)
+
+
+@pytest.mark.parametrize("direct", [False, True])
+@pytest.mark.parametrize("size", [8, 8 * MB], ids=["small", "large"])
+async def test_scattered_data_is_copied_before_a_task_can_change_it(pool, gate, direct, size):
+    def shift(values):
+        values += 1
+        gate.hold("shift")
+        return values.mean()
+
+    ranks = await pool.section("first")
+    zeros = await pool.client.scatter(np.zeros(size // 8), direct=direct)
+    shifted = pool.client.submit(shift, zeros)
+    await pool.started(gate, 1)
+    await pool.replace(ranks, "second")
+    gate.open()
+    assert await pool.result(shifted) == 1
+
+
+def sets_and_layouts(variant):
+    text = "".join(["sa", "me"])
+    array = np.arange(12).reshape(3, 4)
+    return {
+        "set": set(range(0, 800, 8)[:: (1, -1)[variant]]),
+        "shared": [text, (text, "same")[variant]],
+        "array": (array, np.asfortranarray(array))[variant],
+    }
+
+
+def test_equal_values_have_one_checksum_and_others_do_not():
+    cycle = [1]
+    cycle.append(cycle)
+    assert checksum_of(sets_and_layouts(0)) == checksum_of(sets_and_layouts(1))
+    values = [0, 0.0, "0", [0], {0}, np.zeros(4), np.zeros((2, 2)), np.zeros(4, "i8"), cycle]
+    assert len(set(map(checksum_of, values)) - {None}) == len(values)
