@@ -2,7 +2,9 @@
 
 import atexit
 import ctypes
+import functools
 import gzip
+import importlib
 import multiprocessing
 import os
 import shutil
@@ -281,9 +283,14 @@ def test_modules_come_from_the_start_folder_and_a_missing_one_is_named(pool, mon
     error = call("only_in_the_script", "one-0").exception(60)
     assert all(word in str(error) for word in ("coordinator on", "import only_in_the_script"))
 
-    assert call("everywhere", "one-0").result(60) == 1
+    assert [call("everywhere", worker).result(60) for worker in ("one-0", "two-0")] == [1, 1]
     assert "different versions" not in coordinator.output
-    with pytest.warns(UserWarning, match="different versions of the module everywhere") as warned:
-        assert [call("everywhere", "two-0").result(60) for _ in range(2)] == [2, 2]
+
+    (pool.folder / "unknown_to_the_script.py").write_text("VALUE = 1")
+    (elsewhere / "unknown_to_the_script.py").write_text("VALUE = 2")
+    with pytest.warns(UserWarning, match="different versions of the module unknown") as warned:
+        for worker in ("one-0", "two-0", "two-0"):
+            load = functools.partial(importlib.import_module, "unknown_to_the_script")
+            client.submit(lambda load: load().VALUE, load, workers=worker, pure=False).result(60)
         wait_until(lambda: warned.list, "the warning")
     assert coordinator.output.count("different versions") == 1
