@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
+from pathlib import Path
 
 from harness.internal_errors import errors_in
 
@@ -15,10 +16,16 @@ ANSWER_EVERY = 0.25  # the client asks the pool for its workers
 SAFE_AFTER = 6  # such answers in a row: a clock that slows down when the machine does
 WHOLE_AFTER = 2  # such answers
 MAX_FRUITLESS_FAULTS = 15
+HAS_VARIED = "has another value now"
 _ENDED_BY = {
     "freeze": ("thaw", "kill_at_once"),
     **dict.fromkeys(("slow_disk", "fill_disk", "hang_disk"), ("mend_disk",)),
 }
+
+
+def expect(what, found, wanted):
+    if found != wanted:
+        raise AssertionError(f"wrong result of {what}: {found!r:.80}, not {wanted!r:.80}")
 
 
 def troubles(entries):
@@ -40,7 +47,6 @@ def troubles(entries):
 def recomputed(entries):
     """A result that the client held may be computed again only if it was hit when brand new."""
     faults = troubles(entries)
-    thaws = [entry for entry in entries if entry.get("action") == "thaw"]
     ran_in, ends, held_at, began_at = defaultdict(set), {}, {}, 0.0
     for entry in entries:
         task = entry.get("task")
@@ -56,7 +62,6 @@ def recomputed(entries):
                 exposed = [fault for fault in faults if _exposes(fault, ran_in[task])]
                 if not (
                     any(_overlaps(fault, at) or _overlaps(fault, end["at"]) for fault in exposed)
-                    or any(_wakes(thaw, entry, at) for thaw in thaws)
                     or (end.get("has_inputs") and _cannot_resume(faults, began_at, at, entry["at"]))
                 ):
                     later = entry["at"] - at
@@ -86,20 +91,12 @@ def _during(faults, since, until):
     return [fault for fault in faults if fault["began"] <= until and since <= fault["until"]]
 
 
-def _wakes(thaw, start, held_at):
-    """An attempt that was frozen as it began goes on, though another has finished meanwhile."""
-    follows = held_at < thaw["began"] <= start["at"] and thaw["target"] == start["section"]
-    was_taken = start.get("taken_at", math.inf) < thaw["began"]
-    return follows and (was_taken or start["at"] <= thaw["at"] + KEPT_WITHIN)
-
-
 def repeated(entries):
     """No slow task may run again once the pool has had the time to keep its result.
 
     That covers the inner tasks of graphs and the rows of sweeps, which no client holds.
     """
     faults = troubles(entries)
-    thaws = [entry for entry in entries if entry.get("action") == "thaw"]
     answers = [entry for entry in entries if entry["event"] == "answer"]
     workloads = [entry["at"] for entry in entries if entry["event"] == "began"]
     ended = {}
@@ -114,7 +111,6 @@ def repeated(entries):
             decided_at = entry.get("decided_at", entry.get("taken_at", entry["at"]))
             entry = {**entry, "at": entry.get("decided_at", entry["at"])}
             is_excused = _may_be_dropped(end, entry, faults)
-            is_excused |= any(_wakes(thaw, entry, end["at"]) for thaw in thaws)
             if not is_excused and _was_safe(end, decided_at, answers, faults):
                 yield f"{end['task']} ran again {entry['at'] - end['at']:.1f} s after it had ended"
 
@@ -125,10 +121,8 @@ def _may_be_dropped(end, start, faults):
     def struck(action, since, until):
         return [fault for fault in _during(faults, since, until) if fault["action"] == action]
 
-    freezes = struck("freeze", end["began"], end["at"])
     return bool(
-        any(fault["target"] == end["section"] for fault in freezes)  # the task may have moved
-        or any(map(_kills_client, _during(faults, end["submitted"], start["at"])))  # and its graph
+        any(map(_kills_client, _during(faults, end["submitted"], start["at"])))  # and its graph
         or (end.get("is_shuffled") and struck("fill_disk", 0, start["at"]))  # it has become P2P
     )
 
@@ -164,15 +158,40 @@ def standstills(entries):
 
 
 def shared_locks(entries):
-    """A lock has one holder, unless the pool had reason to give one of them up."""
-    faults = troubles(entries)
     holds = [entry for entry in entries if entry["event"] == "locked"]
     for first, second in itertools.combinations(holds, 2):
         if first["lock"] == second["lock"] and second["began"] < first["at"]:
-            near = _during(faults, min(first["asked"], second["asked"]), second["at"])
-            sections = first["section"], second["section"]
-            if not any(f["action"] == "freeze" and f["target"] in sections for f in near):
-                yield f"{first['task']} and {second['task']} held {first['lock']} together"
+            yield f"{first['task']} and {second['task']} held {first['lock']} together"
+
+
+def overlapping(entries):
+    """An attempt must do nothing more once the next has begun."""
+    latest = {}
+    for entry in entries:
+        if entry["event"] == "start":
+            latest[entry["task"]] = entry
+        elif entry["event"] == "end" and latest[entry["task"]]["pid"] != entry["pid"]:
+            sections = f"{entry['section']} and {latest[entry['task']]['section']}"
+            yield f"{entry['task']} ran in {sections} at once"
+
+
+def changed_files(entries):
+    written = {entry["path"]: entry["text"] for entry in entries if entry["event"] == "wrote"}
+    for path, text in written.items():
+        if Path(path).read_text() != text:
+            yield f"{path} has changed since its task's result came"
+
+
+def stopped_needlessly(entries):
+    """A random value can be lost for good only along with the coordinator or the state folder."""
+    faults, began_at = troubles(entries), 0.0
+    for entry in entries:
+        if entry["event"] == "done":
+            began_at = entry["at"]
+        elif entry["event"] == "stopped":
+            meanwhile = _during(faults, began_at, entry["at"])
+            if not any(_exposes(fault, ()) for fault in meanwhile):
+                yield f"the value of {entry['task']} was lost, though it could have been kept"
 
 
 def blamed(histories, entries):
@@ -183,7 +202,7 @@ def blamed(histories, entries):
             crashes[entry["target"]] += 1
     stories = (story for history in histories for story in history["stories"])
     for story in (story for story in stories if not story["key"].startswith("guilty")):
-        if story["outcome"] == "failed":
+        if story["outcome"] == "failed" and HAS_VARIED not in (story["text"] or ""):
             yield f"the innocent {story['key']} failed with {story['error']}"
         for step in (step for step in story["steps"] if step["verdict"] == "crashed"):
             section = step["section"].partition("#")[0]

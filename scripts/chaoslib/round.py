@@ -51,6 +51,9 @@ class Round:
         problems += checks.repeated(entries)
         problems += checks.standstills(entries)
         problems += checks.shared_locks(entries)
+        problems += checks.overlapping(entries)
+        problems += checks.changed_files(entries)
+        problems += checks.stopped_needlessly(entries)
         problems += checks.blamed(histories, entries)
         problems += checks.own_tracebacks(self.stage.processes.started)
         return Tally.of_round(entries, refused, self._changes_of_coordinator()), problems

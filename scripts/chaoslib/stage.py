@@ -5,6 +5,7 @@ A fault's method returns whether it has reached a live target.
 
 import contextlib
 import random
+import shutil
 import signal
 import sys
 import time
@@ -39,6 +40,7 @@ class Stage:
         self.client = None
         self.must_exit_cleanly = []
         self.drains = []
+        self._emptied = set()
         self._frozen = []  # of the coordinator
         self._has_standbys = self.kind.sections_stand_by
         self._needs_coordinator = not self._has_standbys
@@ -48,9 +50,17 @@ class Stage:
         family = self.cast[target].family() if target in self.cast else []
         leads = target == COORDINATOR or any(each in family for each in self._coordinator())
         reached = getattr(self, action)(target)
+        self._empty_local_disks()
         if action in HELP or reached:
             event = "help" if action in HELP else "fault"
             ledger.write(event, action=action, target=target, began=began, leads=leads)
+
+    def _empty_local_disks(self):
+        """Do as a site does when a job has ended."""
+        for name in self.cast.keys() - self._emptied:
+            if not (self.cast[name].running or self.cast[name].family()):
+                shutil.rmtree(self.cast[name].temporary)
+                self._emptied.add(name)
 
     # Help
 

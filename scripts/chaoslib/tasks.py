@@ -62,11 +62,10 @@ def combine(name, *values):
 def work_under_lock(name, kind, lock):
     lock = f"{lock}.{kind}"
     naming = {"names": [lock, name]} if kind == "MultiLock" else {"name": lock}
-    asked = time.time()
     with attempt(name), getattr(distributed, kind)(**naming):
         began = time.time()
         time.sleep(0.2)
-        ledger.write("locked", task=name, lock=lock, asked=asked, began=began)
+        ledger.write("locked", task=name, lock=lock, began=began)
     return value_of(name)
 
 

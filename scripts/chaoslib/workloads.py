@@ -9,16 +9,12 @@ from pathlib import Path
 import dask
 from distributed import KilledWorker, as_completed
 
-from chaoslib import ledger, tasks
+from chaoslib import effects, ledger, tasks
+from chaoslib.checks import expect
 
 # With no coordinator and no standby `map` would start a pool. With these flags it refuses instead.
 NO_POOL_OF_ITS_OWN = ("--sbatch", "no-such-script")
 NO_POOL = "no-such-script"
-
-
-def expect(what, found, wanted):
-    if found != wanted:
-        raise AssertionError(f"wrong result of {what}: {found!r:.80}, not {wanted!r:.80}")
 
 
 def hold(futures, wanted):
@@ -187,6 +183,13 @@ def join(client, name, random):
     expect(name, *(sorted(each.fillna(-1).values.tolist()) for each in (found, wanted)))
 
 
+def one_csv_file(client, name, random):
+    data, path = _table(random, "row"), Path(f"{name}.csv").resolve()
+    _slow_frame(data, name).to_csv(path, single_file=True, index=False)
+    expect(name, path.read_text(), data.to_csv(index=False))
+    ledger.write("wrote", path=str(path), text=path.read_text())
+
+
 def _table(random, column):
     import pandas
 
@@ -205,10 +208,20 @@ def _slowed(frame, name):
 
 def workloads_for(kind):
     if kind.has_collections:
-        return [rechunk, shuffle, join, join, random_graph]
+        return [rechunk, shuffle, join, join, random_graph, one_csv_file, effects.random_values]
     if kind.has_wide_tasks:
-        return [wide_tasks, wide_tasks, random_graph, locks, forks, command_sweep]
+        return [
+            wide_tasks,
+            wide_tasks,
+            random_graph,
+            locks,
+            forks,
+            command_sweep,
+            effects.shared_files,
+        ]
     chosen = [sweep, bulky_sweep, tiny_tasks, tree, programs, checkpoints, real_faults]
     chosen += [random_graph, random_graph, locks, forks, command_sweep]
+    chosen += [effects.random_values, effects.changes_in_place]
+    chosen += [effects.local_files, effects.shared_files]
     # Scattered data cannot be computed again, so without a disk its loss is no broken promise.
-    return chosen if kind.has_disk_faults else [*chosen, web]
+    return chosen if kind.has_disk_faults else [*chosen, web, effects.changes_to_scattered_data]

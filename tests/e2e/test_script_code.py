@@ -214,11 +214,14 @@ def test_a_worker_that_has_preloaded_another_version_is_replaced(pool, run):
 
 
 def test_a_cluster_in_a_notebook_follows_a_reload(pool, run):
-    assert run("""
+    assert (
+        run("""
         import elastic_mpi, model
         cluster = elastic_mpi.ElasticCluster(ranks=1, dashboard_address="127.0.0.1:0")
         client = Client(cluster)
-        client.submit(model.version).result()""") == 1
+        client.submit(model.version).result()""")
+        == 1
+    )
     edit(pool, 2)
     assert run("importlib.reload(model)\nclient.submit(model.version).result()") == 2
     run("client.close(); cluster.close()\n0")

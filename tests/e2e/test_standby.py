@@ -203,6 +203,7 @@ def test_a_coordinator_that_is_cut_off_is_replaced_but_a_standby_that_is_deposes
     wait_until(lambda: time.monotonic() > cut_at + 6 or pool.contact() != first, "two timeouts")
     assert pool.contact() == first
     net.plug(three, "net0")
+    wait_until(lambda: "1 ready to take over" in pool.cli("status").output, "the standby's return")
 
     net.cut(one, "net0")
     assert pool.contact(after=first).host == "host3"

@@ -8,6 +8,7 @@ from importlib import import_module
 
 import dask.array as da
 import dask.dataframe as dd
+import numpy as np
 import pytest
 from distributed import Client
 
@@ -87,6 +88,35 @@ async def leave_a_chain_and_no_worker(pool, gate):
     values = await leave(pool, chain(gate))
     await pool.kill(*ranks)
     return values
+
+
+def drawn(gate, seed):
+    gate.note("draw")
+    return np.random.default_rng(seed).random(2**20)
+
+
+def first_of(gate, name, values):
+    return gate.slow(name, values[0])
+
+
+@pytest.mark.pool(resume=True, keep_limit=2**20)
+@pytest.mark.parametrize("seed", [None, 1], ids=["random", "seeded"])
+@pytest.mark.parametrize("at_once", [True, False], ids=["one graph", "in steps"])
+async def test_users_of_a_value_that_was_not_kept_agree_across_runs(pool, gate, seed, at_once):
+    await pool.section("one")
+
+    def submit(client, users):
+        values = client.submit(drawn, gate, seed)
+        return [values, *(client.submit(first_of, gate, name, values) for name in users)]
+
+    await leave(pool, lambda client: submit(client, "a"))
+    async with connect(pool) as client:
+        if not at_once:
+            await pool.until((values := submit(client, "")[0]).done, "the draw")
+        values, a, b = submit(client, "ab")
+        await pool.until(lambda: values.done() and b.done(), "the second user")
+        assert await pool.result(a) == await pool.result(b)
+    assert len(gate.starts("a")) == (1 if seed else 2)
 
 
 def notes(pool):

@@ -135,12 +135,25 @@ def test_what_a_killed_client_had_submitted_may_be_repeated(chaos, submitted_at,
     assert bool(list(chaos.checks.repeated(entries))) is not excused
 
 
-@pytest.mark.parametrize(("taken_at", "excused"), [(8, True), (13.5, False)])
-def test_a_frozen_attempt_may_go_on_but_a_waiting_task_may_not_begin(chaos, taken_at, excused):
-    answers = [{"event": "answer", "at": n / 4, "workers": ["w1"]} for n in range(60)]
-    frozen = fault(9, "freeze", "s3"), helped(13, "thaw", "s3")
-    entries = in_order(*frozen, end(10), *answers, start(15) | {"taken_at": taken_at})
-    assert bool(list(chaos.checks.repeated(entries))) is not excused
+@pytest.mark.parametrize(("ended_at", "is_alone"), [(8, True), (14, False)])
+def test_a_frozen_attempt_may_not_go_on_once_another_has_begun(chaos, ended_at, is_alone):
+    first = start(7) | {"pid": 1}, end(ended_at, pid=1)
+    entries = in_order(*first, start(10) | {"pid": 2}, end(11, pid=2))
+    assert bool(list(chaos.checks.overlapping(entries))) is not is_alone
+
+
+def test_a_file_must_stay_as_its_task_has_left_it(chaos, tmp_path):
+    (path := tmp_path / "out").write_text("all")
+    entries = [{"event": "wrote", "path": str(path), "text": "all"}]
+    assert not list(chaos.checks.changed_files(entries))
+    path.write_text("a")
+    assert list(chaos.checks.changed_files(entries))
+
+
+@pytest.mark.parametrize(("target", "excused"), [("s1", False), ("coordinator", True)])
+def test_the_loss_of_a_section_may_not_cost_a_random_value(chaos, target, excused):
+    entries = [fault(5, "kill_at_once", target), {"event": "stopped", "at": 9, "task": "a"}]
+    assert bool(list(chaos.checks.stopped_needlessly(entries))) is not excused
 
 
 @pytest.mark.parametrize(("taken_at", "excused"), [(11, True), (14.5, False)])
@@ -177,11 +190,11 @@ def test_only_new_work_counts_as_an_advance(chaos):
         (11.0, [], True),
         (10.5, [], False),
         (10.5, [fault(10.2, "kill_coordinator", "coordinator")], False),
-        (10.5, [fault(10.2, "freeze", "s1")], True),
+        (10.5, [fault(10.2, "freeze", "s1")], False),
     ],
 )
-def test_a_lock_may_have_two_holders_only_if_one_was_frozen(chaos, began, meanwhile, excused):
-    hold = {"event": "locked", "lock": "x", "asked": 9.0}
+def test_a_lock_has_one_holder_whatever_happens(chaos, began, meanwhile, excused):
+    hold = {"event": "locked", "lock": "x"}
     first = end(11, "a") | hold | {"began": 10.0}
     second = end(12, "b", section="s2") | hold | {"began": began}
     assert bool(list(chaos.checks.shared_locks([*meanwhile, first, second]))) is not excused

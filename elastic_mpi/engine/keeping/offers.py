@@ -14,7 +14,7 @@ from elastic_mpi.engine.keeping import old_fingerprints
 from elastic_mpi.engine.keeping.bases import Bases, Basis
 from elastic_mpi.engine.keeping.fingerprints import FINAL
 from elastic_mpi.engine.keeping.old_fingerprints import OldPrint, old_print
-from elastic_mpi.engine.keeping.origins import Origin, Origins, inputs_first
+from elastic_mpi.engine.keeping.origins import CHECKSUM, Origin, Origins, inputs_first
 from elastic_mpi.engine.keeping.scripts import Script
 from elastic_mpi.store.copies import Copy
 
@@ -48,6 +48,9 @@ class Offers:
 
     def __iter__(self) -> Iterator[Copy]:
         return (copy for copies in self._by_print.values() for copy in copies)
+
+    def values(self) -> list[Copy]:
+        return [copy for copy in self if copy.label.kind != CHECKSUM]
 
     def add(self, copy: Copy) -> None:
         if copy not in self:

@@ -17,6 +17,8 @@ from elastic_mpi.engine.wire import Notes
 from elastic_mpi.store import sources
 from elastic_mpi.store.kept import Label
 
+CHECKSUM = "checksum"  # a detail in a label, and the kind of a record that has only that
+
 
 class Origin(NamedTuple):
     fingerprint: str
@@ -46,6 +48,9 @@ class Origins:
         # A task's result is also made from the tasks that it submits, on whichever workers.
         self._parents: dict[TaskState, list[TaskState]] = {}
         self._of_children: dict[TaskState, Basis] = {}
+
+    def of(self, ts: TaskState) -> Origin | None:
+        return self._known.get(ts)
 
     def fingerprint_of(self, ts: TaskState) -> str | None:
         origin = self._known.get(ts)
@@ -160,7 +165,7 @@ class Origins:
         if mark := self._marks.of(ts):
             meta["mark"] = mark
         if kind != "checkpoint" and ts in self.checksums:
-            meta["checksum"] = self.checksums[ts]
+            meta[CHECKSUM] = self.checksums[ts]
         if origin:
             meta["basis"] = self._bases.for_label(origin.basis)
         return Label(kind, repr(ts.key), origin.fingerprint if origin else None, meta)

@@ -17,14 +17,14 @@ from elastic_mpi.core.keeping import Stakes
 from elastic_mpi.core.ledger import Ledger
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
-from elastic_mpi.engine.keeping.checksums import KIND, Checksums
+from elastic_mpi.engine.keeping.checksums import Checksums
 from elastic_mpi.engine.keeping.copier import Copier
 from elastic_mpi.engine.keeping.holders import Holders
 from elastic_mpi.engine.keeping.intake import Intake
 from elastic_mpi.engine.keeping.keeper import Keeper
 from elastic_mpi.engine.keeping.mirrors import Mirrors
 from elastic_mpi.engine.keeping.offers import Match
-from elastic_mpi.engine.keeping.origins import Origin
+from elastic_mpi.engine.keeping.origins import CHECKSUM, Origin
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.keeping.scattered import report_of_loss
 from elastic_mpi.engine.keeping.shuffles import can_keep
@@ -143,7 +143,8 @@ class Results:
         shards = notes.get("shards", False)  # it says where they are, which no other run can use
         origins = self._resume.origins
         origin = origins.after_running(ts, origin, ws, self._holders.group_of(ws), notes)
-        origins.set(ts, None if shards else origin)
+        # What an earlier run has computed from another value must not be reused.
+        origins.set(ts, None if shards or self._checksums.has_varied(ts) else origin)
         ts.set_nbytes(nbytes)
         self._checksums.note(ts, notes.get("checksum"))
         size, keepable = max(nbytes, notes.get("size", 0)), shards or can_keep(ts)
@@ -164,11 +165,12 @@ class Results:
         self._keeper.drop(self._ledger.forgotten(ts))
         self._resume.take(match.copy, ts)
         self._resume.origins.set(ts, match.origin)
-        self._checksums.note(ts, match.copy.label.meta.get(KIND))
+        self._checksums.note(ts, match.copy.label.meta.get(CHECKSUM))
         self.reused += 1
         ts.set_nbytes(match.copy.label.meta["n"])
         self._ledger.inherited(ts, ts.nbytes)
         self._keeper.adopt(ts, match.copy)
+        self._checksums.store(ts)
         return self._put_in_memory(ts, [])
 
     def carry_over(
@@ -215,7 +217,7 @@ class Results:
         else:
             self._ledger.scattered(ts, nbytes)
         if copy:
-            self._checksums.note(ts, copy.label.meta.get(KIND))
+            self._checksums.note(ts, copy.label.meta.get(CHECKSUM))
             self._resume.take(copy, ts)
             self._resume.origins.set(ts, self._resume.origins.on_label(ts, copy.label))
             self._keeper.adopt(ts, copy)

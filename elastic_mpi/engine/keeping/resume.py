@@ -56,7 +56,7 @@ class Resume:
         self._collect()
 
     def announce(self) -> None:
-        if self.offers and (self.enabled or not self._heritage):
+        if self.offers.values() and (self.enabled or not self._heritage):
             found = _amount(self.offers, " of earlier runs")
             self._log.note(
                 f"Offering {found} to tasks that have not changed."
@@ -214,6 +214,7 @@ class Resume:
         self._lend(script)
         usable = (script.matched - script.objections.keys()) | script.orphaned
         left = script.lent | {copy for copy in usable if copy in self.offers} | set(in_use)
+        left = {copy for copy in left if copy.label.kind in discarding.VALUES}
         for copy in script.lent:
             del self._holders[copy]
         _clear(script)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from dask.utils import key_split
 
@@ -49,7 +49,7 @@ class ReuseReports:
     def conclude(self, script: Script) -> None:
         if self._due.pop(script, None) is None:
             return
-        misses = [miss for _, miss in self._misses(script)]
+        misses = [miss for _, miss in self._misses(script, self._offers.values())]
         why = in_words(miss.text for miss in misses)
         if script.reused:
             text = f"Reused {counted(script.reused, 'kept result')}."
@@ -68,11 +68,11 @@ class ReuseReports:
         """The offers that are of this script's tasks, and that no run of it can take."""
         if not script.asked.names:
             return set()
-        return {copy for copy, miss in self._misses(script) if miss.is_final}
+        return {copy for copy, miss in self._misses(script, self._offers) if miss.is_final}
 
-    def _misses(self, script: Script) -> Iterator[tuple[Copy, Miss]]:
+    def _misses(self, script: Script, offers: Iterable[Copy]) -> Iterator[tuple[Copy, Miss]]:
         own = script.lent if script.clients else script.lent | script.orphaned
-        for copy in self._offers:
+        for copy in offers:
             if objection := script.objections.get(copy):
                 yield copy, Miss(objection, True)
             elif copy not in script.matched and copy not in own:  # else it was not needed

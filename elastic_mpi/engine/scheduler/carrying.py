@@ -14,11 +14,12 @@ from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
-from elastic_mpi.engine.keeping.checksums import KIND, Checksums
+from elastic_mpi.engine.keeping.checksums import Checksums
 from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
 from elastic_mpi.engine.keeping.heritage import Heritage, mark_on
 from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
 from elastic_mpi.engine.keeping.marks import Marks
+from elastic_mpi.engine.keeping.origins import CHECKSUM
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.keeping.shuffles import barrier_behind, is_barrier
@@ -69,7 +70,7 @@ class Carrying:
         for ts in filter(is_barrier, tasks):
             self._shuffles.inherit(ts, self._heritage.take(ts, "shards"))
         for ts in tasks if self._heritage else ():
-            for record in self._heritage.take(ts, KIND)[:1]:
+            for record in self._heritage.take(ts, CHECKSUM)[:1]:
                 self._checksums.inherit(ts, record)
         # Values first, as an error spreads to every dependent that has none.
         self._values_only = True

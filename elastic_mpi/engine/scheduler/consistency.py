@@ -58,7 +58,8 @@ class Consistency:
                 f"The result of {ts.key!r} was lost, and has another value now that it has been "
                 "computed again. The first value has already gone into results that cannot be "
                 "taken back. Give the task a seed, or hold a future of it and see that "
-                "--keep-limit has room for its result."
+                "--keep-limit has room for its result. Under --resume, first run 'elastic-mpi "
+                "discard'."
             )
         if used := [each for each in stale if each.state == "memory"]:
             self._log.warn(
@@ -69,7 +70,7 @@ class Consistency:
             )
         for each in stale:
             self._checkpoints.delete(each)
-            self._checksums.forget(each)
+            self._checksums.note(each, None)
         self._compute_again(stale)
         return None
 

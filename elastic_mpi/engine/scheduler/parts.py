@@ -184,7 +184,9 @@ class Parts:
             snapshots, generation,
         )  # fmt: skip
         examinations = Examinations(scheduler, roster, resume.histories, log)
-        self.reuse = Reuse(scheduler, resume, results, checkpoints, placement, examinations, clock)
+        self.reuse = Reuse(
+            scheduler, resume, results, checkpoints, checksums, placement, examinations, clock
+        )
         self.script_ends = ScriptEnds(scheduler, store, resume, keeper, checkpoints)
         self.code_versions = CodeVersions(scheduler, resume.origins, snapshots, log)
         self.recalls = recalls = Recalls(

@@ -17,8 +17,10 @@ from distributed.scheduler import TaskState
 
 from elastic_mpi.engine.carried import Graph
 from elastic_mpi.engine.keeping.checkpoints import Checkpoints
+from elastic_mpi.engine.keeping.checksums import Checksums
 from elastic_mpi.engine.keeping.offers import Match
 from elastic_mpi.engine.keeping.old_fingerprints import OldPrint
+from elastic_mpi.engine.keeping.origins import CHECKSUM
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.keeping.scripts import Script
@@ -45,12 +47,13 @@ class Reuse:
         resume: Resume,
         results: Results,
         checkpoints: Checkpoints,
+        checksums: Checksums,
         placement: Placement,
         examinations: Examinations,
         clock: Clock,
     ) -> None:
         self._scheduler, self._resume, self._results = scheduler, resume, results
-        self._checkpoints, self._placement = checkpoints, placement
+        self._checkpoints, self._checksums, self._placement = checkpoints, checksums, placement
         self._examinations, self._clock = examinations, clock
         self._batches: dict[Script, _Batch] = {}
         self._examined: Script | None = None
@@ -133,6 +136,10 @@ class Reuse:
                     script.objections[match.copy] = objection
                 elif match.copy in self._resume.offers:
                     good.append(match)
+            records = [match for match in good if match.copy.label.kind == CHECKSUM]
+            if records and ts.state in _UNSTARTED:
+                self._checksums.inherit(ts, records[0].copy)
+            good = [match for match in good if match.copy.label.kind != CHECKSUM]
             if good and ts.state in _UNSTARTED:
                 match = _best(ts, good, verdicts)
                 if self._resume.origins.foresee(ts) == match.origin.fingerprint:

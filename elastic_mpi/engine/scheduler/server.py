@@ -442,7 +442,7 @@ class PoolScheduler(Scheduler):
         parts, ts = self.parts, self.tasks[key]
         parts.checkpoints.forget(ts, client_died=parts.carried.client_died.value)
         parts.results.forget(ts)
-        parts.checksums.forget(ts)
+        parts.checksums.forget(ts, client_died=parts.carried.client_died.value)
         parts.snapshots.forget(ts)
         parts.scratch_folders.forget(ts)
         parts.file_shuffles.forget(ts)

@@ -313,10 +313,14 @@ class PoolWorker(Worker):
                 self._notes[key], wrapper.notes = wrapper.notes, {}
             return event
         finally:
-            if (ended := self._begun.pop(key, None)) and ended.run_id in self._awaited:
-                self._awaited.remove(ended.run_id)
-                self.batched_send(wire.attempt_ended(ended.run_id))
-            self._solos.pop(key, None)
+            if self.status is not Status.closing:  # which cancels this, but not the task's thread
+                self._has_ended(key)
+
+    def _has_ended(self, key: Key) -> None:
+        if (ended := self._begun.pop(key, None)) and ended.run_id in self._awaited:
+            self._awaited.remove(ended.run_id)
+            self.batched_send(wire.attempt_ended(ended.run_id))
+        self._solos.pop(key, None)
 
     async def _wait_to_begin(self, ts: TaskState) -> TaskWrapper | None:
         """None if the task has been taken back meanwhile."""
