@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 from harness.waiting import PATIENCE
@@ -159,6 +160,44 @@ async def test_scattered_data_is_copied_before_a_task_can_change_it(pool, gate, 
     await pool.replace(ranks, "second")
     gate.open()
     assert await pool.result(shifted) == 1
+
+
+@pytest.mark.pool(keep_limit=MB, shuffle="p2p")
+async def test_a_shuffle_keeps_no_rows_of_a_value_that_was_taken_back(pool, gate):
+    def half(values, name):
+        gate.hold(name)
+        return values[None, :4]
+
+    ranks, _ = await pool.section("first"), await pool.section("second")
+    with dask.annotate(workers="first-0", allow_other_workers=True):
+        drawn = dask.delayed(draw)(gate, 8 * MB)
+        halves = [dask.delayed(half)(drawn, name, dask_key_name=name) for name in "ab"]
+    rows = da.concatenate([da.from_delayed(each, (1, 4), float) for each in halves])
+    with dask.annotate(workers="second-0"):
+        columns = rows.rechunk((2, 1), method="p2p", block_size_limit=1)
+    future = pool.client.compute(columns, optimize_graph=False)
+    await pool.started(gate, 2)
+    gate.open(gate.starts()[-1].task)
+    tasks = pool.scheduler.tasks
+    await pool.until(
+        lambda: any("transfer" in str(key) and ts.who_has for key, ts in tasks.items()),
+        "a transfer",
+    )
+    await pool.kill(*ranks)
+    gate.open()
+    a, b = await pool.result(future)
+    np.testing.assert_array_equal(a, b)
+
+
+async def test_a_task_that_dask_releases_and_wants_again_waits_for_its_last_attempt(pool, gate):
+    await pool.section("one", 2)
+    future = pool.client.submit(gate.hold_by_attempt, "task")
+    await pool.started(gate, 1)
+    pool.scheduler.transitions({future.key: "released"}, "as a shuffle's new start does")
+    await pool.advance(1)
+    assert pool.where(future) == "no-worker"
+    gate.open()
+    assert await pool.result(future) == 2
 
 
 def sets_and_layouts(variant):

@@ -82,9 +82,12 @@ class PoolShuffles(ShuffleSchedulerPlugin):
         for ws in workers:
             self.remove_worker(self.scheduler, ws.address, stimulus_id=f"drain-{time.time()}")
 
+    def is_active(self, barrier: TaskState) -> bool:
+        return id_from_key(barrier.key) in self.active_shuffles
+
     def requeue(self, ts: TaskState, stimulus_id: str) -> None:
         """Take a task off its worker. A P2P barrier's shuffle cannot survive that, so restarts."""
-        if id_from_key(ts.key) in self.active_shuffles:
+        if self.is_active(ts):
             self.start_again(ts, stimulus_id)
         else:
             self.scheduler.transitions({ts.key: "released"}, stimulus_id)

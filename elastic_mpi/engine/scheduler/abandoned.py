@@ -38,6 +38,7 @@ class AbandonedAttempts:
         self._scheduler, self._roster, self._limits, self._clock = scheduler, roster, limits, clock
         self.by_id: dict[int, Abandoned] = {}
         self.by_worker: dict[WorkerState, list[Abandoned]] = {}
+        self.of_live_tasks: dict[Key, Abandoned] = {}  # not of cancelled ones that had these keys
 
     def __iter__(self) -> Iterator[Abandoned]:
         return iter(list(self.by_id.values()))
@@ -59,6 +60,7 @@ class AbandonedAttempts:
 
     def ended(self, run_id: int, **_: object) -> None:
         if attempt := self.by_id.pop(run_id, None):
+            self._drop(attempt)
             self.by_worker[attempt.ws].remove(attempt)
             if not self.by_worker[attempt.ws]:
                 del self.by_worker[attempt.ws]
@@ -68,6 +70,14 @@ class AbandonedAttempts:
     def worker_left(self, ws: WorkerState) -> None:
         for attempt in self.by_worker.pop(ws, ()):
             del self.by_id[attempt.id]
+            self._drop(attempt)
+
+    def forget(self, ts: TaskState) -> None:
+        self.of_live_tasks.pop(ts.key, None)
+
+    def _drop(self, attempt: Abandoned) -> None:
+        if self.of_live_tasks.get(attempt.key) is attempt:
+            del self.of_live_tasks[attempt.key]
 
     def threads_on(self, ws: WorkerState) -> int:
         return sum(not attempt.has_seceded for attempt in self.by_worker.get(ws, ()))
@@ -96,6 +106,8 @@ class AbandonedAttempts:
             timeout = self._limits.of(ts, ws).seconds
             attempt = Abandoned(key, call, ws, run_id, started_at, timeout, has_seceded)
             self.by_id[run_id] = attempt
+            if ts:
+                self.of_live_tasks[key] = attempt
             self.by_worker.setdefault(ws, []).append(attempt)
             self._scheduler.worker_send(ws.address, wire.tell_of_end(key, run_id))
             self._scheduler.check_idle_saturated(ws)

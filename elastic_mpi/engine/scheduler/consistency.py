@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler
@@ -20,13 +21,15 @@ from elastic_mpi.engine.keeping.checkpoints import Checkpoints
 from elastic_mpi.engine.keeping.checksums import Checksums
 from elastic_mpi.engine.keeping.intake import Intake
 from elastic_mpi.engine.keeping.results import Results
-from elastic_mpi.engine.keeping.shuffles import Requeue
+from elastic_mpi.engine.keeping.shuffles import PoolShuffles, barrier_behind
 from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.store.pool_log import PoolLog
 
 POLL_INTERVAL = 0.01
+
+Reply = dict[Any, Any]
 
 
 class Consistency:
@@ -39,12 +42,13 @@ class Consistency:
         checkpoints: Checkpoints,
         assignments: Assignments,
         endings: Endings,
-        requeue: Requeue,
+        shuffles: PoolShuffles,
         log: PoolLog,
     ) -> None:
         self._scheduler, self._results, self._intake = scheduler, results, intake
         self._checksums, self._checkpoints, self._log = checksums, checkpoints, log
-        self._assignments, self._endings, self._requeue = assignments, endings, requeue
+        self._assignments, self._endings, self._shuffles = assignments, endings, shuffles
+        self._undone = 0  # how often results were taken back
 
     # A result comes out otherwise
 
@@ -71,6 +75,12 @@ class Consistency:
         for each in stale:
             self._checkpoints.delete(each)
             self._checksums.note(each, None)
+        self._undone += 1
+        # Dask's P2P would keep the old rows of a transfer that runs again.
+        begun = [each for each in stale if each.state in ("processing", "memory")]
+        for barrier in set(map(barrier_behind, begun)) - {barrier_behind(ts)}:
+            if barrier and self._shuffles.is_active(barrier):
+                self._shuffles.start_again(barrier, f"varies-{time.time()}")
         self._compute_again(stale)
         return None
 
@@ -85,11 +95,19 @@ class Consistency:
         """Treat a task that is about to add to a file or a table as one whose result is out."""
         self._checksums.were_fetched([ts])
 
-    async def before_fetching(self, keys: Iterable[Key]) -> None:
-        """Wait a while for copies under way, since what a client has seen cannot be undone."""
-        found = map(self._scheduler.tasks.get, keys)
-        results = [ts for ts in found if ts and ts.state == "memory"]
-        self._checksums.were_fetched(results)
+    async def fetch(self, keys: Collection[Key], read: Callable[[], Awaitable[Reply]]) -> Reply:
+        """Hand results to a client, after which they cannot be undone."""
+        while True:
+            undone = self._undone
+            found = map(self._scheduler.tasks.get, keys)
+            await self._await_copies(results := [ts for ts in found if ts and ts.state == "memory"])
+            reply = await read()
+            if undone == self._undone:
+                if reply.get("status") != "error":
+                    self._checksums.were_fetched(ts for ts in results if ts.state != "forgotten")
+                return reply
+
+    async def _await_copies(self, results: list[TaskState]) -> None:
         deadline = time.monotonic() + patience_for(sum(ts.get_nbytes() for ts in results))
         for ts in results:
             while self._results.is_being_saved(ts) and time.monotonic() < deadline:
@@ -126,5 +144,14 @@ class Consistency:
     def run_again(self, ts: TaskState, stimulus_id: str) -> None:
         """Take an attempt off a worker that stays, and has the inputs as the attempt left them."""
         changed = self._results.discard_used_inputs(ts)
-        self._requeue(ts, stimulus_id)
+        self._shuffles.requeue(ts, stimulus_id)
         self._compute_again([dts for dts in changed if dts.run_spec])
+
+
+def blame_a_failed_input(ts: TaskState) -> bool:
+    """Dask would wait for ever to compute a lost result, if one of its inputs has failed since."""
+    for dts in ts.dependencies:
+        if dts.state == "erred":
+            ts.exception_blame = dts.exception_blame
+            return True
+    return False

@@ -61,6 +61,11 @@ class Endings:
         self._abandoned.left_dask(assignment)
         self.end(assignment.id, is_urgent=False)
 
+    def will_run(self, ts: TaskState) -> None:
+        """Dask may release a running task and want it again, as when a shuffle starts anew."""
+        if ts.key in self._abandoned.of_live_tasks:
+            self._placement.await_ends([ts.key])
+
     def keys_on(self, ws: WorkerState) -> list[Key]:
         return [attempt.key for attempt in self._doomed_on(ws)]
 
@@ -78,6 +83,7 @@ class Endings:
 
     def forget(self, ts: TaskState) -> None:
         self._interrupted.discard(ts.key)
+        self._abandoned.forget(ts)
 
     def tick(self, now: float) -> None:
         workers = {*self._ordered_at, *self._roster.held}
@@ -88,7 +94,8 @@ class Endings:
                 del self._orders[run_id]
         for ws in workers:
             self._pursue(ws, now)
-        self._placement.end_waits(but_for={key for ws in workers for key in self.keys_on(ws)})
+        running = set(self._abandoned.of_live_tasks)
+        self._placement.end_waits(but_for=running.union(*map(self.keys_on, workers)))
         self._ordered_at = {ws: at for ws, at in self._ordered_at.items() if now - at < AFTERMATH}
 
     def stalls(self) -> Iterator[Stall]:

@@ -210,7 +210,7 @@ class Parts:
         # What comes of tasks
         self.scratch_folders = ScratchFolders()
         self.consistency = consistency = Consistency(
-            scheduler, results, intake, checksums, checkpoints, assignments, endings, requeue, log
+            scheduler, results, intake, checksums, checkpoints, assignments, endings, shuffles, log
         )
         self.failures = failures = Failures(
             scheduler, sections, placement, wide, checkpoints, consistency.run_again, journal, log,

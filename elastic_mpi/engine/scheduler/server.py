@@ -31,6 +31,7 @@ from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
 from elastic_mpi.engine.packing import sealed_values
 from elastic_mpi.engine.scheduler import large_maps
 from elastic_mpi.engine.scheduler.arrivals import Refused
+from elastic_mpi.engine.scheduler.consistency import blame_a_failed_input
 from elastic_mpi.engine.scheduler.dispatch import Unsendable
 from elastic_mpi.engine.scheduler.fusion import carry_annotations_through_fusion
 from elastic_mpi.engine.scheduler.load_errors import LoadErrors
@@ -394,6 +395,9 @@ class PoolScheduler(Scheduler):
             return {key: "forgotten"}, {}, {}
         if match := self.parts.reuse.accepted.pop(self.tasks[key], None):
             return self.parts.results.inherit(self.tasks[key], match)
+        if blame_a_failed_input(self.tasks[key]):
+            return {key: "erred"}, {}, {}
+        self.parts.endings.will_run(self.tasks[key])
         self.parts.results.will_run(self.tasks[key])
         return super()._transition_released_waiting(key, *args, **kwargs)
 
@@ -461,7 +465,12 @@ class PoolScheduler(Scheduler):
     async def gather(
         self, keys: Collection[Key], serializers: list[str] | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        await self.parts.consistency.before_fetching(keys)
+        read = functools.partial(self._read_results, keys, serializers, *args, **kwargs)
+        return await self.parts.consistency.fetch(keys, read)
+
+    async def _read_results(
+        self, keys: Collection[Key], serializers: list[str] | None, *args: Any, **kwargs: Any
+    ) -> Any:
         pickle_is_fine = not serializers or "pickle" in serializers
         kept = await self.parts.reads.for_client(keys) if pickle_is_fine else {}
         rest = [key for key in keys if key not in kept]
@@ -472,8 +481,11 @@ class PoolScheduler(Scheduler):
 
     async def _tell_who_has(self, keys: Collection[Key] | None = None) -> Any:
         """A client that gathers from the workers themselves asks this first."""
-        await self.parts.consistency.before_fetching(keys or ())
-        return self.get_who_has(keys)
+
+        async def read() -> Any:
+            return self.get_who_has(keys)
+
+        return await self.parts.consistency.fetch(keys or (), read)
 
     async def scatter(
         self,

@@ -39,7 +39,7 @@ class Waits:
         if ts.processing_on:
             return self._on_its_worker(ts, ts.processing_on)
         if ts.key in self._placement.awaiting_an_end:
-            return "its last attempt to be ended"
+            return "its last attempt to end"
         if self._placement.is_held(ts):
             return "the verdict on the worker that it was on"
         if ts in self._placement.pinned:

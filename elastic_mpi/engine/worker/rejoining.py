@@ -11,8 +11,8 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from dask.typing import Key
@@ -29,6 +29,8 @@ from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
 from elastic_mpi.transport.scheduler_file import BLOCK
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 HEARD_WITHIN = 1.5  # an outcome this much older than an answered call has been dealt with
 ASK_EVERY = 1.0
@@ -113,14 +115,8 @@ class Rejoining:
     async def wait_for_successor(self) -> wire.Home | None:
         """None if the worker is to close, as when its coordinator lives and has dropped it."""
         self._calls.suspend()
-        asking = asyncio.create_task(self._until_it_is_dropped())
-        waiting = asyncio.create_task(self._has_news.wait())
-        try:
-            if self._worker.status not in _CLOSING:
-                await asyncio.wait([asking, waiting], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            asking.cancel()
-            waiting.cancel()
+        if self._worker.status not in _CLOSING:
+            await self.unless_overtaken(self._until_it_is_dropped())
         self._has_news.clear()
         home, self._next = self._next, None
         return None if self._worker.status in _CLOSING else home
@@ -129,17 +125,21 @@ class Rejoining:
         """The new stream and the scheduler's plugins, or None if that coordinator has gone too."""
         self._home = home
         self._calls.redirect(home.address, home.epoch)
-        greeting = asyncio.create_task(self._register(home))
-        overtaken = asyncio.create_task(self._has_news.wait())
         try:
-            await asyncio.wait([greeting, overtaken], return_when=asyncio.FIRST_COMPLETED)
-            return greeting.result() if greeting.done() and not overtaken.done() else None
+            return await self.unless_overtaken(self._register(home))
         except OSError as error:
             logger.debug("Could not register with %s: %s", home.address, error)
             return None
+
+    async def unless_overtaken(self, call: Coroutine[Any, Any, T]) -> T | None:
+        """Give up a call to the coordinator if the rank finds a newer one meanwhile."""
+        work, news = asyncio.create_task(call), asyncio.create_task(self._has_news.wait())
+        try:
+            await asyncio.wait([work, news], return_when=asyncio.FIRST_COMPLETED)
+            return work.result() if work.done() and not news.done() else None
         finally:
-            greeting.cancel()
-            overtaken.cancel()
+            work.cancel()
+            news.cancel()
 
     async def _until_it_is_dropped(self) -> None:
         address, arguments = self._home.address, self._worker.connection_args

@@ -142,7 +142,7 @@ class PoolWorker(Worker):
             self.plugins["shuffle"] = cast(Any, FileShufflePlugin(self, self._folder, p2p))
 
     async def handle_scheduler(self, *args: Any, **kwargs: Any) -> None:
-        await self._refresh_nanny_plugins()
+        await self._rejoining.unless_overtaken(self._refresh_nanny_plugins())
         await super().handle_scheduler(*args, **kwargs)
 
     async def _refresh_nanny_plugins(self) -> None:
