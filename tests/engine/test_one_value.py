@@ -1,6 +1,7 @@
 """All users of a result see the same value, though its task draws another each time."""
 
 import asyncio
+import operator
 import threading
 from collections import Counter
 
@@ -8,6 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from distributed import Worker
 from harness.waiting import PATIENCE
 
 import elastic_mpi
@@ -18,6 +20,7 @@ from elastic_mpi.store import files
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
 
 MB = 2**20
+CHUNK = ("drawn", 0)  # A large result with such a key is not worth a copy.
 NO_ROOM = pytest.mark.pool(keep_limit=MB)
 
 
@@ -44,7 +47,7 @@ def users_of(pool, gate, value):
 
 @pytest.mark.parametrize("pool", [{}, {"keep_limit": MB}], indirect=True, ids=["room", "no room"])
 @pytest.mark.parametrize("size", [8, 40 * MB], ids=["small", "large"])
-@pytest.mark.parametrize("key", ["drawn", ("drawn", 0)], ids=["task", "chunk"])
+@pytest.mark.parametrize("key", ["drawn", CHUNK], ids=["task", "chunk"])
 async def test_a_user_before_a_loss_and_one_after_it_agree(pool, gate, size, key):
     ranks = await pool.section("first")
     futures = users_of(pool, gate, dask.delayed(draw)(gate, size, dask_key_name=key))
@@ -162,7 +165,7 @@ async def test_scattered_data_is_copied_before_a_task_can_change_it(pool, gate, 
     assert await pool.result(shifted) == 1
 
 
-@pytest.mark.pool(keep_limit=MB, shuffle="p2p")
+@pytest.mark.pool(shuffle="p2p")
 async def test_a_shuffle_keeps_no_rows_of_a_value_that_was_taken_back(pool, gate):
     def half(values, name):
         gate.hold(name)
@@ -170,7 +173,7 @@ async def test_a_shuffle_keeps_no_rows_of_a_value_that_was_taken_back(pool, gate
 
     ranks, _ = await pool.section("first"), await pool.section("second")
     with dask.annotate(workers="first-0", allow_other_workers=True):
-        drawn = dask.delayed(draw)(gate, 8 * MB)
+        drawn = dask.delayed(draw)(gate, 8 * MB, dask_key_name=CHUNK)
         halves = [dask.delayed(half)(drawn, name, dask_key_name=name) for name in "ab"]
     rows = da.concatenate([da.from_delayed(each, (1, 4), float) for each in halves])
     with dask.annotate(workers="second-0"):
@@ -187,6 +190,7 @@ async def test_a_shuffle_keeps_no_rows_of_a_value_that_was_taken_back(pool, gate
     gate.open()
     a, b = await pool.result(future)
     np.testing.assert_array_equal(a, b)
+    assert runs(gate)["draw"] == 2
 
 
 async def test_a_task_that_dask_releases_and_wants_again_waits_for_its_last_attempt(pool, gate):
@@ -198,6 +202,32 @@ async def test_a_task_that_dask_releases_and_wants_again_waits_for_its_last_atte
     assert pool.where(future) == "no-worker"
     gate.open()
     assert await pool.result(future) == 2
+
+
+async def test_a_slow_transfer_of_a_value_that_was_taken_back_is_discarded(pool, gate, monkeypatch):
+    async def gather_slowly(*args, **kwargs):
+        event = await gather(*args, **kwargs)
+        transfers.append(event)
+        await may_end.wait()
+        return event
+
+    gather, transfers, may_end = Worker.gather_dep, [], asyncio.Event()
+    monkeypatch.setattr(Worker, "gather_dep", gather_slowly)
+    first, _ = await pool.section("first"), await pool.section("second")
+    with dask.annotate(workers=["first-0", "third-0"]):
+        drawn = dask.delayed(draw)(gate, 8 * MB, dask_key_name=CHUNK)
+        early = dask.delayed(operator.getitem)(drawn, 0)
+        late = dask.delayed(lambda values, _: gate.hold("late") and values[0])(drawn, early)
+    with dask.annotate(workers="second-0"):
+        passed_on = dask.delayed(float)(early)
+    futures = pool.client.compute([passed_on, late], optimize_graph=False)
+    await pool.until(lambda: transfers and gate.starts("late"), "the transfer")
+    await pool.replace(first, "third")
+    gate.open()
+    await pool.until(futures[1].done, "the late user")
+    may_end.set()
+    passed_on, late = await pool.result(pool.client.gather(futures))
+    assert passed_on == late
 
 
 def sets_and_layouts(variant):

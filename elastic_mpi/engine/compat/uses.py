@@ -224,7 +224,7 @@ ESSENTIAL: Uses = {
         attributes="ComputeTaskEvent GatherDepNetworkFailureEvent StateMachineEvent",
     ),
     "distributed.worker_state_machine:WorkerState": Used(
-        attributes="all_running_tasks executing long_running tasks total_resources"
+        attributes="all_running_tasks executing in_flight_tasks long_running tasks total_resources"
     ),
     "distributed.worker_state_machine:TaskState": Used(
         attributes="dependencies nbytes run_id run_spec state"

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
+from graphlib import TopologicalSorter
 from typing import Any
 
 from dask.typing import Key
@@ -22,7 +23,7 @@ from elastic_mpi.engine.keeping.checksums import Checksums
 from elastic_mpi.engine.keeping.intake import Intake
 from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.shuffles import PoolShuffles, barrier_behind
-from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
 from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.store.pool_log import PoolLog
@@ -132,12 +133,20 @@ class Consistency:
     def _compute_again(self, results: Collection[TaskState]) -> None:
         for ts in results:
             self._results.discard_copy(ts)
-        for user in {dts for ts in results for dts in ts.dependents if dts.processing_on}:
-            if (
-                assignment := self._assignments.by_key.get(user.key)
-            ) and not assignment.has_returned:
-                self._endings.give_up(assignment)
-        self._results.recompute([ts for ts in results if ts.state == "memory"])
+            for user in ts.dependents:
+                if assignment := self._assignments.by_key.get(user.key):
+                    self._take_back(ts, assignment)
+        # Dask begins with the last, and must not send a task off with an input that is yet to go.
+        inputs_first = TopologicalSorter({ts: ts.dependencies for ts in results}).static_order()
+        chosen = {ts for ts in results if ts.state == "memory"}
+        self._results.recompute([ts for ts in inputs_first if ts in chosen][::-1])
+
+    def _take_back(self, ts: TaskState, use: Assignment) -> None:
+        if not use.has_returned:
+            self._endings.give_up(use)
+        if ts.state == "memory":  # That worker may have a replica that it is yet to report.
+            order = {"op": "free-keys", "keys": [use.ts.key, ts.key], "stimulus_id": "stale"}
+            self._scheduler.worker_send(use.ws.address, order)
 
     # A task runs again
 

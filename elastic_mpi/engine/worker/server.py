@@ -52,6 +52,7 @@ from elastic_mpi.engine.worker.signs_of_life import counted_as_a_call
 from elastic_mpi.engine.worker.stream import SchedulerStream
 from elastic_mpi.engine.worker.task_code import TaskCode
 from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
+from elastic_mpi.engine.worker.transfers import OldTransfers
 from elastic_mpi.site.local_folders import LocalFolders
 from elastic_mpi.store.sources import SourceWatcher
 
@@ -72,7 +73,7 @@ class PoolWorker(Worker):
         self._saver = Saver(self, self._calls, self._folder, local)
         self._checkpointer = Checkpointer(self, self._calls, self._folder, sources)
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
-        self._code = TaskCode()
+        self._code, self._old_transfers = TaskCode(), OldTransfers(self)
         modules.uploads = self.local_directory
         self.startup_information[wire.CODE] = lambda _: self._code.ids
         self._stand_in_nanny = StandInNanny(self)
@@ -250,6 +251,7 @@ class PoolWorker(Worker):
             self._checkpointer,
             self._sources,
         )
+        self._old_transfers.task_comes(task)
         self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
         self._rejoining.mark(task["key"], given.mark)
 
@@ -395,14 +397,15 @@ class PoolWorker(Worker):
         if worker != self.scheduler.address:
             event = await super().gather_dep(worker, to_gather, total_nbytes, *args, **kwargs)
             self._note_reach(worker, reached=not isinstance(event, GatherDepNetworkFailureEvent))
-            return event
+            return self._old_transfers.ended(to_gather, event)
         try:
             data = await restore(self.scheduler, self._folder, to_gather, total_nbytes)
         except OSError:  # the worker is about to close, or else Dask asks again
             data = {}
-        return GatherDepSuccessEvent(
+        event = GatherDepSuccessEvent(
             worker=worker, total_nbytes=total_nbytes, data=data, stimulus_id=f"kept-{time.time()}"
         )
+        return self._old_transfers.ended(to_gather, event)
 
     def _note_reach(self, peer: str, *, reached: bool) -> None:
         if not reached:
