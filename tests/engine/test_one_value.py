@@ -83,6 +83,21 @@ async def test_what_the_script_has_seen_is_never_contradicted(pool, gate):
     assert await pool.result(early) == seen
 
 
+@NO_ROOM
+async def test_a_lost_result_fails_if_its_input_has_failed_since(pool, gate):
+    def only_once():
+        return bytes(8 * MB) if len(gate.starts(gate.note("once"))) == 1 else 1 / 0
+
+    ranks = await pool.section("first")
+    source = dask.delayed(only_once)()
+    user = pool.client.compute(dask.delayed(bytearray)(source), optimize_graph=False)
+    await pool.until(user.done, "the result")
+    with pytest.raises(ZeroDivisionError):
+        await pool.result(failed := pool.client.compute(source, optimize_graph=False))
+    await pool.replace(ranks, "second")
+    await pool.until(lambda: user.status == failed.status, "the error")
+
+
 @pytest.mark.parametrize("pool", [{}, {"keep_limit": MB}], indirect=True, ids=["room", "no room"])
 async def test_a_finished_future_keeps_its_value_or_fails(pool, gate):
     ranks = await pool.section("first")

@@ -388,18 +388,28 @@ class PoolScheduler(Scheduler):
 
     # Results
 
-    def _transition_released_waiting(self, key: Key, *args: Any, **kwargs: Any) -> Any:
+    def _transition_released_waiting(
+        self, key: Key, stimulus_id: str, *args: Any, **kwargs: Any
+    ) -> Any:
         if carried_over := self.parts.carrying.instead_of_running(self.tasks[key]):
             return carried_over
         if not self.tasks[key].run_spec:  # scattered data, whose copy has gone since its release
             return {key: "forgotten"}, {}, {}
         if match := self.parts.reuse.accepted.pop(self.tasks[key], None):
             return self.parts.results.inherit(self.tasks[key], match)
-        if blame_a_failed_input(self.tasks[key]):
+        # Client.retry takes failed inputs back one at a time.
+        if not stimulus_id.startswith("stimulus-retry") and blame_a_failed_input(self.tasks[key]):
             return {key: "erred"}, {}, {}
         self.parts.endings.will_run(self.tasks[key])
         self.parts.results.will_run(self.tasks[key])
-        return super()._transition_released_waiting(key, *args, **kwargs)
+        return super()._transition_released_waiting(key, stimulus_id, *args, **kwargs)
+
+    def _transition_memory_released(self, key: Key, *args: Any, **kwargs: Any) -> Any:
+        recommendations, *messages = super()._transition_memory_released(key, *args, **kwargs)
+        ts = self.tasks[key]
+        if key not in recommendations and (ts.who_wants or ts.waiters) and blame_a_failed_input(ts):
+            recommendations[key] = "erred"
+        return recommendations, *messages
 
     def _transition_waiting_released(self, key: Key, *args: Any, **kwargs: Any) -> Any:
         """A shuffle's new start has Dask release the inputs of tasks that go on waiting."""
@@ -424,6 +434,7 @@ class PoolScheduler(Scheduler):
     _TRANSITIONS_TABLE: ClassVar = {
         **Scheduler._TRANSITIONS_TABLE,
         ("released", "waiting"): _transition_released_waiting,
+        ("memory", "released"): _transition_memory_released,
         ("waiting", "released"): _transition_waiting_released,
         ("waiting", "queued"): _transition_waiting_queued,
         ("released", "forgotten"): _transition_released_forgotten,
