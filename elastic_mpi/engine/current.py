@@ -7,11 +7,15 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from dask.typing import Key
+
     from elastic_mpi.code.snapshot import Snapshot
     from elastic_mpi.core.slots import Slot
 
 
 class CurrentTask(Protocol):
+    key: Key
+    run_id: int
     slots: Sequence[Slot]  # of a wide task's ranks
     is_abandoned: bool
     code: Snapshot | None

@@ -16,6 +16,7 @@ _USUAL = ("/tmp", "/var/tmp", "/dev/shm")
 _VARIABLES = ("TMPDIR", "TMP", "TEMP", "SLURM_TMPDIR", "FLUX_JOB_TMPDIR", "PBS_JOBFS")
 _LOCAL_FILE_SYSTEMS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs")
 _MAX_MATCHES = 1000
+_MAX_STRAY_BYTES = 32
 
 
 class LocalFolders:
@@ -44,8 +45,9 @@ class LocalFolders:
 
 
 def _existing(root: bytes, name: bytes) -> bytes | None:
-    """In a pickle, the next byte after a name may look like a part of it."""
-    for path in (root + each for each in (name, name[:-1]) if each.strip(b".")):
+    """In a pickle, the next bytes after a name may look like a part of it."""
+    ends = range(len(name), max(0, len(name) - _MAX_STRAY_BYTES), -1)
+    for path in (root + name[:end] for end in ends if name[:end].strip(b".")):
         try:
             if os.lstat(path).st_uid == os.geteuid() or os.path.isdir(path):
                 return path

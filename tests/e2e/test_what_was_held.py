@@ -3,8 +3,10 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from distributed import Lock, MultiLock, Queue, worker_client
+from distributed import Future, Lock, MultiLock, Queue, worker_client
 from harness.waiting import wait_until
+
+import elastic_mpi
 
 PATIENCE = 25  # less than Dask takes to let a lease expire
 
@@ -45,3 +47,32 @@ def test_each_attempt_gets_the_locks_and_the_children_of_the_last(pool, gate):
             frozen.kill_all()
     assert client.gather(scattered) == data
     assert len(gate.starts("one")) == len(gate.starts("two")) == 1
+
+
+def add_up(gate, queue, count):
+    """It saves its sum after the first item, and waits at the gate when it has two more."""
+    done, total = elastic_mpi.restore((0, 0))
+    items = []
+    for number in range(done, count):
+        items.append(item := queue.get())
+        total += item.result() if isinstance(item, Future) else item
+        if number == 0:
+            elastic_mpi.checkpoint((1, total))
+        elif number == 2:
+            gate.hold("sum")
+    return total
+
+
+def test_items_that_a_lost_attempt_has_taken_go_back_into_their_queue(pool, gate):
+    pool.coordinator()
+    first = pool.section("first", 1)
+    client, queue = pool.client(1), Queue()
+    for item in (1, 10, client.submit(abs, -100), 1000, 10_000):
+        queue.put(item)
+    del item
+    total = client.submit(add_up, gate, queue, 4)
+    gate.wait_for_starts(1)
+    first.kill_all()
+    gate.open()
+    pool.section("second", 1)
+    assert (total.result(PATIENCE), queue.get(batch=True)) == (1111, [10_000])

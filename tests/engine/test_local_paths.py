@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")
 FORMS = {
     "text": (str, Path),
     "path": (Path, Path),
+    "among others": (lambda path: [[[str(path), None, 65]]], lambda value: Path(value[0][0][0])),
     "url": (lambda path: f"file://{path}", lambda url: Path(url.removeprefix("file://"))),
     "nested": (
         lambda path: {"rows": [*range(5000), SimpleNamespace(file=path)]},
@@ -27,9 +28,10 @@ FORMS = {
 
 
 @pytest.fixture
-def disk():
+def disk(monkeypatch):
     """The jobs' own disk. Emptying it does what a site does when a job has ended."""
     folder = Path(tempfile.mkdtemp())
+    monkeypatch.setenv("TMPDIR", str(folder))
     yield folder
     shutil.rmtree(folder)
 

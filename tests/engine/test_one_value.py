@@ -245,6 +245,18 @@ async def test_a_slow_transfer_of_a_value_that_was_taken_back_is_discarded(pool,
     assert passed_on == late
 
 
+async def test_an_actor_is_not_made_again_without_its_state(pool, gate):
+    """Dask itself sees to that only while a client holds the actor's future."""
+    ranks = await pool.section("first")
+    user = pool.client.submit(gate.hold, "user", pool.client.submit(list, actor=True))
+    await pool.started(gate, 1)
+    wanted = pool.scheduler.clients[pool.client.id].wants_what
+    await pool.until(lambda: len(wanted) == 1, "the actor's future to go")
+    await pool.replace(ranks, "second")
+    with pytest.raises(ElasticMPIError, match="lost with its worker"):
+        await pool.result(user)
+
+
 def sets_and_layouts(variant):
     text = "".join(["sa", "me"])
     array = np.arange(12).reshape(3, 4)

@@ -14,6 +14,7 @@ from distributed.core import PooledRPCCall, send_recv
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.gone import hang_up
+from elastic_mpi.engine.current import current_task
 
 # These may have been carried out although no answer came, and must not happen twice.
 _UNREPEATABLE = frozenset(
@@ -71,6 +72,8 @@ class PatientCalls(PooledRPCCall):
         async def call(**arguments: Any) -> Any:
             given = {"serializers": self.serializers, "deserializers": self.deserializers}
             given |= {name: arguments.pop(name, None) or usual for name, usual in given.items()}
+            if key == "queue_get" and (task := current_task.get()):
+                given["attempt"] = task.key, task.run_id
             answer = await self._call(key, arguments | given)
             self.locks.note(key, arguments, answer)
             return answer

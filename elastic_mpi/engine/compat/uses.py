@@ -161,7 +161,7 @@ ESSENTIAL: Uses = {
             "future_release(name=, key=, client=)",
             "qsize(name=)",
         ],
-        attributes="queues",
+        attributes="future_refcount queues",
     ),
     "asyncio:Queue": Used(calls=["_wakeup_next(waiters)"], attributes="_getters _queue"),
     "distributed.event:EventExtension": Used(calls=["async event_wait()"]),

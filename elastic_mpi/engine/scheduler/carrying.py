@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import pickle
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
@@ -24,6 +23,7 @@ from elastic_mpi.engine.keeping.results import Results
 from elastic_mpi.engine.keeping.resume import Resume
 from elastic_mpi.engine.keeping.shuffles import barrier_behind, is_barrier
 from elastic_mpi.engine.scheduler.assignments import Assignments
+from elastic_mpi.engine.scheduler.blaming import as_message, blame
 from elastic_mpi.engine.scheduler.endings import Endings
 from elastic_mpi.engine.scheduler.replays import Replays, Return
 from elastic_mpi.engine.scheduler.reuse import Reuse
@@ -139,7 +139,7 @@ class Carrying:
                 f"The value of {ts.key!r} was lost in a change of coordinator: no worker has it, "
                 "and the state folder has no copy. Submit or scatter it again."
             )
-            _blame(ts, _as_message(ElasticMPIError(text)))
+            blame(ts, as_message(ElasticMPIError(text)))
             return {ts.key: "erred"}, {}, {}
         return None
 
@@ -200,11 +200,11 @@ class Carrying:
         for key in back.finished:
             if key in tasks and tasks[key].actor:
                 text = f"The actor {key!r} was lost, as actors do not outlive their coordinator."
-                errors.append((key, _as_message(ElasticMPIError(f"{text} Make it again."))))
+                errors.append((key, as_message(ElasticMPIError(f"{text} Make it again."))))
         failed: dict[Key, Any] = {}
         for key, error in errors:
             if key in tasks and tasks[key].state == "released":
-                _blame(tasks[key], error)
+                blame(tasks[key], error)
                 failed[key] = "erred"
         self._scheduler.transitions(failed, STIMULUS)
 
@@ -218,12 +218,3 @@ class Carrying:
 
 def _has_waiters(ts: TaskState) -> bool:
     return any(dts.state == "waiting" for dts in ts.dependents)
-
-
-def _as_message(error: Exception) -> dict[str, Any]:
-    return {"exception": pickle.dumps(error), "traceback": None, "exception_text": repr(error)}
-
-
-def _blame(ts: TaskState, error: dict[str, Any]) -> None:
-    ts.exception_blame, ts.exception_text = ts, error["exception_text"]
-    ts.exception, ts.traceback = error["exception"], error["traceback"]

@@ -14,6 +14,7 @@ from elastic_mpi.engine.scheduler.assignments import Assignments
 from elastic_mpi.engine.scheduler.consistency import Consistency
 from elastic_mpi.engine.scheduler.failures import Failures
 from elastic_mpi.engine.scheduler.roster import Roster
+from elastic_mpi.engine.scheduler.taken_items import TakenItems
 from elastic_mpi.engine.wire import Notes
 
 
@@ -26,9 +27,11 @@ class Checkpointing:
         origins: Origins,
         failures: Failures,
         consistency: Consistency,
+        taken: TakenItems,
     ) -> None:
         self._roster, self._assignments, self._consistency = roster, assignments, consistency
         self._checkpoints, self._origins, self._failures = checkpoints, origins, failures
+        self._taken = taken
 
     def reserve(self, key: Key, run_id: int, size: int) -> dict[str, Any] | None:
         assignment = self._assignments.current(key, run_id)
@@ -56,6 +59,7 @@ class Checkpointing:
             self._consistency.cannot_be_undone(ts)
         self._consistency.checkpoint_is_from(ts, dict(notes.get("inputs", ())))
         if self._checkpoints.put(ts, origin, state, file):
+            self._taken.are_dealt_with(ts)
             self._failures.checkpointed(assignment, self._roster.place_of(ws))
             if durably:
                 await self._checkpoints.flush()

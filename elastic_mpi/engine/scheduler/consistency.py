@@ -155,12 +155,3 @@ class Consistency:
         changed = self._results.discard_used_inputs(ts)
         self._shuffles.requeue(ts, stimulus_id)
         self._compute_again([dts for dts in changed if dts.run_spec])
-
-
-def blame_a_failed_input(ts: TaskState) -> bool:
-    """Dask would wait for ever to compute a lost result, if one of its inputs has failed since."""
-    for dts in ts.dependencies:
-        if dts.state == "erred":
-            ts.exception_blame = dts.exception_blame
-            return True
-    return False

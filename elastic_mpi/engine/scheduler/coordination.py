@@ -21,11 +21,12 @@ from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.gone import Gone
 from elastic_mpi.engine.scheduler.claims import CallerGone, Claim, Claims
 from elastic_mpi.engine.scheduler.handlers import Handler
+from elastic_mpi.engine.scheduler.taken_items import TakenItems
 
 
 class Coordination:
-    def __init__(self, scheduler: Scheduler, claims: Claims) -> None:
-        self._scheduler, self._claims = scheduler, claims
+    def __init__(self, scheduler: Scheduler, claims: Claims, taken: TakenItems) -> None:
+        self._scheduler, self._claims, self._taken = scheduler, claims, taken
         extensions = scheduler.extensions
         self._semaphores, self._multi_locks = extensions["semaphores"], extensions["multi_locks"]
         self._queues, self._variables = extensions["queues"], extensions["variables"]
@@ -126,7 +127,13 @@ class Coordination:
         return granted
 
     async def _get_items(
-        self, comm: Comm, name: Any, batch: bool | int = False, timeout: Any = None, **rest: Any
+        self,
+        comm: Comm,
+        name: Any,
+        batch: bool | int = False,
+        timeout: Any = None,
+        attempt: Any = None,
+        **rest: Any,
     ) -> Any:
         get = functools.partial(self._wait, comm, self._queues.get, name=name, **rest)
         taken: list[Any] = []
@@ -144,8 +151,10 @@ class Coordination:
             self._claims.check(comm)
         except CallerGone:
             if taken and name in self._queues.queues:
-                _put_back(self._queues.queues[name], taken)
+                self._taken.put_back(name, taken)
             raise
+        if attempt:
+            self._taken.add(attempt, name, taken)
         return taken if batch else taken[0]
 
     async def _put_item(self, comm: Comm, name: Any, key: Key | None = None, **rest: Any) -> Any:
@@ -203,10 +212,3 @@ def _hanging_up(serve: Handler) -> Handler:
             return Status.dont_reply
 
     return handler
-
-
-def _put_back(queue: Any, items: list[Any]) -> None:
-    """At the front, and even if the queue has filled up, neither of which asyncio offers."""
-    queue._queue.extendleft(reversed(items))
-    for _ in items:
-        queue._wakeup_next(queue._getters)

@@ -25,6 +25,7 @@ from elastic_mpi.engine.scheduler.progress import Progress
 from elastic_mpi.engine.scheduler.queueing import Queueing
 from elastic_mpi.engine.scheduler.roster import Roster
 from elastic_mpi.engine.scheduler.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.taken_items import TakenItems
 from elastic_mpi.engine.scheduler.wide_tasks import WideTasks
 
 
@@ -61,6 +62,7 @@ class Outcomes:
         shuffles: PoolShuffles,
         file_shuffles: FileShuffles,
         consistency: Consistency,
+        taken: TakenItems,
         clock: Clock,
     ) -> None:
         self._scheduler, self._sections, self._roster = scheduler, sections, roster
@@ -68,7 +70,7 @@ class Outcomes:
         self._failures, self._progress, self._clock = failures, progress, clock
         self._results, self._checkpoints, self._shuffles = results, checkpoints, shuffles
         self._file_shuffles, self._abandoned, self._endings = file_shuffles, abandoned, endings
-        self._consistency = consistency
+        self._consistency, self._taken = consistency, taken
         self._held: dict[Assignment, tuple[HeldOutcome, Outcome]] = {}
 
     def started(self, key: Key, run_id: int, worker: str) -> None:
@@ -124,6 +126,7 @@ class Outcomes:
             self._scheduler.stimulus_queue_slots_maybe_opened(stimulus_id="outcome-held")
 
     def _accept(self, assignment: Assignment, outcome: Outcome) -> None:
+        self._taken.are_dealt_with(assignment.ts)
         if outcome.raised:
             self._accept_error(assignment, outcome)
         elif error := self._consistency.check(assignment.ts, outcome.notes.get("checksum")):

@@ -84,6 +84,7 @@ from elastic_mpi.engine.scheduler.settling import Settling
 from elastic_mpi.engine.scheduler.snapshots import Snapshots
 from elastic_mpi.engine.scheduler.stall_watch import StallWatch
 from elastic_mpi.engine.scheduler.survivors import Survivors
+from elastic_mpi.engine.scheduler.taken_items import TakenItems
 from elastic_mpi.engine.scheduler.takeover import Takeover
 from elastic_mpi.engine.scheduler.task_rows import TaskRows
 from elastic_mpi.engine.scheduler.task_search import TaskSearch
@@ -125,6 +126,7 @@ class Parts:
         self.carried = carried = CarriedArguments()
         self.roster = roster = Roster()
         self.assignments = assignments = Assignments(clock)
+        self.taken_items = taken = TakenItems(scheduler, assignments)
         self.links = links = Links(scheduler, clock)
         self.snapshots = snapshots = Snapshots(scheduler, links)
         self.monitor_pace = MonitorPace(scheduler)
@@ -226,11 +228,11 @@ class Parts:
             scheduler, roster, assignments, abandoned, forecasts, failures, results, journal, log
         )
         self.checkpointing = Checkpointing(
-            roster, assignments, checkpoints, resume.origins, failures, consistency
+            roster, assignments, checkpoints, resume.origins, failures, consistency, taken
         )
         self.outcomes = Outcomes(
             scheduler, sections, roster, assignments, abandoned, wide, endings, queueing, failures,
-            progress, results, checkpoints, shuffles, self.file_shuffles, consistency, clock,
+            progress, results, checkpoints, shuffles, self.file_shuffles, consistency, taken, clock,
         )  # fmt: skip
 
         # What people see of them, and do to them
@@ -260,7 +262,7 @@ class Parts:
         # What a worker holds, and what waits on it
         self.callers = callers = Callers(scheduler)
         self.claims = Claims(scheduler, callers)
-        self.coordination = Coordination(scheduler, self.claims)
+        self.coordination = Coordination(scheduler, self.claims, taken)
         self.children = Children(scheduler, roster, assignments, callers, survivors)
         self.worker_calls = WorkerCalls(scheduler)
 

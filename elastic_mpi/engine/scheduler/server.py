@@ -31,7 +31,7 @@ from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
 from elastic_mpi.engine.packing import sealed_values
 from elastic_mpi.engine.scheduler import large_maps
 from elastic_mpi.engine.scheduler.arrivals import Refused
-from elastic_mpi.engine.scheduler.consistency import blame_a_failed_input
+from elastic_mpi.engine.scheduler.blaming import is_lost_for_good
 from elastic_mpi.engine.scheduler.dispatch import Unsendable
 from elastic_mpi.engine.scheduler.fusion import carry_annotations_through_fusion
 from elastic_mpi.engine.scheduler.load_errors import LoadErrors
@@ -398,17 +398,17 @@ class PoolScheduler(Scheduler):
         if match := self.parts.reuse.accepted.pop(self.tasks[key], None):
             return self.parts.results.inherit(self.tasks[key], match)
         # Client.retry takes failed inputs back one at a time.
-        if not stimulus_id.startswith("stimulus-retry") and blame_a_failed_input(self.tasks[key]):
+        if not stimulus_id.startswith("stimulus-retry") and is_lost_for_good(self.tasks[key]):
             return {key: "erred"}, {}, {}
         self.parts.endings.will_run(self.tasks[key])
+        self.parts.taken_items.will_run(self.tasks[key])
         self.parts.results.will_run(self.tasks[key])
         return super()._transition_released_waiting(key, stimulus_id, *args, **kwargs)
 
     def _transition_memory_released(self, key: Key, *args: Any, **kwargs: Any) -> Any:
         recommendations, *messages = super()._transition_memory_released(key, *args, **kwargs)
-        ts = self.tasks[key]
-        if key not in recommendations and (ts.who_wants or ts.waiters) and blame_a_failed_input(ts):
-            recommendations[key] = "erred"
+        if self.tasks[key].who_wants or self.tasks[key].waiters:
+            recommendations.setdefault(key, "waiting")  # Dask does not, if an input has failed.
         return recommendations, *messages
 
     def _transition_waiting_released(self, key: Key, *args: Any, **kwargs: Any) -> Any:
@@ -463,6 +463,7 @@ class PoolScheduler(Scheduler):
         parts.file_shuffles.forget(ts)
         parts.failures.forget(ts)
         parts.endings.forget(ts)
+        parts.taken_items.are_dealt_with(ts)
         parts.resume.scripts.forget(ts)
         parts.resume.origins.task_forgotten(ts)
         parts.survivors.forget(ts)
@@ -565,7 +566,10 @@ class PoolScheduler(Scheduler):
     def client_releases_keys(
         self, keys: Collection[Key], client: str, *args: Any, **kwargs: Any
     ) -> None:
-        self.parts.children.before_release(client, keys, died=self.parts.carried.client_died.value)
+        parts, died = self.parts, self.parts.carried.client_died.value
+        parts.children.before_release(client, keys, died=died)
+        if died or parts.callers.is_leaving(client):
+            parts.taken_items.client_is_lost(keys)
         super().client_releases_keys(keys, client, *args, **kwargs)
 
     def _close_client(self, client: str, **kwargs: Any) -> None:
