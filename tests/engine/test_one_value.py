@@ -272,4 +272,6 @@ def test_equal_values_have_one_checksum_and_others_do_not():
     cycle.append(cycle)
     assert checksum_of(sets_and_layouts(0)) == checksum_of(sets_and_layouts(1))
     values = [0, 0.0, "0", [0], {0}, np.zeros(4), np.zeros((2, 2)), np.zeros(4, "i8"), cycle]
+    for position in (0, 1, 1021, 9999):
+        values += [np.eye(1, 10_000, position), -np.eye(1, 10_000, position)]
     assert len(set(map(checksum_of, values)) - {None}) == len(values)

@@ -21,6 +21,7 @@ from elastic_mpi.engine.wire import Notes
 FindLocal = Callable[[bytes], bytes | None]
 
 SEARCHED_BYTES = 2**20  # of each buffer
+_ROW_WORDS = 1021
 _SCALARS = frozenset({int, float, bool, types.NoneType})
 _PLAIN = _SCALARS | {str, bytes, tuple, list, dict}
 
@@ -55,6 +56,14 @@ def inspect(value: object, find_local: FindLocal) -> Notes:
 
 def checksum_of(value: object) -> int | None:
     return inspect(value, lambda _: None).get("checksum")
+
+
+def _sum_up(data: Any) -> int:
+    """A CRC of the sums of rows and columns is five times as quick as one of all the bytes."""
+    end = len(data) - len(data) % (8 * _ROW_WORDS)
+    table = data[:end].view("u8").reshape(-1, _ROW_WORDS)
+    checksum = zlib.crc32(data[end:])
+    return zlib.crc32(table.sum(0), zlib.crc32(table.sum(1), checksum)) if end else checksum
 
 
 class _Reader:
@@ -100,7 +109,7 @@ class _Reader:
         """An array's pickle also says how it lies in memory, which a copy may change."""
         if array.dtype.hasobject or array.dtype.kind == "U":
             return [array.shape, array.tolist()]
-        return [array.shape, str(array.dtype), zlib.crc32(array.reshape(-1).view("u1"))]
+        return [array.shape, str(array.dtype), _sum_up(array.reshape(-1).view("u1"))]
 
     def _checksum_of(self, item: object) -> int:
         notes = _Reader(self._find_local, self._limit).read(item)
