@@ -6,6 +6,7 @@ lost a section. Beside it are the values that it gave, and what its `read_histor
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -49,22 +50,31 @@ def test_results_and_the_checkpoint_are_reused(pool, monkeypatch):
     assert pool.history().totals.kept["reused"] == len(expected)
 
 
-def test_they_are_not_reused_once_their_module_is_another(pool, monkeypatch):
+DRAW = """
+import stored_tasks
+from distributed import Client
+with Client(scheduler_file="scheduler.json") as client:
+    print("drew", client.submit(stored_tasks.draw, key="alone").result())
+"""
+
+
+@pytest.mark.parametrize("edited_for", ["script", "workers"])
+def test_their_reuse_goes_by_the_scripts_version_of_their_module(pool, edited_for):
     (edited := pool.folder / "edited").mkdir()
     (edited / "stored_tasks.py").write_text((SAMPLE / "stored_tasks.py").read_text() + "# edited\n")
-    monkeypatch.syspath_prepend(SAMPLE)
-    monkeypatch.setenv("PYTHONPATH", str(SAMPLE))
-    import stored_tasks
+
+    def path_of(whom):
+        return {"PYTHONPATH": str(edited if whom == edited_for else SAMPLE)}
 
     shutil.copytree(SAMPLE / "state", f"{pool.scheduler_file}.state")
-    coordinator = pool.coordinator("--resume")
-    pool.section("next", 1, env={"PYTHONPATH": str(edited)})
+    coordinator = pool.coordinator("--resume", env=path_of("coordinator"))
+    pool.section("next", 1, env=path_of("workers"))
+    script = pool.processes.run("script", [sys.executable, "-c", DRAW], path_of("script"))
+    assert script.code == 0
     stored = json.loads((SAMPLE / "results.json").read_text())
-    with pytest.warns(UserWarning, match="stored_tasks.py differs from /scratch/sweep"):
-        client = pool.client(1)
-        assert client.submit(stored_tasks.draw, key="alone").result(60) != stored["alone"]
-        coordinator.wait_for_output("No kept result was reused")
-        client.submit(abs, -1).result(60)  # which comes after the warning
+    assert (f"drew {stored['alone']}" in script.output) == (edited_for == "workers")
+    if edited_for == "script":
+        coordinator.wait_for_output("/scratch/sweep/stored_tasks.py has changed since")
 
 
 def test_they_can_be_discarded(pool):

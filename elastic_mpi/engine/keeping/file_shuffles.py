@@ -174,8 +174,8 @@ class FileShuffles:
 
     def _leave_to_stock_worker(self, barrier: TaskState) -> None:
         if barrier in self._active:
-            why = "a stock worker, or one of an earlier release, takes part in it"
-            self._fall_back(barrier, why, "Start all workers with this release of elastic-mpi")
+            why = "a stock worker takes part in it"
+            self._fall_back(barrier, why, "Start all workers with elastic-mpi")
 
     def _fall_back(self, barrier: TaskState, why: str, fix: str) -> None:
         self._log.warn(
