@@ -50,7 +50,8 @@ def initialize(
     Parameters
     ----------
     nanny
-        `False` runs each worker in its rank's own process, for tasks that use MPI.
+        `False` runs each worker in its rank's own process, for tasks that use MPI. So does a
+        script that has started threads, since a fork would lack them.
     comm
         The communicator to use in place of `COMM_WORLD`. MPI is never finalised.
     exit

@@ -137,7 +137,7 @@ class Settings:
     nanny: bool = _define(True, v.SWITCH, WORKERS, For.WORKER,
         "By default each rank runs its worker as a child process, and replaces it after a crash. "
         "With --no-nanny the worker runs in the rank's own process, so tasks can use MPI's "
-        "COMM_WORLD, but a crash ends the section.")
+        "COMM_WORLD, but a crash ends the section, as do 5 minutes of silence.")
     worker_class: str = _define("distributed.Nanny", v.NAME, WORKERS, For.WORKER,
         "The worker to run, as a subclass of distributed.Worker. The rank restarts it after a "
         "crash, as Dask's Nanny would.")
@@ -149,8 +149,8 @@ class Settings:
         "coordinator's own value is how long it and a disconnected client wait for each other.",
         "10m")
     lost_after: float = _define(20.0, v.PERIOD, FAILURES, For.COORDINATOR,
-        "How long a rank may be silent before its tasks run elsewhere, and a coordinator before a "
-        "standby takes over.")
+        "How long a rank may be silent before its tasks are killed and run elsewhere, and a "
+        "coordinator before a standby takes over.")
     max_losses: int = _define(20, v.COUNT, FAILURES, For.COORDINATOR,
         "Fail a task once this many sections have vanished, for no known reason, while it ran in "
         "them. 0 for no limit.")

@@ -20,7 +20,10 @@ echo $n
 
 def count_to(last):
     argv = ["sh", "-c", COUNTER, str(elastic_mpi.restore(0)), str(last)]
-    done = elastic_mpi.run_program(argv, warning_signal="USR1", capture_output=True, text=True)
+    # Without the shield, a SIGTERM to the whole job could end the program before it has saved.
+    done = elastic_mpi.run_program(
+        argv, warning_signal="USR1", shield=True, capture_output=True, text=True
+    )
     if done.returncode == 75:
         elastic_mpi.checkpoint(int(done.stdout))
     done.check_returncode()  # after a warning this costs no retry
