@@ -108,7 +108,8 @@ class UserModules:
         spec = next(filter(None, specs), None)
         pinned = self.pinned.sources.get(name) if self.pinned else None
         if spec and (found := spec.origin):
-            if self._is_uploaded(found) or not is_own_source(name, found):
+            is_plain = type(spec.loader) is SourceFileLoader  # not a zip file's, or a hook's
+            if not is_plain or self._is_uploaded(found) or not is_own_source(name, found):
                 self.loaded.pop(name, None)
                 return spec
         elif pinned and (path or _is_on_the_path(root_of(name, pinned.path))):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import importlib.util
 import pkgutil
-import secrets
 import sys
 import tempfile
 import threading
@@ -17,7 +16,7 @@ from typing import Any
 
 import dask.config
 import msgspec
-from distributed import Lock, get_client, get_worker
+from distributed import Lock, get_client
 from distributed.diagnostics.plugin import Environ
 
 from elastic_mpi.doctor.miniature import PATIENCE, Miniature
@@ -34,9 +33,9 @@ class Misbehaved(Exception):
     pass
 
 
-def _count(name: str, *inputs: object) -> str:
+def _count(name: str) -> str:
     _starts[name] += 1
-    return f"{get_worker().name} {secrets.token_hex(4)}"
+    return name
 
 
 def _hold() -> None:

@@ -222,7 +222,7 @@ class Worker:
             "nanny": None,
             "versions": VERSIONS,
             "metrics": METRICS,
-            "extra": {wire.IDENTITY: msgspec.to_builtins(identity)},
+            "extra": {wire.IDENTITY: msgspec.to_builtins(identity), wire.CODE: []},
             "stimulus_id": "joining",
         }
 

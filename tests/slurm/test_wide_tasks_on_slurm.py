@@ -34,11 +34,11 @@ def test_a_program_spans_nodes_finishes_in_the_grace_time_or_runs_again(
     assert isinstance(error, subprocess.CalledProcessError) and error.returncode in codes
     assert programs.living(programs.starts()) == []
 
-    graceful = programs.submit(client, "graceful", "mpi", ranks=4)
+    graceful = programs.submit(client, "graceful", "mpi", ranks=4, shield=True)
     starts = programs.wait_for_starts(4, "graceful")
     assert sorted(Counter(start["host"] for start in starts).values()) == [1, 3]
     assert {(start["FLAVOUR"], start["SLURM_JOB_ID"]) for start in starts} == {("mint", job)}
-    cut_off = programs.submit(client, "cut", "mpi", "daemon", ranks=1)
+    cut_off = programs.submit(client, "cut", "mpi", "daemon", ranks=1, shield=True)
     first_try = programs.wait_for_starts(1, "cut")
 
     urgent = slurm.preempt_all()
