@@ -86,12 +86,12 @@ def _become_the_rank(plan: dict[str, Any]) -> NoReturn:
         ranks = [rank for rank in ranks if rank["node"] == node]
     own = ranks[int(next(os.environ[name] for name in plan["local_ranks"] if name in os.environ))]
     os.sched_setaffinity(0, own["cpus"])
-    ignored, blocked, ordinary = plan["shield"]
-    for number in ignored:
+    shut_out, ordinary = plan["shield"]
+    for number in shut_out:
         signal.signal(number, signal.SIG_IGN)
     for number in (*ordinary, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores those two
         signal.signal(number, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    signal.pthread_sigmask(signal.SIG_SETMASK, shut_out)
     os.execvpe(plan["executable"], plan["argv"], os.environ | own["variables"])
 
 

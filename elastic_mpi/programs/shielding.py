@@ -1,6 +1,6 @@
 """The command that starts a program, out of reach of a batch system's warnings if that is wanted.
 
-SIGTERM is then ignored and blocked: a program with a handler undoes the one, and dash the other.
+They are then ignored and blocked: a handler, such as MPICH's, undoes the one, and dash the other.
 Python could set that up only after a fork, which is slow and unsafe in a process with threads.
 """
 
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import shutil
-import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,28 +21,26 @@ WARNINGS = sorted(SWEEPS)
 
 
 class Shield(NamedTuple):
-    ignored: list[int]
-    blocked: list[int]
+    shut_out: list[int]
     ordinary: list[int]
 
     @classmethod
     def but_for(cls, *wanted: int | None) -> Shield:
-        ignored = [int(number) for number in WARNINGS if number not in wanted]
-        blocked = [number for number in ignored if number == signal.SIGTERM]
-        return cls(ignored, blocked, [int(number) for number in WARNINGS if number in wanted])
+        shut_out = [int(number) for number in WARNINGS if number not in wanted]
+        return cls(shut_out, [int(number) for number in WARNINGS if number in wanted])
 
     def around(self, executable: str, argv: Sequence[str]) -> list[str]:
-        lists = [",".join(map(str, numbers)) for numbers in self]
+        shut_out, ordinary = (",".join(map(str, numbers)) for numbers in self)
         # env starts in a tenth of Python's time, but would take "a=b" for a variable.
         if (env := _env()) and executable == argv[0] and "=" not in executable:
-            options = zip(("ignore", "block", "default"), lists, strict=True)
+            options = ("ignore", shut_out), ("block", shut_out), ("default", ordinary)
             return [
                 env,
                 *(f"--{verb}-signal={some}" for verb, some in options if some),
                 "--",
                 *argv,
             ]
-        return [*script("exec_shielded"), *lists, executable, *argv]
+        return [*script("exec_shielded"), shut_out, ordinary, executable, *argv]
 
 
 def script(name: str) -> list[str]:
