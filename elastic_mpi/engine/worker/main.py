@@ -40,7 +40,9 @@ from elastic_mpi.store.sources import SourceWatcher
 
 LAST_MESSAGES_PATIENCE = 1.0  # the coordinator may be frozen or gone
 LOST_AT_THE_START = "the worker lost its coordinator while starting"
-_BEGAN_AT = time.time() - linux.process_age()  # in a fork, that of the rank and its imports
+# In a fork this is the rank's start, as it has the rank's imports. Linux rounds that down to a
+# tick, and Python takes longer than one to reach any package.
+_BEGAN_AT = time.time() - linux.process_age() + 1 / os.sysconf("SC_CLK_TCK")
 
 
 @dataclass(frozen=True)
