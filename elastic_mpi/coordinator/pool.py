@@ -19,7 +19,7 @@ from elastic_mpi.core.attempts import Place
 from elastic_mpi.core.fleet.backlog import Backlog
 from elastic_mpi.core.handover import Members
 from elastic_mpi.core.membership import Changed, Evict, Instruction, Membership, Send
-from elastic_mpi.core.messages import Hello, Message, Printed, Sight, WorkerEnded
+from elastic_mpi.core.messages import Barrier, Hello, Message, Printed, Sight, WorkerEnded
 from elastic_mpi.core.sections import Rank, Section
 from elastic_mpi.engine.scheduler.parts import Surroundings
 from elastic_mpi.engine.scheduler.sections import Clock
@@ -182,6 +182,9 @@ class Pool:
 
     def end_runs(self, rank: Rank, run_ids: tuple[int, ...]) -> None:
         self._carry_out(self.membership.end_runs(rank, run_ids, self._clock()))
+
+    def bar(self, rank: Rank, barrier: Barrier) -> None:
+        self._carry_out(self.membership.bar(rank, barrier, self._clock()))
 
     def replace_worker(self, rank: Rank, because: str | None = None) -> None:
         self._carry_out(self.membership.replace_worker(rank, rank.worker, self._clock(), because))

@@ -11,6 +11,7 @@ import msgspec
 
 from elastic_mpi.core.fleet.jobs import Cause
 from elastic_mpi.core.messages import (
+    Barrier,
     Beat,
     Goodbye,
     Hello,
@@ -180,6 +181,10 @@ class Membership:
         rank.end_runs = run_ids
         return [self._orders(rank, now)]
 
+    def bar(self, rank: Rank, barrier: Barrier, now: float) -> list[Instruction]:
+        rank.barrier = barrier
+        return [self._orders(rank, now)]
+
     def work_waits(self, waits: bool) -> None:
         """Each rank hears of it with its next orders."""
         self._work_waits = waits
@@ -312,7 +317,7 @@ class Membership:
         section.usual_suspension = max(section.usual_suspension, beat.usual_suspension)
         rank.patience = self._patience_for(rank)
         rank.receipt = Receipt(beat.sent_at, rank.heard_on, rank.patience)
-        rank.scratch_trouble = beat.scratch_trouble
+        rank.scratch_trouble, rank.barred = beat.scratch_trouble, beat.barred
         if beat.probe == rank.probe:
             rank.answered_at = rank.probed_at
         if beat.worker_signalled and section.worker_signalled_at is None:
@@ -419,6 +424,7 @@ class Membership:
             work_waits=self._work_waits,
             output_every=max(OUTPUT_EVERY, len(self.ranks) / OUTPUTS_A_SECOND),
             receipt=rank.receipt,
+            barrier=rank.barrier,
         )
         return Send(rank.peer, orders)
 

@@ -56,6 +56,20 @@ class Welcome(Struct, frozen=True, omit_defaults=True):
     scheduler_file: str | None = None
 
 
+class Barrier(Struct, frozen=True):
+    """A worker may begin no task until it has read its scheduler's messages up to this one."""
+
+    worker: int  # its serial number
+    number: int
+
+
+class Barred(Struct, frozen=True):
+    """A worker is held at a barrier."""
+
+    barrier: Barrier
+    last_begun: int | None  # the run id of the last task that it began before that
+
+
 class Beat(Struct, frozen=True, omit_defaults=True):
     """A rank is alive."""
 
@@ -66,6 +80,7 @@ class Beat(Struct, frozen=True, omit_defaults=True):
     scratch_trouble: str | None = None
     usual_suspension: Seconds = 0.0
     sent_at: Seconds = 0.0  # on the rank's own clock
+    barred: Barred | None = None
 
 
 class Receipt(Struct, frozen=True):
@@ -89,6 +104,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     work_waits: bool = False
     output_every: Seconds | None = None  # how often it may send `Printed`, if at all
     receipt: Receipt | None = None
+    barrier: Barrier | None = None
 
 
 class Running(Struct, frozen=True):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from elastic_mpi.core.attempts import Place
-from elastic_mpi.core.messages import Hello, Receipt, SectionSpec
+from elastic_mpi.core.messages import Barred, Barrier, Hello, Receipt, SectionSpec
 
 
 class State(StrEnum):
@@ -99,6 +99,8 @@ class Rank:
     replace_worker: int | None = None
     replace_because: str | None = None
     end_runs: tuple[int, ...] = ()
+    barrier: Barrier | None = None
+    barred: Barred | None = None
     scratch_trouble: str | None = None
     awaits_worker: bool = False  # the one that it has brought from the last coordinator
 

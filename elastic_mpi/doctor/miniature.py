@@ -107,7 +107,9 @@ class MiniatureRank:
             return
         self.shared.awake_ms += round(1000 * elapsed)
         self.shared.draining = bool(self.warning or self.orders.drain)
-        self.say(Beat(self.orders.probe, self.warning, scratch_trouble=self.scratch_trouble))
+        barrier, trouble = self.orders.barrier, self.scratch_trouble
+        barred = self.shared.bar(barrier if barrier and barrier.worker == self.serial else None)
+        self.say(Beat(self.orders.probe, self.warning, scratch_trouble=trouble, barred=barred))
         if reason := self.orders.leave:
             await self.worker.close()
             self.say(Goodbye(reason))

@@ -16,9 +16,6 @@ from elastic_mpi.core.slots import Slot
 
 VERSION = 2
 
-# A worker reads its messages before it begins a task, unless it did within this many seconds.
-FRESH_FOR = 0.1
-
 # Entries of a worker's start-up information, which the scheduler has as `WorkerState.extra`.
 IDENTITY = "elastic-mpi"
 TAKES_NANNY_PLUGINS = "elastic-mpi-nanny-plugins"
@@ -54,7 +51,6 @@ class Identity(Struct, frozen=True):
     peer: str
     serial: int
     job_memory: int | None  # what it may grow to, where its memory limit is only its share
-    announces_first: bool = True  # the news of a task's start is out before the task begins
     version: int = VERSION
     slot: Slot | None = None
 
@@ -99,6 +95,7 @@ class Holdings(TypedDict):
 
 COMPUTE = "compute-parcel"
 RECALL = "steal-request"
+BARRIER = "barrier"  # its `number`. See `core.messages.Barrier`
 ALLOW_COMPANY = "allow-company"
 TELL_OF_END = "tell-of-end"
 PEERS_LEFT = "remove-workers"

@@ -8,11 +8,11 @@ import time
 from typing import NamedTuple
 
 from elastic_mpi.core.excerpts import KEY_LENGTH, label_of
-from elastic_mpi.core.messages import Running
+from elastic_mpi.core.messages import Barred, Barrier, Running
 
 _SLOTS = 2048
 _DRAINING, _CROWDED, _USED, _CLOSING, _AWAKE, _PULSE, _CALLS, _SPILL_ERROR, _BORROWED = range(9)
-_EPOCH, _GUARDS, _FIRST_SLOT = range(9, 12)
+_EPOCH, _GUARDS, _BARRIER, _PASSED, _CLAIMED, _FIRST_SLOT = range(9, 15)
 _RUN, _SINCE, _AWAKE_AT, _THREAD, _NATIVE_THREAD, _SECEDED, _KEY_SIZE, _KEY = range(8)
 _KEY_BYTES = 4 * KEY_LENGTH
 _SLOT_SIZE = _KEY + _KEY_BYTES // 8
@@ -60,6 +60,34 @@ class SharedState:
         self._bytes = mmap.mmap(-1, 8 * _CELLS)
         self._cells = memoryview(self._bytes).cast("q")
         self._free = list(reversed(range(_FIRST_SLOT, _CELLS, _SLOT_SIZE)))
+
+    def bar(self, barrier: Barrier | None) -> Barred | None:
+        """For the rank, at each step. Say so if the worker is held at the barrier.
+
+        Nothing orders the two processes' reads and writes, so the answer comes a step after the
+        barrier is set. By then a claim that has missed the barrier can be seen here.
+        """
+        cells, number = self._cells, barrier.number if barrier else 0
+        was_set, cells[_BARRIER] = cells[_BARRIER] == number, number
+        if barrier and was_set and cells[_PASSED] < number:
+            claimed = cells[_CLAIMED]
+            return Barred(barrier, claimed - 1 if claimed else None)
+        return None
+
+    def claim(self, run_id: int) -> bool:
+        """Whether the worker may begin this task. It must then tell its scheduler."""
+        cells = self._cells
+        before, cells[_CLAIMED] = cells[_CLAIMED], run_id + 1
+        if is_barred := cells[_PASSED] < cells[_BARRIER]:
+            cells[_CLAIMED] = before
+        return not is_barred
+
+    def pass_barrier(self, number: int) -> None:
+        self._cells[_PASSED] = number
+
+    def forget_the_scheduler(self) -> None:
+        """The next one numbers its barriers and runs anew."""
+        self._cells[_PASSED] = self._cells[_CLAIMED] = 0
 
     def begin(self, run_id: int, key: object) -> int | None:
         """Note that a task begins on this thread. Returns its slot, unless all are taken."""

@@ -16,7 +16,7 @@ import zmq
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration, format_size
 from elastic_mpi.core.diagnosis import task_frames
-from elastic_mpi.core.messages import Beat, Goodbye, Hello, Orders, Welcome, WorkerEnded
+from elastic_mpi.core.messages import Barred, Beat, Goodbye, Hello, Orders, Welcome, WorkerEnded
 from elastic_mpi.core.restarts import Restarts
 from elastic_mpi.core.text import counted
 from elastic_mpi.core.vitals import SUSPENDED_AFTER, AwakeClock
@@ -71,6 +71,7 @@ class Supervisor:
         self._joined: Welcome | None = None
         self._home: Contact | None = None  # the coordinator that its worker was last sent to
         self._obeyed = Orders()
+        self._barred: Barred | None = None
         self._worker: WorkerHandle | None = None
         self._watch: WorkerWatch | None = None
         self._terminations: Terminations | None = None
@@ -127,7 +128,8 @@ class Supervisor:
         if self._worker and self._worker.scratch is not None:
             self._lacks_room = None
         trouble = self._lacks_room or self._scratch.trouble(self._worker, now)
-        beat = Beat(0, self._warning, self._worker_signalled, trouble, self._suspensions.usual)
+        usual = self._suspensions.usual
+        beat = Beat(0, self._warning, self._worker_signalled, trouble, usual, barred=self._barred)
         self._link.step(now, beat)
         self._follow_the_lease()
         if self._link.welcome is not self._joined:
@@ -164,6 +166,8 @@ class Supervisor:
         if worker and self._terminations:
             worker.shared.awake_ms = int(1000 * awake)
             self._terminations.step(orders.end_runs, now)
+            is_meant = orders.barrier and orders.barrier.worker == worker.serial
+            self._barred = worker.shared.bar(orders.barrier if is_meant else None)
         if worker and now >= self._watch_due:
             self._watch_due = now + WATCH_EVERY
             worker.guard(family := worker.family())

@@ -202,7 +202,7 @@ def blamed(histories, entries):
             crashes[entry["target"]] += 1
     stories = (story for history in histories for story in history["stories"])
     for story in (story for story in stories if not story["key"].startswith("guilty")):
-        if story["outcome"] == "failed" and HAS_VARIED not in story.get("text", ""):
+        if story["outcome"] == "failed" and HAS_VARIED not in story["error"]:
             yield f"the innocent {story['key']} failed with {story['error']}"
         for step in (step for step in story["steps"] if step["verdict"] == "crashed"):
             section = step["section"].partition("#")[0]

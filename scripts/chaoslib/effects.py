@@ -3,6 +3,7 @@
 Each workload checks that its outcome is one that an undisturbed run could have had.
 """
 
+import contextlib
 import os
 import tempfile
 import time
@@ -58,9 +59,13 @@ def add_one(name, counter):
 
 def changes_in_place(client, name, random, scatters=False):
     def start(size):
-        if scatters:
-            return client.scatter(bytearray(size), direct=random.random() < 0.5, hash=False)
-        return dask.delayed(bytearray)(size)
+        if not scatters:
+            return dask.delayed(bytearray)(size)
+        if random.random() < 0.5:
+            # A direct scatter rightly raises if its worker is lost during the call.
+            with contextlib.suppress(OSError):
+                return client.scatter(bytearray(size), direct=True, hash=False)
+        return client.scatter(bytearray(size), hash=False)
 
     chains = [start(random.choice((8, 400_000, 4_000_000))) for _ in range(4)]
     for step in range(5):

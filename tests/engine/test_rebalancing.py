@@ -34,7 +34,7 @@ class Deafness:
 
     def __init__(self, worker):
         self.missed, self._handlers = [], worker.stream_handlers
-        orders = {wire.RECALL, wire.COMPUTE, "compute-task", "free-keys"}
+        orders = {wire.RECALL, wire.BARRIER, wire.COMPUTE, "compute-task", "free-keys"}
         self._own = {op: handler for op, handler in self._handlers.items() if op in orders}
         self._handlers.update({op: partial(self._arrive, op) for op in self._own})
 
@@ -45,7 +45,6 @@ class Deafness:
             self._own[op](**message)
 
     def end(self):
-        """A worker that gets the GIL back reads them, in their order, before it begins a task."""
         self._handlers.update(self._own)
         for op, message in self.missed:
             self._own[op](**message)
@@ -167,19 +166,55 @@ async def test_tasks_spread_by_their_resources_and_not_only_by_threads(pool, gat
     assert runs_once(gate)
 
 
-async def test_silence_after_a_recall_means_that_the_task_has_not_begun(pool, gate):
-    rank, _running, waiting = await two_on_one_worker(pool, gate)
+async def test_a_task_that_has_moved_unasked_cannot_begin_on_its_silent_worker(pool, gate):
+    rank, running, waiting = await two_on_one_worker(pool, gate)
     deafness = Deafness(rank.worker)
     await pool.section("late")
     await pool.until(lambda: deafness.missed, "the recall")
     await pool.advance(0.9 * ANSWER_WITHIN)
     assert pool.where(waiting) == "early-0"
-    await pool.advance(0.2 * ANSWER_WITHIN)
+    await pool.advance(1)
     await pool.placed(waiting, "late-0")
+    gate.open("running")
+    await pool.result(running)
+    await pool.started(gate, 1, "waiting")
     deafness.end()
     gate.open()
     await pool.result(waiting)
     await pool.result(pool.client.submit(gate.note, "last", workers=["early-0"]))
+    assert runs_once(gate)
+
+
+async def test_no_task_moves_from_a_rank_that_is_cut_off_as_it_may_begin_there(pool, gate):
+    rank, _running, waiting = await two_on_one_worker(pool, gate)
+    deafness, rank.frozen = Deafness(rank.worker), True
+    await pool.section("late")
+    await pool.until(lambda: deafness.missed, "the recall")
+    await pool.advance(5)
+    assert pool.where(waiting) == "early-0"
+    rank.frozen = False
+    await pool.advance(1)
+    await pool.placed(waiting, "late-0")
+    deafness.end()
+
+
+async def test_a_task_whose_start_is_heard_of_late_does_not_move(pool, gate):
+    rank, _running, waiting = await two_on_one_worker(pool, gate)
+    deafness, handlers, delayed = Deafness(rank.worker), pool.scheduler.stream_handlers, []
+    started, rank.frozen = handlers[wire.STARTED], True
+    handlers[wire.STARTED] = lambda **news: delayed.append(news)
+    await pool.section("late")
+    await pool.until(lambda: deafness.missed, "the recall")
+    gate.open("running")
+    await pool.until(lambda: delayed, "the task to begin")
+    rank.frozen = False
+    await pool.advance(5)
+    assert rank.orders.barrier and pool.where(waiting) == "early-0"
+    handlers[wire.STARTED] = started
+    started(**delayed[0])
+    deafness.end()
+    gate.open()
+    await pool.result(waiting)
     assert runs_once(gate)
 
 

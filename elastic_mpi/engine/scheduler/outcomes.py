@@ -74,6 +74,8 @@ class Outcomes:
         self._held: dict[Assignment, tuple[HeldOutcome, Outcome]] = {}
 
     def started(self, key: Key, run_id: int, worker: str) -> None:
+        if ws := self._scheduler.workers.get(worker):
+            self._roster.supervised[ws].last_begun = run_id
         if assignment := self._assignments.current(key, run_id):
             self._assignments.start(assignment)
             self._results.began(assignment.ts)

@@ -192,7 +192,15 @@ class Parts:
         self.script_ends = ScriptEnds(scheduler, store, resume, keeper, checkpoints)
         self.code_versions = CodeVersions(scheduler, resume.origins, snapshots, log)
         self.recalls = recalls = Recalls(
-            scheduler, roster, assignments, abandoned, requeue, carried.destinations, journal, clock
+            scheduler,
+            sections,
+            roster,
+            assignments,
+            abandoned,
+            requeue,
+            carried.destinations,
+            journal,
+            clock,
         )
         self.rebalancing = Rebalancing(
             scheduler, roster, assignments, abandoned, placement, recalls

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,35 +10,37 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import WorkerState
 
+from elastic_mpi.core.messages import Barrier
 from elastic_mpi.core.pacing import prefetch_depth
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.carried import Carried
-from elastic_mpi.engine.comm.network import has_unread
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.keeping.shuffles import Requeue
 from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
 from elastic_mpi.engine.scheduler.assignments import Assignment, Assignments
-from elastic_mpi.engine.scheduler.roster import Roster
-from elastic_mpi.engine.scheduler.sections import Clock
+from elastic_mpi.engine.scheduler.roster import Roster, Supervised
+from elastic_mpi.engine.scheduler.sections import Clock, Sections
 from elastic_mpi.store.journal import Journal
 
-ANSWER_WITHIN = 2 * wire.FRESH_FOR
+ANSWER_WITHIN = 0.1
 MOVES_A_TICK = 200
 _BEGUN = frozenset({"executing", "long-running", "memory", "error"})
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recall:
     asked_at: float
     target: WorkerState | None
     why: str
+    barrier: int | None = None  # the number of the first one that was sent after it
 
 
 class Recalls:
     def __init__(
         self,
         scheduler: Scheduler,
+        sections: Sections,
         roster: Roster,
         assignments: Assignments,
         abandoned: AbandonedAttempts,
@@ -49,7 +52,8 @@ class Recalls:
         self._scheduler, self._roster, self._assignments = scheduler, roster, assignments
         self._requeue, self._destinations = requeue, destinations
         self._abandoned, self._journal, self._clock = abandoned, journal, clock
-        self._trusts_silence = works(Patch.SILENT_RECALL)
+        self._sections, self._barriers = sections, itertools.count(1)
+        self._moves_unasked = works(Patch.SILENT_RECALL)
         self.unanswered: dict[Assignment, Recall] = {}
 
     def ask(self, assignment: Assignment, target: WorkerState | None, why: str) -> None:
@@ -75,25 +79,34 @@ class Recalls:
             self._move(assignment, recall)
 
     def tick(self, now: float) -> None:
+        """A worker whose task holds the GIL cannot answer, so its rank is asked to bar it."""
         moved = 0
+        barriers: dict[WorkerState, int] = {}
         for assignment, recall in list(self.unanswered.items()):
             if moved == MOVES_A_TICK:
                 return
+            ws = assignment.ws
             if not self._assignments.is_current(assignment) or assignment.started_at is not None:
                 del self.unanswered[assignment]
-            elif now - recall.asked_at > ANSWER_WITHIN and self._may_move_unasked(assignment):
+            elif now - recall.asked_at <= ANSWER_WITHIN or not self._may_move_unasked(assignment):
+                continue
+            elif recall.barrier is None:
+                recall.barrier = barriers[ws] = barriers.get(ws) or self._bar(ws)
+            elif _cannot_begin(self._roster.supervised[ws], recall.barrier):
                 self._move(assignment, self.unanswered.pop(assignment))
                 moved += 1
 
     def _may_move_unasked(self, assignment: Assignment) -> bool:
-        """Our workers speak before they begin a task, so silence means that they have not."""
         ws = assignment.ws
         if any(dts.who_has == {ws} for dts in assignment.ts.dependencies):
             return False  # it would wait for this worker anyway, which might yet change the input
-        entry = self._roster.supervised.get(ws)
-        if not (self._trusts_silence and entry and entry.identity.announces_first):
-            return False
-        return not has_unread(self._scheduler.stream_comms[ws.address].comm)
+        return self._moves_unasked and self._roster.has_rank(ws)
+
+    def _bar(self, ws: WorkerState) -> int:
+        entry, number = self._roster.supervised[ws], next(self._barriers)
+        self._scheduler.worker_send(ws.address, {"op": wire.BARRIER, "number": number})
+        self._sections.bar(entry.rank, Barrier(entry.identity.serial, number))
+        return number
 
     def _move(self, assignment: Assignment, recall: Recall) -> None:
         ts, stimulus_id = assignment.ts, _stimulus(assignment)
@@ -107,6 +120,14 @@ class Recalls:
                 self._journal.record(
                     "moved", key=str(ts.key), source=source, target=target, why=recall.why
                 )
+
+
+def _cannot_begin(worker: Supervised, number: int) -> bool:
+    """Whether it will read that barrier first, and all that it has begun is known here."""
+    barred = worker.rank.barred
+    if barred is None or barred.barrier.number < number:
+        return False
+    return barred.last_begun == worker.last_begun
 
 
 def _stimulus(assignment: Assignment) -> str:

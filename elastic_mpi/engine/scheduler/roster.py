@@ -24,6 +24,7 @@ class Supervised:
     place: Place
     own_status: Status  # what the worker says of itself
     has_worked: bool = False
+    last_begun: int | None = None  # a run id
 
 
 class Roster:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from elastic_mpi.core.messages import Sight
+from elastic_mpi.core.messages import Barrier, Sight
 from elastic_mpi.core.sections import Rank, Section
 
 Clock = Callable[[], float]  # seconds, on the clock of the sections' times
@@ -43,6 +43,9 @@ class Sections(Protocol):
         """None if the rank does not answer."""
 
     def end_runs(self, rank: Rank, run_ids: tuple[int, ...]) -> None: ...
+
+    def bar(self, rank: Rank, barrier: Barrier) -> None:
+        """`rank.barred` says when its worker is held there."""
 
     def replace_worker(self, rank: Rank, because: str | None = None) -> None: ...
 

@@ -19,7 +19,7 @@ from elastic_mpi.engine.compat.uses import Patch
 
 
 class WorkerNews:
-    """To Dask it is the comm. What is not read yet stays in that, where `has_unread` sees it."""
+    """To Dask it is the comm."""
 
     def __init__(self, comm: Comm, ws: WorkerState) -> None:
         self._comm, self._ws = comm, ws

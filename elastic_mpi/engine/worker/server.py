@@ -88,9 +88,7 @@ class PoolWorker(Worker):
         self._rejoining = Rejoining(self, home, self._begun, self._calls, shared)
         self._plugins_seen: dict[str, int] = {}  # the hash of each one's pickle
         self.close_reason = ""
-        self._identity = msgspec.structs.replace(
-            identity, announces_first=self._stream.sends_at_once
-        )
+        self._identity = identity
         self.startup_information[wire.IDENTITY] = lambda _: self._introduction()
         self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
         self.startup_information["nanny"] = lambda _: "rank"  # Client.restart_workers asks
@@ -107,6 +105,7 @@ class PoolWorker(Worker):
                 wire.COMPUTE: self._take_task,
                 wire.CODE: self._code.add,
                 wire.RECALL: self._give_back,
+                wire.BARRIER: shared.pass_barrier,
                 wire.ALLOW_COMPANY: self._allow_company,
                 wire.TELL_OF_END: self._tell_of_end,
                 wire.PEERS_LEFT: self._peers_left,
@@ -184,6 +183,7 @@ class PoolWorker(Worker):
         """Dask closes the worker when this returns."""
         await super().handle_stream(comm, *args, **kwargs)
         while self._may_outlive and (home := await self._rejoining.wait_for_successor()):
+            self._shared.forget_the_scheduler()
             if registered := await self._rejoining.register(home):
                 comm, plugins = registered
                 await self._settle_in(plugins)
@@ -344,6 +344,8 @@ class PoolWorker(Worker):
                     await asyncio.sleep(POLL)
                 elif wrapper.awaits_checkpoint:
                     await self._fetch_checkpoint(wrapper)
+                elif not self._shared.claim(ts.run_id):
+                    await asyncio.sleep(POLL)
                 else:
                     wrapper.run_id, wrapper.began_at = ts.run_id, time.monotonic()
                     return wrapper

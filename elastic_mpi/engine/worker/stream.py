@@ -20,6 +20,7 @@ from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 
 WAKE_AFTER = 0.01
+FRESH_FOR = 0.1  # A worker reads its messages before it begins a task, unless it did this recently.
 TURNS_OF_A_MESSAGE = 4  # of the event loop, from its last byte to its handler
 
 
@@ -48,10 +49,10 @@ class SchedulerStream:
 
     @property
     def may_be_behind(self) -> bool:
-        return self.sends_at_once and time.monotonic() - self._caught_up_at > wire.FRESH_FOR
+        return self.sends_at_once and time.monotonic() - self._caught_up_at > FRESH_FOR
 
     async def catch_up(self) -> None:
-        """Read what came while a task held the GIL: the next task may have been moved."""
+        """Read what came while a task held the GIL: the next task may have been cancelled."""
         await catch_up_on(self._stream.comm)
         self._caught_up_at = time.monotonic()
 
