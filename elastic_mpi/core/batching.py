@@ -12,11 +12,13 @@ from elastic_mpi.core.membership import SETTLE
 
 TASK_SECONDS = 0.25  # a task begins no further row after this, so a loss undoes no more
 QUICK = 0.05
-LEARNS_WITHIN = 2 * TASK_SECONDS + SETTLE  # that rows are quick, if they are
+QUICK_OUTCOMES_WITHIN = 2 * TASK_SECONDS + SETTLE  # If none has come by then, the rows are slow.
 LARGEST_TASK = 100
 TASKS_PER_THREAD = 4  # more than one, so that a fleet sees a backlog to grow for
 FEW_TASKS, MANY_TASKS = 32, 1000
 MOST_ROWS = 50_000
+# The pool holds each outcome for a moment, in which as many quick tasks again can end.
+QUICK_WINDOW_FACTOR = 2
 
 
 @dataclass
@@ -36,14 +38,15 @@ class Batching:
     def window(self, now: float) -> int:
         """In tasks. It is small for as long as more rows may yet be put into each."""
         is_slow = self._seconds >= QUICK if self._seconds is not None else None
-        has_waited = is_slow is None and now - self._working_since > LEARNS_WITHIN
+        has_waited = is_slow is None and now - self._working_since > QUICK_OUTCOMES_WITHIN
         least = MANY_TASKS if is_slow or has_waited else FEW_TASKS
-        # The pool holds each outcome for a moment, in which as many quick tasks again can end.
-        return max(least, TASKS_PER_THREAD * self.threads) * (2 if is_slow is False else 1)
+        tasks = max(least, TASKS_PER_THREAD * self.threads)
+        return tasks * QUICK_WINDOW_FACTOR if is_slow is False else tasks
 
     def rows_per_task(self, rows_left: int) -> int:
         if self._seconds is None or self._seconds >= QUICK:
             return 1
         tasks = max(FEW_TASKS, TASKS_PER_THREAD * self.threads)
         by_time = int(TASK_SECONDS / 2 / max(self._seconds, 1e-4))
-        return max(1, min(LARGEST_TASK, by_time, min(rows_left, MOST_ROWS // 2) // tasks))
+        rows = min(rows_left, MOST_ROWS // QUICK_WINDOW_FACTOR)
+        return max(1, min(LARGEST_TASK, by_time, rows // tasks))

@@ -107,8 +107,7 @@ class MiniatureRank:
             return
         self.shared.awake_ms += round(1000 * elapsed)
         self.shared.draining = bool(self.warning or self.orders.drain)
-        barrier, trouble = self.orders.barrier, self.scratch_trouble
-        barred = self.shared.bar(barrier if barrier and barrier.worker == self.serial else None)
+        barred, trouble = self.shared.bar(self.orders.barrier, self.serial), self.scratch_trouble
         self.say(Beat(self.orders.probe, self.warning, scratch_trouble=trouble, barred=barred))
         if reason := self.orders.leave:
             await self.worker.close()

@@ -61,13 +61,14 @@ class SharedState:
         self._cells = memoryview(self._bytes).cast("q")
         self._free = list(reversed(range(_FIRST_SLOT, _CELLS, _SLOT_SIZE)))
 
-    def bar(self, barrier: Barrier | None) -> Barred | None:
-        """For the rank, at each step. Say so if the worker is held at the barrier.
+    def bar(self, barrier: Barrier | None, serial: int) -> Barred | None:
+        """Set the barrier if it is for this worker, and report if the worker is held at it.
 
-        Nothing orders the two processes' reads and writes, so the answer comes a step after the
-        barrier is set. By then a claim that has missed the barrier can be seen here.
+        The rank calls this at each step. Nothing orders the two processes' reads and writes, so
+        the report comes a step late. By then a claim that has missed the barrier can be seen here.
         """
-        cells, number = self._cells, barrier.number if barrier else 0
+        cells = self._cells
+        number = barrier.number if barrier and barrier.worker == serial else 0
         was_set, cells[_BARRIER] = cells[_BARRIER] == number, number
         if barrier and was_set and cells[_PASSED] < number:
             claimed = cells[_CLAIMED]
@@ -83,10 +84,11 @@ class SharedState:
         return not is_barred
 
     def pass_barrier(self, number: int) -> None:
+        """Note that the worker has read its scheduler's messages up to this barrier."""
         self._cells[_PASSED] = number
 
     def forget_the_scheduler(self) -> None:
-        """The next one numbers its barriers and runs anew."""
+        """Call this before a new coordinator is joined, as it numbers barriers and runs anew."""
         self._cells[_PASSED] = self._cells[_CLAIMED] = 0
 
     def begin(self, run_id: int, key: object) -> int | None:

@@ -166,8 +166,7 @@ class Supervisor:
         if worker and self._terminations:
             worker.shared.awake_ms = int(1000 * awake)
             self._terminations.step(orders.end_runs, now)
-            is_meant = orders.barrier and orders.barrier.worker == worker.serial
-            self._barred = worker.shared.bar(orders.barrier if is_meant else None)
+            self._barred = worker.shared.bar(orders.barrier, worker.serial)
         if worker and now >= self._watch_due:
             self._watch_due = now + WATCH_EVERY
             worker.guard(family := worker.family())
