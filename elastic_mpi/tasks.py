@@ -7,7 +7,7 @@ import subprocess
 from typing import Any
 
 from elastic_mpi.engine.current import current_task
-from elastic_mpi.site.environment import LOCAL_RANK
+from elastic_mpi.site.processes.environment import LOCAL_RANK
 
 
 def checkpoint(state: object) -> None:

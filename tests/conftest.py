@@ -24,7 +24,7 @@ def default_signals_in_children():
 
 
 @pytest.fixture(autouse=True)
-def private_environment(tmp_path, monkeypatch):
+def private_environment(request, tmp_path, monkeypatch):
     """No test sees the user's key, Dask settings or batch job, or leaves loopback."""
     for name in list(os.environ):
         if name.startswith(PRIVATE) and "REQUIRE" not in name:
@@ -33,7 +33,7 @@ def private_environment(tmp_path, monkeypatch):
         "ELASTIC_MPI_KEY_FILE": tmp_path / "config" / "key",
         "DASK_CONFIG": tmp_path / "config" / "dask",
         "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS / 'e2e'}",  # workers import the tests' tasks
+        "PYTHONPATH": f"{TESTS}{os.pathsep}{request.path.parent}",  # for the tests' tasks
         "FI_PROVIDER": "tcp",
         "FI_TCP_IFACE": "lo",
         "UCX_TLS": "self,sm",

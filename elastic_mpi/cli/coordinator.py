@@ -7,7 +7,7 @@ import click
 from elastic_mpi.cli.options import GroupedCommand, settings_options
 from elastic_mpi.config.settings import FOR_WORKERS_ALONE, For, Settings, flag_of, settings_for
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site.obstacles import coordinator_problems
+from elastic_mpi.site.checks.obstacles import coordinator_problems
 
 EXAMPLES = """\b
 Examples:

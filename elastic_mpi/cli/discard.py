@@ -10,14 +10,14 @@ from elastic_mpi.cli.options import settings_options
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.store import discarding
 from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.results import discarding
 from elastic_mpi.transport.control import request
 from elastic_mpi.transport.lock import hold_lock
 from elastic_mpi.transport.remote import our_contact
 from elastic_mpi.transport.scheduler_file import NotReady, is_listening
 
-PATIENCE = 120.0
+TIMEOUT = 120.0
 
 
 @click.command()
@@ -43,7 +43,7 @@ def command(settings: Settings) -> None:
                 f"The pool on {file} keeps its results in {its_state}, not in {state}. Leave out "
                 "--state-dir, or give the --scheduler-file of the pool that is meant."
             )
-        counts = request(contact, "discard", timeout=PATIENCE)
+        counts = request(contact, "discard", timeout=TIMEOUT)
     else:
         counts = _discard_offline(file, state)
     click.echo(f"Discarded {discarding.in_words(counts)}.")

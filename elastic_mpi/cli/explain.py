@@ -6,7 +6,7 @@ import click
 
 from elastic_mpi.cli.history_options import history_options
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.core.present import Matches
+from elastic_mpi.core.progress.present import Matches
 from elastic_mpi.views.explain import explain_lines
 from elastic_mpi.views.overview import overview_of
 from elastic_mpi.views.source import ask, find_history

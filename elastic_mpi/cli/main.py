@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from elastic_mpi.cli.verbs import VERBS
 from elastic_mpi.errors import CRLF_ADVICE, ElasticMPIError
 from elastic_mpi.launch.exit_file import note_exit
-from elastic_mpi.site import refusal
-from elastic_mpi.site.hash_seed import restart_if_needed
+from elastic_mpi.site.checks import refusal
+from elastic_mpi.site.processes.hash_seed import restart_if_needed
 
 INTERRUPTED = 130
 

@@ -14,7 +14,7 @@ from elastic_mpi.cli.run_progress import StatusLine, bar
 from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.text import counted, one_line, shorten
 from elastic_mpi.sweep.attempt import STDERR, SUCCEEDED
-from elastic_mpi.sweep.folder import OutFolder, Record
+from elastic_mpi.sweep.folder import OutFolder, RowRecord
 
 FAILURES_SHOWN = 10
 LONGEST_SILENCE = 60.0  # in a log, where each line stays
@@ -35,7 +35,7 @@ def plan(rows: int, reasons: Counter[str], outdated: int, out: OutFolder) -> str
     return text
 
 
-class Progress:
+class SweepProgress:
     def __init__(self, rows: int, to_run: int, out: OutFolder, line: StatusLine) -> None:
         self._rows, self._to_run, self._out, self._line = rows, to_run, out, line
         self._ended = self._failed = 0
@@ -46,7 +46,7 @@ class Progress:
     def all_succeeded(self) -> bool:
         return self._ended == self._to_run and not self._failed
 
-    def report(self, records: Sequence[Record]) -> None:
+    def report(self, records: Sequence[RowRecord]) -> None:
         if not self._ended:  # the wait for the first says little of the others
             self._pace_from = time.monotonic(), len(records)
         self._ended += len(records)
@@ -75,7 +75,7 @@ class Progress:
         again = "" if self.all_succeeded else " Run the same command again to do those."
         return f"{', '.join(parts)}.{again} See {_short(self._out.table)}."
 
-    def _failure(self, record: Record) -> str:
+    def _failure(self, record: RowRecord) -> str:
         path, last = os.path.join(self._out.of_row(record.row), STDERR), ""
         with contextlib.suppress(OSError), open(path, "rb") as file:  # the program has removed it
             file.seek(max(0, os.fstat(file.fileno()).st_size - 1000))

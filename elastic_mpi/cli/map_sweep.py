@@ -15,14 +15,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from elastic_mpi.cli.map_progress import Progress, plan, say
+from elastic_mpi.cli.map_progress import SweepProgress, plan, say
 from elastic_mpi.cli.run_progress import StatusLine
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import gpus
-from elastic_mpi.site.signals import ENDINGS
+from elastic_mpi.site.jobs import gpus
+from elastic_mpi.site.processes.signals import ENDINGS
 from elastic_mpi.sweep import rows
-from elastic_mpi.sweep.attempt import Job
+from elastic_mpi.sweep.attempt import RowJob
 from elastic_mpi.sweep.command import Command
 from elastic_mpi.sweep.folder import OutFolder
 from elastic_mpi.sweep.index import Index
@@ -88,8 +88,8 @@ def _read_rows(choices: Choices, command: Command, index: Index) -> None:
         index.fill(found, command, name)
 
 
-def _job(settings: Settings, choices: Choices, command: Command, out: OutFolder) -> Job:
-    return Job(
+def _job(settings: Settings, choices: Choices, command: Command, out: OutFolder) -> RowJob:
+    return RowJob(
         command.words,
         command.templates,
         frozenset(command.names),
@@ -105,7 +105,7 @@ def _job(settings: Settings, choices: Choices, command: Command, out: OutFolder)
     )
 
 
-def _print_commands(index: Index, command: Command, job: Job, out: OutFolder) -> int:
+def _print_commands(index: Index, command: Command, job: RowJob, out: OutFolder) -> int:
     for number, cells, *_ in index.entries(only_to_run=True):
         own = {ROW: str(number), DIR: out.of_row(number), CHECKPOINTS: str(out.checkpoints)}
         line = shlex.join(job.argv({**command.values_of(cells), **own}))
@@ -119,11 +119,11 @@ def _see_through(
     index: Index,
     out: OutFolder,
     command: Command,
-    job: Job,
+    job: RowJob,
     to_run: int,
 ) -> int:
     with StatusLine() as line, _interruptible():
-        progress = Progress(index.count, to_run, out, line)
+        progress = SweepProgress(index.count, to_run, out, line)
         try:
             write_table(out.table, index.columns, index.entries())
             if to_run:

@@ -18,8 +18,8 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.coordinator import loop
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.inheritance import client_variables
-from elastic_mpi.site import process_tree
-from elastic_mpi.site.signals import ENDINGS
+from elastic_mpi.site.processes import process_tree
+from elastic_mpi.site.processes.signals import ENDINGS
 from elastic_mpi.startup.own_fleet import for_own_fleet
 from elastic_mpi.startup.process import prepare_process
 
@@ -44,7 +44,7 @@ async def _run(settings: Settings, argv: list[str]) -> int:
             asyncio.get_running_loop().add_signal_handler(number, script.end, number)
     coordinator = Coordinator(settings, local_fleet=not settings.sbatch)
     await coordinator.start()
-    resume = coordinator.scheduler.parts.resume
+    resume = coordinator.retention
     resume.is_told_the_end = True
     try:
         script.start(argv, client_variables(settings, coordinator.contact.address))

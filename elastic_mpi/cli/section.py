@@ -18,8 +18,8 @@ from elastic_mpi.cli.options import (
 from elastic_mpi.cli.verbs import VERBS
 from elastic_mpi.config.settings import For, Settings, settings_for
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import refusal
-from elastic_mpi.site.environment import TRIAL_FILE, TRIAL_INSTEAD_OF
+from elastic_mpi.site.checks import refusal
+from elastic_mpi.site.processes.environment import TRIAL_FILE, TRIAL_INSTEAD_OF
 
 EXAMPLES = """\b
 End a job script with this line, and submit it many times. Any of the jobs may be preempted:

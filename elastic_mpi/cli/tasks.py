@@ -12,7 +12,7 @@ from elastic_mpi.cli.history_options import history_options
 from elastic_mpi.cli.options import Parsed, settings_options
 from elastic_mpi.config import values
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.core.present import Cancellation
+from elastic_mpi.core.progress.present import Cancellation
 from elastic_mpi.core.text import counted, one_line
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.views.logs import log_lines

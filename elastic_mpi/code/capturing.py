@@ -13,8 +13,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
 from elastic_mpi.code.snapshot import Source
-from elastic_mpi.site import linux
-from elastic_mpi.store.stamps import is_own_source
+from elastic_mpi.code.stamps import is_own_source
+from elastic_mpi.site.processes import linux
 
 # Every worker gets these, so they are bounded. What the script has imported is not.
 MAX_UNIMPORTED_FILES = 1000

@@ -16,7 +16,7 @@ from types import CodeType, ModuleType
 
 from elastic_mpi.code import capturing, retired
 from elastic_mpi.code.snapshot import Snapshot, Source
-from elastic_mpi.store.stamps import is_own_source, own_modules, root_of
+from elastic_mpi.code.stamps import is_own_source, own_modules, root_of
 
 logger = logging.getLogger(__name__)
 

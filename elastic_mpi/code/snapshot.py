@@ -13,7 +13,7 @@ from typing import NamedTuple
 class Source(NamedTuple):
     path: str
     data: bytes
-    digest: str  # as `store/stamps.py` would stamp the file
+    digest: str  # as `code/stamps.py` would stamp the file
     is_bytecode: bool = False
 
     @classmethod

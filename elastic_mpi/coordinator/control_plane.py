@@ -7,7 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
-from elastic_mpi.core.messages import Message, Reply, Request
+from elastic_mpi.core.pool.messages import Message, Reply, Request
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.control import ControlServer
 

@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterable
 
-from elastic_mpi.store.stamps import file_of, is_installed
+from elastic_mpi.code.stamps import file_of, is_installed
 
 logger = logging.getLogger(__name__)
 

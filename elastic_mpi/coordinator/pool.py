@@ -13,25 +13,33 @@ from typing import Protocol
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration
-from elastic_mpi.coordinator.looks import Looks
+from elastic_mpi.coordinator.inspections import Inspections
 from elastic_mpi.coordinator.section_log import SectionLog
-from elastic_mpi.core.attempts import Place
+from elastic_mpi.core.failover.handover import Members
 from elastic_mpi.core.fleet.backlog import Backlog
-from elastic_mpi.core.handover import Members
-from elastic_mpi.core.membership import Changed, Evict, Instruction, Membership, Send
-from elastic_mpi.core.messages import Barrier, Hello, Message, Printed, Sight, WorkerEnded
-from elastic_mpi.core.sections import Rank, Section
+from elastic_mpi.core.pool.attempts import Place
+from elastic_mpi.core.pool.membership import Evict, Instruction, Membership, SectionChanged, Send
+from elastic_mpi.core.pool.messages import (
+    Barrier,
+    Hello,
+    InspectReply,
+    Message,
+    Printed,
+    WorkerEnded,
+)
+from elastic_mpi.core.pool.sections import PoolSection, Rank
+from elastic_mpi.core.progress.present import Present
+from elastic_mpi.engine.scheduler.failover.notes import Predecessor
 from elastic_mpi.engine.scheduler.parts import Surroundings
-from elastic_mpi.engine.scheduler.sections import Clock
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import chosen_worker_ttl, start_scheduler
-from elastic_mpi.engine.scheduler.testament import Predecessor
+from elastic_mpi.engine.scheduler.state.sections import Clock
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import checks
-from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.site.checks import surroundings
 from elastic_mpi.store.handover import Handover
-from elastic_mpi.store.journal import Journal
-from elastic_mpi.store.pool_log import PoolLog
+from elastic_mpi.store.journal.events import Journal
+from elastic_mpi.store.journal.pool_log import PoolLog
+from elastic_mpi.store.results.copies import CopyStore
 from elastic_mpi.transport.scheduler_file import host_and_port
 
 PROBES_A_TICK = 100
@@ -45,7 +53,7 @@ class SectionSupply(Protocol):
     def trouble(self) -> str | None: ...
 
 
-class Pool:
+class LivePool:
     scheduler: PoolScheduler
     fleet: SectionSupply | None = None
     on_output: Callable[[Place, Printed], None] | None = None
@@ -62,12 +70,12 @@ class Pool:
         self._send, self._clock = send, clock
         path = str(settings.scheduler_file.absolute()) if settings.scheduler_file else None
         self.membership = Membership(
-            settings.lost_after, checks.package_versions(), chosen_worker_ttl(), path
+            settings.lost_after, surroundings.package_versions(), chosen_worker_ttl(), path
         )
-        self._looks = Looks(send)
+        self._inspections = Inspections(send)
         self.greeted: dict[str, set[int]] = {}  # the ranks of the specs that someone waits for
         self._section_log = SectionLog(journal)
-        self._unrecorded: dict[Section, None] = {}
+        self._unrecorded: dict[PoolSection, None] = {}
         self._todo: deque[Instruction] = deque()
         self._carrying_out = False
 
@@ -91,6 +99,7 @@ class Pool:
         )  # fmt: skip
         self.scheduler = await start_scheduler(given, before_closing)
         self._parts = self.scheduler.parts
+        self.retention, self.ledger = self._parts.resume, self._parts.ledger
 
     # Time
 
@@ -134,8 +143,8 @@ class Pool:
                 self._parts.failures.worker_ended(rank, message)
                 if rank.worker == message.serial:  # a process that it forked may hold its socket
                     self._parts.departures.evict(rank)
-            case Sight():
-                self._looks.heard(message)
+            case InspectReply():
+                self._inspections.heard(message)
             case Printed() if self.on_output:
                 self.on_output(rank.place, message)
 
@@ -145,7 +154,7 @@ class Pool:
     # From the scheduler, for which this is `Sections`
 
     @property
-    def by_id(self) -> Mapping[str, Section]:
+    def by_id(self) -> Mapping[str, PoolSection]:
         return self.membership.sections
 
     @property
@@ -177,8 +186,8 @@ class Pool:
     def probe(self, rank: Rank) -> None:
         self._carry_out(self.membership.probe(rank, self._clock()))
 
-    async def look(self, rank: Rank, run_id: int | None = None) -> Sight | None:
-        return await self._looks.look(rank, run_id)
+    async def look(self, rank: Rank, run_id: int | None = None) -> InspectReply | None:
+        return await self._inspections.look(rank, run_id)
 
     def end_runs(self, rank: Rank, run_ids: tuple[int, ...]) -> None:
         self._carry_out(self.membership.end_runs(rank, run_ids, self._clock()))
@@ -211,10 +220,10 @@ class Pool:
 
     # From the fleet and the commands
 
-    def sections(self) -> list[Section]:
+    def sections(self) -> list[PoolSection]:
         return list(self.membership.sections.values())
 
-    def section_of(self, spec: str) -> Section | None:
+    def section_of(self, spec: str) -> PoolSection | None:
         """The latest one."""
         return self.membership.latest.get(spec)
 
@@ -228,6 +237,19 @@ class Pool:
             and entry.rank.section.spec.id != own_spec
             for ws, entry in self._parts.roster.supervised.items()
         ) or any(each.is_elsewhere and each.heard_at > since for each in self._parts.links.scripts)
+
+    def present(self) -> Present:
+        return self._parts.present()
+
+    def expects_clients(self) -> bool:
+        return self._parts.testament.expects_clients()
+
+    def leave_notes(self) -> None:
+        self._parts.testament.tick_slowly(is_the_last=True)
+
+    def record_all(self) -> None:
+        self.record_sections()
+        self._parts.progress.record()
 
     def backlog(self) -> Backlog:
         return self._parts.backlog()
@@ -246,20 +268,20 @@ class Pool:
             self._parts.failures.lift_ban(host)
         return lifted
 
-    def drain(self, section: Section, reason: str) -> None:
+    def drain(self, section: PoolSection, reason: str) -> None:
         self._carry_out(self.membership.drain(section, reason, self._clock()))
 
     def stop(self, reason: str) -> None:
         self._carry_out(self.membership.stop(reason, self._clock()))
 
-    def job_ends_in(self, section: Section, seconds: float) -> None:
+    def job_ends_in(self, section: PoolSection, seconds: float) -> None:
         self._carry_out(self.membership.job_ends_in(section, seconds, self._clock()))
 
-    def job_logs_to(self, section: Section, log: str) -> None:
+    def job_logs_to(self, section: PoolSection, log: str) -> None:
         self.membership.job_logs_to(section, log)
         self._unrecorded[section] = None
 
-    def job_explained(self, section: Section, cause: str, cancellation: bool) -> None:
+    def job_explained(self, section: PoolSection, cause: str, cancellation: bool) -> None:
         self._carry_out(self.membership.job_explained(section, cause, cancellation, self._clock()))
 
     def _carry_out(self, instructions: Sequence[Instruction]) -> None:
@@ -275,7 +297,7 @@ class Pool:
                         self._send(peer, message)
                     case Evict(rank):
                         self._parts.departures.evict(rank)
-                    case Changed(section):
+                    case SectionChanged(section):
                         self._parts.drains.section_changed(section)
                         self._record(section)
                         if not self.membership.stopping:
@@ -283,7 +305,7 @@ class Pool:
         finally:
             self._carrying_out = False
 
-    def _record(self, section: Section) -> None:
+    def _record(self, section: PoolSection) -> None:
         self._unrecorded.pop(section, None)
         if not section.live:
             self._parts.progress.record()  # its last work belongs before its end

@@ -11,17 +11,18 @@ from collections.abc import Callable
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.coordinator import loop
 from elastic_mpi.coordinator.garbage import collect_garbage_rarely
+from elastic_mpi.coordinator.leader_lease import Outrun, TakeoverRequest
 from elastic_mpi.coordinator.service import Coordinator
 from elastic_mpi.coordinator.standby import Standby
-from elastic_mpi.coordinator.tenure import Outrun, Takeover
-from elastic_mpi.core.membership import walltime_margin
+from elastic_mpi.core.pool.membership import walltime_margin
 from elastic_mpi.engine.scheduler.start import import_for_scheduler
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
 from elastic_mpi.section.world import World, time_of_queueing
-from elastic_mpi.site import batch, linux
-from elastic_mpi.site.refusal import refuse
-from elastic_mpi.site.signals import Signals
+from elastic_mpi.site.checks.refusal import refuse
+from elastic_mpi.site.jobs import batch
+from elastic_mpi.site.processes import linux
+from elastic_mpi.site.processes.signals import Signals
 from elastic_mpi.transport.scheduler_file import Contact
 
 OUTLAST_BY = 2.0
@@ -68,7 +69,7 @@ class CoordinatorProcess:
     async def _serve(
         self,
         settings: Settings,
-        takeover: Takeover | None,
+        takeover: TakeoverRequest | None,
         announce: Callable[[Contact], object] | None,
     ) -> bool:
         """Returns whether it was deposed."""

@@ -5,27 +5,27 @@ from __future__ import annotations
 import logging
 import time
 
-from elastic_mpi.core.sections import Section, State
+from elastic_mpi.core.pool.sections import PoolSection, SectionState
 from elastic_mpi.core.text import counted, one_line
-from elastic_mpi.store.journal import Journal
+from elastic_mpi.store.journal.events import Journal
 
 logger = logging.getLogger(__name__)
 
 _HAS = {
-    State.DRAINING: "is draining",
-    State.LEFT: "has left",
-    State.CANCELLED: "was cancelled",
-    State.LOST: "was lost",
-    State.FAILED: "has failed",
+    SectionState.DRAINING: "is draining",
+    SectionState.LEFT: "has left",
+    SectionState.CANCELLED: "was cancelled",
+    SectionState.LOST: "was lost",
+    SectionState.FAILED: "has failed",
 }
 
 
 class SectionLog:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self._logged: dict[Section, tuple[State, str | None]] = {}
+        self._logged: dict[PoolSection, tuple[SectionState, str | None]] = {}
 
-    def record(self, section: Section, threads: list[int], now: float) -> None:
+    def record(self, section: PoolSection, threads: list[int], now: float) -> None:
         """`threads` are those of each of its workers."""
         spec = section.spec
         self._journal.record(
@@ -48,15 +48,15 @@ class SectionLog:
             cores_per_thread=section.cores_per_thread,
         )
 
-    def log(self, section: Section) -> None:
+    def log(self, section: PoolSection) -> None:
         news = section.state, section.reason
         if self._logged.pop(section, None) != news:
             job = f" (job {section.spec.job})" if section.spec.job else ""
             name = one_line(f"{section.id}{job}")
-            if section.state is State.STARTING:
+            if section.state is SectionState.STARTING:
                 logger.info("Section %s joins with %s.", name, counted(section.spec.size, "rank"))
-            elif section.state is not State.ACTIVE:
-                level = logging.WARNING if section.state is State.FAILED else logging.INFO
+            elif section.state is not SectionState.ACTIVE:
+                level = logging.WARNING if section.state is SectionState.FAILED else logging.INFO
                 what = _HAS[section.state]
                 logger.log(level, "Section %s %s: %s.", name, what, one_line(section.reason or ""))
         if section.live:

@@ -16,7 +16,8 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_size
 from elastic_mpi.coordinator import packages
 from elastic_mpi.coordinator.control_plane import ControlPlane
-from elastic_mpi.coordinator.pool import Pool
+from elastic_mpi.coordinator.leader_lease import LeaderLease, TakeoverRequest
+from elastic_mpi.coordinator.pool import LivePool
 from elastic_mpi.coordinator.state import (
     including,
     open_state,
@@ -25,22 +26,23 @@ from elastic_mpi.coordinator.state import (
     why_it_ended,
 )
 from elastic_mpi.coordinator.task_requests import TaskRequests
-from elastic_mpi.coordinator.tenure import Takeover, Tenure
-from elastic_mpi.core.messages import Request, SectionSpec
-from elastic_mpi.core.sections import Section, State
-from elastic_mpi.core.standby import Standbys
+from elastic_mpi.core.failover.standby import Standbys
+from elastic_mpi.core.pool.messages import Request, SectionSpec
+from elastic_mpi.core.pool.sections import PoolSection, SectionState
 from elastic_mpi.engine.compat.probe import dask_warning
+from elastic_mpi.engine.scheduler.failover.notes import Predecessor
+from elastic_mpi.engine.scheduler.resume.retention import Retention
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import has_dashboard, http_address
-from elastic_mpi.engine.scheduler.testament import Predecessor
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.fleet.service import Fleet
+from elastic_mpi.fleet.service import FleetService
+from elastic_mpi.runtime.periodic import Jobs
 from elastic_mpi.store import handover
-from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.handover import Handover
-from elastic_mpi.store.journal import Journal
-from elastic_mpi.store.output_log import OutputLog
-from elastic_mpi.store.pool_log import PoolLog
+from elastic_mpi.store.journal.events import Journal
+from elastic_mpi.store.journal.output_log import OutputLog
+from elastic_mpi.store.journal.pool_log import PoolLog
+from elastic_mpi.store.results.copies import CopyStore
 from elastic_mpi.transport import keys, scheduler_file
 from elastic_mpi.transport.control import ControlServer
 from elastic_mpi.transport.scheduler_file import Contact, host_and_port
@@ -50,18 +52,18 @@ logger = logging.getLogger(__name__)
 TICK = 0.05
 SLOW_TICK = 0.5
 REBALANCE_TICK = 0.02
-GOODBYE_PATIENCE = 5.0
-CLOSING_PATIENCE = 35.0  # more, for ranks that say that their workers are still closing
+GOODBYE_TIMEOUT = 5.0
+CLOSING_TIMEOUT = 35.0  # more, for ranks that say that their workers are still closing
 CLOSING_SILENCE = 2.0
-LATECOMER_PATIENCE = 60.0
-SAVE_PATIENCE = 10.0
+LATECOMER_TIMEOUT = 60.0
+SAVE_TIMEOUT = 10.0
 SAME_BREATH = 0.2
 
 
 class Coordinator:
     contact: Contact
     scheduler: PoolScheduler
-    fleet: Fleet
+    fleet: FleetService
     journal: Journal
 
     def __init__(
@@ -76,7 +78,7 @@ class Coordinator:
         self._standbys = Standbys()
         self._started = False
 
-    async def start(self, takeover: Takeover | None = None) -> None:
+    async def start(self, takeover: TakeoverRequest | None = None) -> None:
         try:
             await self._start(takeover)
         except BaseException:
@@ -93,12 +95,16 @@ class Coordinator:
         await self.scheduler.close(reason=reason)
 
     @property
+    def retention(self) -> Retention:
+        return self._pool.retention
+
+    @property
     def has_standbys(self) -> bool:
         return self._standbys.count(time.monotonic()) > 0
 
     @property
     def was_deposed(self) -> bool:
-        return self._tenure.deposed_by is not None
+        return self._leader_lease.deposed_by is not None
 
     def has_heir(self, outlasting: float) -> bool:
         return self._standbys.heir(time.monotonic(), outlasting) is not None
@@ -106,12 +112,12 @@ class Coordinator:
     @property
     def why_its_section_leaves(self) -> str | None:
         own = self._pool.section_of(self._own.id) if self._own else None
-        return own.reason if own and own.state is not State.ACTIVE else None
+        return own.reason if own and own.state is not SectionState.ACTIVE else None
 
     async def step_down(self, reason: str, deadline: float) -> None:
         """Hand over to a standby. With none, outlast the own section, save, and end."""
-        parts, warned_at = self.scheduler.parts, time.monotonic()
-        parts.resume.coordinator_ends()  # its clients are likely to be signalled too
+        warned_at = time.monotonic()
+        self._pool.retention.coordinator_ends()  # its clients are likely to be signalled too
         await self._store.flush()
         own = self._pool.section_of(self._own.id) if self._own else None
         if own:
@@ -125,8 +131,8 @@ class Coordinator:
 
         await _until(may_go, deadline - time.monotonic())
         if not self.has_standbys:
-            parts.ledger.coordinator_ends()
-            await _until(lambda: not parts.ledger.is_busy, SAVE_PATIENCE)
+            self._pool.ledger.coordinator_ends()
+            await _until(lambda: not self._pool.ledger.is_busy, SAVE_TIMEOUT)
         await self.hand_over(reason)
 
     async def hand_over(self, reason: str) -> None:
@@ -134,32 +140,32 @@ class Coordinator:
         await self._wind_up(reason, for_good=False)
         await self.stop(reason)
 
-    async def _start(self, takeover: Takeover | None) -> None:
+    async def _start(self, takeover: TakeoverRequest | None) -> None:
         settings, path, pool_id = self.settings, self.settings.scheduler_file, secrets.token_hex(6)
-        tenure = self._tenure = Tenure(settings, pool_id)
-        self._resources.enter_context(tenure.held(takeover))
-        key, claim = keys.ensure_key(), tenure.claim
-        campaign = claim.campaign if tenure.predecessor else None
+        leader_lease = self._leader_lease = LeaderLease(settings, pool_id)
+        self._resources.enter_context(leader_lease.held(takeover))
+        key, claim = keys.ensure_key(), leader_lease.claim
+        campaign = claim.campaign if leader_lease.predecessor else None
         state = await asyncio.to_thread(open_state, settings, pool_id, campaign)
-        history = including(tenure.predecessor_contact, state.history)
+        history = including(leader_lease.predecessor_contact, state.history)
         run, self.journal = state.run, Journal(state.run, history)
         self._resources.callback(self.journal.close)
         self._log, self._control = PoolLog(self.journal), ControlPlane()
         self._resources.callback(self._control.close)
-        self._store = CopyStore(state.kept, settings.keep_limit, self._log.warn, tenure.holds)
+        self._store = CopyStore(state.kept, settings.keep_limit, self._log.warn, leader_lease.holds)
         self._resources.push_async_callback(self._store.close)
         notes = run and run.parent / handover.FOLDER_NAME
-        self._handover = Handover(notes, claim.campaign, self._log.warn, tenure.holds)
+        self._handover = Handover(notes, claim.campaign, self._log.warn, leader_lease.holds)
         self._resources.push_async_callback(self._handover.close)
         await asyncio.to_thread(self._handover.load)
-        pool = self._pool = Pool(settings, self.journal, self._log, self._control.send)
+        pool = self._pool = LivePool(settings, self.journal, self._log, self._control.send)
         predecessor = self._predecessor()
         await pool.start(self._store, self._wind_up, self._handover, predecessor)
         self.scheduler = pool.scheduler
         output = OutputLog(run, self._log.warn)
         self._resources.push_async_callback(output.close)
         pool.on_output, self._task_requests = output.add, TaskRequests(pool, output)
-        pool.membership.published(tenure.listened_on_disk)
+        pool.membership.published(leader_lease.listened_on_disk)
         if self._own:
             pool.greeted[self._own.id] = set()
 
@@ -181,17 +187,20 @@ class Coordinator:
         self.scheduler.publish(self.contact, path, settings.death_timeout)
         self._record_start(takeover)
         self._introduce(state.error)
-        self.fleet = pool.fleet = Fleet(
-            settings, pool, self.journal, run, local=self._local_fleet, in_charge=tenure.still_holds
+        self.fleet = pool.fleet = FleetService(
+            settings,
+            pool,
+            self.journal,
+            run,
+            local=self._local_fleet,
+            in_charge=leader_lease.still_holds,
         )
-        tenure.publish(self.contact, self.scheduler.identity())
+        leader_lease.publish(self.contact, self.scheduler.identity())
         self._fleet_chore = asyncio.create_task(_reported(self.fleet.run()))
         chores = (
-            _every(TICK, self._tick),
-            _every(SLOW_TICK, pool.tick_slowly),
-            _every(SLOW_TICK, output.tick),
-            _every(SLOW_TICK, self._update_lease),
-            _every(REBALANCE_TICK, pool.rebalance),
+            Jobs(self._tick).repeat(TICK),
+            Jobs(pool.tick_slowly, output.tick, self._update_lease).repeat(SLOW_TICK),
+            Jobs(pool.rebalance).repeat(REBALANCE_TICK),
             self._store.keep_writing(),
         )
         self._chores = [asyncio.create_task(_reported(chore)) for chore in chores]
@@ -203,18 +212,20 @@ class Coordinator:
         self._stopping = asyncio.create_task(self.stop("it was stopped (elastic-mpi stop)"))
 
     def _predecessor(self) -> Predecessor | None:
-        tenure = self._tenure
-        if tenure.predecessor is None:
+        leader_lease = self._leader_lease
+        if leader_lease.predecessor is None:
             return None
         was_warned = self.journal.history.pool.ended_at is not None
-        return Predecessor(tenure.claim.generation, tenure.predecessor_seen_at, was_warned)
+        return Predecessor(
+            leader_lease.claim.generation, leader_lease.predecessor_seen_at, was_warned
+        )
 
-    def _record_start(self, takeover: Takeover | None) -> None:
-        history, last = self.journal.history, self._tenure.predecessor
+    def _record_start(self, takeover: TakeoverRequest | None) -> None:
+        history, last = self.journal.history, self._leader_lease.predecessor
         why = why_it_ended(history, takeover.why if takeover else None)
         self.journal.record(
             "pool-started",
-            **start_of(self.contact, history, why, self._tenure.predecessor_seen_at),
+            **start_of(self.contact, history, why, self._leader_lease.predecessor_seen_at),
             dashboard=self._url() if has_dashboard(self.settings) else None,
             resume=self.settings.resume,
             **own_allocation(),
@@ -257,32 +268,32 @@ class Coordinator:
             )
         if untested := dask_warning():
             self._log.warn("dask", untested)
-        self.scheduler.parts.resume.announce()
+        self._pool.retention.announce()
 
     def _tick(self) -> None:
-        if self._tenure.deposed_by:
+        if self._leader_lease.deposed_by:
             self._stopping = asyncio.create_task(self.hand_over("it was deposed"))
         else:
             membership, lost_after = self._pool.membership, self.settings.lost_after
             if self._standbys.may_be_taking_over(time.monotonic(), membership.heard_at, lost_after):
                 membership.stop_listening()  # so that the workers live to see the successor
             else:
-                membership.published(self._tenure.listened_on_disk)
+                membership.published(self._leader_lease.listened_on_disk)
             self._control.receive()
             self._pool.tick()
-            self._tenure.note(listened=round(self._pool.listened, 2))
+            self._leader_lease.note(listened=round(self._pool.listened, 2))
 
     def _update_lease(self) -> None:
         hears_others = self._pool.hears_other_hosts(self._own.id if self._own else None)
         heir = self._standbys.heir(time.monotonic())
         own = self._pool.section_of(self._own.id) if self._own else None
         patience = round(own.patience) if own else 0
-        self._tenure.note(hears_others=hears_others, heir=heir, patience=patience)
-        self._tenure.note_bounds(self.fleet.bounds)
+        self._leader_lease.note(hears_others=hears_others, heir=heir, patience=patience)
+        self._leader_lease.note_bounds(self.fleet.bounds)
 
     def _hear_standby(self, name: str, section: str | None, left: float, leaves: bool) -> None:
         now, its = time.monotonic(), self._pool.section_of(section) if section else None
-        if leaves or (its and its.state not in (State.STARTING, State.ACTIVE)):
+        if leaves or (its and its.state not in (SectionState.STARTING, SectionState.ACTIVE)):
             self._standbys.withdrew(name)
         else:
             self._standbys.heard(name, min(left, its.time_left(now)) if its else left, now)
@@ -294,7 +305,7 @@ class Coordinator:
                 return {"pool": self.contact.pool, "workers": workers, "versions": versions}
             case "status", _:
                 self._pool.tick_slowly()
-                present = msgspec.to_builtins(self.scheduler.parts.present())
+                present = msgspec.to_builtins(self._pool.present())
                 present["standbys"] = self._standbys.count(time.monotonic())
                 return {"history": self.journal.snapshot(), "present": present}
             case "standby", {"name": name, "section": section, "left": left, "leaves": leaves}:
@@ -311,13 +322,13 @@ class Coordinator:
             case "scale", arguments:
                 return self.fleet.scale(**arguments)
             case "discard", _:
-                return self.scheduler.parts.resume.discard()
+                return self._pool.retention.discard()
             case "stop", _:
                 self._stop_soon()
                 return {}
         return await self._task_requests.answer(request)
 
-    def _find(self, name: str) -> list[Section]:
+    def _find(self, name: str) -> list[PoolSection]:
         """The live sections with this id, name or job id."""
         live = [section for section in self._pool.sections() if section.live]
         found = [s for s in live if name in (s.id, s.spec.name, s.spec.job)]
@@ -333,28 +344,27 @@ class Coordinator:
             await asyncio.shield(self._winding_up)
 
     async def _end(self, reason: str, for_good: bool) -> None:
-        parts, tenure = self.scheduler.parts, self._tenure
-        parts.resume.coordinator_ends()
+        leader_lease = self._leader_lease
+        self._pool.retention.coordinator_ends()
         self._fleet_chore.cancel()
         async with self._resources:
-            if not await tenure.still_holds():
+            if not await leader_lease.still_holds():
                 return await self._give_way()
             logger.info("The %s ends: %s.", "pool" if for_good else "coordinator", reason)
-            clients_go_on = not for_good and parts.testament.expects_clients()
+            clients_go_on = not for_good and self._pool.expects_clients()
             if for_good:
-                tenure.note(ended="stopped")
+                leader_lease.note(ended="stopped")
                 await _reported(self._dismiss_all(reason))
                 self._handover.discard()
             else:
                 self._update_lease()
-                parts.testament.tick_slowly(is_the_last=True)
+                self._pool.leave_notes()
                 self._hang_up()
             await _reported(self.fleet.close(cancel_jobs=for_good))
             for chore in self._chores:
                 chore.cancel()
-            parts.resume.close(clients_go_on=clients_go_on)
-            self._pool.record_sections()
-            parts.progress.record()
+            self._pool.retention.close(clients_go_on=clients_go_on)
+            self._pool.record_all()
             self.journal.record("pool-ended", reason=reason)
 
     def _hang_up(self) -> None:
@@ -365,7 +375,7 @@ class Coordinator:
 
     async def _give_way(self) -> None:
         """All belongs to the successor now: jobs, files and the stop marker."""
-        successor = self._tenure.deposed_by
+        successor = self._leader_lease.deposed_by
         assert successor is not None
         logger.warning(
             "This coordinator ends: it was frozen or cut off, and process %d on %s took over.",
@@ -384,25 +394,13 @@ class Coordinator:
             except OSError as error:
                 logger.warning("Jobs still queued will not know that the pool has ended: %s", error)
         elif own := self._own:  # with no marker to read, its late ranks must be told in person
-            await _until(lambda: len(pool.greeted[own.id]) >= own.size, LATECOMER_PATIENCE)
+            await _until(lambda: len(pool.greeted[own.id]) >= own.size, LATECOMER_TIMEOUT)
         ranks = pool.membership.ranks
-        await _until(lambda: not ranks, GOODBYE_PATIENCE)
+        await _until(lambda: not ranks, GOODBYE_TIMEOUT)
         await _until(
             lambda: all(time.monotonic() - r.heard_at > CLOSING_SILENCE for r in ranks.values()),
-            CLOSING_PATIENCE,
+            CLOSING_TIMEOUT,
         )
-
-
-async def _every(period: float, chore: Callable[[], None]) -> None:
-    """A chore that takes long runs less often, and one that fails runs again."""
-    while True:
-        began = time.monotonic()
-        try:
-            chore()
-        except Exception:
-            logger.exception("The coordinator met an internal error, and goes on.")
-            await asyncio.sleep(1)
-        await asyncio.sleep(max(period, min(10 * period, 4 * (time.monotonic() - began))))
 
 
 async def _reported(work: Coroutine[Any, Any, None]) -> None:

@@ -12,12 +12,12 @@ from collections.abc import Callable
 
 from elastic_mpi.config.settings import DEFINITIONS, FOR_WORKERS_ALONE, Settings
 from elastic_mpi.coordinator import packages
-from elastic_mpi.coordinator.tenure import Takeover, bequeathed
-from elastic_mpi.core.messages import Reply, Request
-from elastic_mpi.core.standby import REPORT_EVERY, Lease, Port, Vigil
+from elastic_mpi.coordinator.leader_lease import TakeoverRequest, bequeathed
+from elastic_mpi.core.failover.standby import REPORT_EVERY, LeaderMonitor, Lease, Port
+from elastic_mpi.core.pool.messages import Reply, Request
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.control import ControlClient
-from elastic_mpi.transport.epochs import Claim, Epochs
+from elastic_mpi.transport.epochs import EpochClaim, Epochs
 from elastic_mpi.transport.keys import KeyMissing
 from elastic_mpi.transport.scheduler_file import (
     Contact,
@@ -31,7 +31,7 @@ from elastic_mpi.transport.scheduler_file import (
 logger = logging.getLogger(__name__)
 
 STEP = 0.1
-KNOCK_SECONDS = 0.5
+CONNECT_TIMEOUT = 0.5
 
 
 class Standby:
@@ -45,13 +45,15 @@ class Standby:
         self._epochs, self._name = Epochs(self._path), secrets.token_hex(6)
         self._contact: Contact | None = None
         self._client: ControlClient | None = None
-        self._claim, self._vigil = Claim(-1), Vigil(self._name, settings.lost_after)
+        self._claim, self._monitor = EpochClaim(-1), LeaderMonitor(self._name, settings.lost_after)
         self._report_due, self._answered_at = 0.0, -math.inf
         self._has_stood_by = False
         # What the coordinator has had to import for its graphs, and a successor would need too.
         self._to_import: list[str] = []
 
-    def wait(self, wake: int, must_leave: Callable[[], bool]) -> tuple[Settings, Takeover] | None:
+    def wait(
+        self, wake: int, must_leave: Callable[[], bool]
+    ) -> tuple[Settings, TakeoverRequest] | None:
         """The settings to take over with, or None if it is to end."""
         try:
             while not must_leave():
@@ -63,7 +65,7 @@ class Standby:
                         logger.info("This standby ends: its pool was stopped.")
                     return None
                 elif why := self._look(now):
-                    return self._settings_to_follow(), Takeover(self._claim.epoch, why)
+                    return self._settings_to_follow(), TakeoverRequest(self._claim.epoch, why)
                 select.select([wake], [], [], STEP)
             self._report(leaves=True)
             return None
@@ -77,7 +79,7 @@ class Standby:
             if not self._has_stood_by and self._contact:
                 logger.info("Standing by for the coordinator on %s.", self._contact.host)
             self._answered_at, self._has_stood_by = now, True
-            self._vigil.answered(now)
+            self._monitor.answered(now)
         if now >= self._report_due:
             self._report_due = now + REPORT_EVERY
             self._report(leaves=False)
@@ -105,13 +107,13 @@ class Standby:
         if epoch != self._claim.epoch:
             self._claim = self._epochs.read(epoch)
             lost_after = bequeathed(self._settings, self._claim, Lease()).lost_after
-            self._vigil = Vigil(self._name, lost_after)
+            self._monitor = LeaderMonitor(self._name, lost_after)
         lease, port = self._epochs.lease(epoch), self._knock()
         if (not epoch or lease.ended) and port is Port.OPEN:  # it takes no epoch, or is closing
             return None
         if not epoch and port is not Port.SILENT:
             return "there was none"
-        return self._vigil.look(lease, port, now)
+        return self._monitor.look(lease, port, now)
 
     def _knock(self) -> Port:
         try:
@@ -120,7 +122,7 @@ class Standby:
             return Port.UNPUBLISHED
         if 0 < contact.epoch < self._claim.epoch:
             return Port.UNPUBLISHED
-        if error := knock(contact.control or contact.address, KNOCK_SECONDS):
+        if error := knock(contact.control or contact.address, CONNECT_TIMEOUT):
             return Port.REFUSES if isinstance(error, ConnectionRefusedError) else Port.SILENT
         if contact.control is None:
             raise ElasticMPIError(

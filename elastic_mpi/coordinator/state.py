@@ -13,33 +13,34 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.history.bill import campaign_bill
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import batch, linux
+from elastic_mpi.site.jobs import batch
+from elastic_mpi.site.processes import linux
 from elastic_mpi.store.folder import StateFolder
-from elastic_mpi.store.journal import FILE_NAME, read_journal
-from elastic_mpi.store.kept import KeptStore
+from elastic_mpi.store.journal.events import FILE_NAME, read_journal
+from elastic_mpi.store.results.kept import KeptStore
 from elastic_mpi.transport.scheduler_file import Contact
 
 logger = logging.getLogger(__name__)
 
 
-class State(NamedTuple):
+class OpenState(NamedTuple):
     run: Path | None = None
     kept: KeptStore | None = None
     history: History | None = None  # of the campaign so far
     error: OSError | None = None
 
 
-def open_state(settings: Settings, pool: str, campaign: str | None) -> State:
+def open_state(settings: Settings, pool: str, campaign: str | None) -> OpenState:
     """It blocks. `campaign` is the one to go on with, if any."""
     if settings.state_folder is None:
-        return State()
+        return OpenState()
     try:
         folder = StateFolder.open(settings.state_folder)
         history = _history_of(folder, campaign) if campaign else None
         run = folder.new_run(pool)
-        return State(run, KeptStore(folder, run) if settings.keep else None, history)
+        return OpenState(run, KeptStore(folder, run) if settings.keep else None, history)
     except OSError as error:
-        return State(error=error)
+        return OpenState(error=error)
 
 
 def start_of(contact: Contact, history: History, why: str, seen_at: float = 0.0) -> dict[str, Any]:

@@ -9,19 +9,19 @@ from typing import Any
 
 import msgspec
 
-from elastic_mpi.coordinator.pool import Pool
-from elastic_mpi.core.messages import Request
+from elastic_mpi.coordinator.pool import LivePool
+from elastic_mpi.core.pool.messages import Request
 from elastic_mpi.engine.scheduler.parts import Parts
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.store.output_log import OutputLog
-from elastic_mpi.store.output_search import find_output
+from elastic_mpi.store.journal.output_log import OutputLog
+from elastic_mpi.store.journal.output_search import find_output
 
-FLUSH_PATIENCE = 2.0
+FLUSH_TIMEOUT = 2.0
 RANKS_FLUSHED = 200
 
 
 class TaskRequests:
-    def __init__(self, pool: Pool, output: OutputLog) -> None:
+    def __init__(self, pool: LivePool, output: OutputLog) -> None:
         self._pool, self._output = pool, output
         self._parts: Parts = pool.scheduler.parts
 
@@ -60,5 +60,5 @@ class TaskRequests:
         chosen += [rank for rank in ranks if rank.section.id in sections]
         asked = list(dict.fromkeys(chosen))[:RANKS_FLUSHED]
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(FLUSH_PATIENCE):
+            async with asyncio.timeout(FLUSH_TIMEOUT):
                 await asyncio.gather(*map(self._pool.look, asked))

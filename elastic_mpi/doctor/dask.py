@@ -11,10 +11,10 @@ from collections.abc import Iterator
 import msgspec
 
 from elastic_mpi.engine.compat import probe
-from elastic_mpi.site.checks import Finding, Level
+from elastic_mpi.site.checks.surroundings import Finding, Level
 from elastic_mpi.transport.keys import KEY_VARIABLE
 
-TRIALS_PATIENCE = 120.0
+TRIALS_TIMEOUT = 120.0
 
 
 def check_dask() -> Finding:
@@ -50,10 +50,10 @@ def _trials() -> Iterator[Finding]:
                 env=os.environ | {KEY_VARIABLE: f"{folder}/key", "TMPDIR": folder},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
-                timeout=TRIALS_PATIENCE,
+                timeout=TRIALS_TIMEOUT,
             )
         except subprocess.TimeoutExpired as expired:
-            output, trouble = expired.stdout or b"", f"hung for {TRIALS_PATIENCE:.0f} s"
+            output, trouble = expired.stdout or b"", f"hung for {TRIALS_TIMEOUT:.0f} s"
         else:
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
             output, trouble = done.stdout, f"ended with: {last}" if done.returncode else ""

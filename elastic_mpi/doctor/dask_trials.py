@@ -19,11 +19,11 @@ import msgspec
 from distributed import Lock, get_client
 from distributed.diagnostics.plugin import Environ
 
-from elastic_mpi.doctor.miniature import PATIENCE, Miniature
+from elastic_mpi.doctor.miniature import TIMEOUT, Miniature
 from elastic_mpi.engine.compat.fit import Call
 from elastic_mpi.engine.compat.probe import FIX, works
 from elastic_mpi.engine.compat.uses import ESSENTIAL, PATCHES, Uses
-from elastic_mpi.site.checks import Finding, Level
+from elastic_mpi.site.checks.surroundings import Finding, Level
 
 _starts: Counter[str] = Counter()
 _released = threading.Event()
@@ -40,7 +40,7 @@ def _count(name: str) -> str:
 
 def _hold() -> None:
     _starts["hold"] += 1
-    _released.wait(2 * PATIENCE)
+    _released.wait(2 * TIMEOUT)
 
 
 def _lock() -> bool:
@@ -135,7 +135,7 @@ TRIALS: list[Callable[[Miniature], Awaitable[None]]] = [
 
 def _run(trial: Callable[[Miniature], Awaitable[None]], folder: Path) -> Finding:
     async def run() -> None:
-        async with asyncio.timeout(2 * PATIENCE), Miniature(folder) as pool:
+        async with asyncio.timeout(2 * TIMEOUT), Miniature(folder) as pool:
             await trial(pool)
 
     promise = trial.__name__.replace("_", " ").capitalize().replace("dask", "Dask")

@@ -20,9 +20,9 @@ from elastic_mpi.doctor.dask import check_dask, dask_findings
 from elastic_mpi.doctor.network import network_findings
 from elastic_mpi.doctor.speed import measure_imports, measure_scratch
 from elastic_mpi.section import preflight
-from elastic_mpi.site import checks
-from elastic_mpi.site.checks import Finding, Level
-from elastic_mpi.site.refusal import rank_and_size
+from elastic_mpi.site.checks import surroundings
+from elastic_mpi.site.checks.refusal import rank_and_size
+from elastic_mpi.site.checks.surroundings import Finding, Level
 from elastic_mpi.views.terminal import line, span, state, table
 
 ORDER = (
@@ -45,7 +45,7 @@ def examine(settings: Settings) -> list[Report]:
     """Every rank's report on the first rank, and nothing on the others."""
     launcher, (rank, launched) = mpi.launched_by(), rank_and_size()
     host, size, trouble = socket.gethostname(), 1, None
-    with contextlib.closing(mpi.World()) as world:
+    with contextlib.closing(mpi.WorldCheck()) as world:
         try:
             library = world.library()
         except mpi.MPIFailure as failure:
@@ -88,16 +88,16 @@ def _alone(settings: Settings, rank: int, verdict: Finding) -> list[Report]:
 def _rank_findings(settings: Settings) -> Iterator[Finding]:
     cores = len(os.sched_getaffinity(0))
     if settings.nthreads:
-        yield checks.check_binding(settings.nthreads, cores)
+        yield surroundings.check_binding(settings.nthreads, cores)
     else:
         text = f"A rank may use {counted(cores, 'core')}, and runs no more threads than that."
         yield Finding("binding", Level.OK, text)
-    yield checks.check_open_files(resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+    yield surroundings.check_open_files(resource.getrlimit(resource.RLIMIT_NOFILE)[1])
 
 
 def _host_findings(settings: Settings, hosts: int) -> Iterator[Finding]:
     yield from network_findings(settings, hosts=hosts)
-    yield measure_scratch(checks.scratch_folder(settings))
+    yield measure_scratch(surroundings.scratch_folder(settings))
     yield measure_imports()
     yield check_dask()
     # All else that a section would refuse, less what has a finding of its own above.

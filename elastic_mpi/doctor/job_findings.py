@@ -8,8 +8,8 @@ from pathlib import Path
 from elastic_mpi.config.units import format_size
 from elastic_mpi.core.text import counted
 from elastic_mpi.doctor.job_probe import WorkerFacts
-from elastic_mpi.site import gpus
-from elastic_mpi.site.checks import Finding, Level, check_binding
+from elastic_mpi.site.checks.surroundings import Finding, Level, check_binding
+from elastic_mpi.site.jobs import gpus
 
 USE_LAUNCH = (
     "End the script with `exec elastic-mpi launch -- mpirun ...`, with the `exec`. A script "

@@ -13,9 +13,10 @@ from pathlib import Path
 from distributed import Worker
 
 from elastic_mpi.doctor.speed import measure_scratch, measure_state_folder
-from elastic_mpi.site import checks, gpus
-from elastic_mpi.site.checks import Finding
-from elastic_mpi.site.environment import TRIAL_INSTEAD_OF
+from elastic_mpi.site.checks import surroundings
+from elastic_mpi.site.checks.surroundings import Finding
+from elastic_mpi.site.jobs import gpus
+from elastic_mpi.site.processes.environment import TRIAL_INSTEAD_OF
 
 LONGEST_HOLD = 120.0
 
@@ -51,8 +52,8 @@ async def host_findings(
     return [
         await asyncio.to_thread(measure_state_folder, state),
         await asyncio.to_thread(measure_scratch, Path(dask_worker.local_directory).parent),
-        checks.check_versions(checks.package_versions(), versions),
-        checks.check_open_files(resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
+        surroundings.check_versions(surroundings.package_versions(), versions),
+        surroundings.check_open_files(resource.getrlimit(resource.RLIMIT_NOFILE)[1]),
     ]
 
 

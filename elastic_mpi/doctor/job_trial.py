@@ -29,19 +29,19 @@ from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.backend import BackendError, NoAnswer
 from elastic_mpi.fleet.notices import evidence
 from elastic_mpi.fleet.slurm import Slurm
-from elastic_mpi.site import checks
-from elastic_mpi.site.checks import Finding, Level
-from elastic_mpi.site.environment import TRIAL_FILE
-from elastic_mpi.site.obstacles import coordinator_problems, nearest_existing
-from elastic_mpi.site.signals import ENDINGS
+from elastic_mpi.site.checks import surroundings
+from elastic_mpi.site.checks.obstacles import coordinator_problems, nearest_existing
+from elastic_mpi.site.checks.surroundings import Finding, Level
+from elastic_mpi.site.processes.environment import TRIAL_FILE
+from elastic_mpi.site.processes.signals import ENDINGS
 
 logger = logging.getLogger(__name__)
 
 RANKS_WAIT = 70.0  # for the coordinator. NFS can hide its file for a minute
-PROBE_PATIENCE = 120.0
-WARNING_PATIENCE = 10.0
+PROBE_TIMEOUT = 120.0
+WARNING_TIMEOUT = 10.0
 WORK_AFTER_WARNING = 3.0  # longer than any launcher waits between its own SIGTERM and SIGKILL
-END_PATIENCE = 30.0
+END_TIMEOUT = 30.0
 _PREFIX = "elastic-mpi-doctor-"
 
 
@@ -118,7 +118,7 @@ class _Trial:
         address, security = self._coordinator.contact.address, security_for(self._settings)
         async with Client(address, asynchronous=True, security=security) as client:
             try:
-                async with asyncio.timeout(PROBE_PATIENCE):
+                async with asyncio.timeout(PROBE_TIMEOUT):
                     findings = await self._look_around(client)
             except OSError as error:
                 text = f"The coordinator cannot reach the workers: {str(error) or 'no answer'}."
@@ -179,7 +179,7 @@ class _Trial:
         by_host = await client.run(
             job_probe.host_findings,
             settings.state_dir,
-            checks.package_versions(),
+            surroundings.package_versions(),
             workers=list(one_on_each_host.values()),
         )
         took = format_duration(section.joined_at - (section.allocated_at or section.joined_at))
@@ -204,16 +204,16 @@ class _Trial:
         async def has_heard() -> bool:
             return section.state != "active"
 
-        await _until(has_begun, WARNING_PATIENCE)
+        await _until(has_begun, WARNING_TIMEOUT)
         await self._signal(shell=False)
-        if was_heard := await _until(has_heard, WARNING_PATIENCE):
+        if was_heard := await _until(has_heard, WARNING_TIMEOUT):
             await self._signal(shell=True)
             await asyncio.sleep(WORK_AFTER_WARNING)
             await client.run(job_probe.release, on_error="ignore")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(wait(task), WORK_AFTER_WARNING)
         finished = task.status == "finished"
-        has_ended = finished and await _until(self._has_ended, END_PATIENCE)
+        has_ended = finished and await _until(self._has_ended, END_TIMEOUT)
         return job_findings.check_warning(
             was_heard=was_heard, task_finished=finished, has_ended=has_ended
         )
@@ -239,7 +239,7 @@ class _Trial:
             except BackendError as error:
                 logger.warning("Cannot cancel the job (%s). Run: scancel %s", error, self._job.id)
             self._began_at = self._ask_at = time.monotonic()
-            await _until(self._has_ended, END_PATIENCE)
+            await _until(self._has_ended, END_TIMEOUT)
 
     def _mind_the_log(self, findings: list[Finding]) -> list[Finding]:
         """It goes if it is this job's alone, and nobody will need to read it."""

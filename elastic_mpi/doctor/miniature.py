@@ -19,45 +19,45 @@ from typing import Any, Self
 import msgspec
 from distributed import Client
 
+from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.coordinator.pool import Pool
-from elastic_mpi.core.messages import (
+from elastic_mpi.coordinator.pool import LivePool
+from elastic_mpi.core.pool.messages import (
     Beat,
     Goodbye,
     Hello,
-    Look,
+    InspectReply,
+    InspectRequest,
     Message,
     Orders,
     Running,
     SectionSpec,
-    Sight,
     WorkerEnded,
 )
-from elastic_mpi.core.slots import Slot
-from elastic_mpi.engine.scheduler.sections import Clock
+from elastic_mpi.core.pool.slots import Slot
+from elastic_mpi.engine.scheduler.failover.notes import Predecessor
 from elastic_mpi.engine.scheduler.server import PoolScheduler
-from elastic_mpi.engine.scheduler.testament import Predecessor
+from elastic_mpi.engine.scheduler.state.sections import Clock
 from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker.main import WorkerOrder, make_worker
 from elastic_mpi.section.shared_state import SharedState
-from elastic_mpi.store.copies import CopyStore
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.handover import Handover
-from elastic_mpi.store.journal import Journal
-from elastic_mpi.store.kept import KeptStore
-from elastic_mpi.store.pool_log import PoolLog
-from elastic_mpi.store.sources import SourceWatcher
+from elastic_mpi.store.journal.events import Journal
+from elastic_mpi.store.journal.pool_log import PoolLog
+from elastic_mpi.store.results.copies import CopyStore
+from elastic_mpi.store.results.kept import KeptStore
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.scheduler_file import Contact, write_contact
 
-PATIENCE = 10.0
+TIMEOUT = 10.0
 
 
 class MiniatureRank:
     """Does as a rank's supervisor does, with a worker in this process."""
 
     def __init__(
-        self, pool: Pool, home: Home, settings: Settings, sources: SourceWatcher, hello: Hello
+        self, pool: LivePool, home: Home, settings: Settings, sources: SourceWatcher, hello: Hello
     ) -> None:
         self._pool, self._home, self._settings, self._sources = pool, home, settings, sources
         self._serials = itertools.count()
@@ -73,10 +73,10 @@ class MiniatureRank:
     def say(self, message: Message) -> None:
         self._pool.heard(self.peer, message)
 
-    def answer(self, look: Look) -> None:
+    def answer(self, look: InspectRequest) -> None:
         if not self.frozen:
             running = (Running(a.run_id, a.awake_seconds) for a in self.shared.attempts())
-            self.say(Sight(look.number, running=tuple(running)))
+            self.say(InspectReply(look.number, running=tuple(running)))
 
     async def start_worker(self) -> None:
         self.serial, self.shared = next(self._serials), SharedState()
@@ -86,7 +86,7 @@ class MiniatureRank:
         self.worker = make_worker(self._settings, order, self.shared, self._sources)
         await self.worker
 
-    def follow(self, pool: Pool, home: Home) -> None:
+    def follow(self, pool: LivePool, home: Home) -> None:
         """To a new coordinator, unless it is frozen."""
         if not (self.gone or self.frozen):
             self._pool, self._home, self.orders = pool, home, Orders()
@@ -172,14 +172,14 @@ class Miniature:
         self._handover.load()
         for part in (self.store, self._handover):
             self._coordinator.push_async_callback(part.close)
-        self.pool = Pool(self._settings, self.journal, log, self._send, self._clock)
+        self.pool = LivePool(self._settings, self.journal, log, self._send, self._clock)
         predecessor = Predecessor(epoch - 1, time.time(), was_warned=True) if epoch > 1 else None
         await self.pool.start(self.store, self._close_workers, self._handover, predecessor)
         self.scheduler = await self._coordinator.enter_async_context(self.pool.scheduler)
         shared = (str(self._folder),)
         self.home = home = Home(self.scheduler.address, f"miniature-{epoch}", epoch, shared)
         contact = Contact(home.address, pool=home.pool, campaign="miniature", epoch=epoch)
-        self.scheduler.publish(contact, path := self._folder / "miniature.json", PATIENCE)
+        self.scheduler.publish(contact, path := self._folder / "miniature.json", TIMEOUT)
         write_contact(path, contact, {})
 
     async def section(
@@ -217,7 +217,7 @@ class Miniature:
 
     async def until(self, condition: Callable[[], object], what: str) -> None:
         """Step until the condition holds. `what` completes "waited in vain for"."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while not condition():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"waited in vain for {what}")
@@ -238,7 +238,7 @@ class Miniature:
             self._unreachable.add(peer)
         elif rank and isinstance(message, Orders):
             rank.orders = message
-        elif rank and isinstance(message, Look):
+        elif rank and isinstance(message, InspectRequest):
             rank.answer(message)
 
     async def _close_workers(self, reason: str) -> None:

@@ -9,9 +9,9 @@ from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from elastic_mpi.core.text import counted, one_line
-from elastic_mpi.site.checks import Finding, Level
-from elastic_mpi.site.launchers import how_to_get_mpi, version_of
-from elastic_mpi.site.mpi import MPIChild
+from elastic_mpi.site.checks.surroundings import Finding, Level
+from elastic_mpi.site.mpi.child import MPIChild
+from elastic_mpi.site.mpi.launchers import how_to_get_mpi, version_of
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class MPIFailure(Exception):
     """MPI did not do its part. The text completes "MPI ..."."""
 
 
-class World:
+class WorldCheck:
     """MPI in a child process, so that the doctor outlives it and can say what it did."""
 
     def __init__(self) -> None:

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site.checks import Finding, Level, check_versions, package_versions
-from elastic_mpi.site.obstacles import ipv4_interfaces
+from elastic_mpi.site.checks.obstacles import ipv4_interfaces
+from elastic_mpi.site.checks.surroundings import Finding, Level, check_versions, package_versions
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.control import request
 from elastic_mpi.transport.scheduler_file import (

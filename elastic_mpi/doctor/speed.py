@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 from elastic_mpi.config.units import format_duration, format_size
-from elastic_mpi.site.checks import Finding, Level, check_scratch
-from elastic_mpi.site.obstacles import nearest_existing
+from elastic_mpi.site.checks.obstacles import nearest_existing
+from elastic_mpi.site.checks.surroundings import Finding, Level, check_scratch
 from elastic_mpi.transport.shared_files import open_afresh
 
 PROBE_BYTES = 16 * 10**6
@@ -22,7 +22,7 @@ SLOW_SECONDS_A_FILE = 0.005
 SLOW_SECONDS_A_SHARED_FILE = 0.02
 PROOF = "from-the-coordinator"
 SLOW_IMPORT_SECONDS = 10.0
-IMPORT_PATIENCE = 120.0
+IMPORT_TIMEOUT = 120.0
 
 
 def measure_scratch(folder: Path) -> Finding:
@@ -98,7 +98,7 @@ def measure_imports() -> Finding:
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=IMPORT_PATIENCE,
+            timeout=IMPORT_TIMEOUT,
             check=True,
         )
     except subprocess.CalledProcessError as error:
@@ -106,13 +106,13 @@ def measure_imports() -> Finding:
         fix = f"Repair the environment of {sys.executable}: `pip check` is a start."
         return Finding("imports", Level.PROBLEM, f"Importing Dask fails: {last}", fix)
     except subprocess.TimeoutExpired:
-        return check_import_time(IMPORT_PATIENCE)
+        return check_import_time(IMPORT_TIMEOUT)
     return check_import_time(time.perf_counter() - began)
 
 
 def check_import_time(seconds: float) -> Finding:
     text = (
-        f"Importing Dask takes {'over ' * (seconds >= IMPORT_PATIENCE)}{format_duration(seconds)}."
+        f"Importing Dask takes {'over ' * (seconds >= IMPORT_TIMEOUT)}{format_duration(seconds)}."
     )
     if seconds < SLOW_IMPORT_SECONDS:
         return Finding("imports", Level.OK, text)

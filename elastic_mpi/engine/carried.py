@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 from dask.typing import Key
 from distributed.scheduler import Scheduler, TaskState, WorkerState
 
-from elastic_mpi.store.records import Frame
+from elastic_mpi.store.results.records import Frame
 
 T = TypeVar("T")
 
@@ -106,7 +106,7 @@ def counted_as_running(running: set[WorkerState], ws: WorkerState) -> Iterator[N
             running.discard(ws)
 
 
-# `update_graph`, which awaits, to the steps in which Dask loads it: the client and the mark.
+# `update_graph`, which awaits, to the steps in which Dask loads it: the client and the graph_id.
 loading: ContextVar[tuple[str, str]] = ContextVar("loading", default=("", ""))
 
 # In a worker, `dumps` to our log filter: the caller reports a failure itself.

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from dask.typing import Key
 
     from elastic_mpi.code.snapshot import Snapshot
-    from elastic_mpi.core.slots import Slot
+    from elastic_mpi.core.pool.slots import Slot
 
 
 class CurrentTask(Protocol):
@@ -19,7 +19,7 @@ class CurrentTask(Protocol):
     slots: Sequence[Slot]  # of a wide task's ranks
     is_abandoned: bool
     code: Snapshot | None
-    mark: str | None  # of its graph
+    graph_id: str | None  # of its graph
 
     @property
     def guards_may_run_for(self) -> float:

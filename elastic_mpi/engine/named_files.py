@@ -15,7 +15,7 @@ from typing import Any
 
 from dask._task_spec import DataNode, GraphNode, Task
 
-from elastic_mpi.core.vouching import FileNow
+from elastic_mpi.core.resume.validation import FileNow
 
 MAX_NAME = 1024
 MAX_VALUES = 10_000

@@ -28,7 +28,7 @@ from distributed.protocol.serialize import ToPickle
 from distributed.utils import iscoroutinefunction
 
 from elastic_mpi.code import retired
-from elastic_mpi.store.records import Frame
+from elastic_mpi.store.results.records import Frame
 
 MAX_DIGESTED_BYTES = 2**23  # hashing more would stall the scheduler
 _MAX_INLINE_BYTES = 2**16

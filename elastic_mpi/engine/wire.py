@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypedDict
 from dask.typing import Key
 from msgspec import Struct
 
-from elastic_mpi.core.slots import Slot
+from elastic_mpi.core.pool.slots import Slot
 
 VERSION = 2
 
@@ -29,7 +29,7 @@ CALLER = "elastic-mpi-worker"
 SCRIPT = "elastic-mpi-script"
 RESUMES = "elastic-mpi-resumes"
 DIALS_FROM = "elastic-mpi-dials-from"  # from a caller: the address of its end
-LINKS = "elastic-mpi-links"  # from a coordinator that takes them: its `LinkTerms`
+LINKS = "elastic-mpi-links"  # from a coordinator that takes them: its `LinkOptions`
 
 # A snapshot of the user's modules: the message that brings one to the scheduler or to a worker,
 # the field of a graph that names one, and the start-up information that lists a worker's.
@@ -70,11 +70,11 @@ class HeldLocks(TypedDict):
     multi_locks: Sequence[tuple[str, Sequence[Any], int]]  # the id, the names and how many of them
 
 
-class Attempt(NamedTuple):
+class RunningAttempt(NamedTuple):
     """One that runs, or whose outcome the last coordinator may not have heard."""
 
     key: Key
-    mark: str | None
+    graph_id: str | None
     run_id: int
     seconds: float
     has_ended: bool
@@ -83,7 +83,7 @@ class Attempt(NamedTuple):
 class Holdings(TypedDict):
     """What a worker brings to a new coordinator, in a field `holdings` of its registration."""
 
-    values: Sequence[tuple[Key, str | None, int]]  # with the mark and the size of each
+    values: Sequence[tuple[Key, str | None, int]]  # with the graph_id and the size of each
     used: Sequence[tuple[Key, Key]]  # values, and the last task to have begun with each
     attempts: Sequence[tuple[Any, ...]]
     client: str | None
@@ -100,14 +100,14 @@ ALLOW_COMPANY = "allow-company"
 TELL_OF_END = "tell-of-end"
 PEERS_LEFT = "remove-workers"
 SAVING = "saving"
-MARK = "mark"
+GRAPH_ID = "graph_id"
 CAUGHT_UP = "caught-up"  # to a client too: what it has brought is in place, and it may call again
 REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
 SAVE_RESULTS = "save_results"
 EXAMINE = "examine_basis"
 
 
-class Terms(NamedTuple):
+class RunOptions(NamedTuple):
     """How a worker is to run a task."""
 
     is_coro: bool
@@ -121,11 +121,11 @@ class Terms(NamedTuple):
     is_final: bool  # no other task uses its result
     local_paths: Sequence[bytes]  # that its inputs name, in the local folders of any job
     vouch: bool  # tell which files it read
-    mark: str | None
+    graph_id: str | None
     team: Mapping[str, Any] | None  # of a wide task: the numbers of its `ranks`, and `slots`
 
 
-def compute(stock: Message, packed: Any, terms: Terms) -> Message:
+def compute(stock: Message, packed: Any, terms: RunOptions) -> Message:
     """Dask's `compute-task`, with the task as bytes."""
     stock.update(op=COMPUTE, run_spec=packed, terms=tuple(terms))
     return stock
@@ -155,9 +155,9 @@ def saving(key: Key, seconds: float) -> Message:
     return {"op": SAVING, "key": key, "seconds": seconds}
 
 
-def mark(key: Key, mark: str) -> Message:
+def graph_id(key: Key, graph_id: str) -> Message:
     """Of a value that the worker has not computed itself."""
-    return {"op": MARK, "key": key, "mark": mark}
+    return {"op": GRAPH_ID, "key": key, "graph_id": graph_id}
 
 
 def peers_left(addresses: list[str], stimulus_id: str) -> Message:
@@ -175,7 +175,7 @@ REACH = "elastic-mpi-reach"  # a topic of Dask's events: whether a `peer` was `r
 NOTES = "notes"  # a field of Dask's `task-finished` and `task-erred`
 
 
-class Notes(TypedDict, total=False):
+class TaskReport(TypedDict, total=False):
     copy: Sequence[bytes | bytearray | memoryview]  # of a small result
     size: int  # of a larger one's copy
     file: str  # the name that it was granted
@@ -231,8 +231,8 @@ def sources_loaded(sources: Mapping[str, Sequence[str]]) -> Message:
 
 LINK = "link"  # a call, in place of Dask's `register-client`
 REPLAY, REPLAYED = OF_A_REPLAY = "replay", "replayed"
-USES = "uses"  # a graph's `mark`, and as `aliases` those of the earlier tasks that it uses
-SETTLED = "settled"  # the `marks` of graphs, and the keys of `unattended` tasks that have ended
+USES = "uses"  # a graph's `graph_id`, and as `aliases` those of the earlier tasks that it uses
+SETTLED = "settled"  # the `graph_ids` of graphs, and the keys of `unattended` tasks that have ended
 OBTAINED = "obtained"  # the `keys` of unfinished futures that have come from another client
 VERSIONS = "versions"  # the `digests` of modules that some script of the pool has imported
 STOPPED = "stopped"
@@ -240,7 +240,7 @@ FIRE = "fire"  # the `keys` that the client leaves unattended
 UNATTENDED = "fire-and-forget"  # a client in name only, of Dask's
 
 
-class LinkTerms(Struct, frozen=True):
+class LinkOptions(Struct, frozen=True):
     pool: str
     campaign: str  # empty if the coordinator can have no successor
     epoch: int
@@ -249,12 +249,12 @@ class LinkTerms(Struct, frozen=True):
     patience: float
 
 
-def mark_of(process: str, number: object) -> str:
+def make_graph_id(process: str, number: object) -> str:
     return f"{process}/{number}"
 
 
-def process_of(mark: str | None) -> str:
-    return (mark or "").partition("/")[0]
+def process_of(graph_id: str | None) -> str:
+    return (graph_id or "").partition("/")[0]
 
 
 # From a script to the scheduler

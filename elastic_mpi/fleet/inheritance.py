@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, settings_for
 from elastic_mpi.config.values import as_text
-from elastic_mpi.site.environment import (
+from elastic_mpi.site.processes.environment import (
     LOCAL_RANK,
     LOCAL_RANKS,
     SLURM_SETTINGS,

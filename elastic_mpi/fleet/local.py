@@ -19,11 +19,12 @@ from pathlib import Path
 import psutil
 
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, settings_for
-from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
+from elastic_mpi.core.fleet.jobs import Listing, Phase
+from elastic_mpi.core.pool.sections import Cause
 from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, Tempo
 from elastic_mpi.fleet.inheritance import without_own_job
-from elastic_mpi.site import gpus
-from elastic_mpi.site.launchers import Launcher, find_mpirun, identify
+from elastic_mpi.site.jobs import gpus
+from elastic_mpi.site.mpi.launchers import Launcher, find_mpirun, identify
 
 DEFAULT_SECTIONS = 2
 DEATH_TIMEOUT = 30.0  # nobody resumes a local pool, so its sections need not wait long

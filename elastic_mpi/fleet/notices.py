@@ -6,10 +6,10 @@ import logging
 import re
 from collections.abc import Sequence
 
-from elastic_mpi.core.fleet.jobs import Job
+from elastic_mpi.core.fleet.jobs import FleetJob
 from elastic_mpi.core.fleet.policy import FAILED_ROUNDS_TO_PAUSE, REFUSAL_RETRY
 from elastic_mpi.core.text import counted, plain, shorten
-from elastic_mpi.site.log_files import last_bytes
+from elastic_mpi.site.jobs.log_files import last_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Notices:
     def forget(self) -> None:
         self._said.clear()
 
-    def start_failed(self, job: Job, reason: str, paused: bool) -> None:
+    def start_failed(self, job: FleetJob, reason: str, paused: bool) -> None:
         subject = "A job" if job.id in (None, job.ticket) else f"Job {job.id}"
         self.last_failure = f"{subject}{self._of} {reason.rstrip('.')}.{evidence(job.log)}"
         self._warn("start", self.last_failure)
@@ -45,7 +45,7 @@ class Notices:
         else:
             self._said.pop("pause", None)
 
-    def came_without_variables(self, job: Job) -> None:
+    def came_without_variables(self, job: FleetJob) -> None:
         self._warn(
             "variables",
             f"Job {job.id}{self._of} has joined without the fleet's variables, so flags such as "

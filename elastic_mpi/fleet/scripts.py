@@ -11,20 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.core.fleet.backlog import Backlog, Offer, Source, sections_needed
+from elastic_mpi.core.fleet.backlog import Backlog, Offer, SectionSource, sections_needed
 from elastic_mpi.core.fleet.demand import Demand
 from elastic_mpi.core.fleet.policy import Policy
-from elastic_mpi.core.sections import Section
+from elastic_mpi.core.pool.sections import PoolSection
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.backend import Tempo
 from elastic_mpi.fleet.notices import Notices
-from elastic_mpi.site import batch
+from elastic_mpi.site.jobs import batch
 
 ALL_JOIN_WITHIN = 30.0
 
 
 @dataclass
-class Script:
+class JobScript:
     path: Path | None  # None for the sections on this machine
     name: str | None
     policy: Policy
@@ -37,7 +37,7 @@ class Script:
         return self.notices.last_failure if self.policy.paused else None
 
     @property
-    def sections(self) -> list[Section]:
+    def sections(self) -> list[PoolSection]:
         allocations = (job.allocation for job in self.policy.jobs.values())
         return [allocation.section for allocation in allocations if allocation.section]
 
@@ -56,7 +56,7 @@ class Script:
                 self.offer = offer
 
 
-def scripts_of(settings: Settings, tempo: Tempo, *, submits: bool) -> list[Script]:
+def scripts_of(settings: Settings, tempo: Tempo, *, submits: bool) -> list[JobScript]:
     """There is always one, as a fleet that submits nothing still follows the sections' jobs."""
     paths: Sequence[Path | None] = settings.sbatch or [None]
     # The same for every coordinator of one scheduler file, as its jobs would join any of them.
@@ -71,7 +71,7 @@ def scripts_of(settings: Settings, tempo: Tempo, *, submits: bool) -> list[Scrip
         policy.own_job = own.id if own else None
         has_a_namesake = path and sum(other.name == path.name for other in settings.scripts) > 1
         name = (str(path) if has_a_namesake else path.name) if path else None
-        scripts.append(Script(path, name, policy, Notices(name if len(paths) > 1 else None)))
+        scripts.append(JobScript(path, name, policy, Notices(name if len(paths) > 1 else None)))
     return scripts
 
 
@@ -79,7 +79,7 @@ def _digest(path: Path | str, length: int) -> str:
     return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:length]
 
 
-def script_called(scripts: Sequence[Script], name: str, path: str | None) -> Script:
+def script_called(scripts: Sequence[JobScript], name: str, path: str | None) -> JobScript:
     """`path` is what the name stands for in the caller's folder."""
     real = os.path.realpath(path) if path else None
     by_path = (s for s in scripts if s.path and os.path.realpath(s.path) == real)
@@ -89,14 +89,16 @@ def script_called(scripts: Sequence[Script], name: str, path: str | None) -> Scr
     raise ElasticMPIError(f"The fleet has no script {name}. It has: {known}.")
 
 
-def follow(scripts: Sequence[Script], backlog: Backlog, patience: float, now: float) -> None:
+def follow(scripts: Sequence[JobScript], backlog: Backlog, patience: float, now: float) -> None:
     sources = []
     for script in scripts:
         policy, demand = script.policy, script.policy.demand
         script.learn(backlog, now)
         working = sum(job.working for job in policy.counted(now))
         overdue = policy.overdue(now, patience)
-        sources.append(Source(demand.minimum, demand.maximum, script.offer, working, overdue))
+        sources.append(
+            SectionSource(demand.minimum, demand.maximum, script.offer, working, overdue)
+        )
     own = {section.id for script in scripts for section in script.sections}
     others = [offer for section, offer in backlog.offers.items() if section not in own]
     needed = sections_needed(backlog.tasks, others, sources)

@@ -18,15 +18,22 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.fleet.backlog import Backlog
 from elastic_mpi.core.fleet.inquiry import EndsIn, Explain, Inquiry, Pace
-from elastic_mpi.core.fleet.jobs import Cause, Job, JobState, Listing
-from elastic_mpi.core.fleet.policy import Cancel, Changed, Drain, Instruction, StartFailed, Submit
-from elastic_mpi.core.sections import Section
+from elastic_mpi.core.fleet.jobs import FleetJob, JobState, Listing
+from elastic_mpi.core.fleet.policy import (
+    Cancel,
+    Drain,
+    Instruction,
+    JobChanged,
+    StartFailed,
+    Submit,
+)
+from elastic_mpi.core.pool.sections import Cause, PoolSection
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.backend import Backend, BackendError, NoAnswer, TryLater
 from elastic_mpi.fleet.local import DEFAULT_SECTIONS, Local
 from elastic_mpi.fleet.notices import Notices
-from elastic_mpi.fleet.scripts import Script, follow, script_called, scripts_of
+from elastic_mpi.fleet.scripts import JobScript, follow, script_called, scripts_of
 from elastic_mpi.fleet.slurm import Slurm
 
 logger = logging.getLogger(__name__)
@@ -34,31 +41,31 @@ logger = logging.getLogger(__name__)
 TICK = 0.1
 SLOW_ANSWER = 10.0
 BACKLOG_REST = 50  # times as long as it took to count, before it is counted again
-EXIT_PATIENCE = 5.0  # for jobs whose sections were told to leave to end by themselves
+EXIT_TIMEOUT = 5.0  # for jobs whose sections were told to leave to end by themselves
 
 
-class Pool(Protocol):
-    def sections(self) -> list[Section]: ...
+class FleetPool(Protocol):
+    def sections(self) -> list[PoolSection]: ...
     def backlog(self) -> Backlog: ...
     def banned_hosts(self) -> Collection[str]: ...
-    def drain(self, section: Section, reason: str) -> None: ...
-    def job_ends_in(self, section: Section, seconds: float) -> None: ...
-    def job_logs_to(self, section: Section, log: str) -> None: ...
-    def job_explained(self, section: Section, cause: str, cancellation: bool) -> None: ...
+    def drain(self, section: PoolSection, reason: str) -> None: ...
+    def job_ends_in(self, section: PoolSection, seconds: float) -> None: ...
+    def job_logs_to(self, section: PoolSection, log: str) -> None: ...
+    def job_explained(self, section: PoolSection, cause: str, cancellation: bool) -> None: ...
 
 
-class Journal(Protocol):
+class FleetJournal(Protocol):
     def record(self, kind: str, **fields: Any) -> None: ...
 
 
-class Fleet:
+class FleetService:
     """Without `--sbatch` or `local` it submits nothing, and only asks Slurm about sections."""
 
     def __init__(
         self,
         settings: Settings,
-        pool: Pool,
-        journal: Journal,
+        pool: FleetPool,
+        journal: FleetJournal,
         run: Path | None,
         *,
         local: bool,
@@ -169,7 +176,7 @@ class Fleet:
                 request.cancel()
         await asyncio.gather(*self._requests, return_exceptions=True)
         if isinstance(self._backend, Local):
-            await self._backend.close(EXIT_PATIENCE, self._job_ids(joined=True))
+            await self._backend.close(EXIT_TIMEOUT, self._job_ids(joined=True))
         elif not self._submits:
             return
         elif cancel_jobs:
@@ -222,7 +229,7 @@ class Fleet:
             backend.preempt(job.ticket)
             self._pool.job_explained(job.allocation.section, f"its job {Cause.PREEMPTED}", True)
 
-    def _carry_out(self, script: Script, instructions: list[Instruction]) -> None:
+    def _carry_out(self, script: JobScript, instructions: list[Instruction]) -> None:
         for instruction in instructions:
             match instruction:
                 case Submit(ticket):
@@ -233,7 +240,7 @@ class Fleet:
                     self._pool.drain(section, reason)
                 case StartFailed(job, reason):
                     script.notices.start_failed(job, reason, script.policy.paused)
-                case Changed(job):
+                case JobChanged(job):
                     self._record_job(script, job)
 
     def _request(self, kind: str, work: Coroutine[Any, Any, None]) -> None:
@@ -246,7 +253,7 @@ class Fleet:
         self._requests[task] = kind, time.monotonic()
         task.add_done_callback(finished)
 
-    async def _submit(self, script: Script, ticket: str) -> None:
+    async def _submit(self, script: JobScript, ticket: str) -> None:
         if not await self._may_act():
             return
         policy = script.policy
@@ -310,14 +317,14 @@ class Fleet:
                     case Explain(_, cause, cancellation):
                         self._pool.job_explained(section, cause, cancellation)
 
-    def _job_of(self, section: Section) -> str | None:
+    def _job_of(self, section: PoolSection) -> str | None:
         """The id under which the back end knows a section, if it does."""
         spec = section.spec
         if isinstance(self._backend, Local):
             return spec.ticket if spec.ticket in self._scripts[0].policy.jobs else None
         return spec.job if spec.batch_system == "slurm" else None
 
-    def _jobs(self) -> Iterator[Job]:
+    def _jobs(self) -> Iterator[FleetJob]:
         return (job for script in self._scripts for job in script.policy.jobs.values())
 
     def _leave_own_job(self) -> None:
@@ -333,7 +340,7 @@ class Fleet:
 
     async def _cancel_all(self) -> None:
         """Jobs with a section get a moment to end by themselves, and so to count as completed."""
-        deadline = time.monotonic() + EXIT_PATIENCE
+        deadline = time.monotonic() + EXIT_TIMEOUT
         self._leave_own_job()
         if waiting := self._job_ids(joined=False):
             await self._cancel(tuple(waiting))
@@ -348,7 +355,7 @@ class Fleet:
         if remaining := self._job_ids():
             await self._cancel(tuple(remaining))
 
-    def _record_job(self, script: Script, job: Job) -> None:
+    def _record_job(self, script: JobScript, job: FleetJob) -> None:
         (state, reason), section = job.standing, job.allocation.section
         self._pace.stir(time.monotonic())
         if section and section.spec.ticket is None:

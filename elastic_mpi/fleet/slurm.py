@@ -22,7 +22,7 @@ from elastic_mpi.fleet import squeue
 from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, NoAnswer, Tempo, TryLater
 from elastic_mpi.fleet.inheritance import OUR_VARIABLES, section_variables, without_own_job
 from elastic_mpi.fleet.job_script import read_directives
-from elastic_mpi.site.batch import query_environment
+from elastic_mpi.site.jobs.batch import query_environment
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import re
 
-from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
+from elastic_mpi.core.fleet.jobs import Listing, Phase
+from elastic_mpi.core.pool.sections import Cause
 
 TAG = "elastic-mpi:"  # in a job's comment, before its ticket
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from elastic_mpi.site.environment import of_an_outer_launcher
-from elastic_mpi.site.launchers import SRUN_DEFAULTS, Launcher, shielded_daemons
+from elastic_mpi.site.mpi.launchers import SRUN_DEFAULTS, Launcher, shielded_daemons
+from elastic_mpi.site.processes.environment import of_an_outer_launcher
 
 Additions = tuple[list[str], dict[str, str]]
 

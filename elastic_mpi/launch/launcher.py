@@ -12,9 +12,9 @@ import signal
 import subprocess
 
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import linux, process_tree
-from elastic_mpi.site.fence import Killer
-from elastic_mpi.site.signals import WARNINGS
+from elastic_mpi.site.processes import linux, process_tree
+from elastic_mpi.site.processes.fence import Killer
+from elastic_mpi.site.processes.signals import WARNINGS
 
 # A shell with a trap on EXIT catches every signal, only to run the trap and die.
 _SHELLS = frozenset({"sh", "bash", "dash", "ksh", "ksh93", "zsh", "csh", "tcsh", "busybox"})

@@ -8,14 +8,14 @@ import subprocess
 from collections.abc import Mapping
 
 from elastic_mpi.launch.launcher import shield
-from elastic_mpi.site.environment import SLURM_SETTINGS
+from elastic_mpi.site.processes.environment import SLURM_SETTINGS
 
 _STEP = (
     *("srun", "--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--mem=0", "--gres=none"),
     *("--mpi=none", "--cpu-bind=none", "--quiet", "--job-name=elastic-mpi-sentinel", "/bin/cat"),
 )
 _GREETING = b"the sentinel runs\n"
-END_PATIENCE = 2.0
+END_TIMEOUT = 2.0
 
 
 class NoSentinel(Exception):
@@ -54,7 +54,7 @@ class Sentinel:
     def close(self) -> None:
         if self._step.poll() is None:
             try:
-                self._step.communicate(timeout=END_PATIENCE)  # closing its input ends it
+                self._step.communicate(timeout=END_TIMEOUT)  # closing its input ends it
             except subprocess.TimeoutExpired:
                 self._step.kill()
                 self._step.wait()

@@ -19,9 +19,9 @@ from elastic_mpi.launch import exit_file
 from elastic_mpi.launch.flags import adapt
 from elastic_mpi.launch.launcher import RunningLauncher
 from elastic_mpi.launch.sentinel import NoSentinel, Sentinel
-from elastic_mpi.site.batch import Job, current_job, job_fields, output_of
-from elastic_mpi.site.launchers import Launcher, identify
-from elastic_mpi.site.signals import ENDINGS, WARNINGS
+from elastic_mpi.site.jobs.batch import BatchJob, current_job, job_fields, output_of
+from elastic_mpi.site.mpi.launchers import Launcher, identify
+from elastic_mpi.site.processes.signals import ENDINGS, WARNINGS
 
 _AWAITED = ENDINGS | {signal.SIGCHLD}
 
@@ -29,7 +29,7 @@ STEP = 0.25
 # A launcher that has not yet started its ranks drops a signal, so a young one is told again.
 YOUTH = 120.0
 REPEAT_AFTER = 3.0
-INTERRUPT_PATIENCE = 5.0
+INTERRUPT_TIMEOUT = 5.0
 
 
 def launch(command: Sequence[str]) -> int:
@@ -89,14 +89,14 @@ def _interrupt(launcher: RunningLauncher, kind: Launcher) -> int:
     if kind is Launcher.SRUN:  # which takes a lone SIGINT for a question
         time.sleep(0.2)
         launcher.interrupt()
-    deadline = time.monotonic() + INTERRUPT_PATIENCE
+    deadline = time.monotonic() + INTERRUPT_TIMEOUT
     while launcher.poll() is None and time.monotonic() < deadline:
         time.sleep(0.02)
     launcher.kill()
     return -signal.SIGINT
 
 
-def _requeue_if_preempted(job: Job) -> None:
+def _requeue_if_preempted(job: BatchJob) -> None:
     """Slurm requeues only a job that it has to kill, and takes one that drained for finished."""
     # BatchFlag is a count of launches, and 0 for an interactive job.
     match job_fields(job, "State", "PreemptTime", "Requeue", "BatchFlag"):

@@ -25,8 +25,8 @@ from typing import Any, NoReturn
 if __name__ == "__main__":  # It starts without site-packages, which is far quicker.
     sys.path.append(os.path.abspath(f"{__file__}/../../.."))
 
-from elastic_mpi.site import process_tree
-from elastic_mpi.site.fence import Fence
+from elastic_mpi.site.processes import process_tree
+from elastic_mpi.site.processes.fence import Fence
 
 PLAN = "ELASTIC_MPI_PLAN"
 CONNECT_SECONDS = 60.0

@@ -11,17 +11,17 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from elastic_mpi.core.slots import Slot
+from elastic_mpi.core.pool.slots import Slot
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import environment, linux
-from elastic_mpi.site.launchers import (
+from elastic_mpi.site.mpi.launchers import (
     SRUN_DEFAULTS,
     Launcher,
     find_mpirun,
     identify,
     shielded_daemons,
 )
+from elastic_mpi.site.processes import environment, linux
 
 _OPEN_MPI = (Launcher.OPEN_MPI_4, Launcher.OPEN_MPI_5)
 

@@ -14,17 +14,18 @@ from typing import Any
 
 from elastic_mpi.engine.current import CurrentTask
 from elastic_mpi.engine.worker import subprocesses
-from elastic_mpi.programs.tethers import Tethers
-from elastic_mpi.site import job_steps, linux, process_tree
-from elastic_mpi.site.environment import LOCAL_RANK
-from elastic_mpi.site.fence import Killer
-from elastic_mpi.site.signals import SWEEPS
+from elastic_mpi.programs.rank_connections import RankConnections
+from elastic_mpi.site.jobs import job_steps
+from elastic_mpi.site.processes import linux, process_tree
+from elastic_mpi.site.processes.environment import LOCAL_RANK
+from elastic_mpi.site.processes.fence import Killer
+from elastic_mpi.site.processes.signals import SWEEPS
 
 STEP = 0.05
 LONGEST_STEP = 1.0  # a longer one was spent in a suspended job
 SETTLES_IN = 0.2  # a younger program may not have its own signals yet
-LAUNCHER_PATIENCE = 3.0  # to end by itself, and remove its files
-SIBLINGS_PATIENCE = 1.0  # the other ranks may be about to say what has gone wrong
+LAUNCHER_TIMEOUT = 3.0  # to end by itself, and remove its files
+SIBLINGS_TIMEOUT = 1.0  # the other ranks may be about to say what has gone wrong
 LOOK_AT_SIGNALS_EVERY = 1.0
 # Its descendants inherit this variable, so a daemon can be found when it has lost its parents.
 MARK = "ELASTIC_MPI_PROGRAM"
@@ -33,14 +34,16 @@ MARK = "ELASTIC_MPI_PROGRAM"
 class Program(subprocess.Popen[Any]):
     """In a process group of its own, which dies with the worker."""
 
-    def __init__(self, argv: Sequence[str], tethers: Tethers | None, **options: Any) -> None:
+    def __init__(
+        self, argv: Sequence[str], tethers: RankConnections | None, **options: Any
+    ) -> None:
         if not options.get("start_new_session"):
             options["process_group"] = 0
         self._mark, given = secrets.token_hex(8), options.get("env")
         if given is None or LOCAL_RANK in given:  # An environment made from nothing stays as it is.
             options["env"] = {**(os.environ if given is None else given), MARK: self._mark}
         super().__init__(argv, **options)
-        self._killer, self._tethers = Killer(-self.pid), tethers
+        self._killer, self._connections = Killer(-self.pid), tethers
         self._reaping, self._has_ended = threading.Lock(), threading.Event()
         self.age, self._cut_at = 0.0, math.inf
         self._signals_due = LOOK_AT_SIGNALS_EVERY
@@ -51,8 +54,8 @@ class Program(subprocess.Popen[Any]):
     @property
     def was_deaf(self) -> bool:
         """Whether none of its processes is seen to have undone the shield, up to a warning."""
-        if self._tethers:
-            return not self._tethers.may_have_heard
+        if self._connections:
+            return not self._connections.may_have_heard
         return self._was_seen_draining and not self._may_hear
 
     def watch(
@@ -66,7 +69,7 @@ class Program(subprocess.Popen[Any]):
                 with self._reaping:  # until then the pid is the program's
                     if self.returncode is None:
                         self._step(task, math.inf if timeout is None else timeout, warning)
-                        if is_shielded and not self._tethers:
+                        if is_shielded and not self._connections:
                             self._mind_the_shield(task.draining)
 
         threading.Thread(target=look_after, name="program", daemon=True).start()
@@ -80,7 +83,7 @@ class Program(subprocess.Popen[Any]):
             self._has_ended.set()
             if self.was_warned:  # Its task runs again.
                 self._kill_what_it_started()
-            if self._tethers or self.was_warned:
+            if self._connections or self.was_warned:
                 self._killer.close()
             else:  # as with subprocess.run, what it has left in the background goes on
                 self._killer.spare()
@@ -100,26 +103,26 @@ class Program(subprocess.Popen[Any]):
             job_steps.cancel_steps_of(sruns)
 
     def _step(self, task: CurrentTask, timeout: float, warning: int | None) -> None:
-        age, tethers = self.age, self._tethers
+        age, tethers = self.age, self._connections
         self.has_timed_out |= age >= timeout
         if self.has_timed_out or task.is_abandoned:
             self._cut_at = min(self._cut_at, age)
         if tethers:
             tethers.listen(task.guards_may_run_for)
             if tethers.has_failed:
-                self._cut_at = min(self._cut_at, age + SIBLINGS_PATIENCE)
+                self._cut_at = min(self._cut_at, age + SIBLINGS_TIMEOUT)
             if age >= self._cut_at:
                 tethers.cut()
-        if age >= self._cut_at + (LAUNCHER_PATIENCE if tethers else 0):
+        if age >= self._cut_at + (LAUNCHER_TIMEOUT if tethers else 0):
             self.kill()
         elif task.draining and warning and not self.was_warned and age >= SETTLES_IN:
             self._warn(warning)
 
     def _warn(self, number: int) -> None:
-        if self._tethers is None:
+        if self._connections is None:
             os.kill(self.pid, number)
-        elif self._tethers.are_all_there:
-            self._tethers.send(number)
+        elif self._connections.are_all_there:
+            self._connections.send(number)
         else:
             return
         self.was_warned = True

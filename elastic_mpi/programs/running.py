@@ -11,17 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from typing import Any
 
-from elastic_mpi.core.slots import Slot
+from elastic_mpi.core.pool.slots import Slot
 from elastic_mpi.engine.current import CurrentTask
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.programs import guard, launching
 from elastic_mpi.programs.process import Program
+from elastic_mpi.programs.rank_connections import RankConnections
 from elastic_mpi.programs.shielding import Shield, script
-from elastic_mpi.programs.tethers import Tethers
-from elastic_mpi.site import environment
-from elastic_mpi.site.launchers import Launcher
-from elastic_mpi.site.signals import SWEEPS
+from elastic_mpi.site.mpi.launchers import Launcher
+from elastic_mpi.site.processes import environment
+from elastic_mpi.site.processes.signals import SWEEPS
 
 
 def run(
@@ -46,7 +46,7 @@ def run(
         stack.enter_context(subprocesses.shielded())
         if slots and mpi:
             alone = len({slot.node for slot in slots}) == 1
-            tethers = Tethers("127.0.0.1" if alone else slots[0].ip, len(slots))
+            tethers = RankConnections("127.0.0.1" if alone else slots[0].ip, len(slots))
             stack.callback(tethers.close)
             argv = _as_an_mpi_job(executable, argv, options, slots, shield, tethers, launcher)
         else:
@@ -145,7 +145,7 @@ def _as_an_mpi_job(
     options: dict[str, Any],
     slots: Sequence[Slot],
     shield: Shield,
-    tethers: Tethers,
+    tethers: RankConnections,
     launcher: str | None,
 ) -> list[str]:
     given = _environment(options)

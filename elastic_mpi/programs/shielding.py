@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from elastic_mpi.engine.worker import subprocesses
-from elastic_mpi.site.batch import output_of
-from elastic_mpi.site.signals import SWEEPS
+from elastic_mpi.site.jobs.batch import output_of
+from elastic_mpi.site.processes.signals import SWEEPS
 
 WARNINGS = sorted(SWEEPS)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 
 from elastic_mpi.config.units import format_duration
-from elastic_mpi.core.diagnosis import busy_frames
+from elastic_mpi.core.failures.diagnosis import busy_frames
 from elastic_mpi.section.deadlines import close_deadline
 from elastic_mpi.section.worker_handle import WorkerHandle
 from elastic_mpi.section.worker_process import WorkerProcess
@@ -13,7 +13,7 @@ from elastic_mpi.section.worker_process import WorkerProcess
 logger = logging.getLogger(__name__)
 
 QUIET_WAIT = 2.0  # a shorter wait is not worth a line
-KILLED_PATIENCE = 30.0
+KILLED_TIMEOUT = 30.0
 
 
 class Closing:
@@ -33,7 +33,7 @@ class Closing:
         if (unfinished := worker.unfinished) is not None:
             self._busy_at = now
             self._mind_the_time(unfinished, now, must_end_by)
-        elif now - self._busy_at > KILLED_PATIENCE:
+        elif now - self._busy_at > KILLED_TIMEOUT:
             logger.warning("%s was killed, but has not ended.", self._name)
             return True
         return False

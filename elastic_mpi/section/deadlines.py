@@ -7,12 +7,12 @@ import time
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.section.world import World
-from elastic_mpi.site import batch
+from elastic_mpi.site.jobs import batch
 
 DEFAULT_GRACE = 600.0
-CLOSE_PATIENCE = 30.0
-DEAF_PATIENCE = 5.0  # for a worker that does not even begin to close
-LEAST_PATIENCE = 1.0
+CLOSE_TIMEOUT = 30.0
+DEAF_TIMEOUT = 5.0  # for a worker that does not even begin to close
+LEAST_TIMEOUT = 1.0
 
 
 def job_ends_at(settings: Settings, world: World) -> float:
@@ -32,5 +32,5 @@ def drain_deadline(settings: Settings, began_at: float, ends_at: float) -> float
 
 def close_deadline(began_at: float, must_end_by: float, *, responds: bool) -> float:
     """It leaves a moment before `must_end_by`, in which to say what was cut off."""
-    patient = began_at + (CLOSE_PATIENCE if responds else DEAF_PATIENCE)
-    return max(began_at + LEAST_PATIENCE, min(patient, must_end_by - 0.5))
+    patient = began_at + (CLOSE_TIMEOUT if responds else DEAF_TIMEOUT)
+    return max(began_at + LEAST_TIMEOUT, min(patient, must_end_by - 0.5))

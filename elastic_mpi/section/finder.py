@@ -6,7 +6,7 @@ import time
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site.checks import NETWORK_FILE_SYSTEMS, file_system_of
+from elastic_mpi.site.checks.surroundings import NETWORK_FILE_SYSTEMS, file_system_of
 from elastic_mpi.transport.keys import KeyMissing, key_path
 from elastic_mpi.transport.scheduler_file import (
     Contact,
@@ -17,8 +17,8 @@ from elastic_mpi.transport.scheduler_file import (
 )
 
 # The coordinator makes the key before the scheduler file, but a shared file system can lag.
-KEY_PATIENCE = 3.0
-REMOTE_KEY_PATIENCE = 65.0  # NFS's longest cache, for a mount that does not ask again on opening
+KEY_TIMEOUT = 3.0
+REMOTE_KEY_TIMEOUT = 65.0  # NFS's longest cache, for a mount that does not ask again on opening
 
 
 class Finder:
@@ -44,7 +44,7 @@ class Finder:
             if isinstance(error, KeyMissing):
                 self._key_missed_at = self._key_missed_at or time.monotonic()
                 is_remote = file_system_of(key_path()) in NETWORK_FILE_SYSTEMS
-                patience = REMOTE_KEY_PATIENCE if is_remote else KEY_PATIENCE
+                patience = REMOTE_KEY_TIMEOUT if is_remote else KEY_TIMEOUT
                 if time.monotonic() - self._key_missed_at < patience:
                     raise NotReady("the key has not appeared yet") from None
             raise

@@ -13,17 +13,17 @@ import msgspec
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration
-from elastic_mpi.core.messages import (
+from elastic_mpi.core.pool.messages import (
     Beat,
     Goodbye,
     Hello,
-    Look,
+    InspectRequest,
     Message,
     Orders,
     Stale,
     Welcome,
 )
-from elastic_mpi.core.worker_lease import WorkerLease
+from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.finder import Finder
 from elastic_mpi.section.world import World
@@ -37,7 +37,7 @@ FIRST_PAUSE = 0.05
 HURRIED_PAUSE = 1.0  # with a worker whose tasks a successor is to take over
 QUIET_WAIT = 2.0  # a shorter wait is not worth a line
 REMIND_EVERY = 300.0
-KNOCK_SECONDS = 0.5
+CONNECT_TIMEOUT = 0.5
 STALL = 2.0  # a longer gap between two steps was this rank's own freeze
 
 
@@ -45,7 +45,7 @@ class PoolStopped(Exception):
     """The stop marker says that there is nothing to wait for."""
 
 
-class Link:
+class RankLink:
     def __init__(
         self, settings: Settings, world: World, contact: Contact | None, hello: Callable[[], Hello]
     ) -> None:
@@ -55,7 +55,7 @@ class Link:
         self.orders = Orders()
         self.lease = WorkerLease()
         self.answered = False  # whether the coordinator has spoken since the last `ask`
-        self.looks: list[Look] = []  # that came in the last step
+        self.looks: list[InspectRequest] = []  # that came in the last step
         self._settings, self._world, self._hello = settings, world, hello
         self._finder = Finder(settings, contact)
         self._question: Message | None = None
@@ -140,7 +140,7 @@ class Link:
                     if message.receipt and self.contact:
                         self.lease.confirm(self.contact.epoch, message.receipt)
                         self._was_out_of_reach = False
-                case Look():
+                case InspectRequest():
                     self.looks.append(message)
                 case Stale():
                     self._log("was given up by the coordinator, and joins again")
@@ -184,7 +184,7 @@ class Link:
                     self.lease.observe(epoch, listened, now, is_cut=self._is_cut)
         elif self.contact and self.contact.control:
             # With no file there is no successor, and beats that have arrived will be heard.
-            self._was_out_of_reach |= knock(self.contact.control, KNOCK_SECONDS) is not None
+            self._was_out_of_reach |= knock(self.contact.control, CONNECT_TIMEOUT) is not None
             if not self._was_out_of_reach:
                 self.lease.extend(now)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from elastic_mpi.config.units import format_size
 from elastic_mpi.section.shared_state import SharedState
-from elastic_mpi.site import linux, process_tree
-from elastic_mpi.site.checks import MEMORY_FILE_SYSTEMS, file_system_of
-from elastic_mpi.site.shares import Share, charged_to_the_job
+from elastic_mpi.site.checks.surroundings import MEMORY_FILE_SYSTEMS, file_system_of
+from elastic_mpi.site.jobs.shares import Share, charged_to_the_job
+from elastic_mpi.site.processes import linux, process_tree
 
 CROWDED = 0.8  # of the job's memory: workers that are over their share pause
 NEARLY_FULL = 0.9

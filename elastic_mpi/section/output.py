@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from elastic_mpi.core.excerpts import Excerpts, Writers
+from elastic_mpi.core.supervision.excerpts import Excerpts, Writers
 from elastic_mpi.engine.worker.printing import Announcement
 from elastic_mpi.section.shared_state import SharedState
-from elastic_mpi.site import linux, stderr
+from elastic_mpi.site.processes import linux, stderr
 
 TAIL_BYTES = 4000
 CHUNK = 2**20
 STREAM_FROM = 2**14  # in one read. Its writer would soon fill the pipe
-LINE_PATIENCE = 0.5  # for the rest of a line, which an unbuffered `print` writes in pieces
+LINE_TIMEOUT = 0.5  # for the rest of a line, which an unbuffered `print` writes in pieces
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -38,7 +38,7 @@ class _Pipe:
             self.held_since = now
         data = self.held + data
         cut = data.rfind(b"\n") + 1
-        if not may_hold or now - self.held_since >= LINE_PATIENCE or len(data) - cut > CHUNK:
+        if not may_hold or now - self.held_since >= LINE_TIMEOUT or len(data) - cut > CHUNK:
             cut = len(data)
         self.held = data[cut:]
         return data[:cut]

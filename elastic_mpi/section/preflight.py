@@ -11,7 +11,7 @@ from pathlib import Path
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.values import ports_in
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site.obstacles import (
+from elastic_mpi.site.checks.obstacles import (
     bind_error,
     coordinator_problems,
     is_readable,
@@ -19,7 +19,7 @@ from elastic_mpi.site.obstacles import (
     listening_host,
     nearest_existing,
 )
-from elastic_mpi.site.refusal import rank_and_size
+from elastic_mpi.site.checks.refusal import rank_and_size
 
 STOCK_CLASSES = ("distributed.Nanny", "distributed.Worker")
 

@@ -7,8 +7,8 @@ import threading
 import time
 from typing import NamedTuple
 
-from elastic_mpi.core.excerpts import KEY_LENGTH, label_of
-from elastic_mpi.core.messages import Barred, Barrier, Running
+from elastic_mpi.core.pool.messages import Barred, Barrier, Running
+from elastic_mpi.core.supervision.excerpts import KEY_LENGTH, label_of
 
 _SLOTS = 2048
 _DRAINING, _CROWDED, _USED, _CLOSING, _AWAKE, _PULSE, _CALLS, _SPILL_ERROR, _BORROWED = range(9)

@@ -9,32 +9,33 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.core.slots import GPU_VARIABLES, Gpus, Slot, own_cpus
-from elastic_mpi.site import environment, gpus, linux
+from elastic_mpi.core.pool.slots import GPU_VARIABLES, Gpus, Slot, own_cpus
+from elastic_mpi.site.jobs import gpus
+from elastic_mpi.site.processes import environment, linux
 
 
-class Reach(NamedTuple):
+class UsableDevices(NamedTuple):
     """Ranks that have the same must split it."""
 
     cpus: frozenset[int]
     gpus: tuple[str | None, ...]
 
 
-def own_reach() -> Reach:
+def own_reach() -> UsableDevices:
     named = tuple(map(os.environ.get, GPU_VARIABLES))
     owner = (secrets.token_hex(),) if gpus.are_bound_to_the_rank() else ()
-    return Reach(frozenset(os.sched_getaffinity(0)), named + owner)
+    return UsableDevices(frozenset(os.sched_getaffinity(0)), named + owner)
 
 
-class Found(NamedTuple):
+class FoundSlot(NamedTuple):
     slot: Slot
     problem: str | None
     warning: str | None
 
 
 def find_slot(
-    settings: Settings, workers: Sequence[Reach], local_rank: int, node: str, cores: int
-) -> Found:
+    settings: Settings, workers: Sequence[UsableDevices], local_rank: int, node: str, cores: int
+) -> FoundSlot:
     own, earlier = workers[local_rank], workers[:local_rank]
     cpus = own_cpus(
         linux.by_core(own.cpus),
@@ -52,4 +53,4 @@ def find_slot(
     sets_threads = environment.chosen_threads(os.environ) is None
     host, srun_mpi = socket.gethostname(), environment.srun_mpi(os.environ)
     slot = Slot(host, node, local_rank, cpus, cores, share, sets_threads, srun_mpi)
-    return Found(slot, problem, warning)
+    return FoundSlot(slot, problem, warning)

@@ -9,10 +9,10 @@ import signal
 import socket
 import threading
 
-from elastic_mpi.site import linux
+from elastic_mpi.site.processes import linux
 
 _SIGNAL = signal.SIGRTMAX - 1
-GIL_PATIENCE = 1.0
+GIL_TIMEOUT = 1.0
 DUMP_SECONDS = 0.1
 MAX_BYTES = 2**22
 
@@ -60,13 +60,13 @@ class Stacks:
             return self._finish("")
         if linux.is_stopped(pid):
             return self._finish("Its worker's process is stopped.")
-        if self._signalled_at is None and now - self._asked_at >= GIL_PATIENCE:
+        if self._signalled_at is None and now - self._asked_at >= GIL_TIMEOUT:
             self._signalled_at = now
             os.kill(pid, _SIGNAL)  # it goes to the main thread, and interrupts no task's call
         elif self._signalled_at is not None and now - self._signalled_at >= DUMP_SECONDS:
             if os.fstat(self._file).st_size:
                 return self._finish("A thread of its worker holds the GIL.")
-            if now - self._signalled_at >= GIL_PATIENCE:
+            if now - self._signalled_at >= GIL_TIMEOUT:
                 return self._finish("Its worker takes no signal, as on a file system that hangs.")
         return None
 

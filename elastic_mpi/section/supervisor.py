@@ -13,32 +13,41 @@ import time
 import msgspec
 import zmq
 
+from elastic_mpi.code.script_values import stamp_values
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration, format_size
-from elastic_mpi.core.diagnosis import task_frames
-from elastic_mpi.core.messages import Barred, Beat, Goodbye, Hello, Orders, Welcome, WorkerEnded
-from elastic_mpi.core.restarts import Restarts
+from elastic_mpi.core.clock import SUSPENDED_AFTER, AwakeClock
+from elastic_mpi.core.failures.diagnosis import task_frames
+from elastic_mpi.core.pool.messages import (
+    Barred,
+    Beat,
+    Goodbye,
+    Hello,
+    Orders,
+    Welcome,
+    WorkerEnded,
+)
+from elastic_mpi.core.pool.worker_lease import Suspensions
+from elastic_mpi.core.supervision.restarts import RestartPolicy
 from elastic_mpi.core.text import counted
-from elastic_mpi.core.vitals import SUSPENDED_AFTER, AwakeClock
-from elastic_mpi.core.worker_lease import Suspensions
 from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker import main as worker_main
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.closing import Closing
 from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
-from elastic_mpi.section.link import Link, PoolStopped
-from elastic_mpi.section.lookout import Lookout
+from elastic_mpi.section.link import PoolStopped, RankLink
 from elastic_mpi.section.memory import MemoryWatch
+from elastic_mpi.section.reporter import TaskReporter
 from elastic_mpi.section.scratch import ScratchWatch
 from elastic_mpi.section.task_processes import Terminations
 from elastic_mpi.section.worker_handle import EXPIRED, WorkerHandle, WorkerThread
 from elastic_mpi.section.worker_process import WorkerProcess
 from elastic_mpi.section.worker_watch import WorkerWatch
 from elastic_mpi.section.world import World
-from elastic_mpi.site import checks, linux
-from elastic_mpi.site.forking import Inheritance
-from elastic_mpi.site.signals import Signals
-from elastic_mpi.store.script_values import stamp_values
+from elastic_mpi.site.checks import surroundings
+from elastic_mpi.site.processes import linux
+from elastic_mpi.site.processes.forking import Inheritance
+from elastic_mpi.site.processes.signals import Signals
 from elastic_mpi.transport.scheduler_file import Contact
 
 logger = logging.getLogger(__name__)
@@ -67,7 +76,7 @@ class Supervisor:
         self._inheritance = Inheritance(of_a_script=in_script)
         self._set_by_script = stamp_values() if in_script else {}
         self._launcher = linux.find_launcher()
-        self._link = Link(settings, world, contact, self._hello)
+        self._link = RankLink(settings, world, contact, self._hello)
         self._joined: Welcome | None = None
         self._home: Contact | None = None  # the coordinator that its worker was last sent to
         self._obeyed = Orders()
@@ -75,7 +84,7 @@ class Supervisor:
         self._worker: WorkerHandle | None = None
         self._watch: WorkerWatch | None = None
         self._terminations: Terminations | None = None
-        self._lookout, self._awake = Lookout(self._link.tell), AwakeClock()
+        self._reporter, self._awake = TaskReporter(self._link.tell), AwakeClock()
         self._scratch = ScratchWatch(measures=world.first_on_host)
         # It begins while `_worker` is still that worker, and lasts until the process has gone.
         self._closing: Closing | None = None
@@ -83,7 +92,7 @@ class Supervisor:
         self._replaced_because: str | None = None  # the closing worker gets no time
         self._lacks_room: str | None = None
         self._serials = itertools.count()
-        self._restarts = Restarts()
+        self._restarts = RestartPolicy()
         self._start_due = self._watch_due = self._stepped_at = 0.0
         self._suspensions = Suspensions(world.spec.usual_suspension)
         self._woke_at = -math.inf
@@ -174,13 +183,13 @@ class Supervisor:
             if self._watch:
                 warned = bool(self._warning)
                 self._watch.step(family, now, awake, warned=warned, work_waits=orders.work_waits)
-        self._lookout.answer(self._link.looks, worker, now)
+        self._reporter.answer(self._link.looks, worker, now)
         if orders.output_every is not None:
-            self._lookout.send_output(worker, orders.output_every, now)
+            self._reporter.send_output(worker, orders.output_every, now)
 
     def _say_goodbye(self, goodbye: Goodbye | None) -> None:
         if self._link.orders.output_every is not None:
-            self._lookout.flush(self._worker, time.monotonic())
+            self._reporter.flush(self._worker, time.monotonic())
         self._link.close(goodbye)
 
     def _poll(self, now: float) -> None:
@@ -306,7 +315,7 @@ class Supervisor:
                 f"of {counted(share.nthreads, 'thread')}{limit}"
             )
         if self._world.speaks:
-            for warning in checks.version_warnings(self._joined.versions):
+            for warning in surroundings.version_warnings(self._joined.versions):
                 logger.warning("%s", warning)
 
     def _start_worker(self, welcome: Welcome) -> None:
@@ -326,7 +335,7 @@ class Supervisor:
         )
         main = functools.partial(worker_main.run_worker, self._settings, order)
         if self._settings.nanny:
-            excerpts, terminate = self._lookout.excerpts, worker_main.terminate_fraction()
+            excerpts, terminate = self._reporter.excerpts, worker_main.terminate_fraction()
             self._worker = WorkerProcess(
                 serial, main, self._link.lease, self._inheritance, excerpts
             )

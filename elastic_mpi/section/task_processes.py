@@ -9,13 +9,14 @@ from collections.abc import Collection, Iterable
 
 import psutil
 
-from elastic_mpi.core.messages import Subprocess
+from elastic_mpi.core.pool.messages import Subprocess
 from elastic_mpi.core.text import shorten
 from elastic_mpi.section.shared_state import Attempt
 from elastic_mpi.section.worker_handle import WorkerHandle
-from elastic_mpi.site import job_steps, linux, process_tree
+from elastic_mpi.site.jobs import job_steps
+from elastic_mpi.site.processes import linux, process_tree
 
-TERM_PATIENCE = 0.5
+TERM_TIMEOUT = 0.5
 AGE_ERROR = 0.1  # a process that is older than the task by more than this is an earlier task's
 MAX_DESCRIBED = 50
 
@@ -80,7 +81,7 @@ class Terminations:
         self._begun.add(attempt.run_id)
         found = subprocesses_of(attempt, self._worker)
         own = [process for process in found if _is_younger(process, attempt.seconds)]
-        self._terminated[attempt.run_id] = now + TERM_PATIENCE, own
+        self._terminated[attempt.run_id] = now + TERM_TIMEOUT, own
         for pid in self._worker.orphans() - {process.pid for process in found}:
             with contextlib.suppress(psutil.Error):
                 if _is_younger(daemon := psutil.Process(pid), attempt.seconds):

@@ -23,9 +23,9 @@ from elastic_mpi.engine.worker import printing
 from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.section.stacks import serve_stacks
 from elastic_mpi.section.worker_handle import WorkerMain, serve, tell
-from elastic_mpi.site import environment, interpreter, linux
-from elastic_mpi.site.forking import Inheritance
-from elastic_mpi.site.signals import SWEEPS, WARNINGS
+from elastic_mpi.site.processes import environment, interpreter, linux
+from elastic_mpi.site.processes.forking import Inheritance
+from elastic_mpi.site.processes.signals import SWEEPS, WARNINGS
 
 DUMP_STACK = signal.SIGRTMAX
 

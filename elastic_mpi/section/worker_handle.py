@@ -14,15 +14,16 @@ from collections.abc import Callable
 
 import msgspec
 
-from elastic_mpi.core.messages import WorkerEnded
+from elastic_mpi.core.pool.messages import WorkerEnded
+from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.core.text import one_line, shorten
-from elastic_mpi.core.worker_lease import WorkerLease
 from elastic_mpi.engine.wire import Home
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section.shared_state import SharedState
 from elastic_mpi.section.stacks import own_stacks
-from elastic_mpi.site import job_steps, process_tree
-from elastic_mpi.site.fence import Fence
+from elastic_mpi.site.jobs import job_steps
+from elastic_mpi.site.processes import process_tree
+from elastic_mpi.site.processes.fence import Fence
 
 # Runs a worker until it closes, or the socket does, and returns why. Once the worker has joined
 # the pool it calls back with its scratch folder.

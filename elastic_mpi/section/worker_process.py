@@ -12,23 +12,24 @@ import struct
 import threading
 import time
 
-from elastic_mpi.core.excerpts import Excerpts
-from elastic_mpi.core.messages import WorkerEnded
-from elastic_mpi.core.worker_lease import WorkerLease
+from elastic_mpi.core.pool.messages import WorkerEnded
+from elastic_mpi.core.pool.worker_lease import WorkerLease
+from elastic_mpi.core.supervision.excerpts import Excerpts
 from elastic_mpi.section.output import Output
 from elastic_mpi.section.stacks import Stacks
 from elastic_mpi.section.worker_child import DUMP_STACK, WorkerChild
 from elastic_mpi.section.worker_handle import EXPIRED, WorkerHandle, WorkerMain
-from elastic_mpi.site import job_steps, linux, process_tree, stderr
-from elastic_mpi.site.fence import Killer
-from elastic_mpi.site.forking import Inheritance
-from elastic_mpi.site.signals import SWEEPS, TERMINATIONS
+from elastic_mpi.site.jobs import job_steps
+from elastic_mpi.site.processes import linux, process_tree, stderr
+from elastic_mpi.site.processes.fence import Killer
+from elastic_mpi.site.processes.forking import Inheritance
+from elastic_mpi.site.processes.signals import SWEEPS, TERMINATIONS
 
 STACK_BYTES = 4000
-KILL_PATIENCE = 2.0  # on a file system that hangs, even SIGKILL may not end it
+KILL_TIMEOUT = 2.0  # on a file system that hangs, even SIGKILL may not end it
 ORPHANS_GRACE = 1.0  # to finish, for those that end with their input: a compressor, for one
-FAMILY_PATIENCE = 3.0
-SCRATCH_PATIENCE = 10.0  # its removal goes on, but the next worker no longer waits for the room
+FAMILY_TIMEOUT = 3.0
+SCRATCH_TIMEOUT = 10.0  # its removal goes on, but the next worker no longer waits for the room
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _CREDENTIALS = struct.Struct("iII")
 
@@ -162,7 +163,7 @@ class WorkerProcess(WorkerHandle):
         """Its tasks run elsewhere as soon as its end is reported."""
         if self._ended_at is not None:
             return not (self._cancelling and self._cancelling.is_alive())
-        is_unkillable = time.monotonic() - self._killed_at > KILL_PATIENCE
+        is_unkillable = time.monotonic() - self._killed_at > KILL_TIMEOUT
         return is_unkillable or bool(self.closed and not self.shared.running())
 
     def _explain(self, code: int) -> tuple[str, str]:
@@ -210,7 +211,7 @@ class WorkerProcess(WorkerHandle):
         if self._removal is None:
             if (orphans := self.orphans()) and waited < self._orphans_grace:
                 return self.guard([self.pid, *orphans])
-            if orphans and waited < FAMILY_PATIENCE:
+            if orphans and waited < FAMILY_TIMEOUT:
                 self._kill(orphans)
                 return
             self._output.close()
@@ -223,7 +224,7 @@ class WorkerProcess(WorkerHandle):
             self._removal = threading.Thread(target=_remove, args=(self.scratch,), daemon=True)
             self._removal.start()
             self._removal.join(0.01)
-        self.is_gone = not self._removal.is_alive() or waited > SCRATCH_PATIENCE
+        self.is_gone = not self._removal.is_alive() or waited > SCRATCH_TIMEOUT
 
 
 def _remove(scratch: str | None) -> None:

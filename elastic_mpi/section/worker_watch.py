@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from elastic_mpi.core.vitals import Signs, Vitals
+from elastic_mpi.core.supervision.vitals import Signs, Vitals
 from elastic_mpi.section.memory import MemoryWatch
 from elastic_mpi.section.worker_process import WorkerProcess
-from elastic_mpi.site import linux
+from elastic_mpi.site.processes import linux
 
 VITALS_EVERY = 0.5
 MUCH_DATA = 2**20  # Dask spills results, and reads them back, on the event loop
 # A SIGTERM that the worker got, but not its rank, was meant for the worker alone.
-LONE_SIGTERM_PATIENCE = 3.0
+LONE_SIGTERM_TIMEOUT = 3.0
 
 
 class WorkerWatch:
@@ -22,7 +22,7 @@ class WorkerWatch:
         self, family: list[int], now: float, awake: float, *, warned: bool, work_waits: bool
     ) -> None:
         worker = self._worker
-        if worker.signalled_at and not warned and now - worker.signalled_at > LONE_SIGTERM_PATIENCE:
+        if worker.signalled_at and not warned and now - worker.signalled_at > LONE_SIGTERM_TIMEOUT:
             worker.kill("killed", "SIGTERM, sent to the worker but not to its rank")
         if why := self._memory.objection(family, worker.scratch):
             worker.kill("memory", why)

@@ -14,17 +14,18 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.core.handover import Process
-from elastic_mpi.core.messages import SectionSpec
-from elastic_mpi.core.slots import Slot
+from elastic_mpi.core.failover.handover import Process
+from elastic_mpi.core.pool.messages import SectionSpec
+from elastic_mpi.core.pool.slots import Slot
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section import preflight
-from elastic_mpi.section.slots import Reach, find_slot, own_reach
-from elastic_mpi.site import batch, environment, interpreter, linux
-from elastic_mpi.site.grants import Grants, grant_on, read_grants
-from elastic_mpi.site.mpi import MPIChild, start_mpi
-from elastic_mpi.site.refusal import refuse
-from elastic_mpi.site.shares import Share, granted_allowance, read_allowance, share_of
+from elastic_mpi.section.slots import UsableDevices, find_slot, own_reach
+from elastic_mpi.site.checks.refusal import refuse
+from elastic_mpi.site.jobs import batch
+from elastic_mpi.site.jobs.node_grants import Grants, grant_on, read_grants
+from elastic_mpi.site.jobs.shares import Share, granted_allowance, read_allowance, share_of
+from elastic_mpi.site.mpi.child import MPIChild, start_mpi
+from elastic_mpi.site.processes import environment, interpreter, linux
 from elastic_mpi.transport.scheduler_file import read_stop_marker
 
 
@@ -68,7 +69,7 @@ class World:
 class _Introduction:
     host: str
     process: Process
-    reach: Reach
+    reach: UsableDevices
     began_at: float
     grants: Grants | None = None  # the first rank reads them
 

@@ -9,8 +9,8 @@ from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, set
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.local import DEFAULT_SECTIONS
 from elastic_mpi.section import preflight
-from elastic_mpi.site import gpus
-from elastic_mpi.site.obstacles import coordinator_problems
+from elastic_mpi.site.checks.obstacles import coordinator_problems
+from elastic_mpi.site.jobs import gpus
 
 logger = logging.getLogger(__name__)
 

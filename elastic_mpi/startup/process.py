@@ -17,10 +17,11 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.compat.imports import import_dask, lasting_imports
 from elastic_mpi.engine.compat.probe import dask_warning, require_dask
 from elastic_mpi.section.world import ChildMeeting, World, meet
-from elastic_mpi.site import checks, environment, forking, interpreter, linux, stderr
-from elastic_mpi.site.mpi import start_mpi
-from elastic_mpi.site.refusal import BAD_INPUT
-from elastic_mpi.site.signals import ENDINGS, Signals
+from elastic_mpi.site.checks import surroundings
+from elastic_mpi.site.checks.refusal import BAD_INPUT
+from elastic_mpi.site.mpi.child import start_mpi
+from elastic_mpi.site.processes import environment, forking, interpreter, linux, stderr
+from elastic_mpi.site.processes.signals import ENDINGS, Signals
 from elastic_mpi.transport.scheduler_file import Contact
 
 if TYPE_CHECKING:
@@ -190,7 +191,7 @@ def prepare_process() -> None:
 
 
 def _warn_of_surroundings(settings: Settings, world: World) -> None:
-    for warning in checks.startup_warnings(settings, nthreads=world.share.nthreads):
+    for warning in surroundings.startup_warnings(settings, nthreads=world.share.nthreads):
         logger.warning("%s", warning)
     if world.gpu_warning:
         logger.warning("%s", world.gpu_warning)

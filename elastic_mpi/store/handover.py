@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import msgpack
 import msgspec
 
-from elastic_mpi.core.keeping import patience_for
-from elastic_mpi.store.disk import DiskThreads, ends_within
+from elastic_mpi.core.results.cost import timeout_for
+from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within
 
 T = TypeVar("T")
 
 FOLDER_NAME = "handover"
 SUFFIX = ".msgpack"
-PATIENCE = 2.0
+TIMEOUT = 2.0
 
 
 class Handover:
@@ -75,7 +75,7 @@ class Handover:
         for _ in range(2):  # a write may be under way that began before the last note
             self.tick()
             if self._writing and not self._disk.overdue:
-                await ends_within(self._writing, PATIENCE)
+                await ends_within(self._writing, TIMEOUT)
 
     def discard(self) -> None:
         """There will be no successor."""
@@ -94,7 +94,7 @@ class Handover:
             if self._in_charge():
                 work()
 
-        self._writing = asyncio.wrap_future(self._disk.submit(if_in_charge, patience_for(size)))
+        self._writing = asyncio.wrap_future(self._disk.submit(if_in_charge, timeout_for(size)))
         self._writing.add_done_callback(self._was_written)
 
     def _was_written(self, writing: asyncio.Future[None]) -> None:

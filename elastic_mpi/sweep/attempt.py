@@ -16,7 +16,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from elastic_mpi.core.batching import TASK_SECONDS
+from elastic_mpi.core.placement.batching import TASK_SECONDS
 from elastic_mpi.sweep import placeholders
 from elastic_mpi.tasks import draining, run_program
 
@@ -24,7 +24,7 @@ SUCCEEDED, FAILED, TIMEOUT, PENDING = "succeeded", "failed", "timeout", "pending
 STDOUT, STDERR = "stdout", "stderr"
 
 
-class Outcome(Struct, frozen=True, omit_defaults=True):
+class RowOutcome(Struct, frozen=True, omit_defaults=True):
     """The field names are part of a stored format."""
 
     folder: str  # its name while it is not a row's, which no other has
@@ -44,7 +44,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
 
 
 class RowFailed(Exception):
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: RowOutcome) -> None:
         super().__init__(outcome)
         self.outcome = outcome
 
@@ -59,7 +59,7 @@ class Template(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class RowJob:
     """What all rows have in common."""
 
     command: tuple[str, ...]
@@ -91,7 +91,7 @@ class Order(Struct, frozen=True, array_like=True):
     checkpoints: str | None  # the name of their folder, if the command uses one
 
 
-def run_rows(orders: Sequence[Order], job: Job) -> dict[int, Outcome]:
+def run_rows(orders: Sequence[Order], job: RowJob) -> dict[int, RowOutcome]:
     """The first, and as many more as there is time for. A row that is alone raises if it fails."""
     outcomes, began = {}, time.monotonic()
     for order in orders:
@@ -103,7 +103,7 @@ def run_rows(orders: Sequence[Order], job: Job) -> dict[int, Outcome]:
     return outcomes
 
 
-def _attempt(order: Order, job: Job) -> Outcome:
+def _attempt(order: Order, job: RowJob) -> RowOutcome:
     number, cells, program, saved_as = astuple(order)
     attempts, folder = _new_folder(job, number)
     values = {**json.loads(cells), placeholders.ROW: str(number), placeholders.DIR: folder}
@@ -117,7 +117,7 @@ def _attempt(order: Order, job: Job) -> Outcome:
     typed, *arguments = job.argv(values)
     began = time.monotonic()
     state, code = _run([program or typed, *arguments], folder, job)
-    return Outcome(
+    return RowOutcome(
         os.path.basename(folder),
         state,
         exit_code=code if code is not None and code >= 0 else None,
@@ -128,7 +128,7 @@ def _attempt(order: Order, job: Job) -> Outcome:
     )
 
 
-def _new_folder(job: Job, number: int) -> tuple[int, str]:
+def _new_folder(job: RowJob, number: int) -> tuple[int, str]:
     """The earlier attempts' folders are still there, so they count themselves."""
     for attempt in itertools.count(1):
         folder = os.path.join(job.attempts_folder, f"{number}-{job.token}-{attempt}")
@@ -145,7 +145,7 @@ def _new_folder(job: Job, number: int) -> tuple[int, str]:
     return attempt, folder
 
 
-def _run(argv: list[str], folder: str, job: Job) -> tuple[str, int | None]:
+def _run(argv: list[str], folder: str, job: RowJob) -> tuple[str, int | None]:
     with (
         open(os.path.join(folder, STDOUT), "ab") as stdout,
         open(os.path.join(folder, STDERR), "ab") as stderr,

@@ -12,11 +12,19 @@ from typing import Any, TypeAlias
 import dask
 from distributed import Future, as_completed
 
-from elastic_mpi.core.batching import Batching
-from elastic_mpi.sweep.attempt import FAILED, SUCCEEDED, Job, Order, Outcome, RowFailed, run_rows
+from elastic_mpi.core.placement.batching import Batching
+from elastic_mpi.sweep.attempt import (
+    FAILED,
+    SUCCEEDED,
+    Order,
+    RowFailed,
+    RowJob,
+    RowOutcome,
+    run_rows,
+)
 from elastic_mpi.sweep.command import Command
-from elastic_mpi.sweep.folder import OutFolder, Record
-from elastic_mpi.sweep.index import Entry, Index
+from elastic_mpi.sweep.folder import OutFolder, RowRecord
+from elastic_mpi.sweep.index import Index, RowEntry
 from elastic_mpi.sweep.placeholders import CHECKPOINTS
 from elastic_mpi.sweep.pools import SweepPool
 from elastic_mpi.sweep.table import write_table
@@ -26,22 +34,24 @@ MEASURE_POOL_EVERY = 1.0
 TABLE_EVERY = 1.0
 TABLE_REST = 20  # times as long as it took to write
 
-Task: TypeAlias = "Future[dict[int, Outcome]]"
+Task: TypeAlias = "Future[dict[int, RowOutcome]]"
 
 
 class Feeder:
     def __init__(
-        self, index: Index, out: OutFolder, command: Command, job: Job, terms: Mapping[str, Any]
+        self, index: Index, out: OutFolder, command: Command, job: RowJob, terms: Mapping[str, Any]
     ) -> None:
         """`terms` are the annotations of a task that has one row."""
         self._index, self._out, self._command, self._job = index, out, command, job
         self._terms, self._retries = dict(terms), terms.get("retries", 0)
-        self._fresh, self._returned = index.entries(only_to_run=True), deque[Entry]()
-        self._sent: dict[Task, list[Entry]] = {}
+        self._fresh, self._returned = index.entries(only_to_run=True), deque[RowEntry]()
+        self._sent: dict[Task, list[RowEntry]] = {}
         self._batching, self._serials = Batching(), itertools.count()
         self._table_due, self._table_is_stale = 0.0, False
 
-    def run(self, pool: SweepPool, rows: int, report: Callable[[Sequence[Record]], None]) -> None:
+    def run(
+        self, pool: SweepPool, rows: int, report: Callable[[Sequence[RowRecord]], None]
+    ) -> None:
         """`report` is called often, with the rows that have just ended."""
         self._pool, self._left = pool, rows
         self._ended: Any = as_completed(loop=pool.client.loop)
@@ -78,10 +88,10 @@ class Feeder:
             self._send([batch for batch in chosen if batch[1:]], retries=0)
             self._send([batch for batch in chosen if not batch[1:]], self._retries)
 
-    def _next(self) -> Entry | None:
+    def _next(self) -> RowEntry | None:
         return self._returned.popleft() if self._returned else next(self._fresh, None)
 
-    def _send(self, batches: list[list[Entry]], retries: int) -> None:
+    def _send(self, batches: list[list[RowEntry]], retries: int) -> None:
         if not batches:
             return
         token, serial = self._job.token, next(self._serials)
@@ -94,12 +104,12 @@ class Feeder:
         self._sent.update(zip(tasks, batches, strict=True))
         self._ended.update(tasks)
 
-    def _order_for(self, entry: Entry) -> Order:
+    def _order_for(self, entry: RowEntry) -> Order:
         values = self._command.values_of(entry.cells)
         program = self._command.program_of(entry.number, values)
         return Order(entry.number, json.dumps(values), program, self._checkpoints_of(entry))
 
-    def _checkpoints_of(self, entry: Entry) -> str | None:
+    def _checkpoints_of(self, entry: RowEntry) -> str | None:
         """A row that has changed does not go on from those of its earlier self."""
         if CHECKPOINTS not in self._command.used:
             return None
@@ -107,7 +117,7 @@ class Feeder:
 
     # Receiving
 
-    def _accept(self, tasks: list[Task]) -> list[Record]:
+    def _accept(self, tasks: list[Task]) -> list[RowRecord]:
         finished = [task for task in tasks if task.status == "finished"]
         results = self._pool.client.gather(finished, errors="skip") if finished else []
         outcomes = {number: outcome for result in results for number, outcome in result.items()}
@@ -115,7 +125,7 @@ class Feeder:
         for entry, _ in ended:
             if entry.outcome:
                 self._out.vacate(entry.number, entry.outcome)
-        records = [Record(entry.number, entry.fingerprint, outcome) for entry, outcome in ended]
+        records = [RowRecord(entry.number, entry.fingerprint, outcome) for entry, outcome in ended]
         self._out.place(records, self._out.running)
         self._index.record(records)
         self._left -= len(records)
@@ -127,7 +137,9 @@ class Feeder:
                     self._out.forget_checkpoints(name)
         return records
 
-    def _settle(self, task: Task, outcomes: Mapping[int, Outcome]) -> list[tuple[Entry, Outcome]]:
+    def _settle(
+        self, task: Task, outcomes: Mapping[int, RowOutcome]
+    ) -> list[tuple[RowEntry, RowOutcome]]:
         """Returns the rows that have ended for good, and sees to the others."""
         first, *others = batch = self._sent.pop(task)
         if not others:
@@ -144,7 +156,7 @@ class Feeder:
         self._send(again, self._retries - 1)
         return [(entry, outcome) for entry, outcome in ran if outcome.state == SUCCEEDED]
 
-    def _failure_of(self, task: Task, entry: Entry) -> Outcome:
+    def _failure_of(self, task: Task, entry: RowEntry) -> RowOutcome:
         try:
             return task.result()[entry.number]
         except RowFailed as failure:
@@ -152,4 +164,4 @@ class Feeder:
         except Exception as error:
             self._pool.check()
             text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
-            return Outcome(self._out.stand_in(entry.number, text), FAILED)
+            return RowOutcome(self._out.stand_in(entry.number, text), FAILED)

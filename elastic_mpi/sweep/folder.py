@@ -20,19 +20,19 @@ import msgspec
 from msgspec import Struct
 
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.sweep.attempt import STDERR, STDOUT, SUCCEEDED, Outcome
+from elastic_mpi.sweep.attempt import STDERR, STDOUT, SUCCEEDED, RowOutcome
 from elastic_mpi.sweep.command import Fingerprint
 
 FORMAT = 1
 TABLE = "results.csv"
 
 
-class Record(Struct, frozen=True):
+class RowRecord(Struct, frozen=True):
     """A line of the journal."""
 
     row: int
     fingerprint: Fingerprint
-    outcome: Outcome
+    outcome: RowOutcome
 
 
 class OutFolder:
@@ -78,9 +78,9 @@ class OutFolder:
 
     # Reading
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RowRecord]:
         """Oldest first. The row of a line that was cut short runs again."""
-        decoder = msgspec.json.Decoder(Record)
+        decoder = msgspec.json.Decoder(RowRecord)
         with contextlib.suppress(FileNotFoundError), open(self._journal, "rb") as file:
             for line in file:
                 with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
@@ -96,7 +96,7 @@ class OutFolder:
 
     # Moving
 
-    def vacate(self, number: int, outcome: Outcome | None) -> None:
+    def vacate(self, number: int, outcome: RowOutcome | None) -> None:
         """A result is kept, and so is a folder of which nothing is known."""
         if outcome and outcome.state != SUCCEEDED:
             target = self.running / f"replaced-{secrets.token_hex(8)}"
@@ -108,7 +108,7 @@ class OutFolder:
         with contextlib.suppress(FileNotFoundError):  # the user has removed it
             os.rename(self.of_row(number), target)
 
-    def place(self, records: Sequence[Record], source: Path) -> None:
+    def place(self, records: Sequence[RowRecord], source: Path) -> None:
         """Their rows have no folders."""
         lines = memoryview(msgspec.json.Encoder().encode_lines(records))
         while lines:

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.sweep.attempt import SUCCEEDED, Outcome
+from elastic_mpi.sweep.attempt import SUCCEEDED, RowOutcome
 from elastic_mpi.sweep.command import Command, Fingerprint
-from elastic_mpi.sweep.folder import OutFolder, Record
+from elastic_mpi.sweep.folder import OutFolder, RowRecord
 from elastic_mpi.sweep.rows import Row
 
 PAGE = 2000
@@ -69,11 +69,11 @@ _MATCHING = """
 """
 
 
-class Entry(NamedTuple):
+class RowEntry(NamedTuple):
     number: int
     cells: dict[str, str]
     fingerprint: Fingerprint
-    outcome: Outcome | None
+    outcome: RowOutcome | None
 
 
 class Index:
@@ -136,7 +136,9 @@ class Index:
             out.vacate(number, _outcome(outcome))
         moves = self._db.execute("SELECT number, fingerprint, outcome FROM moves")
         while page := moves.fetchmany(PAGE):
-            records = [Record(n, Fingerprint(*f.split()), _DECODER.decode(o)) for n, f, o in page]
+            records = [
+                RowRecord(n, Fingerprint(*f.split()), _DECODER.decode(o)) for n, f, o in page
+            ]
             out.place(records, out.earlier)
 
     def reasons(self) -> Counter[str]:
@@ -155,7 +157,7 @@ class Index:
         """How many results no row has any more."""
         return int(self._db.execute("SELECT count(*) FROM outdated WHERE is_done").fetchone()[0])
 
-    def entries(self, *, only_to_run: bool = False) -> Iterator[Entry]:
+    def entries(self, *, only_to_run: bool = False) -> Iterator[RowEntry]:
         """In order. Rows may be recorded meanwhile."""
         query = (
             "SELECT * FROM rows WHERE number > ? AND NOT (is_done AND ?) ORDER BY number LIMIT ?"
@@ -164,22 +166,22 @@ class Index:
         while page := self._db.execute(query, (number, only_to_run, PAGE)).fetchall():
             for number, cells, fingerprint, outcome, _ in page:
                 parts = Fingerprint(*fingerprint.split())
-                yield Entry(number, json.loads(cells), parts, _outcome(outcome))
+                yield RowEntry(number, json.loads(cells), parts, _outcome(outcome))
 
-    def record(self, records: Iterable[Record]) -> None:
+    def record(self, records: Iterable[RowRecord]) -> None:
         changes = ((*_stored(record)[1:], record.row) for record in records)
         self._db.executemany("UPDATE rows SET outcome = ?, is_done = ? WHERE number = ?", changes)
 
 
-_DECODER = msgspec.json.Decoder(Outcome)
+_DECODER = msgspec.json.Decoder(RowOutcome)
 
 
-def _stored(record: Record) -> tuple[str, bytes, bool]:
+def _stored(record: RowRecord) -> tuple[str, bytes, bool]:
     outcome = record.outcome
     return " ".join(record.fingerprint), msgspec.json.encode(outcome), outcome.state == SUCCEEDED
 
 
-def _outcome(stored: Any) -> Outcome | None:
+def _outcome(stored: Any) -> RowOutcome | None:
     return None if stored is None else _DECODER.decode(stored)
 
 

@@ -16,13 +16,13 @@ from distributed.comm import CommClosedError
 
 from elastic_mpi.cluster import ElasticCluster
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, settings_for
-from elastic_mpi.coordinator.tenure import bequeathed
-from elastic_mpi.core.stalls import TOO_WIDE
-from elastic_mpi.core.standby import RENEW_EVERY, successor_is_due_within
+from elastic_mpi.coordinator.leader_lease import bequeathed
+from elastic_mpi.core.failover.standby import RENEW_EVERY, successor_is_due_within
+from elastic_mpi.core.progress.stalls import TOO_WIDE
 from elastic_mpi.engine.comm.network import security_for
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import gpus
-from elastic_mpi.site.shares import read_allowance
+from elastic_mpi.site.jobs import gpus
+from elastic_mpi.site.jobs.shares import read_allowance
 from elastic_mpi.transport.epochs import Epochs
 from elastic_mpi.transport.remote import our_contact
 from elastic_mpi.transport.scheduler_file import NotReady, is_listening

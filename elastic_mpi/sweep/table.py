@@ -9,14 +9,14 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from elastic_mpi.sweep.attempt import PENDING
-from elastic_mpi.sweep.index import Entry
+from elastic_mpi.sweep.index import RowEntry
 
 _OUTCOME = ("state", "exit_code", "signal", "seconds", "attempts", "host")
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
-def write_table(path: Path, columns: Collection[str], entries: Iterable[Entry]) -> None:
+def write_table(path: Path, columns: Collection[str], entries: Iterable[RowEntry]) -> None:
     """A reader sees the last one whole until this one is."""
     draft = path.with_name(f".{path.name}.new")
     with open(draft, "w", encoding="utf-8", newline="") as file:

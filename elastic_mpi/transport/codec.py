@@ -8,9 +8,9 @@ import typing
 import msgpack
 import msgspec
 
-from elastic_mpi.core.messages import Message
+from elastic_mpi.core.pool.messages import Message
 
-# Raise this with any change to core/messages.py that an earlier release would misread.
+# Raise this with any change to core/pool/messages.py that an earlier release would misread.
 VERSION = 2
 
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_args(Message)}

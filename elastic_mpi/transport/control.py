@@ -22,7 +22,7 @@ import zmq
 from zmq.utils import z85
 
 from elastic_mpi.config.values import ports_in
-from elastic_mpi.core.messages import Message, Reply, Request
+from elastic_mpi.core.pool.messages import Message, Reply, Request
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport import codec
 from elastic_mpi.transport.codec import Malformed

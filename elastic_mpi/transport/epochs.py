@@ -13,14 +13,14 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from elastic_mpi.core.standby import Lease
+from elastic_mpi.core.failover.standby import Lease
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.transport.atomic import drafted
+from elastic_mpi.runtime.atomic import drafted
 
 LEASE_BYTES = 256  # padded, so that it is rewritten in place by one write
 
 
-class Claim(Struct, frozen=True):
+class EpochClaim(Struct, frozen=True):
     """The field names are part of a stored format."""
 
     epoch: int
@@ -46,14 +46,14 @@ class Epochs:
         except FileNotFoundError:
             return 0
 
-    def read(self, epoch: int) -> Claim:
+    def read(self, epoch: int) -> EpochClaim:
         try:
             self._check_owner()
-            return msgspec.json.decode((self.folder / str(epoch)).read_bytes(), type=Claim)
+            return msgspec.json.decode((self.folder / str(epoch)).read_bytes(), type=EpochClaim)
         except (OSError, msgspec.DecodeError):
-            return Claim(epoch)
+            return EpochClaim(epoch)
 
-    def take(self, claim: Claim) -> bool:
+    def take(self, claim: EpochClaim) -> bool:
         """False if another was quicker."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._check_owner()

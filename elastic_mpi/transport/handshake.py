@@ -37,7 +37,7 @@ class Refused(Exception):
     """The other end failed the handshake. The text says what it did, without a subject."""
 
 
-class WrongVersion(Refused):
+class WrongHandshakeVersion(Refused):
     pass
 
 
@@ -50,7 +50,7 @@ def check_protocol(start: bytes) -> None:
     if len(start) != PROTOCOL_BYTES or not start.startswith(_NAME):
         raise Refused("does not speak elastic-mpi://")
     if start[-1] != VERSION:
-        raise WrongVersion(
+        raise WrongHandshakeVersion(
             f"speaks version {start[-1]} of elastic-mpi://, where this release has {VERSION}"
         )
 

@@ -10,7 +10,7 @@ import stat
 from pathlib import Path
 
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.transport.atomic import drafted
+from elastic_mpi.runtime.atomic import drafted
 from elastic_mpi.transport.shared_files import open_afresh
 
 KEY_VARIABLE = "ELASTIC_MPI_KEY_FILE"

@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 import msgspec
 
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.atomic import replace_text
 from elastic_mpi.transport import keys
-from elastic_mpi.transport.atomic import replace_text
 from elastic_mpi.transport.codec import Malformed
 from elastic_mpi.transport.shared_files import open_afresh
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from elastic_mpi.config.units import format_duration
-from elastic_mpi.core.present import Matches, TaskDetails, TaskList, TaskRow
+from elastic_mpi.core.progress.present import Matches, TaskDetails, TaskList, TaskRow
 from elastic_mpi.core.text import counted, one_line, shorten
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.views import words

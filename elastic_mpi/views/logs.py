@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from elastic_mpi.core.present import Matches
+from elastic_mpi.core.progress.present import Matches
 from elastic_mpi.core.text import counted, one_line, plain
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site.log_files import last_bytes
-from elastic_mpi.store.output_log import Entry
-from elastic_mpi.store.output_search import Found, find_output
+from elastic_mpi.site.jobs.log_files import last_bytes
+from elastic_mpi.store.journal.output_log import OutputEntry
+from elastic_mpi.store.journal.output_search import FoundOutput, find_output
 from elastic_mpi.views import words
 from elastic_mpi.views.model import Overview, Section
 from elastic_mpi.views.overview import overview_of
@@ -46,17 +46,19 @@ def log_lines(reading: Reading, subject: str, limit: int) -> list[Text]:
     return lines + [_remark(f"the job's whole log is {log}") for log in list(logs)[-3:]]
 
 
-def _find(reading: Reading, subject: str, sections: list[Section]) -> Found:
+def _find(reading: Reading, subject: str, sections: list[Section]) -> FoundOutput:
     ids = [section.id for section in sections]
     if reading.journal:
         return find_output(reading.journal.parent, subject, ids)
     return (
-        ask(reading, "logs", Found, subject=subject, sections=ids) if reading.present else Found([])
+        ask(reading, "logs", FoundOutput, subject=subject, sections=ids)
+        if reading.present
+        else FoundOutput([])
     )
 
 
-def _passages(entries: list[Entry], *, name_tasks: bool) -> Iterator[Text]:
-    def source(entry: Entry) -> object:
+def _passages(entries: list[OutputEntry], *, name_tasks: bool) -> Iterator[Text]:
+    def source(entry: OutputEntry) -> object:
         return entry.section, entry.rank, entry.excerpt.writers
 
     for _, group in itertools.groupby(entries, source):
@@ -72,7 +74,7 @@ def _passages(entries: list[Entry], *, name_tasks: bool) -> Iterator[Text]:
         yield from _as_lines(text)
 
 
-def _heading(entry: Entry, *, name_tasks: bool) -> str:
+def _heading(entry: OutputEntry, *, name_tasks: bool) -> str:
     keys = [key for _, key in entry.excerpt.writers]
     place = f"{words.date(entry.at)}, section {entry.section}, rank {entry.rank}, host {entry.host}"
     if keys[1:]:

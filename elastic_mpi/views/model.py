@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
-from elastic_mpi.core.present import TaskRow
+from elastic_mpi.core.progress.present import TaskRow
 
 FORMAT = 1
 _DIGITS = {"core_hours": 6, "rate": 6}

@@ -8,11 +8,11 @@ from itertools import starmap
 import msgspec
 
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.core.diagnosis import task_frames
+from elastic_mpi.core.failures.diagnosis import task_frames
 from elastic_mpi.core.history import records
 from elastic_mpi.core.history.bill import Bill, campaign_bill
 from elastic_mpi.core.history.fold import History
-from elastic_mpi.core.present import Present
+from elastic_mpi.core.progress.present import Present
 from elastic_mpi.views import model
 from elastic_mpi.views.source import Reading, find_bill, find_history
 
@@ -156,7 +156,7 @@ def _changes(steps: list[records.Event]) -> list[model.Change]:
     return [model.Change(step["t"], step["state"], step["reason"]) for step in steps]
 
 
-def _compute(spent: records.Compute, capacity: float) -> model.Compute:
+def _compute(spent: records.ComputeRecord, capacity: float) -> model.Compute:
     idle = max(0.0, capacity - spent.total)
     return model.Compute(**msgspec.structs.asdict(spent), idle=idle, goodput=spent.goodput)
 
@@ -178,7 +178,7 @@ def _usage(history: History, section: str) -> model.Usage | None:
     return model.Usage(start_at, step, **{kind: aligned(kind) for kind in model.KINDS})
 
 
-def _story(story: records.Story) -> model.Story:
+def _story(story: records.StoryRecord) -> model.Story:
     return model.Story(
         key=story.key,
         outcome=story.outcome,

@@ -12,12 +12,12 @@ import msgspec
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.history.bill import Bill, add_up, bill_of
 from elastic_mpi.core.history.fold import History
-from elastic_mpi.core.present import Present
+from elastic_mpi.core.progress.present import Present
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.store.folder import StateFolder, run_number
-from elastic_mpi.store.journal import ALIVE_EVERY, FILE_NAME, read_bill, read_journal
-from elastic_mpi.store.old_bills import read_old_bills
+from elastic_mpi.store.journal.events import ALIVE_EVERY, FILE_NAME, read_bill, read_journal
+from elastic_mpi.store.journal.old_bills import read_old_bills
 from elastic_mpi.transport.control import Unreachable, request
 from elastic_mpi.transport.scheduler_file import Contact, find_contact, knock
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from elastic_mpi.config.units import format_duration, format_size
-from elastic_mpi.core.present import TaskDetails, TaskList, TaskRow
+from elastic_mpi.core.progress.present import TaskDetails, TaskList, TaskRow
 from elastic_mpi.core.text import one_line, shorten
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.views import words

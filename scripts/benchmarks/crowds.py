@@ -12,7 +12,7 @@ from harness.waiting import wait_until
 
 from benchmarks import gauge, tasks
 from benchmarks.simulated import Section, simulator
-from benchmarks.testbed import OURS, PATIENCE, Arrivals, check, fresh_pool
+from benchmarks.testbed import OURS, TIMEOUT, Arrivals, check, fresh_pool
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.transport.control import request
 from elastic_mpi.transport.scheduler_file import read_contact
@@ -68,13 +68,13 @@ def turnover(sections, ranks=1, at_once=50):
             sections = (Section(f"{name}.{n}", ranks, host=next(hosts)) for n in range(at_once))
             processes = list(map(start_section, sections))
             _wait_for_workers(pool, count)
-            wait(naps(0, pool.folder / f"{name}.short"), PATIENCE)
+            wait(naps(0, pool.folder / f"{name}.short"), TIMEOUT)
             (starts := pool.folder / name).touch()
             running = naps(FOR_EVER, starts)
-            wait_until(lambda: starts.read_text().count("\n") >= count, "all to start", PATIENCE)
+            wait_until(lambda: starts.read_text().count("\n") >= count, "all to start", TIMEOUT)
             for process in processes:
                 process.kill()
-            wait_until(lambda: not _ask(pool, "ping")["workers"], "the losses", PATIENCE)
+            wait_until(lambda: not _ask(pool, "ping")["workers"], "the losses", TIMEOUT)
             pool.client.cancel(running)
 
         def held(quarter):
@@ -97,7 +97,7 @@ def turnover(sections, ranks=1, at_once=50):
 
 
 def _ask(pool, verb):
-    return request(read_contact(pool.scheduler_file), verb, timeout=PATIENCE)
+    return request(read_contact(pool.scheduler_file), verb, timeout=TIMEOUT)
 
 
 def _wait_for_workers(pool, count):
@@ -107,7 +107,7 @@ def _wait_for_workers(pool, count):
         time.sleep(0.1)
         return _ask(pool, "ping")["workers"] >= count
 
-    wait_until(enough, f"{count} workers", PATIENCE)
+    wait_until(enough, f"{count} workers", TIMEOUT)
 
 
 def _ended_sections(pool):

@@ -12,7 +12,7 @@ from harness.waiting import wait_until
 
 from benchmarks import gauge, tasks
 from benchmarks.simulated import Section, simulator
-from benchmarks.testbed import OURS, PATIENCE, Pool, check, megabytes_of, owned_processes
+from benchmarks.testbed import OURS, TIMEOUT, Pool, check, megabytes_of, owned_processes
 
 RANKS, RESULT_BYTES = 56, 100_000
 WAITING_FOR_EACH_SECTION = 500
@@ -50,7 +50,7 @@ def full_pool(sections):
                 time.sleep(0.2)
                 return condition(pool.client.run_on_scheduler(gauge.census))
 
-            wait_until(holds, what, PATIENCE)
+            wait_until(holds, what, TIMEOUT)
 
         def until_all_work():
             until("all to be at work", lambda now: now["at work"] == count)

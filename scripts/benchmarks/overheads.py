@@ -10,7 +10,7 @@ from harness.pool import mpirun
 from benchmarks import tasks
 from benchmarks.testbed import (
     OURS,
-    PATIENCE,
+    TIMEOUT,
     System,
     check,
     fresh_pool,
@@ -29,7 +29,7 @@ def throughput(system, size):
     if system is FUTURES:
         with owned_processes() as processes:
             argv = [sys.executable, "-m", "mpi4py.futures", "-m", "benchmarks.futures_peer", count]
-            peer = processes.run("futures", [*mpirun(3), *argv], timeout=PATIENCE)
+            peer = processes.run("futures", [*mpirun(3), *argv], timeout=TIMEOUT)
             check(peer.code == 0, "mpi4py.futures failed")
             return {"map": float(peer.output.split()[-1])}
 
@@ -92,5 +92,5 @@ def crash(system, size):
         pool.section("section", 1)
         pool.wait_for_workers(1)
         markers = [str(pool.folder / f"crash{number}") for number in range(max(1, round(3 * size)))]
-        pauses = [pool.client.submit(tasks.crash_once, path).result(PATIENCE) for path in markers]
+        pauses = [pool.client.submit(tasks.crash_once, path).result(TIMEOUT) for path in markers]
         return {"crash": statistics.median(pauses)}

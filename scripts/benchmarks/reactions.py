@@ -7,7 +7,7 @@ from harness.processes import send
 from harness.waiting import wait_until
 
 from benchmarks import tasks
-from benchmarks.testbed import PATIENCE, fresh_pool
+from benchmarks.testbed import TIMEOUT, fresh_pool
 
 
 def reactions(system, size):
@@ -19,7 +19,7 @@ def reactions(system, size):
 
         def start(number):
             """When the task that began as this one in order did so."""
-            wait_until(lambda: log.read_text().count("\n") > number, "a task to start", PATIENCE)
+            wait_until(lambda: log.read_text().count("\n") > number, "a task to start", TIMEOUT)
             return float(log.read_text().splitlines()[number].split()[-1])
 
         # Two tasks are too few for Dask's queue, so both are sent to the only worker.
@@ -36,5 +36,5 @@ def reactions(system, size):
         (pool.folder / "end").touch()
         client.gather(futures)
 
-        [raised_at] = client.submit(tasks.raise_now).exception(PATIENCE).args
+        [raised_at] = client.submit(tasks.raise_now).exception(TIMEOUT).args
         return {**figures, "exception": time.monotonic() - raised_at}

@@ -9,7 +9,7 @@ import click
 from harness.waiting import wait_until
 
 from benchmarks import report, shuffle_workloads, slow_opens
-from benchmarks.testbed import OURS, PATIENCE, Pool, check, owned_processes
+from benchmarks.testbed import OURS, TIMEOUT, Pool, check, owned_processes
 
 WORKERS = 2
 NBYTES = 256_000_000
@@ -52,7 +52,7 @@ def timed(pool, workload, pieces, nbytes):
         seconds = time.monotonic() - start
     check(result.sum() == total, "values were lost or repeated")
     # Or this pool would clear up while the next one is timed.
-    wait_until(lambda: not pool.client.run_on_scheduler(_task_count), "an empty pool", PATIENCE)
+    wait_until(lambda: not pool.client.run_on_scheduler(_task_count), "an empty pool", TIMEOUT)
     return seconds
 
 

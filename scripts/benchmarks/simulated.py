@@ -23,9 +23,9 @@ import zmq
 from distributed.comm import connect
 from distributed.versions import get_versions
 
-from elastic_mpi.core.excerpts import label_of
-from elastic_mpi.core.messages import Beat, Hello, Orders, SectionSpec, Stale, Welcome
-from elastic_mpi.core.slots import Slot
+from elastic_mpi.core.pool.messages import Beat, Hello, Orders, SectionSpec, Stale, Welcome
+from elastic_mpi.core.pool.slots import Slot
+from elastic_mpi.core.supervision.excerpts import label_of
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.keyed import PREFIX
 from elastic_mpi.engine.packing import pack_value, unpack_task
@@ -160,7 +160,7 @@ class Rank:
 class Attempt:
     key: str
     run_id: int
-    terms: wire.Terms
+    terms: wire.RunOptions
     began: float
     ended: float | None = None
     is_claimed: bool = True  # by the present coordinator
@@ -176,7 +176,7 @@ class Worker:
         self._is_behind = False  # with its messages, which may take a task back
         self._waiting = {}  # orders by key, oldest first
         self._attempts = {}  # the one that runs, and those whose end may not have been heard
-        self._values = {}  # the mark of each
+        self._values = {}  # the graph_id of each
 
     def running(self):
         return tuple(label_of(key) for key, each in self._attempts.items() if not each.ended)
@@ -231,10 +231,10 @@ class Worker:
         for each in attempts:
             each.is_claimed = False
         return {
-            "values": [(key, mark, self._nbytes) for key, mark in self._values.items()],
+            "values": [(key, graph_id, self._nbytes) for key, graph_id in self._values.items()],
             "used": [],
             "attempts": [
-                (a.key, a.terms.mark, a.run_id, (a.ended or now) - a.began, bool(a.ended))
+                (a.key, a.terms.graph_id, a.run_id, (a.ended or now) - a.began, bool(a.ended))
                 for a in attempts
             ],
             "teams": [
@@ -283,13 +283,13 @@ class Worker:
             case {"op": "acquire-replicas", "who_has": wanted}:
                 self._values |= dict.fromkeys(wanted)
                 await self._say("add-keys", keys=list(wanted), stimulus_id="mirrored")
-            case {"op": wire.MARK, "key": key, "mark": mark} if key in self._values:
-                self._values[key] = mark
+            case {"op": wire.GRAPH_ID, "key": key, "graph_id": graph_id} if key in self._values:
+                self._values[key] = graph_id
 
     async def _work(self):
         while await self._may_begin():
             order = self._waiting.pop(key := next(iter(self._waiting)))
-            task, terms = unpack_task(key, *order["run_spec"]), wire.Terms(*order["terms"])
+            task, terms = unpack_task(key, *order["run_spec"]), wire.RunOptions(*order["terms"])
             attempt = self._attempts[key] = Attempt(key, order["run_id"], terms, time.time())
             await self._say(wire.STARTED, key=key, run_id=attempt.run_id)
             number, seconds = task.args
@@ -298,7 +298,7 @@ class Worker:
             await asyncio.sleep(seconds)
             attempt.ended = time.time()
             if self._attempts.get(key) is attempt:
-                self._values[key] = terms.mark
+                self._values[key] = terms.graph_id
                 await self._tell_of_end(attempt)
 
     async def _may_begin(self):

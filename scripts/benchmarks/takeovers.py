@@ -11,7 +11,7 @@ from harness.pool import Pool
 from harness.waiting import wait_until
 
 from benchmarks import tasks
-from benchmarks.testbed import OURS, PATIENCE, check, fresh_pool, owned_processes
+from benchmarks.testbed import OURS, TIMEOUT, check, fresh_pool, owned_processes
 
 WINDOW = 5000
 
@@ -23,22 +23,22 @@ def pause(finished, one_by_one):
         sections = [pool.standby("first")]
         first = pool.contact()
         with Client(scheduler_file=str(pool.scheduler_file)) as client:
-            client.wait_for_workers(1, timeout=PATIENCE)
+            client.wait_for_workers(1, timeout=TIMEOUT)
             running = client.submit(tasks.note_start, 0, processes.folder, key="running")
             sections += [pool.standby(name) for name in ("second", "third")]
-            client.wait_for_workers(3, timeout=PATIENCE)
+            client.wait_for_workers(3, timeout=TIMEOUT)
             pool.wait_for_standbys(2)
             others = {"workers": ["second-0", "third-0"]}
             if one_by_one:
                 held = [client.submit(tasks.no_op, n, **others) for n in range(finished)]
             else:
                 held = client.map(tasks.no_op, range(finished), **others)
-            wait(held, PATIENCE)
+            wait(held, TIMEOUT)
             earlier = len(starts.read_text().splitlines())
             os.kill(first.pid, signal.SIGSTOP)
             killed_at = time.monotonic()
             sections[0].kill_all()
-            wait_until(lambda: starts.read_text().count("\n") > earlier, "the task", PATIENCE)
+            wait_until(lambda: starts.read_text().count("\n") > earlier, "the task", TIMEOUT)
             (processes.folder / "end").touch()
             running.result()
             check(client.gather(held) == list(range(finished)), "a result is wrong")
@@ -54,7 +54,7 @@ def clients_memory(count):
         for first in range(0, count, WINDOW):
             futures = client.map(tasks.no_op, range(first, first + WINDOW))
             link = client.submit(max, link, futures[-1])
-            wait([link, *futures], PATIENCE)
+            wait([link, *futures], TIMEOUT)
             kept.append(futures[0])
             del futures
             gc.collect()

@@ -15,7 +15,7 @@ from harness.pool import mpirun
 from harness.processes import Processes
 from harness.waiting import wait_until
 
-PATIENCE = 300
+TIMEOUT = 300
 _DASHBOARD = "--dashboard-address", "127.0.0.1:0"
 _RANK_VARIABLES = {"PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"}
 
@@ -66,8 +66,8 @@ class Pool:
         else:
             argv = [*system.scheduler, *self._where, *_DASHBOARD, *flags]
             self.scheduler = processes.start(name, argv, env)
-        wait_until(self._published, "the scheduler file", PATIENCE)
-        self.client = Client(scheduler_file=str(self.scheduler_file), timeout=PATIENCE)
+        wait_until(self._published, "the scheduler file", TIMEOUT)
+        self.client = Client(scheduler_file=str(self.scheduler_file), timeout=TIMEOUT)
         self.client.register_plugin(Arrivals(str(self._arrivals)))
 
     def _published(self):
@@ -90,7 +90,7 @@ class Pool:
         return self.processes.start(name, [*mpirun(ranks), *self.system.section, *flags], env)
 
     def wait_for_workers(self, count):
-        self.client.wait_for_workers(count, timeout=PATIENCE)
+        self.client.wait_for_workers(count, timeout=TIMEOUT)
 
     def arrivals(self, section):
         """When each of its workers first joined."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from harness.internal_errors import errors_in
 
 from chaoslib.plan import DISK
-from elastic_mpi.store.copies import RETRY_AFTER
+from elastic_mpi.store.results.copies import RETRY_AFTER
 
 KEPT_WITHIN = 1.0
 ANSWER_EVERY = 0.25  # the client asks the pool for its workers

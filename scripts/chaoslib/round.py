@@ -23,7 +23,7 @@ FINISH_WITHIN = 120  # after the last fault
 LEAVE_WITHIN = 30
 HOLD_BACK_AFTER = 5.0  # seconds in which no task has begun or ended
 RECOVER_WITHIN = 20
-GLANCE = 0.25
+POLL_INTERVAL = 0.25
 
 
 class Round:
@@ -91,8 +91,8 @@ class Round:
             assert time.monotonic() < deadline, (
                 f"no task began in {FINISH_WITHIN} s: the pool spins"
             )
-            time.sleep(GLANCE)
-            idle += 0 if self.stage.is_computing() else GLANCE
+            time.sleep(POLL_INTERVAL)
+            idle += 0 if self.stage.is_computing() else POLL_INTERVAL
 
     def _require_health(self):
         if client := self.stage.client:  # else it is down on purpose

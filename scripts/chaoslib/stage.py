@@ -21,7 +21,7 @@ from chaoslib.plan import COORDINATOR, LOST_AFTER, RESET, Kind
 from elastic_mpi.transport.scheduler_file import NotReady, read_contact
 
 MAX_KILL_GAP = 0.1
-START_PATIENCE = 10
+START_TIMEOUT = 10
 # One more in a workload could make an innocent task fail, and rightly: it is `allowed-failures`.
 MAX_CRASHES = 3
 HELP = ("add", "add_standby", "await_workers", "await_coordinator", "resume", "thaw", "mend_disk")
@@ -91,11 +91,11 @@ class Stage:
     def await_workers(self, name):
         """Not for long: the help that it needs may be further down the plan."""
         with contextlib.suppress(AssertionError):
-            wait_until(lambda: self.is_complete(name), name, START_PATIENCE)
+            wait_until(lambda: self.is_complete(name), name, START_TIMEOUT)
 
     def await_coordinator(self, name):
         with contextlib.suppress(AssertionError):  # likewise
-            wait_until(self._coordinator, name, START_PATIENCE)
+            wait_until(self._coordinator, name, START_TIMEOUT)
 
     def thaw(self, name):
         send(self._frozen if name == COORDINATOR else self.cast[name].family(), signal.SIGCONT)

@@ -8,7 +8,7 @@ _OWN_WORDS = re.compile(
     r"|Error transitioning|Plugin failed with exception"
 )
 _TRACEBACK = re.compile(r"^Traceback .*\n((?: .*\n)+)(.*)", re.MULTILINE)
-_COORDINATORS = re.compile(r"/elastic_mpi/(coordinator|core|engine/(scheduler|keeping))/")
+_COORDINATORS = re.compile(r"/elastic_mpi/(coordinator|core|engine/scheduler)/")
 # Dask logs these, through our overrides too, when a peer dies or a client's request is wrong.
 _NOT_INTERNAL = re.compile(r"CommClosedError|CancelledError|TimeoutError|OSError|ElasticMPIError")
 

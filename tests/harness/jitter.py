@@ -9,7 +9,7 @@ from distributed.batched import BatchedSend
 from distributed.core import ConnectionPool
 
 from elastic_mpi.engine.worker.task_wrapper import TaskWrapper
-from elastic_mpi.store.disk import DiskThreads
+from elastic_mpi.runtime.disk_threads import DiskThreads
 
 CHANCE = 0.1
 

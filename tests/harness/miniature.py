@@ -5,8 +5,8 @@ import sys
 
 from distributed import Worker
 
-from elastic_mpi.core.messages import WorkerEnded
-from elastic_mpi.core.sections import Rank, Section
+from elastic_mpi.core.pool.messages import WorkerEnded
+from elastic_mpi.core.pool.sections import PoolSection, Rank
 from elastic_mpi.doctor.miniature import Miniature
 
 TICK = 0.25
@@ -109,5 +109,5 @@ def guard_core_state(monkeypatch):
         assert writer.startswith("elastic_mpi.core."), f"{writer} sets {name} without an event"
         object.__setattr__(self, name, value)
 
-    for cls in (Section, Rank):
+    for cls in (PoolSection, Rank):
         monkeypatch.setattr(cls, "__setattr__", write)

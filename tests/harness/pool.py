@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from elastic_mpi.fleet.local import LOOPBACK_FLAGS
-from elastic_mpi.site.launchers import find_mpirun, identify
-from harness.waiting import PATIENCE, wait_until
+from elastic_mpi.site.mpi.launchers import find_mpirun, identify
+from harness.waiting import TIMEOUT, wait_until
 
 BIN = Path(sys.executable).parent
 ELASTIC_MPI = BIN / "elastic-mpi"
@@ -88,13 +88,13 @@ class Pool:
         """A stock client, once the pool has that many workers."""
         from distributed import Client
 
-        client = Client(scheduler_file=str(self.scheduler_file), timeout=PATIENCE)
+        client = Client(scheduler_file=str(self.scheduler_file), timeout=TIMEOUT)
         self._clients.append(client)
         if workers:
-            client.wait_for_workers(workers, timeout=PATIENCE)
+            client.wait_for_workers(workers, timeout=TIMEOUT)
         return client
 
-    def cli(self, verb, *arguments, env=None, timeout=PATIENCE):
+    def cli(self, verb, *arguments, env=None, timeout=TIMEOUT):
         """Run a command against this pool. The result has `.code` and `.output`."""
         argv = [ELASTIC_MPI, verb, "--scheduler-file", self.scheduler_file, *arguments]
         return self.processes.run(verb, argv, env, timeout=timeout)
@@ -110,7 +110,7 @@ class Pool:
         from elastic_mpi.transport.control import request
         from elastic_mpi.transport.scheduler_file import read_contact
 
-        reply = request(read_contact(self.scheduler_file), "status", timeout=PATIENCE)
+        reply = request(read_contact(self.scheduler_file), "status", timeout=TIMEOUT)
         return History.from_dict(reply["history"])
 
     def wait_for_state(self, section, *states):

@@ -10,7 +10,7 @@ import uuid
 
 import psutil
 
-from harness.waiting import PATIENCE, wait_until
+from harness.waiting import TIMEOUT, wait_until
 
 # Inherited through any number of forks and sessions, so even an orphan can be traced.
 MARK = "TEST_PROCESS_MARK"
@@ -79,11 +79,11 @@ class Process:
         wait_until(gone, f"the end of {self.name}")
         self.popen.wait()
 
-    def wait(self, timeout=PATIENCE):
+    def wait(self, timeout=TIMEOUT):
         wait_until(lambda: not self.running, f"{self.name} to exit", timeout)
         return self.popen.returncode
 
-    def wait_for_output(self, text, timeout=PATIENCE):
+    def wait_for_output(self, text, timeout=TIMEOUT):
         wait_until(lambda: text in self.output, f"{text!r} from {self.name}", timeout)
 
 
@@ -113,7 +113,7 @@ class Processes:
         self.started.append(process)
         return process
 
-    def run(self, name, argv, env=None, cwd=None, timeout=PATIENCE):
+    def run(self, name, argv, env=None, cwd=None, timeout=TIMEOUT):
         """Run a process to its end. The result has `.code` and `.output`."""
         process = self.start(name, argv, env, cwd)
         process.code = process.wait(timeout)

@@ -8,7 +8,7 @@ import dask
 import psutil
 
 import elastic_mpi
-from elastic_mpi.site import linux
+from elastic_mpi.site.processes import linux
 from harness.waiting import wait_until
 
 

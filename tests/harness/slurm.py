@@ -8,7 +8,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from harness.waiting import PATIENCE, wait_until
+from harness.waiting import TIMEOUT, wait_until
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 JOBS = SCRIPTS / "jobs"
@@ -24,7 +24,7 @@ def call(*argv, env=None):
         env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,
-        timeout=2 * PATIENCE,
+        timeout=2 * TIMEOUT,
     )
     assert done.returncode == 0, f"{argv}: {done.stdout}{done.stderr}"
     return done.stdout.strip()

@@ -2,10 +2,10 @@
 
 import time
 
-PATIENCE = 60
+TIMEOUT = 60
 
 
-def wait_until(condition, what, timeout=PATIENCE):
+def wait_until(condition, what, timeout=TIMEOUT):
     """Return the condition's first true value. `what` completes "timed out waiting for"."""
     began = time.monotonic()
     while not (value := condition()):

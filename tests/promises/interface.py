@@ -87,7 +87,7 @@ def settings():
 
 def metrics():
     from elastic_mpi.core.history.fold import History
-    from elastic_mpi.engine.scheduler.metrics import _metrics
+    from elastic_mpi.engine.scheduler.commands.metrics import _metrics
 
     for family in _metrics(History()):
         for sample in family.samples:

@@ -8,7 +8,7 @@ import dask
 import pytest
 from harness import programs
 from harness.slurm import JOBS, has_namespaces, is_open_mpi
-from harness.waiting import PATIENCE
+from harness.waiting import TIMEOUT
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow, pytest.mark.core]
 
@@ -47,4 +47,4 @@ def test_so_do_those_of_a_tasks_program_whatever_started_its_section(slurm, pool
     client.run(lambda: os.environ.pop("SLURM_PMIX_FENCE", None))  # as under a plain srun
     with dask.annotate(ranks=2):
         task = client.submit(programs.run, PROGRAM, cwd=pool.folder)
-    assert task.result(PATIENCE) == (0, "waited")
+    assert task.result(TIMEOUT) == (0, "waited")

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from harness.slurm import JOBS, call
-from harness.waiting import PATIENCE, wait_until
+from harness.waiting import TIMEOUT, wait_until
 
 from elastic_mpi import read_history
 
@@ -38,7 +38,7 @@ def test_a_campaign_outlasts_a_time_limit_with_nobody_involved(slurm, pool):
         is_over = not {"PENDING", "RUNNING", "COMPLETING"} & {state for _, state in jobs}
         return jobs if is_over else None
 
-    (_, ended), (second, completed), (_, cancelled) = wait_until(campaign, "its end", 4 * PATIENCE)
+    (_, ended), (second, completed), (_, cancelled) = wait_until(campaign, "its end", 4 * TIMEOUT)
     assert ended in ("COMPLETED", "TIMEOUT")
     assert (completed, cancelled) == ("COMPLETED", "CANCELLED")
     assert "total 19900" in slurm.log(second)
@@ -57,7 +57,7 @@ def test_the_fleet_moves_with_the_coordinator_and_never_retires_its_job(slurm, p
     coordinator = pool.coordinator("--sbatch", JOBS / "standby.sh", "--lost-after", "4s")
     first, client = pool.contact(), pool.client(workers=2)
     assert pool.cli("scale", "2").code == 0
-    client.wait_for_workers(4, timeout=PATIENCE)
+    client.wait_for_workers(4, timeout=TIMEOUT)
     pool.wait_for_standbys(2)
     futures = client.map(gate.hold, range(4))
     gate.wait_for_starts(4)
@@ -79,6 +79,6 @@ def test_the_fleet_moves_with_the_coordinator_and_never_retires_its_job(slurm, p
     pool.wait_for_state(f"job{slurm.jobs()[-1]}", "active")
     assert pool.cli("scale", "0").code == 0
     wait_until(lambda: slurm.jobs("PENDING,RUNNING") == [holder], "the other job to be retired")
-    assert client.submit(abs, -1).result(PATIENCE) == 1
+    assert client.submit(abs, -1).result(TIMEOUT) == 1
     assert pool.cli("stop").code == 0
     assert slurm.wait_for(holder, "COMPLETED", "CANCELLED", "FAILED")["JobState"] == "COMPLETED"

@@ -6,7 +6,7 @@ import re
 
 import pytest
 from harness.manual import Page
-from harness.waiting import PATIENCE, wait_until
+from harness.waiting import TIMEOUT, wait_until
 
 from elastic_mpi import read_history
 
@@ -64,6 +64,6 @@ def test_the_same_command_goes_on_after_its_job_was_cancelled(slurm, pool):
     finished = read_history(pool.scheduler_file)["tasks"]["finished"]
 
     command = TUTORIAL.command("elastic-mpi run --sbatch")
-    again = pool.processes.run("run", command, timeout=2 * PATIENCE)
+    again = pool.processes.run("run", command, timeout=2 * TIMEOUT)
     assert again.code == 0 and f"Reused {finished} kept result" in again.output
     check_results(pool.folder)

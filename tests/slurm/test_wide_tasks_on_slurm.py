@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from harness.pool import ELASTIC_MPI
 from harness.slurm import JOBS, has_namespaces, tracks_by_cgroup
-from harness.waiting import PATIENCE, wait_until
+from harness.waiting import TIMEOUT, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
@@ -25,11 +25,11 @@ def test_a_program_spans_nodes_finishes_in_the_grace_time_or_runs_again(
     client = pool.client(workers=6)
 
     gate.open("one")
-    assert programs.submit(client, "one", "mpi", ranks=2).result(PATIENCE) == (0, "one on 2")
+    assert programs.submit(client, "one", "mpi", ranks=2).result(TIMEOUT) == (0, "one on 2")
     assert len({start["host"] for start in programs.starts("one")}) == 1
     gate.open("bad")
     bad = programs.submit(client, "bad", "mpi", "aborts", "daemon", ranks=4, check=True)
-    error = bad.exception(PATIENCE)
+    error = bad.exception(TIMEOUT)
     codes = (7, 137) if "srun" in script else (7,)  # Slurm may kill the step before it exits
     assert isinstance(error, subprocess.CalledProcessError) and error.returncode in codes
     assert programs.living(programs.starts()) == []
@@ -45,7 +45,7 @@ def test_a_program_spans_nodes_finishes_in_the_grace_time_or_runs_again(
     pool.wait_for_state(f"job{job}", "draining")
     gate.open("graceful")
     if tracks_by_cgroup():  # else the warning reaches the task's own srun, which ends its step
-        assert graceful.result(PATIENCE) == (0, "graceful on 4")
+        assert graceful.result(TIMEOUT) == (0, "graceful on 4")
         assert len(programs.starts("graceful")) == 4 and programs.living(first_try)
 
     slurm.scancel(job)
@@ -53,8 +53,8 @@ def test_a_program_spans_nodes_finishes_in_the_grace_time_or_runs_again(
     slurm.scancel(urgent)
     slurm.sbatch(*shape)
     gate.open()
-    assert cut_off.result(PATIENCE) == (0, "cut on 1")
-    assert graceful.result(PATIENCE) == (0, "graceful on 4")
+    assert cut_off.result(TIMEOUT) == (0, "cut on 1")
+    assert graceful.result(TIMEOUT) == (0, "graceful on 4")
     wait_until(lambda: not programs.living(programs.starts()), "all programs to end")
     attempts = pool.history().totals.attempts
     assert attempts.keys() == {"raised", "cancelled"} and attempts["raised"] == 1

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from elastic_mpi.core.reservations import ranks_used_up
+from elastic_mpi.core.placement.reservations import ranks_used_up
 
 Amounts = frozenset[tuple[str, float]]
 _ROUNDING = 1e-9
@@ -50,7 +50,7 @@ class Backlog:
 
 
 @dataclass(frozen=True)
-class Source:
+class SectionSource:
     """What is known of one script."""
 
     minimum: int
@@ -70,7 +70,7 @@ def places(offer: Offer, need: Need) -> int:
 
 
 def sections_needed(
-    tasks: Mapping[Need, int], others: Sequence[Offer], sources: Sequence[Source]
+    tasks: Mapping[Need, int], others: Sequence[Offer], sources: Sequence[SectionSource]
 ) -> list[int]:
     # The choosiest come first, or tasks that can run anywhere would take their places.
     order = sorted(tasks, key=lambda need: (-len(need.resources), -(need.ranks or 0)))
@@ -80,7 +80,9 @@ def sections_needed(
     return [_take_turn(left, source, sources[n + 1 :]) for n, source in enumerate(sources)]
 
 
-def _take_turn(left: dict[Need, float], source: Source, later: Sequence[Source]) -> int:
+def _take_turn(
+    left: dict[Need, float], source: SectionSource, later: Sequence[SectionSource]
+) -> int:
     offer = source.offer
     any_left = any(count > _ROUNDING for count in left.values())
     needed = math.ceil(_worth(left, offer) - _ROUNDING) if offer else int(any_left)

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from elastic_mpi.core.fleet.jobs import Cause, Listing, Phase
-from elastic_mpi.core.sections import Section
+from elastic_mpi.core.fleet.jobs import Listing, Phase
+from elastic_mpi.core.pool.sections import Cause, PoolSection
 
 BURST = 15  # queries that may come at the fastest rate
 
@@ -37,13 +37,13 @@ class Pace:
 
 @dataclass(frozen=True)
 class EndsIn:
-    section: Section
+    section: PoolSection
     seconds: float
 
 
 @dataclass(frozen=True)
 class Explain:
-    section: Section
+    section: PoolSection
     cause: str
     cancellation: bool
 
@@ -61,15 +61,17 @@ class Inquiry:
 
     _cases: dict[str, _Case] = field(default_factory=dict)
 
-    def open_cases(self, sections: Sequence[Section]) -> list[Section]:
+    def open_cases(self, sections: Sequence[PoolSection]) -> list[PoolSection]:
         self._cases = {section.id: self._cases.get(section.id) or _Case() for section in sections}
         return [section for section in sections if not self._cases[section.id].closed]
 
-    def close(self, section: Section) -> None:
+    def close(self, section: PoolSection) -> None:
         """What happens to its job from now on does not explain it."""
         self._cases.setdefault(section.id, _Case()).closed = True
 
-    def read(self, section: Section, listing: Listing, asked_at: float) -> list[EndsIn | Explain]:
+    def read(
+        self, section: PoolSection, listing: Listing, asked_at: float
+    ) -> list[EndsIn | Explain]:
         case = self._cases.setdefault(section.id, _Case())
         if case.closed or section.joined_at >= asked_at:
             return []

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
-from elastic_mpi.core.sections import Section, State
+from elastic_mpi.core.pool.sections import Cause, PoolSection, SectionState
 
 
 class Phase(Enum):
@@ -16,28 +16,6 @@ class Phase(Enum):
     SUSPENDED = auto()
     ENDING = auto()  # it may yet turn out to have been requeued
     ENDED = auto()
-
-
-class Cause(StrEnum):
-    """Why a job was stopped, in words that follow "its job"."""
-
-    PREEMPTED = "was preempted"
-    REQUEUED = "was requeued"
-    CANCELLED = "was cancelled"
-    SUSPENDED = "was suspended"
-    NODE_FAILURE = "lost a node"
-    TIME_LIMIT = "reached its time limit"
-    OUT_OF_MEMORY = "ran out of memory"
-
-    @property
-    def is_cancellation(self) -> bool:
-        """No task can have brought it about."""
-        return self is not Cause.OUT_OF_MEMORY
-
-    @property
-    def excuses_start(self) -> bool:
-        """It says nothing against the job script, even if the job never joined."""
-        return self not in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT)
 
 
 @dataclass(frozen=True)
@@ -69,11 +47,11 @@ Standing = tuple[JobState, str | None]
 
 
 @dataclass
-class Allocation:
+class JobStart:
     """A job's time from one start. A requeue begins a new one."""
 
     after: float = -math.inf  # sections that joined earlier belong to an earlier one
-    section: Section | None = None
+    section: PoolSection | None = None
     worked: bool = False
     cause: Cause | None = None
     idle_since: float | None = None  # since when it has run without a working section
@@ -91,7 +69,7 @@ class Allocation:
 
 
 @dataclass(eq=False)
-class Job:
+class FleetJob:
     """One submission. Its `id` is unknown until the back end has confirmed it."""
 
     ticket: str
@@ -102,7 +80,7 @@ class Job:
     restarts: int = 0
     listed_at: float = -math.inf
     worked_at: float = -math.inf
-    allocation: Allocation = field(default_factory=Allocation)
+    allocation: JobStart = field(default_factory=JobStart)
     retired: str | None = None  # why the fleet no longer wants it
     outcome: Standing | None = None
     cancel_at: float | None = None  # when to cancel it, or to try that again
@@ -128,4 +106,4 @@ class Job:
     @property
     def working(self) -> bool:
         section = self.allocation.section
-        return section is not None and section.state in (State.ACTIVE, State.DRAINING)
+        return section is not None and section.state in (SectionState.ACTIVE, SectionState.DRAINING)

@@ -12,14 +12,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from elastic_mpi.core.fleet.demand import Demand
-from elastic_mpi.core.fleet.jobs import Allocation, Job, JobState, Listing, Phase
-from elastic_mpi.core.sections import Section, State
+from elastic_mpi.core.fleet.jobs import FleetJob, JobStart, JobState, Listing, Phase
+from elastic_mpi.core.pool.sections import PoolSection, SectionState
 
 FAILED_ROUNDS_TO_PAUSE = 3
 BACKOFF_GROWTH = 4
 REFUSAL_RETRY = 60.0  # after a submit limit, or a controller that is down
-UNCONFIRMED_PATIENCE = 120.0  # for a submission that got no answer to appear in the queue
-ENDING_PATIENCE = 300.0  # a node that hangs in its epilog holds a job's place no longer
+UNCONFIRMED_TIMEOUT = 120.0  # for a submission that got no answer to appear in the queue
+ENDING_TIMEOUT = 300.0  # a node that hangs in its epilog holds a job's place no longer
 CANCEL_RETRY = 30.0
 IDLE = 1.0  # a section without a task for this long can go at no cost
 
@@ -39,22 +39,22 @@ class Cancel:
 
 @dataclass(frozen=True)
 class Drain:
-    section: Section
+    section: PoolSection
     reason: str
 
 
 @dataclass(frozen=True)
-class Changed:
-    job: Job
+class JobChanged:
+    job: FleetJob
 
 
 @dataclass(frozen=True)
 class StartFailed:
-    job: Job
+    job: FleetJob
     reason: str
 
 
-Instruction = Submit | Cancel | Drain | Changed | StartFailed
+Instruction = Submit | Cancel | Drain | JobChanged | StartFailed
 
 
 @dataclass
@@ -72,7 +72,7 @@ class Policy:
     first_backoff: float
     script: str = "0"
     scripts: Sequence[str] = ("0",)  # all of the fleet's, in order
-    jobs: dict[str, Job] = field(default_factory=dict)  # by ticket, until they have ended
+    jobs: dict[str, FleetJob] = field(default_factory=dict)  # by ticket, until they have ended
     own_job: str | None = None  # which holds the coordinator, and is never retired or cancelled
     bad_hosts: frozenset[str] = frozenset()
     gives_way: bool = False  # its surplus would be kept busy with an earlier script's tasks
@@ -96,7 +96,7 @@ class Policy:
     def needs_listing(self) -> bool:
         return self._listed_at <= self._blind_since
 
-    def counted(self, now: float) -> list[Job]:
+    def counted(self, now: float) -> list[FleetJob]:
         """The jobs that fill one of the wanted places."""
         return [
             job
@@ -104,7 +104,7 @@ class Policy:
             if not job.retired
             and (
                 job.allocation.ending_since is None
-                or now - job.allocation.ending_since < ENDING_PATIENCE
+                or now - job.allocation.ending_since < ENDING_TIMEOUT
             )
         ]
 
@@ -142,7 +142,7 @@ class Policy:
             self._fail(job, error, now)
             self._forget(job, JobState.FAILED, error)
 
-    def observe(self, sections: Sequence[Section], now: float) -> None:
+    def observe(self, sections: Sequence[PoolSection], now: float) -> None:
         """Match the pool's sections to jobs. A script may drop its ticket, but not its job id."""
         by_id = {job.id: job for job in self.jobs.values() if job.id}
         for section in sorted(sections, key=lambda section: section.joined_at):
@@ -192,7 +192,7 @@ class Policy:
         for job in list(filter(self._is_own, self.jobs.values())):
             self._forget(job, JobState.LEFT, "the pool stopped")
 
-    def _is_own(self, job: Job) -> bool:
+    def _is_own(self, job: FleetJob) -> bool:
         return job.id is not None and job.id == self.own_job
 
     def _may_adopt(self, ticket: str) -> bool:
@@ -200,16 +200,16 @@ class Policy:
         script = named[0] if named and named[0] in self.scripts else self.scripts[0]
         return ticket.startswith(f"{self.family}.") and script == self.script
 
-    def _adopt(self, ticket: str | None, job_id: str, now: float) -> Job | None:
+    def _adopt(self, ticket: str | None, job_id: str, now: float) -> FleetJob | None:
         if ticket is None or not self._may_adopt(ticket):
             return None
-        job = self.jobs[ticket] = Job(ticket, now, job_id)
+        job = self.jobs[ticket] = FleetJob(ticket, now, job_id)
         self.adopted += 1
         if not ticket.startswith(f"{self.family}.{self.incarnation}."):
             self.demand.at_least(len(self.counted(now)), now)
         return job
 
-    def _follow_section(self, job: Job, now: float) -> None:
+    def _follow_section(self, job: FleetJob, now: float) -> None:
         allocation, section = job.allocation, job.allocation.section
         if section is None or job.outcome:
             return
@@ -217,16 +217,16 @@ class Policy:
             allocation.idle_since, job.worked_at = None, now
         elif allocation.idle_since is None:
             allocation.idle_since = now
-        if section.state is State.ACTIVE and not allocation.worked:
+        if section.state is SectionState.ACTIVE and not allocation.worked:
             allocation.worked = True
             if self.failed_rounds:  # the script works, so the failures were not in a row
                 self.resume(now)
-        if section.state is State.FAILED:
+        if section.state is SectionState.FAILED:
             self._fail(job, f"could not start its workers: {section.reason}", now)
         elif bad := sorted(section.hosts & self.bad_hosts):
             job.retired = job.retired or f"host {bad[0]} is excluded"
 
-    def _follow_listing(self, job: Job, listing: Listing, asked_at: float, now: float) -> None:
+    def _follow_listing(self, job: FleetJob, listing: Listing, asked_at: float, now: float) -> None:
         job.id, job.log = listing.id, listing.log or job.log
         if listing.restarts > job.restarts:
             job.restarts, job.allocation = (
@@ -255,7 +255,7 @@ class Policy:
             case Phase.ENDED:
                 self._conclude(job, listing.detail or "ended", now)
 
-    def _check_running(self, job: Job, asked_at: float, now: float) -> None:
+    def _check_running(self, job: FleetJob, asked_at: float, now: float) -> None:
         allocation = job.allocation
         if job.working:
             return
@@ -269,7 +269,7 @@ class Policy:
         else:
             self._fail(job, f"ran, but did not join within {limit}", now)
 
-    def _conclude(self, job: Job, how: str, now: float) -> None:
+    def _conclude(self, job: FleetJob, how: str, now: float) -> None:
         allocation = job.allocation
         how = allocation.cause or how
         if not (allocation.excused or job.retired):
@@ -286,11 +286,11 @@ class Policy:
         if any(job.id and job.listed_at < asked_at for job in jobs):
             return  # an answer that leaves out jobs known to exist proves no absence
         for job in jobs:
-            overdue = asked_at - job.submitted_at > UNCONFIRMED_PATIENCE
+            overdue = asked_at - job.submitted_at > UNCONFIRMED_TIMEOUT
             if job.id is None and overdue and job.ticket != self._submitting:
                 self._forget(job, JobState.FAILED, f"never reached the queue: {job.waits_for}")
 
-    def _fail(self, job: Job, reason: str, now: float) -> None:
+    def _fail(self, job: FleetJob, reason: str, now: float) -> None:
         if job.outcome:
             return
         self._cancel(job, JobState.FAILED, reason, now)
@@ -301,19 +301,19 @@ class Policy:
             self._failed_at = now
             self.failed_rounds += 1
 
-    def _cancel(self, job: Job, state: JobState, reason: str, now: float) -> None:
+    def _cancel(self, job: FleetJob, state: JobState, reason: str, now: float) -> None:
         if job.outcome is None:
             job.retired, job.outcome, job.cancel_at = job.retired or reason, (state, reason), now
 
-    def _forget(self, job: Job, state: JobState, reason: str | None) -> None:
+    def _forget(self, job: FleetJob, state: JobState, reason: str | None) -> None:
         job.outcome = job.outcome or (state, reason)
         self._report(job)
         del self.jobs[job.ticket]
 
-    def _report(self, job: Job) -> None:
+    def _report(self, job: FleetJob) -> None:
         if job.reported != (report := (job.standing, job.id, job.log)):
             job.reported = report
-            self._news.append(Changed(job))
+            self._news.append(JobChanged(job))
 
     def _fill(self, now: float) -> list[Instruction]:
         if self.paused or self._submitting or self.needs_listing or now < self._submit_at:
@@ -323,7 +323,7 @@ class Policy:
         self._submissions += 1
         ticket = f"{self.family}.{self.incarnation}.{self.script}.{self._submissions}"
         self._submitting = ticket
-        self.jobs[ticket] = Job(ticket, now)
+        self.jobs[ticket] = FleetJob(ticket, now)
         return [Submit(ticket)]
 
     def _shed(self, now: float) -> list[Instruction]:
@@ -334,9 +334,9 @@ class Policy:
             section = job.allocation.section
             if not job.retired or self._is_own(job):
                 continue
-            if section and section.state in (State.STARTING, State.ACTIVE):
+            if section and section.state in (SectionState.STARTING, SectionState.ACTIVE):
                 todo.append(Drain(section, job.retired))
-            elif section is None or section.state not in (State.DRAINING, State.LEFT):
+            elif section is None or section.state not in (SectionState.DRAINING, SectionState.LEFT):
                 self._cancel(job, JobState.CANCELLED, job.retired, now)
             if job.id and job.cancel_at is not None and now >= job.cancel_at:
                 job.cancel_at = now + CANCEL_RETRY if job.allocation.ending_since is None else None
@@ -356,13 +356,13 @@ class Policy:
                 job.retired = SURPLUS
 
 
-def _next_allocation(allocation: Allocation, after: float) -> Allocation:
+def _next_allocation(allocation: JobStart, after: float) -> JobStart:
     """The job was not yet in its present allocation at `after`."""
     if allocation.section and allocation.section.joined_at > after:
-        return Allocation(after, allocation.section, worked=allocation.worked and allocation.joined)
-    return Allocation(after)
+        return JobStart(after, allocation.section, worked=allocation.worked and allocation.joined)
+    return JobStart(after)
 
 
-def _cost_of_losing(job: Job) -> tuple[int, float, float]:
+def _cost_of_losing(job: FleetJob) -> tuple[int, float, float]:
     busy_at = job.allocation.section.busy_at if job.allocation.section else 0.0
     return _RETIRE_FIRST.index(job.state), busy_at, -job.submitted_at

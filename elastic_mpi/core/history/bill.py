@@ -10,7 +10,7 @@ from msgspec import Struct
 from elastic_mpi.core.history.fold import History
 
 
-class Allocation(Struct, array_like=True):
+class BilledAllocation(Struct, array_like=True):
     cores: int
     began_at: float
     ended_at: float
@@ -28,16 +28,16 @@ class Bill(Struct):
     lost: float = 0.0  # to churn, in interrupted and in repeated attempts
     failed: float = 0.0
     # One job can have several sections, in several runs, and is billed once.
-    allocations: dict[str, Allocation] = {}
+    allocations: dict[str, BilledAllocation] = {}
     settled: float = 0.0  # for the allocations that are no longer known one by one
 
     @property
     def allocated(self) -> float:
         return self.settled + sum(each.core_seconds for each in self.allocations.values())
 
-    def include(self, name: str, allocation: Allocation) -> None:
+    def include(self, name: str, allocation: BilledAllocation) -> None:
         known = self.allocations.get(name, allocation)
-        self.allocations[name] = Allocation(
+        self.allocations[name] = BilledAllocation(
             max(known.cores, allocation.cores),
             min(known.began_at, allocation.began_at),
             max(known.ended_at, allocation.ended_at),
@@ -54,7 +54,7 @@ def bill_of(history: History, now: float) -> Bill:
     without_cores = 0.0 if pool.takeovers else totals.forgotten_capacity
     bill = Bill(runs=1, settled=totals.forgotten_allocated or without_cores)
     if pool.allocation and pool.allocated_at:
-        bill.include(pool.allocation, Allocation(pool.cores, pool.allocated_at, now))
+        bill.include(pool.allocation, BilledAllocation(pool.cores, pool.allocated_at, now))
     for section in sections:
         if pool.takeovers and (section.ended_at or section.changed_at) < pool.run_began_at:
             continue
@@ -62,7 +62,7 @@ def bill_of(history: History, now: float) -> Bill:
         name, cores = section.allocation or f"{pool.pool}/{section.id}", section.cores
         began_at = section.allocated_at or section.joined_at
         ended_at = section.ended_at or now
-        bill.include(name, Allocation(cores or section.peak_threads, began_at, ended_at))
+        bill.include(name, BilledAllocation(cores or section.peak_threads, began_at, ended_at))
     # The time of forgotten sections is in the pool's totals only, and gets the others' weight.
     weighted = [(section.compute, section.cores_per_thread) for section in sections]
     usual = sum(weight for _, weight in weighted) / len(weighted) if weighted else 1.0

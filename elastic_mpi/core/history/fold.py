@@ -13,22 +13,22 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from elastic_mpi.core.attempts import Verdict
 from elastic_mpi.core.history.departures import departure_of
 from elastic_mpi.core.history.records import (
-    Compute,
+    ComputeRecord,
     Event,
     JobRecord,
     PoolRecord,
     SectionRecord,
     Stories,
-    Story,
+    StoryRecord,
     TakeoverRecord,
     Totals,
     append_step,
 )
 from elastic_mpi.core.history.timeline import Timeline
-from elastic_mpi.core.sections import ENDED
+from elastic_mpi.core.pool.attempts import Verdict
+from elastic_mpi.core.pool.sections import ENDED
 
 MAX_ENDED = 1000  # sections, and as many jobs
 MAX_HOSTS = 100  # of one section
@@ -45,20 +45,20 @@ class _Snapshot(Struct):
 
     pool: PoolRecord
     totals: Totals
-    compute: Compute
+    compute: ComputeRecord
     timeline: Timeline
     sections: list[SectionRecord]
     jobs: list[JobRecord]
     fleet: Event | None
     notes: list[Event]
-    stories: list[Story]
+    stories: list[StoryRecord]
 
 
 class History:
     def __init__(self) -> None:
         self.pool = PoolRecord()
         self.totals = Totals()
-        self.compute = Compute()
+        self.compute = ComputeRecord()
         self.timeline = Timeline()
         self.sections: dict[str, SectionRecord] = {}
         self.jobs: dict[str, JobRecord] = {}
@@ -83,7 +83,7 @@ class History:
         return sum(self.totals.attempts.get(verdict, 0) for verdict in CHURN)
 
     @property
-    def stories(self) -> list[Story]:
+    def stories(self) -> list[StoryRecord]:
         return [*self.failed, *self.troubled]
 
     @property
@@ -304,17 +304,17 @@ class History:
         story.call = event["call"]
         self._add_step(story, {name: value for name, value in event.items() if name != "call"})
 
-    def _take_story(self, key: str, outcome: str) -> Story:
-        story = self.failed.take(key) or self.troubled.take(key) or Story(key)
+    def _take_story(self, key: str, outcome: str) -> StoryRecord:
+        story = self.failed.take(key) or self.troubled.take(key) or StoryRecord(key)
         story.outcome = outcome
         story.error = story.text = None  # a failed task can be retried
         return story
 
-    def _add_step(self, story: Story, event: Event) -> None:
+    def _add_step(self, story: StoryRecord, event: Event) -> None:
         story.add({name: value for name, value in event.items() if name != "key"})
         self._put(story)
 
-    def _put(self, story: Story) -> None:
+    def _put(self, story: StoryRecord) -> None:
         stories = self.failed if story.outcome == "failed" else self.troubled
         self.totals.forgotten_stories += stories.put(story)
 

@@ -77,7 +77,7 @@ class Totals(Struct):
     billed_earlier: dict[str, Any] = {}  # a `Bill`
 
 
-class Compute(Struct):
+class ComputeRecord(Struct):
     """Seconds spent in tasks, by what came of them."""
 
     useful: float = 0.0  # it gave a result, or a checkpoint saved it
@@ -117,7 +117,7 @@ class SectionRecord(Struct):
     tasks_done: int = 0
     tasks_repeated: int = 0
     interrupted: int = 0
-    compute: Compute = field(default_factory=Compute)
+    compute: ComputeRecord = field(default_factory=ComputeRecord)
     steps: list[Event] = []  # its changes of state
     allocation: str | None = None
     cores: int = 0
@@ -144,7 +144,7 @@ class JobRecord(Struct):
     script: str | None = None
 
 
-class Story(Struct):
+class StoryRecord(Struct):
     """What happened to a task that did not simply run once and finish."""
 
     key: str
@@ -186,20 +186,20 @@ class Stories:
 
     def __init__(self, budget: int) -> None:
         self._room = budget
-        self._stories: OrderedDict[str, tuple[Story, int]] = OrderedDict()
+        self._stories: OrderedDict[str, tuple[StoryRecord, int]] = OrderedDict()
 
-    def __iter__(self) -> Iterator[Story]:
+    def __iter__(self) -> Iterator[StoryRecord]:
         return (story for story, _ in self._stories.values())
 
     def __contains__(self, key: str) -> bool:
         return key in self._stories
 
-    def take(self, key: str) -> Story | None:
+    def take(self, key: str) -> StoryRecord | None:
         story, weight = self._stories.pop(key, (None, 0))
         self._room += weight
         return story
 
-    def put(self, story: Story) -> int:
+    def put(self, story: StoryRecord) -> int:
         """Returns how many stories made way for it."""
         weight = story.weight
         self._stories[story.key] = story, weight

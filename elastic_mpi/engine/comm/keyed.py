@@ -31,7 +31,7 @@ from tornado.iostream import IOStream, StreamClosedError
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
-from elastic_mpi.engine.comm.link import Link, client_called
+from elastic_mpi.engine.comm.link import ClientLink, client_called
 from elastic_mpi.engine.comm.new_clients import (
     client_starting_at,
     dial_as_its_file_says,
@@ -47,7 +47,7 @@ TUNNEL_VARIABLE = "ELASTIC_MPI_ALLOW_TUNNEL"
 
 # A caller has 60 ticks to prove itself. A stall of the listener's own loop counts as one.
 TICK_SECONDS = 1.0
-PATIENCE_TICKS = 60
+TIMEOUT_TICKS = 60
 MAX_DIALS = 10
 
 # The last key from each file that a listener has accepted. This spares a shared file system one
@@ -58,11 +58,11 @@ _accepted_keys: dict[Path, bytes] = {}
 class KeyedComm(TCP):
     """The caller's end. The handshake waits for first use, as Dask times `connect` out.
 
-    When a client registers on it, it stands for that client's `Link` from then on.
+    When a client registers on it, it stands for that client's `ClientLink` from then on.
     """
 
     _trusted = False
-    _link: Link | None = None
+    _link: ClientLink | None = None
     _answer: Any = None  # to a new client's greeting, until Dask reads it
     new_client: Client | None = None  # until it has greeted
     by_number: str  # to look up a name takes a thread, which an exiting Python does not start
@@ -92,7 +92,7 @@ class KeyedComm(TCP):
                 script_end.follow(None, self)
             if wire.LINKS in self.remote_info and (client := client_called(msg["client"])):
                 self.abort()
-                self._link = Link(self, client, msg)
+                self._link = ClientLink(self, client, msg)
                 return 0
         return await super().write(msg, *args, **kwargs)  # type: ignore[no-untyped-call]
 
@@ -147,7 +147,7 @@ class KeyedComm(TCP):
             _accepted_keys[keys.key_path()] = key
             await stream.write(handshake.make_proof(key, greeting, answer))
             return await stream.read_bytes(len(handshake.ACCEPTED)) == handshake.ACCEPTED
-        except handshake.WrongVersion as error:
+        except handshake.WrongHandshakeVersion as error:
             raise _refusal(
                 f"{self.peer_address} {error}. Use one release of elastic-mpi for the whole pool."
             ) from None
@@ -261,7 +261,7 @@ class WaitingRoom:
     def _tick(self) -> None:
         self._ticks += 1
         for stream, entered in list(self._entered.items()):
-            if self._ticks - entered > PATIENCE_TICKS:
+            if self._ticks - entered > TIMEOUT_TICKS:
                 self._evict(stream)
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(TICK_SECONDS, self._tick) if self._entered else None
@@ -313,7 +313,7 @@ class KeyedListener(TCPListener):
         stream.set_nodelay(True)
         try:
             greeting = await _read_message(stream, handshake.GREETING_BYTES)
-        except handshake.WrongVersion:
+        except handshake.WrongHandshakeVersion:
             await stream.write(handshake.protocol())  # so that the caller can say what is wrong
             raise
         answer = handshake.make_answer(self._key, greeting, listening_at)

@@ -19,7 +19,7 @@ from elastic_mpi.engine.wire import Message
 Batch = Sequence[Message]
 
 CONFIRM_WITHIN = 0.25
-LAST_WORDS_PATIENCE = 1.0
+LAST_WORDS_TIMEOUT = 1.0
 # Dask holds on to the last thousand batches that it is told were smaller than this.
 _LARGE = 10**6
 
@@ -70,7 +70,7 @@ class LastingStream:
         if self._comm and self._sent < self._confirmed + len(self._unconfirmed):
             self._has_sent.clear()
             waiting = asyncio.ensure_future(self._has_sent.wait())
-            await asyncio.wait([waiting], timeout=LAST_WORDS_PATIENCE)
+            await asyncio.wait([waiting], timeout=LAST_WORDS_TIMEOUT)
             waiting.cancel()
         comm, self._comm = self._comm, None
         self.abort()

@@ -28,13 +28,13 @@ from elastic_mpi.engine.comm.replay import Replay
 from elastic_mpi.engine.comm.script_code import ScriptCode
 from elastic_mpi.engine.comm.whereabouts import PoolIsGone, Whereabouts
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import linux
+from elastic_mpi.site.processes import linux
 from elastic_mpi.transport.scheduler_file import knock
 
 logger = logging.getLogger(__name__)
 
 STEP = 0.1
-GLANCE = 0.5
+POLL_INTERVAL = 0.5
 QUIET = 2.0  # the coordinator speaks every second
 SPEAK_AFTER = 1.0  # a shorter wait is not worth a line
 BUSY_FOR = 15.0  # nor is a silence that a large graph can explain
@@ -44,7 +44,7 @@ LAST_CHANCE = 1.0
 STALL = 1.0  # a longer step was this process's own stall
 
 
-class Link(LastingStream):
+class ClientLink(LastingStream):
     def __init__(self, first: Comm, client: Client, registration: wire.Message) -> None:
         """`first` is the connection on which the client was about to register."""
         super().__init__(first)
@@ -131,8 +131,10 @@ class Link(LastingStream):
     async def _watch(self) -> None:
         """Returns when the connection has broken, or may have."""
         quiet, heard = 0.0, self.heard
-        while self._carrying and not (await asyncio.wait([self._carrying], timeout=GLANCE))[0]:
-            quiet, heard = quiet + GLANCE if heard == self.heard else 0.0, self.heard
+        while (
+            self._carrying and not (await asyncio.wait([self._carrying], timeout=POLL_INTERVAL))[0]
+        ):
+            quiet, heard = quiet + POLL_INTERVAL if heard == self.heard else 0.0, self.heard
             if self._its_worker_has_moved() if self._of_its_worker else quiet >= QUIET:
                 return
 
@@ -218,7 +220,7 @@ class Link(LastingStream):
             self._drop_connection()
         comm.abort()
 
-    async def _greet(self, comm: Comm, address: str, terms: wire.LinkTerms) -> None:
+    async def _greet(self, comm: Comm, address: str, terms: wire.LinkOptions) -> None:
         if self._pool:
             self._calls.suspend()
         received = self.move_to(comm)
@@ -258,5 +260,5 @@ async def _refuses(address: str) -> bool:
     return isinstance(await asyncio.to_thread(knock, address), ConnectionRefusedError)
 
 
-def _terms_of(comm: Comm) -> wire.LinkTerms:
-    return msgspec.convert(comm.remote_info[wire.LINKS], wire.LinkTerms)
+def _terms_of(comm: Comm) -> wire.LinkOptions:
+    return msgspec.convert(comm.remote_info[wire.LINKS], wire.LinkOptions)

@@ -22,7 +22,7 @@ from elastic_mpi.transport.scheduler_file import NotReady, read_contact
 
 T = TypeVar("T")
 
-GLANCE = 0.5
+POLL_INTERVAL = 0.5
 PAUSE = 0.1
 
 
@@ -84,7 +84,7 @@ async def _unless_replaced(client: Client, address: str, call: Coroutine[Any, An
     """A node that is down does not even refuse."""
     calling = asyncio.create_task(call)
     try:
-        while not (await asyncio.wait([calling], timeout=GLANCE))[0]:
+        while not (await asyncio.wait([calling], timeout=POLL_INTERVAL))[0]:
             if _named_now(client) != address:
                 raise CommClosedError(f"the coordinator at {address} has been replaced")
     finally:

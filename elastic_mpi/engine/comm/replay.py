@@ -14,7 +14,7 @@ from distributed.protocol import Serialized
 
 from elastic_mpi.code.loading import modules
 from elastic_mpi.code.snapshot import Snapshot
-from elastic_mpi.core.submissions import Submission, Submissions
+from elastic_mpi.core.failover.submissions import Submission, Submissions
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
 from elastic_mpi.engine.comm.lasting import Batch
@@ -43,12 +43,14 @@ class Replay:
 
     def sending(self, message: wire.Message) -> None:
         if message["op"] == "update-graph":
-            mark = message["stimulus_id"] = wire.mark_of(script_end.process_name(), next(_numbers))
+            graph_id = message["stimulus_id"] = wire.make_graph_id(
+                script_end.process_name(), next(_numbers)
+            )
             # A frame can be the memory of an array that the script goes on to change.
             frames = [bytes(frame) for frame in message["expr_ser"].frames]
             message["expr_ser"] = Serialized(message["expr_ser"].header, frames)
             size = sum(map(len, frames)) + _GRAPH_BYTES + _KEY_BYTES * len(message["keys"])
-            self.submissions.sent(mark, message, size)
+            self.submissions.sent(graph_id, message, size)
         elif message["op"] == "client-desires-keys" and message.get("client") == wire.UNATTENDED:
             message["op"] = wire.FIRE  # which also says whose they are
             del message["client"]
@@ -69,9 +71,9 @@ class Replay:
         """Whether it is for this alone."""
         match message["op"]:
             case wire.USES:
-                self.submissions.uses(message["mark"], message["aliases"])
+                self.submissions.uses(message["graph_id"], message["aliases"])
             case wire.SETTLED:
-                self.submissions.settled(message["marks"])
+                self.submissions.settled(message["graph_ids"])
                 self.submissions.ended(message["unattended"])
             case wire.OBTAINED:
                 self.submissions.obtained(message["keys"])
@@ -89,7 +91,7 @@ class Replay:
     ) -> list[Batch]:
         """What was confirmed, then the rest as it was sent, then what came of the futures."""
         submissions = self.submissions
-        settled = [mark for mark, each in submissions.graphs.items() if each.is_settled]
+        settled = [graph_id for graph_id, each in submissions.graphs.items() if each.is_settled]
         submissions.coordinator_changed()
         batches = [[m for m in batch if m["op"] not in wire.OF_A_REPLAY] for batch in unconfirmed]
         states: dict[str, list[Key]] = defaultdict(list)
@@ -102,8 +104,8 @@ class Replay:
             "op": wire.REPLAY,
             "graphs": [each.graph for each in submissions.graphs.values() if each.is_confirmed],
             "settled": settled,
-            "aliases": {each.mark: each.aliases for each in known if each.aliases},
-            "held": _by_mark(submissions.held),
+            "aliases": {each.graph_id: each.aliases for each in known if each.aliases},
+            "held": _by_graph_id(submissions.held),
             "unattended": list(submissions.unattended),
             "locks": locks,
         }
@@ -119,10 +121,10 @@ class Replay:
         return [[*self._topics.values(), *snapshots, beginning], *batches, [end]]
 
 
-def _by_mark(keys: Mapping[Any, Submission]) -> dict[str, list[Key]]:
+def _by_graph_id(keys: Mapping[Any, Submission]) -> dict[str, list[Key]]:
     grouped = defaultdict(list)
     for key, submission in keys.items():
-        grouped[submission.mark].append(key)
+        grouped[submission.graph_id].append(key)
     return dict(grouped)
 
 

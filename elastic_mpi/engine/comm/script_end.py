@@ -20,11 +20,11 @@ from distributed.comm.core import connect
 
 from elastic_mpi.engine import wire
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.store import discarding
+from elastic_mpi.store.results import discarding
 from elastic_mpi.transport.lock import hold_lock
 from elastic_mpi.transport.scheduler_file import knock
 
-PATIENCE = 20.0
+TIMEOUT = 20.0
 
 _TOKEN = secrets.token_hex(8)
 _pools: dict[str, tuple[str, Mapping[str, str]]] = {}  # each one's address, and where its files are
@@ -65,7 +65,7 @@ def report(*, succeeded: bool) -> None:
 
 def _tell(address: str, succeeded: bool) -> str | None:
     async def call() -> str | None:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT):
             comm = await connect(address)
             try:
                 await comm.write(wire.script_ended(process_name(), succeeded))

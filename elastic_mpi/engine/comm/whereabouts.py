@@ -5,10 +5,10 @@ from __future__ import annotations
 from concurrent.futures import Future
 from pathlib import Path
 
-from elastic_mpi.store.disk import DiskThreads
+from elastic_mpi.runtime.disk_threads import DiskThreads
 from elastic_mpi.transport.scheduler_file import Contact, find_contact, read_stop_marker
 
-PATIENCE = 10.0
+TIMEOUT = 10.0
 
 
 class PoolIsGone(Exception):
@@ -29,7 +29,7 @@ class Whereabouts:
         if self._reading and self._reading.done():
             self._contact, self._reading = self._reading.result(), None
         if self.path and self._reading is None:
-            self._reading = self._disk.submit(self._read, PATIENCE)
+            self._reading = self._disk.submit(self._read, TIMEOUT)
         if self._contact is None or self._contact.epoch <= epoch:
             return None
         if self._contact.campaign != self._campaign:

@@ -10,7 +10,7 @@ import dask.config
 from distributed.comm import CommClosedError
 
 from elastic_mpi.engine.carried import dask_log_muted
-from elastic_mpi.site.stderr import LogStream
+from elastic_mpi.site.processes.stderr import LogStream
 
 _ROUTINE = (
     "Failed to communicate with scheduler during heartbeat",

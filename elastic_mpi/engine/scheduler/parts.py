@@ -12,95 +12,95 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.failover.handover import Members
 from elastic_mpi.core.fleet.backlog import Backlog
-from elastic_mpi.core.handover import Members
-from elastic_mpi.core.ledger import Ledger
-from elastic_mpi.core.present import Present
+from elastic_mpi.core.progress.present import Present
+from elastic_mpi.core.results.ledger import Ledger
 from elastic_mpi.engine.carried import CarriedArguments
-from elastic_mpi.engine.keeping.checkpoints import Checkpoints
-from elastic_mpi.engine.keeping.checksums import Checksums
-from elastic_mpi.engine.keeping.copier import Copier
-from elastic_mpi.engine.keeping.fetches import Fetches
-from elastic_mpi.engine.keeping.file_shuffles import FileShuffles
-from elastic_mpi.engine.keeping.grants import Grants
-from elastic_mpi.engine.keeping.heritage import Heritage
-from elastic_mpi.engine.keeping.intake import Intake
-from elastic_mpi.engine.keeping.irreplaceable import Irreplaceable
-from elastic_mpi.engine.keeping.keeper import Keeper
-from elastic_mpi.engine.keeping.marks import Marks
-from elastic_mpi.engine.keeping.mirrors import Mirrors
-from elastic_mpi.engine.keeping.reads import Reads
-from elastic_mpi.engine.keeping.results import Results
-from elastic_mpi.engine.keeping.resume import Resume
-from elastic_mpi.engine.keeping.scattering import Scattering
-from elastic_mpi.engine.keeping.shuffles import PoolShuffles
-from elastic_mpi.engine.scheduler.abandoned import AbandonedAttempts
-from elastic_mpi.engine.scheduler.arrivals import Arrivals
-from elastic_mpi.engine.scheduler.assignments import Assignments
-from elastic_mpi.engine.scheduler.backlog import needs, offers
-from elastic_mpi.engine.scheduler.callers import Callers
-from elastic_mpi.engine.scheduler.cancelling import Cancelling
-from elastic_mpi.engine.scheduler.carrying import Carrying
-from elastic_mpi.engine.scheduler.checkpointing import Checkpointing
-from elastic_mpi.engine.scheduler.children import Children
-from elastic_mpi.engine.scheduler.claims import Claims
-from elastic_mpi.engine.scheduler.code_versions import CodeVersions
-from elastic_mpi.engine.scheduler.consistency import Consistency
-from elastic_mpi.engine.scheduler.coordination import Coordination
-from elastic_mpi.engine.scheduler.departures import Departures
-from elastic_mpi.engine.scheduler.dispatch import Dispatch
-from elastic_mpi.engine.scheduler.drains import Drains
-from elastic_mpi.engine.scheduler.durations import Durations
-from elastic_mpi.engine.scheduler.endings import Endings
-from elastic_mpi.engine.scheduler.examinations import Examinations
-from elastic_mpi.engine.scheduler.failures import Failures
-from elastic_mpi.engine.scheduler.forecasts import Forecasts
-from elastic_mpi.engine.scheduler.links import Links
-from elastic_mpi.engine.scheduler.lost_state import LostState
-from elastic_mpi.engine.scheduler.monitor import MonitorPace
-from elastic_mpi.engine.scheduler.nanny_plugins import NannyPlugins
-from elastic_mpi.engine.scheduler.outcomes import Outcomes
-from elastic_mpi.engine.scheduler.outdated import OutdatedWorkers
-from elastic_mpi.engine.scheduler.pauses import Pauses
-from elastic_mpi.engine.scheduler.peer_news import PeerNews
-from elastic_mpi.engine.scheduler.placement import Placement
-from elastic_mpi.engine.scheduler.plugins import LastingPlugins
-from elastic_mpi.engine.scheduler.progress import Progress
-from elastic_mpi.engine.scheduler.queueing import Queueing
-from elastic_mpi.engine.scheduler.rations import Rations
-from elastic_mpi.engine.scheduler.reach import Reach
-from elastic_mpi.engine.scheduler.rebalancing import Rebalancing
-from elastic_mpi.engine.scheduler.recalls import Recalls
-from elastic_mpi.engine.scheduler.replacements import Replacements
-from elastic_mpi.engine.scheduler.replays import Replays
-from elastic_mpi.engine.scheduler.reservations import Reservations
-from elastic_mpi.engine.scheduler.restarts import Restarts
-from elastic_mpi.engine.scheduler.reuse import Reuse
-from elastic_mpi.engine.scheduler.roster import Roster
-from elastic_mpi.engine.scheduler.scratch_folders import ScratchFolders
-from elastic_mpi.engine.scheduler.script_ends import ScriptEnds
-from elastic_mpi.engine.scheduler.sections import Clock, Sections
-from elastic_mpi.engine.scheduler.settling import Settling
-from elastic_mpi.engine.scheduler.snapshots import Snapshots
-from elastic_mpi.engine.scheduler.stall_watch import StallWatch
-from elastic_mpi.engine.scheduler.survivors import Survivors
-from elastic_mpi.engine.scheduler.taken_items import TakenItems
-from elastic_mpi.engine.scheduler.takeover import Takeover
-from elastic_mpi.engine.scheduler.task_rows import TaskRows
-from elastic_mpi.engine.scheduler.task_search import TaskSearch
-from elastic_mpi.engine.scheduler.teaming import Teaming
-from elastic_mpi.engine.scheduler.testament import Predecessor, Testament, any_may_live
-from elastic_mpi.engine.scheduler.time_limits import TimeLimits
-from elastic_mpi.engine.scheduler.timeouts import Timeouts
-from elastic_mpi.engine.scheduler.turns import Turns
-from elastic_mpi.engine.scheduler.waits import Waits
-from elastic_mpi.engine.scheduler.wide_tasks import WideTasks
-from elastic_mpi.engine.scheduler.worker_calls import WorkerCalls
+from elastic_mpi.engine.scheduler.attempts.checkpoint_calls import CheckpointCalls
+from elastic_mpi.engine.scheduler.attempts.consistency import Consistency
+from elastic_mpi.engine.scheduler.attempts.dispatch import Dispatch
+from elastic_mpi.engine.scheduler.attempts.failures import Failures
+from elastic_mpi.engine.scheduler.attempts.forecasts import Forecasts
+from elastic_mpi.engine.scheduler.attempts.killer import AttemptKiller
+from elastic_mpi.engine.scheduler.attempts.outcomes import Outcomes
+from elastic_mpi.engine.scheduler.attempts.progress import Progress
+from elastic_mpi.engine.scheduler.attempts.replacements import Replacements
+from elastic_mpi.engine.scheduler.attempts.scratch_folders import ScratchFolders
+from elastic_mpi.engine.scheduler.attempts.timeouts import Timeouts
+from elastic_mpi.engine.scheduler.clients.callers import Callers
+from elastic_mpi.engine.scheduler.clients.children import Children
+from elastic_mpi.engine.scheduler.clients.claims import Claims
+from elastic_mpi.engine.scheduler.clients.coordination import Coordination
+from elastic_mpi.engine.scheduler.clients.links import Links
+from elastic_mpi.engine.scheduler.clients.snapshots import Snapshots
+from elastic_mpi.engine.scheduler.clients.taken_items import TakenItems
+from elastic_mpi.engine.scheduler.commands.backlog import needs, offers
+from elastic_mpi.engine.scheduler.commands.cancelling import Cancelling
+from elastic_mpi.engine.scheduler.commands.stall_watch import StallWatch
+from elastic_mpi.engine.scheduler.commands.task_rows import TaskRows
+from elastic_mpi.engine.scheduler.commands.task_search import TaskSearch
+from elastic_mpi.engine.scheduler.commands.waits import Waits
+from elastic_mpi.engine.scheduler.failover.graph_acks import GraphAcks
+from elastic_mpi.engine.scheduler.failover.lost_state import LostState
+from elastic_mpi.engine.scheduler.failover.notes import HandoverNotes, Predecessor, any_may_live
+from elastic_mpi.engine.scheduler.failover.plugins import LastingPlugins
+from elastic_mpi.engine.scheduler.failover.reconciler import Reconciler
+from elastic_mpi.engine.scheduler.failover.recovered import RecoveredWork
+from elastic_mpi.engine.scheduler.failover.replays import Replays
+from elastic_mpi.engine.scheduler.failover.takeover import Recovery
+from elastic_mpi.engine.scheduler.placement.choice import WorkerChoice
+from elastic_mpi.engine.scheduler.placement.durations import Durations
+from elastic_mpi.engine.scheduler.placement.queueing import Queueing
+from elastic_mpi.engine.scheduler.placement.rank_candidates import RankCandidates
+from elastic_mpi.engine.scheduler.placement.rebalancing import Rebalancing
+from elastic_mpi.engine.scheduler.placement.reservations import Reservations
+from elastic_mpi.engine.scheduler.placement.resource_quotas import ResourceQuotas
+from elastic_mpi.engine.scheduler.placement.retractions import Retractions
+from elastic_mpi.engine.scheduler.placement.wide_tasks import WideTasks
+from elastic_mpi.engine.scheduler.results.checkpoints import Checkpoints
+from elastic_mpi.engine.scheduler.results.checksums import Checksums
+from elastic_mpi.engine.scheduler.results.copier import Copier
+from elastic_mpi.engine.scheduler.results.fetches import Fetches
+from elastic_mpi.engine.scheduler.results.irreplaceable import Irreplaceable
+from elastic_mpi.engine.scheduler.results.keeper import Keeper
+from elastic_mpi.engine.scheduler.results.mirrors import Mirrors
+from elastic_mpi.engine.scheduler.results.reads import Reads
+from elastic_mpi.engine.scheduler.results.receiver import CopyReceiver
+from elastic_mpi.engine.scheduler.results.scattering import Scattering
+from elastic_mpi.engine.scheduler.results.space import SpaceReservations
+from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
+from elastic_mpi.engine.scheduler.resume.index import CopyIndex
+from elastic_mpi.engine.scheduler.resume.retention import Retention
+from elastic_mpi.engine.scheduler.resume.reuse import Reuse
+from elastic_mpi.engine.scheduler.resume.script_ends import ScriptEnds
+from elastic_mpi.engine.scheduler.resume.validator import CacheValidator
+from elastic_mpi.engine.scheduler.shuffle.files import FileShuffles
+from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
+from elastic_mpi.engine.scheduler.state.abandoned import AbandonedAttempts
+from elastic_mpi.engine.scheduler.state.annotations import TimeLimits
+from elastic_mpi.engine.scheduler.state.assignments import Assignments
+from elastic_mpi.engine.scheduler.state.graph_ids import GraphIds
+from elastic_mpi.engine.scheduler.state.loop_budget import LoopBudget
+from elastic_mpi.engine.scheduler.state.sections import Clock, Sections
+from elastic_mpi.engine.scheduler.state.workers import Roster
 from elastic_mpi.engine.scheduler.worker_table import spare_walks_over_workers
-from elastic_mpi.store.copies import CopyStore
+from elastic_mpi.engine.scheduler.workers.arrivals import Arrivals
+from elastic_mpi.engine.scheduler.workers.calls import WorkerCalls
+from elastic_mpi.engine.scheduler.workers.code_versions import CodeVersions
+from elastic_mpi.engine.scheduler.workers.departures import Departures
+from elastic_mpi.engine.scheduler.workers.drains import Drains
+from elastic_mpi.engine.scheduler.workers.monitor import MonitorPace
+from elastic_mpi.engine.scheduler.workers.nanny_plugins import NannyPlugins
+from elastic_mpi.engine.scheduler.workers.outdated import OutdatedWorkers
+from elastic_mpi.engine.scheduler.workers.pauses import Pauses
+from elastic_mpi.engine.scheduler.workers.peer_news import PeerNews
+from elastic_mpi.engine.scheduler.workers.reachability import Reachability
+from elastic_mpi.engine.scheduler.workers.restarts import Restarts
 from elastic_mpi.store.handover import Handover
-from elastic_mpi.store.journal import Journal
-from elastic_mpi.store.pool_log import PoolLog
+from elastic_mpi.store.journal.events import Journal
+from elastic_mpi.store.journal.pool_log import PoolLog
+from elastic_mpi.store.results.copies import CopyStore
 
 
 @dataclass(frozen=True)
@@ -134,16 +134,18 @@ class Parts:
         self.abandoned = abandoned = AbandonedAttempts(scheduler, roster, limits, clock)
 
         # Keeping results
-        self.marks = marks = Marks()
-        heritage = Heritage(store, marks, is_awaited=any_may_live(given.members.clients.values()))
-        self.resume = resume = Resume(store, marks, heritage, log, enabled=settings.resume)
+        self.graph_ids = graph_ids = GraphIds()
+        heritage = CopyIndex(
+            store, graph_ids, is_awaited=any_may_live(given.members.clients.values())
+        )
+        self.resume = resume = Retention(store, graph_ids, heritage, log, enabled=settings.resume)
         self.ledger = ledger = Ledger[TaskState]()
         keeper = Keeper(
             scheduler, ledger, store, resume, carried.client_died, enabled=settings.keep
         )
         self.reads = Reads(scheduler, store, keeper, log)
-        self.grants = grants = Grants(store)
-        self.intake = intake = Intake(scheduler, ledger, store, keeper, grants, log)
+        self.grants = grants = SpaceReservations(store)
+        self.intake = intake = CopyReceiver(scheduler, ledger, store, keeper, grants, log)
         self.mirrors = mirrors = Mirrors(scheduler, ledger, roster, clock)
         fetches = Fetches(scheduler, ledger, roster, store, intake, clock)
         self.copier = copier = Copier(
@@ -151,7 +153,7 @@ class Parts:
         )
         self.checkpoints = checkpoints = Checkpoints(store, resume, keeper, grants, log)
         self.checksums = checksums = Checksums(ledger, store, resume, keeper)
-        self.results = results = Results(
+        self.results = results = ResultTracker(
             scheduler, ledger, roster, store, resume, keeper, intake, mirrors, copier, checksums,
             checkpoints,
         )  # fmt: skip
@@ -161,37 +163,40 @@ class Parts:
             carried,
         )  # fmt: skip
         self.file_shuffles = FileShuffles(
-            scheduler, shuffles, roster, store, keeper, results, irreplaceable, marks, log,
+            scheduler, shuffles, roster, store, keeper, results, irreplaceable, graph_ids, log,
             enabled=settings.shuffle == "files",
         )  # fmt: skip
 
         # Placing tasks
         durations = Durations(sections, roster, log, clock)
         self.wide = wide = WideTasks()
-        self.turns = turns = Turns(
+        self.turns = turns = LoopBudget(
             lambda: scheduler.stimulus_queue_slots_maybe_opened(stimulus_id="next-turn")
         )
-        rations = Rations(scheduler, assignments)
-        self.placement = placement = Placement(
+        rations = ResourceQuotas(scheduler, assignments)
+        self.placement = placement = WorkerChoice(
             scheduler, roster, durations, abandoned, wide, rations, turns, carried.destinations
         )
         self.queueing = queueing = Queueing(
             scheduler, roster, assignments, turns, carried.prefetcher
         )
         origins = resume.origins if settings.keep else None
-        self.survivors = survivors = Survivors(scheduler, marks, placement, abandoned, clock)
+        self.survivors = survivors = RecoveredWork(
+            scheduler, graph_ids, placement, abandoned, clock
+        )
         generation = given.predecessor.generation if given.predecessor else 0
         self.dispatch = Dispatch(
-            roster, assignments, placement, wide, results, checkpoints, origins, marks, survivors,
+            roster, assignments, placement, wide, results, checkpoints, origins, graph_ids,
+            survivors,
             snapshots, generation,
         )  # fmt: skip
-        examinations = Examinations(scheduler, roster, resume.histories, log)
+        examinations = CacheValidator(scheduler, roster, resume.histories, log)
         self.reuse = Reuse(
             scheduler, resume, results, checkpoints, checksums, placement, examinations, clock
         )
         self.script_ends = ScriptEnds(scheduler, store, resume, keeper, checkpoints)
         self.code_versions = CodeVersions(scheduler, resume.origins, snapshots, log)
-        self.recalls = recalls = Recalls(
+        self.recalls = recalls = Retractions(
             scheduler,
             sections,
             roster,
@@ -208,7 +213,7 @@ class Parts:
 
         # Ending tasks, and workers that are of no more use
         replacements = Replacements(scheduler, sections, roster, recalls, copier, log)
-        self.endings = endings = Endings(
+        self.endings = endings = AttemptKiller(
             sections, roster, assignments, abandoned, replacements, placement, clock
         )
         self.timeouts = Timeouts(
@@ -226,7 +231,7 @@ class Parts:
             scheduler, sections, placement, wide, checkpoints, consistency.run_again, journal, log,
             clock, settings, lambda: keeper.stand_in,
         )  # fmt: skip
-        self.teaming = teaming = Teaming(scheduler, sections, roster, wide, placement, clock)
+        self.teaming = teaming = RankCandidates(scheduler, sections, roster, wide, placement, clock)
         self.reservations = Reservations(
             scheduler, roster, wide, teaming, placement, assignments, abandoned, survivors, recalls,
             failures, endings, clock,
@@ -235,7 +240,7 @@ class Parts:
         self.progress = progress = Progress(
             scheduler, roster, assignments, abandoned, forecasts, failures, results, journal, log
         )
-        self.checkpointing = Checkpointing(
+        self.checkpointing = CheckpointCalls(
             roster, assignments, checkpoints, resume.origins, failures, consistency, taken
         )
         self.outcomes = Outcomes(
@@ -245,7 +250,7 @@ class Parts:
 
         # What people see of them, and do to them
         waits = Waits(scheduler, roster, abandoned, placement, durations, wide, teaming)
-        self.reach = Reach(scheduler, roster)
+        self.reach = Reachability(scheduler, roster)
         self.stall_watch = StallWatch(
             scheduler, sections, roster, assignments, progress, forecasts, durations, waits,
             (self.reach.stalls, self.pauses.stalls, endings.stalls, teaming.stalls), log, clock,
@@ -287,22 +292,22 @@ class Parts:
         self.nanny_plugins = NannyPlugins(scheduler)
 
         # Clients that lose their connection, and a change of coordinator
-        self.settling = settling = Settling(scheduler, links, marks, results)
+        self.settling = settling = GraphAcks(scheduler, links, graph_ids, results)
         self.replays = replays = Replays(
-            scheduler, links, marks, heritage, settling, self.coordination, self.children,
+            scheduler, links, graph_ids, heritage, settling, self.coordination, self.children,
             snapshots,
         )  # fmt: skip
-        self.carrying = Carrying(
-            scheduler, marks, heritage, survivors, replays, resume, self.reuse, results,
+        self.carrying = Reconciler(
+            scheduler, graph_ids, heritage, survivors, replays, resume, self.reuse, results,
             checkpoints, self.file_shuffles, irreplaceable, assignments, endings, checksums,
         )  # fmt: skip
-        self.testament = testament = Testament(
+        self.testament = testament = HandoverNotes(
             scheduler, given.handover, given.members, given.predecessor, sections, roster, links,
-            marks, assignments, failures, journal, clock,
+            graph_ids, assignments, failures, journal, clock,
         )  # fmt: skip
-        self.takeover = Takeover(
+        self.takeover = Recovery(
             scheduler, settings, given.predecessor, sections, roster, links, callers, testament,
-            marks, survivors, self.reservations, replays, self.carrying, resume, assignments,
+            graph_ids, survivors, self.reservations, replays, self.carrying, resume, assignments,
             failures, endings, replacements, self.coordination, turns, journal, log, clock,
         )  # fmt: skip
         self.plugins = LastingPlugins(scheduler, given.handover, self.nanny_plugins, log)

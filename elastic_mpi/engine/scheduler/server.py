@@ -26,25 +26,25 @@ from elastic_mpi.engine import carried, wire
 from elastic_mpi.engine.comm.private_http import admit_only_the_owner
 from elastic_mpi.engine.compat.helpers import quicken_handlers, quicken_plugin
 from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
-from elastic_mpi.engine.keeping.memory_manager import PoolMemoryManager
-from elastic_mpi.engine.keeping.shuffles import PoolShuffles, can_keep
 from elastic_mpi.engine.packing import sealed_values
-from elastic_mpi.engine.scheduler import large_maps
-from elastic_mpi.engine.scheduler.arrivals import Refused
-from elastic_mpi.engine.scheduler.blaming import is_lost_for_good
-from elastic_mpi.engine.scheduler.dispatch import Unsendable
-from elastic_mpi.engine.scheduler.fusion import carry_annotations_through_fusion
-from elastic_mpi.engine.scheduler.load_errors import LoadErrors
-from elastic_mpi.engine.scheduler.outcomes import Outcome
+from elastic_mpi.engine.scheduler.attempts.dispatch import Unsendable
+from elastic_mpi.engine.scheduler.attempts.outcomes import Outcome
+from elastic_mpi.engine.scheduler.clients import large_maps
+from elastic_mpi.engine.scheduler.clients.fusion import carry_annotations_through_fusion
+from elastic_mpi.engine.scheduler.clients.load_errors import LoadErrors
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
+from elastic_mpi.engine.scheduler.results.memory_manager import PoolMemoryManager
+from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles, can_keep
 from elastic_mpi.engine.scheduler.single_tasks import unpack_single_tasks_on_the_loop
-from elastic_mpi.engine.scheduler.traces import forget_traces_of
+from elastic_mpi.engine.scheduler.state.errors import is_lost_for_good
 from elastic_mpi.engine.scheduler.worker_news import WorkerNews
+from elastic_mpi.engine.scheduler.workers.arrivals import WorkerRefused
+from elastic_mpi.engine.scheduler.workers.traces import forget_traces_of
 from elastic_mpi.transport.scheduler_file import Contact
 
 logger = logging.getLogger(__name__)
 
-CLOSE_PATIENCE = 5.0
+CLOSE_TIMEOUT = 5.0
 
 
 class PoolScheduler(Scheduler):
@@ -112,7 +112,7 @@ class PoolScheduler(Scheduler):
         """Call this just before others can find the pool."""
         self._published, file = contact.to_json(), str(path.absolute()) if path else None
         run = contact.pool or "", contact.campaign, contact.epoch
-        self.parts.links.invite(wire.LinkTerms(*run, self.address, file, patience))
+        self.parts.links.invite(wire.LinkOptions(*run, self.address, file, patience))
         self.parts.takeover.begin()
 
     def identity(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -125,7 +125,7 @@ class PoolScheduler(Scheduler):
         await self.parts.links.say_stopped()
         # Dask waits without end for a frozen peer, and can stop half way if one is dialling.
         try:
-            async with asyncio.timeout(CLOSE_PATIENCE):
+            async with asyncio.timeout(CLOSE_TIMEOUT):
                 await super().close(*args, **kwargs, reason=reason)  # type: ignore[misc]
         except Exception:
             logger.debug("The scheduler did not close in good order, and hangs up.", exc_info=True)
@@ -155,7 +155,7 @@ class PoolScheduler(Scheduler):
         holdings = worker.pop("holdings", None)
         try:
             identity = await self.parts.arrivals.admit(worker["extra"])
-        except Refused as refusal:
+        except WorkerRefused as refusal:
             await comm.write({"status": "error", "message": str(refusal), "time": time.time()})
             return
         if identity and worker["name"] in self.aliases:
@@ -468,7 +468,7 @@ class PoolScheduler(Scheduler):
         parts.resume.origins.task_forgotten(ts)
         parts.survivors.forget(ts)
         parts.replays.forget(ts)
-        parts.marks.forget(ts)
+        parts.graph_ids.forget(ts)
         super()._remove_key(key, *args, **kwargs)
 
     def _replica_is_needed(self, ts: TaskState, ws: WorkerState, dropped: set[WorkerState]) -> bool:

@@ -17,7 +17,7 @@ from dask.utils import parse_timedelta
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.comm.network import listening, security_for
 from elastic_mpi.engine.import_order import import_packages_first
-from elastic_mpi.engine.scheduler.metrics import add_metrics
+from elastic_mpi.engine.scheduler.commands.metrics import add_metrics
 from elastic_mpi.engine.scheduler.parts import Surroundings
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.errors import ElasticMPIError

@@ -12,7 +12,7 @@ from typing import Any
 from distributed.comm import Comm
 from distributed.scheduler import WorkerState
 
-from elastic_mpi.core.pacing import news_can_wait
+from elastic_mpi.core.placement.pacing import news_can_wait
 from elastic_mpi.engine.comm.small import read_arrived
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch

@@ -14,14 +14,14 @@ from distributed import Worker
 from distributed.comm.utils import from_frames
 from distributed.protocol import to_serialize
 
-from elastic_mpi.core.keeping import SMALL
+from elastic_mpi.code.sources import SourceWatcher
+from elastic_mpi.core.results.cost import SMALL
 from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.packing import pack_value
-from elastic_mpi.engine.wire import Notes
+from elastic_mpi.engine.wire import TaskReport
 from elastic_mpi.engine.worker.folder import Folder
-from elastic_mpi.store.sources import SourceWatcher
 
-GLANCE = 0.2
+POLL_INTERVAL = 0.2
 
 
 class Checkpointer:
@@ -40,7 +40,13 @@ class Checkpointer:
         return await scheduler.get_checkpoint(key=key)
 
     def send(
-        self, key: Key, state: bytes, notes: Notes, after: Future[None] | None, *, durably: bool
+        self,
+        key: Key,
+        state: bytes,
+        notes: TaskReport,
+        after: Future[None] | None,
+        *,
+        durably: bool,
     ) -> Future[None]:
         """From any thread. `after` is the task's last one, which it must not overtake."""
         if after and not self._calls.is_open:
@@ -53,11 +59,11 @@ class Checkpointer:
         """Not while there is no coordinator, as the task is to run on."""
         deadline = time.monotonic() + seconds
         while self._calls.is_open:
-            if concurrent.futures.wait([sent], GLANCE).done or time.monotonic() > deadline:
+            if concurrent.futures.wait([sent], POLL_INTERVAL).done or time.monotonic() > deadline:
                 return sent.result(0)
 
     async def _send(
-        self, key: Key, state: bytes, notes: Notes, after: Future[None] | None, durably: bool
+        self, key: Key, state: bytes, notes: TaskReport, after: Future[None] | None, durably: bool
     ) -> None:
         if after and not after.done():
             await asyncio.wait([asyncio.wrap_future(after)])

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from elastic_mpi.core.vouching import FileNow, Module
+from elastic_mpi.code.sources import SourceWatcher
+from elastic_mpi.core.resume.validation import FileNow, Module
 from elastic_mpi.engine import named_files
-from elastic_mpi.engine.wire import Notes
-from elastic_mpi.store.sources import SourceWatcher
+from elastic_mpi.engine.wire import TaskReport
 
 
 class InputFiles:
@@ -23,8 +23,8 @@ class InputFiles:
             self._before[name] = status
         return name in self._before
 
-    def notes(self) -> Notes:
-        notes: Notes = {}
+    def notes(self) -> TaskReport:
+        notes: TaskReport = {}
         for name, before in self._before.items():
             after = named_files.status_of(name)
             if after and (after.size, after.mtime) == (before.size, before.mtime):

@@ -22,7 +22,7 @@ from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 
 QUICK = 0.0003  # seconds. Longer tasks may gain by running side by side
-PATIENCE = 0.005  # which is how long any task in Python keeps the GIL from the loop
+TIMEOUT = 0.005  # which is how long any task in Python keeps the GIL from the loop
 
 
 class _WorkQueue(queue.SimpleQueue[Any]):
@@ -62,7 +62,7 @@ class _Call:
                 self.future.get_loop().call_soon_threadsafe(self._settle)
 
     def wait(self) -> None:
-        self._running.acquire(timeout=PATIENCE)
+        self._running.acquire(timeout=TIMEOUT)
         if not self._first_to_leave.acquire(blocking=False):
             self._settle()
 

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from dask.typing import Key
 
-from elastic_mpi.core.keeping import patience_for
-from elastic_mpi.engine.wire import Notes
-from elastic_mpi.store import files
-from elastic_mpi.store.disk import DiskThreads, ends_within
-from elastic_mpi.store.records import Damaged, Frame, Label
+from elastic_mpi.core.results.cost import timeout_for
+from elastic_mpi.engine.wire import TaskReport
+from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within
+from elastic_mpi.store.results import files
+from elastic_mpi.store.results.records import Damaged, Frame, Label
 
 T = TypeVar("T")
 
@@ -38,17 +38,19 @@ class Folder:
 
     async def call(self, call: Callable[[], T], nbytes: int) -> T:
         """Raises `TimeoutError` if the disk takes far too long for so many bytes."""
-        patience = patience_for(nbytes)
+        patience = timeout_for(nbytes)
         work = asyncio.wrap_future(self._disk.submit(call, patience))
         if not await ends_within(work, GIVE_UP_AFTER * patience):
             work.cancel()
             raise TimeoutError("the state folder does not answer")
         return work.result()
 
-    async def write(self, kind: str, key: Key, frames: Sequence[Frame], reserve: Reserve) -> Notes:
+    async def write(
+        self, kind: str, key: Key, frames: Sequence[Frame], reserve: Reserve
+    ) -> TaskReport:
         """With nothing in the notes but the size, there was no room."""
         label = Label(kind, repr(key), None, {})
-        notes: Notes = {"size": (size := files.record_size(label, frames))}
+        notes: TaskReport = {"size": (size := files.record_size(label, frames))}
         if self.stalled:
             return {**notes, "stalled": True}
         if time.monotonic() < self._retry_at:

@@ -16,7 +16,7 @@ from distributed import Future
 from distributed.sizeof import safe_sizeof
 
 from elastic_mpi.engine import named_files
-from elastic_mpi.engine.wire import Notes
+from elastic_mpi.engine.wire import TaskReport
 
 FindLocal = Callable[[bytes], bytes | None]
 
@@ -26,9 +26,9 @@ _SCALARS = frozenset({int, float, bool, types.NoneType})
 _PLAIN = _SCALARS | {str, bytes, tuple, list, dict}
 
 
-def glance_at(value: object, find_local: FindLocal) -> Notes:
+def glance_at(value: object, find_local: FindLocal) -> TaskReport:
     """Look for a local path near the top of a value, without pickling it."""
-    notes: Notes = {}
+    notes: TaskReport = {}
 
     def is_local(text: bytes) -> bool:
         if "local" not in notes and (path := find_local(text)):
@@ -40,7 +40,7 @@ def glance_at(value: object, find_local: FindLocal) -> Notes:
     return notes
 
 
-def inspect(value: object, find_local: FindLocal) -> Notes:
+def inspect(value: object, find_local: FindLocal) -> TaskReport:
     """Read all of a value. One that cannot be pickled gets no checksum."""
     if type(value) in _SCALARS:
         return {"checksum": zlib.crc32(pickle.dumps(value))}
@@ -72,9 +72,9 @@ class _Reader:
     def __init__(self, find_local: FindLocal, limit: int | None) -> None:
         self._find_local, self._limit = find_local, limit
         self._checksum = self._size = 0
-        self._notes: Notes = {}
+        self._notes: TaskReport = {}
 
-    def read(self, value: object) -> Notes:
+    def read(self, value: object) -> TaskReport:
         pickler = cloudpickle.Pickler(self, protocol=5)
         pickler.fast, pickler.persistent_id = self._limit is not None, self._stand_in_for
         pickler.dump(value)

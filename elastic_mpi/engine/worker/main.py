@@ -21,6 +21,7 @@ from distributed.core import rpc
 
 from elastic_mpi.code.loading import modules
 from elastic_mpi.code.snapshot import Snapshot
+from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import private_http
@@ -32,13 +33,13 @@ from elastic_mpi.engine.import_order import import_packages_first
 from elastic_mpi.engine.worker import signs_of_life
 from elastic_mpi.engine.worker.options import in_its_own_terms, worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
-from elastic_mpi.engine.worker.task_wrapper import SharedState
+from elastic_mpi.engine.worker.task_wrapper import RankMemory
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.site import gpus, interpreter, linux
-from elastic_mpi.site.environment import LOCAL_RANK
-from elastic_mpi.store.sources import SourceWatcher
+from elastic_mpi.site.jobs import gpus
+from elastic_mpi.site.processes import interpreter, linux
+from elastic_mpi.site.processes.environment import LOCAL_RANK
 
-LAST_MESSAGES_PATIENCE = 1.0  # the coordinator may be frozen or gone
+LAST_MESSAGES_TIMEOUT = 1.0  # the coordinator may be frozen or gone
 LOST_AT_THE_START = "the worker lost its coordinator while starting"
 # In a fork this is the rank's start, as it has the rank's imports. Linux rounds that down to a
 # tick, and Python takes longer than one to reach any package.
@@ -71,7 +72,7 @@ def terminate_fraction() -> float:
 def run_worker(
     settings: Settings,
     order: WorkerOrder,
-    shared: SharedState,
+    shared: RankMemory,
     rank: socket.socket,
     joined: Callable[[str], None],
 ) -> str:
@@ -94,7 +95,7 @@ def run_worker(
 
 
 def make_worker(
-    settings: Settings, order: WorkerOrder, shared: SharedState, sources: SourceWatcher
+    settings: Settings, order: WorkerOrder, shared: RankMemory, sources: SourceWatcher
 ) -> Any:
     """One of the user's class, not yet started."""
     cls, options = worker_class_and_options(settings)
@@ -118,7 +119,7 @@ def make_worker(
 async def _serve(
     settings: Settings,
     order: WorkerOrder,
-    shared: SharedState,
+    shared: RankMemory,
     sources: SourceWatcher,
     rank: socket.socket,
     joined: Callable[[str], None],
@@ -157,7 +158,7 @@ async def _serve(
         shared.closing = True
         interpreter.flush_files()  # first, as the rest may be cut off
         reason = {"reason": "dismissed"} if isinstance(worker, Worker) else {}
-        await worker.close(timeout=LAST_MESSAGES_PATIENCE, **reason)
+        await worker.close(timeout=LAST_MESSAGES_TIMEOUT, **reason)
         return "its rank closed the worker"
     try:
         living.result()

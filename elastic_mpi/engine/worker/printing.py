@@ -22,11 +22,11 @@ from typing import Any, NamedTuple, TextIO, cast
 
 import msgspec
 
-from elastic_mpi.core.excerpts import Writers, label_of
+from elastic_mpi.core.supervision.excerpts import Writers, label_of
 from elastic_mpi.engine.current import current_task
-from elastic_mpi.site import linux
+from elastic_mpi.site.processes import linux
 
-READ_PATIENCE = 0.2
+READ_TIMEOUT = 0.2
 REST_AFTER_A_STALL = 5.0
 _IOLBF = 1
 
@@ -111,7 +111,7 @@ class _Capture:
         pipe = self.standard[stream].pipe
         if linux.unread_bytes(pipe) and (began := time.monotonic()) >= self._rests_until:
             while linux.unread_bytes(pipe):
-                if time.monotonic() - began > READ_PATIENCE:
+                if time.monotonic() - began > READ_TIMEOUT:
                     self._rests_until = began + REST_AFTER_A_STALL
                     return
                 time.sleep(0.0002)

@@ -25,7 +25,7 @@ from distributed.worker_state_machine import FreeKeysEvent, TaskState
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.calls import PatientCalls
-from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
+from elastic_mpi.engine.worker.task_wrapper import RankMemory, TaskWrapper
 from elastic_mpi.transport.scheduler_file import BLOCK
 
 logger = logging.getLogger(__name__)
@@ -47,11 +47,11 @@ class Rejoining:
         home: wire.Home,
         begun: Mapping[Key, TaskWrapper],
         calls: PatientCalls,
-        shared: SharedState,
+        shared: RankMemory,
     ) -> None:
         self._shared, self._registered_with = shared, home.epoch
         self._worker, self._home, self._begun, self._calls = worker, home, begun, calls
-        self._marks: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
+        self._graph_ids: WeakKeyDictionary[TaskState, str] = WeakKeyDictionary()
         self._users: WeakKeyDictionary[TaskState, Key] = WeakKeyDictionary()  # the last of each
         self._outcomes: dict[Key, tuple[float, wire.Message]] = {}  # the latest, and when
         self._reported: dict[Key, int] = {}  # attempts that no task has claimed yet
@@ -60,11 +60,11 @@ class Rejoining:
 
     # While it has a coordinator
 
-    def mark(self, key: Key, mark: str | None) -> None:
+    def graph_id(self, key: Key, graph_id: str | None) -> None:
         if ts := self._worker.state.tasks.get(key):
-            self._marks.pop(ts, None)
-            if mark:
-                self._marks[ts] = mark
+            self._graph_ids.pop(ts, None)
+            if graph_id:
+                self._graph_ids[ts] = graph_id
 
     def begins(self, ts: TaskState) -> None:
         for dts in ts.dependencies:
@@ -210,35 +210,37 @@ class Rejoining:
             # With an input gone, the last coordinator had heard of it.
             if tasks[key].state in _OUTCOMES and all(map(_has_value, tasks[key].dependencies)):
                 attempts[key] = self._ended(tasks[key], outcome)
-        marks = {ts: self._marks.get(ts) for ts in tasks.values() if _has_value(ts)}
+        graph_ids = {ts: self._graph_ids.get(ts) for ts in tasks.values() if _has_value(ts)}
         for (
             attempt
-        ) in attempts.values():  # an input may have come while there was nobody to mark it
-            for ts in marks.keys() & tasks[attempt.key].dependencies:
-                marks[ts] = marks[ts] or attempt.mark
-        rest = [key for key, ts in tasks.items() if key not in attempts and ts not in marks]
+        ) in attempts.values():  # an input may have come while there was nobody to graph_id it
+            for ts in graph_ids.keys() & tasks[attempt.key].dependencies:
+                graph_ids[ts] = graph_ids[ts] or attempt.graph_id
+        rest = [key for key, ts in tasks.items() if key not in attempts and ts not in graph_ids]
         worker.handle_stimulus(FreeKeysEvent(keys=rest, stimulus_id=f"rejoin-{time.time()}"))
         self._reported = {key: attempt.run_id for key, attempt in attempts.items()}
         client = worker._client
         return {
-            "values": [(ts.key, mark, ts.get_nbytes()) for ts, mark in marks.items()],
-            "used": [(ts.key, self._users[ts]) for ts in marks if ts in self._users],
+            "values": [(ts.key, graph_id, ts.get_nbytes()) for ts, graph_id in graph_ids.items()],
+            "used": [(ts.key, self._users[ts]) for ts in graph_ids if ts in self._users],
             "attempts": [tuple(attempt) for attempt in attempts.values()],
             "client": client.id if client and client.id.startswith(wire.WORKER_CLIENT) else None,
             "locks": self._calls.locks.held(),
             "teams": [(key, t.run_id, t.ranks) for key, t in self._begun.items() if t.ranks],
         }
 
-    def _running(self, ts: TaskState, task: TaskWrapper) -> wire.Attempt:
+    def _running(self, ts: TaskState, task: TaskWrapper) -> wire.RunningAttempt:
         is_wanted = ts.state in ("executing", "long-running") and ts.run_id == task.run_id
         seconds = time.monotonic() - task.began_at
-        mark = self._marks.get(ts) if is_wanted else None
-        return wire.Attempt(ts.key, mark, task.run_id, seconds, has_ended=False)
+        graph_id = self._graph_ids.get(ts) if is_wanted else None
+        return wire.RunningAttempt(ts.key, graph_id, task.run_id, seconds, has_ended=False)
 
-    def _ended(self, ts: TaskState, outcome: wire.Message) -> wire.Attempt:
+    def _ended(self, ts: TaskState, outcome: wire.Message) -> wire.RunningAttempt:
         spans = [span for span in outcome["startstops"] if span["action"] == "compute"]
         seconds = spans[-1]["stop"] - spans[-1]["start"] if spans else 0.0
-        return wire.Attempt(ts.key, self._marks.get(ts), outcome["run_id"], seconds, has_ended=True)
+        return wire.RunningAttempt(
+            ts.key, self._graph_ids.get(ts), outcome["run_id"], seconds, has_ended=True
+        )
 
 
 async def dial_until_answered(address: str, **arguments: Any) -> Any:

@@ -11,7 +11,7 @@ from distributed.core import PooledRPCCall
 
 from elastic_mpi.engine.carried import dask_log_muted
 from elastic_mpi.engine.worker.folder import Folder
-from elastic_mpi.store.records import Frame
+from elastic_mpi.store.results.records import Frame
 
 
 async def restore(

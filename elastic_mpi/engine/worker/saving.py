@@ -12,21 +12,21 @@ from dask.typing import Key
 from distributed import Worker
 from distributed.sizeof import safe_sizeof
 
-from elastic_mpi.core.keeping import SMALL, Stakes, patience_for
+from elastic_mpi.core.results.cost import SMALL, RecomputeCost, timeout_for
 from elastic_mpi.engine.carried import dask_log_muted
 from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.packing import pack_value, size_of
-from elastic_mpi.engine.wire import Notes, Terms
+from elastic_mpi.engine.wire import RunOptions, TaskReport
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.engine.worker.inspecting import glance_at, inspect
-from elastic_mpi.site.local_folders import LocalFolders
-from elastic_mpi.store.disk import ends_within
-from elastic_mpi.store.records import Frame
+from elastic_mpi.runtime.disk_threads import ends_within
+from elastic_mpi.site.jobs.local_folders import LocalFolders
+from elastic_mpi.store.results.records import Frame
 
 # A task's end waits this long for its file, or for this share of its own time if that is more.
 BRIEF, SHARE = 1.0, 0.1
 
-Write = concurrent.futures.Future[Notes]
+Write = concurrent.futures.Future[TaskReport]
 
 
 class Saver:
@@ -38,7 +38,9 @@ class Saver:
         self._writes: dict[Key, Write] = {}  # that outlasted their task's end
         self._awaited: dict[Key, float] = {}  # results whose users wait, and until when
 
-    def secure(self, key: Key, result: Any, terms: Terms, stakes: Stakes, seconds: float) -> Notes:
+    def secure(
+        self, key: Key, result: Any, terms: RunOptions, stakes: RecomputeCost, seconds: float
+    ) -> TaskReport:
         """Call this on the task's thread, so that it is done before the next task takes the GIL."""
         self._writes.pop(key, None)
         is_worth = stakes.worth_a_copy(seconds, safe_sizeof(result))
@@ -54,7 +56,9 @@ class Saver:
             notes.pop("checksum", None)
         return notes | self.copy(key, result, terms, stakes, seconds)
 
-    def copy(self, key: Key, result: Any, terms: Terms, stakes: Stakes, seconds: float) -> Notes:
+    def copy(
+        self, key: Key, result: Any, terms: RunOptions, stakes: RecomputeCost, seconds: float
+    ) -> TaskReport:
         nbytes = safe_sizeof(result)
         if nbytes > SMALL and (nbytes > terms.room or not self._may_write()):
             return {"unsaved": True}
@@ -68,9 +72,9 @@ class Saver:
             self._writes[key] = write
         return {"size": size, "unsaved": True}
 
-    async def save_results(self, keys: Collection[Key]) -> dict[Key, Notes]:
+    async def save_results(self, keys: Collection[Key]) -> dict[Key, TaskReport]:
         """For the coordinator, which wants copies of these after all."""
-        answers: dict[Key, Notes] = {}
+        answers: dict[Key, TaskReport] = {}
         for key in keys:
             if (write := self._writes.get(key)) is None:
                 if key not in self._worker.data:
@@ -81,7 +85,7 @@ class Saver:
                     continue
                 write = self._writes[key] = self._write(key, frames)
             ts = self._worker.state.tasks.get(key)
-            patience = 0 if self._folder.stalled else patience_for((ts and ts.nbytes) or 0)
+            patience = 0 if self._folder.stalled else timeout_for((ts and ts.nbytes) or 0)
             if write.done() or await ends_within(asyncio.wrap_future(write), patience):
                 self._writes.pop(key, None)
                 answers[key] = write.result()
@@ -133,16 +137,16 @@ class Saver:
         writing = self._folder.write("result", key, frames, reserve)
         return asyncio.run_coroutine_threadsafe(writing, self._loop)
 
-    async def _pack_off_the_loop(self, result: Any) -> tuple[Notes, Sequence[Frame]]:
+    async def _pack_off_the_loop(self, result: Any) -> tuple[TaskReport, Sequence[Frame]]:
         if safe_sizeof(result) <= SMALL:
             return self._inspect_and_pack(result)
         return await asyncio.to_thread(self._inspect_and_pack, result)
 
-    def _inspect_and_pack(self, result: Any) -> tuple[Notes, Sequence[Frame]]:
+    def _inspect_and_pack(self, result: Any) -> tuple[TaskReport, Sequence[Frame]]:
         notes = inspect(result, self._local.named_in)
         return (notes, ()) if _is_tied(notes) else self._pack(result)
 
-    def _pack(self, result: Any) -> tuple[Notes, Sequence[Frame]]:
+    def _pack(self, result: Any) -> tuple[TaskReport, Sequence[Frame]]:
         """Notes that settle the matter, or else the frames for a file."""
         token = dask_log_muted.set(True)
         try:
@@ -156,6 +160,6 @@ class Saver:
         return {"copy": list(map(bytes, frames))}, ()
 
 
-def _is_tied(notes: Notes) -> bool:
+def _is_tied(notes: TaskReport) -> bool:
     """A copy of such a result would load, and then be of no use."""
     return "local" in notes or "bound" in notes

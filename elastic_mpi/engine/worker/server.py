@@ -31,6 +31,7 @@ from distributed.worker_state_machine import (
 from tornado.ioloop import PeriodicCallback
 
 from elastic_mpi.code.loading import modules
+from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.calls import TRIES, PatientCalls
 from elastic_mpi.engine.comm.private_http import admit_only_the_owner
@@ -51,10 +52,9 @@ from elastic_mpi.engine.worker.saving import Saver
 from elastic_mpi.engine.worker.signs_of_life import counted_as_a_call
 from elastic_mpi.engine.worker.stream import SchedulerStream
 from elastic_mpi.engine.worker.task_code import TaskCode
-from elastic_mpi.engine.worker.task_wrapper import SharedState, TaskWrapper
+from elastic_mpi.engine.worker.task_wrapper import RankMemory, TaskWrapper
 from elastic_mpi.engine.worker.transfers import OldTransfers
-from elastic_mpi.site.local_folders import LocalFolders
-from elastic_mpi.store.sources import SourceWatcher
+from elastic_mpi.site.jobs.local_folders import LocalFolders
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ POLL = 0.01
 
 class PoolWorker(Worker):
     def attach(
-        self, home: wire.Home, identity: wire.Identity, shared: SharedState, sources: SourceWatcher
+        self, home: wire.Home, identity: wire.Identity, shared: RankMemory, sources: SourceWatcher
     ) -> None:
         """Call this between making the worker and starting it."""
         self._shared, self._sources, self._may_outlive = shared, sources, bool(home.pool)
@@ -82,7 +82,7 @@ class PoolWorker(Worker):
         self._held: set[Key] = set()  # executing to Dask, but not begun
         self._begun: dict[Key, TaskWrapper] = {}
         self._solos: dict[Key, TaskWrapper] = {}
-        self._notes: dict[Key, wire.Notes] = {}
+        self._notes: dict[Key, wire.TaskReport] = {}
         self._awaited: set[int] = set()  # attempts whose end the scheduler wants to hear of
         self._unreached: set[str] = set()
         self._rejoining = Rejoining(self, home, self._begun, self._calls, shared)
@@ -110,7 +110,7 @@ class PoolWorker(Worker):
                 wire.TELL_OF_END: self._tell_of_end,
                 wire.PEERS_LEFT: self._peers_left,
                 wire.SAVING: self._saver.saving,
-                wire.MARK: self._rejoining.mark,
+                wire.GRAPH_ID: self._rejoining.graph_id,
                 wire.CAUGHT_UP: self._caught_up,
                 "remove-worker": GonePeers(self).remove,
             }
@@ -238,7 +238,7 @@ class PoolWorker(Worker):
     # Messages from the scheduler
 
     def _take_task(self, run_spec: Any, terms: tuple[Any, ...], **task: Any) -> None:
-        given = wire.Terms(*terms)
+        given = wire.RunOptions(*terms)
         if self._rejoining.is_claimed(task["key"], task["run_id"], self.batched_send):
             return
         wrapper = TaskWrapper(
@@ -253,7 +253,7 @@ class PoolWorker(Worker):
         )
         self._old_transfers.task_comes(task)
         self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
-        self._rejoining.mark(task["key"], given.mark)
+        self._rejoining.graph_id(task["key"], given.graph_id)
 
     def _give_back(self, key: Key, stimulus_id: str) -> None:
         if key in self._held or self._is_about_to_be_held(key):

@@ -20,9 +20,9 @@ from distributed.shuffle._exceptions import ShuffleClosedError
 from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.engine.worker.splitting import Pieces, Splitter, splitter_for
-from elastic_mpi.store import files, shards
-from elastic_mpi.store.records import Damaged
-from elastic_mpi.store.shards import Block, ShardReader
+from elastic_mpi.store.results import files, shards
+from elastic_mpi.store.results.records import Damaged
+from elastic_mpi.store.results.shards import Block, ShardReader
 
 T = TypeVar("T")
 

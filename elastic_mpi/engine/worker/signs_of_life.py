@@ -9,18 +9,18 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from elastic_mpi.engine.worker.task_wrapper import SharedState
+from elastic_mpi.engine.worker.task_wrapper import RankMemory
 
 PULSE_EVERY = 1.0
 
 
-def keep_pulsing(shared: SharedState) -> None:
+def keep_pulsing(shared: RankMemory) -> None:
     shared.pulse += 1
     asyncio.get_running_loop().call_later(PULSE_EVERY, keep_pulsing, shared)
 
 
 def counted_as_a_call(
-    handler: Callable[..., Awaitable[Any]], shared: SharedState
+    handler: Callable[..., Awaitable[Any]], shared: RankMemory
 ) -> Callable[..., Awaitable[Any]]:
     """For a handler that runs a client's code on the event loop, which silences that."""
 
@@ -35,7 +35,7 @@ def counted_as_a_call(
     return counted
 
 
-def note_failed_spills(shared: SharedState) -> None:
+def note_failed_spills(shared: RankMemory) -> None:
     """Dask only logs them."""
 
     def note(record: logging.LogRecord) -> bool:

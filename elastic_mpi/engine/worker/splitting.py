@@ -11,7 +11,7 @@ from distributed.shuffle._pickle import pickle_bytelist, unpickle_bytestream
 from distributed.shuffle._rechunk import ArrayRechunkSpec, convert_chunk, split_axes
 from distributed.shuffle._shuffle import DataFrameShuffleSpec
 
-from elastic_mpi.store.records import Frame
+from elastic_mpi.store.results.records import Frame
 
 Shards = Sequence[Sequence[Frame]]  # by slot
 Pieces = list[tuple[bytes, bytearray]]  # each shard of one output, after its head

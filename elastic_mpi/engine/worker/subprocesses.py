@@ -13,14 +13,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from elastic_mpi.site.signals import ENDINGS
+from elastic_mpi.site.processes.signals import ENDINGS
 
 _SIGNALS = (*ENDINGS, signal.SIGKILL)
 # As Python reports them, and as a shell does.
 SIGNALLED = frozenset(code for number in _SIGNALS for code in (-number, 128 + number))
 
 
-class Tally(NamedTuple):
+class SubprocessCount(NamedTuple):
     signalled: int
     page_faults: int  # of all children that were waited for, so it grows with each one
     unreaped: int | None
@@ -31,10 +31,10 @@ _counting = threading.Lock()
 _accounted_for: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
 
 
-def tally() -> Tally:
+def tally() -> SubprocessCount:
     """Shielded programs are left out, as they tell their tasks themselves."""
     with _counting:
-        return Tally(_signalled, _page_faults() - _uncounted_page_faults, _unreaped())
+        return SubprocessCount(_signalled, _page_faults() - _uncounted_page_faults, _unreaped())
 
 
 def _unreaped() -> int | None:
@@ -81,7 +81,7 @@ def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_minflt
 
 
-def ended_since(before: Tally) -> bool | None:
+def ended_since(before: SubprocessCount) -> bool | None:
     """None if no subprocess has ended since, else whether one is known to have been signalled."""
     after = tally()
     return None if after == before else after.signalled != before.signalled

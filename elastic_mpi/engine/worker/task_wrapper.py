@@ -17,24 +17,24 @@ from dask.typing import Key
 from distributed.protocol import pickle as dask_pickle
 
 from elastic_mpi.code.snapshot import Snapshot
-from elastic_mpi.core.keeping import Stakes
-from elastic_mpi.core.slots import Slot
+from elastic_mpi.code.sources import SourceWatcher
+from elastic_mpi.core.pool.slots import Slot
+from elastic_mpi.core.results.cost import RecomputeCost
 from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.packing import as_bytes, unpack_task, why_not_loaded
-from elastic_mpi.engine.wire import Notes, Terms
+from elastic_mpi.engine.wire import RunOptions, TaskReport
 from elastic_mpi.engine.worker import printing, subprocesses, writers
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
 from elastic_mpi.engine.worker.evidence import InputFiles
 from elastic_mpi.engine.worker.inspecting import checksum_of
 from elastic_mpi.engine.worker.saving import Saver
-from elastic_mpi.store.sources import SourceWatcher
 
 logger = logging.getLogger(__name__)
 
 SAVE_SECONDS = 120.0  # and one more for each MB
 
 
-class SharedState(Protocol):
+class RankMemory(Protocol):
     """Where the rank reads what was running, even after a crash."""
 
     closing: int
@@ -67,15 +67,15 @@ class TaskWrapper:
         self,
         key: Key,
         packed: Sequence[Any],
-        terms: Terms,
+        terms: RunOptions,
         code: Snapshot | None,
-        shared: SharedState,
+        shared: RankMemory,
         saver: Saver,
         checkpointer: Checkpointer,
         sources: SourceWatcher,
     ) -> None:
         self.key, self.is_coro = key, terms.is_coro
-        self.alone, self.mark, self.code = terms.alone, terms.mark, code
+        self.alone, self.graph_id, self.code = terms.alone, terms.graph_id, code
         self.awaits_checkpoint = terms.has_checkpoint
         self.ranks: Sequence[int] = terms.team["ranks"] if terms.team else ()
         self.slots: Sequence[Slot] = ()
@@ -87,9 +87,9 @@ class TaskWrapper:
         self.seconds = math.inf  # until it has returned
         self.checkpoint: bytes | None = None
         self.slot: int | None = None
-        self.notes: Notes = {}  # for the scheduler, along with the outcome
+        self.notes: TaskReport = {}  # for the scheduler, along with the outcome
         self._packed, self.terms = packed, terms
-        self._stakes = Stakes(*terms.stakes) if terms.stakes else None
+        self._stakes = RecomputeCost(*terms.stakes) if terms.stakes else None
         self._shared, self._saver, self._checkpointer = shared, saver, checkpointer
         self._sources, self._vouch = sources, terms.vouch
         self._files: InputFiles | None = None
@@ -146,7 +146,7 @@ class TaskWrapper:
         finally:
             self._end(before)
 
-    def _begin(self, data: dict[Key, Any]) -> subprocesses.Tally:
+    def _begin(self, data: dict[Key, Any]) -> subprocesses.SubprocessCount:
         self.slot, self.was_called = self._shared.begin(self.run_id, self.key), True
         self._inputs = data
         if self.slots:
@@ -157,7 +157,7 @@ class TaskWrapper:
         printing.task_begins(self, self.run_id, self.key)
         return subprocesses.tally()
 
-    def _evidence(self) -> Notes:
+    def _evidence(self) -> TaskReport:
         self._sources.look()
         return self._files.notes() if self._files else {}
 
@@ -169,7 +169,7 @@ class TaskWrapper:
             self.notes = save(self.key, result, self.terms, self._stakes, seconds) | self.notes
         self.notes |= self._evidence()
 
-    def _end(self, before: subprocesses.Tally) -> None:
+    def _end(self, before: subprocesses.SubprocessCount) -> None:
         if (signalled := subprocesses.ended_since(before)) is not None:
             self._subprocess_ended(signalled=signalled, shielded=False)
         if self.slots:
@@ -243,13 +243,13 @@ class TaskWrapper:
             self.notes["checksum"] = checksum
 
     def wrote_output(self, scratch: str | None = None) -> None:
-        self._wrote_output, self._stakes = True, self._stakes and Stakes(math.inf)
+        self._wrote_output, self._stakes = True, self._stakes and RecomputeCost(math.inf)
         if scratch:
             self.notes["scratch"] = scratch
 
     def wrote_shards(self) -> None:
         self.notes["shards"] = True
-        self._stakes = Stakes(math.inf)
+        self._stakes = RecomputeCost(math.inf)
 
 
 def _explained(error: Exception) -> Exception:

@@ -22,7 +22,7 @@ from elastic_mpi.engine import wire
 from elastic_mpi.engine.current import CurrentTask, current_task
 from elastic_mpi.engine.worker.undo_log import UndoLog
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.store.records import Frame
+from elastic_mpi.store.results.records import Frame
 
 Writer = Callable[..., Any]
 
@@ -88,7 +88,7 @@ class _NetCDFVariable:
         return self._variable[index]
 
     def __setitem__(self, index: Any, values: Any) -> None:
-        graph = self._task.mark or wire.mark_of(
+        graph = self._task.graph_id or wire.make_graph_id(
             "client", self._variable.datastore._manager._manager_id
         )
         log = UndoLog(self._path, *graph.split("/"))

@@ -1,0 +1,190 @@
+"""What ranks, commands and the coordinator say to each other. Data only.
+
+Times travel as durations, because the clocks of two hosts need not agree. `Beat` and `Orders`
+carry whole states, not changes, so a lost or repeated one does no harm. A receiver ignores fields
+that it does not know, so a new field needs only a default.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+Seconds = Annotated[float, Meta(ge=-sys.float_info.max)]  # which rules out NaN
+
+
+class SectionSpec(Struct, frozen=True, omit_defaults=True):
+    """What all ranks of one `mpirun` or `srun` have in common."""
+
+    id: str
+    name: str
+    size: int  # ranks that run a worker
+    job: str | None = None
+    batch_system: str | None = None  # as in `site.batch.Job`
+    ticket: str | None = None  # the fleet's name for the submission, if it made one
+    log: str | None = None
+    allocation: str | None = None  # the same for all sections of one start of a batch job
+    cores: int = 0  # what that allocation is billed for
+    usual_suspension: Seconds = 0.0  # where the batch system runs jobs in turns
+
+
+class Hello(Struct, frozen=True, omit_defaults=True):
+    """A rank asks to join. Each time it joins it does so as a new peer."""
+
+    spec: SectionSpec
+    rank: int
+    host: str
+    ends_in: Seconds | None = None
+    walltime_given: bool = False  # by the user, so the batch system's word cannot extend it
+    idle_exit: Seconds | None = None
+    shares_gil: bool = False  # tasks run in the rank's process and can keep it from answering
+    allocated_for: Seconds = 0.0
+    cores_per_thread: float = 1.0
+    task_timeout: Seconds | None = None
+    brings: tuple[str, ...] | None = None  # a worker, from the last coordinator: what that runs
+    was_suspended: bool = False  # just now, which is why it was given up
+
+
+class Welcome(Struct, frozen=True, omit_defaults=True):
+    section: str  # the incarnation's id
+    name_is_taken: bool  # by another live section, so workers are named after the id
+    beat_every: Seconds
+    versions: dict[str, str] = {}
+    worker_ttl: Seconds | None = None  # Dask's, if the user has set it
+    scheduler_file: str | None = None
+
+
+class Barrier(Struct, frozen=True):
+    """A worker may begin no task until it has read its scheduler's messages up to this one."""
+
+    worker: int  # its serial number
+    number: int
+
+
+class Barred(Struct, frozen=True):
+    """A worker is held at a barrier."""
+
+    barrier: Barrier
+    last_begun: int | None  # the run id of the last task that it began before that
+
+
+class Beat(Struct, frozen=True, omit_defaults=True):
+    """A rank is alive."""
+
+    probe: int = 0  # the newest `Orders.probe` that it has seen
+    warning: str | None = None  # why it is about to end, if it is
+    # The signal reached its worker too, and so the tasks' subprocesses.
+    worker_signalled: bool = False
+    scratch_trouble: str | None = None
+    usual_suspension: Seconds = 0.0
+    sent_at: Seconds = 0.0  # on the rank's own clock
+    barred: Barred | None = None
+
+
+class Receipt(Struct, frozen=True):
+    """The coordinator has heard a beat. See `core/pool/worker_lease.py`."""
+
+    sent_at: Seconds
+    heard_on: Seconds  # its listening time
+    patience: Seconds
+
+
+class Orders(Struct, frozen=True, omit_defaults=True):
+    """What the coordinator wants of a rank."""
+
+    probe: int = 0  # a number not seen before asks for a `Beat` at once
+    drain: str | None = None
+    leave: str | None = None
+    replace_worker: int | None = None  # the serial number of a worker to end and replace
+    ends_in: Seconds | None = None
+    replace_because: str | None = None  # with a reason, that worker gets no time to close in
+    end_runs: tuple[int, ...] = ()  # attempts whose subprocesses are to be ended
+    work_waits: bool = False
+    output_every: Seconds | None = None  # how often it may send `Printed`, if at all
+    receipt: Receipt | None = None
+    barrier: Barrier | None = None
+
+
+class Running(Struct, frozen=True):
+    """A task that had begun on a worker and not ended."""
+
+    run_id: int
+    seconds: Seconds
+
+
+class WorkerEnded(Struct, frozen=True):
+    """A rank outlived its worker, and says how that died."""
+
+    serial: int
+    how: str  # "closed", "exited", "faulted", "killed", "memory" or "frozen"
+    cause: str  # in words
+    running: tuple[Running, ...] = ()
+    stack: str = ""
+    stderr: str = ""
+
+
+class InspectRequest(Struct, frozen=True):
+    """The coordinator asks a rank about its worker. The rank first sends all output that it has."""
+
+    number: int
+    run_id: int | None = None  # the attempt whose stack and subprocesses are wanted
+
+
+class Subprocess(Struct, frozen=True):
+    pid: int
+    state: str
+    seconds: Seconds
+    memory: int
+    command: str
+
+
+class InspectReply(Struct, frozen=True):
+    """The answer to a `InspectRequest`."""
+
+    number: int
+    memory: int = 0  # of the worker and its subprocesses
+    running: tuple[Running, ...] = ()  # their time in a suspended job is left out
+    stack: str = ""
+    remark: str = ""  # on the stack, or on why there is none
+    subprocesses: tuple[Subprocess, ...] = ()
+
+
+class Excerpt(Struct, frozen=True):
+    """Some of a worker's output."""
+
+    # The attempts that it may be from, each as its `run_id` and key. The worker's own has none.
+    writers: tuple[tuple[int, str], ...]
+    text: str
+    omitted: int = 0  # characters before it that were left out
+
+
+class Printed(Struct, frozen=True):
+    excerpts: tuple[Excerpt, ...]
+
+
+class Goodbye(Struct, frozen=True):
+    reason: str
+    failed: bool = False
+
+
+class Stale(Struct, frozen=True):
+    """The coordinator gave this peer up, or never knew it. The rank must join again."""
+
+
+class Request(Struct, frozen=True):
+    """A command such as `stop` or `drain`."""
+
+    verb: str
+    args: dict[str, Any] = {}
+
+
+class Reply(Struct, frozen=True):
+    result: dict[str, Any] = {}
+    error: str | None = None
+
+
+_FromRank = Hello | Beat | WorkerEnded | InspectReply | Printed | Goodbye
+_ToRank = Welcome | Orders | InspectRequest | Stale
+Message = _FromRank | _ToRank | Request | Reply

@@ -1,0 +1,138 @@
+"""What the coordinator knows of a section and its ranks."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from elastic_mpi.core.pool.attempts import Place
+from elastic_mpi.core.pool.messages import Barred, Barrier, Hello, Receipt, SectionSpec
+
+
+class Cause(StrEnum):
+    """Why a job was stopped, in words that follow "its job"."""
+
+    PREEMPTED = "was preempted"
+    REQUEUED = "was requeued"
+    CANCELLED = "was cancelled"
+    SUSPENDED = "was suspended"
+    NODE_FAILURE = "lost a node"
+    TIME_LIMIT = "reached its time limit"
+    OUT_OF_MEMORY = "ran out of memory"
+
+    @property
+    def is_cancellation(self) -> bool:
+        """No task can have brought it about."""
+        return self is not Cause.OUT_OF_MEMORY
+
+    @property
+    def excuses_start(self) -> bool:
+        """It says nothing against the job script, even if the job never joined."""
+        return self not in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT)
+
+
+class SectionState(StrEnum):
+    STARTING = "starting"  # a rank has joined, no worker yet
+    ACTIVE = "active"
+    DRAINING = "draining"
+    LEFT = "left"  # it drained or was stopped, and said goodbye
+    CANCELLED = "cancelled"  # it was killed, and a signal or the batch system said why
+    LOST = "lost"  # it vanished or fell silent, unexplained
+    FAILED = "failed"  # its workers could not start
+
+
+ENDED = frozenset(
+    {SectionState.LEFT, SectionState.CANCELLED, SectionState.LOST, SectionState.FAILED}
+)
+
+MOVES: dict[SectionState, frozenset[SectionState]] = {
+    SectionState.STARTING: ENDED | {SectionState.ACTIVE, SectionState.DRAINING},
+    SectionState.ACTIVE: ENDED | {SectionState.DRAINING},
+    SectionState.DRAINING: ENDED - {SectionState.LOST},
+    SectionState.LOST: frozenset({SectionState.CANCELLED}),  # the batch system's word can come late
+    SectionState.LEFT: frozenset(),
+    SectionState.CANCELLED: frozenset(),
+    SectionState.FAILED: frozenset(),
+}
+
+
+@dataclass(eq=False)
+class PoolSection:
+    """One stay in the pool of the ranks of an `mpirun`. Times are on the coordinator's clock."""
+
+    id: str  # unique in the pool: the name, then "name#2" and so on
+    spec: SectionSpec
+    joined_at: float
+    name_is_taken: bool = False
+    state: SectionState = SectionState.STARTING
+    reason: str | None = None  # why it drains or has ended
+    ranks: dict[str, Rank] = field(default_factory=dict)  # the live ones, by peer
+    hosts: set[str] = field(default_factory=set)
+    ends_at: float | None = None
+    ended_at: float | None = None
+    idle_exit: float | None = None
+    busy_at: float = 0.0  # when it last had a task
+    warned: bool = False  # its end has an explanation that is no task's fault
+    worker_signalled_at: float | None = None  # when a signal was seen to reach beyond the ranks
+    disturbed_at: float = float("-inf")  # the last death or signal in it
+    vanished_at: float | None = None  # when a rank last went without a goodbye
+    on_hold: bool = False  # it gets no tasks until its ranks have answered
+    failure: str | None = None
+    allocated_at: float = 0.0  # when its batch job began, or else its launch
+    cores_per_thread: float = 1.0
+    usual_suspension: float = 0.0
+    last_stay: PoolSection | None = None  # of the same ranks
+
+    @property
+    def live(self) -> bool:
+        return self.state not in ENDED
+
+    @property
+    def patience(self) -> float:
+        """How long to wait for it at least, so that it is not given up between two of its turns."""
+        return 2 * self.usual_suspension
+
+    def time_left(self, now: float) -> float:
+        return math.inf if self.ends_at is None else self.ends_at - now
+
+    def move(self, state: SectionState, reason: str | None = None) -> None:
+        if state not in MOVES[self.state]:
+            raise ValueError(f"section {self.id} cannot go from {self.state} to {state} ({reason})")
+        self.state, self.reason = state, reason
+
+
+@dataclass(eq=False)
+class Rank:
+    peer: str
+    section: PoolSection
+    hello: Hello
+    heard_at: float
+    heard_on: float = 0.0  # the same, in the coordinator's listening time
+    patience: float = 0.0  # how much of that time it may be silent for
+    receipt: Receipt | None = None
+    gone: bool = False
+    said_goodbye: bool = False
+    warned: bool = False
+    worker: int | None = None  # the serial number of its connected worker
+    probe: int = 0
+    probed_at: float = float("-inf")
+    answered_at: float = float("-inf")  # when the newest probe that it has answered was sent
+    exited_at: float = float("-inf")  # when a worker of its last ended with an exit code
+    leave: str | None = None
+    replace_worker: int | None = None
+    replace_because: str | None = None
+    end_runs: tuple[int, ...] = ()
+    barrier: Barrier | None = None
+    barred: Barred | None = None
+    scratch_trouble: str | None = None
+    awaits_worker: bool = False  # the one that it has brought from the last coordinator
+
+    @property
+    def brings(self) -> tuple[str, ...]:
+        return (self.hello.brings or ()) if self.awaits_worker else ()
+
+    @property
+    def place(self) -> Place:
+        spec = self.section.spec
+        return Place(self.section.id, self.hello.rank, self.hello.host, spec.job, spec.log)

@@ -1,0 +1,54 @@
+"""When a worker that is alive counts as frozen. Times are on its rank's `AwakeClock`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from elastic_mpi.core.text import counted
+
+STOPPED_TIMEOUT = 10.0
+SILENT_TIMEOUT = 40.0
+CALL_TIMEOUT = 300.0  # for `client.run` and the like while nothing waits: Dask's own worker-ttl
+LEAST_TTL = 5.0  # as in Dask
+
+
+@dataclass(frozen=True)
+class Signs:
+    stopped: bool
+    progress: object  # changes whenever its event loop turns, or moves much data. None at first
+    has_task: bool
+    in_call: bool  # its loop runs a client's function, or sets up a plugin
+
+
+@dataclass
+class Vitals:
+    """Of one worker."""
+
+    ttl: float | None
+    _progress: object = None
+    _unstopped_at: float | None = None
+    _progressed_at: float = 0.0
+    _excused_at: float = 0.0
+
+    def objection(self, signs: Signs, work_waits: bool, now: float) -> str | None:
+        """Why the worker must be replaced, if it must."""
+        if not signs.stopped or self._unstopped_at is None:
+            self._unstopped_at = now
+        if signs.progress is None or signs.progress != self._progress:
+            self._progress, self._progressed_at = signs.progress, now
+        if signs.has_task:  # which may hold the GIL for as long as it likes
+            self._excused_at = now
+        if now - self._unstopped_at >= STOPPED_TIMEOUT:
+            return f"its process was stopped for {_in_words(STOPPED_TIMEOUT)}"
+        if self.ttl and now - self._progressed_at >= (ttl := max(self.ttl, LEAST_TTL)):
+            return f"it was silent for {_in_words(ttl)} (Dask's worker-ttl)"
+        patience = SILENT_TIMEOUT
+        if signs.in_call and not work_waits:
+            patience = max(CALL_TIMEOUT, self.ttl or 0)
+        if now - max(self._progressed_at, self._excused_at) >= patience:
+            return f"its event loop was silent for {_in_words(patience)}, with no task running"
+        return None
+
+
+def _in_words(seconds: float) -> str:
+    return counted(round(seconds), "second")

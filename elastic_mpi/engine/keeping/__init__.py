@@ -1,1 +1,0 @@
-"""In the coordinator: copies of results and checkpoints, and their reuse."""

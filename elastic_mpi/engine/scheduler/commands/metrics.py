@@ -1,0 +1,82 @@
+"""The pool's counters on the scheduler's Prometheus route, `/metrics`."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict
+
+from elastic_mpi.core.history.fold import History
+from elastic_mpi.core.pool.attempts import Verdict
+from elastic_mpi.core.pool.sections import SectionState
+
+if TYPE_CHECKING:
+    from prometheus_client.core import Metric
+
+    from elastic_mpi.store.journal.events import Journal
+
+
+class _PoolCollector:
+    """Dask serves one registry for the process, so the newest pool in it is the one shown."""
+
+    journal: weakref.ref[Journal] | None = None
+
+    def collect(self) -> Iterator[Metric]:
+        if self.journal and (journal := self.journal()):
+            yield from _metrics(journal.history)
+
+
+_collector = _PoolCollector()
+
+
+def add_metrics(journal: Journal) -> None:
+    """Does nothing without prometheus_client, where Dask's own route says what to install."""
+    try:
+        from prometheus_client import REGISTRY
+    except ImportError:
+        return
+    if _collector.journal is None:
+        REGISTRY.register(_collector)
+    _collector.journal = weakref.ref(journal)
+
+
+def _metrics(history: History) -> Iterator[Metric]:
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+    def counter(name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
+        family = CounterMetricFamily(f"elastic_mpi_{name}", text, labels=[label])
+        for value, number in values.items():
+            family.add_metric([str(value)], number)
+        return family
+
+    def gauge(name: str, text: str, value: float) -> Metric:
+        return GaugeMetricFamily(f"elastic_mpi_{name}", text, value=value)
+
+    totals, counts = history.totals, history.section_counts
+    sections = GaugeMetricFamily("elastic_mpi_sections", "Sections by state", labels=["state"])
+    for state in SectionState:
+        sections.add_metric([state.value], counts[state])
+    yield sections
+    jobs = Counter(job.state for job in history.jobs.values())
+    yield gauge("jobs_pending", "Jobs of the fleet that wait in the queue", jobs["pending"])
+    paused = bool(history.fleet and history.fleet["paused"])
+    yield gauge("fleet_paused", "1 while the fleet submits nothing after failed starts", paused)
+    yield counter(
+        "tasks",
+        "Tasks that have ended",
+        "outcome",
+        {outcome: totals.tasks.get(outcome, 0) for outcome in ("finished", "repeated", "failed")},
+    )
+    yield counter(
+        "attempts",
+        "Attempts that gave no result",
+        "verdict",
+        {verdict: totals.attempts.get(verdict, 0) for verdict in Verdict},
+    )
+    yield counter("compute_seconds", "Time spent in tasks", "outcome", asdict(history.compute))
+    yield gauge("kept_results", "Results kept outside the sections", totals.kept.get("results", 0))
+    yield gauge("kept_bytes", "Size of the kept results", totals.kept.get("bytes", 0))
+    yield gauge("reused_results", "Results taken from earlier runs", totals.kept.get("reused", 0))

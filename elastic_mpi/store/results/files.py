@@ -1,0 +1,83 @@
+"""The files that workers write: each has one large record, or shards of one shuffle.
+
+The coordinator names them, and alone deletes them. A name is relative to the folder of all runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+from elastic_mpi.store.results import records
+from elastic_mpi.store.results.records import Damaged, Frame, Label
+
+READ_RETRIES = (0.2, 1.0)  # pauses after an error that may pass, such as ESTALE or EMFILE
+_NAME = re.compile(r"[0-9]+-[^/]+/kept/[0-9]+\.dat")
+
+
+class WorkerFiles:
+    def __init__(self, run: Path) -> None:
+        self._run = run.absolute()
+        self.named = 0
+
+    def new_name(self) -> str:
+        self.named += 1
+        return self._name(self.named)
+
+    def path_of(self, name: str) -> Path:
+        return self._run.parent / name
+
+    def remove(self, names: Iterable[str]) -> None:
+        for name in filter(_NAME.fullmatch, names):
+            path = self.path_of(name)
+            path.unlink(missing_ok=True)
+            if path.parents[1] != self._run:
+                for folder in path.parents[:2]:
+                    with contextlib.suppress(OSError):  # it is not empty
+                        folder.rmdir()
+
+    def remove_orphans(self, run: Path, known: Collection[str], named: int | None = None) -> None:
+        """A worker that was given up can still write. Files after the first `named` are spared."""
+        found = {f"{run.name}/kept/{path.name}": path.stem for path in run.glob("kept/*.dat")}
+        self.remove(
+            name
+            for name, number in found.items()
+            if name not in known and number.isdecimal() and (named is None or int(number) <= named)
+        )
+
+    def _name(self, number: int) -> str:
+        return f"{self._run.name}/kept/{number:08}.dat"
+
+
+def write_at(path: str, offset: int, pieces: Iterable[Frame], *, sync: bool = False) -> None:
+    """It makes no folder: a worker that does not find the coordinator's must not use another."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.seek(offset)
+        file.writelines(pieces)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def write_record(path: str, label: Label, frames: Sequence[Frame]) -> None:
+    # The last checkpoint is deleted as soon as this one is reported.
+    write_at(path, 0, records.encode(0, label, frames), sync=label.kind == "checkpoint")
+
+
+def record_size(label: Label, frames: Sequence[Frame]) -> int:
+    """At least the size of its file."""
+    return sum(memoryview(frame).nbytes + 9 for frame in frames) + 4 * len(label.key) + 64
+
+
+def read_record(path: str | Path, key: str) -> list[bytearray | memoryview]:
+    with open(path, "rb") as file:
+        try:
+            head = records.read_head(file)
+            if head.label.key != key:
+                raise Damaged("another record is in its place")
+            return records.read_body(file, head)
+        except Damaged as error:
+            raise Damaged(f"{key} in {path} is damaged: {error}") from None

@@ -1,0 +1,360 @@
+"""Kept results on disk, as opaque bytes. Synchronous, and for one thread.
+
+A segment is a file of records that is only ever appended to. Deleting a record writes its offset
+to a tombstone file. A segment goes when nothing in it is alive, or when so little is that the
+rest is worth moving. Every step is ordered so that a kill between any two loses no live entry
+and brings back no deleted one. Files of earlier runs are read and removed, never changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import BinaryIO
+
+from elastic_mpi.store.folder import StateFolder, make_unless_full, run_began_at, run_number
+from elastic_mpi.store.results import records
+from elastic_mpi.store.results.files import WorkerFiles
+from elastic_mpi.store.results.records import Damaged, Frame, Label
+
+__all__ = ["Damaged", "Entry", "KeptStore", "Label"]
+
+logger = logging.getLogger(__name__)
+
+LARGE_BYTES = 2**20  # an entry this big gets a segment to itself
+SEGMENT_BYTES = 2**23  # a shared segment takes no more once it is this big
+MIN_WASTE_BYTES = 2**14  # less than this is not worth a compaction
+
+_SERIAL_BITS = 40  # of a serial number count entries; the rest hold the run's number
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    label: Label
+    size: int  # bytes on disk
+    _serial: int  # orders entries by age, and stays the same when one is moved
+    _segment: _Segment | None = field(default=None, repr=False)
+    _offset: int = 0
+
+
+@dataclass(eq=False)
+class _Segment:
+    path: Path
+    size: int = 0
+    live: dict[int, Entry] = field(default_factory=dict)  # by offset
+    live_bytes: int = 0
+    unburied: list[int] = field(default_factory=list)  # dead, but with no tombstone yet
+    tombstones: dict[Path, int] = field(default_factory=dict)  # each file's size
+
+    @property
+    def tombstone_name(self) -> str:
+        return f"{self.path.parents[1].name}.{self.path.stem}.dead"
+
+    @property
+    def sparse(self) -> bool:
+        return self.size - self.live_bytes > max(self.live_bytes, MIN_WASTE_BYTES)
+
+    def hold(self, entry: Entry, offset: int) -> None:
+        entry._segment, entry._offset = self, offset
+        self.live[offset] = entry
+        self.live_bytes += entry.size
+
+
+_Record = tuple[Entry, list[Frame]]
+
+
+class KeptStore:
+    def __init__(self, folder: StateFolder, run: Path) -> None:
+        self.disk_bytes = 0  # of all runs
+        self._folder = run / "kept"
+        self.lack_of_room = self._make_folders()  # for those
+        self._serials = itertools.count(run_number(run) << _SERIAL_BITS)
+        self._segment_numbers = itertools.count(1)
+        self._shared: _Segment | None = None  # where small entries go now
+        self._changed: set[_Segment] = set()  # with deaths that the disk does not show yet
+        self._unsynced: set[Path] = set()
+        self.files = WorkerFiles(run)
+        order = run_number(run), run.name
+        runs = [r for r in StateFolder.runs(folder.path) if (run_number(r), r.name) < order]
+        self._began_at = {run_number(other): run_began_at(other) for other in runs}
+        self.earlier = self._load([other / "kept" for other in runs])
+        named = {entry.label.meta.get("file", "") for entry in self.earlier}
+        for other in runs:
+            self.files.remove_orphans(other, named)
+
+    def put(self, items: Sequence[tuple[Label, Sequence[Frame]]]) -> list[Entry]:
+        """Store all of the items, or none of them and raise."""
+        batch: list[_Record] = []
+        for (label, frames), serial in zip(items, self._serials, strict=False):
+            pieces = records.encode(serial, label, frames)
+            batch.append((Entry(label, sum(map(len, pieces)), serial), pieces))
+        entries = [entry for entry, _ in batch]
+        try:
+            self._require_folders()
+            self._write(batch)
+        except OSError:
+            with contextlib.suppress(OSError):  # the first error is the one to report
+                self.delete(entries)
+            raise
+        return entries
+
+    def read(self, entry: Entry) -> list[bytearray | memoryview]:
+        if entry._segment is None:
+            raise Damaged(f"{entry.label.key} is no longer kept")
+        path = entry._segment.path
+        try:
+            with path.open("rb") as file:
+                return _read(file, entry)
+        except FileNotFoundError:
+            raise Damaged(f"{entry.label.key} was kept in {path}, which is gone") from None
+        except Damaged as error:
+            raise Damaged(f"{entry.label.key} in {path} is damaged: {error}") from None
+
+    def delete(self, entries: Iterable[Entry]) -> None:
+        """Once this returns no kill brings them back. If it raises, the next call finishes it."""
+        for entry in entries:
+            self._release(entry)
+        self._remove_empty()  # first, as a full disk needs the room for what follows
+        self._require_folders()
+        sparse = [segment for segment in self._changed if segment.sparse]
+        for segment in list(self._changed):
+            self._bury(segment)
+        for segment in sparse:
+            self._compact(segment)
+
+    def run_began_at(self, entry: Entry) -> float:
+        return self._began_at.get(entry._serial >> _SERIAL_BITS, 0.0)
+
+    def remove_orphans(self, known: Collection[str], named: int) -> None:
+        self.files.remove_orphans(self._folder.parent, known, named)
+
+    def sync(self) -> None:
+        """Make what is written outlast a crash of the host, not only of the process."""
+        for path in list(self._unsynced):
+            with contextlib.suppress(FileNotFoundError):  # a user may discard state at any time
+                _fsync(path)
+            self._unsynced.discard(path)
+
+    def close(self) -> None:
+        self.delete(())
+        self.sync()
+        with contextlib.suppress(OSError):  # it is not empty
+            self._folder.rmdir()
+
+    # Opening
+
+    def _make_folders(self) -> OSError | None:
+        return make_unless_full(self._folder.parent) or make_unless_full(self._folder)
+
+    def _require_folders(self) -> None:
+        self.lack_of_room = self.lack_of_room and self._make_folders()
+        if self.lack_of_room:
+            raise self.lack_of_room
+
+    def _load(self, folders: list[Path]) -> list[Entry]:
+        tombstones: dict[str, list[Path]] = defaultdict(list)
+        for folder in folders:
+            for path in folder.glob("*.dead"):
+                tombstones[path.name].append(path)
+        entries: dict[int, Entry] = {}
+        for folder in folders:
+            for path in sorted(folder.glob("*.seg")):
+                segment = _Segment(path)
+                try:
+                    self._load_segment(segment, tombstones.pop(segment.tombstone_name, []))
+                except OSError as error:
+                    logger.warning("Cannot read the results kept in %s: %s", path, error.strerror)
+                    continue
+                for entry in list(segment.live.values()):
+                    if entry._serial in entries:  # a compaction was killed half way
+                        self._release(entries[entry._serial])
+                    entries[entry._serial] = entry
+        self._remove_empty()
+        for path in itertools.chain.from_iterable(tombstones.values()):
+            path.unlink(missing_ok=True)
+        for folder in folders:
+            self._tidy(folder)
+        return [entries[serial] for serial in sorted(entries)]
+
+    def _load_segment(self, segment: _Segment, tombstones: list[Path]) -> None:
+        dead: set[int] = set()
+        trusted = True
+        for path in tombstones:
+            data = path.read_bytes()
+            segment.tombstones[path] = len(data)
+            try:
+                dead |= records.decode_tombstones(data)
+            except Damaged:
+                logger.warning("%s is damaged, so all of %s is dropped", path, segment.path)
+                trusted = False
+        with segment.path.open("rb") as file:
+            segment.size = os.fstat(file.fileno()).st_size
+            for offset, head in records.scan(file, segment.size) if trusted else ():
+                if offset not in dead:
+                    segment.hold(Entry(head.label, head.size, head.serial), offset)
+        self.disk_bytes += segment.size + sum(segment.tombstones.values())
+        if segment.sparse or not segment.live:
+            self._changed.add(segment)
+
+    # Writing
+
+    def _write(self, batch: list[_Record]) -> None:
+        for record in batch:
+            if record[0].size >= LARGE_BYTES:
+                self._append(self._new_segment(), [record], record[1])
+        for small in _in_chunks(record for record in batch if record[0].size < LARGE_BYTES):
+            if self._shared is None or self._shared.size >= SEGMENT_BYTES:
+                self._shared = self._new_segment()
+            joined = b"".join([piece for _, pieces in small for piece in pieces])
+            try:
+                self._append(self._shared, small, [joined])
+            except FileNotFoundError:  # the user has discarded it
+                self._shared = self._new_segment()
+                self._append(self._shared, small, [joined])
+
+    def _new_segment(self) -> _Segment:
+        # Made again each time, in case the user has discarded it.
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        self._unsynced.add(self._folder)
+        return _Segment(self._folder / f"{next(self._segment_numbers):08}.seg")
+
+    def _append(self, segment: _Segment, batch: list[_Record], data: list[Frame]) -> None:
+        try:
+            _write_at(segment.path, segment.size, data, create=not segment.size)
+        except OSError:
+            self._seal(segment)
+            self._changed.add(segment)
+            raise
+        self._unsynced.add(segment.path)
+        for entry, _ in batch:
+            self._release(entry)  # from its old place, if it is being moved
+            segment.hold(entry, segment.size)
+            segment.size += entry.size
+            self.disk_bytes += entry.size
+
+    def _seal(self, segment: _Segment) -> None:
+        if segment is self._shared:
+            self._shared = None
+
+    # Deleting
+
+    def _release(self, entry: Entry) -> None:
+        if (segment := entry._segment) is not None:
+            entry._segment = None
+            del segment.live[entry._offset]
+            segment.live_bytes -= entry.size
+            segment.unburied.append(entry._offset)
+            self._changed.add(segment)
+
+    def _bury(self, segment: _Segment) -> None:
+        if segment.unburied:
+            path = self._folder / segment.tombstone_name
+            size = segment.tombstones.setdefault(path, 0)
+            data = records.encode_tombstones(segment.unburied)
+            try:
+                _write_at(path, size, [data], create=True)
+            except FileNotFoundError:
+                if segment.path.exists():  # else the user has discarded the state
+                    raise
+            else:
+                segment.tombstones[path] += len(data)
+                self.disk_bytes += len(data)
+                self._unsynced.update((path, self._folder))
+            segment.unburied.clear()
+        self._changed.discard(segment)
+
+    def _compact(self, segment: _Segment) -> None:
+        if not segment.sparse:  # an earlier compaction has just filled it
+            return
+        self._seal(segment)
+        moving: list[_Record] = []
+        with contextlib.suppress(FileNotFoundError), segment.path.open("rb") as file:
+            for entry in segment.live.values():
+                with contextlib.suppress(Damaged):  # whoever reads it next is told
+                    frames = _read(file, entry)
+                    moving.append((entry, records.encode(entry._serial, entry.label, frames)))
+        self._write(moving)
+        for path in {entry._segment.path for entry, _ in moving if entry._segment}:
+            _fsync(path)  # the copies must be safe before the originals go
+        self._changed.add(segment)
+        for entry in list(segment.live.values()):
+            self._release(entry)
+        self._remove_empty()
+
+    def _remove_empty(self) -> None:
+        for segment in [segment for segment in self._changed if not segment.live]:
+            self._seal(segment)
+            # Tombstones go last: without them the segment's records would count as alive.
+            paths = [segment.path, *segment.tombstones]
+            for path in paths:
+                path.unlink(missing_ok=True)
+                self._unsynced.discard(path)
+                self._unsynced.add(path.parent)
+            self.disk_bytes -= segment.size + sum(segment.tombstones.values())
+            self._changed.discard(segment)
+            for folder in {path.parent for path in paths}:
+                self._tidy(folder)
+
+    def _tidy(self, folder: Path) -> None:
+        """Remove an earlier run's folders if nothing is left in them."""
+        if folder != self._folder:
+            for empty in (folder, folder.parent):
+                with contextlib.suppress(OSError):  # it is not empty, or is gone already
+                    empty.rmdir()
+
+
+def _read(file: BinaryIO, entry: Entry) -> list[bytearray | memoryview]:
+    file.seek(entry._offset)
+    head = records.read_head(file)
+    if (head.serial, head.size, head.label.key) != (entry._serial, entry.size, entry.label.key):
+        raise Damaged("another record is in its place")
+    return records.read_body(file, head)
+
+
+def _in_chunks(batch: Iterable[_Record]) -> Iterator[list[_Record]]:
+    chunk: list[_Record] = []
+    size = 0
+    for record in batch:
+        chunk.append(record)
+        size += record[0].size
+        if size >= LARGE_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _write_at(path: Path, offset: int, data: Iterable[Frame], *, create: bool) -> None:
+    """Extend a file of `offset` bytes, or leave it at that size and raise.
+
+    It is closed each time, which is what makes NFS show the bytes to a successor on another host.
+    """
+    descriptor = os.open(path, os.O_WRONLY | (os.O_CREAT if create else 0), 0o600)
+    try:
+        position = offset
+        for piece in data:
+            view = memoryview(piece)
+            while view:
+                written = os.pwrite(descriptor, view, position)
+                position += written
+                view = view[written:]
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.ftruncate(descriptor, offset)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,96 @@
+"""The bytes of one input of a shuffle, cut into shards. docs/state.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import struct
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+from zlib import crc32
+
+from elastic_mpi.store.results.records import Damaged, Frame
+
+_SLOT = struct.Struct("<QQI")  # a shard's offset in the block, its size and its checksum
+FILES_KEPT_OPEN = 128
+
+
+class Block(NamedTuple):
+    """Where an input's shards are: their head, a table of slots, and the shards themselves."""
+
+    path: str
+    offset: int
+    size: int
+    head_size: int
+    head_digest: bytes
+
+
+def encode(head: bytes, shards: Sequence[Sequence[Frame]]) -> tuple[list[Frame], int]:
+    """The pieces of a block, and their size. `head` is what all shards have in common."""
+    position, table, body = len(head) + _SLOT.size * len(shards), [], []
+    for slot, frames in enumerate(shards):
+        size, check = 0, _seed(slot)
+        for frame in frames:
+            size, check = size + memoryview(frame).nbytes, crc32(frame, check)
+            body.append(frame)
+        table.append(_SLOT.pack(position, size, check))
+        position += size
+    return [head, b"".join(table), *body], position
+
+
+def checksum_of(pieces: Sequence[Frame]) -> int:
+    """Sum up a block by its table, which has the checksums of its shards."""
+    return crc32(pieces[1])
+
+
+def digest_of(head: bytes) -> bytes:
+    return hashlib.blake2b(head, digest_size=12).digest()
+
+
+class ShardReader:
+    """For any thread. It keeps files open until it is dropped, as each output reads them all."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, _OpenFile] = {}
+
+    def head(self, block: Block) -> bytes:
+        head = bytes(self._open(block.path).read(block.offset, block.head_size))
+        if digest_of(head) != block.head_digest:
+            raise Damaged(f"{block.path} fails its checksum")
+        return head
+
+    def shard(self, block: Block, slot: int) -> bytearray:
+        file, slot_at = self._open(block.path), block.offset + block.head_size + slot * _SLOT.size
+        start, size, check = _SLOT.unpack(file.read(slot_at, _SLOT.size))
+        if start + size <= block.size:
+            shard = file.read(block.offset + start, size)
+            if crc32(shard, _seed(slot)) == check:
+                return shard
+        raise Damaged(f"{block.path} fails its checksum")
+
+    def _open(self, path: str) -> _OpenFile:
+        if (file := self._files.get(path)) is None:
+            file = _OpenFile(path)
+            if len(self._files) < FILES_KEPT_OPEN:
+                self._files[path] = file
+        return file
+
+
+class _OpenFile:
+    def __init__(self, path: str) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, offset: int, size: int) -> bytearray:
+        data, done = bytearray(size), 0
+        while done < size:
+            if not (count := os.preadv(self._descriptor, [memoryview(data)[done:]], offset + done)):
+                raise Damaged(f"{self._path} ends early")
+            done += count
+        return data
+
+
+def _seed(slot: int) -> int:
+    """Never zero, or a slot that was wiped would pass for an empty shard."""
+    return slot + 1

@@ -1,0 +1,100 @@
+"""A client's connection can drop, and nothing is lost."""
+
+import signal
+import sys
+from concurrent.futures import CancelledError
+
+import pytest
+from distributed import Client, as_completed, wait
+from harness.tunnel import Tunnel
+from harness.waiting import TIMEOUT, wait_until
+
+
+@pytest.fixture
+def tunnelled(pool, monkeypatch):
+    """Starts a pool with these flags. Gives a client that reaches it by a tunnel, and that."""
+    monkeypatch.setenv("ELASTIC_MPI_ALLOW_TUNNEL", "1")
+    opened = []
+
+    def start(*flags):
+        pool.coordinator(*flags)
+        pool.section("a", 2)
+        opened.append(tunnel := Tunnel(pool.contact().address))
+        opened.insert(0, client := Client(tunnel.address, timeout=TIMEOUT))
+        client.wait_for_workers(2, timeout=TIMEOUT)
+        return client, tunnel
+
+    yield start
+    for each in opened:
+        each.close()
+
+
+@pytest.mark.core
+def test_work_goes_on_while_the_tunnel_is_down(pool, gate, tunnelled, caplog):
+    client, tunnel = tunnelled()
+    data = client.scatter(10)
+    futures = [client.submit(gate.hold, n, data, pure=False) for n in range(6)]
+    gate.wait_for_starts(2)
+    tunnel.close()
+    late = client.submit(sum, futures)
+    dropped = client.submit(gate.hold, "dropped", late)
+    del dropped
+    gate.open()
+    wait_until(lambda: pool.history().totals.tasks["finished"] == 6, "the tasks to finish")
+    wait_until(lambda: "Lost the coordinator" in caplog.text, "the client to say what it waits for")
+    assert {future.status for future in futures} == {"pending"}
+
+    tunnel.open()
+    assert sorted(future.result() for future in as_completed(futures)) == list(range(6))
+    assert late.result(TIMEOUT) == 15
+    assert sorted(start.task for start in gate.starts() if start.task != "dropped") == list(
+        "012345"
+    )
+    assert caplog.text.count("Lost the coordinator") == 1
+
+
+def test_resets_and_a_tunnel_that_swallows_all_lose_and_repeat_no_message(gate, tunnelled):
+    client, tunnel = tunnelled()
+    futures = []
+    for number in range(300):
+        futures.append(client.submit(gate.note, number, pure=False))
+        if number % 50 == 25:
+            futures[-10].result(TIMEOUT)
+            tunnel.close()
+            tunnel.open()
+    wait(futures, TIMEOUT)
+    tunnel.swallow()
+    futures.append(client.submit(gate.note, 300))
+    assert client.gather(futures) == list(range(301))
+    assert len(gate.starts()) == 301
+
+
+def test_both_ends_give_up_after_the_death_timeout(pool, gate, tunnelled, caplog):
+    client, tunnel = tunnelled("--death-timeout", "3s")
+    futures = client.map(gate.hold, range(4))
+    gate.wait_for_starts(2)
+    tunnel.close()
+    with pytest.raises(CancelledError):
+        futures[0].result(TIMEOUT)
+    assert "no coordinator has answered for 3s (--death-timeout)" in caplog.text
+    wait_until(lambda: pool.history().totals.tasks["waiting"] == 0, "its tasks to be released")
+
+
+def test_a_killed_client_is_not_waited_for(pool, gate):
+    pool.coordinator()
+    script = "import distributed, time\nc = distributed.Client(scheduler_file='scheduler.json')\n"
+    script += "futures = c.map(abs, range(5))\ntime.sleep(150)"
+    process = pool.processes.start("script", [sys.executable, "-c", script])
+    wait_until(lambda: pool.history().totals.tasks.get("waiting") == 5, "its tasks")
+    process.signal(signal.SIGKILL)
+    wait_until(lambda: pool.history().totals.tasks["waiting"] == 0, "their release", timeout=10)
+
+
+def test_a_client_gives_up_at_once_if_its_pool_is_stopped_behind_its_back(pool, gate, tunnelled):
+    client, tunnel = tunnelled()
+    future = client.submit(gate.hold, 1)
+    gate.wait_for_starts(1)
+    tunnel.close()
+    assert pool.cli("stop").code == 0
+    with pytest.raises(CancelledError):
+        future.result(10)

@@ -1,0 +1,179 @@
+"""The output folder through edits of the table and kills at any point, with no pool."""
+
+import contextlib
+import csv
+import itertools
+import os
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elastic_mpi.core.placement.batching import MANY_TASKS, MOST_ROWS, TASK_SECONDS, Batching
+from elastic_mpi.core.pool.membership import SETTLE
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.sweep.attempt import FAILED, SUCCEEDED, RowOutcome
+from elastic_mpi.sweep.command import Command
+from elastic_mpi.sweep.folder import OutFolder, RowRecord
+from elastic_mpi.sweep.index import Index
+from elastic_mpi.sweep.rows import Row
+from elastic_mpi.sweep.table import write_table
+
+SAMPLES = Path(__file__).parents[2] / "samples"
+serials = itertools.count()
+
+
+class Killed(Exception):
+    pass
+
+
+def indexed(out, values, words=("{dir}/program", "{x}"), templates=()):
+    index, command = Index(), Command(words, templates, None, in_row_dir=False)
+    index.fill((Row(0, {"x": value}) for value in values), command, "test")
+    index.match(out)
+    return index
+
+
+def sweep(path, values, failing="", *command):
+    """Returns the values that have run, and the reasons."""
+    out, ran = OutFolder(path), []
+    out.check()
+    with out.opened(), contextlib.closing(indexed(out, values, *command)) as index:
+        reasons = index.reasons()
+        index.arrange(out)
+        for number, cells, fingerprint, earlier in index.entries(only_to_run=True):
+            folder = out.running / f"{number}-{next(serials)}"
+            state = FAILED if cells["x"] in failing else SUCCEEDED
+            folder.mkdir()
+            (folder / "stdout").write_text(f"{cells['x']} {state}")
+            if earlier:
+                out.vacate(number, earlier)
+            records = [RowRecord(number, fingerprint, RowOutcome(folder.name, state))]
+            out.place(records, out.running)
+            index.record(records)
+            ran.append(cells["x"])
+        write_table(out.table, index.columns, index.entries())
+        out.tidy(is_complete=not failing)
+    return "".join(ran), dict(reasons)
+
+
+def results_in(path):
+    files = [*path.glob("[0-9]*/stdout"), *path.glob("earlier/*/stdout")]
+    return Counter(text[0] for file in files if (text := file.read_text()).endswith(SUCCEEDED))
+
+
+tables = st.text("abcd", min_size=1, max_size=6)
+
+
+@given(st.lists(st.tuples(tables, st.text("abcd", max_size=2), st.integers(0, 12))), tables)
+def test_after_any_edits_and_kills_each_row_has_its_own_folder_and_no_result_is_lost(runs, last):
+    with tempfile.TemporaryDirectory() as folder:
+        path, rename = Path(folder), os.rename
+        for values, failing, moves in runs:
+            before, left = results_in(path), iter(range(moves))
+
+            def mortal(*arguments, left=left):
+                if next(left, None) is None:
+                    raise Killed
+                rename(*arguments)
+
+            with mock.patch("os.rename", mortal), contextlib.suppress(Killed):
+                sweep(path, values, failing)
+            assert results_in(path) >= before
+        missing = Counter(last) - results_in(path)
+        assert Counter(sweep(path, last)[0]) == missing
+        found = {int(file.parent.name): file.read_text() for file in path.glob("[0-9]*/stdout")}
+        assert found == {number: f"{value} succeeded" for number, value in enumerate(last, 1)}
+
+
+def test_it_says_why_rows_run(tmp_path):
+    out, script, template = tmp_path / "out", tmp_path / "model.py", tmp_path / "in.cfg"
+    script.write_text("one")
+    template.write_text("one")
+
+    def again(values, failing="", *words):
+        from elastic_mpi.sweep.command import _content_of
+
+        _content_of.cache_clear()
+        return sweep(out, values, failing, ["sh", str(script), "{x}", *words], [template])
+
+    assert again("abc", "b") == ("abc", {"new or unfinished": 3})
+    assert again("abde") == ("bde", {"failed before": 1, "changed": 1, "new or unfinished": 1})
+    assert again("cabde") == ("", {})
+    shutil.rmtree(out / "2")
+    assert again("cabde")[0] == "a"
+    script.write_text("two")
+    assert again("ab") == ("ab", {"with a changed program": 2})
+    template.write_text("two")
+    assert again("ab") == ("ab", {"with a changed template": 2})
+    assert again("ab", "", "-v") == ("ab", {"with a changed command": 2})
+
+
+def test_a_torn_journal_costs_only_its_last_row(tmp_path):
+    sweep(tmp_path, "abc")
+    [journal] = tmp_path.glob(".elastic-mpi/journal*")
+    journal.write_bytes(journal.read_bytes()[:-9])
+    assert [sweep(tmp_path, "abc")[0] for _ in range(2)] == ["c", ""]
+
+
+def test_what_is_not_its_own_is_left_alone(tmp_path):
+    (tmp_path / "1").mkdir()
+    with pytest.raises(ElasticMPIError, match="has not made"):
+        sweep(tmp_path, "a")
+    with OutFolder(tmp_path / "busy").opened(), pytest.raises(ElasticMPIError, match="Another"):
+        sweep(tmp_path / "busy", "a")
+
+
+def test_no_cell_is_a_formula_and_numbers_stay_numbers(tmp_path):
+    formulas, plain = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1"], ["-1.5e-3", "+4", "a=b"]
+    command, index = Command(["{dir}/x"], (), None, in_row_dir=False), Index()
+    index.fill((Row(0, {"=x": value, "host": "h"}) for value in formulas + plain), command, "")
+    write_table(tmp_path / "t.csv", index.columns, index.entries())
+    header, *rows = csv.reader((tmp_path / "t.csv").read_text().splitlines())
+    assert header[:4] == ["row", "'=x", "param_host", "state"]
+    assert [row[1] for row in rows] == [f"'{formula}" for formula in formulas] + plain
+
+
+def test_a_folder_of_format_1(tmp_path):
+    path = shutil.copytree(SAMPLES / "sweep-format-1", tmp_path / "out")
+    assert sweep(path, "abcd")[0] == "c"
+    assert (path / "2" / "stdout").read_text() == "b succeeded"
+
+
+def test_only_rows_that_are_known_to_be_quick_share_a_task():
+    batching = Batching()
+    batching.pool_has(2, now=0)
+    assert batching.window(TASK_SECONDS + SETTLE) < MANY_TASKS == batching.window(1.1)
+    assert batching.rows_per_task(10**6) == 1
+    batching.row_took(0.002)
+    assert batching.rows_per_task(10**6) > 10 and batching.rows_per_task(40) == 1
+    batching.pool_has(100, now=1)
+    work_per_thread = batching.window(1) * batching.rows_per_task(10**6) * 0.002 / 100
+    assert work_per_thread > SETTLE  # or threads would idle while their outcomes are held
+    batching.pool_has(5000, now=1)
+    assert batching.rows_per_task(10**6) * batching.window(1) <= MOST_ROWS
+    batching.row_took(60)
+    assert batching.rows_per_task(10**6) == 1
+
+
+@pytest.mark.parametrize("edit", [list, reversed, lambda values: [f"{v}!" for v in values]])
+def test_the_work_of_a_rerun_grows_with_the_rows_and_no_faster(tmp_path, edit):
+    def steps(count):
+        out, values = OutFolder(tmp_path / str(count)), list(map(str, range(count)))
+        sweep(out.path, values, values[::3])
+        index, counter = Index(), []
+        command = Command(["{dir}/program", "{x}"], (), None, in_row_dir=False)
+        index.fill((Row(0, {"x": value}) for value in edit(values)), command, "test")
+        index._db.set_progress_handler(lambda: counter.append(None), 100)
+        with out.opened():
+            index.match(out)
+            index.reasons()
+            index.arrange(out)
+        return len(counter)
+
+    assert steps(400) < 5 * steps(100)

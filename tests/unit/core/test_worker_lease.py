@@ -1,0 +1,89 @@
+"""A worker is dead before its coordinator gives it up, and lives while that does not listen."""
+
+import signal
+import subprocess
+import time
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from elastic_mpi.core.pool.membership import Membership, Send
+from elastic_mpi.core.pool.messages import Beat, Hello, Receipt, SectionSpec
+from elastic_mpi.core.pool.worker_lease import Suspensions, WorkerLease
+from elastic_mpi.site.processes.fence import Fence
+
+STEP = 0.1
+# For how many steps, and whether the network, the coordinator's loop and its disk work meanwhile.
+PHASES = st.lists(st.tuples(st.integers(1, 60), st.booleans(), st.booleans(), st.booleans()))
+
+
+def play(phases):
+    """Yields the time, the lease and whether the rank has been given up."""
+    pool, lease, now, on_disk = Membership(4.0), WorkerLease(), 0.0, 0.0
+    pool.heard("rank", Hello(SectionSpec("id", "name", 1), 0, "host"), now)
+    for steps, connected, listens, writes in [(1, True, True, True), *phases]:
+        for _ in range(steps):
+            now += STEP
+            if listens:
+                pool.published(on_disk)
+                for todo in pool.heard("rank", Beat(sent_at=now), now) if connected else ():
+                    if isinstance(todo, Send) and "rank" in pool.ranks:
+                        lease.confirm(1, todo.message.receipt)
+                pool.tick(now)
+            on_disk = pool.listened if writes else on_disk
+            if now < lease.ends_at:
+                lease.observe(1, on_disk, now, is_cut=False)
+            yield now, lease, "rank" not in pool.ranks
+
+
+@given(PHASES)
+def test_a_lease_has_ended_when_its_rank_is_given_up(phases):
+    for now, lease, is_given_up in play(phases):
+        assert not is_given_up or lease.ends_at <= now
+
+
+def test_a_cut_ends_a_lease_and_a_stalled_coordinator_does_not():
+    *_, (now, lease, is_given_up) = play([(50, False, True, True)])
+    assert is_given_up and lease.ends_at < now
+    assert all(lease.ends_at > now + 3 for now, lease, _ in play([(600, False, False, True)]))
+
+
+def test_a_successor_counts_from_zero_and_a_closed_connection_leaves_only_a_moment():
+    lease = WorkerLease()
+    lease.confirm(1, Receipt(sent_at=100, heard_on=5000, patience=20))
+    lease.observe(2, listened=3, read_at=110, is_cut=True)
+    assert lease.ends_at == 126.5
+    lease.confirm(2, Receipt(sent_at=111, heard_on=4, patience=20))
+    for listened, lives in (5, True), (5.5, True), (6.5, False):
+        lease.observe(2, listened, read_at=107 + listened, is_cut=True)
+        assert (lease.ends_at > 114) == lives
+
+
+def test_only_suspensions_that_come_again_and_are_brief_make_a_habit():
+    suspensions, usual = Suspensions(0.0), []
+    for seconds in (30, 7200, 7200, 32, 2):
+        suspensions.add(seconds)
+        usual.append(suspensions.usual)
+    assert usual == [0, 0, 0, 30, 30]
+
+
+@pytest.mark.core
+def test_a_fence_kills_a_stopped_group_by_its_deadline_unless_it_is_closed():
+    with (
+        subprocess.Popen(["sleep", "60"], process_group=0) as doomed,
+        subprocess.Popen(["sleep", "60"], process_group=0) as spared,
+    ):
+        began = time.monotonic()
+        fence, closed = Fence(began + 1), Fence(began + 1)
+        fence.enclose({-doomed.pid})
+        closed.enclose({-spared.pid})
+        closed.close()
+        fence.put_off(began + 3)
+        doomed.send_signal(signal.SIGSTOP)
+        assert not fence.has_fired
+        assert doomed.wait(30) == -signal.SIGKILL
+        assert 2 < time.monotonic() - began < 3.5
+        assert fence.has_fired and spared.poll() is None
+        fence.close()
+        spared.kill()

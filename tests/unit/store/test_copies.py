@@ -1,0 +1,229 @@
+import asyncio
+import errno
+import os
+import shutil
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.results import files
+from elastic_mpi.store.results.copies import RETRY_AFTER, CopyStore
+from elastic_mpi.store.results.kept import KeptStore, Label
+
+SIZE = 10_000
+
+
+class Folder:
+    def __init__(self, path, limit=10**6):
+        folder = StateFolder.open(path)
+        self.warnings, self.lost = [], []
+        store = KeptStore(folder, folder.new_run("pool"))
+        self.store = CopyStore(store, limit, lambda topic, _: self.warnings.append(topic))
+        self.store.on_lost = self.lost.append
+
+    def add(self, key, **options):
+        return self.store.add(
+            Label("result", key, "print", {}), [key.encode() * SIZE], SIZE, **options
+        )
+
+    def write(self, key):
+        """As a worker does."""
+        label, frames = Label("result", key, "print", {}), [key.encode() * SIZE]
+        space = self.store.reserve(files.record_size(label, frames))
+        files.write_record(self.store.path_of(space), label, frames)
+        assert self.store.path_of(space).stat().st_size <= space.size
+        return label, space
+
+    async def value(self, copy):
+        return bytes((await self.store.read([copy], 10))[copy][0][:1])
+
+
+@pytest.fixture
+def play(tmp_path):
+    return lambda story: asyncio.run(story(lambda **options: Folder(tmp_path / "state", **options)))
+
+
+def test_a_copy_reads_the_same_before_and_after_it_is_written_and_in_the_next_run(play):
+    async def story(open_shelf):
+        folder = open_shelf()
+        kept, brief = folder.add("a"), folder.add("b")
+        assert await folder.value(kept) == b"a"
+        writing = asyncio.create_task(folder.store.flush())
+        await asyncio.sleep(0)
+        folder.store.drop(brief)  # while it is being written
+        await writing
+        assert kept.frames is None and await folder.value(kept) == b"a"
+        await folder.store.close()
+        later = open_shelf()
+        assert [await later.value(copy) for copy in later.store.earlier] == [b"a"]
+
+    play(story)
+
+
+def test_what_is_set_aside_makes_room_oldest_first_with_a_warning(play):
+    async def story(open_shelf):
+        folder = open_shelf(limit=int(3.5 * SIZE))
+        old = [folder.add(key) for key in "abc"]
+        assert folder.store.room < SIZE
+        for copy in old:
+            folder.store.set_aside(copy)
+        folder.store.take_back(old[0])
+        folder.add("d")
+        assert (folder.lost, folder.warnings) == ([old[1]], ["evict"])
+
+    play(story)
+
+
+def test_a_failed_write_loses_only_what_can_be_recomputed(play, tmp_path):
+    async def story(open_shelf):
+        folder = open_shelf()
+        result, scattered = folder.add("a"), folder.add("b", pinned=True)
+        shutil.rmtree(tmp_path / "state")
+        await folder.store.flush()
+        assert (folder.lost, folder.warnings) == ([result], ["disk"])
+        assert folder.store.room < 0 and await folder.value(scattered) == b"b"
+
+    play(story)
+
+
+def test_a_workers_file_counts_from_its_grant_and_only_an_accepted_one_is_found_again(
+    play, tmp_path
+):
+    async def story(open_shelf):
+        killed = open_shelf(limit=int(2.5 * SIZE))
+        killed.store.add_file(*killed.write("a"))
+        killed.write("b")
+        assert killed.store.reserve(SIZE) is None
+        await killed.store.flush()
+        later = open_shelf()
+        assert [await later.value(copy) for copy in later.store.earlier] == [b"a"]
+        assert SIZE < later.store.used < 2 * SIZE and len(list(tmp_path.rglob("*.dat"))) == 1
+        later.store.drop(*later.store.earlier)
+        await later.store.close()
+        assert not list(tmp_path.rglob("kept"))
+
+    play(story)
+
+
+def test_what_a_thawed_worker_writes_is_collected(play, tmp_path):
+    async def story(open_shelf):
+        folder = open_shelf()
+        (_, void), (_, granted) = folder.write("a"), folder.write("b")
+        folder.store.give_back(void)
+        await folder.store.flush()
+        folder.store.path_of(void).touch()
+        await folder.store.flush(sync=True)
+        assert list(tmp_path.rglob("*.dat")) == [folder.store.path_of(granted)]
+
+    play(story)
+
+
+def test_a_copy_stays_on_disk_until_the_one_that_replaces_it_is_there(play, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "full")
+
+    async def story(open_shelf):
+        folder = open_shelf()
+        copy = folder.add("a", pinned=True)
+        await folder.store.flush()
+        with monkeypatch.context() as patch:
+            patch.setattr(KeptStore, "put", full)
+            for key in "bc":
+                copy = folder.add(key, pinned=True, replaces=copy)
+                await folder.store.flush()
+        await folder.store.flush()
+        assert await folder.value(copy) == b"c"
+        later = open_shelf()
+        assert [await later.value(copy) for copy in later.store.earlier] == [b"a"]
+
+    play(story)
+
+
+@pytest.mark.parametrize(
+    "step", [(KeptStore, "put"), (KeptStore, "delete"), (files.WorkerFiles, "remove")]
+)
+def test_a_kill_at_any_step_leaves_a_copy_or_the_one_that_made_it_needless(play, monkeypatch, step):
+    class Killed(Exception):
+        pass
+
+    def kill(*_):
+        patch.setattr(files.WorkerFiles, "remove", lambda *_: None)  # nothing runs after a kill
+        raise Killed
+
+    async def story(open_shelf):
+        folder = open_shelf()
+        checkpoint = folder.store.add_file(*folder.write("a"))
+        await folder.store.flush()
+        folder.store.add_file(*folder.write("b"))
+        folder.store.drop(checkpoint)
+        patch.setattr(*step, kill)
+        with pytest.raises(Killed):
+            await folder.store.flush()
+        patch.undo()
+        later = open_shelf()
+        assert {await later.value(copy) for copy in later.store.earlier} & {b"a", b"b"}
+
+    with monkeypatch.context() as patch:
+        play(story)
+
+
+def test_a_full_disk_gets_its_room_before_the_write(play, monkeypatch, tmp_path):
+    def put_if_empty(*arguments, put=KeptStore.put):
+        if list(tmp_path.rglob("*.dat")):
+            raise OSError(errno.ENOSPC, "full")
+        return put(*arguments)
+
+    async def story(open_shelf):
+        folder = open_shelf()
+        folder.store.give_back(folder.write("a")[1])
+        monkeypatch.setattr(KeptStore, "put", put_if_empty)
+        copy = folder.add("b")
+        await folder.store.flush()
+        assert folder.store.is_on_disk(copy) and not folder.warnings
+
+    play(story)
+
+
+def test_a_run_that_starts_on_a_full_disk_reads_earlier_copies_and_writes_later(play, monkeypatch):
+    def no_room(path, *_):
+        raise OSError(errno.EEXIST if os.path.exists(path) else errno.ENOSPC, "full")
+
+    async def story(open_shelf):
+        first = open_shelf()
+        first.add("a")
+        await first.store.close()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "mkdir", no_room)
+            second = open_shelf()
+            assert [await second.value(copy) for copy in second.store.earlier] == [b"a"]
+            assert second.warnings == ["disk"] and second.store.reserve(SIZE) is None
+        later = time.monotonic() + RETRY_AFTER
+        monkeypatch.setattr(
+            "elastic_mpi.store.results.copies.time", SimpleNamespace(monotonic=lambda: later)
+        )
+        second.add("b")
+        await second.store.close()
+        third = open_shelf()
+        assert [await third.value(copy) for copy in third.store.earlier] == [b"a", b"b"]
+
+    play(story)
+
+
+def test_an_error_that_passes_is_no_damage(play, monkeypatch):
+    errors, read = [OSError(errno.ESTALE, "stale")], KeptStore.read
+
+    def read_at_second_try(*arguments):
+        if errors:
+            raise errors.pop()
+        return read(*arguments)
+
+    async def story(open_shelf):
+        folder = open_shelf()
+        copy = folder.add("a")
+        await folder.store.flush()
+        monkeypatch.setattr(KeptStore, "read", read_at_second_try)
+        assert await folder.value(copy) == b"a" and not errors and not folder.lost
+
+    play(story)
