@@ -24,7 +24,6 @@ from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
 
 from elastic_mpi.engine import carried, wire
 from elastic_mpi.engine.comm.private_http import admit_only_the_owner
-from elastic_mpi.engine.compat.helpers import quicken_handlers, quicken_plugin
 from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
 from elastic_mpi.engine.packing import sealed_values
 from elastic_mpi.engine.scheduler.attempts.dispatch import Unsendable
@@ -35,9 +34,7 @@ from elastic_mpi.engine.scheduler.clients.load_errors import LoadErrors
 from elastic_mpi.engine.scheduler.parts import Parts, Surroundings
 from elastic_mpi.engine.scheduler.results.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles, can_keep
-from elastic_mpi.engine.scheduler.single_tasks import unpack_single_tasks_on_the_loop
 from elastic_mpi.engine.scheduler.state.errors import is_lost_for_good
-from elastic_mpi.engine.scheduler.worker_news import WorkerNews
 from elastic_mpi.engine.scheduler.workers.arrivals import WorkerRefused
 from elastic_mpi.engine.scheduler.workers.traces import forget_traces_of
 from elastic_mpi.transport.scheduler_file import Contact
@@ -72,7 +69,7 @@ class PoolScheduler(Scheduler):
             parts.reach,
             LoadErrors(),
         ):
-            self.add_plugin(quicken_plugin(plugin))
+            self.add_plugin(plugin)
         self.handlers.update(
             get_data=parts.reads.serve,
             read_copies=parts.reads.serve_own,
@@ -104,8 +101,6 @@ class PoolScheduler(Scheduler):
             }
         )
         compare_distinct_versions()
-        quicken_handlers()
-        unpack_single_tasks_on_the_loop()
         carry_annotations_through_fusion()
 
     def publish(self, contact: Contact, path: Path | None, patience: float) -> None:
@@ -162,12 +157,6 @@ class PoolScheduler(Scheduler):
             worker["name"] = f"{worker['name']}@{identity.peer[:6]}"
         self.parts.takeover.registers(worker["address"], comm, holdings)
         await super().add_worker(comm, *args, **{**worker, "versions": shared(worker["versions"])})
-
-    async def handle_stream(self, *args: Any, **kwargs: Any) -> None:
-        address = (kwargs.get("extra") or {}).get("worker", "")
-        if "comm" in kwargs and (ws := self.workers.get(address)):
-            kwargs["comm"] = WorkerNews(kwargs["comm"], ws)
-        await super().handle_stream(*args, **kwargs)
 
     def handle_worker_status_change(
         self, status: str | Status, worker: str | WorkerState, *args: Any, **kwargs: Any
