@@ -30,6 +30,18 @@ FAILURES = "Failures and endings"
 KEEPING = "Kept results"
 FLEET = "Fleet"
 
+# Dask and dask-mpi take an empty value of these for none, and scripts pass them on that way.
+_UNSET_IF_EMPTY = {
+    "scheduler_address",
+    "interface",
+    "host",
+    "protocol",
+    "scheduler_port",
+    "worker_port",
+    "dashboard_address",
+    "local_directory",
+}
+
 
 class For(enum.Flag):
     """What a setting is for. That decides which commands take it, and who inherits it."""
@@ -110,7 +122,8 @@ class Settings:
         "Serve Dask's dashboard, if bokeh is installed.")
     dashboard_address: str | None = _define(None, v.HTTP_ADDRESS, NETWORK, For.COORDINATOR,
         "Where the dashboard and the metrics listen. On loopback only you can read them. With "
-        ":8787 anyone on the network can.", "127.0.0.1:8787")
+        ":8787 anyone on the network can. Separate several addresses with commas.",
+        "127.0.0.1:8787")
     tls_ca_file: Path | None = _define(None, v.PATH, NETWORK, For.COORDINATOR | For.WORKER,
         "The certificate authority for TLS, in PEM format.")
     tls_cert: Path | None = _define(None, v.PATH, NETWORK, For.COORDINATOR | For.WORKER,
@@ -210,10 +223,11 @@ class Settings:
         """Read and check the given values, raw or parsed. `None` means not given."""
         if unknown := sorted(given.keys() - DEFINITIONS.keys()):
             raise ElasticMPIError(_no_such_setting(unknown[0], unknown[0]))
+        given = {name: raw for name, raw in given.items() if _is_set(name, raw)}
         sourced = {name: (_source(name), raw) for name, raw in _configured().items()}
-        sourced |= {name: (flag_of(name), raw) for name, raw in given.items() if raw is not None}
+        sourced |= {name: (flag_of(name), raw) for name, raw in given.items()}
         for one, other in (("interface", "host"), ("host", "interface")):
-            if given.get(one) is not None and given.get(other) is None:
+            if one in given and other not in given:
                 sourced.pop(other, None)  # a flag wins over a site's default for the other
         spans = sourced.pop("sections", None)
         parsed = {name: read(DEFINITIONS[name].kind, *pair) for name, pair in sourced.items()}
@@ -300,6 +314,11 @@ def read(kind: v.Kind, source: str, raw: object) -> Any:
         raise ElasticMPIError(f"{source} {str(_unwrapped(raw))!r} {error}.") from None
 
 
+def _is_set(name: str, raw: object) -> bool:
+    is_empty = raw is False or (isinstance(raw, str | list) and not raw)
+    return raw is not None and not (is_empty and name in _UNSET_IF_EMPTY)
+
+
 def _unwrapped(raw: object) -> object:
     """A flag that may be repeated comes as a list, even if it was not."""
     return _unwrapped(raw[0]) if isinstance(raw, list | tuple) and len(raw) == 1 else raw
@@ -337,7 +356,8 @@ def _configured() -> dict[str, Any]:
             "'elastic-mpi' in Dask's configuration must hold names with values, "
             "such as 'lost-after: 30s'."
         )
-    found = {str(key).replace("-", "_"): raw for key, raw in section.items() if raw is not None}
+    named = {str(key).replace("-", "_"): raw for key, raw in section.items()}
+    found = {name: raw for name, raw in named.items() if _is_set(name, raw)}
     if unknown := sorted(found.keys() - DEFINITIONS.keys()):
         raise ElasticMPIError(_no_such_setting(unknown[0], _source(unknown[0])))
     counts: Any = found.get("sections")

@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from elastic_mpi.config.units import parse_duration, parse_size
 
@@ -130,6 +130,7 @@ def _shuffle(value: object) -> str:
 
 
 _HOST = r"(?:\[[0-9a-fA-F:.]+\]|[\w.-]+)"
+_NOT_AN_HTTP_ADDRESS = "is not an address. Write it like 127.0.0.1:8787 or :8787"
 
 
 def _address(value: object) -> str:
@@ -139,11 +140,48 @@ def _address(value: object) -> str:
     return match[0]
 
 
-def _http_address(value: object) -> str:
-    match = re.fullmatch(rf"(?:https?://)?(?:{_HOST}?:)?(\d+)", str(value).strip())
-    if not match or int(match[1]) > 65535:
-        raise ValueError("is not an address. Write it like 127.0.0.1:8787 or :8787")
-    return match[0]
+def _http_addresses(value: object) -> str:
+    """Read any form of Dask's `dashboard_address` as `HOST:PORT`, or several joined by commas."""
+    several = [value] if _is_host_and_port(value) or not isinstance(value, list | tuple) else value
+    texts = (_http_text(each) for each in several)
+    endpoints = http_endpoints(",".join(texts))
+    return ",".join(_write_endpoint(host, port) for host, port in endpoints)
+
+
+def _is_host_and_port(value: object) -> TypeGuard[tuple[str, object]]:
+    """Tell such a pair from a tuple of ports, which Dask makes of the variable `8787,8887`."""
+    return isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str)
+
+
+def _http_text(address: object) -> str:
+    if isinstance(address, list | tuple) and len(address) == 2:
+        return _write_endpoint(str(address[0]), address[1])
+    if isinstance(address, list | tuple) and len(address) == 1:
+        return str(address[0])
+    if isinstance(address, bool):
+        raise ValueError(_NOT_AN_HTTP_ADDRESS)
+    return str(address)
+
+
+def _write_endpoint(host: str, port: object) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def http_endpoints(addresses: str) -> list[tuple[str, int]]:
+    """Split a value of the kind `HTTP_ADDRESS` into hosts and ports.
+
+    As in Dask, a port alone is on all interfaces, and a host alone gets any free port.
+    """
+    endpoints = []
+    for address in addresses.split(","):
+        text = re.sub(r"^https?://", "", address.strip())
+        if re.fullmatch(r"-?\d+", text):
+            text = f":{text}"
+        match = re.fullmatch(rf"({_HOST})?(?::(\d+))?", text)
+        if not text or not match or int(match[2] or 0) > 65535:
+            raise ValueError(_NOT_AN_HTTP_ADDRESS)
+        endpoints.append(((match[1] or "").strip("[]"), int(match[2] or 0)))
+    return endpoints
 
 
 def _options(value: object) -> dict[str, Any]:
@@ -228,7 +266,7 @@ MEMORY = Kind("SIZE", _memory)
 PROTOCOL = Kind("NAME", _protocol)
 SHUFFLE = Kind("files|p2p", _shuffle)
 ADDRESS = Kind("ADDRESS", _address)
-HTTP_ADDRESS = Kind("[HOST]:PORT", _http_address)
+HTTP_ADDRESS = Kind("[HOST]:PORT", _http_addresses)
 OPTIONS = Kind("JSON", _options, json.dumps)
 RESOURCES = Kind("NAME=N,...", _resources, _write_resources, repeats=True)
 PRELOADS = Kind("MODULE", _preloads, repeats=True)

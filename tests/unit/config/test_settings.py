@@ -5,12 +5,14 @@ from pathlib import Path
 import click
 import dask.config
 import pytest
+from distributed.utils import clean_dashboard_address
 from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_mpi.cli.options import settings_options
 from elastic_mpi.cli.section import choose_pool
 from elastic_mpi.config.settings import DEFINITIONS, Settings, flag_of, read
+from elastic_mpi.config.values import http_endpoints
 from elastic_mpi.errors import ElasticMPIError
 
 
@@ -116,6 +118,10 @@ def test_memory_limit_has_dasks_meanings(text, limit):
         ("--protocol", "ucx", "elastic-mpi, tcp, tls"),
         ("--lost-after", "0", "longer than zero"),
         ("--scheduler-file", "", "shell variable"),
+        ("--dashboard-address", "70000", "127.0.0.1:8787"),
+        ("--dashboard-address", "-1", "127.0.0.1:8787"),
+        ("--dashboard-address", "node:", "127.0.0.1:8787"),
+        ("--dashboard-address", ":8787,", "127.0.0.1:8787"),
     ],
 )
 def test_a_bad_value_is_named_with_its_flag_and_a_fix(flag, text, fix):
@@ -123,6 +129,72 @@ def test_a_bad_value_is_named_with_its_flag_and_a_fix(flag, text, fix):
         from_flags(flag, text)
     assert str(caught.value).startswith(f"{flag} {text!r}")
     assert fix in str(caught.value)
+
+
+def from_each_source(configure, name, text):
+    """Give one setting as a keyword, as a flag, in a file and as a variable."""
+    yield Settings.load(**{name: text})
+    yield from_flags(text) if name == "scheduler_address" else from_flags(flag_of(name), text)
+    configure(f"elastic-mpi:\n  {name}: {json.dumps(text)}")
+    yield Settings.load()
+    configure(**{name.upper(): text})
+    yield Settings.load()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dashboard_address",
+        "host",
+        "interface",
+        "local_directory",
+        "protocol",
+        "scheduler_address",
+        "scheduler_port",
+        "worker_port",
+    ],
+)
+def test_an_empty_value_is_no_value_where_dask_reads_it_so(configure, name):
+    assert list(from_each_source(configure, name, "")) == [Settings()] * 4
+
+
+def test_an_empty_value_leaves_the_choice_to_the_site(configure):
+    configure("elastic-mpi:\n  interface: ib0\n")
+    assert Settings.load(interface="", host="", dashboard_address=False) == Settings(
+        interface="ib0"
+    )
+
+
+@pytest.mark.parametrize(
+    "text", ["8787", ":0", "localhost", "127.0.0.1:8787", "8787,8887", "localhost:1,:2"]
+)
+def test_a_dashboard_address_means_what_it_does_to_dask(configure, text):
+    for settings in from_each_source(configure, "dashboard_address", text):
+        assert clean_dashboard_address(settings.dashboard_address) == clean_dashboard_address(text)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        8787,
+        ("localhost", 8787),
+        ("localhost",),
+        ("::1", 0),
+        [1, ":2"],
+        [["a", "1"], ("", 2), ["b"]],
+    ],
+)
+def test_a_dashboard_address_may_have_any_of_dasks_types(value):
+    settings = Settings.load(dashboard_address=value)
+    expected = clean_dashboard_address(value)
+    assert clean_dashboard_address(http_endpoints(settings.dashboard_address)) == expected
+    assert from_flags(*settings.as_flags("dashboard_address")) == settings
+
+
+def test_a_dashboard_address_loses_the_scheme_that_dask_would_refuse():
+    assert (
+        from_flags("--dashboard-address", "http://localhost:1").dashboard_address == "localhost:1"
+    )
 
 
 @given(st.sampled_from(sorted(DEFINITIONS)), st.text() | st.text("0123456789.:-=eGs², "))
