@@ -24,8 +24,9 @@ def command(settings: Settings, previous: int, subject: str | None) -> None:
     SECTION is a name or a job id. With neither, it lists what has failed.
     """
     reading = find_history(settings, previous)
-    overview, live = overview_of(reading), None
-    if subject and reading.present:
+    overview = overview_of(reading)
+    live = None
+    if subject and reading.contact:
         exactly = bool(overview.sections_called(subject))
         live = ask(reading, "explain", Matches, subject=subject, exactly=exactly)
     show(open_console(), explain_lines(overview, subject, live))

@@ -45,7 +45,8 @@ def command(settings: Settings, number: str | None, sbatch: str | None, resume: 
         raise ElasticMPIError(f"No pool is running: {error}. Check --scheduler-file.") from None
     chosen: dict[str, Any] = {"script": sbatch, "path": os.path.abspath(sbatch)} if sbatch else {}
     fleet = request(contact, "scale", minimum=low, maximum=high, **chosen)
-    if len(scripts := fleet.get("scripts", ())) < 2:
+    scripts = fleet["scripts"]
+    if len(scripts) < 2:
         click.echo(f"The fleet {_keeps(fleet, has_resumed=fleet['resumed'])}.")
         return
     for script in scripts:

@@ -50,11 +50,7 @@ def _find(reading: Reading, subject: str, sections: list[Section]) -> FoundOutpu
     ids = [section.id for section in sections]
     if reading.journal:
         return find_output(reading.journal.parent, subject, ids)
-    return (
-        ask(reading, "logs", FoundOutput, subject=subject, sections=ids)
-        if reading.present
-        else FoundOutput([])
-    )
+    return ask(reading, "logs", FoundOutput, subject=subject, sections=ids)
 
 
 def _passages(entries: list[OutputEntry], *, name_tasks: bool) -> Iterator[Text]:
@@ -102,7 +98,7 @@ def _from_its_log(section: Section) -> list[Text]:
 
 def _of_a_quiet_task(reading: Reading, overview: Overview, subject: str) -> Text:
     keys = [story.key for story in overview.stories]
-    if reading.present:
+    if reading.contact:
         matches = ask(reading, "explain", Matches, subject=subject, exactly=False)
         keys += [row.key for row in matches.found.tasks]
     if not any(subject in key for key in keys):

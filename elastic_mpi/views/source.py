@@ -35,11 +35,13 @@ STALE_AFTER = 8 * ALIVE_EVERY
 
 @dataclass(frozen=True)
 class Reading:
+    """A pool's history and its source: a `journal`, or a coordinator's `contact` and `present`."""
+
     history: History
     state: PoolState
-    journal: Path | None = None  # None if the coordinator itself answered
-    contact: Contact | None = None  # if it did
-    present: Present | None = None  # likewise, unless it is of an earlier release
+    journal: Path | None = None
+    contact: Contact | None = None
+    present: Present | None = None
 
     @property
     def as_of(self) -> float:
@@ -62,7 +64,7 @@ def find_history(
             pass  # it is suspended or swamped, which the state will say
         else:
             history = History.from_dict(reply["history"])
-            present = msgspec.convert(reply.get("present"), Present | None)
+            present = msgspec.convert(reply["present"], Present)
             state: PoolState = "ended" if history.pool.ended_at else "running"
             return Reading(history, state, None, contact, present)
 
@@ -92,10 +94,6 @@ def find_bill(settings: Settings, reading: Reading) -> Bill:
 def ask(reading: Reading, verb: str, kind: type[T], **arguments: Any) -> T:
     """Ask the coordinator that gave the reading about its tasks."""
     assert reading.contact is not None
-    if reading.present is None:
-        raise ElasticMPIError(
-            f"The pool's coordinator is of an earlier release, which does not know '{verb}'."
-        )
     reply = request(reading.contact, verb, timeout=SEARCH_SECONDS, **arguments)
     return msgspec.convert(reply["answer"], kind)
 
