@@ -125,7 +125,7 @@ def _see_through(
     with StatusLine() as line, _interruptible():
         progress = SweepProgress(index.count, to_run, out, line)
         try:
-            write_table(out.table, index.columns, index.entries())
+            write_table(out.table, index.columns, index.entries(), draft_folder=out.running)
             if to_run:
                 from elastic_mpi.startup.process import prepare_process
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import stat
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import click
 from elastic_mpi.cli.history_options import all_runs_option, history_options
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.atomic import drafted
 from elastic_mpi.views.overview import find_overview
 from elastic_mpi.views.report import report_page
 
@@ -30,16 +32,26 @@ def command(settings: Settings, previous: int, output: str, all_runs: bool) -> N
 
     It holds the arguments and the stderr of failed tasks, so read it before you share it.
     """
-    page = report_page(find_overview(settings, previous, all_runs=all_runs)).encode()
+    page = report_page(find_overview(settings, previous, all_runs=all_runs))
     if output == "-":
-        sys.stdout.buffer.write(page)
+        sys.stdout.buffer.write(page.encode())
         return
     path = Path(output).expanduser()
     try:
-        path.write_bytes(page)
+        _write(path, page)
     except OSError as error:
         raise ElasticMPIError(
             f"Cannot write the report to {path}: {error.strerror}. "
             "Give --output a file name in a writable folder."
         ) from None
     click.echo(f"Wrote {path.absolute()}")
+
+
+def _write(path: Path, page: str) -> None:
+    """Replace an earlier report in one step, and keep it as private as the user has made it."""
+    if not path.is_file():  # It is new, or it is a pipe or a device.
+        path.write_bytes(page.encode())
+        return
+    target = path.resolve()
+    with drafted(target, page, stat.S_IMODE(target.stat().st_mode)) as draft:
+        draft.replace(target)

@@ -36,6 +36,9 @@ def command(settings: Settings, script: Path, arguments: tuple[str, ...]) -> int
     sys.path.insert(0, folder)
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
 
+    from elastic_mpi.startup.process import prepare_process
+
+    prepare_process()  # This checks Dask, which the next import needs.
     from elastic_mpi.cli.run_script import run_script
 
     return run_script(settings, [sys.executable, str(script), *arguments])

@@ -25,6 +25,8 @@ from elastic_mpi.engine.compat.probe import FIX, works
 from elastic_mpi.engine.compat.uses import ESSENTIAL, PATCHES, Uses
 from elastic_mpi.site.checks.surroundings import Finding, Level
 
+_HAS_NUMPY = importlib.util.find_spec("numpy") is not None
+
 _starts: Counter[str] = Counter()
 _released = threading.Event()
 
@@ -108,7 +110,7 @@ async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
     waiting.release()
     data = await pool.result(client.scatter(b"data", broadcast=True))
     await pool.result(client.amm.run_once())
-    if importlib.util.find_spec("numpy"):
+    if _HAS_NUMPY:
         import dask.array
 
         for size, on_disk in (2, True), (3, False):  # without a disk it is Dask's own
@@ -162,7 +164,7 @@ def _hooks(uses: Uses) -> Iterator[tuple[str, CodeType]]:
 
 def _check_hooks(fired: set[CodeType]) -> Iterator[Finding]:
     essential = dict(_hooks(ESSENTIAL))
-    if not importlib.util.find_spec("numpy"):  # without which there is no shuffle
+    if not _HAS_NUMPY:  # Without NumPy the trials make no shuffle.
         del essential["ShuffleSchedulerPlugin._calculate_worker_for"]
     if silent := [name for name, code in essential.items() if code not in fired]:
         yield Finding("hooks", Level.PROBLEM, f"Dask never called {', '.join(silent)}.", FIX)
@@ -186,8 +188,8 @@ def main() -> None:
     def write(finding: Finding) -> None:
         print(msgspec.json.encode(finding).decode(), flush=True)
 
-    if importlib.util.find_spec("numpy"):
-        importlib.import_module("dask.array")  # which is slow under a profile function
+    if _HAS_NUMPY:
+        importlib.import_module("dask.array")  # It would be slow under the profile function.
     dask.config.set({"distributed.scheduler.worker-ttl": "50ms"})  # so that its check runs
     threading.setprofile(note_calls_by_others)  # Dask unpacks graphs on a thread
     with tempfile.TemporaryDirectory() as folder:

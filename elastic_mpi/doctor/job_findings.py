@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from elastic_mpi.config.units import format_size
 from elastic_mpi.core.text import counted
 from elastic_mpi.doctor.job_probe import WorkerFacts
+from elastic_mpi.fleet import notices
 from elastic_mpi.site.checks.surroundings import Finding, Level, check_binding
 from elastic_mpi.site.jobs import gpus
 
@@ -17,13 +19,15 @@ USE_LAUNCH = (
 )
 
 
-def why_it_did_not_join(what: str, evidence: str, folder: Path) -> Iterator[Finding]:
-    """`evidence` quotes its log, where a waiting rank says what it waits for."""
+def why_it_did_not_join(what: str, log: str | None, folder: Path) -> Iterator[Finding]:
+    """Diagnose a job that did not join from its log, where a waiting rank says what it awaits."""
+    evidence = notices.evidence(log)
+    is_unreadable = log is not None and not os.access(log, os.R_OK)
     fix = (
         "Mend what the log shows. Its last line must start `elastic-mpi` under mpirun or srun, in "
         "an environment that has this package."
     )
-    if "the scheduler file" in evidence or "cannot be read" in evidence:
+    if is_unreadable or "the scheduler file" in evidence:
         fix = "Run from, or point --scheduler-file at, a file system that all nodes mount."
         yield Finding("state folder", Level.PROBLEM, f"The job does not seem to see {folder}.", fix)
         fix = "See the state folder. Check too that the folder of the script's --output exists."

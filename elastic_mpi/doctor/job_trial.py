@@ -23,11 +23,11 @@ from elastic_mpi.coordinator.service import Coordinator
 from elastic_mpi.core.fleet.jobs import Listing, Phase
 from elastic_mpi.core.history.records import SectionRecord
 from elastic_mpi.doctor import job_findings, job_probe
+from elastic_mpi.doctor.job_probe import off_loop
 from elastic_mpi.doctor.speed import PROOF
 from elastic_mpi.engine.comm.network import security_for
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.backend import BackendError, NoAnswer
-from elastic_mpi.fleet.notices import evidence
 from elastic_mpi.fleet.slurm import Slurm
 from elastic_mpi.site.checks import surroundings
 from elastic_mpi.site.checks.obstacles import coordinator_problems, nearest_existing
@@ -99,7 +99,7 @@ class _Trial:
         finally:
             await self._coordinator.stop("the doctor has finished")
             await self._clear_away_the_job()
-        return findings + self._mind_the_log(findings)
+        return findings + await off_loop(lambda: self._remove_or_name_log(findings))
 
     async def _findings(self) -> AsyncIterator[Finding]:
         self._submission = asyncio.ensure_future(self._slurm.submit(self._script, self._ticket, ()))
@@ -111,11 +111,15 @@ class _Trial:
             yield Finding("job", Level.PROBLEM, f"sbatch has not taken it: {error}.", fix)
             return
         if trouble := await self._wait_for_workers():
-            what, folder = f"Job {self._job.id} {trouble}", self._users_file.parent
-            for finding in job_findings.why_it_did_not_join(what, evidence(self._job.log), folder):
+            what = f"Job {self._job.id} {trouble}"
+            diagnosis = job_findings.why_it_did_not_join(
+                what, self._job.log, self._users_file.parent
+            )
+            for finding in await off_loop(lambda: list(diagnosis)):
                 yield finding
             return
-        address, security = self._coordinator.contact.address, security_for(self._settings)
+        address = self._coordinator.contact.address
+        security = await off_loop(lambda: security_for(self._settings))
         async with Client(address, asynchronous=True, security=security) as client:
             try:
                 async with asyncio.timeout(PROBE_TIMEOUT):
@@ -174,19 +178,21 @@ class _Trial:
         assert section and settings.state_dir and settings.scheduler_file
         by_address = await client.run(job_probe.facts)
         workers = list(by_address.values())
-        (settings.state_dir / PROOF).touch()
+        await off_loop((settings.state_dir / PROOF).touch)
         one_on_each_host = {facts.host: address for address, facts in by_address.items()}
         by_host = await client.run(
             job_probe.host_findings,
             settings.state_dir,
-            surroundings.package_versions(),
+            await off_loop(surroundings.package_versions),
             workers=list(one_on_each_host.values()),
         )
         took = format_duration(section.joined_at - (section.allocated_at or section.joined_at))
-        named = workers[0].scheduler_file
+        file_check = job_findings.check_scheduler_file(
+            workers[0].scheduler_file, self._users_file, settings.scheduler_file
+        )
         return [
             Finding("job", Level.OK, f"Job {self._job.id} joined {took} after its ranks began."),
-            *job_findings.check_scheduler_file(named, self._users_file, settings.scheduler_file),
+            *await off_loop(lambda: list(file_check)),
             Finding("coordinator", Level.OK, "The job and the coordinator reach each other."),
             *job_findings.check_shares(workers, section.cores),
             job_findings.check_gpus(workers),
@@ -241,8 +247,8 @@ class _Trial:
             self._began_at = self._ask_at = time.monotonic()
             await _until(self._has_ended, END_TIMEOUT)
 
-    def _mind_the_log(self, findings: list[Finding]) -> list[Finding]:
-        """It goes if it is this job's alone, and nobody will need to read it."""
+    def _remove_or_name_log(self, findings: list[Finding]) -> list[Finding]:
+        """Remove the log if only this job wrote it and there is no problem to look up in it."""
         if (log := self._job.log) is None or not os.path.exists(log):
             return []
         numbers = re.findall(r"\d+", os.path.basename(log))

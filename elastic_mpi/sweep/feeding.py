@@ -74,7 +74,8 @@ class Feeder:
         if self._table_is_stale:
             began = time.monotonic()
             self._out.sync()
-            write_table(self._out.table, self._index.columns, self._index.entries())
+            index, out = self._index, self._out
+            write_table(out.table, index.columns, index.entries(), draft_folder=out.running)
             now, self._table_is_stale = time.monotonic(), False
             self._table_due = now + max(TABLE_EVERY, TABLE_REST * (now - began))
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from elastic_mpi.runtime.atomic import drafted
 from elastic_mpi.sweep.attempt import PENDING
 from elastic_mpi.sweep.index import RowEntry
 
@@ -16,18 +17,26 @@ _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
-def write_table(path: Path, columns: Collection[str], entries: Iterable[RowEntry]) -> None:
-    """A reader sees the last one whole until this one is."""
-    draft = path.with_name(f".{path.name}.new")
-    with open(draft, "w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(["row", *(_inert(_heading(name, columns)) for name in columns), *_OUTCOME])
-        for number, cells, _, outcome in entries:
-            facts = [getattr(outcome, name, None) for name in _OUTCOME]
-            state, host = facts[0] or PENDING, _inert(facts[-1] or "")
-            values = (_inert(cells.get(name, "")) for name in columns)
-            writer.writerow([number, *values, state, *facts[1:-1], host])
-    draft.replace(path)
+def write_table(
+    path: Path, columns: Collection[str], entries: Iterable[RowEntry], *, draft_folder: Path
+) -> None:
+    """Replace the table in one step, so that a reader never sees it half-written.
+
+    The rows are streamed into a draft. A kill leaves that draft behind in `draft_folder`.
+    """
+    with drafted(draft_folder / path.name, "", 0o666) as draft:
+        with open(draft, "w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file)
+            headings = (_escape_formula(_heading(name, columns)) for name in columns)
+            writer.writerow(["row", *headings, *_OUTCOME])
+            writer.writerows(_cells(entry, columns) for entry in entries)
+        draft.replace(path)
+
+
+def _cells(entry: RowEntry, columns: Collection[str]) -> list[object]:
+    state, *facts, host = (getattr(entry.outcome, name, None) for name in _OUTCOME)
+    values = (_escape_formula(entry.cells.get(name, "")) for name in columns)
+    return [entry.number, *values, state or PENDING, *facts, _escape_formula(host or "")]
 
 
 def _heading(name: str, columns: Collection[str]) -> str:
@@ -38,6 +47,6 @@ def _heading(name: str, columns: Collection[str]) -> str:
 
 
 @functools.lru_cache(4096)
-def _inert(text: str) -> str:
-    """A spreadsheet takes what follows an apostrophe for text."""
+def _escape_formula(text: str) -> str:
+    """Put an apostrophe before a formula, so that a spreadsheet takes it for text."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text

@@ -1,11 +1,15 @@
+import asyncio
+import threading
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from elastic_mpi.doctor import job_findings
+from elastic_mpi.doctor import job_findings, job_probe
 from elastic_mpi.doctor.job_probe import WorkerFacts
 from elastic_mpi.doctor.speed import measure_state_folder
+from elastic_mpi.site.checks import surroundings
 
 WORKER = WorkerFacts("n1", 1, 10**9, frozenset(range(8)), (), {}, None)
 
@@ -43,3 +47,33 @@ def test_a_script_that_names_another_scheduler_file():
     assert not list(job_findings.check_scheduler_file(str(own), own, trial))
     [finding] = job_findings.check_scheduler_file("/elsewhere.json", own, trial)
     assert "/elsewhere.json" in finding.text
+
+
+@pytest.mark.parametrize(
+    ("log", "checks"),
+    [
+        (None, ["state folder", "job"]),
+        ("Waiting: the scheduler file s.json does not exist", ["state folder", "job"]),
+        ("Waiting: nothing answers at node:1", ["coordinator", "job"]),
+        ("mesh.h5 cannot be read", ["job"]),
+    ],
+)
+def test_a_job_that_did_not_join_is_diagnosed_from_its_log(tmp_path, log, checks):
+    path = tmp_path / "job.out"
+    if log:
+        path.write_text(log)
+    findings = job_findings.why_it_did_not_join("It ended", str(path), tmp_path)
+    assert [finding.check for finding in findings] == checks
+
+
+def test_a_worker_reads_its_versions_off_its_event_loop(tmp_path, monkeypatch):
+    threads = []
+
+    def package_versions():
+        threads.append(threading.current_thread())
+        return {}
+
+    monkeypatch.setattr(surroundings, "package_versions", package_versions)
+    worker = SimpleNamespace(local_directory=tmp_path / "worker")
+    asyncio.run(job_probe.host_findings(tmp_path, {}, worker))
+    assert threads and threading.current_thread() not in threads

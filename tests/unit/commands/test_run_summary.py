@@ -1,8 +1,12 @@
 """The progress line and the summary of `elastic-mpi run`."""
 
+import asyncio
+from types import SimpleNamespace
+
 import pytest
 
 from elastic_mpi.cli.run_progress import progress, summary
+from elastic_mpi.cli.run_script import _wait_for_script
 from elastic_mpi.core.fleet.policy import SURPLUS
 from elastic_mpi.core.history.fold import History
 
@@ -82,3 +86,15 @@ def test_interrupted_and_repeated_attempts_are_the_cost():
     ]
     assert "] 4/5 tasks" in progress(history)
     assert progress(history).endswith("1 interrupted, 2 repeated")
+
+
+def test_a_fault_in_the_progress_line_does_not_end_the_script(internal_errors):
+    def show(text):
+        raise ValueError("a fault in the line")
+
+    script = SimpleNamespace(poll=iter([None, None, 7]).__next__)
+    coordinator = SimpleNamespace(
+        journal=SimpleNamespace(history=history_of()), fleet=SimpleNamespace(paused=None)
+    )
+    assert asyncio.run(_wait_for_script(script, coordinator, SimpleNamespace(show=show))) == 7
+    assert len(internal_errors.expected()) == 1

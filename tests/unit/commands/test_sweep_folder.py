@@ -57,7 +57,7 @@ def sweep(path, values, failing="", *command):
             out.place(records, out.running)
             index.record(records)
             ran.append(cells["x"])
-        write_table(out.table, index.columns, index.entries())
+        write_table(out.table, index.columns, index.entries(), draft_folder=out.running)
         out.tidy(is_complete=not failing)
     return "".join(ran), dict(reasons)
 
@@ -133,10 +133,23 @@ def test_no_cell_is_a_formula_and_numbers_stay_numbers(tmp_path):
     formulas, plain = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1"], ["-1.5e-3", "+4", "a=b"]
     command, index = Command(["{dir}/x"], (), None, in_row_dir=False), Index()
     index.fill((Row(0, {"=x": value, "host": "h"}) for value in formulas + plain), command, "")
-    write_table(tmp_path / "t.csv", index.columns, index.entries())
+    write_table(tmp_path / "t.csv", index.columns, index.entries(), draft_folder=tmp_path)
     header, *rows = csv.reader((tmp_path / "t.csv").read_text().splitlines())
     assert header[:4] == ["row", "'=x", "param_host", "state"]
     assert [row[1] for row in rows] == [f"'{formula}" for formula in formulas] + plain
+
+
+def test_a_table_that_is_cut_short_leaves_the_last_one_and_no_draft(tmp_path):
+    def entries():
+        raise Killed
+        yield
+
+    sweep(tmp_path, "ab")
+    out = OutFolder(tmp_path)
+    before = (sorted(tmp_path.rglob("*")), out.table.read_bytes())
+    with pytest.raises(Killed):
+        write_table(out.table, ["x"], entries(), draft_folder=out.running)
+    assert (sorted(tmp_path.rglob("*")), out.table.read_bytes()) == before
 
 
 def test_a_folder_of_format_1(tmp_path):

@@ -262,6 +262,17 @@ def test_the_report_escapes_users_text_and_fetches_nothing(cli):
     assert not re.search(r"url\(|@import|https?:", html)
 
 
+def test_a_report_replaces_the_last_one_whole_and_stays_private(sample, cli):
+    page = Path("page.html")
+    page.write_text("the last one")
+    page.chmod(0o600)
+    with page.open() as reader:
+        cli("report", "-o", "page.html")
+        assert reader.read() == "the last one"
+    assert page.read_text().endswith("</html>")
+    assert page.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_lane_shows_useful_lost_and_idle_time_where_they_were(cli):
     write(
         section("a", "active", t=10),
