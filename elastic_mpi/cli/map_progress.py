@@ -15,6 +15,7 @@ from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.text import counted, one_line, shorten
 from elastic_mpi.sweep.attempt import STDERR, SUCCEEDED
 from elastic_mpi.sweep.folder import OutFolder, RowRecord
+from elastic_mpi.sweep.index import RunReason
 
 FAILURES_SHOWN = 10
 LONGEST_SILENCE = 60.0  # in a log, where each line stays
@@ -25,7 +26,8 @@ def say(text: str) -> None:
         click.echo(f"elastic-mpi: {text}", err=True)
 
 
-def plan(rows: int, reasons: Counter[str], outdated: int, out: OutFolder) -> str:
+def plan(rows: int, reasons: Counter[RunReason], outdated: int, out: OutFolder) -> str:
+    """Say how many rows will run and why, and where outdated results go."""
     to_run = reasons.total()
     why = ", ".join(f"{count:,} {reason}" for reason, count in reasons.most_common())
     text = f"{counted(rows, 'row')}: {rows - to_run:,} done already, {to_run:,} to run"

@@ -50,7 +50,7 @@ def _lock() -> bool:
     return bool(Lock("trial").acquire())
 
 
-async def a_kept_result_survives_its_worker(pool: Miniature) -> None:
+async def _try_kept_result(pool: Miniature) -> None:
     [rank] = await pool.section("first")
     future = pool.client.submit(_count, "kept")
     value = await pool.result(future)
@@ -61,7 +61,7 @@ async def a_kept_result_survives_its_worker(pool: Miniature) -> None:
         raise Misbehaved("it was computed again")
 
 
-async def a_recalled_task_runs_once(pool: Miniature) -> None:
+async def _try_retraction(pool: Miniature) -> None:
     await pool.section("early")
     held = pool.client.submit(_hold)
     await pool.until(lambda: _starts["hold"], "a task to start")
@@ -76,7 +76,7 @@ async def a_recalled_task_runs_once(pool: Miniature) -> None:
         raise Misbehaved(f"it ran {_starts['recalled']} times")
 
 
-async def a_lock_is_released_with_its_worker(pool: Miniature) -> None:
+async def _try_lock(pool: Miniature) -> None:
     [rank] = await pool.section("holder")
     await pool.result(pool.client.submit(_lock, pure=False))
     await rank.vanish()
@@ -85,7 +85,7 @@ async def a_lock_is_released_with_its_worker(pool: Miniature) -> None:
     await pool.result(pool.client.submit(_lock, pure=False), "the lock")
 
 
-async def a_running_task_outlives_its_coordinator(pool: Miniature) -> None:
+async def _try_takeover(pool: Miniature) -> None:
     await pool.section("lasting")
     _released.clear()
     future = pool.client.submit(_hold, pure=False)
@@ -99,8 +99,8 @@ async def a_running_task_outlives_its_coordinator(pool: Miniature) -> None:
         raise Misbehaved("it was started again")
 
 
-async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
-    """Makes Dask call the hooks that the other trials do not reach."""
+async def _try_client_calls(pool: Miniature) -> None:
+    """Make Dask call the hooks that the other trials do not reach."""
     client, scheduler = pool.client, pool.scheduler
     [one], [two] = await pool.section("one"), await pool.section("two")
     await pool.result(client.gather(client.map(abs, range(20))))
@@ -126,21 +126,24 @@ async def a_client_can_use_the_pool_as_it_would_dask(pool: Miniature) -> None:
         raise Misbehaved("scattered data came back changed")
 
 
-TRIALS: list[Callable[[Miniature], Awaitable[None]]] = [
-    a_kept_result_survives_its_worker,
-    a_recalled_task_runs_once,
-    a_lock_is_released_with_its_worker,
-    a_running_task_outlives_its_coordinator,
-    a_client_can_use_the_pool_as_it_would_dask,
-]
+Trial = Callable[[Miniature], Awaitable[None]]
+
+# Each trial comes with the promise that it checks. They share `_starts`, so their order matters.
+TRIALS: dict[Trial, str] = {
+    _try_kept_result: "A kept result survives its worker",
+    _try_retraction: "A recalled task runs once",
+    _try_lock: "A lock is released with its worker",
+    _try_takeover: "A running task outlives its coordinator",
+    _try_client_calls: "A client can use the pool as it would Dask",
+}
 
 
-def _run(trial: Callable[[Miniature], Awaitable[None]], folder: Path) -> Finding:
+def _run(trial: Trial, folder: Path) -> Finding:
     async def run() -> None:
         async with asyncio.timeout(2 * TIMEOUT), Miniature(folder) as pool:
             await trial(pool)
 
-    promise = trial.__name__.replace("_", " ").capitalize().replace("dask", "Dask")
+    promise = TRIALS[trial]
     try:
         asyncio.run(run())
     except Exception as error:

@@ -5,6 +5,7 @@ So a million rows take little memory, and no database lies on a shared file syst
 
 from __future__ import annotations
 
+import enum
 import json
 import sqlite3
 from collections import Counter
@@ -20,11 +21,23 @@ from elastic_mpi.sweep.folder import OutFolder, RowRecord
 from elastic_mpi.sweep.rows import Row
 
 PAGE = 2000
-NEW, FAILED_BEFORE, CHANGED = "new or unfinished", "failed before", "changed"
-_CHANGES = {
-    "command": "with a changed command",
-    "program": "with a changed program",
-    "templates": "with a changed template",
+
+
+class RunReason(enum.StrEnum):
+    """Why a row has to run. The value follows a number of rows in the plan that `map` prints."""
+
+    NEW = "new or unfinished"
+    FAILED_BEFORE = "failed before"
+    CHANGED_VALUES = "changed"
+    CHANGED_COMMAND = "with a changed command"
+    CHANGED_PROGRAM = "with a changed program"
+    CHANGED_TEMPLATE = "with a changed template"
+
+
+_REASON_BY_PART = {
+    "command": RunReason.CHANGED_COMMAND,
+    "program": RunReason.CHANGED_PROGRAM,
+    "templates": RunReason.CHANGED_TEMPLATE,
 }
 
 # Without the types SQLite would not use its indexes between these tables.
@@ -141,8 +154,8 @@ class Index:
             ]
             out.place(records, out.earlier)
 
-    def reasons(self) -> Counter[str]:
-        """Why rows are to run, each with its count."""
+    def reasons(self) -> Counter[RunReason]:
+        """Count the rows that have to run, by reason."""
         found = self._db.execute(
             """
             SELECT fingerprint, outcome IS NOT NULL, number IN (SELECT number FROM outdated), (
@@ -185,11 +198,15 @@ def _outcome(stored: Any) -> RowOutcome | None:
     return None if stored is None else _DECODER.decode(stored)
 
 
-def _reason(fingerprint: str, has_failed: bool, was_another: bool, alike: str | None) -> str:
-    """`alike` is the fingerprint of an outdated result with the same values."""
+def _reason(fingerprint: str, has_failed: bool, was_another: bool, alike: str | None) -> RunReason:
+    """Say why a row has to run.
+
+    `was_another` says that a different row had its number. `alike` is the fingerprint of an
+    outdated result with the same values.
+    """
     if has_failed or alike == fingerprint:
-        return FAILED_BEFORE
+        return RunReason.FAILED_BEFORE
     if alike:
         parts = zip(Fingerprint._fields, fingerprint.split(), alike.split(), strict=True)
-        return next(_CHANGES[name] for name, now, then in parts if now != then)
-    return CHANGED if was_another else NEW
+        return next(_REASON_BY_PART[name] for name, now, then in parts if now != then)
+    return RunReason.CHANGED_VALUES if was_another else RunReason.NEW
