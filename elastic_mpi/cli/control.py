@@ -1,4 +1,4 @@
-"""`wait`, `stop`, `drain` and `unban`: the short commands that are sent to a pool."""
+"""Defines `wait`, `stop`, `drain` and `unban`, the short commands that are sent to a pool."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from elastic_mpi.transport.scheduler_file import (
     write_stop_marker,
 )
 
-QUIET_SECONDS = 1.0  # a shorter wait is not worth a line
+REPORT_WAIT_AFTER = 1.0  # A shorter wait is not worth a line of output.
 
 
 @click.command(epilog="Example:  elastic-mpi wait --workers 100 --timeout 2h && python sweep.py")
@@ -39,16 +39,16 @@ def wait(settings: Settings, workers: int, timeout: float | None) -> None:
     Put this before a script whose pool may still be in the queue. If an earlier pool has left its
     scheduler file behind, a Dask client alone gives up after 30 s.
     """
-    said = None
+    reported = None
 
     def report(awaited: str, seconds: float) -> None:
-        nonlocal said
-        if awaited != said and seconds >= QUIET_SECONDS:
+        nonlocal reported
+        if awaited != reported and seconds >= REPORT_WAIT_AFTER:
             click.echo(f"elastic-mpi: waiting for {awaited}", err=True)
-            said = awaited
+            reported = awaited
 
     wait_for_pool(
-        _file(settings),
+        _scheduler_file(settings),
         death_timeout=settings.death_timeout,
         workers=workers,
         timeout=timeout,
@@ -64,13 +64,13 @@ def stop(settings: Settings) -> None:
     Jobs that are still queued will exit as soon as they start. The command also arranges that, and
     succeeds, if no pool is running.
     """
-    path = _file(settings)
+    path = _scheduler_file(settings)
     try:
         contact = read_contact(path)
         if not is_listening(contact):
             raise NotReady(f"the coordinator named in {path} does not answer")
     except NotReady as error:
-        _mark_stopped(path)
+        _leave_stop_marker(path)
         click.echo(f"No pool is running: {error}. Its waiting and queued sections will exit.")
         return
     stop_pool(contact, path)
@@ -104,17 +104,17 @@ def unban(settings: Settings, hosts: tuple[str, ...]) -> None:
 
 def _live_pool(settings: Settings) -> Contact:
     try:
-        return our_contact(_file(settings))
+        return our_contact(_scheduler_file(settings))
     except NotReady as error:
         raise ElasticMPIError(f"No pool is running: {error}. Check --scheduler-file.") from None
 
 
-def _file(settings: Settings) -> Path:
-    assert settings.scheduler_file is not None  # the flag has a default
+def _scheduler_file(settings: Settings) -> Path:
+    assert settings.scheduler_file is not None  # The flag has a default.
     return settings.scheduler_file
 
 
-def _mark_stopped(path: Path) -> None:
+def _leave_stop_marker(path: Path) -> None:
     try:
         write_stop_marker(path, "elastic-mpi stop")
     except OSError as error:

@@ -1,4 +1,4 @@
-"""`elastic-mpi coordinator`: a pool's coordinator in a process of its own."""
+"""Defines `elastic-mpi coordinator`, which runs a pool's coordinator in a process of its own."""
 
 from __future__ import annotations
 
@@ -34,13 +34,14 @@ def command(settings: Settings) -> int:
     if not settings.sbatch and (flags := _flags_for_workers()):
         unused = f"{', '.join(flags)} has no effect without --sbatch. Give it to the sections."
         click.echo(f"elastic-mpi: {unused}", err=True)
-    if found := coordinator_problems(settings):
-        raise ElasticMPIError("\n".join(found))
+    if problems := coordinator_problems(settings):
+        raise ElasticMPIError("\n".join(problems))
     from elastic_mpi.startup.process import run_coordinator
 
     return run_coordinator(settings)
 
 
 def _flags_for_workers() -> list[str]:
+    """List the flags on this command line that only workers use."""
     given = click.get_current_context().params
     return [flag_of(name) for name in FOR_WORKERS_ALONE if given[name] not in (None, ())]

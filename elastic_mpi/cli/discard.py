@@ -1,4 +1,4 @@
-"""`elastic-mpi discard`."""
+"""Defines `elastic-mpi discard`, which deletes a pool's kept results."""
 
 from __future__ import annotations
 
@@ -28,19 +28,20 @@ def command(settings: Settings) -> None:
     The next run then computes everything afresh. The history that status shows is not deleted. A
     running script keeps the results that it is using, but no later run reuses them.
     """
-    file, state = settings.scheduler_file, settings.state_folder
-    assert file is not None and state is not None  # the flag has a default
+    file = settings.scheduler_file
+    state = settings.state_folder
+    assert file is not None and state is not None  # The flag has a default.
     try:
         contact = our_contact(file)
     except NotReady:
         contact = None
-    its_state = Path(contact.state_dir) if contact and contact.state_dir else None
+    pools_state = Path(contact.state_dir) if contact and contact.state_dir else None
     if settings.state_dir is None:
-        state = its_state or state
+        state = pools_state or state
     if contact and is_listening(contact):
-        if its_state and its_state.resolve() != state.resolve():
+        if pools_state and pools_state.resolve() != state.resolve():
             raise ElasticMPIError(
-                f"The pool on {file} keeps its results in {its_state}, not in {state}. Leave out "
+                f"The pool on {file} keeps its results in {pools_state}, not in {state}. Leave out "
                 "--state-dir, or give the --scheduler-file of the pool that is meant."
             )
         counts = request(contact, "discard", timeout=TIMEOUT)

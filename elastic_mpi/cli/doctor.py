@@ -1,4 +1,4 @@
-"""`elastic-mpi doctor`."""
+"""Defines `elastic-mpi doctor`, which checks a site or tries a job script."""
 
 from __future__ import annotations
 
@@ -42,7 +42,8 @@ def command(settings: Settings, only_dask: bool) -> int:
     if click.get_current_context().params["sbatch"] and not only_dask:
         return _try_scripts(settings)
     settings = dataclasses.replace(settings, sbatch=None)
-    if reports := examine_dask() if only_dask else examine(settings):
+    reports = examine_dask() if only_dask else examine(settings)
+    if reports:
         show(open_console(), report_lines(reports))
     return 0 if is_healthy(reports) else 1
 
@@ -55,6 +56,7 @@ def _try_scripts(settings: Settings) -> int:
 
     reports = []
     for script in settings.scripts:
-        reports.append(report := Report(script.name, try_job(settings, script)))
+        report = Report(script.name, try_job(settings, script))
+        reports.append(report)
         show(open_console(), [span(str(script), "bold"), *report_lines([report])])
     return 0 if is_healthy(reports) else 1

@@ -1,4 +1,4 @@
-"""`elastic-mpi explain`."""
+"""Defines `elastic-mpi explain`, which tells the history of one task or section."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The flags by which `status`, `explain` and the like find a pool's history."""
+"""Defines the flags by which `status`, `explain` and similar commands find a pool's history."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ all_runs_option = click.option(
 
 
 def history_options(callback: Callback) -> Callback:
-    """Pass the command `settings` and `previous`."""
+    """Give a command the flags that select a run, and pass it `settings` and `previous`."""
     previous = click.option(
         "--previous",
         type=Parsed(values.COUNT),

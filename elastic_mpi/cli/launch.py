@@ -1,4 +1,4 @@
-"""`elastic-mpi launch`: the last line of a job script."""
+"""Defines `elastic-mpi launch`, which wraps the mpirun or srun of a job script."""
 
 from __future__ import annotations
 

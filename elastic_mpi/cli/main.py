@@ -1,4 +1,4 @@
-"""The `elastic-mpi` command: find the verb, run it, and turn an error into one message."""
+"""Runs the `elastic-mpi` command: finds the verb, runs it, and turns an error into one message."""
 
 from __future__ import annotations
 
@@ -33,7 +33,8 @@ def _verb_of(arguments: list[str]) -> str | None:
 
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit code."""
-    import click  # late, or every rank would import it both before and after its restart
+    # At the top of the file, every rank would import it both before and after its restart.
+    import click
 
     verb = _verb_of(arguments)
     name = f"elastic-mpi {verb}" if verb else "elastic-mpi"
@@ -42,10 +43,11 @@ def run(arguments: list[str]) -> int:
         if verb is None and arguments:
             _refuse_misspelt_verb(arguments[0])
         command = _load(VERBS[verb][0] if verb else "section:command")
-        # On the command, as click keeps the help flag of the first context that it is given.
+        # These are set on the command, because click keeps the help flag of its first context.
         command.context_settings.update(help_option_names=["-h", "--help"], max_content_width=100)
-        _warn_of_repeats(command, own := arguments[1:] if verb else arguments)
-        code = command.main(own, prog_name=name, standalone_mode=False)
+        own_arguments = arguments[1:] if verb else arguments
+        _warn_of_repeated_flags(command, own_arguments)
+        code = command.main(own_arguments, prog_name=name, standalone_mode=False)
     except (click.Abort, KeyboardInterrupt):
         return INTERRUPTED
     except click.UsageError as error:
@@ -54,7 +56,7 @@ def run(arguments: list[str]) -> int:
         problem = str(error)
     else:
         return code if isinstance(code, int) else 0
-    if verb in (None, "doctor"):  # the two that run on every rank
+    if verb in (None, "doctor"):  # These two run on every rank.
         return refusal.refuse_once(problem)
     return refusal.refuse(problem)
 
@@ -64,13 +66,13 @@ def _load(target: str) -> Any:
     return getattr(import_module(f"elastic_mpi.cli.{module}"), attribute)
 
 
-def _warn_of_repeats(command: Any, arguments: list[str]) -> None:
+def _warn_of_repeated_flags(command: Any, arguments: list[str]) -> None:
     from elastic_mpi.cli.options import repeated_flags
-    from elastic_mpi.config.settings import given_twice
+    from elastic_mpi.config.settings import repeated_flag_warning
 
     if refusal.rank_and_size()[0] == 0:
         for flag in repeated_flags(command, arguments):
-            print(f"elastic-mpi: {given_twice(flag)}", file=sys.stderr)
+            print(f"elastic-mpi: {repeated_flag_warning(flag)}", file=sys.stderr)
 
 
 def _refuse_carriage_returns(arguments: list[str]) -> None:

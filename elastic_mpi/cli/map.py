@@ -1,4 +1,4 @@
-"""`elastic-mpi map`: its flags."""
+"""Defines the flags of `elastic-mpi map`. `map_sweep` carries the command out."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Examples:
 
 
 class MapCommand(GroupedCommand):
-    """click drops the `--`, which alone tells the rows from the command."""
+    """Splits the arguments at `--`, which click would drop, into our own and the program's."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
@@ -108,7 +108,7 @@ def command(
     settings: Settings,
     words: tuple[str, ...],
     grid: tuple[str, ...],
-    **choices: Any,
+    **options: Any,
 ) -> int:
     """Run a command once for each row of a table.
 
@@ -124,11 +124,11 @@ def command(
         raise click.UsageError("Put -- before the command, as in: map cases.csv -- ./model {re}.")
     if len(words) > 1 and not grid:
         raise click.UsageError(f"Give one file of rows, not {' and '.join(words[:3])}.")
-    if not choices["task_ranks"] and (choices["launcher"] or not choices["mpi"]):
+    if not options["task_ranks"] and (options["launcher"] or not options["mpi"]):
         raise click.UsageError("--launcher and --no-mpi need --task-ranks.")
 
-    from elastic_mpi.cli.map_sweep import Choices, run_sweep
+    from elastic_mpi.cli.map_sweep import SweepOptions, run_sweep
 
     path = Path(words[0]) if words and words[0] != "-" and not grid else None
     axes = (*grid, *words) if grid else ()
-    return run_sweep(settings, Choices(program, path, axes, **choices))
+    return run_sweep(settings, SweepOptions(program, path, axes, **options))

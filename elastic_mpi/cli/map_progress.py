@@ -1,4 +1,4 @@
-"""What `elastic-mpi map` says: what it will do and why, how far it is, and which rows fail."""
+"""Prints the plan, the progress and the failed rows of `elastic-mpi map`."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from elastic_mpi.sweep.folder import OutFolder, RowRecord
 from elastic_mpi.sweep.index import RunReason
 
 FAILURES_SHOWN = 10
-LONGEST_SILENCE = 60.0  # in a log, where each line stays
+MAX_LOG_INTERVAL = 60.0  # Without a terminal, progress goes to the log ever less often, up to this.
 
 
 def say(text: str) -> None:
-    with contextlib.suppress(OSError):  # the terminal has gone
+    with contextlib.suppress(OSError):  # The terminal has gone.
         click.echo(f"elastic-mpi: {text}", err=True)
 
 
@@ -33,24 +33,37 @@ def plan(rows: int, reasons: Counter[RunReason], outdated: int, out: OutFolder) 
     text = f"{counted(rows, 'row')}: {rows - to_run:,} done already, {to_run:,} to run"
     text += f" ({why})." if why else "."
     if outdated:
-        text += f" {counted(outdated, 'outdated result')} will be kept in {_short(out.earlier)}."
+        text += (
+            f" {counted(outdated, 'outdated result')} will be kept in {_short_path(out.earlier)}."
+        )
     return text
 
 
 class SweepProgress:
+    """Counts the rows that have ended, and shows the count on the status line or in the log."""
+
     def __init__(self, rows: int, to_run: int, out: OutFolder, line: StatusLine) -> None:
-        self._rows, self._to_run, self._out, self._line = rows, to_run, out, line
-        self._ended = self._failed = 0
+        self._rows = rows
+        self._to_run = to_run
+        self._out = out
+        self._line = line
+        self._ended = 0
+        self._failed = 0
         self._began = time.monotonic()
         self._log_after = 2.0
+        # The pace is measured from the first rows to end, as they have also waited for the pool.
+        self._first_ended_at = self._began
+        self._first_ended = 0
 
     @property
     def all_succeeded(self) -> bool:
         return self._ended == self._to_run and not self._failed
 
     def report(self, records: Sequence[RowRecord]) -> None:
-        if not self._ended:  # the wait for the first says little of the others
-            self._pace_from = time.monotonic(), len(records)
+        """Count the rows that have just ended, if any, and update the display."""
+        if not self._ended:
+            self._first_ended_at = time.monotonic()
+            self._first_ended = len(records)
         self._ended += len(records)
         for record in records:
             if record.outcome.state != SUCCEEDED:
@@ -59,32 +72,37 @@ class SweepProgress:
                     say(self._failure(record))
         seconds = time.monotonic() - self._began
         text = f"{bar(self._ended, self._to_run)} {self._ended:,}/{self._to_run:,} rows"
-        text += f", {self._failed:,} failed" * bool(self._failed)
-        since, ended_then = self._pace_from
-        if 2 * ended_then < self._ended < self._to_run:
-            each = (time.monotonic() - since) / (self._ended - ended_then)
+        if self._failed:
+            text += f", {self._failed:,} failed"
+        if 2 * self._first_ended < self._ended < self._to_run:
+            each = (time.monotonic() - self._first_ended_at) / (self._ended - self._first_ended)
             text += f", about {format_duration(each * (self._to_run - self._ended))} left"
         self._line.show(text)
         if not self._line.is_wanted and seconds >= self._log_after:
-            self._log_after = seconds + min(seconds, LONGEST_SILENCE)
+            self._log_after = seconds + min(seconds, MAX_LOG_INTERVAL)
             say(text)
 
     def summary(self) -> str:
         left = self._to_run - self._ended
         parts = [f"{self._rows - left - self._failed:,} of {counted(self._rows, 'row')} succeeded"]
-        parts += [f"{self._failed:,} failed"] * bool(self._failed)
-        parts += [f"{left:,} did not finish"] * bool(left)
+        if self._failed:
+            parts.append(f"{self._failed:,} failed")
+        if left:
+            parts.append(f"{left:,} did not finish")
         again = "" if self.all_succeeded else " Run the same command again to do those."
-        return f"{', '.join(parts)}.{again} See {_short(self._out.table)}."
+        return f"{', '.join(parts)}.{again} See {_short_path(self._out.table)}."
 
     def _failure(self, record: RowRecord) -> str:
-        path, last = os.path.join(self._out.of_row(record.row), STDERR), ""
-        with contextlib.suppress(OSError), open(path, "rb") as file:  # the program has removed it
+        path = os.path.join(self._out.of_row(record.row), STDERR)
+        last = ""
+        # The program may have removed the file.
+        with contextlib.suppress(OSError), open(path, "rb") as file:
             file.seek(max(0, os.fstat(file.fileno()).st_size - 1000))
             last = file.read().decode(errors="replace").strip().rpartition("\n")[2]
         quoted = f" It ends: {shorten(one_line(last), 200)}" if last else ""
-        return f"Row {record.row} failed: {record.outcome.in_words()}. See {_short(path)}.{quoted}"
+        cause = record.outcome.in_words()
+        return f"Row {record.row} failed: {cause}. See {_short_path(path)}.{quoted}"
 
 
-def _short(path: str | os.PathLike[str]) -> str:
+def _short_path(path: str | os.PathLike[str]) -> str:
     return min(os.path.relpath(path), str(path), key=len)

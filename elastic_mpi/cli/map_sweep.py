@@ -1,4 +1,4 @@
-"""The life of `elastic-mpi map`: read and check all, find what is to do, and see it through."""
+"""Carries out `elastic-mpi map`: checks the input, finds the rows that must run, and runs them."""
 
 from __future__ import annotations
 
@@ -31,9 +31,11 @@ from elastic_mpi.sweep.table import write_table
 
 
 @dataclasses.dataclass(frozen=True)
-class Choices:
+class SweepOptions:
+    """The arguments of `map` that are not settings of the pool."""
+
     program: Sequence[str]
-    path: Path | None  # of the rows
+    path: Path | None  # This is the file of rows. Without it they come from `axes` or stdin.
     axes: Sequence[str]
     out: Path
     format: str | None
@@ -50,25 +52,27 @@ class Choices:
 
 
 class _Signalled(BaseException):
-    pass
+    """A signal has ended the sweep. The argument is its number."""
 
 
-def run_sweep(settings: Settings, choices: Choices) -> int:
-    terms, out = (choices.task_ranks, choices.mpi), OutFolder(choices.out)
-    command = Command(choices.program, choices.templates, terms, in_row_dir=choices.in_row_dir)
+def run_sweep(settings: Settings, options: SweepOptions) -> int:
+    """Run the rows that have no result yet, and return the exit code."""
+    out = OutFolder(options.out)
+    launch = (options.task_ranks, options.mpi)
+    command = Command(options.program, options.templates, launch, in_row_dir=options.in_row_dir)
     try:
         with contextlib.closing(Index()) as index:
             out.check()
-            _read_rows(choices, command, index)
-            job = _job(settings, choices, command, out)
-            with contextlib.nullcontext() if choices.dry_run else out.opened():
+            _read_rows(options, command, index)
+            job = _row_job(settings, options, command, out)
+            with contextlib.nullcontext() if options.dry_run else out.opened():
                 index.match(out)
                 reasons = index.reasons()
                 say(plan(index.count, reasons, index.outdated(), out))
-                if choices.dry_run:
+                if options.dry_run:
                     return _print_commands(index, command, job, out)
                 index.arrange(out)
-                return _see_through(settings, choices, index, out, command, job, reasons.total())
+                return _run_rows(settings, options, index, out, command, job, reasons.total())
     except sqlite3.OperationalError as error:
         raise ElasticMPIError(f"The rows cannot be indexed: {error}. Check $TMPDIR.") from None
     except OSError as error:
@@ -77,31 +81,31 @@ def run_sweep(settings: Settings, choices: Choices) -> int:
         raise ElasticMPIError(f"{error.filename or out.path}: {error.strerror or error}.") from None
 
 
-def _read_rows(choices: Choices, command: Command, index: Index) -> None:
-    if choices.axes:
-        return index.fill(rows.grid(choices.axes), command, "--grid")
-    if choices.path is None and sys.stdin.isatty():
+def _read_rows(options: SweepOptions, command: Command, index: Index) -> None:
+    if options.axes:
+        return index.fill(rows.grid(options.axes), command, "--grid")
+    if options.path is None and sys.stdin.isatty():
         raise ElasticMPIError("Give a file of rows or --grid, or pipe the rows in.")
-    name = str(choices.path or "Standard input")
-    with open(choices.path or 0, encoding="utf-8-sig", errors="surrogateescape") as text:
-        found = rows.read(text, name, choices.format, names_columns=command.names_columns)
+    name = str(options.path or "Standard input")
+    with open(options.path or 0, encoding="utf-8-sig", errors="surrogateescape") as text:
+        found = rows.read(text, name, options.format, names_columns=command.names_columns)
         index.fill(found, command, name)
 
 
-def _job(settings: Settings, choices: Choices, command: Command, out: OutFolder) -> RowJob:
+def _row_job(settings: Settings, options: SweepOptions, command: Command, out: OutFolder) -> RowJob:
     return RowJob(
         command.words,
         command.templates,
         frozenset(command.names),
-        start_folder=None if choices.in_row_dir else os.getcwd(),
+        start_folder=None if options.in_row_dir else os.getcwd(),
         attempts_folder=str(out.running),
         checkpoints_folder=str(out.checkpoints),
         token=secrets.token_hex(4),
         timeout=settings.task_timeout,
-        mpi=choices.mpi,
-        launcher=choices.launcher,
-        warning_signal=choices.warning_signal,
-        shield=choices.shield,
+        mpi=options.mpi,
+        launcher=options.launcher,
+        warning_signal=options.warning_signal,
+        shield=options.shield,
     )
 
 
@@ -113,9 +117,9 @@ def _print_commands(index: Index, command: Command, job: RowJob, out: OutFolder)
     return 0
 
 
-def _see_through(
+def _run_rows(
     settings: Settings,
-    choices: Choices,
+    options: SweepOptions,
     index: Index,
     out: OutFolder,
     command: Command,
@@ -133,9 +137,9 @@ def _see_through(
                 from elastic_mpi.sweep.feeding import Feeder
                 from elastic_mpi.sweep.pools import pool_for
 
-                feeder = Feeder(index, out, command, job, _annotations(settings, choices))
-                for_the_pool = dataclasses.replace(settings, task_timeout=None)
-                with pool_for(for_the_pool, choices.task_ranks) as pool:
+                feeder = Feeder(index, out, command, job, _annotations(settings, options))
+                pool_settings = dataclasses.replace(settings, task_timeout=None)
+                with pool_for(pool_settings, options.task_ranks) as pool:
                     feeder.run(pool, to_run, progress.report)
             code = int(not progress.all_succeeded)
         except _Signalled as signalled:
@@ -145,30 +149,32 @@ def _see_through(
     return code
 
 
-def _annotations(settings: Settings, choices: Choices) -> dict[str, Any]:
+def _annotations(settings: Settings, options: SweepOptions) -> dict[str, Any]:
+    """Make the Dask annotations of a task that runs one row."""
     own_gpus = {gpus.RESOURCE: settings.gpus_per_worker} if settings.gpus_per_worker else None
     wanted = {
-        "retries": choices.retries,
-        "resources": choices.task_resources or own_gpus,
-        "ranks": choices.task_ranks,
-        "same_node": not choices.mpi,
+        "retries": options.retries,
+        "resources": options.task_resources or own_gpus,
+        "ranks": options.task_ranks,
+        "same_node": not options.mpi,
     }
-    # An attempt keeps its own time limit, so that its files can be accepted.
+    # An attempt enforces its own time limit, so that the files of a row that times out are kept.
     no_limit = {"timeout": 0} if settings.task_timeout else {}
     return {name: value for name, value in wanted.items() if value} | no_limit
 
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """The first signal ends the sweep. Later ones must not keep its jobs from being cancelled."""
+    """Raise `_Signalled` at the first signal. Ignore later ones, so that jobs are cancelled."""
 
     def interrupt(number: int, _: FrameType | None) -> None:
         for each in ENDINGS:
             signal.signal(each, signal.SIG_IGN)
         raise _Signalled(number)
 
-    heeded = [number for number in ENDINGS if signal.getsignal(number) != signal.SIG_IGN]  # nohup
-    before = {number: signal.signal(number, interrupt) for number in heeded}
+    # Under nohup, SIGHUP stays ignored.
+    handled = [number for number in ENDINGS if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, interrupt) for number in handled}
     try:
         yield
     finally:

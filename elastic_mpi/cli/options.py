@@ -1,4 +1,4 @@
-"""Turn settings into flags, and lay out `--help` in groups."""
+"""Turns settings into flags, and lays out `--help` in groups."""
 
 from __future__ import annotations
 
@@ -33,33 +33,29 @@ class SettingOption(click.Option):
 
 
 class GroupedCommand(click.Command):
-    """Lists flags under their settings' headings."""
+    """A command whose help lists many flags under the headings of their settings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        write_grouped_options(self, ctx, formatter)
-
-
-def write_grouped_options(
-    command: click.Command, ctx: click.Context, formatter: click.HelpFormatter
-) -> None:
-    parameters = command.get_params(ctx)
-    settings = sum(isinstance(parameter, SettingOption) for parameter in parameters)
-    groups: dict[str, list[tuple[str, str]]] = {"Options": []}
-    for parameter in parameters:
-        if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
-            grouped = isinstance(parameter, SettingOption) and settings > 5
-            heading = parameter.group if grouped else "Options"  # type: ignore[attr-defined]
-            groups.setdefault(heading, []).append(record)
-    for heading, records in groups.items():
-        with formatter.section(heading):
-            formatter.write_dl(records)
+        parameters = self.get_params(ctx)
+        has_many = sum(isinstance(parameter, SettingOption) for parameter in parameters) > 5
+        groups: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for parameter in parameters:
+            if isinstance(parameter, click.Option) and (record := parameter.get_help_record(ctx)):
+                heading = "Options"
+                if has_many and isinstance(parameter, SettingOption):
+                    heading = parameter.group
+                groups.setdefault(heading, []).append(record)
+        for heading, records in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
-    """The type of a flag that is no setting, but is written like one."""
+    """The click type of a flag that is not a setting, but whose value is written like one."""
 
     def __init__(self, kind: values.Kind) -> None:
-        self.kind, self.name = kind, kind.metavar
+        self.kind = kind
+        self.name = kind.metavar
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         return read(self.kind, param.opts[0] if param else self.name, value)
@@ -78,7 +74,7 @@ def settings_options(*names: str, default_file: bool = True) -> Callable[[Callba
         @functools.wraps(callback)
         def with_settings(*args: Any, **kwargs: Any) -> Any:
             given = {name: kwargs.pop(name) for name in chosen}
-            if given.get("sections"):  # each is a span, and two of them are not one's bounds
+            if given.get("sections"):  # Two flags are two spans, not the bounds of one.
                 given["sections"] = [(span,) for span in given["sections"]]
             settings = Settings.load(**{name: raw for name, raw in given.items() if raw != ()})
             if default_file and "scheduler_file" in chosen:
@@ -93,7 +89,7 @@ def settings_options(*names: str, default_file: bool = True) -> Callable[[Callba
 
 
 def repeated_flags(command: click.Command, arguments: list[str]) -> list[str]:
-    """Those of which click would keep only the last, in silence."""
+    """List the flags that are given more than once, of which click silently keeps the last."""
     context = click.Context(command, resilient_parsing=True, **command.context_settings)
     uses = Counter(command.make_parser(context).parse_args(list(arguments))[2])
     return [

@@ -1,4 +1,4 @@
-"""`elastic-mpi report`."""
+"""Defines `elastic-mpi report`, which writes a pool's history as an HTML page."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`elastic-mpi run`: a script, and a pool that lasts as long as it does."""
+"""Defines the flags of `elastic-mpi run`. `run_script` carries the command out."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `elastic-mpi run` shows: one line while the script runs, and the cost of churn after."""
+"""Shows a progress line while `elastic-mpi run` runs a script, and the cost of churn afterwards."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.text import counted
 from elastic_mpi.views.words import compute_time, percent
 
-BAR = 20
+BAR_WIDTH = 20
 
 
 def bar(done: int, total: int) -> str:
-    return f"[{'#' * (BAR * done // total if total else 0):.<{BAR}}]"
+    return f"[{'#' * (BAR_WIDTH * done // total if total else 0):.<{BAR_WIDTH}}]"
 
 
 def progress(history: History) -> str:
+    """Describe the tasks and the workers in one line."""
     tasks = history.totals.tasks
     done = tasks.get("finished", 0) + tasks.get("failed", 0)
     total = done + tasks.get("waiting", 0) + tasks.get("running", 0)
@@ -42,7 +43,9 @@ def progress(history: History) -> str:
 
 
 def summary(history: History) -> str:
-    tasks, pool = history.totals.tasks, history.pool
+    """Describe the finished run and what preemptions have cost it."""
+    tasks = history.totals.tasks
+    pool = history.pool
     failed = f" and {tasks['failed']:,} failed" if tasks.get("failed") else ""
     lines = [
         f"{counted(tasks.get('finished', 0), 'task')} finished{failed} in "
@@ -69,7 +72,8 @@ def _departures(history: History) -> Iterator[str]:
 
 
 def _cost(history: History) -> str:
-    compute, costs = history.compute, []
+    compute = history.compute
+    costs = []
     if history.interrupted:
         attempts = counted(history.interrupted, "interrupted attempt")
         costs.append(f"{compute_time(compute.lost)} of compute in {attempts}")
@@ -83,7 +87,10 @@ def _cost(history: History) -> str:
 
 
 class StatusLine:
-    """The terminal's last row. The rows above scroll as usual, so the script needs no pipe."""
+    """Keeps a text on the terminal's last row.
+
+    The rows above it scroll as usual, so the script's output needs no pipe.
+    """
 
     def __init__(self) -> None:
         plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
@@ -95,7 +102,7 @@ class StatusLine:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.suppress(OSError):  # the terminal has gone
+        with contextlib.suppress(OSError):  # The terminal has gone.
             self._release()
 
     def show(self, text: str) -> None:
@@ -109,19 +116,23 @@ class StatusLine:
             self._release()
             return
         if rows != self._rows:
-            self._rows, self._shown = rows, ""
-            _write(f"\n\x1b7\x1b[1;{rows - 1}r\x1b8\x1b[A")  # make room, and scroll above it
+            self._rows = rows
+            self._shown = ""
+            # Make room for the line, and confine scrolling to the rows above it.
+            _write(f"\n\x1b7\x1b[1;{rows - 1}r\x1b8\x1b[A")
         if text != self._shown:
             self._shown = text
             _write(f"\x1b7\x1b[{rows};1H\x1b[2K{text[: columns - 1]}\x1b8")
 
     def _release(self) -> None:
         if self._rows:
-            rows, self._rows = self._rows, 0
+            rows = self._rows
+            self._rows = 0
             _write(f"\x1b7\x1b[r\x1b[{rows};1H\x1b[2K\x1b8")
 
 
 def in_foreground() -> bool:
+    """Return whether this process is in its terminal's foreground, where Ctrl-C reaches it."""
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
@@ -130,4 +141,5 @@ def in_foreground() -> bool:
 
 
 def _write(codes: str) -> None:
-    os.write(sys.stderr.fileno(), codes.encode())  # in one piece, between the script's writes
+    # A single write cannot be split by the script's own output.
+    os.write(sys.stderr.fileno(), codes.encode())

@@ -1,4 +1,4 @@
-"""`elastic-mpi scale`: change how many sections a running fleet keeps."""
+"""Defines `elastic-mpi scale`, which changes how many sections a running fleet keeps."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def command(settings: Settings, number: str | None, sbatch: str | None, resume: 
     if number is None and not resume:
         raise click.UsageError("Give a number of sections, MIN:MAX or --resume.")
     low, high = (None, None) if number is None else read(values.SPAN, "The number", number)
-    assert settings.scheduler_file is not None  # the flag has a default
+    assert settings.scheduler_file is not None  # The flag has a default.
     try:
         contact = read_contact(settings.scheduler_file)
     except NotReady as error:
@@ -47,14 +47,14 @@ def command(settings: Settings, number: str | None, sbatch: str | None, resume: 
     fleet = request(contact, "scale", minimum=low, maximum=high, **chosen)
     scripts = fleet["scripts"]
     if len(scripts) < 2:
-        click.echo(f"The fleet {_keeps(fleet, has_resumed=fleet['resumed'])}.")
+        click.echo(f"The fleet {_describe_bounds(fleet, has_resumed=fleet['resumed'])}.")
         return
     for script in scripts:
-        keeps = _keeps(script, has_resumed=script["name"] in fleet["resumed_scripts"])
+        keeps = _describe_bounds(script, has_resumed=script["name"] in fleet["resumed_scripts"])
         click.echo(f"{script['name']} {keeps}{', but is paused' if script['paused'] else ''}.")
 
 
-def _keeps(bounds: dict[str, Any], *, has_resumed: bool) -> str:
+def _describe_bounds(bounds: dict[str, Any], *, has_resumed: bool) -> str:
     target = counted(bounds["maximum"], "section")
     if bounds["minimum"] < bounds["maximum"]:
         target = f"between {bounds['minimum']} and {target}"

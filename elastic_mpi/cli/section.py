@@ -1,4 +1,4 @@
-"""`elastic-mpi` with no verb: one section, under mpirun or srun."""
+"""Defines `elastic-mpi` with no verb, which runs one section under mpirun or srun."""
 
 from __future__ import annotations
 
@@ -46,6 +46,8 @@ A flag such as --lost-after can also be set as DASK_ELASTIC_MPI__LOST_AFTER, or 
 
 
 class RootCommand(GroupedCommand):
+    """The command with no verb. Its help also lists the verbs."""
+
     def format_usage(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         formatter.write_usage("mpirun ... elastic-mpi", "[OPTIONS] [ADDRESS]")
         formatter.write_usage("elastic-mpi", "COMMAND [OPTIONS]", prefix="       ")
@@ -57,7 +59,8 @@ class RootCommand(GroupedCommand):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         rest = super().parse_args(ctx, args)
-        if (verb := ctx.params["scheduler_address"]) in VERBS:
+        verb = ctx.params["scheduler_address"]
+        if verb in VERBS:
             raise ElasticMPIError(f"The command goes before its flags: elastic-mpi {verb} ...")
         return rest
 
@@ -78,7 +81,7 @@ def command(settings: Settings) -> int:
     Sections may come and go while the pool computes. The coordinator is the process that runs
     Dask's scheduler. A section finds it through the scheduler file, or at ADDRESS.
     """
-    settings = _for_a_trial(choose_pool(settings))
+    settings = _redirect_to_trial(choose_pool(settings))
     from elastic_mpi.section.preflight import WrongLauncher
     from elastic_mpi.startup.process import run_section
 
@@ -102,15 +105,16 @@ def choose_pool(settings: Settings) -> Settings:
             )
         return with_default_file(dataclasses.replace(settings, scheduler=False))
     # As in dask-mpi, a file wins over an address, and an address may be the section's own.
-    own = settings.scheduler and str(address).endswith(f":{settings.scheduler_port}")
-    if address and not own and not settings.scheduler_file:
+    is_own = settings.scheduler and str(address).endswith(f":{settings.scheduler_port}")
+    if address and not is_own and not settings.scheduler_file:
         return dataclasses.replace(settings, scheduler=False)
     return with_default_file(dataclasses.replace(settings, scheduler_address=None))
 
 
-def _for_a_trial(settings: Settings) -> Settings:
-    """A job of `doctor --sbatch` must leave the user's own pool and files alone."""
-    if not (path := os.environ.get(TRIAL_FILE)):
+def _redirect_to_trial(settings: Settings) -> Settings:
+    """Send a job of `doctor --sbatch` to the trial pool, so that it leaves the user's alone."""
+    path = os.environ.get(TRIAL_FILE)
+    if not path:
         return settings
     os.environ[TRIAL_INSTEAD_OF] = str(settings.scheduler_file or "")
     return dataclasses.replace(

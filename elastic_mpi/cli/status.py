@@ -1,4 +1,4 @@
-"""`elastic-mpi status`."""
+"""Defines `elastic-mpi status`, which shows a pool once or until it ends."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def command(
 
     This also works after the pool has ended or crashed, from the history in its state folder.
     """
-    overviews = _follow(settings, previous, watch, all_runs)
+    overviews = _poll_overviews(settings, previous, watch, all_runs)
     if as_json:
         for overview in overviews:
             click.echo(json.dumps(overview.to_data(details=False), indent=None if watch else 2))
@@ -46,10 +46,13 @@ def command(
         return
     height = console.height - 1 if console.is_terminal else PIPED_HEIGHT
     for overview in overviews:
-        show(console, status_lines(overview, None if everything else height) + [Text()] * watch)
+        lines = status_lines(overview, None if everything else height)
+        show(console, [*lines, Text()] if watch else lines)
 
 
-def _follow(settings: Settings, previous: int, watch: bool, all_runs: bool) -> Iterator[Overview]:
+def _poll_overviews(
+    settings: Settings, previous: int, watch: bool, all_runs: bool
+) -> Iterator[Overview]:
     while True:
         overview = find_overview(settings, previous, all_runs=all_runs)
         yield overview

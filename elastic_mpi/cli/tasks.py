@@ -1,4 +1,4 @@
-"""`tasks`, `cancel` and `logs`: the commands that are about single tasks."""
+"""Defines `tasks`, `cancel` and `logs`, the commands that deal with single tasks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from elastic_mpi.views.tasks import find_tasks, task_table
 from elastic_mpi.views.terminal import open_console, show, span
 
 STATES = ("running", "waiting", "failed")
-ROWS, JSON_ROWS = 100, 10_000
+ROWS = 100
+JSON_ROWS = 10_000
 KEYS_AT_ONCE = 2000
 
 
@@ -80,7 +81,7 @@ def cancel(settings: Settings, keys: tuple[str, ...]) -> None:
     A task's subprocesses are ended first, and its worker is replaced if that is not enough. The
     start of a KEY is enough, if no other key starts that way.
     """
-    reading = find_history(settings, patience=BUSY_SECONDS)
+    reading = find_history(settings, timeout=BUSY_SECONDS)
     if reading.contact is None:
         raise ElasticMPIError(
             f"Nothing was cancelled: no coordinator answers (pool {reading.state})."
@@ -88,14 +89,14 @@ def cancel(settings: Settings, keys: tuple[str, ...]) -> None:
     problems = []
     for start in range(0, len(keys), KEYS_AT_ONCE):
         done = ask(reading, "cancel", list[Cancellation], keys=keys[start : start + KEYS_AT_ONCE])
-        if lines := [span(_in_words(each)) for each in done if not each.problem]:
+        if lines := [span(_describe_cancellation(each)) for each in done if not each.problem]:
             show(open_console(), lines)
         problems += [f"{one_line(each.key)!r} {each.problem}." for each in done if each.problem]
     if problems:
         raise ElasticMPIError("\n".join(problems))
 
 
-def _in_words(done: Cancellation) -> str:
+def _describe_cancellation(done: Cancellation) -> str:
     if done.ended_before:
         return f"{done.key} had ended already."
     others = f", and {counted(done.dependents, 'task')} that needed it" if done.dependents else ""

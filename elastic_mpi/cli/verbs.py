@@ -1,4 +1,4 @@
-"""The commands: where each is defined, and its line in `--help`."""
+"""Lists the verbs, each with the place where it is defined and its line in `--help`."""
 
 # Each verb is imported only when it is used, so that the light ones start at once.
 VERBS = {

@@ -1,4 +1,4 @@
-"""Every setting, defined once. The flags, `--help` and docs/settings.md are made from this.
+"""Defines every setting once. The flags, `--help` and docs/settings.md are made from this file.
 
 A value comes from its flag or argument, else `DASK_ELASTIC_MPI__*`, else the `elastic-mpi`
 section of Dask's YAML files, else the default.
@@ -47,8 +47,8 @@ class For(enum.Flag):
     """What a setting is for. That decides which commands take it, and who inherits it."""
 
     COORDINATOR = enum.auto()
-    WORKER = enum.auto()  # the sections that a fleet starts inherit these
-    ADDRESS = enum.auto()  # where either listens, which another host must not inherit
+    WORKER = enum.auto()  # The sections that a fleet starts inherit these.
+    ADDRESS = enum.auto()  # These say where a process listens, so no other host may inherit them.
     SECTION = enum.auto()
     STANDBY = enum.auto()
     FLEET = enum.auto()
@@ -57,13 +57,15 @@ class For(enum.Flag):
 
 @dataclass(frozen=True)
 class Definition:
+    """All that is known of a setting apart from its value."""
+
     default: Any
     kind: v.Kind
     group: str
     purpose: For
     help: str
-    shown: str | None  # the default in words, where its value would not say it
-    opposite: str | None  # a switch's other flag, where that is not --no-NAME
+    shown: str | None  # This is the default in words, where its value would not say it.
+    opposite: str | None  # This is a switch's other flag, where that is not --no-NAME.
 
 
 def _define(
@@ -81,7 +83,7 @@ def _define(
 
 @dataclass(frozen=True)
 class Settings:
-    """Parsed values: seconds, bytes and absolute paths. Make one with `load`."""
+    """The parsed settings, in seconds, bytes and absolute paths. Make one with `load`."""
 
     # fmt: off
     scheduler_file: Path | None = _define(None, v.PATH, POOL, For.COORDINATOR | For.WORKER,
@@ -228,12 +230,12 @@ class Settings:
         sourced |= {name: (flag_of(name), raw) for name, raw in given.items()}
         for one, other in (("interface", "host"), ("host", "interface")):
             if one in given and other not in given:
-                sourced.pop(other, None)  # a flag wins over a site's default for the other
+                sourced.pop(other, None)  # A flag wins over a site's default for the other.
         spans = sourced.pop("sections", None)
         parsed = {name: read(DEFINITIONS[name].kind, *pair) for name, pair in sourced.items()}
         if spans:
             parsed["sections"] = _read_sections(*spans, scripts=len(parsed.get("sbatch", ())))
-        for name in ("nthreads", "memory_limit"):  # the rank needs these two as well as its worker
+        for name in ("nthreads", "memory_limit"):  # The rank needs these two, as its worker does.
             if name in parsed.get("worker_options", {}):
                 raw = parsed["worker_options"].pop(name)
                 parsed[name] = read(DEFINITIONS[name].kind, f"{name} in --worker-options", raw)
@@ -254,16 +256,17 @@ class Settings:
         return self.sbatch or ()
 
     def bounds_of(self, script: int, default: int) -> tuple[int, int]:
-        """The least and the most sections for the script in this place."""
+        """Return the least and the most sections for the job script with this index."""
         spans = self.sections or ((default, default),)
         return spans[min(script, len(spans) - 1)]
 
     def as_flags(self, *names: str) -> list[str]:
-        """The arguments that give another `elastic-mpi` process these values."""
+        """Make the arguments that give another `elastic-mpi` process these values."""
         configured = _configured()
         flags = []
         for name in names:
-            value, definition = getattr(self, name), DEFINITIONS[name]
+            value = getattr(self, name)
+            definition = DEFINITIONS[name]
             if value == definition.default and name not in configured:
                 continue
             if definition.kind is v.SWITCH:
@@ -281,6 +284,7 @@ DEFINITIONS: dict[str, Definition] = {f.name: f.metadata["definition"] for f in 
 
 
 def settings_for(purposes: For) -> list[str]:
+    """List the names of the settings that have any of these purposes."""
     return [name for name, definition in DEFINITIONS.items() if definition.purpose & purposes]
 
 
@@ -307,11 +311,12 @@ def default_in_words(name: str) -> str | None:
 def read(kind: v.Kind, source: str, raw: object) -> Any:
     """Parse one value. An error names `source`, the flag or variable that it came from."""
     try:
-        if isinstance(text := _unwrapped(raw), str) and text.endswith("\r"):
+        text = _single_value(raw)
+        if isinstance(text, str) and text.endswith("\r"):
             raise ValueError(CRLF_ADVICE)
         return kind.read(raw)
     except ValueError as error:
-        raise ElasticMPIError(f"{source} {str(_unwrapped(raw))!r} {error}.") from None
+        raise ElasticMPIError(f"{source} {str(_single_value(raw))!r} {error}.") from None
 
 
 def _is_set(name: str, raw: object) -> bool:
@@ -319,17 +324,17 @@ def _is_set(name: str, raw: object) -> bool:
     return raw is not None and not (is_empty and name in _UNSET_IF_EMPTY)
 
 
-def _unwrapped(raw: object) -> object:
-    """A flag that may be repeated comes as a list, even if it was not."""
-    return _unwrapped(raw[0]) if isinstance(raw, list | tuple) and len(raw) == 1 else raw
+def _single_value(raw: object) -> object:
+    """Unwrap a list of one, which is how a repeatable flag arrives if it was given once."""
+    return _single_value(raw[0]) if isinstance(raw, list | tuple) and len(raw) == 1 else raw
 
 
 def _read_sections(source: str, raw: Any, *, scripts: int) -> Any:
-    """A list has an entry for each script, but for a lone script [2, 8] is its two bounds."""
+    """Read `sections`. A list has an entry for each script, but for one script [2, 8] is 2:8."""
     is_flat = isinstance(raw, list) and not any(isinstance(x, list | tuple) for x in raw)
     spans = read(v.SPANS, source, tuple(raw) if is_flat and scripts < 2 else raw)
     if scripts < 2 <= len(spans):
-        logger.warning("%s", given_twice(source))
+        logger.warning("%s", repeated_flag_warning(source))
         return spans[-1:]
     if len(spans) not in (0, 1, scripts):
         raise ElasticMPIError(
@@ -339,14 +344,15 @@ def _read_sections(source: str, raw: Any, *, scripts: int) -> Any:
     return spans
 
 
-def given_twice(flag: str) -> str:
+def repeated_flag_warning(flag: str) -> str:
     return f"{flag} is given more than once. The last one counts."
 
 
 def _configured() -> dict[str, Any]:
-    """What Dask's configuration says, from the environment and YAML alike."""
+    """Return the raw settings in Dask's configuration, from the environment and YAML alike."""
     try:
-        import dask.config  # late, as --help should be instant; it reads the files on import
+        # This is imported late, so that --help is instant. The import reads the files.
+        import dask.config
     except ValueError as error:
         raise ElasticMPIError(str(error)) from None
 
@@ -376,6 +382,7 @@ def _variable(name: str) -> str:
 
 
 def _source(name: str) -> str:
+    """Name the variable or the entry in Dask's configuration that a setting came from."""
     if _variable(name) in os.environ:
         return _variable(name)
     return f"elastic-mpi.{name.replace('_', '-')} in Dask's configuration"

@@ -1,4 +1,4 @@
-"""Durations and sizes, as people and batch systems write them."""
+"""Parses and formats durations and sizes, as people and batch systems write them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _BYTES = {"": 1, "b": 1} | {
 
 
 def parse_duration(text: str) -> float:
-    """Seconds in `90`, `90s`, `1h30m` or Slurm's `MM:SS`, `HH:MM:SS` and `D-HH[:MM[:SS]]`."""
+    """Parse `90`, `90s`, `1h30m` or Slurm's `MM:SS`, `HH:MM:SS` and `D-HH[:MM[:SS]]` as seconds."""
     text = text.strip().lower()
     if re.fullmatch(_NUMBER, text):
         return float(text)
@@ -44,7 +44,7 @@ def parse_duration(text: str) -> float:
 
 
 def seconds_in(duration: object) -> float:
-    """Of a number, a `timedelta`, or a text for `parse_duration`."""
+    """Convert a number, a `timedelta` or a text that `parse_duration` reads to seconds."""
     if hasattr(duration, "total_seconds"):
         return float(duration.total_seconds())
     return parse_duration(str(duration))
@@ -55,7 +55,7 @@ def _clock(days: str, hours: str, minutes: str, seconds: str) -> float:
 
 
 def parse_size(text: str) -> int:
-    """Bytes in `4e9`, `4GB`, `4 GiB` or Slurm's `4G` (which is 4 GiB)."""
+    """Parse `4e9`, `4GB`, `4 GiB` or Slurm's `4G`, which is 4 GiB, as bytes."""
     match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", text.strip().lower())
     if not match or match[2] not in _BYTES:
         raise ValueError("is not a size. Write it like 4GB, 4GiB or 4G")
@@ -63,7 +63,7 @@ def parse_size(text: str) -> int:
 
 
 def format_duration(seconds: float) -> str:
-    """A short form for people, such as `0.4s`, `40s`, `2m05s` or `1d12h`."""
+    """Write a duration briefly, as in `0.4s`, `40s`, `2m05s` or `1d12h`."""
     if seconds < 0:
         return "-" + format_duration(-seconds)
     if seconds < 9.95:
@@ -81,7 +81,7 @@ def format_duration(seconds: float) -> str:
 
 
 def format_size(size: float) -> str:
-    """A short form for people, in decimal units, such as `512 B` or `2.15 GB`."""
+    """Write a size briefly and in decimal units, as in `512 B` or `2.15 GB`."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if size < 999.5:
             return f"{size:.3g} {unit}"

@@ -1,4 +1,4 @@
-"""The kinds of value that a setting can have: how each is read, and written back as a flag.
+"""Defines the kinds of value that a setting can have, and how each is read and written as a flag.
 
 A reader takes text from a flag, or whatever YAML or Python gave, including its own result. It
 raises a `ValueError` whose text continues the sentence "--flag 'value' ...".
@@ -25,10 +25,12 @@ PROTOCOLS = ("elastic-mpi", "tcp", "tls")
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of value, with its reader, its writer and its placeholder in `--help`."""
+
     metavar: str
     read: Callable[[Any], Any]
     write: Callable[[Any], str] = str
-    repeats: bool = False  # its flag may be given several times, and `read` gets them all
+    repeats: bool = False  # Its flag may be given several times, and `read` gets all the values.
 
 
 def _switch(value: object) -> bool:
@@ -70,7 +72,7 @@ def _ports(value: object) -> str:
 
 
 def ports_in(ports: str) -> range:
-    """Of a value of the kind `PORTS`."""
+    """List the ports in a value of the kind `PORTS`."""
     first, _, last = ports.partition(":")
     return range(int(first), int(last or first) + 1)
 
@@ -91,12 +93,14 @@ def _signal(value: object) -> signal.Signals:
 
 
 def _period(value: object) -> float:
-    if (seconds := parse_duration(str(value))) <= 0:
+    seconds = parse_duration(str(value))
+    if seconds <= 0:
         raise ValueError("must be longer than zero")
     return seconds
 
 
 def _memory(value: object) -> int | float | None:
+    """Read a memory limit as bytes, a fraction, 0 for no limit, or `None` for auto."""
     text = str(value).strip().lower()
     if text == "auto":
         return None
@@ -124,7 +128,8 @@ def _protocol(value: object) -> str:
 
 
 def _shuffle(value: object) -> str:
-    if (name := str(value).strip().lower()) not in ("files", "p2p"):
+    name = str(value).strip().lower()
+    if name not in ("files", "p2p"):
         raise ValueError("must be files or p2p")
     return name
 
@@ -276,6 +281,6 @@ SPANS = Kind(SPAN.metavar, _spans, _write_span, repeats=True)
 
 
 def as_text(kind: Kind, value: Any) -> str | list[str]:
-    """What `kind.read` makes this value of again."""
+    """Write a value as the text, or the list of texts, from which `kind.read` makes it again."""
     texts = [kind.write(each) for each in (value if isinstance(value, tuple) else [value])]
     return texts[0] if len(texts) == 1 else texts

@@ -1,4 +1,4 @@
-"""One attempt at a row, on a worker. It works in a folder of its own, which `map` may accept."""
+"""Runs attempts at rows on a worker. Each works in a folder of its own, which `map` may accept."""
 
 from __future__ import annotations
 
@@ -20,14 +20,19 @@ from elastic_mpi.core.placement.batching import TASK_SECONDS
 from elastic_mpi.sweep import placeholders
 from elastic_mpi.tasks import draining, run_program
 
-SUCCEEDED, FAILED, TIMEOUT, PENDING = "succeeded", "failed", "timeout", "pending"
-STDOUT, STDERR = "stdout", "stderr"
+SUCCEEDED = "succeeded"
+FAILED = "failed"
+TIMEOUT = "timeout"
+PENDING = "pending"
+
+STDOUT = "stdout"
+STDERR = "stderr"
 
 
 class RowOutcome(Struct, frozen=True, omit_defaults=True):
-    """The field names are part of a stored format."""
+    """How an attempt has ended. The field names are part of a stored format."""
 
-    folder: str  # its name while it is not a row's, which no other has
+    folder: str  # The attempt's folder has this unique name while it is not in a row's place.
     state: str
     exit_code: int | None = None
     signal: str | None = None
@@ -44,6 +49,8 @@ class RowOutcome(Struct, frozen=True, omit_defaults=True):
 
 
 class RowFailed(Exception):
+    """Fails the task of a single row, so that Dask counts and retries the failure."""
+
     def __init__(self, outcome: RowOutcome) -> None:
         super().__init__(outcome)
         self.outcome = outcome
@@ -53,6 +60,8 @@ class RowFailed(Exception):
 
 
 class Template(NamedTuple):
+    """A file that is filled in and written into each attempt's folder."""
+
     name: str
     text: str
     mode: int
@@ -60,15 +69,15 @@ class Template(NamedTuple):
 
 @dataclass(frozen=True)
 class RowJob:
-    """What all rows have in common."""
+    """The part of a task that is the same for all rows."""
 
     command: tuple[str, ...]
     templates: tuple[Template, ...]
-    names: frozenset[str]  # that may stand in braces
-    start_folder: str | None  # None for the row's own
+    names: frozenset[str]  # These names may stand in braces.
+    start_folder: str | None  # With None the program starts in the row's own folder.
     attempts_folder: str
     checkpoints_folder: str
-    token: str  # of this run of `map`
+    token: str  # This tells one run of `map` from another.
     timeout: float | None = None
     mpi: bool = True
     launcher: str | None = None
@@ -76,7 +85,7 @@ class RowJob:
     shield: bool = False
 
     def argv(self, values: Mapping[str, str]) -> list[str]:
-        """A value arrives in UTF-8, whatever the locale."""
+        """Fill in the command. A column's value reaches it in UTF-8, whatever the locale."""
         encoded = {
             name: value if name in placeholders.BUILT_IN else os.fsdecode(value.encode())
             for name, value in values.items()
@@ -84,27 +93,31 @@ class RowJob:
         return [placeholders.fill(word, encoded, self.names) for word in self.command]
 
 
-class Order(Struct, frozen=True, array_like=True):
+class RowRequest(Struct, frozen=True, array_like=True):
+    """The part of a task that is specific to one row."""
+
     row: int
-    cells: str  # a JSON object
-    program: str | None  # unless it is one of the row's own files
-    checkpoints: str | None  # the name of their folder, if the command uses one
+    cells: str  # This is a JSON object of the columns that the command uses.
+    program: str | None  # This is None if the program is one of the row's own files.
+    checkpoints: str | None  # This names the row's folder of checkpoints, if the command uses one.
 
 
-def run_rows(orders: Sequence[Order], job: RowJob) -> dict[int, RowOutcome]:
-    """The first, and as many more as there is time for. A row that is alone raises if it fails."""
-    outcomes, began = {}, time.monotonic()
-    for order in orders:
-        outcome = outcomes[order.row] = _attempt(order, job)
-        if len(orders) == 1 and outcome.state != SUCCEEDED:
+def run_rows(requests: Sequence[RowRequest], job: RowJob) -> dict[int, RowOutcome]:
+    """Run the first row, and as many more as there is time for. Raise if a lone row fails."""
+    outcomes = {}
+    began = time.monotonic()
+    for request in requests:
+        outcome = _attempt(request, job)
+        outcomes[request.row] = outcome
+        if len(requests) == 1 and outcome.state != SUCCEEDED:
             raise RowFailed(outcome)
         if time.monotonic() - began > TASK_SECONDS or draining():
             break
     return outcomes
 
 
-def _attempt(order: Order, job: RowJob) -> RowOutcome:
-    number, cells, program, saved_as = astuple(order)
+def _attempt(request: RowRequest, job: RowJob) -> RowOutcome:
+    number, cells, program, saved_as = astuple(request)
     attempts, folder = _new_folder(job, number)
     values = {**json.loads(cells), placeholders.ROW: str(number), placeholders.DIR: folder}
     if saved_as:
@@ -129,7 +142,7 @@ def _attempt(order: Order, job: RowJob) -> RowOutcome:
 
 
 def _new_folder(job: RowJob, number: int) -> tuple[int, str]:
-    """The earlier attempts' folders are still there, so they count themselves."""
+    """Make the next attempt's folder. Earlier ones are still there, which gives its number."""
     for attempt in itertools.count(1):
         folder = os.path.join(job.attempts_folder, f"{number}-{job.token}-{attempt}")
         try:
@@ -146,6 +159,7 @@ def _new_folder(job: RowJob, number: int) -> tuple[int, str]:
 
 
 def _run(argv: list[str], folder: str, job: RowJob) -> tuple[str, int | None]:
+    """Run the program, and return the row's state and the program's return code."""
     with (
         open(os.path.join(folder, STDOUT), "ab") as stdout,
         open(os.path.join(folder, STDERR), "ab") as stderr,

@@ -1,4 +1,4 @@
-"""The command and its templates as the user has given them: checked, and fingerprinted by row."""
+"""Checks the user's command and templates, and computes the fingerprint of each row."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SCRIPTS = (".py", ".sh", ".bash", ".r", ".jl", ".pl", ".rb", ".m", ".js", ".lua
 
 
 class Fingerprint(NamedTuple):
-    """All that a row's result is taken to depend on. Its parts are part of a stored format."""
+    """Digests of all that a row's result is taken to depend on. They are stored in the journal."""
 
     values: str
     command: str
@@ -31,15 +31,24 @@ class Fingerprint(NamedTuple):
 
 
 class Command:
+    """The program, its arguments and its templates, as the user has given them.
+
+    `launch_options` holds whatever else about the program's start may change its result.
+    """
+
     def __init__(
-        self, words: Sequence[str], templates: Sequence[Path], terms: object, *, in_row_dir: bool
+        self,
+        words: Sequence[str],
+        templates: Sequence[Path],
+        launch_options: object,
+        *,
+        in_row_dir: bool,
     ) -> None:
-        """`terms` is whatever else about its start may change its result."""
         self.templates = _read_templates(templates)
-        self._typed = _digest([words, terms, in_row_dir])
+        self._typed = _digest([words, launch_options, in_row_dir])
         self._templates = _digest([template[:2] for template in self.templates])
-        scripts = list(filter(_is_a_script, words[1:]))
-        self._scripts = list(map(_content_of, scripts))
+        scripts = list(filter(_is_script, words[1:]))
+        self._scripts = list(map(_content_digest, scripts))
         self.words = tuple(
             os.path.abspath(word) if in_row_dir and place and word in scripts else word
             for place, word in enumerate(words)
@@ -51,12 +60,14 @@ class Command:
 
     @property
     def names_columns(self) -> bool:
+        """Whether the command seems to use named columns, which tells a table from a list."""
         written = (name for _, text in self._texts for name in placeholders.written_in(text))
         return any(name not in (*BUILT_IN, LINE) for name in written)
 
-    def learn(self, columns: Collection[str]) -> None:
+    def bind_columns(self, columns: Collection[str]) -> None:
+        """Find the columns that the command uses, and refuse a placeholder that is not one."""
         self.names = [*columns, *BUILT_IN]
-        if list(columns) == [LINE]:  # as in xargs
+        if list(columns) == [LINE]:  # As in xargs, {} then stands for the line.
             self.words = tuple(word.replace("{}", f"{{{LINE}}}") for word in self.words)
             self._texts += [("The command", word) for word in self.words]
         for where, text in self._texts:
@@ -68,20 +79,22 @@ class Command:
             )
 
     def values_of(self, cells: Mapping[str, str]) -> dict[str, str]:
-        """Those that are used. Raises `KeyError`."""
+        """Pick the cells that the command uses. Raise `KeyError` if one is missing."""
         return {name: cells[name] for name in sorted(self.used) if name not in BUILT_IN}
 
     def program_of(self, number: int, values: Mapping[str, str]) -> str | None:
-        """Its absolute path, unless it is one of the row's own files."""
+        """Find the program's absolute path, or return `None` if it is among the row's own files."""
         typed = placeholders.fill(self.words[0], {**values, ROW: str(number)}, self.names)
-        return None if f"{{{DIR}}}" in typed or f"{{{CHECKPOINTS}}}" in typed else _find(typed)
+        return (
+            None if f"{{{DIR}}}" in typed or f"{{{CHECKPOINTS}}}" in typed else _find_program(typed)
+        )
 
     def fingerprint(self, number: int, values: Mapping[str, str]) -> Fingerprint:
         program = self.program_of(number, values)
         return Fingerprint(
             _digest([values, number if ROW in self.used else None]),
             self._typed,
-            _digest([program and _content_of(program), *self._scripts]),
+            _digest([program and _content_digest(program), *self._scripts]),
             self._templates,
         )
 
@@ -102,24 +115,28 @@ def _read_templates(paths: Sequence[Path]) -> tuple[Template, ...]:
     return tuple(templates.values())
 
 
-def _is_a_script(word: str) -> bool:
-    """As in `python model.py`. Any other file may be one that the command writes to."""
+def _is_script(word: str) -> bool:
+    """Return whether an argument is a script, as in `python model.py`.
+
+    Other files stay out of the fingerprint, because the command may write to them.
+    """
     return os.path.isfile(word) and (word.lower().endswith(_SCRIPTS) or _is_executable(word))
 
 
 def _is_executable(path: str) -> bool:
-    """Some file systems give every file the permission."""
-    return os.access(path, os.R_OK) and _head_of(path).startswith((b"#!", b"\x7fELF"))
+    """Go by the file's content, because some file systems mark every file as executable."""
+    return os.access(path, os.R_OK) and _first_line(path).startswith((b"#!", b"\x7fELF"))
 
 
-def _head_of(path: str) -> bytes:
+def _first_line(path: str) -> bytes:
     with open(path, "rb") as file:
         return file.readline(256)
 
 
 @functools.lru_cache(1024)
-def _find(program: str) -> str:
-    if (found := shutil.which(program)) is None:
+def _find_program(program: str) -> str:
+    found = shutil.which(program)
+    if found is None:
         if os.path.isfile(program):
             advice = (
                 f"Write ./{program}" if os.access(program, os.X_OK) else f"Run chmod +x {program}"
@@ -129,15 +146,15 @@ def _find(program: str) -> str:
         else:
             advice = "Check its path, or load its module"
         raise ElasticMPIError(f"There is no program {program!r} to run. {advice}.")
-    head = _head_of(found) if os.access(found, os.R_OK) else b""
+    head = _first_line(found) if os.access(found, os.R_OK) else b""
     if head.startswith(b"#!") and head.endswith(b"\r\n"):
         raise ElasticMPIError(f"The first line of {program} {CRLF_ADVICE}.")
     return os.path.abspath(found)
 
 
 @functools.lru_cache(1024)
-def _content_of(path: str) -> str:
-    if not os.access(path, os.R_OK):  # a licensed program may only be run
+def _content_digest(path: str) -> str:
+    if not os.access(path, os.R_OK):  # A licensed program may be executable but not readable.
         return f"{os.stat(path).st_size} {os.stat(path).st_mtime_ns}"
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

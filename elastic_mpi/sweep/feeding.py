@@ -1,4 +1,4 @@
-"""Gives the pool a window of rows at a time, and accepts what comes back."""
+"""Submits a window of rows at a time to the pool, and accepts the outcomes."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from elastic_mpi.core.placement.batching import Batching
 from elastic_mpi.sweep.attempt import (
     FAILED,
     SUCCEEDED,
-    Order,
     RowFailed,
     RowJob,
     RowOutcome,
+    RowRequest,
     run_rows,
 )
 from elastic_mpi.sweep.command import Command
@@ -29,41 +29,62 @@ from elastic_mpi.sweep.placeholders import CHECKPOINTS
 from elastic_mpi.sweep.pools import SweepPool
 from elastic_mpi.sweep.table import write_table
 
-STEP = 0.05
-MEASURE_POOL_EVERY = 1.0
+POLL_INTERVAL = 0.05
+COUNT_THREADS_EVERY = 1.0
 TABLE_EVERY = 1.0
-TABLE_REST = 20  # times as long as it took to write
+TABLE_PAUSE_FACTOR = (
+    20  # After writing the table, wait at least this many times as long as that took.
+)
 
 Task: TypeAlias = "Future[dict[int, RowOutcome]]"
 
 
 class Feeder:
+    """Keeps the pool supplied with rows, and records each row that has ended.
+
+    Quick rows share a task. Dask retries the task of a single row, and the feeder resubmits a row
+    that has failed in a shared one. `annotations` are those of a task with a single row.
+    """
+
     def __init__(
-        self, index: Index, out: OutFolder, command: Command, job: RowJob, terms: Mapping[str, Any]
+        self,
+        index: Index,
+        out: OutFolder,
+        command: Command,
+        job: RowJob,
+        annotations: Mapping[str, Any],
     ) -> None:
-        """`terms` are the annotations of a task that has one row."""
-        self._index, self._out, self._command, self._job = index, out, command, job
-        self._terms, self._retries = dict(terms), terms.get("retries", 0)
-        self._fresh, self._returned = index.entries(only_to_run=True), deque[RowEntry]()
+        self._index = index
+        self._out = out
+        self._command = command
+        self._job = job
+        self._annotations = dict(annotations)
+        self._retries = annotations.get("retries", 0)
+        self._fresh = index.entries(only_to_run=True)
+        self._returned: deque[RowEntry] = deque()  # Their task had no time left to run them.
         self._sent: dict[Task, list[RowEntry]] = {}
-        self._batching, self._serials = Batching(), itertools.count()
-        self._table_due, self._table_is_stale = 0.0, False
+        self._batching = Batching()
+        self._serials = itertools.count()
+        self._table_due = 0.0
+        self._table_is_stale = False
 
     def run(
         self, pool: SweepPool, rows: int, report: Callable[[Sequence[RowRecord]], None]
     ) -> None:
-        """`report` is called often, with the rows that have just ended."""
-        self._pool, self._left = pool, rows
+        """Run until `rows` rows have ended. `report` is called often, with the latest to end."""
+        self._pool = pool
+        self._left = rows
         self._ended: Any = as_completed(loop=pool.client.loop)
         measure_at = 0.0
         try:
             while self._left:
                 pool.check()
-                if (now := time.monotonic()) >= measure_at:
+                now = time.monotonic()
+                if now >= measure_at:
                     self._batching.pool_has(pool.threads(), now)
-                    measure_at = now + MEASURE_POOL_EVERY
+                    measure_at = now + COUNT_THREADS_EVERY
                 self._fill(self._batching.window(now))
-                time.sleep(STEP)
+                time.sleep(POLL_INTERVAL)
                 report(self._accept(self._ended.next_batch(block=False)))
                 if now >= self._table_due:
                     self._write_table()
@@ -76,42 +97,49 @@ class Feeder:
             self._out.sync()
             index, out = self._index, self._out
             write_table(out.table, index.columns, index.entries(), draft_folder=out.running)
-            now, self._table_is_stale = time.monotonic(), False
-            self._table_due = now + max(TABLE_EVERY, TABLE_REST * (now - began))
+            self._table_is_stale = False
+            now = time.monotonic()
+            self._table_due = now + max(TABLE_EVERY, TABLE_PAUSE_FACTOR * (now - began))
 
     # Sending
 
     def _fill(self, window: int) -> None:
-        if (room := window - len(self._sent)) >= window // 4:
-            size = self._batching.rows_per_task(self._left)
-            batches = iter(lambda: list(itertools.islice(iter(self._next, None), size)), [])
-            chosen = list(itertools.islice(batches, room))
-            self._send([batch for batch in chosen if batch[1:]], retries=0)
-            self._send([batch for batch in chosen if not batch[1:]], self._retries)
+        """Top up the tasks in flight to `window`, once a quarter of it is free."""
+        room = window - len(self._sent)
+        if room < window // 4:
+            return
+        size = self._batching.rows_per_task(self._left)
+        batches: list[list[RowEntry]] = []
+        while len(batches) < room and (batch := self._take(size)):
+            batches.append(batch)
+        self._send([batch for batch in batches if len(batch) > 1], retries=0)
+        self._send([batch for batch in batches if len(batch) == 1], self._retries)
 
-    def _next(self) -> RowEntry | None:
-        return self._returned.popleft() if self._returned else next(self._fresh, None)
+    def _take(self, count: int) -> list[RowEntry]:
+        """Take up to `count` rows that have yet to be sent, those that came back first."""
+        returned = [self._returned.popleft() for _ in range(min(count, len(self._returned)))]
+        return [*returned, *itertools.islice(self._fresh, count - len(returned))]
 
     def _send(self, batches: list[list[RowEntry]], retries: int) -> None:
         if not batches:
             return
-        token, serial = self._job.token, next(self._serials)
-        keys = [f"row-{batch[0].number}-{token}-{serial}" for batch in batches]
-        orders = [list(map(self._order_for, batch)) for batch in batches]
-        with dask.annotate(**{**self._terms, "retries": retries}):
+        serial = next(self._serials)
+        keys = [f"row-{batch[0].number}-{self._job.token}-{serial}" for batch in batches]
+        requests = [list(map(self._request_for, batch)) for batch in batches]
+        with dask.annotate(**{**self._annotations, "retries": retries}):
             tasks = self._pool.client.map(
-                run_rows, orders, job=self._job, key=keys, fifo_timeout="0s"
+                run_rows, requests, job=self._job, key=keys, fifo_timeout="0s"
             )
         self._sent.update(zip(tasks, batches, strict=True))
         self._ended.update(tasks)
 
-    def _order_for(self, entry: RowEntry) -> Order:
+    def _request_for(self, entry: RowEntry) -> RowRequest:
         values = self._command.values_of(entry.cells)
         program = self._command.program_of(entry.number, values)
-        return Order(entry.number, json.dumps(values), program, self._checkpoints_of(entry))
+        return RowRequest(entry.number, json.dumps(values), program, self._checkpoints_of(entry))
 
     def _checkpoints_of(self, entry: RowEntry) -> str | None:
-        """A row that has changed does not go on from those of its earlier self."""
+        """Name a row's checkpoints by its fingerprint, so that a changed row starts afresh."""
         if CHECKPOINTS not in self._command.used:
             return None
         return "-".join([str(entry.number), *(part[:8] for part in entry.fingerprint)])
@@ -119,10 +147,11 @@ class Feeder:
     # Receiving
 
     def _accept(self, tasks: list[Task]) -> list[RowRecord]:
+        """Move the folders of the rows that these tasks have ended into place, and record them."""
         finished = [task for task in tasks if task.status == "finished"]
         results = self._pool.client.gather(finished, errors="skip") if finished else []
         outcomes = {number: outcome for result in results for number, outcome in result.items()}
-        ended = [pair for task in tasks for pair in self._settle(task, outcomes)]
+        ended = [pair for task in tasks for pair in self._resolve_task(task, outcomes)]
         for entry, _ in ended:
             if entry.outcome:
                 self._out.vacate(entry.number, entry.outcome)
@@ -132,20 +161,23 @@ class Feeder:
         self._left -= len(records)
         self._table_is_stale |= bool(records)
         for entry, outcome in ended:
-            if outcome.state == SUCCEEDED:  # a program that fails often does so at once
+            # A program that fails often does so at once, which says nothing of a row's duration.
+            if outcome.state == SUCCEEDED:
                 self._batching.row_took(outcome.seconds or 0)
                 if name := self._checkpoints_of(entry):
-                    self._out.forget_checkpoints(name)
+                    self._out.remove_checkpoints(name)
         return records
 
-    def _settle(
+    def _resolve_task(
         self, task: Task, outcomes: Mapping[int, RowOutcome]
     ) -> list[tuple[RowEntry, RowOutcome]]:
-        """Returns the rows that have ended for good, and sees to the others."""
-        first, *others = batch = self._sent.pop(task)
-        if not others:
+        """Return the rows of a task that have ended for good, and submit the others again."""
+        batch = self._sent.pop(task)
+        first = batch[0]
+        if len(batch) == 1:
             return [(first, outcomes.get(first.number) or self._failure_of(task, first))]
-        if first.number not in outcomes:  # alone, each will show whether it was the cause
+        if first.number not in outcomes:
+            # The whole task has failed. Run alone, each row will show whether it was the cause.
             self._pool.check()
             self._send([[entry] for entry in batch], self._retries)
             return []
@@ -165,4 +197,4 @@ class Feeder:
         except Exception as error:
             self._pool.check()
             text = "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
-            return RowOutcome(self._out.stand_in(entry.number, text), FAILED)
+            return RowOutcome(self._out.make_error_folder(entry.number, text), FAILED)

@@ -1,4 +1,4 @@
-"""The output folder. A kill at any point leaves it in a state that the next run understands.
+"""Manages the output folder. A kill at any point leaves a state that the next run understands.
 
 An attempt's folder moves whole: from `running/` to its row's place, and from there to `earlier/`
 and perhaps back. The journal names the row before each move to it. So a folder that is not in
@@ -36,17 +36,22 @@ class RowRecord(Struct, frozen=True):
 
 
 class OutFolder:
+    """The folder that `--out` names, with a numbered folder for each row and a journal."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.table, own = path, path / TABLE, path / ".elastic-mpi"
-        self.running, self.checkpoints = own / "running", own / "checkpoints"
+        self.path = path
+        self.table = path / TABLE
         self.earlier = path / "earlier"
-        self._own, self._journal = own, own / f"journal-{FORMAT}.jsonl"
+        self._own = path / ".elastic-mpi"
+        self.running = self._own / "running"
+        self.checkpoints = self._own / "checkpoints"
+        self._journal = self._own / f"journal-{FORMAT}.jsonl"
 
     def of_row(self, number: int) -> str:
         return os.path.join(self.path, str(number))
 
     def check(self) -> None:
-        """That it is ours, or has nothing that would be in the way."""
+        """Refuse a folder of a later release, or one with files that `map` would replace."""
         if self._journal.exists():
             return
         if newer := next(self._own.glob("journal-*"), None):
@@ -60,6 +65,7 @@ class OutFolder:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
+        """Lock the journal and open it for appending. End its last line if that was cut short."""
         self.running.mkdir(parents=True, exist_ok=True)
         with open(self._journal, "a+b", buffering=0) as self._file:
             try:
@@ -69,17 +75,18 @@ class OutFolder:
                     f"Another 'elastic-mpi map' is writing to {self.path}. Wait for it, or give "
                     "--out another folder."
                 ) from None
-            except OSError as error:  # some shared file systems have no locks
+            except OSError as error:  # Some shared file systems have no locks.
                 if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
                     raise
-            if (size := self._file.tell()) and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+            size = self._file.tell()
+            if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
                 self._file.write(b"\n")
             yield
 
     # Reading
 
     def records(self) -> Iterator[RowRecord]:
-        """Oldest first. The row of a line that was cut short runs again."""
+        """Read the journal, oldest first. A damaged line is skipped, so its row runs again."""
         decoder = msgspec.json.Decoder(RowRecord)
         with contextlib.suppress(FileNotFoundError), open(self._journal, "rb") as file:
             for line in file:
@@ -87,17 +94,17 @@ class OutFolder:
                     yield decoder.decode(line)
 
     def numbers(self) -> Iterator[int]:
-        """Of the rows that have a folder."""
+        """List the numbers of the rows that have a folder."""
         names = (name for name in _names_in(self.path) if name.isdecimal() and len(name) < 18)
         return (int(name) for name in names if name == str(int(name)))
 
-    def set_aside(self) -> Iterator[str]:
+    def earlier_folders(self) -> Iterator[str]:
         return _names_in(self.earlier)
 
     # Moving
 
     def vacate(self, number: int, outcome: RowOutcome | None) -> None:
-        """A result is kept, and so is a folder of which nothing is known."""
+        """Move a row's folder away. It is kept in `earlier/`, unless it is known to have failed."""
         if outcome and outcome.state != SUCCEEDED:
             target = self.running / f"replaced-{secrets.token_hex(8)}"
         else:
@@ -105,19 +112,19 @@ class OutFolder:
             target = self.earlier / (
                 outcome.folder if outcome else f"{number}-{secrets.token_hex(4)}"
             )
-        with contextlib.suppress(FileNotFoundError):  # the user has removed it
+        with contextlib.suppress(FileNotFoundError):  # The user has removed it.
             os.rename(self.of_row(number), target)
 
     def place(self, records: Sequence[RowRecord], source: Path) -> None:
-        """Their rows have no folders."""
+        """Journal the records, then move their folders from `source` to their vacant places."""
         lines = memoryview(msgspec.json.Encoder().encode_lines(records))
         while lines:
             lines = lines[self._file.write(lines) :]
         for record in records:
             os.rename(os.path.join(source, record.outcome.folder), self.of_row(record.row))
 
-    def stand_in(self, number: int, error: str) -> str:
-        """A folder for a row that no attempt has answered for. Returns its name."""
+    def make_error_folder(self, number: int, error: str) -> str:
+        """Make a folder for a row whose task failed without an outcome, and return its name."""
         folder = self.running / f"{number}-{secrets.token_hex(4)}"
         folder.mkdir()
         (folder / STDOUT).touch()
@@ -127,16 +134,16 @@ class OutFolder:
     def sync(self) -> None:
         os.fsync(self._file.fileno())
 
-    def forget_checkpoints(self, name: str) -> None:
+    def remove_checkpoints(self, name: str) -> None:
         shutil.rmtree(self.checkpoints / name, ignore_errors=True)
 
     def tidy(self, *, is_complete: bool) -> None:
-        """An attempt that was given up may still write, so what is left goes next time."""
+        """Remove leftovers. What an abandoned attempt still writes is removed by the next run."""
         for name in _names_in(self.running):
             shutil.rmtree(self.running / name, ignore_errors=True)
         if is_complete:
             shutil.rmtree(self.checkpoints, ignore_errors=True)
-        with contextlib.suppress(OSError):  # it is not empty
+        with contextlib.suppress(OSError):  # It is not empty.
             self.earlier.rmdir()
 
 

@@ -1,6 +1,6 @@
-"""All rows, and what the output folder has for each. It lives in a temporary database.
+"""Holds all rows, and what the output folder has for each, in a temporary SQLite database.
 
-So a million rows take little memory, and no database lies on a shared file system.
+A million rows therefore take little memory, and no database lies on a shared file system.
 """
 
 from __future__ import annotations
@@ -50,7 +50,8 @@ _TABLES = """
     );
     CREATE TABLE folders (number INTEGER PRIMARY KEY);
 """
-# A result is its row's if it is in place. Any other goes to the first row that is like its own.
+# A row keeps the result in its place if their fingerprints match. Any other result goes to the
+# first row that has its fingerprint.
 _MATCHING = """
     CREATE TABLE placed AS
         SELECT * FROM records
@@ -83,6 +84,8 @@ _MATCHING = """
 
 
 class RowEntry(NamedTuple):
+    """A row of the input, with the outcome of its last attempt if it has one."""
+
     number: int
     cells: dict[str, str]
     fingerprint: Fingerprint
@@ -90,6 +93,8 @@ class RowEntry(NamedTuple):
 
 
 class Index:
+    """The rows of one sweep. Call `fill`, then `match`, then `arrange`."""
+
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
         self._db.executescript(_TABLES)
@@ -100,7 +105,7 @@ class Index:
         self._db.close()
 
     def fill(self, rows: Iterable[Row], command: Command, source: str) -> None:
-        """Reads and checks all of them."""
+        """Read, check and fingerprint all rows. `source` names their origin in errors."""
 
         def as_read() -> Iterator[tuple[int, str]]:
             for line, cells in rows:
@@ -123,21 +128,21 @@ class Index:
             raise ElasticMPIError(
                 f"{source} has no rows. A table needs a header, and rows below it."
             )
-        command.learn(self.columns)
+        command.bind_columns(self.columns)
         self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, NULL, 0)", fingerprinted())
         self._db.execute("DROP TABLE input")
 
     def match(self, out: OutFolder) -> None:
-        """Finds the rows that have a result. It changes nothing in the folder."""
-        records = ((r.outcome.folder, r.row, *_stored(r)) for r in out.records())
+        """Find the rows that already have a result. This changes nothing in the folder."""
+        records = ((r.outcome.folder, r.row, *_as_columns(r)) for r in out.records())
         self._db.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, 0)", records)
         self._db.executemany("INSERT INTO folders VALUES (?)", zip(out.numbers()))
-        aside = zip(filter(str.isascii, out.set_aside()))
+        aside = zip(filter(str.isascii, out.earlier_folders()))
         self._db.executemany("UPDATE records SET is_aside = 1 WHERE folder = ?", aside)
         self._db.executescript(_MATCHING)
 
     def arrange(self, out: OutFolder) -> None:
-        """Moves the folders as `match` has found, so that each is its row's."""
+        """Move the folders as `match` has decided, so that each result is in its row's place."""
         for number, outcome in self._db.execute(
             """
             SELECT number, outcome FROM displaced
@@ -150,7 +155,8 @@ class Index:
         moves = self._db.execute("SELECT number, fingerprint, outcome FROM moves")
         while page := moves.fetchmany(PAGE):
             records = [
-                RowRecord(n, Fingerprint(*f.split()), _DECODER.decode(o)) for n, f, o in page
+                RowRecord(number, Fingerprint(*fingerprint.split()), _DECODER.decode(outcome))
+                for number, fingerprint, outcome in page
             ]
             out.place(records, out.earlier)
 
@@ -167,11 +173,11 @@ class Index:
         return Counter(_reason(*facts) for facts in found)
 
     def outdated(self) -> int:
-        """How many results no row has any more."""
+        """Count the results that belong to no row any more."""
         return int(self._db.execute("SELECT count(*) FROM outdated WHERE is_done").fetchone()[0])
 
     def entries(self, *, only_to_run: bool = False) -> Iterator[RowEntry]:
-        """In order. Rows may be recorded meanwhile."""
+        """Yield the rows in order, a page at a time, so that outcomes may be recorded meanwhile."""
         query = (
             "SELECT * FROM rows WHERE number > ? AND NOT (is_done AND ?) ORDER BY number LIMIT ?"
         )
@@ -182,14 +188,14 @@ class Index:
                 yield RowEntry(number, json.loads(cells), parts, _outcome(outcome))
 
     def record(self, records: Iterable[RowRecord]) -> None:
-        changes = ((*_stored(record)[1:], record.row) for record in records)
+        changes = ((*_as_columns(record)[1:], record.row) for record in records)
         self._db.executemany("UPDATE rows SET outcome = ?, is_done = ? WHERE number = ?", changes)
 
 
 _DECODER = msgspec.json.Decoder(RowOutcome)
 
 
-def _stored(record: RowRecord) -> tuple[str, bytes, bool]:
+def _as_columns(record: RowRecord) -> tuple[str, bytes, bool]:
     outcome = record.outcome
     return " ".join(record.fingerprint), msgspec.json.encode(outcome), outcome.state == SUCCEEDED
 

@@ -1,4 +1,4 @@
-"""The pool that a sweep runs on: the one that is live, or else one of its own."""
+"""Provides the pool that a sweep runs on: the one that is live, or else one of its own."""
 
 from __future__ import annotations
 
@@ -33,44 +33,53 @@ ENDED = "The pool has ended. Run the command again to do the rest."
 
 
 class SweepPool:
+    """A client of the sweep's pool. `own` is the cluster, if the sweep has started it."""
+
     def __init__(self, client: Client, own: ElasticCluster | None, scripts: int) -> None:
-        self.client, self._own, self._scripts = client, own, scripts
+        self.client = client
+        self._own = own
+        self._scripts = scripts
         self._has_worked = False
-        self._hopeless: str | None = None
-        client.subscribe_topic("warn", self._warned)
+        self._fatal_problem: str | None = None
+        client.subscribe_topic("warn", self._on_warning)
 
     def threads(self) -> int:
         return int(self.client.scheduler_info(n_workers=0)["total_threads"])
 
     def check(self) -> None:
-        """Raises if waiting is of no use."""
+        """Raise if the pool has ended, or will never be able to run the rows."""
         if self.client.status != "running":
             raise ElasticMPIError(ENDED)
-        if self._hopeless:
-            raise ElasticMPIError(self._hopeless)
+        if self._fatal_problem:
+            raise ElasticMPIError(self._fatal_problem)
         if self._own and not self._has_worked:
             with contextlib.suppress(TimeoutError):
-                self._own.wait_for_workers(1, timeout=0.01)  # which raises if none can start
+                self._own.wait_for_workers(1, timeout=0.01)  # This raises if none can start.
                 self._has_worked = True
 
-    def _warned(self, event: tuple[float, dict[str, Any]]) -> None:
+    def _on_warning(self, event: tuple[float, dict[str, Any]]) -> None:
         text = str(pickle.loads(event[1]["message"])).removeprefix("elastic-mpi: ")
-        if self._own is None:  # else its coordinator has said so here
+        if self._own is None:  # The coordinator of our own pool logs to this process already.
             logger.warning("%s", text)
-        elif text.startswith(TOO_WIDE) and self._scripts < 2:  # another's jobs may be wider
-            self._hopeless = "--task-ranks is more than a job of --sbatch has. Change one of them."
+        # With several job scripts, the jobs of another one may be wide enough.
+        elif text.startswith(TOO_WIDE) and self._scripts < 2:
+            self._fatal_problem = (
+                "--task-ranks is more than a job of --sbatch has. Change one of them."
+            )
 
 
 @contextlib.contextmanager
 def pool_for(settings: Settings, task_ranks: int | None) -> Iterator[SweepPool]:
+    """Connect to the live pool, or start one that ends with the block."""
     with contextlib.ExitStack() as stack:
-        if _is_live(settings) or _gets_a_successor(settings):
-            _say_what_is_unused(settings)
-            path, own = str(settings.scheduler_file), None
+        if _is_live(settings) or _wait_for_successor(settings):
+            _log_unused_flags(settings)
+            own = None
+            path = str(settings.scheduler_file)
             client = Client(scheduler_file=path, security=security_for(settings))
         else:
-            settings = settings if settings.sbatch else _for_this_machine(settings, task_ranks)
-            own = stack.enter_context(ElasticCluster(**_chosen(settings)))
+            settings = settings if settings.sbatch else _size_for_this_machine(settings, task_ranks)
+            own = stack.enter_context(ElasticCluster(**_non_default(settings)))
             client = Client(own)
         try:
             yield SweepPool(stack.enter_context(client), own, len(settings.scripts))
@@ -88,23 +97,28 @@ def _is_live(settings: Settings) -> bool:
         return False
 
 
-def _gets_a_successor(settings: Settings) -> bool:
-    """A pool of its own would take the place of a standby, and end with the sweep."""
+def _wait_for_successor(settings: Settings) -> bool:
+    """Wait while a standby may still take the pool over, and return whether one has.
+
+    A pool of the sweep's own would take that standby's place, and would end with the sweep.
+    """
     assert settings.scheduler_file is not None
     epochs = Epochs(settings.scheduler_file)
-    first, deadline = epochs.highest(), time.monotonic() + settings.death_timeout
-    if _may_get_one(epochs, first):
+    first = epochs.highest()
+    deadline = time.monotonic() + settings.death_timeout
+    if _successor_is_due(epochs, first):
         logger.info("Waiting for a standby to take over the pool of %s.", settings.scheduler_file)
-    while time.monotonic() < deadline and _may_get_one(epochs, first):
+    while time.monotonic() < deadline and _successor_is_due(epochs, first):
         time.sleep(RENEW_EVERY)
         if _is_live(settings):
             return True
     return False
 
 
-def _may_get_one(epochs: Epochs, first: int) -> bool:
+def _successor_is_due(epochs: Epochs, first: int) -> bool:
     epoch = epochs.highest()
-    claim, lease = epochs.read(epoch), epochs.lease(epoch)
+    claim = epochs.read(epoch)
+    lease = epochs.lease(epoch)
     lost_after = bequeathed(Settings(), claim, lease).lost_after
     is_starting = epoch > first or claim.generation > 0
     within = successor_is_due_within(lease, is_starting=is_starting, lost_after=lost_after)
@@ -112,29 +126,32 @@ def _may_get_one(epochs: Epochs, first: int) -> bool:
     return max(0.0, time.time() - renewed_at) < within
 
 
-def _chosen(settings: Settings) -> dict[str, Any]:
+def _non_default(settings: Settings) -> dict[str, Any]:
     values = {name: getattr(settings, name) for name in DEFINITIONS}
     return {name: value for name, value in values.items() if value != DEFINITIONS[name].default}
 
 
-def _say_what_is_unused(settings: Settings) -> None:
-    of_a_new_pool = {*settings_for(For.FLEET | For.LOCAL_FLEET), "nthreads", "memory_limit"}
-    flags = ", ".join(flag_of(name) for name in _chosen(settings) if name in of_a_new_pool)
+def _log_unused_flags(settings: Settings) -> None:
+    for_new_pools = {*settings_for(For.FLEET | For.LOCAL_FLEET), "nthreads", "memory_limit"}
+    flags = ", ".join(flag_of(name) for name in _non_default(settings) if name in for_new_pools)
     unused = f" It stays as it is, in spite of {flags}." if flags else ""
     logger.info("Using the pool of %s.%s", settings.scheduler_file, unused)
 
 
-def _for_this_machine(settings: Settings, task_ranks: int | None) -> Settings:
-    """Unless the user has shaped the pool, one section has the whole machine."""
-    if not _chosen(settings).keys() & {"sections", "ranks", "preempt_every"}:
+def _size_for_this_machine(settings: Settings, task_ranks: int | None) -> Settings:
+    """Give one section the whole machine, unless the user has chosen the pool's shape."""
+    if not _non_default(settings).keys() & {"sections", "ranks", "preempt_every"}:
         cores = len(os.sched_getaffinity(0))
         cores = max(1, int(min(cores, read_allowance().cpus or cores)))
-        ranks, threads = 1, settings.nthreads or cores
-        if each := settings.gpus_per_worker:
-            ranks, threads = max(1, gpus.visible_gpus().enough_for(each)), settings.nthreads or 1
+        if settings.gpus_per_worker:
+            threads = settings.nthreads or 1
+            ranks = max(1, gpus.visible_gpus().enough_for(settings.gpus_per_worker))
         elif task_ranks:
             threads = settings.nthreads or 1
             ranks = max(1, cores // threads, min(task_ranks, settings.ranks))
+        else:
+            threads = settings.nthreads or cores
+            ranks = 1
         settings = dataclasses.replace(settings, sections=((1, 1),), ranks=ranks, nthreads=threads)
     if task_ranks and task_ranks > settings.ranks:
         raise ElasticMPIError(

@@ -14,7 +14,7 @@ from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
 
 FORMATS = ("csv", "jsonl", "lines")
-LINE = "line"  # the one column of a list of lines
+LINE = "line"  # A list of lines has this one column.
 _BY_SUFFIX = {".csv": "csv", ".tsv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _DELIMITERS = ",;\t"
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
@@ -23,34 +23,44 @@ Lines = Iterator[tuple[int, str]]
 
 
 class Row(NamedTuple):
+    """A row of the input, with the number of the line on which it begins."""
+
     line: int
     cells: dict[str, str]
 
 
 class BadLine(Exception):
     def __init__(self, line: int, cause: str) -> None:
-        self.line, self.cause = line, cause
+        self.line = line
+        self.cause = cause
 
 
 def read(
     text: Iterable[str], name: str, format: str | None, *, names_columns: bool
 ) -> Iterator[Row]:
-    """`text` is decoded with surrogates for bad bytes. `names_columns` if the command does."""
+    """Read the rows of `text`, which has been decoded with surrogates for bad bytes.
+
+    Without a `format` or a telling suffix in `name`, the text is a list of lines, unless
+    `names_columns` says that the command uses named columns.
+    """
     try:
-        lines: Lines = itertools.dropwhile(lambda pair: not pair[1].strip(), _checked(text))
-        if (first := next(lines, None)) is None:
+        lines: Lines = itertools.dropwhile(lambda pair: not pair[1].strip(), _numbered_lines(text))
+        first = next(lines, None)
+        if first is None:
             return
-        if not (format := format or _BY_SUFFIX.get(PurePath(name).suffix.lower())):
-            is_json = first[1].lstrip().startswith("{")
-            format = "lines" if not names_columns else "jsonl" if is_json else "csv"
-        reader = {"csv": _table, "jsonl": _objects, "lines": _lines}[format]
+        format = format or _BY_SUFFIX.get(PurePath(name).suffix.lower())
+        if not format and not names_columns:
+            format = "lines"
+        elif not format:
+            format = "jsonl" if first[1].lstrip().startswith("{") else "csv"
+        reader = {"csv": _read_table, "jsonl": _read_objects, "lines": _read_lines}[format]
         yield from reader(itertools.chain([first], lines))
     except BadLine as error:
         raise ElasticMPIError(f"{name}, line {error.line}: {error.cause}.") from None
 
 
 def grid(axes: Sequence[str]) -> Iterator[Row]:
-    """Each axis is like `re=1,2,4`. The last one varies fastest."""
+    """Yield each combination of axes such as `re=1,2,4`. The last axis varies fastest."""
     values: dict[str, list[str]] = {}
     for axis in axes:
         name, _, listed = (part.strip() for part in axis.partition("="))
@@ -66,25 +76,26 @@ def grid(axes: Sequence[str]) -> Iterator[Row]:
         yield Row(number, dict(zip(values, chosen, strict=True)))
 
 
-def _checked(text: Iterable[str]) -> Lines:
+def _numbered_lines(text: Iterable[str]) -> Lines:
     for number, line in enumerate(text, 1):
         if _NOT_TEXT.search(line):
             raise BadLine(number, 'this is not UTF-8 text. In a spreadsheet, save as "CSV UTF-8"')
         yield number, line
 
 
-def _lines(lines: Lines) -> Iterator[Row]:
+def _read_lines(lines: Lines) -> Iterator[Row]:
     return (Row(number, {LINE: line.rstrip("\n")}) for number, line in lines if line.strip())
 
 
-def _objects(lines: Lines) -> Iterator[Row]:
+def _read_objects(lines: Lines) -> Iterator[Row]:
     advice = 'Each line must be one object, like {"mesh": "a", "re": 100}'
     for number, line in lines:
         if not line.strip():
             continue
         try:
             values = json.loads(line)
-            as_written = json.loads(line, parse_float=str, parse_int=str)  # 1e3 stays 1e3
+            # Numbers stay as they were written, so that 1e3 does not become 1000.0.
+            as_written = json.loads(line, parse_float=str, parse_int=str)
         except (ValueError, RecursionError) as error:
             raise BadLine(
                 number, f"this is not JSON ({getattr(error, 'msg', error)}). {advice}"
@@ -100,10 +111,11 @@ def _objects(lines: Lines) -> Iterator[Row]:
         yield Row(number, cells)
 
 
-def _table(lines: Lines) -> Iterator[Row]:
+def _read_table(lines: Lines) -> Iterator[Row]:
     start, header = next(pair for pair in itertools.chain(lines, [(0, "")]) if _has_text(pair))
-    if hint := re.fullmatch(r"sep=(.)\n", header):  # as Excel has it
-        delimiter, (start, header) = hint[1], next(lines, (start, ""))
+    if hint := re.fullmatch(r"sep=(.)\n", header):  # Excel names the delimiter this way.
+        delimiter = hint[1]
+        start, header = next(lines, (start, ""))
     else:
         delimiter = max(_DELIMITERS, key=re.sub(r'"[^"]*"', "", header).count)
     # Whoever types "a, b" in the header does not mean the spaces below it either.
@@ -122,16 +134,17 @@ def _table(lines: Lines) -> Iterator[Row]:
 
 
 def _has_text(pair: tuple[int, str]) -> bool:
+    """Return whether a line has more than empty cells, or is the "" that marks the end."""
     return not pair[1] or bool(pair[1].strip(f'{_DELIMITERS}" \n'))
 
 
 def _records(
     texts: Iterable[str], start: int, delimiter: str, *, is_padded: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each with the line on which it begins. Empty ones are left out."""
+    """Yield each CSV record that is not empty, with the number of the line on which it begins."""
     taken: list[str] = []
 
-    def noted() -> Iterator[str]:
+    def remembered() -> Iterator[str]:
         for text in texts:
             taken.append(text)
             yield text
@@ -139,7 +152,7 @@ def _records(
     line = start
     try:
         for cells in csv.reader(
-            noted(), delimiter=delimiter, skipinitialspace=is_padded, strict=True
+            remembered(), delimiter=delimiter, skipinitialspace=is_padded, strict=True
         ):
             if any(map(str.strip, cells)):
                 written = "".join(taken)
@@ -152,11 +165,13 @@ def _records(
 
 
 def _unpadded(cell: str, written: str) -> str:
+    """Strip the spaces around a cell, unless it is in quotes in the record as it was `written`."""
     is_quoted = '"{}"'.format(cell.replace('"', '""')) in written
     return cell if is_quoted else cell.strip(" ")
 
 
 def _names(line: int, cells: list[str]) -> list[str]:
+    """Make the column names from the header's cells. An unnamed column gets its number."""
     names = [cell.strip() for cell in cells]
     while names and not names[-1]:
         names.pop()

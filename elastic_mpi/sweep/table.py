@@ -40,6 +40,7 @@ def _cells(entry: RowEntry, columns: Collection[str]) -> list[object]:
 
 
 def _heading(name: str, columns: Collection[str]) -> str:
+    """Rename a column whose name the table uses itself."""
     heading = name
     while heading in ("row", *_OUTCOME) or (heading != name and heading in columns):
         heading = f"param_{heading}"

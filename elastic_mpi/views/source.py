@@ -1,4 +1,4 @@
-"""Find a pool's history: from its coordinator while that answers, else from its journal."""
+"""Reads a pool's history from its coordinator while that answers, and else from its journal."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ from elastic_mpi.transport.scheduler_file import Contact, find_contact, knock
 T = TypeVar("T")
 PoolState = Literal["running", "ended", "crashed", "unreachable"]
 
-# Short, because the journal is nearly as fresh as the coordinator's answer.
+# These are short, because the journal is nearly as fresh as the coordinator's answer.
 CONNECT_SECONDS = 1.0
 ANSWER_SECONDS = 3.0
-BUSY_SECONDS = 30.0  # for a command that the journal cannot serve
+BUSY_SECONDS = 30.0  # A command that the journal cannot serve waits this long.
 SEARCH_SECONDS = 120.0
 # A live coordinator writes more often than this, even allowing for a file system's caches.
 STALE_AFTER = 8 * ALIVE_EVERY
@@ -51,17 +51,17 @@ class Reading:
         return pool.ended_at or pool.updated_at
 
 
-def find_history(
-    settings: Settings, previous: int = 0, patience: float = ANSWER_SECONDS
-) -> Reading:
-    """The latest run of the pool, or the one `previous` runs before it."""
+def find_history(settings: Settings, previous: int = 0, timeout: float = ANSWER_SECONDS) -> Reading:
+    """Read the latest run of the pool, or the one `previous` runs before it."""
     contact = _contact(settings.scheduler_file)
-    port = _knock(contact.control) if contact and contact.control and not previous else "silent"
+    port = (
+        _probe_port(contact.control) if contact and contact.control and not previous else "silent"
+    )
     if contact and port == "open":
         try:
-            reply = request(contact, "status", timeout=patience)
+            reply = request(contact, "status", timeout=timeout)
         except Unreachable:
-            pass  # it is suspended or swamped, which the state will say
+            pass  # It is suspended or swamped, which the state below will say.
         else:
             history = History.from_dict(reply["history"])
             present = msgspec.convert(reply["present"], Present)
@@ -78,9 +78,10 @@ def find_history(
 
 
 def find_bill(settings: Settings, reading: Reading) -> Bill:
-    """Of all runs in the state folder, of which one has been read."""
+    """Add up the bills of all runs in the state folder. `reading` is that of one of them."""
     folder = _state_folder(settings, reading.contact or _contact(settings.scheduler_file))
-    old, own = read_old_bills(folder / "runs"), f"-{reading.history.pool.pool}"
+    old = read_old_bills(folder / "runs")
+    own = f"-{reading.history.pool.pool}"
     others = [
         read_bill(journal)
         for journal in _journals_in(folder)
@@ -102,8 +103,9 @@ def _contact(path: Path | None) -> Contact | None:
     return find_contact(path) if path else None
 
 
-def _knock(address: str) -> Literal["open", "closed", "silent"]:
-    if (error := knock(address, CONNECT_SECONDS)) is None:
+def _probe_port(address: str) -> Literal["open", "closed", "silent"]:
+    error = knock(address, CONNECT_SECONDS)
+    if error is None:
         return "open"
     return "closed" if isinstance(error, ConnectionRefusedError) else "silent"
 
@@ -132,7 +134,7 @@ def _find_journal(settings: Settings, contact: Contact | None, previous: int) ->
 def _state_folder(settings: Settings, contact: Contact | None) -> Path:
     published = Path(contact.state_dir) if contact and contact.state_dir else None
     folder = settings.state_dir or published or settings.state_folder
-    assert folder is not None  # the scheduler file has a default
+    assert folder is not None  # The scheduler file has a default.
     return folder
 
 

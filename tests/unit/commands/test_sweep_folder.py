@@ -1,4 +1,4 @@
-"""The output folder through edits of the table and kills at any point, with no pool."""
+"""Tests the output folder through edits of the table and kills at any point, with no pool."""
 
 import contextlib
 import csv
@@ -40,7 +40,7 @@ def indexed(out, values, words=("{dir}/program", "{x}"), templates=()):
 
 
 def sweep(path, values, failing="", *command):
-    """Returns the values that have run, and the reasons."""
+    """Pretend to run a sweep, and return the values that have run and the reasons."""
     out, ran = OutFolder(path), []
     out.check()
     with out.opened(), contextlib.closing(indexed(out, values, *command)) as index:
@@ -97,9 +97,9 @@ def test_it_says_why_rows_run(tmp_path):
     template.write_text("one")
 
     def again(values, failing="", *words):
-        from elastic_mpi.sweep.command import _content_of
+        from elastic_mpi.sweep.command import _content_digest
 
-        _content_of.cache_clear()
+        _content_digest.cache_clear()
         return sweep(out, values, failing, ["sh", str(script), "{x}", *words], [template])
 
     assert again("abc", "b") == ("abc", {"new or unfinished": 3})
@@ -167,7 +167,7 @@ def test_only_rows_that_are_known_to_be_quick_share_a_task():
     assert batching.rows_per_task(10**6) > 10 and batching.rows_per_task(40) == 1
     batching.pool_has(100, now=1)
     work_per_thread = batching.window(1) * batching.rows_per_task(10**6) * 0.002 / 100
-    assert work_per_thread > SETTLE  # or threads would idle while their outcomes are held
+    assert work_per_thread > SETTLE  # Otherwise threads would idle while outcomes are held.
     batching.pool_has(5000, now=1)
     assert batching.rows_per_task(10**6) * batching.window(1) <= MOST_ROWS
     batching.row_took(60)
