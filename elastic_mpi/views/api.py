@@ -1,4 +1,4 @@
-"""`elastic_mpi.read_history`."""
+"""Defines `elastic_mpi.read_history`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def read_history(
     previous: int = 0,
     all_runs: bool = False,
 ) -> dict[str, Any]:
-    """All that `status`, `explain` and `report` show, as plain dicts and lists.
+    """Return all that `status`, `explain` and `report` show, as plain dicts and lists.
 
     It asks the coordinator, or reads the journal if the pool has ended or crashed. The result is
     that of `status --json`, plus "stories" and each section's "changes" and "usage".
@@ -34,7 +34,7 @@ def read_history(
     previous
         How many runs to go back. Each start of a coordinator is one run.
     all_runs
-        Have "core_hours" add up all runs of the state folder.
+        Whether "core_hours" adds up all runs in the state folder.
 
     Raises
     ------

@@ -1,4 +1,4 @@
-"""The geometry of the report's charts. Both axes run from 0 to 100, and y points down."""
+"""Computes the geometry of the report's charts. Both axes run from 0 to 100, and y points down."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ _DAY = 86400
 
 @dataclass(frozen=True)
 class Axis:
+    """The time axis, which maps a time to an x."""
+
     start_at: float
     end_at: float
 
@@ -36,7 +38,7 @@ class Axis:
 
 @dataclass(frozen=True)
 class Column:
-    """The mean number of threads between two times: on offer, and spent on each of `KINDS`."""
+    """The mean numbers of threads in an interval: on offer, and spent on each of `KINDS`."""
 
     start_at: float
     end_at: float
@@ -44,23 +46,27 @@ class Column:
     spent: tuple[float, ...]
 
 
-def working_from(section: Section) -> float | None:
-    """When its first worker joined."""
+def first_worker_at(section: Section) -> float | None:
+    """Return the time at which the section's first worker joined."""
     return next((change.at for change in section.changes if change.state == "active"), None)
 
 
 def section_columns(section: Section, overview: Overview) -> list[Column]:
-    """One for each interval of the history's grid in which the section had workers."""
-    if (begin := working_from(section)) is None:
+    """Make a column for each interval of the history's grid in which the section had workers."""
+    begin = first_worker_at(section)
+    if begin is None:
         return []
     # A clock that was set back can date a section's end after the pool's.
-    end, usage = min(section.ended_at or math.inf, overview.pool.as_of), section.usage
-    origin, step = overview.pool.started_at, _step(overview)
+    end = min(section.ended_at or math.inf, overview.pool.as_of)
+    usage = section.usage
+    origin = overview.pool.started_at
+    step = _step(overview)
     first = round((usage.start_at - origin) / step) if usage else 0
     series: list[list[float]] = [getattr(usage, kind) if usage else [] for kind in KINDS]
     columns = []
     for index in range(int((begin - origin) / step), math.ceil((end - origin) / step)):
-        left, right = max(begin, origin + index * step), min(end, origin + (index + 1) * step)
+        left = max(begin, origin + index * step)
+        right = min(end, origin + (index + 1) * step)
         if right > left:
             seconds = (v[index - first] if 0 <= index - first < len(v) else 0.0 for v in series)
             spent = tuple(value / (right - left) for value in seconds)
@@ -69,7 +75,9 @@ def section_columns(section: Section, overview: Overview) -> list[Column]:
 
 
 def pool_columns(lanes: Iterable[Sequence[Column]], overview: Overview) -> list[Column]:
-    origin, step = overview.pool.started_at, _step(overview)
+    """Add up the sections' columns for the whole pool."""
+    origin = overview.pool.started_at
+    step = _step(overview)
     sums: dict[int, list[float]] = defaultdict(lambda: [0.0] * (1 + len(KINDS)))
     for lane in lanes:
         for column in lane:
@@ -86,7 +94,7 @@ def pool_columns(lanes: Iterable[Sequence[Column]], overview: Overview) -> list[
 
 
 def areas(columns: Sequence[Column], axis: Axis, top: float) -> list[tuple[str, str]]:
-    """Each kind and its SVG path, back to front. `top` is the number of threads at y = 0."""
+    """Return each kind with its SVG path, back to front. `top` threads reach y = 0."""
     if not columns or not top:
         return []
     levels = [(*accumulate(_capped(column)), column.offered) for column in columns]
@@ -103,20 +111,25 @@ def _outline(columns: Sequence[Column], heights: Sequence[float], axis: Axis) ->
     yield f"M{axis.x(columns[0].start_at):g} 100"
     level = 100
     for column, height in zip(columns, heights, strict=True):
-        if (y := round(100 * (1 - height))) != level:
+        y = round(100 * (1 - height))
+        if y != level:
             yield f"H{axis.x(column.start_at):g}V{y}"
             level = y
     yield f"H{axis.x(columns[-1].end_at):g}V100Z"
 
 
 def _capped(column: Column) -> tuple[float, ...]:
-    """A task's time is spread over its interval by estimate, and can overshoot the threads."""
+    """Scale the spent threads down to those on offer.
+
+    A task's time is spread over its intervals by estimate, so the sum can overshoot.
+    """
     total = sum(column.spent)
     scale = column.offered / total if total > column.offered else 1.0
     return tuple(threads * scale for threads in column.spent)
 
 
 def _step(overview: Overview) -> float:
+    """Return the width of the history's grid, in seconds."""
     steps = (section.usage.step for section in overview.sections if section.usage)
     # With no work to show, the grid only has to be fine enough for arrivals and departures.
     return next(steps, max(overview.pool.as_of - overview.pool.started_at, 1.0) / 160)

@@ -1,4 +1,4 @@
-"""The story of one task or section, in order."""
+"""Tells the story of one task or section, for `elastic-mpi explain`."""
 
 from __future__ import annotations
 
@@ -16,27 +16,29 @@ from elastic_mpi.views.model import KINDS, Overview, Section, Step, Story
 from elastic_mpi.views.tasks import details_lines, headline, task_table
 from elastic_mpi.views.terminal import STYLES, block, headings, line, span, state, table
 
-LISTED = 30
-STORIES_TOLD = 3
-INDENT = 10  # past the time of day
+MAX_LISTED = 30
+MAX_STORIES = 3
+INDENT = 10  # This puts a step's details to the right of its time of day.
 
 
 def explain_lines(
     overview: Overview, subject: str | None, live: Matches | None = None
 ) -> list[Text]:
-    """`live` are the tasks that the scheduler finds for the subject."""
+    """Explain the task or section that `subject` names, or without one list what has failed.
+
+    `live` has the tasks that the coordinator finds for the subject.
+    """
     if not subject:
-        return _what_failed(overview)
+        return _list_failures(overview)
     live = live or Matches(TaskList([]), [])
     stories = {story.key: story for story in overview.stories}
     rows = {row.key: row for row in live.found.tasks}
-    calls = {key: story.call for key, story in stories.items()} | {
-        k: r.call for k, r in rows.items()
-    }
+    calls = {key: story.call for key, story in stories.items()}
+    calls |= {key: row.call for key, row in rows.items()}
     exact = [subject] if subject in calls else []
     if sections := overview.sections_called(subject):
-        of_task = [Text(), *_about_task(stories.get(subject), live.details)] if exact else []
-        return _about_sections(overview, sections) + of_task
+        of_task = [Text(), *_explain_task(stories.get(subject), live.details)] if exact else []
+        return _explain_sections(overview, sections) + of_task
     keys = (
         exact
         or [key for key in calls if key.startswith(subject)]
@@ -44,12 +46,12 @@ def explain_lines(
     )
     if len(keys) == 1:
         details = [each for each in live.details if each.row.key == keys[0]]
-        return _about_task(stories.get(keys[0]), details)
+        return _explain_task(stories.get(keys[0]), details)
     if keys:
         past = [stories[key] for key in keys if key not in rows]
-        return _several([rows[key] for key in keys if key in rows], past, more=live.found.more)
+        return _list_matches([rows[key] for key in keys if key in rows], past, more=live.found.more)
     if sections := [section for section in overview.sections if section.id.startswith(subject)]:
-        return _about_sections(overview, sections)
+        return _explain_sections(overview, sections)
     unknown = (
         f"No section, job or task matches {one_line(subject)!r}. A task that had no trouble is "
         "known only while the pool runs and holds it. 'elastic-mpi tasks' lists what runs, and "
@@ -58,18 +60,20 @@ def explain_lines(
     raise ElasticMPIError(" ".join([unknown, *words.gaps_in_words(overview)]))
 
 
-def _several(rows: list[TaskRow], stories: list[Story], *, more: bool) -> list[Text]:
-    count = f"{'At least ' * more}{len(rows) + len(stories):,}"
+def _list_matches(rows: list[TaskRow], stories: list[Story], *, more: bool) -> list[Text]:
+    count = f"{'At least ' if more else ''}{len(rows) + len(stories):,}"
     lines = [span(f"{count} tasks match. Give more of a key to pick one.", "bold")]
     if rows:
-        lines += [*task_table(rows), *[Text()] * bool(stories)]
+        lines += task_table(rows)
+    if rows and stories:
+        lines.append(Text())
     if stories:
         lines += _list_tasks(sorted(stories, key=lambda story: story.outcome == "failed"))
     return lines
 
 
-def _about_task(story: Story | None, details: list[TaskDetails]) -> list[Text]:
-    """Its story tells all of a task that has ended."""
+def _explain_task(story: Story | None, details: list[TaskDetails]) -> list[Text]:
+    """Tell a task's story. Unless that has ended, add what the coordinator knows of it now."""
     has_ended = story and story.outcome != "unfinished"
     current = [d for d in details if d.row.state in ("running", "waiting") or not has_ended]
     if not current:
@@ -79,7 +83,7 @@ def _about_task(story: Story | None, details: list[TaskDetails]) -> list[Text]:
     return lines + [text for each in current for text in (Text(), *details_lines(each))][1:]
 
 
-def _what_failed(overview: Overview) -> list[Text]:
+def _list_failures(overview: Overview) -> list[Text]:
     failed = [section for section in overview.sections if section.state == "failed"]
     lost = [section for section in overview.sections if section.state == "lost"]
     lines = [] if overview.failures or failed else [span("No task or section has failed."), Text()]
@@ -93,10 +97,10 @@ def _what_failed(overview: Overview) -> list[Text]:
     if takeovers := overview.takeovers:
         moves = counted(overview.pool.coordinators - 1, "time")
         rows = [
-            (words.date(each.at), words.takeover_in_words(each)) for each in takeovers[-LISTED:]
+            (words.date(each.at), words.takeover_in_words(each)) for each in takeovers[-MAX_LISTED:]
         ]
         title = span(f"The coordinator has moved {moves}:", "bold")
-        lines += [title, *table(rows), *_more(len(takeovers)), Text()]
+        lines += [title, *table(rows), *_omitted_line(len(takeovers)), Text()]
     lines += [span(gap, "dim") for gap in words.gaps_in_words(overview)]
     return [*lines, span("'elastic-mpi explain KEY' or 'explain SECTION' tells one story.", "dim")]
 
@@ -110,40 +114,41 @@ def _list_tasks(stories: Sequence[Story]) -> list[Text]:
             if story.outcome == "failed"
             else f"{story.outcome}, after {counted(story.attempts, 'attempt')} with no result",
         )
-        for story in stories[-LISTED:]
+        for story in stories[-MAX_LISTED:]
     ]
-    return table([headings("KEY", "CALL", "OUTCOME"), *rows]) + _more(len(stories))
+    return table([headings("KEY", "CALL", "OUTCOME"), *rows]) + _omitted_line(len(stories))
 
 
 def _list_sections(sections: Sequence[Section]) -> list[Text]:
     rows = [
         (section.id, state(section.state), section.job or "-", shorten(section.reason or "", 200))
-        for section in sections[-LISTED:]
+        for section in sections[-MAX_LISTED:]
     ]
-    return table([headings("SECTION", "STATE", "JOB", "WHY"), *rows]) + _more(len(sections))
+    return table([headings("SECTION", "STATE", "JOB", "WHY"), *rows]) + _omitted_line(len(sections))
 
 
-def _more(count: int) -> list[Text]:
-    text = f"... and {count - LISTED:,} more, which elastic_mpi.read_history() gives."
-    return [span(text, "dim")] if count > LISTED else []
+def _omitted_line(count: int) -> list[Text]:
+    text = f"... and {count - MAX_LISTED:,} more, which elastic_mpi.read_history() gives."
+    return [span(text, "dim")] if count > MAX_LISTED else []
 
 
 def _task_story(story: Story) -> list[Text]:
     lines = []
-    said: set[str] = set()
+    shown: set[str] = set()
     for number, step in enumerate(story.steps):
-        lines += _task_step(step, said)
+        lines += _task_step(step, shown)
         if number == 0 and story.omitted_steps:
             lines += block(f"({counted(story.omitted_steps, 'step')} omitted)", INDENT)
     if story.message:
-        # The diagnosis of a crash repeats the attempts above before it gives its advice.
+        # The journal has a crash's diagnosis as one text, which repeats the attempts above
+        # before it gives its advice. Any other message is shown whole.
         _, title, advice = story.message.rpartition("What to try:\n")
         lines += [Text(), *block(title + advice, 0)]
     return lines
 
 
-def _task_step(step: Step, said: set[str]) -> list[Text]:
-    """`said` is the evidence already shown, which repeated crashes mostly share."""
+def _task_step(step: Step, shown: set[str]) -> list[Text]:
+    """Describe one step, but for evidence that is already `shown`, as repeated crashes share it."""
     style = STYLES.get(step.verdict or step.event, "")
     lines = [_dated(step.at, span(words.step_in_words(step), style))]
     if step.event != "moved" and (place := words.place_in_words(step)):
@@ -153,17 +158,17 @@ def _task_step(step: Step, said: set[str]) -> list[Text]:
     if cost := words.cost_in_words(step):
         lines += block(f"verdict: {step.verdict} ({cost})", INDENT)
     for title, text in (("Python stack", step.stack), ("Last lines of stderr", step.stderr)):
-        if text and text not in said:
+        if text and text not in shown:
             lines += [*block(f"{title}:", INDENT), *block(text, INDENT + 4)]
-            said.add(text)
-    if step.log and step.log not in said:
+            shown.add(text)
+    if step.log and step.log not in shown:
         lines += block(f"Log: {step.log}", INDENT)
-        said.add(step.log)
+        shown.add(step.log)
     return lines
 
 
-def _about_sections(overview: Overview, sections: list[Section]) -> list[Text]:
-    if len(sections) <= STORIES_TOLD:
+def _explain_sections(overview: Overview, sections: list[Section]) -> list[Text]:
+    if len(sections) <= MAX_STORIES:
         stories = [_section_story(overview, section) for section in sections]
         return [text for story in stories for text in (Text(), *story)][1:]
     # The first incarnation's id is the bare name, so this is the only way to ask for it.
@@ -180,16 +185,16 @@ def _section_story(overview: Overview, section: Section) -> list[Text]:
         for step in story.steps
         if step.event != "finished" and section.id in (step.section, step.source)
     )
-    events += [(at, [span(shorten(text, 300))]) for at, text in of_tasks[-LISTED:]]
+    events += [(at, [span(shorten(text, 300))]) for at, text in of_tasks[-MAX_LISTED:]]
     lines = [line(span(f"Section {section.id} ", "bold"), state(section.state))]
     lines += [*table([("  ", name, text) for name, text in _facts(section) if text]), Text()]
     for at, (first, *rest) in sorted(events, key=lambda event: event[0]):
         lines += [_dated(at, first), *rest]
-    return lines + _more(len(of_tasks))
+    return lines + _omitted_line(len(of_tasks))
 
 
 def _change(name: str, reason: str | None) -> list[Text]:
-    """A reason may go on with the tail of a log."""
+    """Describe a change of state. Its reason may go on with the last lines of a log."""
     first, _, rest = (reason or "").partition("\n")
     return [
         line(state(name), f": {first}" if first else ""),

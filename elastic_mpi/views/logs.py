@@ -1,4 +1,4 @@
-"""What a task or a section has printed."""
+"""Shows what a task or a section has printed, for `elastic-mpi logs`."""
 
 from __future__ import annotations
 
@@ -21,21 +21,24 @@ from elastic_mpi.views.source import Reading, ask
 from elastic_mpi.views.terminal import block, span
 
 LOG_BYTES = 100_000
-_OVERWRITTEN = re.compile(r"^.*\r(?=[^\r\n])", re.MULTILINE)  # by a progress bar
+# This matches what a progress bar has overwritten.
+_OVERWRITTEN = re.compile(r"^.*\r(?=[^\r\n])", re.MULTILINE)
 
 
 def log_lines(reading: Reading, subject: str, limit: int) -> list[Text]:
-    """Their last `limit`, or with 0 all."""
+    """Return the last `limit` lines of a task's or a section's output, or with 0 all of them."""
     overview = overview_of(reading)
     sections = overview.sections_called(subject)
     found = _find(reading, subject, sections)
     if sections:
-        lines = list(_passages(found.entries, name_tasks=True)) or _from_its_log(sections[-1])
+        lines = list(_passages(found.entries, name_tasks=True)) or _read_job_log(sections[-1])
     elif len(found.keys) > 1:
-        title = f"{'Over ' * found.more}{len(found.keys):,} tasks match. Give more of a key."
-        return [span(title, "bold"), *map(span, found.keys)]
-    elif not (lines := list(_passages(found.entries, name_tasks=False))):
-        return [_of_a_quiet_task(reading, overview, subject)]
+        title = f"{'Over ' if found.more else ''}{len(found.keys):,} tasks match."
+        return [span(f"{title} Give more of a key.", "bold"), *map(span, found.keys)]
+    else:
+        lines = list(_passages(found.entries, name_tasks=False))
+        if not lines:
+            return [_explain_missing_output(reading, overview, subject)]
     if limit and len(lines) > limit:
         hidden = counted(len(lines) - limit, "earlier line")
         lines = [_remark(f"{hidden} left out (--lines 0 shows them)"), *lines[-limit:]]
@@ -54,6 +57,8 @@ def _find(reading: Reading, subject: str, sections: list[Section]) -> FoundOutpu
 
 
 def _passages(entries: list[OutputEntry], *, name_tasks: bool) -> Iterator[Text]:
+    """Group consecutive output from the same rank and tasks under one heading."""
+
     def source(entry: OutputEntry) -> object:
         return entry.section, entry.rank, entry.excerpt.writers
 
@@ -73,8 +78,8 @@ def _passages(entries: list[OutputEntry], *, name_tasks: bool) -> Iterator[Text]
 def _heading(entry: OutputEntry, *, name_tasks: bool) -> str:
     keys = [key for _, key in entry.excerpt.writers]
     place = f"{words.date(entry.at)}, section {entry.section}, rank {entry.rank}, host {entry.host}"
-    if keys[1:]:
-        more = f" or {len(keys) - 3:,} more" if keys[3:] else ""
+    if len(keys) > 1:
+        more = f" or {len(keys) - 3:,} more" if len(keys) > 3 else ""
         return f"{place}, from one of the tasks {', '.join(keys[:3])}{more}"
     return f"{place}, task {keys[0]}" if keys and name_tasks else place
 
@@ -83,8 +88,8 @@ def _as_lines(text: str) -> list[Text]:
     return block(_OVERWRITTEN.sub("", text), 0) if plain(text).strip() else []
 
 
-def _from_its_log(section: Section) -> list[Text]:
-    """For a job that never joined, or whose workers' output the pool does not see."""
+def _read_job_log(section: Section) -> list[Text]:
+    """Read the job's own log, for a job that never joined or whose output the pool cannot see."""
     if section.log is None:
         return [_remark(f"the pool has no output of section {section.id}, and knows no log of it")]
     try:
@@ -96,7 +101,8 @@ def _from_its_log(section: Section) -> list[Text]:
         ) from None
 
 
-def _of_a_quiet_task(reading: Reading, overview: Overview, subject: str) -> Text:
+def _explain_missing_output(reading: Reading, overview: Overview, subject: str) -> Text:
+    """Say that a task has printed nothing, or raise if no such task is known."""
     keys = [story.key for story in overview.stories]
     if reading.contact:
         matches = ask(reading, "explain", Matches, subject=subject, exactly=False)

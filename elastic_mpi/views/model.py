@@ -1,4 +1,4 @@
-"""The public form of a pool's history, from which every view is drawn.
+"""Defines the public form of a pool's history, from which every view is drawn.
 
 These field names are those of `status --json` and `read_history`, and docs/observing.md lists
 them: add fields, but rename and remove none. `*_at` is a time in seconds since the epoch.
@@ -17,7 +17,8 @@ FORMAT = 1
 _DIGITS = {"core_hours": 6, "rate": 6}
 
 STATES = ("pending", "starting", "active", "draining", "left", "cancelled", "lost", "failed")
-KINDS = ("useful", "repeated", "lost", "failed")  # of time in tasks: fields of Compute and Usage
+# These are the kinds of time in tasks. Each is a field of `Compute` and of `Usage`.
+KINDS = ("useful", "repeated", "lost", "failed")
 
 
 class Pool(Struct):
@@ -33,8 +34,8 @@ class Pool(Struct):
     as_of: float
     journal: str | None
     job: str | None = None
-    standbys: int | None = None  # only a live coordinator knows
-    coordinators: int = 1  # that the pool has had
+    standbys: int | None = None  # Only a live coordinator knows this.
+    coordinators: int = 1  # This counts all that the pool has had.
 
 
 class Takeover(Struct):
@@ -46,15 +47,15 @@ class Takeover(Struct):
     from_job: str | None
     host: str | None
     job: str | None
-    pause: float  # seconds in which no task was handed out
+    pause: float  # No task was handed out for this many seconds.
     tasks_carried: int
     results_carried: int
     tasks_interrupted: int
-    lost: float  # thread-seconds
+    lost: float  # This is in thread-seconds.
 
 
 class Compute(Struct):
-    """Thread-seconds, by what came of them."""
+    """The thread-seconds that were spent, by what came of them."""
 
     useful: float = 0.0
     repeated: float = 0.0
@@ -65,13 +66,15 @@ class Compute(Struct):
 
 
 class Change(Struct):
+    """A section's change of state."""
+
     at: float
     state: str
     reason: str | None
 
 
 class Usage(Struct):
-    """Thread-seconds in consecutive intervals of `step` seconds."""
+    """The thread-seconds that a section spent in consecutive intervals of `step` seconds."""
 
     start_at: float
     step: float
@@ -107,7 +110,7 @@ class Section(Struct):
     compute: Compute = field(default_factory=Compute)
     changes: list[Change] = []
     usage: Usage | None = None
-    script: str | None = None  # of the fleet's, that has started it
+    script: str | None = None  # This is the fleet's job script that started it.
 
 
 class Tasks(Struct):
@@ -118,7 +121,7 @@ class Tasks(Struct):
     failed: int = 0
     interrupted: int = 0
     # Only a live coordinator knows these.
-    cancelled: int = 0  # of the running ones
+    cancelled: int = 0  # These are among the running ones.
     oldest: TaskRow | None = None
     rate: float | None = None
     time_left: float | None = None
@@ -141,6 +144,8 @@ class Kept(Struct):
 
 
 class Script(Struct):
+    """One of the fleet's job scripts, and how many sections it should keep."""
+
     name: str
     path: str
     minimum: int
@@ -163,6 +168,8 @@ class Ban(Struct):
 
 
 class Note(Struct):
+    """A note or a warning from the coordinator."""
+
     at: float
     level: str
     text: str
@@ -170,16 +177,18 @@ class Note(Struct):
 
 
 class Step(Struct):
+    """One event in a task's story."""
+
     at: float
-    event: str  # "attempt", "moved", "finished", "failed" or "cancelled"
+    event: str  # This is "attempt", "moved", "finished", "failed" or "cancelled".
     section: str | None = None
-    source: str | None = None  # the section that it was moved from
+    source: str | None = None  # The task was moved from this section.
     rank: int | None = None
     host: str | None = None
     job: str | None = None
     log: str | None = None
     seconds: float | None = None
-    saved: float | None = None  # how many of those seconds came before its last checkpoint
+    saved: float | None = None  # This many of those seconds came before its last checkpoint.
     verdict: str | None = None
     cause: str | None = None
     stack: str | None = None
@@ -187,6 +196,8 @@ class Step(Struct):
 
 
 class Story(Struct):
+    """What has happened to a task that had trouble."""
+
     key: str
     outcome: str
     call: str | None
@@ -198,7 +209,7 @@ class Story(Struct):
 
 
 class Omitted(Struct):
-    """What is counted in the totals but no longer known in detail."""
+    """The numbers of things that are no longer known in detail."""
 
     sections: int
     stories: int
@@ -206,6 +217,8 @@ class Omitted(Struct):
 
 
 class Overview(Struct):
+    """The whole history of one run of a pool."""
+
     pool: Pool
     sections: list[Section]
     section_counts: dict[str, int]
@@ -213,16 +226,16 @@ class Overview(Struct):
     kept: Kept
     compute: Compute
     core_hours: CoreHours
-    stalls: list[str] | None  # None if the coordinator was not asked
+    stalls: list[str] | None  # This is None if the coordinator was not asked.
     fleet: Fleet | None
     notes: list[Note]
     omitted: Omitted
     stories: list[Story]
     takeovers: list[Takeover] = []
-    bans: list[Ban] | None = None  # None if the coordinator was not asked
+    bans: list[Ban] | None = None  # This is None if the coordinator was not asked.
 
     def to_data(self, *, details: bool = True) -> dict[str, Any]:
-        """Plain dicts and lists. The details are most of the size, and `status` has none."""
+        """Convert to plain dicts and lists. `status` omits the `details`, which are most of it."""
         data = msgspec.to_builtins(self)
         if not details:
             del data["stories"]
@@ -231,7 +244,7 @@ class Overview(Struct):
         return {"format": FORMAT, **_rounded(data, 3)}
 
     def sections_called(self, name: str) -> list[Section]:
-        """A name or a job stands for all its incarnations."""
+        """Find the sections with this id, or all incarnations with this name or job."""
         return [each for each in self.sections if name in (each.id, each.name, each.job)]
 
     @property

@@ -1,4 +1,4 @@
-"""From the journal's fold, which may change between releases, to the public form, which may not."""
+"""Converts the internal history, which may change between releases, to the stable public form."""
 
 from __future__ import annotations
 
@@ -23,8 +23,9 @@ def find_overview(settings: Settings, previous: int, *, all_runs: bool) -> model
 
 
 def overview_of(reading: Reading, bill: Bill | None = None) -> model.Overview:
-    """Without a `bill`, it has that of its own campaign."""
-    history, now = reading.history, reading.as_of
+    """Build the overview. Without a `bill`, its core-hours are those of its own campaign."""
+    history = reading.history
+    now = reading.as_of
     totals = history.totals
     sections = [_section(history, record, now) for record in history.sections.values()]
     sections += [_job(job, now) for job in history.jobs.values() if not job.joined]
@@ -69,8 +70,11 @@ def _takeover(record: records.TakeoverRecord) -> model.Takeover:
 
 def _tasks(history: History, present: Present) -> model.Tasks:
     tasks = msgspec.convert(history.totals.tasks, model.Tasks)
-    tasks.interrupted, tasks.cancelled = history.interrupted, present.cancelled
-    tasks.oldest, tasks.rate, tasks.time_left = present.oldest, present.rate, present.time_left
+    tasks.interrupted = history.interrupted
+    tasks.cancelled = present.cancelled
+    tasks.oldest = present.oldest
+    tasks.rate = present.rate
+    tasks.time_left = present.time_left
     return tasks
 
 
@@ -100,9 +104,11 @@ def _pool(reading: Reading, now: float) -> model.Pool:
 
 
 def _section(history: History, record: records.SectionRecord, now: float) -> model.Section:
-    changes, submitted_at = record.steps, None
+    changes = record.steps
+    submitted_at = None
     job = history.jobs.get(record.ticket or "")
-    if job and job.submitted_at <= record.joined_at:  # else it has been requeued since
+    # A job that was submitted after the section joined has been requeued since.
+    if job and job.submitted_at <= record.joined_at:
         submitted_at = job.submitted_at
         queued = [step for step in job.steps if submitted_at <= step["t"] < record.joined_at]
         changes = [step for step in queued if step["state"] == "pending"] + changes
@@ -137,6 +143,7 @@ def _section(history: History, record: records.SectionRecord, now: float) -> mod
 
 
 def _job(job: records.JobRecord, now: float) -> model.Section:
+    """Present a job of the fleet that has not joined as a section."""
     return model.Section(
         name=f"job {job.job}" if job.job else job.ticket,
         state=job.state,
@@ -162,13 +169,15 @@ def _compute(spent: records.ComputeRecord, capacity: float) -> model.Compute:
 
 
 def _usage(history: History, section: str) -> model.Usage | None:
-    if not (lane := history.timeline.lanes.get(section)):
+    lane = history.timeline.lanes.get(section)
+    if not lane:
         return None
     first = min(series.first for series in lane.values())
     end = max(series.first + len(series.values) for series in lane.values())
 
     def aligned(kind: str) -> list[float]:
-        if (series := lane.get(kind)) is None:
+        series = lane.get(kind)
+        if series is None:
             return [0.0] * (end - first)
         after = end - series.first - len(series.values)
         return [0.0] * (series.first - first) + series.values + [0.0] * after

@@ -1,4 +1,4 @@
-"""The pool's history as one HTML page, with no script and nothing to fetch."""
+"""Renders the pool's history as one HTML page, with no script and nothing to fetch."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from elastic_mpi.views import charts, words
 from elastic_mpi.views.model import Overview, Section
 
 FAILURES_SHOWN = 200
-CRASHES_MARKED = 50  # in one lane
+CRASHES_SHOWN = 50  # This limit holds for each lane.
 
 
 @dataclass(frozen=True)
-class Mark:
+class Marker:
+    """An event that is drawn on a lane."""
+
     kind: str
     x: float
     title: str
@@ -27,10 +29,12 @@ class Mark:
 
 @dataclass(frozen=True)
 class Lane:
+    """One section's row in the chart."""
+
     section: Section
-    waits: list[tuple[str, float, float]]  # a state, and the x at which it began and ended
+    waits: list[tuple[str, float, float]]  # Each has a state, and the x of its start and end.
     areas: list[tuple[str, str]]
-    marks: list[Mark]
+    markers: list[Marker]
 
 
 def report_page(overview: Overview) -> str:
@@ -43,7 +47,7 @@ def report_page(overview: Overview) -> str:
             section,
             _waits(section, axis),
             charts.areas(own, axis, section.peak_threads),
-            _changes(section, axis) + crashes[section.id][-CRASHES_MARKED:],
+            _changes(section, axis) + crashes[section.id][-CRASHES_SHOWN:],
         )
         for section, own in zip(sections, columns, strict=True)
     ]
@@ -71,24 +75,24 @@ def _waits(section: Section, axis: charts.Axis) -> list[tuple[str, float, float]
     ]
 
 
-def _changes(section: Section, axis: charts.Axis) -> list[Mark]:
-    marks = []
+def _changes(section: Section, axis: charts.Axis) -> list[Marker]:
+    markers = []
     if at := section.joined_at:
-        marks.append(Mark("joined", axis.x(at), f"joined at {words.date(at)}"))
+        markers.append(Marker("joined", axis.x(at), f"joined at {words.date(at)}"))
     if at := section.ended_at:
         title = f"{section.state} at {words.date(at)}: {section.reason or 'no reason known'}"
-        marks.append(Mark(f"end {section.state}", axis.x(at), title))
-    return marks
+        markers.append(Marker(f"end {section.state}", axis.x(at), title))
+    return markers
 
 
-def _crashes(overview: Overview, axis: charts.Axis) -> dict[str | None, list[Mark]]:
-    marks = defaultdict(list)
+def _crashes(overview: Overview, axis: charts.Axis) -> dict[str | None, list[Marker]]:
+    markers = defaultdict(list)
     for story in overview.stories:
         for step in story.steps:
             if step.verdict in ("crashed", "bystander"):
                 title = f"{story.call or story.key} {words.step_in_words(step)}"
-                marks[step.section].append(Mark("crash", axis.x(step.at), title))
-    return marks
+                markers[step.section].append(Marker("crash", axis.x(step.at), title))
+    return markers
 
 
 def _template() -> jinja2.Template:

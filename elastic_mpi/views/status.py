@@ -1,4 +1,4 @@
-"""The pool on one screen."""
+"""Lays out the pool on one screen, for `elastic-mpi status`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ STALLS = 3
 
 
 def status_lines(overview: Overview, height: int | None) -> list[Text]:
-    """About `height` lines, or as many as it takes to show every section."""
+    """Fill about `height` lines, or with `None` as many as it takes to show every section."""
     head = _headline(overview)
     foot = table([(span(label, "bold"), text) for label, text in _totals(overview)])
     if overview.omitted.damaged_records:
@@ -31,7 +31,7 @@ def status_lines(overview: Overview, height: int | None) -> list[Text]:
     if height is not None:
         sections = [section for section in sections if section.state != "pending"]
     room = len(sections) if height is None else max(MIN_ROWS, height - len(head + foot) - 4)
-    shown = _most_telling(sections, room)
+    shown = _choose_sections(sections, room)
     body = [*_table(shown), Text()] if shown else []
     if hidden := len(sections) - len(shown):
         body.insert(-1, span(f"... and {hidden:,} more (--all shows them)", "dim"))
@@ -48,8 +48,8 @@ def _headline(overview: Overview) -> list[Text]:
     return lines
 
 
-def _most_telling(sections: list[Section], room: int) -> list[Section]:
-    """The newest of each state in turn, so that 400 active sections hide no failed one."""
+def _choose_sections(sections: list[Section], room: int) -> list[Section]:
+    """Choose the newest of each state in turn, so that 400 active sections hide no failed one."""
     newest = sorted(sections, key=lambda s: s.ended_at or s.joined_at or 0, reverse=True)
     live = [section for section in newest if not section.ended_at]
     # While all live sections fit with room to spare, history pushes none of them out.
@@ -88,6 +88,7 @@ def _row(section: Section, costs: list[str]) -> list[Text | str]:
 
 
 def _totals(overview: Overview) -> list[tuple[str, Text | str]]:
+    """Make the labelled lines below the table of sections."""
     counts = [line(f"{n:,} ", state(name)) for name, n in overview.section_counts.items() if n]
     sections = Text(", ").join(counts) if counts else span("none yet")
     if workers := sum(section.workers for section in overview.sections):
@@ -115,6 +116,7 @@ def _totals(overview: Overview) -> list[tuple[str, Text | str]]:
 
 
 def _queue(sections: list[Section]) -> list[str]:
+    """Describe the queued jobs, grouped by the reason for which they wait."""
     by_reason: dict[str, list[Section]] = defaultdict(list)
     for section in sections:
         if section.state == "pending":
@@ -122,9 +124,9 @@ def _queue(sections: list[Section]) -> list[str]:
     groups = sorted(by_reason.items(), key=lambda group: -len(group[1]))
     lines = []
     for reason, jobs in groups[:QUEUE_REASONS]:
-        named = [job.job or job.id for job in jobs[:JOBS_NAMED]] + ["..."] * (
-            len(jobs) > JOBS_NAMED
-        )
+        named = [job.job or job.id for job in jobs[:JOBS_NAMED]]
+        if len(jobs) > JOBS_NAMED:
+            named.append("...")
         waited = format_duration(max(job.age for job in jobs))
         lines.append(f"{counted(len(jobs), 'job')} for {waited} ({', '.join(named)}): {reason}")
     if others := sum(len(jobs) for _, jobs in groups[QUEUE_REASONS:]):
@@ -133,7 +135,8 @@ def _queue(sections: list[Section]) -> list[str]:
 
 
 def _fleet(overview: Overview) -> list[Text]:
-    if (fleet := overview.fleet) is None or not (fleet.maximum or fleet.paused):
+    fleet = overview.fleet
+    if fleet is None or not (fleet.maximum or fleet.paused):
         return []
     if len(fleet.scripts) < 2:
         return [_target(fleet)]
@@ -173,7 +176,8 @@ def _tasks(overview: Overview) -> Text:
 
 def _progress(tasks: Tasks) -> Iterator[tuple[str, str]]:
     if row := tasks.oldest:
-        age, key = format_duration(row.age or 0), shorten(one_line(row.key), 60)
+        age = format_duration(row.age or 0)
+        key = shorten(one_line(row.key), 60)
         yield "Oldest", f"{key}, for {age} on {row.host} (elastic-mpi tasks)"
     if tasks.rate:
         left = tasks.time_left and f"; about {format_duration(max(1, round(tasks.time_left)))} left"
@@ -202,7 +206,9 @@ def _coordinators(overview: Overview) -> Iterator[tuple[str, str]]:
 
 
 def _churn(overview: Overview) -> str:
-    compute, tasks, costs = overview.compute, overview.tasks, []
+    compute = overview.compute
+    tasks = overview.tasks
+    costs = []
     if tasks.interrupted:
         attempts = counted(tasks.interrupted, "interrupted attempt")
         costs.append(f"{words.compute_time(compute.lost)} of compute lost in {attempts}")

@@ -1,4 +1,4 @@
-"""The list of tasks, and what one of them is doing now."""
+"""Lists tasks, and describes what one of them is doing now."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ CALL_WIDTH = 60
 
 
 def find_tasks(reading: Reading, states: Sequence[str], text: str, limit: int) -> TaskList:
-    """The journal adds the failed tasks that the scheduler has forgotten."""
+    """Ask the coordinator for tasks, and add the failed ones that only the history still has."""
     if reading.contact:
         found = ask(reading, "tasks", TaskList, states=list(states), text=text, limit=limit)
     elif reading.state == "unreachable" and set(states) != {"failed"}:
@@ -32,23 +32,25 @@ def find_tasks(reading: Reading, states: Sequence[str], text: str, limit: int) -
         found = TaskList([])
     if "failed" not in states:
         return found
-    told = {story.key: _row_of(story) for story in overview_of(reading).failures}
-    rows = [told.pop(row.key, row) if row.state == "failed" else row for row in found.tasks]
+    recorded = {story.key: _row_of(story) for story in overview_of(reading).failures}
+    rows = [recorded.pop(row.key, row) if row.state == "failed" else row for row in found.tasks]
     live = {row.key for row in rows}
-    rows += [r for r in told.values() if r.key not in live and text in f"{r.key}\n{r.call}"]
+    rows += [r for r in recorded.values() if r.key not in live and text in f"{r.key}\n{r.call}"]
     return TaskList(rows[:limit], found.more or len(rows) > limit)
 
 
 def _row_of(story: Story) -> TaskRow:
     row = TaskRow(story.key, story.call, "failed", words.failure_in_words(story))
     if last := next((step for step in reversed(story.steps) if step.event == "attempt"), None):
-        row.attempt, row.section = story.attempts, last.section
-        row.rank, row.host = last.rank, last.host
+        row.attempt = story.attempts
+        row.section = last.section
+        row.rank = last.rank
+        row.host = last.host
     return row
 
 
 def task_table(rows: Sequence[TaskRow]) -> list[Text]:
-    """Only with the columns that some row has."""
+    """Lay out the tasks as a table, without the columns that are empty in every row."""
     titles = "KEY", "CALL", "STATE", "AGE", "ATTEMPT", "SECTION", "HOST", "MEMORY", "WHY"
     cells = [_cells(row) for row in rows]
     shown = [column for column in range(len(titles)) if any(row[column] for row in cells)]
@@ -115,12 +117,13 @@ def _sentences(details: TaskDetails) -> list[str]:
     if row.state == "running":
         attempt = f"Attempt {row.attempt}" if row.attempt else "It"
         limit = f" of at most {format_duration(details.timeout)}" if details.timeout else ""
-        said = [f"{attempt} has run for {format_duration(row.age or 0)}{limit}, in {place}."]
+        age = format_duration(row.age or 0)
+        sentences = [f"{attempt} has run for {age}{limit}, in {place}."]
         if row.cancelled:
-            said.append("Its future was cancelled or dropped, but it keeps its thread busy.")
+            sentences.append("Its future was cancelled or dropped, but it keeps its thread busy.")
         if row.memory:
-            said.append(f"Its worker uses {format_size(row.memory)}, with its subprocesses.")
-        return said
+            sentences.append(f"Its worker uses {format_size(row.memory)}, with its subprocesses.")
+        return sentences
     if row.state == "finished":
         return [f"Its result is in {place if row.section else 'the state folder'}."]
     return [f"It {_reason_of(row)}." if row.state == "waiting" else f"Why: {row.reason}."]

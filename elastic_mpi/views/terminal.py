@@ -1,4 +1,7 @@
-"""Lines for a terminal. All text enters through `span`, which knows no markup or control codes."""
+"""Builds and prints lines for a terminal.
+
+All text enters through `span`, so markup and control codes in users' text have no effect.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ def open_console() -> Console:
 
 
 def show(console: Console, lines: Iterable[Text]) -> None:
-    """Long lines stay whole, so that a path or a key can be copied."""
+    """Print the lines without wrapping them, so that a path or a key can be copied."""
     with console.capture() as captured:
         console.print(Text("\n").join(lines), soft_wrap=True)
     # A batch job's locale may be ASCII or Latin-1, whatever the users' text is.
@@ -42,6 +45,7 @@ def show(console: Console, lines: Iterable[Text]) -> None:
 
 
 def span(text: object, style: str = "") -> Text:
+    """Make a piece of one line, without control codes or line breaks."""
     return Text(plain(str(text)).replace("\n", " ").expandtabs(4), style=style)
 
 
@@ -54,11 +58,12 @@ def state(name: str) -> Text:
 
 
 def block(text: str, indent: int) -> list[Text]:
+    """Split a text into indented lines."""
     return [span((" " * indent + row).rstrip()) for row in plain(text).strip("\n").split("\n")]
 
 
 def table(rows: Sequence[Sequence[Text | str]], right: Collection[int] = ()) -> list[Text]:
-    """Align the cells in columns. Those numbered in `right` hold numbers."""
+    """Align the cells in columns. The columns whose indices are in `right` align to the right."""
     cells = [[line(cell) for cell in row] for row in rows]
     widths = [max(cell.cell_len for cell in column) for column in zip(*cells, strict=True)]
     lines = []

@@ -1,4 +1,4 @@
-"""Phrases that the terminal and the HTML report share."""
+"""Makes the phrases that the terminal and the HTML report share."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ def date(at: float) -> str:
 
 
 def percent(share: float | None) -> str:
-    """Never rounds a loss away: only all of it is 100%."""
+    """Format a share. Only the whole is 100%, so that rounding never hides a loss."""
     if share is None:
         return "-"
     return "100%" if share == 1 else f"{min(share, 0.999):.1%}"
 
 
 def compute_time(seconds: float) -> str:
-    """Allocations are counted in core-hours, so a large amount is not turned into days."""
+    """Format compute time. A large amount stays in hours, the unit of allocations."""
     return format_duration(seconds) if seconds < 86400 else f"{seconds / 3600:,.0f}h"
 
 
@@ -61,7 +61,7 @@ def rate_in_words(rate: float) -> str:
 
 
 def pool_in_words(pool: Pool) -> str:
-    """What follows the pool's state in a headline."""
+    """Make the phrase that follows the pool's state in a headline."""
     age = format_duration(pool.as_of - pool.started_at)
     if pool.state == "running":
         return f"for {age} on {pool.host}"
@@ -74,7 +74,8 @@ def takeover_in_words(takeover: Takeover) -> str:
     def place(host: str | None, job: str | None) -> str:
         return f"{host} (job {job})" if job else str(host)
 
-    cost, ran_on = "no compute lost", counted(takeover.tasks_carried, "task")
+    ran_on = counted(takeover.tasks_carried, "task")
+    cost = "no compute lost"
     if takeover.tasks_interrupted:
         attempts = counted(takeover.tasks_interrupted, "interrupted attempt")
         cost = f"{compute_time(takeover.lost)} of compute lost in {attempts}"
@@ -86,15 +87,14 @@ def takeover_in_words(takeover: Takeover) -> str:
 
 
 def step_in_words(step: Step) -> str:
-    """What the task did, to follow its key."""
+    """Say what the task did in this step, in a phrase that follows its key."""
     after = "" if step.seconds is None else f" after {format_duration(step.seconds)}"
     cause = f": {one_line(step.cause)}" if step.cause else ""
     if step.event == "attempt":
         return f"{_VERDICTS.get(step.verdict or '', step.verdict)}{after}{cause}"
     if step.event == "moved":
-        return (
-            f"was moved from {step.source}" + (f" to {step.section}" * bool(step.section)) + cause
-        )
+        target = f" to {step.section}" if step.section else ""
+        return f"was moved from {step.source}{target}{cause}"
     if step.event == "cancelled":
         return f"was ended by 'elastic-mpi cancel'{after}"
     return f"{step.event}{after}{cause}"
@@ -117,15 +117,16 @@ def place_in_words(step: Step) -> str:
 
 
 def failure_in_words(story: Story) -> str:
-    """The error, with the last cause if that says more."""
+    """Give the task's error, with the cause of its last attempt if that says more."""
     error = story.error or "failed"
     causes = [step.cause for step in story.steps if step.event == "attempt" and step.cause]
     return one_line(f"{error}: {causes[-1]}" if causes and causes[-1] not in error else error)
 
 
 def gaps_in_words(overview: Overview) -> list[str]:
-    """What the reader should know to be missing."""
-    omitted, gaps = overview.omitted, []
+    """Say what is missing from the history."""
+    omitted = overview.omitted
+    gaps = []
     if omitted.sections:
         gaps.append(f"The oldest {counted(omitted.sections, 'section')}: in the totals only.")
     if omitted.stories:
