@@ -16,7 +16,8 @@ from elastic_mpi.code.snapshot import Source
 from elastic_mpi.code.stamps import is_own_source
 from elastic_mpi.site.processes import linux
 
-# Every worker gets these, so they are bounded. What the script has imported is not.
+# Every worker gets the modules that the script has not imported, so these are bounded. Those that
+# it has imported are not.
 MAX_UNIMPORTED_FILES = 1000
 MAX_UNIMPORTED_BYTES = 2**21
 
@@ -32,9 +33,11 @@ def read(path: str) -> bytes | None:
 
 def source_of(module: ModuleType, path: str) -> Source | None:
     """Find what a module was executed from, though its file may have been edited since."""
-    if (data := read(path)) is None:
+    data = read(path)
+    if data is None:
         return None
-    status, source = os.stat(path), Source.of(path, data)
+    status = os.stat(path)
+    source = Source.of(path, data)
     if sys.platform != "linux" or status.st_ctime < time.time() - linux.process_age():
         return source
     # Python's cache still has the version that was last imported, if that is an earlier one.
@@ -42,10 +45,14 @@ def source_of(module: ModuleType, path: str) -> Source | None:
     stamp = b"".join((int(n) % 2**32).to_bytes(4, "little") for n in (status.st_mtime, len(data)))
     is_earlier = cached[:8] == importlib.util.MAGIC_NUMBER + bytes(4) and cached[8:16] != stamp
     bytecode = cached[_PYC_HEADER:]
-    if is_earlier and not sys.dont_write_bytecode and _agrees(module, marshal.loads(bytecode)):
+    if (
+        is_earlier
+        and not sys.dont_write_bytecode
+        and _functions_match(module, marshal.loads(bytecode))
+    ):
         return Source.of(path, bytecode, is_bytecode=True)
     with contextlib.suppress(SyntaxError, ValueError):
-        if _agrees(module, compile(data, path, "exec", dont_inherit=True)):
+        if _functions_match(module, compile(data, path, "exec", dont_inherit=True)):
             return source
     problem = (
         f"{path} was edited after the script had imported it and before it connected, so the pool "
@@ -54,16 +61,18 @@ def source_of(module: ModuleType, path: str) -> Source | None:
     return Source.of(path, f"raise RuntimeError({problem!a})".encode())
 
 
-def _agrees(module: ModuleType, code: CodeType) -> bool:
-    """Whether each function that both have is the same, but for its line numbers."""
+def _functions_match(module: ModuleType, code: CodeType) -> bool:
+    """Return whether the functions that both have are the same, but for their line numbers."""
     compiled: dict[str, list[object]] = {}
     for inner in _codes_in(code):
-        compiled.setdefault(inner.co_qualname, []).append(_essence(inner))
+        compiled.setdefault(inner.co_qualname, []).append(_comparable_form(inner))
     values = list(vars(module).values())
     values += [each for cls in values if issubclass(type(cls), type) for each in vars(cls).values()]
     live = (each.__code__ for each in values if type(each) is FunctionType)
     own = (each for each in live if each.co_filename == module.__file__)
-    return all(_essence(c) in compiled[c.co_qualname] for c in own if c.co_qualname in compiled)
+    return all(
+        _comparable_form(c) in compiled[c.co_qualname] for c in own if c.co_qualname in compiled
+    )
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -73,8 +82,8 @@ def _codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from _codes_in(constant)
 
 
-def _essence(code: CodeType) -> object:
-    constants = [_essence(c) if isinstance(c, CodeType) else c for c in code.co_consts]
+def _comparable_form(code: CodeType) -> object:
+    constants = [_comparable_form(c) if isinstance(c, CodeType) else c for c in code.co_consts]
     return code.co_code, code.co_names, constants
 
 
@@ -89,12 +98,15 @@ def importable(packages: Iterable[ModuleType]) -> dict[str, Source]:
             break
         if name not in found and name not in sys.modules:
             with contextlib.suppress(OSError):
-                if (size := os.path.getsize(path)) <= room:
-                    found[name], room = Source.of(path, Path(path).read_bytes()), room - size
+                size = os.path.getsize(path)
+                if size <= room:
+                    found[name] = Source.of(path, Path(path).read_bytes())
+                    room -= size
     return found
 
 
 def _modules_in(prefix: str, folder: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and the file of each of the user's modules in a folder and its packages."""
     if not is_own_source(f"{prefix}any", os.path.join(folder, "any.py")):
         return
     try:
@@ -102,7 +114,8 @@ def _modules_in(prefix: str, folder: str) -> Iterator[tuple[str, str]]:
     except OSError:  # It is a zip file, or does not exist.
         return
     for entry in entries:
-        stem, init = entry.name.removesuffix(".py"), os.path.join(entry.path, "__init__.py")
+        stem = entry.name.removesuffix(".py")
+        init = os.path.join(entry.path, "__init__.py")
         if (
             not stem.isidentifier()
             or stem.startswith("__")

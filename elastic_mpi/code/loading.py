@@ -1,4 +1,4 @@
-"""Imports the user's modules, from a snapshot if one is pinned, and notes what was executed."""
+"""Imports the user's modules, from a snapshot if one is pinned, and records what was executed."""
 
 from __future__ import annotations
 
@@ -22,19 +22,20 @@ logger = logging.getLogger(__name__)
 
 
 class UserModules:
-    """It is one of Python's import finders."""
+    """An import finder that knows which version of each of the user's modules this process has."""
 
     def __init__(self) -> None:
         self.loaded: dict[str, Source] = {}
-        self.versions: defaultdict[str, set[str]] = defaultdict(set)  # all digests seen of each
-        self.changes = 0  # of those two
+        # This has every digest that has been seen of each module.
+        self.versions: defaultdict[str, set[str]] = defaultdict(set)
+        self.changes = 0  # This counts the changes to `loaded` and `versions`.
         self.pinned: Snapshot | None = None
-        self.uploads: str | None = None  # the folder to which `Client.upload_file` writes
+        self.uploads: str | None = None  # `Client.upload_file` writes to this folder.
         self.is_a_worker = False
-        self.is_a_script = False  # then its modules are its own affair, and nothing is pinned
+        self.is_a_script = False  # A script manages its own modules, so nothing is pinned in it.
         self._modules: dict[str, ModuleType] = {}
-        self._adopted: set[str] = set()
-        self._count = 0  # of `sys.modules`, when it last looked
+        self._preexisting: set[str] = set()  # These were imported without this finder.
+        self._count = 0  # `sys.modules` had this length when `watch` last went through it.
 
     def watch(self) -> None:
         """Take over the imports from now on, and find the sources of those that came before."""
@@ -42,15 +43,17 @@ class UserModules:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
         if self._count != len(sys.modules):
             self._count = len(sys.modules)
-            for name, module, path in own_modules(but_for=self.loaded):
+            for name, module, path in own_modules(excluding=self.loaded):
                 if not self._is_uploaded(path) and (source := capturing.source_of(module, path)):
-                    self._adopted.add(name)
-                    self.executes(module, name, source)
+                    self._preexisting.add(name)
+                    self.record_execution(module, name, source)
 
-    def executes(self, module: ModuleType, name: str, source: Source) -> None:
+    def record_execution(self, module: ModuleType, name: str, source: Source) -> None:
+        """Record that a module is executed from this source, and retire its earlier version."""
         if name in self._modules:
             retired.retire(self._modules[name], name)
-        self.loaded[name], self._modules[name] = source, module
+        self.loaded[name] = source
+        self._modules[name] = module
         self.note_versions({name: source.digest})
 
     def note_versions(self, digests: dict[str, str]) -> None:
@@ -71,19 +74,21 @@ class UserModules:
         ]
 
     def pin(self, snapshot: Snapshot) -> None:
+        """Import from this snapshot from now on. Modules that are already loaded stay."""
         if not self.is_a_script:
             self.pinned = snapshot
 
     def switch_to(self, snapshot: Snapshot) -> None:
-        """Pin it, and replace what it outdates. No task may be running in this process."""
+        """Pin a snapshot and replace the modules that it outdates. No task may be running here."""
         outdated = self.outdated_by(snapshot)
         self.pin(snapshot)
         if not outdated:
             return
-        for name in self.loaded.keys() - self._adopted:  # They may hold parts of each other.
+        # All of these go, because they may hold parts of each other.
+        for name in self.loaded.keys() - self._preexisting:
             self._drop(name)
         # A fork of a script has the script's state in its modules, so it does as the script did.
-        for name in filter(self._adopted.__contains__, outdated):
+        for name in filter(self._preexisting.__contains__, outdated):
             try:
                 importlib.reload(sys.modules[name])
             except Exception as error:  # The task that needs it imports it afresh, or says why not.
@@ -91,9 +96,10 @@ class UserModules:
                 self._drop(name)
 
     def _drop(self, name: str) -> None:
-        retired.retire(module := self._modules.pop(name), name)
+        module = self._modules.pop(name)
+        retired.retire(module, name)
         del self.loaded[name]
-        self._adopted.discard(name)
+        self._preexisting.discard(name)
         self.changes += 1
         sys.modules.pop(name, None)
         parent, _, child = name.rpartition(".")
@@ -108,11 +114,12 @@ class UserModules:
         spec = next(filter(None, specs), None)
         pinned = self.pinned.sources.get(name) if self.pinned else None
         if spec and (found := spec.origin):
-            is_plain = type(spec.loader) is SourceFileLoader  # not a zip file's, or a hook's
+            # A module in a zip file, or one that an import hook loads, has another loader.
+            is_plain = type(spec.loader) is SourceFileLoader
             if not is_plain or self._is_uploaded(found) or not is_own_source(name, found):
                 self.loaded.pop(name, None)
                 return spec
-        elif pinned and (path or _is_on_the_path(root_of(name, pinned.path))):
+        elif pinned and (path or _is_on_sys_path(root_of(name, pinned.path))):
             found = pinned.path  # It has been deleted or renamed.
         else:
             return spec
@@ -125,24 +132,26 @@ class UserModules:
         return self.uploads is not None and path.startswith(os.path.join(self.uploads, ""))
 
 
-def _is_on_the_path(folder: str) -> bool:
+def _is_on_sys_path(folder: str) -> bool:
     return os.path.realpath(folder) in map(os.path.realpath, sys.path)
 
 
 class _Loader(SourceFileLoader):
+    """Executes a module from the given source, or else from its file, and records which."""
+
     def __init__(self, name: str, path: str, source: Source | None) -> None:
         super().__init__(name, path)
         self._source = source
 
     def exec_module(self, module: ModuleType) -> None:
-        source = self._source = self._source or Source.of(self.path, Path(self.path).read_bytes())
-        modules.executes(module, self.name, source)
+        self._source = self._source or Source.of(self.path, Path(self.path).read_bytes())
+        modules.record_execution(module, self.name, self._source)
         super().exec_module(module)
 
     def get_code(self, fullname: str) -> CodeType | None:
         source = self._source
         if source is None or capturing.read(self.path) == source.data:
-            return super().get_code(fullname)  # which uses Python's cache
+            return super().get_code(fullname)  # This uses Python's bytecode cache.
         if source.is_bytecode:
             code: CodeType = marshal.loads(source.data)
             return code

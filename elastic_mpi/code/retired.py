@@ -20,33 +20,34 @@ _names: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 
 
 def retire(module: ModuleType, name: str) -> None:
-    """Call this before the module is reloaded or dropped."""
+    """Remember the names of a module and of what it defines, before it is reloaded or dropped."""
     _names[module] = name
     scopes: list[tuple[str, Any]] = [("", module)]
     for prefix, scope in scopes:
         for attribute, value in list(vars(scope).items()):
             value = value.__func__ if type(value) is staticmethod else value
-            if _has_a_name(value) and (value.__module__, value.__qualname__) == (
-                name,
-                prefix + attribute,
-            ):
+            expected = (name, prefix + attribute)
+            if _is_pickled_by_name(value) and (value.__module__, value.__qualname__) == expected:
                 _names[value] = f"{name}:{value.__qualname__}"
                 if isinstance(value, type):
                     scopes.append((f"{value.__qualname__}.", value))
 
 
-def _has_a_name(value: object) -> bool:
-    """Go by the type alone, as a lazy object may act when it is asked for an attribute."""
+def _is_pickled_by_name(value: object) -> bool:
+    """Go by the value's type alone, as a lazy object may act when it is asked for an attribute."""
     kind = type(value)
     return issubclass(kind, type | FunctionType) or kind.__name__ == "_lru_cache_wrapper"
 
 
 def are_any() -> bool:
+    """Return whether any module has been retired in this process."""
     return bool(_names)
 
 
 def dumps(value: object, buffer_callback: Callable[[Any], object] | None) -> bytes:
-    _Pickler(file := io.BytesIO(), protocol=5, buffer_callback=buffer_callback).dump(value)
+    """Pickle as cloudpickle does, but refer to retired modules and their contents by name."""
+    file = io.BytesIO()
+    _Pickler(file, protocol=5, buffer_callback=buffer_callback).dump(value)
     return file.getvalue()
 
 
@@ -54,6 +55,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is ModuleType and value in _names:
             return importlib.import_module, (_names[value],)
-        if _has_a_name(value) and value in _names:
+        if _is_pickled_by_name(value) and value in _names:
             return pkgutil.resolve_name, (_names[value],)
         return super().reducer_override(value)

@@ -1,4 +1,4 @@
-"""Stamps of the plain values that a script has set in its own modules before `initialize`.
+"""Stamps the plain values that a script has set in its own modules before `initialize`.
 
 After `config.SCALE = 3` its tasks see 3, so `--resume` must notice when the next run sets 4.
 """
@@ -19,14 +19,14 @@ from elastic_mpi.code.stamps import own_modules
 
 MAX_BYTES = 2**20
 
-Name = tuple[str, ...]  # a global, or an attribute of one
+Name = tuple[str, ...]  # This names a global, or an attribute of one.
 
 
 def stamp_values() -> dict[str, str]:
     """Return a stamp for each of the user's modules that this process has imported."""
     stamps = {}
     for name, module, path in own_modules():
-        varying = _names_from_outside(path)
+        varying = _names_derived_from_imports(path)
         values = {
             where: value
             for where, value in _names_in(module)
@@ -37,7 +37,7 @@ def stamp_values() -> dict[str, str]:
 
 
 def _names_in(module: ModuleType) -> Iterator[tuple[Name, Any]]:
-    """Its globals, and the attributes and default arguments of what it defines."""
+    """Yield a module's globals, and the attributes and default arguments of what it defines."""
     for name, value in list(vars(module).items()):
         if name.startswith("__") or isinstance(value, ModuleType):
             continue
@@ -53,7 +53,7 @@ def _names_in(module: ModuleType) -> Iterator[tuple[Name, Any]]:
                 yield (name, attribute), defaults
 
 
-def _names_from_outside(path: str) -> set[str]:
+def _names_derived_from_imports(path: str) -> set[str]:
     """Find the globals whose values come from an import, and so may differ in each run."""
     found: set[str] = set()
     with contextlib.suppress(OSError, SyntaxError), open(path, "rb") as file:
@@ -71,7 +71,7 @@ def _names_from_outside(path: str) -> set[str]:
 
 
 def _stamp(values: dict[Name, object]) -> str:
-    """Of those that JSON can hold, which come out the same in each run."""
+    """Stamp the values that JSON can hold, because those come out the same in each run."""
 
     def fields(value: object) -> object:
         is_record = is_dataclass(value) and not isinstance(value, type)

@@ -1,4 +1,4 @@
-"""The sources of a script's own modules at one moment."""
+"""Holds the sources of a script's own modules as they were at one moment."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 
 class Source(NamedTuple):
+    """One module's source, or its bytecode if the source that was imported has been lost."""
+
     path: str
     data: bytes
-    digest: str  # as `code/stamps.py` would stamp the file
+    digest: str  # This equals the stamp that `stamps.stamp` would give the file.
     is_bytecode: bool = False
 
     @classmethod
@@ -22,9 +24,11 @@ class Source(NamedTuple):
 
 
 class Snapshot:
+    """Sources by module name. `imported` names the modules that the script has imported itself."""
+
     def __init__(self, sources: Mapping[str, Source], imported: frozenset[str]) -> None:
-        """`imported` names those that the script has imported itself."""
-        self.sources, self.imported = sources, imported
+        self.sources = sources
+        self.imported = imported
         listed = sorted((name, source.path, source.digest) for name, source in sources.items())
         self.id = hashlib.sha256(ascii(listed).encode()).hexdigest()[:24]
 

@@ -1,4 +1,4 @@
-"""Which code a worker has loaded, and whether it would load the code of an earlier result."""
+"""Tracks which code a worker has loaded, and whether it would load that of an earlier result."""
 
 from __future__ import annotations
 
@@ -14,17 +14,18 @@ from typing import Any
 from elastic_mpi.code.stamps import UNSURE, Stamp, file_of, is_compared, is_installed, locate, stamp
 from elastic_mpi.core.resume.validation import Freshness, Module
 
-Sources = dict[str, tuple[str, str]]  # by module: its file and its stamp
+Sources = dict[str, tuple[str, str]]  # This has the file and the stamp of each module.
 
-# Among the modules, with no file.
+# These two are listed among the modules, with no file. They are stored with kept results.
 PYTHON = "the version of Python"
 SET_IN = "a value that the script sets in "
-OFF_PATH = "@"  # before the stamp of a module that a task has shown Python the way to
-PACKAGE_CHECK_LASTS = 5.0
+# This goes before the stamp of a module that was not on the worker's original `sys.path`.
+OFF_PATH = "@"
+PACKAGE_STAMP_LIFETIME = 5.0
 
 
 def merge(into: Sources, news: Mapping[str, Sequence[str]]) -> bool:
-    """Add what a worker has loaded since. Returns whether anything was new."""
+    """Add the modules that a worker has loaded since, and return whether anything has changed."""
     changed = False
     for name, (path, stamped) in news.items():
         known = into.get(name)
@@ -35,7 +36,10 @@ def merge(into: Sources, news: Mapping[str, Sequence[str]]) -> bool:
 
 
 class SourceWatcher:
-    """In a worker. It sits among the import finders only to note when a module is read."""
+    """Stamps the modules that a worker imports.
+
+    It is among the import finders only to learn when each module is read, and finds none itself.
+    """
 
     def __init__(
         self,
@@ -43,21 +47,22 @@ class SourceWatcher:
         set_by_script: Mapping[str, str] | None = None,
         digest_of: Callable[[str], str | None] = lambda _: None,
     ) -> None:
-        """What is loaded already was read after `began_at`.
+        """Begin to watch. The modules that are already loaded were read after `began_at`.
 
         `set_by_script` has a stamp of the values that each module will get from the script.
-        `digest_of` gives that of the source from which a module was executed, where it is known.
+        `digest_of` gives the digest of the source that a module was executed from, if it is known.
         """
         self._known = {SET_IN + name: text for name, text in (set_by_script or {}).items()}
         self._known[PYTHON] = platform.python_version()
-        self._began_at, self._digest_of = began_at, digest_of
+        self._began_at = began_at
+        self._digest_of = digest_of
         self._first_path = tuple(os.path.join(entry, "") for entry in sys.path)
         self._imported_at: dict[str, float] = {}
         self._seen: set[str] = set()
         self._sources: Sources = {PYTHON: ("", self._known[PYTHON])}
         self._unsent = dict(self._sources)
         self._count = -1
-        self._looking = threading.Lock()
+        self._lock = threading.Lock()
         self._packages: dict[str, tuple[str, float, Stamp]] = {}
         sys.meta_path.insert(0, self)
 
@@ -66,35 +71,37 @@ class SourceWatcher:
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> None:
         self._imported_at[name] = time.time()
-        self._seen.discard(name)  # it may be being reloaded
+        self._seen.discard(name)  # This may be a reload.
         self._count = -1
 
     def look(self) -> None:
-        """Stamp what has been imported. It may take a while, so it is for a task's thread."""
-        with self._looking:
+        """Stamp the modules that are new. This reads the disk, so call it on a task's thread."""
+        with self._lock:
             if len(sys.modules) == self._count:
                 return
             modules = sys.modules.copy()
             self._count = len(modules)
             for name in modules.keys() - self._seen:
                 self._seen.add(name)
-                if (path := file_of(modules[name])) and _is_stamped(name, path, modules):
-                    self._sources[name] = self._unsent[name] = path, self._stamp(name, path)
-                if (values := SET_IN + name) in self._known:
-                    self._sources[values] = self._unsent[values] = "", self._known[values]
+                path = file_of(modules[name])
+                if path and _is_stamped(name, path, modules):
+                    self._sources[name] = self._unsent[name] = (path, self._stamp(name, path))
+                values = SET_IN + name
+                if values in self._known:
+                    self._sources[values] = self._unsent[values] = ("", self._known[values])
 
     def all(self) -> Sources:
         return self._sources.copy()
 
     def news(self) -> Sources:
+        """Take the stamps that have been made since the last call."""
         return dict(self._unsent.popitem() for _ in range(len(self._unsent)))
 
     def _stamp(self, name: str, path: str) -> str:
         digest = self._digest_of(name)
         stamped = Stamp(digest, 0.0) if digest else stamp(path)
-        if stamped.text == UNSURE or stamped.changed_at > self._imported_at.get(
-            name, self._began_at
-        ):
+        imported_at = self._imported_at.get(name, self._began_at)
+        if stamped.text == UNSURE or stamped.changed_at > imported_at:
             return UNSURE
         inside = name.replace(".", os.sep)
         on_path = any(path.startswith(folder + inside) for folder in self._first_path)
@@ -105,7 +112,7 @@ class SourceWatcher:
     def compare(
         self, modules: Iterable[Module], script: str, pinned: Mapping[str, str]
     ) -> list[tuple[Freshness, str]]:
-        """Say what this worker makes of each, and the file that it went by.
+        """Return each module's freshness on this worker, and the file that was compared.
 
         `pinned` has the digests of the modules that the script's tasks get from the script.
         """
@@ -142,18 +149,18 @@ class SourceWatcher:
         return Freshness.SAME, path
 
     def _on_disk(self, path: str, script: str) -> Stamp:
-        """A script that asks for one result after another must not walk each package each time."""
+        """Stamp a file. A package's stamp is cached briefly, as scripts ask result by result."""
         if not is_installed(path):
             return stamp(path)
         known = self._packages.get(path)
         if known is None or known[0] != script or time.monotonic() > known[1]:
-            known = script, time.monotonic() + PACKAGE_CHECK_LASTS, stamp(path)
+            known = script, time.monotonic() + PACKAGE_STAMP_LIFETIME, stamp(path)
             self._packages[path] = known
         return known[2]
 
 
 def _is_stamped(name: str, path: str, modules: Mapping[str, object]) -> bool:
-    """The stamp of an installed package covers its modules."""
+    """Return whether a module needs its own stamp. That of an installed package covers it."""
     if not is_compared(name, path):
         return False
     parts = name.split(".")
@@ -162,6 +169,7 @@ def _is_stamped(name: str, path: str, modules: Mapping[str, object]) -> bool:
 
 
 def _stamp_of_format_1(path: str) -> str:
+    """Stamp a file as the first format of kept results did."""
     try:
         status = os.stat(path)
     except OSError:

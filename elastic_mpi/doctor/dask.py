@@ -1,4 +1,4 @@
-"""Whether the installed Dask has what the pool uses of it, and behaves as the pool expects."""
+"""Checks that the installed Dask has what the pool uses, and behaves as the pool expects."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ TRIALS_TIMEOUT = 120.0
 
 
 def check_dask() -> Finding:
-    """What every start checks."""
+    """Make the check of Dask that every start of a pool makes."""
     try:
         lack = probe.what_dask_lacks(for_cluster=True)
     except ImportError as error:
@@ -31,17 +31,17 @@ def check_dask() -> Finding:
 
 
 def dask_findings() -> Iterator[Finding]:
-    """What `--dask` checks."""
+    """Make the checks of `doctor --dask`."""
     finding = check_dask()
     if finding.level is Level.PROBLEM:
         yield finding
         return
-    yield Finding(finding.check, finding.level, finding.text)  # less the advice to run this
+    yield Finding(finding.check, finding.level, finding.text)  # Its fix is to run this command.
     yield from _trials()
 
 
 def _trials() -> Iterator[Finding]:
-    """In another process, with a key of its own: a Dask that does not fit may hang or crash."""
+    """Run the trials in another process, with its own key, as an unfit Dask may hang or crash."""
     program = "from elastic_mpi.doctor.dask_trials import main; main()"
     with tempfile.TemporaryDirectory(prefix="elastic-mpi-doctor-") as folder:
         try:
@@ -53,12 +53,14 @@ def _trials() -> Iterator[Finding]:
                 timeout=TRIALS_TIMEOUT,
             )
         except subprocess.TimeoutExpired as expired:
-            output, trouble = expired.stdout or b"", f"hung for {TRIALS_TIMEOUT:.0f} s"
+            output = expired.stdout or b""
+            trouble = f"hung for {TRIALS_TIMEOUT:.0f} s"
         else:
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            output, trouble = done.stdout, f"ended with: {last}" if done.returncode else ""
+            output = done.stdout
+            trouble = f"ended with: {last}" if done.returncode else ""
     for line in output.splitlines():
-        if line.startswith(b'{"check"'):  # a preload or plugin may print too
+        if line.startswith(b'{"check"'):  # A preload or a plugin may print too.
             yield msgspec.json.decode(line, type=Finding)
     if trouble:
         yield Finding("behaviour", Level.PROBLEM, f"The trials {trouble}", probe.FIX)

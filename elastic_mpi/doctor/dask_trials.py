@@ -31,8 +31,8 @@ _starts: Counter[str] = Counter()
 _released = threading.Event()
 
 
-class Misbehaved(Exception):
-    pass
+class TrialFailure(Exception):
+    """The pool broke the promise that a trial checks."""
 
 
 def _count(name: str) -> str:
@@ -58,7 +58,7 @@ async def _try_kept_result(pool: Miniature) -> None:
     await pool.until(lambda: not pool.scheduler.workers, "the worker to be removed")
     await pool.section("second")
     if await pool.result(pool.client.submit(str, future)) != value or _starts["kept"] != 1:
-        raise Misbehaved("it was computed again")
+        raise TrialFailure("it was computed again")
 
 
 async def _try_retraction(pool: Miniature) -> None:
@@ -73,7 +73,7 @@ async def _try_retraction(pool: Miniature) -> None:
     await pool.result(held)
     await pool.result(pool.client.submit(_count, "after", workers=["early-0"]))
     if _starts["recalled"] != 1:
-        raise Misbehaved(f"it ran {_starts['recalled']} times")
+        raise TrialFailure(f"it ran {_starts['recalled']} times")
 
 
 async def _try_lock(pool: Miniature) -> None:
@@ -96,13 +96,15 @@ async def _try_takeover(pool: Miniature) -> None:
     _released.set()
     await pool.result(future)
     if _starts["hold"] != 2:
-        raise Misbehaved("it was started again")
+        raise TrialFailure("it was started again")
 
 
 async def _try_client_calls(pool: Miniature) -> None:
     """Make Dask call the hooks that the other trials do not reach."""
-    client, scheduler = pool.client, pool.scheduler
-    [one], [two] = await pool.section("one"), await pool.section("two")
+    client = pool.client
+    scheduler = pool.scheduler
+    [one] = await pool.section("one")
+    [two] = await pool.section("two")
     await pool.result(client.gather(client.map(abs, range(20))))
     await pool.result(client.submit(int, "raises").exception())
     waiting = client.submit(abs, client.submit(int, workers=["nobody"]))
@@ -113,7 +115,7 @@ async def _try_client_calls(pool: Miniature) -> None:
     if _HAS_NUMPY:
         import dask.array
 
-        for size, on_disk in (2, True), (3, False):  # without a disk it is Dask's own
+        for size, on_disk in (2, True), (3, False):  # Without a disk, Dask's own shuffle runs.
             with dask.config.set({"distributed.p2p.storage.disk": on_disk}):
                 columns = dask.array.ones((size, size), chunks=(1, size))
                 await pool.result(client.compute(columns.rechunk((size, 1), method="p2p")))
@@ -123,7 +125,7 @@ async def _try_client_calls(pool: Miniature) -> None:
     await pool.result(client.retire_workers([two.worker.address], remove=False))
     await pool.until(lambda: len(scheduler.workers) == 1, "a retired worker to leave")
     if await pool.result(data) != b"data":
-        raise Misbehaved("scattered data came back changed")
+        raise TrialFailure("scattered data came back changed")
 
 
 Trial = Callable[[Miniature], Awaitable[None]]
@@ -147,7 +149,7 @@ def _run(trial: Trial, folder: Path) -> Finding:
     try:
         asyncio.run(run())
     except Exception as error:
-        why = error if isinstance(error, Misbehaved | TimeoutError) else repr(error)
+        why = error if isinstance(error, TrialFailure | TimeoutError) else repr(error)
         return Finding(
             "behaviour", Level.PROBLEM, f"Failed: '{promise}': {str(why) or 'it hangs'}.", FIX
         )
@@ -155,7 +157,7 @@ def _run(trial: Trial, folder: Path) -> Finding:
 
 
 def _hooks(uses: Uses) -> Iterator[tuple[str, CodeType]]:
-    """The name of each method of Dask's that we override, and our code for it."""
+    """Yield the name of each of Dask's methods that we override, with our code for it."""
     for path, used in uses.items():
         owner = pkgutil.resolve_name(path)
         holders = owner.__subclasses__() if isinstance(owner, type) else [owner]
@@ -166,6 +168,7 @@ def _hooks(uses: Uses) -> Iterator[tuple[str, CodeType]]:
 
 
 def _check_hooks(fired: set[CodeType]) -> Iterator[Finding]:
+    """Report the overrides that Dask never called during the trials."""
     essential = dict(_hooks(ESSENTIAL))
     if not _HAS_NUMPY:  # Without NumPy the trials make no shuffle.
         del essential["ShuffleSchedulerPlugin._calculate_worker_for"]
@@ -181,10 +184,10 @@ def _check_hooks(fired: set[CodeType]) -> Iterator[Finding]:
 
 
 def main() -> None:
-    """Writes a line of JSON for each finding, as soon as it is made."""
+    """Run the trials, and write a line of JSON for each finding as soon as it is made."""
     fired: set[CodeType] = set()
 
-    def note_calls_by_others(frame: FrameType, event: str, _: Any) -> None:
+    def record_hook_call(frame: FrameType, event: str, _: Any) -> None:
         if event == "call" and _is_ours(frame) and not _is_ours(frame.f_back):
             fired.add(frame.f_code)
 
@@ -193,16 +196,16 @@ def main() -> None:
 
     if _HAS_NUMPY:
         importlib.import_module("dask.array")  # It would be slow under the profile function.
-    dask.config.set({"distributed.scheduler.worker-ttl": "50ms"})  # so that its check runs
-    threading.setprofile(note_calls_by_others)  # Dask unpacks graphs on a thread
+    dask.config.set({"distributed.scheduler.worker-ttl": "50ms"})  # This makes its check run.
+    threading.setprofile(record_hook_call)  # Dask unpacks graphs on a thread.
     with tempfile.TemporaryDirectory() as folder:
         for trial in TRIALS:
-            sys.setprofile(note_calls_by_others)
+            sys.setprofile(record_hook_call)
             finding = _run(trial, Path(folder, trial.__name__))
             sys.setprofile(None)
             write(finding)
             if finding.level is not Level.OK:
-                return  # the hooks that it did not reach would seem to be at fault too
+                return  # The hooks that it did not reach would seem to be at fault too.
     for finding in _check_hooks(fired):
         write(finding)
 

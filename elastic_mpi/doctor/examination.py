@@ -1,4 +1,4 @@
-"""Run the checks on every rank, and bring their findings together on the first."""
+"""Runs the checks on every rank, and brings their findings together on the first."""
 
 from __future__ import annotations
 
@@ -35,21 +35,24 @@ HOSTS_NAMED = 3
 
 @dataclass(frozen=True)
 class Report:
-    """One rank's findings."""
+    """The findings of one rank, or of one job script."""
 
     host: str
     findings: list[Finding]
 
 
 def examine(settings: Settings) -> list[Report]:
-    """Every rank's report on the first rank, and nothing on the others."""
-    launcher, (rank, launched) = mpi.launched_by(), rank_and_size()
-    host, size, trouble = socket.gethostname(), 1, None
+    """Run the checks. The first rank gets the reports of all, and the others get none."""
+    launcher = mpi.launched_by()
+    rank, launched = rank_and_size()
+    host = socket.gethostname()
+    size = 1
+    trouble = None
     with contextlib.closing(mpi.WorldCheck()) as world:
         try:
             library = world.library()
         except mpi.MPIFailure as failure:
-            return _alone(settings, rank, mpi.check_missing(failure))
+            return _report_without_mpi(settings, rank, mpi.check_missing(failure))
         family = mpi.family_of(library)
         try:
             if launcher in (mpi.OPEN_MPI, mpi.MPICH) and family not in (None, launcher):
@@ -67,18 +70,18 @@ def examine(settings: Settings) -> list[Report]:
             trouble = str(failure)
     verdict = mpi.check_launcher(library, launcher, trouble, size)
     if trouble:
-        return _alone(settings, rank, verdict)
+        return _report_without_mpi(settings, rank, verdict)
     reports[0].findings.append(verdict if launcher or size > 1 else mpi.check_path(library))
     return reports if mpi_rank == 0 else []
 
 
 def examine_dask() -> list[Report]:
-    """It needs no MPI, so under a launcher the first rank speaks for all."""
+    """Check only Dask. That needs no MPI, so under a launcher only the first rank does it."""
     return [] if rank_and_size()[0] else [Report(socket.gethostname(), list(dask_findings()))]
 
 
-def _alone(settings: Settings, rank: int, verdict: Finding) -> list[Report]:
-    """Without MPI the first rank speaks for all, and only of its own host."""
+def _report_without_mpi(settings: Settings, rank: int, verdict: Finding) -> list[Report]:
+    """Report on the first rank's host alone, because the ranks cannot exchange their findings."""
     if rank:
         return []
     findings = [verdict, *_rank_findings(settings), *_host_findings(settings, hosts=1)]
@@ -100,7 +103,7 @@ def _host_findings(settings: Settings, hosts: int) -> Iterator[Finding]:
     yield measure_scratch(surroundings.scratch_folder(settings))
     yield measure_imports()
     yield check_dask()
-    # All else that a section would refuse, less what has a finding of its own above.
+    # Add whatever else a section would refuse, leaving out what has a finding of its own above.
     rest = dataclasses.replace(settings, scheduler=False, interface=None, local_directory=None)
     for problem in preflight.problems(rest, rank=0, size=rank_and_size()[1], leads=False):
         yield Finding("flags", Level.PROBLEM, problem)
@@ -111,25 +114,25 @@ def is_healthy(reports: list[Report]) -> bool:
 
 
 def report_lines(reports: list[Report]) -> list[Text]:
-    """Each finding once, however many ranks made it."""
+    """Lay out the findings, each once, however many ranks have made it."""
     groups: dict[tuple[str, Level, str], list[tuple[str, Finding]]] = defaultdict(list)
     for report in reports:
         for finding in report.findings:
             # Measurements differ from host to host, but trouble with one fix is one trouble.
             is_distinct = finding.level is Level.PROBLEM or finding.check == "behaviour"
-            advice = finding.fix or finding.text * is_distinct
+            advice = finding.fix or (finding.text if is_distinct else "")
             groups[finding.check, finding.level, advice].append((report.host, finding))
     several = len({report.host for report in reports}) > 1
     rows: list[tuple[Text | str, ...]] = []
     for (check, level, _), found in sorted(groups.items(), key=lambda g: ORDER.index(g[0][0])):
-        finding, hosts = found[0][1], list(dict.fromkeys(host for host, _ in found))
+        finding = found[0][1]
+        hosts = list(dict.fromkeys(host for host, _ in found))
         where = f"On {_listed(hosts)}: " if several and level is not Level.OK else ""
         rows.append((state(level), check, where + finding.text))
         if finding.fix:
             rows.append(("", "", line(span("Fix: ", "bold"), finding.fix)))
-    problems, warnings = (
-        sum(key[1] is lv for key in groups) for lv in (Level.PROBLEM, Level.WARNING)
-    )
+    problems = sum(level is Level.PROBLEM for _, level, _ in groups)
+    warnings = sum(level is Level.WARNING for _, level, _ in groups)
     summary = f"{counted(problems, 'problem')} and {counted(warnings, 'warning')}."
     return [*table(rows), Text(), span(summary, "bold")]
 

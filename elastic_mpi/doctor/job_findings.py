@@ -1,4 +1,4 @@
-"""What `doctor --sbatch` concludes from what its job did."""
+"""Draws the conclusions of `doctor --sbatch` from what its job did."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ USE_LAUNCH = (
 )
 
 
-def why_it_did_not_join(what: str, log: str | None, folder: Path) -> Iterator[Finding]:
+def diagnose_failed_join(what: str, log: str | None, folder: Path) -> Iterator[Finding]:
     """Diagnose a job that did not join from its log, where a waiting rank says what it awaits."""
     evidence = notices.evidence(log)
     is_unreadable = log is not None and not os.access(log, os.R_OK)
@@ -43,6 +43,7 @@ def why_it_did_not_join(what: str, log: str | None, folder: Path) -> Iterator[Fi
 
 
 def check_scheduler_file(named: str | None, own: Path, trial: Path) -> Iterator[Finding]:
+    """Warn if the job script has `named` a scheduler file other than the user's `own`."""
     if named and Path(named).resolve() not in (own.resolve(), trial.resolve()):
         text = f"The script's ranks would look for their pool in {named}, not in {own}."
         fix = "Give the coordinator that file too, or leave --scheduler-file out of the script."
@@ -50,7 +51,9 @@ def check_scheduler_file(named: str | None, own: Path, trial: Path) -> Iterator[
 
 
 def check_shares(workers: Sequence[WorkerFacts], cores: int) -> Iterator[Finding]:
-    first, threads = workers[0], sum(worker.threads for worker in workers)
+    """Compare the workers' threads with the job's cores, and with the cores they are bound to."""
+    first = workers[0]
+    threads = sum(worker.threads for worker in workers)
     hosts = counted(len({worker.host for worker in workers}), "node")
     memory = format_size(first.memory) if first.memory else "no memory limit"
     each = f"each with {counted(first.threads, 'thread')} and {memory}"
@@ -68,6 +71,7 @@ def check_shares(workers: Sequence[WorkerFacts], cores: int) -> Iterator[Finding
 
 
 def check_gpus(workers: Sequence[WorkerFacts]) -> Finding:
+    """Compare the GPUs that the workers see with those that they offer to tasks."""
     host = workers[0].host
     here = [worker for worker in workers if worker.host == host]
     offered = here[0].resources.get(gpus.RESOURCE)
@@ -89,6 +93,7 @@ def check_gpus(workers: Sequence[WorkerFacts]) -> Finding:
 
 
 def check_warning(*, was_heard: bool, task_finished: bool, has_ended: bool) -> Finding:
+    """Judge how the job has reacted to a rehearsed preemption."""
     if not was_heard:
         text = "The ranks do not hear Slurm's warning, so a preemption loses their running tasks."
         return Finding("warning", Level.WARNING, text, USE_LAUNCH)

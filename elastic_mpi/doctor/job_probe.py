@@ -1,4 +1,4 @@
-"""What `doctor --sbatch` runs on the workers of its job."""
+"""Holds the functions that `doctor --sbatch` runs on the workers of its job."""
 
 from __future__ import annotations
 
@@ -27,18 +27,21 @@ T = TypeVar("T")
 
 LONGEST_HOLD = 120.0
 
-_is_holding, _is_released = threading.Event(), threading.Event()
+_is_holding = threading.Event()
+_is_released = threading.Event()
 
 
 @dataclass(frozen=True)
 class WorkerFacts:
+    """What one worker of the job has been given."""
+
     host: str
     threads: int
     memory: int
     cpus: frozenset[int]
     gpus: tuple[str, ...]
     resources: dict[str, float]
-    scheduler_file: str | None  # that its script names
+    scheduler_file: str | None  # The job script names this file, which the trial has overridden.
 
 
 async def off_loop(call: Callable[[], T]) -> T:
@@ -75,7 +78,7 @@ async def host_findings(
 
 
 def hold() -> bool:
-    """A task that runs through the warning."""
+    """Run as a task until released, so that a task is running when the warning comes."""
     _is_holding.set()
     return _is_released.wait(LONGEST_HOLD)
 

@@ -1,4 +1,4 @@
-"""`doctor --sbatch`: submits a job script once, to a pool of its own, and watches the job."""
+"""Submits a job script once to a pool of its own and watches the job, for `doctor --sbatch`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from elastic_mpi.core.fleet.jobs import Listing, Phase
 from elastic_mpi.core.history.records import SectionRecord
 from elastic_mpi.doctor import job_findings, job_probe
 from elastic_mpi.doctor.job_probe import off_loop
-from elastic_mpi.doctor.speed import PROOF
+from elastic_mpi.doctor.speed import MARKER_FILE
 from elastic_mpi.engine.comm.network import security_for
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.backend import BackendError, NoAnswer
@@ -37,16 +37,17 @@ from elastic_mpi.site.processes.signals import ENDINGS
 
 logger = logging.getLogger(__name__)
 
-RANKS_WAIT = 70.0  # for the coordinator. NFS can hide its file for a minute
+RANK_DEATH_TIMEOUT = 70.0  # NFS can hide the scheduler file from the ranks for a minute.
 PROBE_TIMEOUT = 120.0
 WARNING_TIMEOUT = 10.0
-WORK_AFTER_WARNING = 3.0  # longer than any launcher waits between its own SIGTERM and SIGKILL
+WORK_AFTER_WARNING = 3.0  # No launcher waits this long between its own SIGTERM and SIGKILL.
 END_TIMEOUT = 30.0
 _PREFIX = "elastic-mpi-doctor-"
 
 
 def try_job(settings: Settings, script: Path) -> list[Finding]:
-    assert settings.scheduler_file is not None  # the flag has a default
+    """Try a job script with a temporary scheduler file and state folder, beside the user's own."""
+    assert settings.scheduler_file is not None  # The flag has a default.
     state = nearest_existing(settings.state_dir or settings.scheduler_file.parent)
     with contextlib.ExitStack() as stack:
         try:
@@ -64,7 +65,7 @@ def try_job(settings: Settings, script: Path) -> list[Finding]:
             scheduler_file=folder / "scheduler.json",
             state_dir=state_dir,
             sbatch=(script,),
-            death_timeout=min(RANKS_WAIT, settings.join_timeout),
+            death_timeout=min(RANK_DEATH_TIMEOUT, settings.join_timeout),
             dashboard=False,
             dashboard_address="127.0.0.1:0",
             standby=False,
@@ -72,21 +73,26 @@ def try_job(settings: Settings, script: Path) -> list[Finding]:
         if problems := coordinator_problems(own):
             raise ElasticMPIError("\n".join(problems))
         try:
-            return asyncio.run(_Trial(own, script, settings.scheduler_file).run())
+            return asyncio.run(_JobTrial(own, script, settings.scheduler_file).run())
         except asyncio.CancelledError:
             raise KeyboardInterrupt from None
 
 
-class _Trial:
+class _JobTrial:
+    """One job of the script, and the coordinator that it should join."""
+
     def __init__(self, settings: Settings, script: Path, users_file: Path) -> None:
-        self._settings, self._script, self._users_file = settings, script, users_file
+        self._settings = settings
+        self._script = script
+        self._users_file = users_file
         self._slurm = Slurm(settings, {TRIAL_FILE: str(settings.scheduler_file)})
         self._slurm.check()
         self._coordinator = Coordinator(dataclasses.replace(settings, sbatch=None, sections=None))
         self._ticket = f"doctor.{secrets.token_hex(4)}"
         self._submission: asyncio.Future[str] | None = None
         self._job = Listing("", Phase.QUEUED)
-        self._began_at, self._ask_at = time.monotonic(), 0.0
+        self._began_at = time.monotonic()
+        self._query_at = 0.0
 
     async def run(self) -> list[Finding]:
         trial = asyncio.current_task()
@@ -98,7 +104,7 @@ class _Trial:
             findings = [finding async for finding in self._findings()]
         finally:
             await self._coordinator.stop("the doctor has finished")
-            await self._clear_away_the_job()
+            await self._cancel_job()
         return findings + await off_loop(lambda: self._remove_or_name_log(findings))
 
     async def _findings(self) -> AsyncIterator[Finding]:
@@ -112,7 +118,7 @@ class _Trial:
             return
         if trouble := await self._wait_for_workers():
             what = f"Job {self._job.id} {trouble}"
-            diagnosis = job_findings.why_it_did_not_join(
+            diagnosis = job_findings.diagnose_failed_join(
                 what, self._job.log, self._users_file.parent
             )
             for finding in await off_loop(lambda: list(diagnosis)):
@@ -123,13 +129,13 @@ class _Trial:
         async with Client(address, asynchronous=True, security=security) as client:
             try:
                 async with asyncio.timeout(PROBE_TIMEOUT):
-                    findings = await self._look_around(client)
+                    findings = await self._probe_workers(client)
             except OSError as error:
                 text = f"The coordinator cannot reach the workers: {str(error) or 'no answer'}."
                 fix = "Give the script the same --interface, and an open --worker-port range."
                 yield Finding("coordinator", Level.PROBLEM, text, fix)
                 return
-            for finding in [*findings, await self._warn(client)]:
+            for finding in [*findings, await self._rehearse_warning(client)]:
                 yield finding
 
     @property
@@ -137,11 +143,13 @@ class _Trial:
         return next(iter(self._coordinator.journal.history.sections.values()), None)
 
     async def _wait_for_workers(self) -> str | None:
-        """Returns what the job did instead."""
-        said, deadline = None, math.inf
+        """Wait until all workers have joined, or else return what the job did instead."""
+        logged = None
+        deadline = math.inf
         while not ((section := self._section) and section.workers >= max(1, section.size)):
-            await self._follow_the_job()
-            job, now = self._job, time.monotonic()
+            await self._poll_job()
+            job = self._job
+            now = time.monotonic()
             if section and section.state == "failed":
                 return f"could not start its workers: {section.reason}"
             if job.phase is Phase.ENDED:
@@ -154,16 +162,20 @@ class _Trial:
             runs = job.phase is not Phase.QUEUED
             deadline = min(deadline, now + self._settings.join_timeout) if runs else math.inf
             waits = f"waits in the queue ({job.detail or 'no reason given yet'})"
-            if (news := "runs, and has yet to join" if runs else waits) != said:
-                logger.info("Job %s %s. Ctrl-C cancels it.", job.id, said := news)
+            news = "runs, and has yet to join" if runs else waits
+            if news != logged:
+                logged = news
+                logger.info("Job %s %s. Ctrl-C cancels it.", job.id, news)
         return None
 
-    async def _follow_the_job(self) -> None:
+    async def _poll_job(self) -> None:
+        """Sleep briefly, then ask Slurm about the job if that is due. Queries grow rarer."""
         await asyncio.sleep(0.1)
-        if (now := time.monotonic()) < self._ask_at:
+        now = time.monotonic()
+        if now < self._query_at:
             return
         pause = max(1.0, (now - self._began_at) / 20)
-        self._ask_at = now + min(pause, self._slurm.tempo.query_slowest)
+        self._query_at = now + min(pause, self._slurm.tempo.query_slowest)
         try:
             listings = await self._slurm.query([self._job.id] if self._job.id else [])
         except BackendError as error:
@@ -173,12 +185,13 @@ class _Trial:
         if listing := next(ours, None):
             self._job = dataclasses.replace(listing, log=listing.log or self._job.log)
 
-    async def _look_around(self, client: Client) -> list[Finding]:
-        section, settings = self._section, self._settings
+    async def _probe_workers(self, client: Client) -> list[Finding]:
+        section = self._section
+        settings = self._settings
         assert section and settings.state_dir and settings.scheduler_file
         by_address = await client.run(job_probe.facts)
         workers = list(by_address.values())
-        await off_loop((settings.state_dir / PROOF).touch)
+        await off_loop((settings.state_dir / MARKER_FILE).touch)
         one_on_each_host = {facts.host: address for address, facts in by_address.items()}
         by_host = await client.run(
             job_probe.host_findings,
@@ -199,9 +212,10 @@ class _Trial:
             *(finding for findings in by_host.values() for finding in findings),
         ]
 
-    async def _warn(self, client: Client) -> Finding:
-        """As in a preemption: first the job's steps get SIGTERM, then its shell."""
-        section, task = self._section, client.submit(job_probe.hold)
+    async def _rehearse_warning(self, client: Client) -> Finding:
+        """Signal the job as a preemption does: first its steps get SIGTERM, then its shell."""
+        section = self._section
+        task = client.submit(job_probe.hold)
         assert section is not None
 
         async def has_begun() -> bool:
@@ -210,16 +224,17 @@ class _Trial:
         async def has_heard() -> bool:
             return section.state != "active"
 
-        await _until(has_begun, WARNING_TIMEOUT)
+        await _wait_until(has_begun, WARNING_TIMEOUT)
         await self._signal(shell=False)
-        if was_heard := await _until(has_heard, WARNING_TIMEOUT):
+        was_heard = await _wait_until(has_heard, WARNING_TIMEOUT)
+        if was_heard:
             await self._signal(shell=True)
             await asyncio.sleep(WORK_AFTER_WARNING)
             await client.run(job_probe.release, on_error="ignore")
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(wait(task), WORK_AFTER_WARNING)
         finished = task.status == "finished"
-        has_ended = finished and await _until(self._has_ended, END_TIMEOUT)
+        has_ended = finished and await _wait_until(self._has_ended, END_TIMEOUT)
         return job_findings.check_warning(
             was_heard=was_heard, task_finished=finished, has_ended=has_ended
         )
@@ -232,41 +247,42 @@ class _Trial:
 
     async def _has_ended(self) -> bool:
         if self._job.phase is not Phase.ENDED:
-            await self._follow_the_job()
+            await self._poll_job()
         return self._job.phase is Phase.ENDED
 
-    async def _clear_away_the_job(self) -> None:
-        if self._submission and not self._job.id:  # it was interrupted, or got no answer
+    async def _cancel_job(self) -> None:
+        if self._submission and not self._job.id:  # Submitting was interrupted or unanswered.
             await asyncio.gather(self._submission, return_exceptions=True)
-            await self._follow_the_job()
+            await self._poll_job()
         if self._job.id and self._job.phase is not Phase.ENDED:
             try:
                 await self._slurm.cancel([self._job.id])
             except BackendError as error:
                 logger.warning("Cannot cancel the job (%s). Run: scancel %s", error, self._job.id)
-            self._began_at = self._ask_at = time.monotonic()
-            await _until(self._has_ended, END_TIMEOUT)
+            self._began_at = self._query_at = time.monotonic()
+            await _wait_until(self._has_ended, END_TIMEOUT)
 
     def _remove_or_name_log(self, findings: list[Finding]) -> list[Finding]:
         """Remove the log if only this job wrote it and there is no problem to look up in it."""
-        if (log := self._job.log) is None or not os.path.exists(log):
+        log = self._job.log
+        if log is None or not os.path.exists(log):
             return []
         numbers = re.findall(r"\d+", os.path.basename(log))
-        is_its_alone = self._job.id in (number.lstrip("0") for number in numbers)
-        if is_its_alone and all(finding.level is not Level.PROBLEM for finding in findings):
+        is_exclusive = self._job.id in (number.lstrip("0") for number in numbers)
+        if is_exclusive and all(finding.level is not Level.PROBLEM for finding in findings):
             os.unlink(log)
             return []
         return [Finding("log", Level.OK, f"The job's log is left in {log}.")]
 
 
 def _cancel_once(trial: asyncio.Task[object]) -> None:
-    """A second signal must not cut the cleaning up short."""
+    """Cancel the trial at the first signal only, so that a second cannot cut the cleanup short."""
     if not trial.cancelling():
         trial.cancel()
 
 
-async def _until(condition: Callable[[], Awaitable[bool]], patience: float) -> bool:
-    deadline = time.monotonic() + patience
+async def _wait_until(condition: Callable[[], Awaitable[bool]], timeout: float) -> bool:
+    deadline = time.monotonic() + timeout
     while not (holds := await condition()) and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
     return holds

@@ -1,4 +1,4 @@
-"""Whether the launcher and mpi4py fit together. If they do not, MPI may abort or hang."""
+"""Checks that the launcher and mpi4py fit together. If they do not, MPI may abort or hang."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from elastic_mpi.site.mpi.launchers import how_to_get_mpi, version_of
 T = TypeVar("T")
 
 START_SECONDS = 60.0
-GATHER_SECONDS = 300.0  # another rank may be timing a slow import
+GATHER_SECONDS = 300.0  # Another rank may be timing a slow import.
 
-OPEN_MPI, MPICH = "Open MPI", "MPICH"
+OPEN_MPI = "Open MPI"
+MPICH = "MPICH"
 # Intel MPI, MVAPICH and Cray's MPI descend from MPICH, and share its way of launching.
 _FAMILIES = {
     OPEN_MPI: ("open mpi", "open-mpi", "openrte", "prte", "spectrum"),
@@ -32,18 +33,18 @@ class MPIFailure(Exception):
 
 
 class WorldCheck:
-    """MPI in a child process, so that the doctor outlives it and can say what it did."""
+    """Runs MPI in a child process, so that the doctor outlives it and can say what it did."""
 
     def __init__(self) -> None:
         self._child = MPIChild(_serve)
         self._working = False
 
     def library(self) -> str:
-        """The first line of the library's own description. Call this first."""
+        """Return the first line of the library's own description. Call this first."""
         return str(self._answer("could not be loaded", START_SECONDS))
 
     def start(self) -> tuple[int, int]:
-        """This process's rank, and the number of ranks."""
+        """Start MPI, and return this process's rank and the number of ranks."""
         self._child.pipe.send(True)
         rank, size = self._answer("did not start", START_SECONDS)
         return rank, size
@@ -72,6 +73,7 @@ class WorldCheck:
 
 
 def _serve(pipe: Connection) -> None:
+    """Make the MPI calls of a `WorldCheck`, in its child process."""
     try:
         import mpi4py
 
@@ -95,7 +97,7 @@ def family_of(description: str) -> str | None:
 
 
 def launched_by(environ: Mapping[str, str] = os.environ) -> str | None:
-    """The family of the mpirun that started this process, "srun", or None."""
+    """Return the family of the mpirun that started this process, or "srun", or `None`."""
     if "OMPI_COMM_WORLD_SIZE" in environ:
         return OPEN_MPI
     if "MPI_LOCALNRANKS" in environ:
@@ -108,11 +110,12 @@ def check_missing(failure: MPIFailure) -> Finding:
 
 
 def check_launcher(library: str, launcher: str | None, trouble: str | None, size: int) -> Finding:
-    """`trouble` completes "MPI ...", if anything went wrong under this launcher."""
+    """Judge MPI under this launcher. If anything went wrong, `trouble` completes "MPI ..."."""
     if trouble is None:
         text = f"{counted(size, 'rank')} of {_name(library)} can talk to each other."
         return Finding("MPI", Level.OK, text)
-    text, family = f"MPI {trouble}. mpi4py loads {_name(library)}", family_of(library)
+    text = f"MPI {trouble}. mpi4py loads {_name(library)}"
+    family = family_of(library)
     if launcher == "srun":
         plugin = _SRUN_PLUGINS.get(family or "", "one of the plugins in `srun --mpi=list`")
         return Finding("MPI", Level.PROBLEM, f"{text}, under srun.", f"Give srun {plugin}.")
@@ -125,12 +128,14 @@ def check_launcher(library: str, launcher: str | None, trouble: str | None, size
 def check_path(library: str) -> Finding:
     """Compare the library with the launcher that a job script would find."""
     text = f"mpi4py loads {_name(library)}"
-    if not (path := shutil.which("mpirun") or shutil.which("mpiexec")):
+    path = shutil.which("mpirun") or shutil.which("mpiexec")
+    if not path:
         if shutil.which("srun"):
             return Finding("MPI", Level.OK, f"{text}. Run `srun elastic-mpi doctor` to try it.")
         fix = "Load the site's MPI module, or activate the environment that has MPI."
         return Finding("MPI", Level.PROBLEM, f"{text}, but no mpirun is on the PATH.", fix)
-    ours, theirs = family_of(library), family_of(version_of(path))
+    ours = family_of(library)
+    theirs = family_of(version_of(path))
     if ours and theirs and ours != theirs:
         return _mismatch(f"{text}, but {path} is {theirs}'s.", ours)
     if ours and theirs:

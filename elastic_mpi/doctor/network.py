@@ -1,4 +1,4 @@
-"""Whether this host can join the pool: its interface, the key, and the coordinator's ports."""
+"""Checks that this host can join the pool: its interface, the key and the coordinator's ports."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ CONNECT_SECONDS = 5.0
 
 
 def network_findings(settings: Settings, *, hosts: int) -> Iterator[Finding]:
-    """`hosts` is how many the ranks span."""
-    assert settings.scheduler_file is not None  # the flag has a default
+    """Check this host's way to the pool. The ranks are spread over `hosts` hosts."""
+    assert settings.scheduler_file is not None  # The flag has a default.
     contact = None
     try:
         contact = read_contact(settings.scheduler_file)
@@ -37,7 +37,8 @@ def network_findings(settings: Settings, *, hosts: int) -> Iterator[Finding]:
         yield Finding("coordinator", Level.PROBLEM, str(error))
     route = _address_towards(contact) if contact else None
     yield check_interface(settings.interface, ipv4_interfaces(), route, hosts)
-    yield (key := _check_key(contact))
+    key = _check_key(contact)
+    yield key
     if contact:
         yield from _check_coordinator(contact, has_key=key.level is Level.OK)
 
@@ -45,7 +46,7 @@ def network_findings(settings: Settings, *, hosts: int) -> Iterator[Finding]:
 def check_interface(
     chosen: str | None, interfaces: Mapping[str, str], route: str | None, hosts: int
 ) -> Finding:
-    """`route` is this host's address on the way to the coordinator, if that is known."""
+    """Check the `chosen` interface. `route` is our address towards the coordinator, if known."""
     listed = ", ".join(f"{name} ({address})" for name, address in interfaces.items())
     outward = [name for name, address in interfaces.items() if not _is_loopback(address)]
     leading = next((name for name, address in interfaces.items() if address == route), None)
@@ -75,10 +76,10 @@ def check_interface(
 def _address_towards(contact: Contact) -> str | None:
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect(host_and_port(contact.address))  # picks a route, and sends nothing
+            probe.connect(host_and_port(contact.address))  # This picks a route, and sends nothing.
             return str(probe.getsockname()[0])
     except OSError:
-        return None  # the check of the coordinator reports it
+        return None  # The check of the coordinator reports it.
 
 
 def _is_loopback(host: str) -> bool:

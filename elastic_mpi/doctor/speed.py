@@ -1,4 +1,4 @@
-"""The checks that take a measurement: the scratch disk, the state folder, importing Dask."""
+"""Measures the speed of the scratch disk, of the state folder and of importing Dask."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ PROBE_FILES = 100
 SLOW_BYTES_A_SECOND = 20e6
 SLOW_SECONDS_A_FILE = 0.005
 SLOW_SECONDS_A_SHARED_FILE = 0.02
-PROOF = "from-the-coordinator"
+MARKER_FILE = "from-the-coordinator"
 SLOW_IMPORT_SECONDS = 10.0
 IMPORT_TIMEOUT = 120.0
 
@@ -29,7 +29,8 @@ def measure_scratch(folder: Path) -> Finding:
     folder = nearest_existing(folder)
     try:
         with tempfile.TemporaryDirectory(prefix="elastic-mpi-doctor-", dir=folder) as probe:
-            speed, latency = _write_speed(Path(probe)), _file_latency(Path(probe))
+            speed = _write_speed(Path(probe))
+            latency = _file_latency(Path(probe))
     except OSError as error:
         text = f"Cannot write in {folder}: {error.strerror}."
         fix = "Point --local-directory at a writable folder on the node's own disk."
@@ -38,11 +39,12 @@ def measure_scratch(folder: Path) -> Finding:
 
 
 def measure_state_folder(folder: Path) -> Finding:
-    """From a worker. The coordinator has left a file called `PROOF` there."""
+    """Measure the state folder from a worker. The coordinator has left `MARKER_FILE` in it."""
     try:
-        open_afresh(folder / PROOF).close()
+        open_afresh(folder / MARKER_FILE).close()
         with tempfile.TemporaryDirectory(dir=folder) as probe:
-            speed, latency = _write_speed(Path(probe)), _file_latency(Path(probe))
+            speed = _write_speed(Path(probe))
+            latency = _file_latency(Path(probe))
     except OSError as error:
         text = (
             f"The job cannot use the coordinator's {folder.parent}: {error.strerror}. Large "
@@ -73,7 +75,7 @@ def check_scratch_speed(placement: Finding, speed: float, latency: float) -> Fin
 
 
 def _write_speed(folder: Path) -> float:
-    data = os.urandom(PROBE_BYTES)  # a file system may compress
+    data = os.urandom(PROBE_BYTES)  # A file system may compress anything else.
     began = time.perf_counter()
     with open(folder / "large", "wb") as file:
         file.write(data)
@@ -111,9 +113,8 @@ def measure_imports() -> Finding:
 
 
 def check_import_time(seconds: float) -> Finding:
-    text = (
-        f"Importing Dask takes {'over ' * (seconds >= IMPORT_TIMEOUT)}{format_duration(seconds)}."
-    )
+    over = "over " if seconds >= IMPORT_TIMEOUT else ""
+    text = f"Importing Dask takes {over}{format_duration(seconds)}."
     if seconds < SLOW_IMPORT_SECONDS:
         return Finding("imports", Level.OK, text)
     fix = (

@@ -1,4 +1,4 @@
-"""`wait`, `drain` and `stop`, as a job script uses them."""
+"""Tests `wait`, `drain` and `stop`, as a job script uses them."""
 
 from harness.pool import ELASTIC_MPI
 from harness.slurm import JOBS
@@ -10,13 +10,14 @@ def test_a_job_script_waits_drains_and_stops(pool):
     pool.scheduler_file = folder / "pool file.json"
     pool.flags[1] = "~/mes données/pool file.json"
     home = {"HOME": str(pool.folder)}
-    pool.scheduler_file.write_text('{"address": "tcp://127.0.0.1:1"}')  # left by an earlier run
+    # An earlier run has left this file behind.
+    pool.scheduler_file.write_text('{"address": "tcp://127.0.0.1:1"}')
 
     argv = [ELASTIC_MPI, "wait", *pool.flags[:2], "--workers", "2"]
     waiting = pool.processes.start("wait", argv, home)
     waiting.wait_for_output("waiting for the pool")
     coordinator = pool.coordinator(env=home)
-    # As an editor on Windows would save it.
+    # Save the file as an editor on Windows would.
     text = pool.scheduler_file.read_text()
     pool.scheduler_file.write_text(text, encoding="utf-8-sig", newline="\r\n")
     early = pool.section("early", 1, env=home)

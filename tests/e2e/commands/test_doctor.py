@@ -11,12 +11,12 @@ FEW_FILES = ["sh", "-c", 'ulimit -n 1000 && exec "$@"', "sh"]
 
 def findings(doctor):
     rows = re.findall(r"^(ok|skipped|warning|problem) +(.+?)  ", doctor.output, re.M)
-    assert len(rows) == len({check for _, check in rows})  # each once
+    assert len(rows) == len({check for _, check in rows})  # Each check appears once.
     return {check: level for level, check in rows}
 
 
 def other_cloudpickle(folder):
-    """An environment in which another version of a package seems to be installed."""
+    """Make an environment in which another version of a package seems to be installed."""
     record = folder / "site" / "cloudpickle-0.1.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text("Name: cloudpickle\nVersion: 0.1\n")

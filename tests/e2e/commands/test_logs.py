@@ -1,4 +1,4 @@
-"""`elastic-mpi logs`: output is traced to its task, and still reaches the job's own log."""
+"""Tests that `elastic-mpi logs` traces output to its task, and that the job's log still gets it."""
 
 import ctypes
 import logging
@@ -94,7 +94,7 @@ def test_tasks_that_share_a_worker_each_get_their_own_output(pool, gate):
         assert not any(f"{other} " in shown for other in set(names) - {name}), shown
         for way in WAYS[:-1]:
             section.wait_for_output(f"{name} {way}")
-    client.close()  # Open MPI's mpirun holds an unfinished line back until its rank ends
+    client.close()  # Open MPI's mpirun holds an unfinished line back until its rank ends.
     assert pool.cli("stop").code == section.wait() == 0
     assert all(f"{name} {WAYS[-1]}" in section.output for name in names)
 

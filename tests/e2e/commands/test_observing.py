@@ -1,4 +1,4 @@
-"""A real pool explains its deaths: in the error, the views, Python and the metrics."""
+"""Tests that a real pool explains its deaths: in the error, the views, Python and the metrics."""
 
 import ctypes
 import json
@@ -52,7 +52,7 @@ def run_until(cue, started):
 
 
 def printed(future):
-    """The error as an uncaught `future.result()` prints it."""
+    """Return the error as an uncaught `future.result()` prints it."""
     with pytest.raises(KilledWorker) as caught:
         future.result(timeout=TIMEOUT)
     return "".join(traceback.format_exception(caught.value))
@@ -96,7 +96,7 @@ def test_the_error_is_the_diagnosis_and_a_retry_starts_afresh(pool, tmp_path):
     assert re.search(r"of stderr:.*the mesh is degenerate\s+the solver gave up", text, re.S)
     assert f"Log: {section.log}" in text
     assert "future.retry()" in text
-    assert b"elastic_mpi." not in pickle.dumps(guilty.exception())  # any client can load it
+    assert b"elastic_mpi." not in pickle.dumps(guilty.exception())  # Any client can load it.
     assert client.gather(futures) == [0, 1, 2, 4, 5]
 
     assert re.search(rf"{guilty.key} +simulate\(3.*SIGSEGV", pool.cli("explain").output)

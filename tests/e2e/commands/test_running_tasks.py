@@ -1,4 +1,4 @@
-"""Seeing what runs and ending it: `tasks`, `explain`, `cancel` and timeouts, in real ranks."""
+"""Tests seeing and ending what runs, in real ranks: `tasks`, `explain`, `cancel` and timeouts."""
 
 import asyncio
 import ctypes
@@ -25,7 +25,7 @@ NASTY = "[bold]é\x1b[2J$(id)"
 
 
 def schläft_with_the_gil(gate, task):
-    """A signal to its thread would end this call early."""
+    """Sleep while holding the GIL. A signal to this thread would end the call early."""
     gate.note(task)
     return ctypes.PyDLL(None).sleep(LONGEST)
 

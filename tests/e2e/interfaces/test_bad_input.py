@@ -1,4 +1,4 @@
-"""Bad input under a real launcher: one message, no traceback, and no rank left waiting."""
+"""Tests that bad input under a real launcher gets one message, no traceback and no hung rank."""
 
 import socket
 import sys
@@ -11,7 +11,8 @@ from elastic_mpi import __version__
 
 def assert_refused(process, *words):
     assert process.wait() != 0
-    lines = process.output.splitlines()  # a test's flag may come on top of the harness's
+    lines = process.output.splitlines()
+    # A test's flag may repeat one of the harness's, which adds a warning.
     (message,) = [line for line in lines if "elastic-mpi:" in line and "more than once" not in line]
     assert [word for word in words if word not in message] == []
     assert "Traceback" not in process.output
@@ -52,7 +53,7 @@ def test_one_rank_alone_has_bad_input(pool):
 
 
 def test_a_launcher_that_leaves_every_rank_alone(pool):
-    """As `srun --mpi=none` does: it numbers its tasks, but gives MPI no way to find them."""
+    """Imitate `srun --mpi=none`, which numbers its tasks but gives MPI no way to find them."""
     first, second = (
         pool.processes.start(
             f"task-{number}",

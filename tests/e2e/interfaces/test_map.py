@@ -1,4 +1,4 @@
-"""`elastic-mpi map`, on a pool of its own and on one that is live."""
+"""Tests `elastic-mpi map`, on a pool of its own and on one that is live."""
 
 import csv
 import signal

@@ -1,4 +1,4 @@
-"""`elastic-mpi run` and the local fleet behind it."""
+"""Tests `elastic-mpi run` and the local fleet behind it."""
 
 import fcntl
 import os
@@ -77,7 +77,7 @@ def test_a_script_gets_its_arguments_its_modules_and_its_exit_code_on_a_terminal
         wait_until(lambda: shows("Churn cost nothing"), "the summary")
         assert run.wait() == 7
     assert b"answer ['--ranks', '--ranks']" in shown
-    assert shown.rindex(b"\x1b[r") > shown.rindex(b"\x1b[1;23r")  # the terminal is as it was
+    assert shown.rindex(b"\x1b[r") > shown.rindex(b"\x1b[1;23r")  # The terminal is as it was.
 
 
 def test_a_signal_ends_the_script_and_all_sections(processes, script):

@@ -1,4 +1,4 @@
-"""The findings that this machine cannot be made to produce."""
+"""Tests the doctor's findings that this machine cannot be made to produce."""
 
 from pathlib import Path
 

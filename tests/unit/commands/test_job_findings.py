@@ -62,7 +62,7 @@ def test_a_job_that_did_not_join_is_diagnosed_from_its_log(tmp_path, log, checks
     path = tmp_path / "job.out"
     if log:
         path.write_text(log)
-    findings = job_findings.why_it_did_not_join("It ended", str(path), tmp_path)
+    findings = job_findings.diagnose_failed_join("It ended", str(path), tmp_path)
     assert [finding.check for finding in findings] == checks
 
 

@@ -1,4 +1,4 @@
-"""The progress line and the summary of `elastic-mpi run`."""
+"""Tests the progress line and the summary of `elastic-mpi run`."""
 
 import asyncio
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ NO_COST = "Churn cost nothing."
 
 
 def history_of(*lives, events=()):
-    """A life is the states and reasons of one section, once it was active."""
+    """Make a history. Each life lists the states and reasons of a section after it was active."""
     history = History()
     for number, life in enumerate(lives):
         for state, reason in [("active", None), *life]:
@@ -54,7 +54,7 @@ def test_sections_that_were_taken_away_are_counted(lives, line):
     "life",
     [
         [("left", "the pool has ended: its script ended")],
-        [("cancelled", "its connections closed")],  # killed as the pool stopped
+        [("cancelled", "its connections closed")],  # It was killed as the pool stopped.
         [("draining", SURPLUS), ("left", SURPLUS), ("left", "its job was cancelled")],
         [("draining", "it was asked to (elastic-mpi drain)"), ("left", None)],
         [("draining", "its walltime is nearly over"), ("left", "its job reached its time limit")],

@@ -1,4 +1,4 @@
-"""What `map` makes of tables and commands, as `--dry-run` prints it."""
+"""Tests what `map` makes of tables and commands, as `--dry-run` prints it."""
 
 import shlex
 from pathlib import Path
@@ -14,7 +14,7 @@ TABLE = f"mesh,re\na b,1e3\n{QUOTED},-2\né{{re}},\n"
 
 @pytest.fixture
 def dry_run(tmp_path, monkeypatch, capfd):
-    """Returns the arguments of each command, or else the message."""
+    """Give a function that returns the arguments of each command, or else the error message."""
     monkeypatch.chdir(tmp_path)
 
     def call(content, *command, name="cases.csv", flags=()):

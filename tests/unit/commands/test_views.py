@@ -1,4 +1,4 @@
-"""status, explain, report and read_history, on journals written here."""
+"""Tests status, explain, report and read_history on journals that are written here."""
 
 import json
 import os
@@ -52,7 +52,7 @@ def sample():
 
 
 def write(*events, ended=True, start=START):
-    """One event a second, unless it gives its own time."""
+    """Write a journal with one event a second, unless an event gives its own time."""
     events = [{"kind": "pool-started", "host": "head"}, *events]
     events += [{"kind": "pool-ended", "reason": "stopped"}] * ended
     dated = [{**event, "t": start + event.get("t", second)} for second, event in enumerate(events)]
@@ -105,7 +105,8 @@ def on_terminal(*arguments, **env):
     with subprocess.Popen([ELASTIC_MPI, *arguments], stdout=theirs, env=environ) as process:
         os.close(theirs)
         chunks = []
-        with open(ours, "rb", buffering=0) as screen, pytest.raises(OSError):  # at its end
+        # Reading a terminal raises at its end.
+        with open(ours, "rb", buffering=0) as screen, pytest.raises(OSError):
             while True:
                 chunks.append(screen.read(65536))
     assert process.returncode == 0
@@ -301,7 +302,7 @@ def test_a_lane_shows_useful_lost_and_idle_time_where_they_were(cli):
 
 
 def write_repeats():
-    """Of two threads' 80 s: 20 useful, 10 repeated, then an attempt that saved 15 of its 20."""
+    """Write 80 thread-seconds: 20 useful, 10 repeated, and an attempt that saved 15 of its 20."""
     work = {"kind": "work", "sections": {}}
     write(
         section("a", "active", t=10),
@@ -344,7 +345,8 @@ def test_repeated_and_saved_work_are_in_the_report(cli):
     assert paths["useful"] == "M20 100H20V50H90V100H100V100Z"
     assert paths["repeated"] == "M20 100H20V50H60V0H80V50H90V100H100V100Z"
     assert "Repeated10sfor 2 lost results" in page.text
-    assert " ".join(page.text.split()).count("4 35s 10s 5s 30s") == 2  # the pool, and its section
+    # The figures appear for the pool and for its section.
+    assert " ".join(page.text.split()).count("4 35s 10s 5s 30s") == 2
 
 
 def test_a_pool_in_which_nothing_happened_can_be_shown(cli):
@@ -358,7 +360,7 @@ HOUR = 3600
 
 
 def billed(name, job, start, end, **fields):
-    """A section in a job of 8 cores, which began an hour before the journal."""
+    """Make the events of a section in a job of 8 cores, which began an hour before the journal."""
     job = {"allocation": job, "cores": 8, "allocated_at": START - HOUR, **fields}
     return section(name, "active", t=start, **job), section(name, "left", t=end, **job)
 
