@@ -21,14 +21,8 @@ EXPERIMENTS = {
 # The experiment in which a patch should show, and the figure.
 ROWS = [
     (Patch.PREFETCH, "throughput", "map", "No-op tasks a second"),
-    (Patch.COALESCED_SENDS, "throughput", "map", "No-op tasks a second"),
-    (Patch.WAITED_TASKS, "throughput", "map", "No-op tasks a second"),
-    (Patch.SMALL_MESSAGES, "throughput", "map", "No-op tasks a second"),
-    (Patch.QUICK_HELPERS, "throughput", "map", "No-op tasks a second"),
-    (Patch.SINGLE_TASKS, "throughput", "submit", "No-op tasks a second, `submit` loop"),
     (Patch.LATE_NUMPY, "launch", "launch", "Launch of 8 ranks (s)"),
     (Patch.LATE_NUMPY, "launch", "idle memory", "Memory of an idle rank (MB)"),
-    (Patch.LATE_TEMPLATES, "launch", "idle memory", "Memory of an idle rank (MB)"),
     (Patch.SHARED_VERSIONS, "crowd", "admission", "5,600 ranks admitted (s)"),
     (Patch.QUEUE_CHOICE, "crowd", "takeover", "5,600 ranks back at work (s)"),
     (Patch.BATCHED_DEPARTURES, "crowd", "loss", "Requeue of 2,800 ranks' tasks (s)"),

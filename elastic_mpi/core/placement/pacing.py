@@ -11,8 +11,6 @@ _MAX_PREFETCH = 128
 _LEAST_RATION = 3
 _MOVE_SECONDS = 0.01
 _MOVED_WORK = 0.2
-_MANY_TASKS = 24  # for each thread. Even no-ops then outlast the delay of their news
-_NEWS_DELAY = 0.004
 
 
 def prefetch_depth(duration: float, nbytes: float) -> int:
@@ -26,11 +24,6 @@ def prefetch_depth(duration: float, nbytes: float) -> int:
 def ration(duration: float) -> int:
     """Tasks with `resources=` that may wait for a thread. At half of them it gets more."""
     return _LEAST_RATION + prefetch_depth(duration, 0)
-
-
-def news_can_wait(tasks_per_thread: float) -> float:
-    """For how long a worker's messages may gather unread, without its running out of tasks."""
-    return _NEWS_DELAY if tasks_per_thread >= _MANY_TASKS else 0.0
 
 
 def free_slots(threads: int, needs: Mapping[str, float], available: Mapping[str, float]) -> int:

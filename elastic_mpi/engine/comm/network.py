@@ -78,6 +78,14 @@ def has_unread(comm: Comm | None) -> bool:
     return bool(stream._read_buffer_size or struct.unpack("i", waiting)[0])
 
 
+def is_caught_up(comm: Comm | None) -> bool:
+    """Return whether a comm's reader has handled all that has arrived, and waits for more."""
+    stream = getattr(comm, "stream", None)
+    if stream is None or stream.closed():
+        return True
+    return bool(stream.reading()) and not has_unread(comm)
+
+
 class Ending:
     """Made from an open connection, to say afterwards how it has ended."""
 

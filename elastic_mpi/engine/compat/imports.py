@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import importlib
 import importlib.util
 import sys
-import threading
 import traceback
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +15,6 @@ from elastic_mpi.engine.compat.probe import is_turned_off, works
 from elastic_mpi.engine.compat.uses import Patch
 
 _BUFFERS = "distributed.protocol.utils"
-_TEMPLATES = "dask.widgets.widgets"
 _WORTH_NUMPY = 2**20
 
 
@@ -26,7 +22,7 @@ def import_dask() -> None:
     """Without NumPy, whose threads must not be forked and should first be told their number."""
     if "distributed" in sys.modules:
         return
-    with _importing_dask():
+    with lasting_imports():
         if not is_turned_off(Patch.LATE_NUMPY):
             _import_without_numpy()
         importlib.import_module("distributed")
@@ -34,16 +30,8 @@ def import_dask() -> None:
 
 def import_dask_config() -> None:
     """The part of Dask that settings are read from, which a rank needs before the rest."""
-    with contextlib.suppress(ValueError), _importing_dask():  # the settings report a bad file
+    with contextlib.suppress(ValueError), lasting_imports():  # the settings report a bad file
         importlib.import_module("dask.config")
-
-
-@contextlib.contextmanager
-def _importing_dask() -> Iterator[None]:
-    if not is_turned_off(Patch.LATE_TEMPLATES):
-        sys.modules.setdefault(_TEMPLATES, _LateTemplates())
-    with lasting_imports(), _yaml_read_in_c():
-        yield
 
 
 @contextlib.contextmanager
@@ -57,52 +45,6 @@ def lasting_imports() -> Iterator[None]:
         gc.freeze()
         if collecting:
             gc.enable()
-
-
-@contextlib.contextmanager
-def _yaml_read_in_c() -> Iterator[None]:
-    """Dask reads its defaults as it is imported, and PyYAML's own parser takes a tenth of that."""
-    yaml: Any = importlib.import_module("yaml")
-    in_python = yaml.safe_load
-    if hasattr(yaml, "CSafeLoader"):
-        yaml.safe_load = functools.partial(yaml.load, Loader=yaml.CSafeLoader)
-    try:
-        yield
-    finally:
-        yaml.safe_load = in_python
-
-
-class _LateTemplates(types.ModuleType):
-    """Stands for the module of Dask's HTML views, and so spares Jinja until one is drawn."""
-
-    def __init__(self) -> None:
-        super().__init__(_TEMPLATES)
-        self.FILTERS: dict[str, Any] = {}  # other modules add to these two
-        self.TEMPLATE_PATHS: list[str] = []
-        self._real: Any = None
-        self._loading = threading.Lock()
-
-    def get_environment(self, *args: Any, **kwargs: Any) -> Any:
-        return self._load().get_environment(*args, **kwargs)
-
-    def get_template(self, *args: Any, **kwargs: Any) -> Any:
-        return self._load().get_template(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # as is asked of all modules
-            raise AttributeError(name)
-        return getattr(self._load(), name)
-
-    def _load(self) -> Any:
-        with self._loading:
-            if self._real is None:
-                sys.modules.pop(_TEMPLATES, None)
-                real: Any = importlib.import_module(_TEMPLATES)
-                self.FILTERS.update(real.FILTERS | self.FILTERS)
-                self.TEMPLATE_PATHS[:0] = real.TEMPLATE_PATHS
-                real.FILTERS, real.TEMPLATE_PATHS = self.FILTERS, self.TEMPLATE_PATHS
-                self._real = real
-        return self._real
 
 
 def _import_without_numpy() -> None:

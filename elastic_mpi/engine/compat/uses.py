@@ -329,17 +329,11 @@ class Patch(StrEnum):
     """What a pool can do without. Each can fall back to Dask's own way."""
 
     LATE_NUMPY = "late-numpy"
-    LATE_TEMPLATES = "late-templates"
     SHARED_VERSIONS = "shared-versions"
     BATCHED_DEPARTURES = "batched-departures"
     EVENT_CLEANUP = "event-cleanup"
     PREFETCH = "prefetch"
     QUEUE_CHOICE = "queue-choice"
-    COALESCED_SENDS = "coalesced-sends"
-    SMALL_MESSAGES = "small-messages"
-    WAITED_TASKS = "waited-tasks"
-    QUICK_HELPERS = "quick-helpers"
-    SINGLE_TASKS = "single-tasks"
     SILENT_RECALL = "silent-recall"
     FILE_SHUFFLES = "file-shuffles"
     FUSED_TIMEOUTS = "fused-timeouts"
@@ -349,7 +343,6 @@ _QUEUE: Uses = {_SCHEDULER: Used(overrides=["decide_worker_rootish_queuing_enabl
 
 PATCHES: Mapping[Patch, Uses] = {
     Patch.LATE_NUMPY: {"distributed.protocol.utils": Used(calls=["host_array(size)"])},
-    Patch.LATE_TEMPLATES: {"dask.widgets": Used(attributes="FILTERS TEMPLATE_PATHS")},
     Patch.SHARED_VERSIONS: {
         "distributed.versions": Used(overrides=["error_message(scheduler, workers)"])
     },
@@ -361,43 +354,10 @@ PATCHES: Mapping[Patch, Uses] = {
     },
     Patch.PREFETCH: {**_QUEUE, "distributed.collections:HeapSet": Used(calls=["peek()"])},
     Patch.QUEUE_CHOICE: _QUEUE,
-    Patch.COALESCED_SENDS: {_BATCHED_SEND: Used(attributes="buffer waker")},
-    Patch.SMALL_MESSAGES: {
-        _SCHEDULER: Used(overrides=["async handle_stream(comm, extra)"]),
-        "distributed.comm.tcp": Used(calls=["_add_frames_header(frames)"]),
-        "tornado.iostream:BaseIOStream": Used(
-            calls=["_consume(size)"], attributes="_read_buffer _read_buffer_size"
-        ),
-    },
-    Patch.WAITED_TASKS: {
-        "distributed.threadpoolexecutor:ThreadPoolExecutor": Used(
-            overrides=["submit(fn)"],
-            calls=["_adjust_thread_count()"],
-            attributes="_thread_name_prefix _work_queue",
-        ),
-        "distributed._concurrent_futures_thread:_WorkItem": Used(calls=["run()"]),
-    },
-    Patch.QUICK_HELPERS: {
-        "distributed.core": Used(calls=["iscoroutinefunction(f)"]),
-        "distributed.metrics": Used(
-            calls=["MeterOutput(start, stop, delta)"], attributes="context_meter"
-        ),
-        "distributed.metrics:ContextMeter": Used(
-            calls=["meter(label, func=)", "digest_metric(label, value, unit)"],
-            attributes="_callbacks",
-        ),
-        "distributed.worker_state_machine": Used(attributes="ExecuteSuccessEvent"),
-        "distributed.worker_state_machine:WorkerState": Used(attributes="_handle_event"),
-    },
-    Patch.SINGLE_TASKS: {
-        "distributed.scheduler": Used(overrides=["offload(func)"]),
-        "dask._expr": Used(attributes="LLGExpr"),
-        "dask._expr:LLGExpr": Used(attributes="operands"),
-    },
     Patch.SILENT_RECALL: {
         _BATCHED_SEND: Used(attributes="buffer comm serializers"),
         "distributed.comm.core:Comm": Used(attributes="allow_offload"),
-        "tornado.iostream:BaseIOStream": Used(attributes="_read_buffer_size"),
+        "tornado.iostream:BaseIOStream": Used(calls=["reading()"], attributes="_read_buffer_size"),
     },
     Patch.FUSED_TIMEOUTS: {
         "distributed.scheduler": Used(overrides=["_materialize_graph(expr)"]),

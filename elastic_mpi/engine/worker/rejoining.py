@@ -35,7 +35,6 @@ T = TypeVar("T")
 HEARD_WITHIN = 1.5  # an outcome this much older than an answered call has been dealt with
 ASK_EVERY = 1.0
 CONNECT_SECONDS, DIALS = 5.0, 24
-TURNS_FOR_AN_OUTCOME = 10
 _CLOSING = (Status.closing, Status.closed, Status.failed)
 _OUTCOMES = ("memory", "error")
 
@@ -156,9 +155,8 @@ class Rejoining:
         comm = await dial_until_answered(home.address, **worker.rpc.connection_args)
         try:
             message = await self._registration()
-            for _ in range(TURNS_FOR_AN_OUTCOME):
-                if self._has_an_outcome_underway():
-                    await asyncio.sleep(0)
+            while self._has_an_outcome_underway():
+                await asyncio.sleep(0)
             await comm.write({**message, "holdings": self._take_stock()}, serializers=["msgpack"])
             answer = await comm.read(deserializers=["msgpack"])
             if answer["status"] != "OK":

@@ -35,14 +35,12 @@ from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.calls import TRIES, PatientCalls
 from elastic_mpi.engine.comm.private_http import admit_only_the_owner
-from elastic_mpi.engine.compat.helpers import quicken_worker
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
 from elastic_mpi.engine.worker.evidence import examine
-from elastic_mpi.engine.worker.executor import QUICK, replace_executor
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.engine.worker.gone_peers import GonePeers
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
@@ -77,8 +75,6 @@ class PoolWorker(Worker):
         modules.uploads = self.local_directory
         self.startup_information[wire.CODE] = lambda _: self._code.ids
         self._stand_in_nanny = StandInNanny(self)
-        self._executor = replace_executor(self)
-        self._last_took = math.inf
         self._held: set[Key] = set()  # executing to Dask, but not begun
         self._begun: dict[Key, TaskWrapper] = {}
         self._solos: dict[Key, TaskWrapper] = {}
@@ -119,7 +115,6 @@ class PoolWorker(Worker):
         if identity.job_memory:
             self._pause_only_when_crowded()
         subprocesses.watch()
-        quicken_worker()
 
     def _introduction(self) -> Any:
         slot = self._identity.slot and msgspec.structs.replace(self._identity.slot, ip=self.ip)
@@ -132,7 +127,7 @@ class PoolWorker(Worker):
     async def _register_with_scheduler(self, *args: Any, **kwargs: Any) -> None:
         await self._stand_in_nanny.refresh()
         await super()._register_with_scheduler(*args, **kwargs)
-        self._stream.connected()
+        self._stream.on_connected()
         self._shuffle_through_files()
 
     def _shuffle_through_files(self) -> None:
@@ -191,7 +186,7 @@ class PoolWorker(Worker):
 
     async def _settle_in(self, plugins: dict[str, bytes]) -> None:
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
-        self._stream.connected()
+        self._stream.on_connected()
         self._saver.coordinator_changed()
         self._awaited.clear()
         self.batched_send(wire.sources_loaded(self._sources.all()))
@@ -303,10 +298,7 @@ class PoolWorker(Worker):
             if wrapper.code:
                 modules.pin(wrapper.code)
             wrapper.unpack()
-            if self._executor and self._last_took < QUICK and not wrapper.is_coro:
-                self._executor.wait_for_next()
             event = await super().execute(key, *args, **kwargs)
-            self._last_took = wrapper.seconds
             if not wrapper.was_called:  # its executor runs it in another process
                 self._sources.look()
             if not self._code.fits(wrapper.code):  # A task beside it has imported another version.
@@ -377,8 +369,6 @@ class PoolWorker(Worker):
                 return
             if sources := self._sources.news():
                 super().batched_send(wire.sources_loaded(sources))
-            if self._has_next_task() and self._stream.send_with_next(msg):
-                return
         elif op == "reschedule":
             self._notes.pop(msg["key"], None)
         elif op == "long-running":
@@ -386,10 +376,6 @@ class PoolWorker(Worker):
             if wrapper and (slot := wrapper.slot) is not None:
                 self._shared.secede(slot)
         super().batched_send(msg, *args, **kwargs)
-
-    def _has_next_task(self) -> bool:
-        """Whether one is executing to Dask that `execute` has not seen yet."""
-        return len(self.state.executing) > len(self._begun) + len(self._held)
 
     # Kept copies and checkpoints
 

@@ -1,6 +1,6 @@
-"""A worker's stream to its scheduler, with a say in when it is written and read.
+"""Lets a worker decide when its stream to the scheduler is written and read.
 
-Dask does both in the background, so a task that takes the GIL stops them at any point.
+Dask does both in the background, so a task that takes the GIL can stop them at any point.
 """
 
 from __future__ import annotations
@@ -13,73 +13,58 @@ from collections.abc import Callable
 from distributed.batched import BatchedSend
 from distributed.comm import Comm
 
+from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.comm.network import has_unread
-from elastic_mpi.engine.comm.small import write_at_once
+from elastic_mpi.engine.comm.network import is_caught_up
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 
-WAKE_AFTER = 0.01
-FRESH_FOR = 0.1  # A worker reads its messages before it begins a task, unless it did this recently.
-TURNS_OF_A_MESSAGE = 4  # of the event loop, from its last byte to its handler
+# A worker reads its messages before it begins a task, unless it has done so this recently.
+CATCH_UP_INTERVAL = 0.1
+# A stream that never pauses must not keep a task from beginning.
+CATCH_UP_TIMEOUT = 1.0
 
 
 async def catch_up_on(comm: Comm | None) -> None:
-    """Let its reader handle all that has arrived."""
-    calm = 0
-    for _ in range(10_000):
+    """Wait until the comm's reader has handled every message that has arrived."""
+    waited = AwakeClock()
+    while not is_caught_up(comm) and waited.read(time.monotonic()) < CATCH_UP_TIMEOUT:
         await asyncio.sleep(0)
-        calm = 0 if has_unread(comm) else calm + 1
-        if calm == TURNS_OF_A_MESSAGE:
-            return
 
 
 class SchedulerStream:
-    def __init__(self, stream: BatchedSend, send_later: Callable[[wire.Message], None]) -> None:
-        self._stream, self._send_later = stream, send_later
-        self.sends_at_once = works(Patch.SILENT_RECALL)
-        self._coalesces = self.sends_at_once and works(Patch.COALESCED_SENDS)
-        self._caught_up_at = 0.0
-        self._wake_is_due = False
+    """A worker's stream to one scheduler. Without `silent-recall` it leaves the timing to Dask."""
 
-    def connected(self) -> None:
-        if self.sends_at_once and self._stream.comm:
+    def __init__(self, stream: BatchedSend, send_later: Callable[[wire.Message], None]) -> None:
+        self._stream = stream
+        self._send_later = send_later
+        self._sends_at_once = works(Patch.SILENT_RECALL)
+        self._caught_up_at = 0.0
+
+    def on_connected(self) -> None:
+        if self._sends_at_once and self._stream.comm:
             # Without the offload thread, a write reaches the socket before it returns.
             self._stream.comm.allow_offload = False
 
     @property
     def may_be_behind(self) -> bool:
-        return self.sends_at_once and time.monotonic() - self._caught_up_at > FRESH_FOR
+        return self._sends_at_once and time.monotonic() - self._caught_up_at > CATCH_UP_INTERVAL
 
     async def catch_up(self) -> None:
-        """Read what came while a task held the GIL: the next task may have been cancelled."""
+        """Read what arrived while a task held the GIL, as the next task may have been cancelled."""
         await catch_up_on(self._stream.comm)
         self._caught_up_at = time.monotonic()
 
     async def send_now(self, *messages: wire.Message) -> None:
-        """These, after all that is waiting."""
-        if not self.sends_at_once:
+        """Write everything that waits to be sent, followed by these messages."""
+        if not self._sends_at_once:
             for message in messages:
                 self._send_later(message)
             return
         stream = self._stream
         stream.buffer.extend(messages)
         if stream.buffer and stream.comm:
-            payload, stream.buffer = stream.buffer, []
-            with contextlib.suppress(OSError):  # the reader meets the same, and closes the worker
-                if not write_at_once(stream.comm, payload):
-                    await stream.comm.write(payload, serializers=stream.serializers)
-
-    def send_with_next(self, message: wire.Message) -> bool:
-        """Leave it for the next `send_now`, which spares waking Dask's sender for each task."""
-        if self._coalesces:
-            self._stream.buffer.append(message)
-            if not self._wake_is_due:
-                self._wake_is_due = True
-                asyncio.get_running_loop().call_later(WAKE_AFTER, self._wake_if_unsent)
-        return self._coalesces
-
-    def _wake_if_unsent(self) -> None:
-        self._wake_is_due = False
-        if self._stream.buffer:
-            self._stream.waker.set()
+            payload = stream.buffer
+            stream.buffer = []
+            with contextlib.suppress(OSError):  # The stream's reader meets the same error.
+                await stream.comm.write(payload, serializers=stream.serializers)

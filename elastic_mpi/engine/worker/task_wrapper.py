@@ -84,7 +84,6 @@ class TaskWrapper:
         self.is_abandoned = False
         self.run_id = -1  # until it begins
         self.began_at = 0.0
-        self.seconds = math.inf  # until it has returned
         self.checkpoint: bytes | None = None
         self.slot: int | None = None
         self.notes: TaskReport = {}  # for the scheduler, along with the outcome
@@ -162,7 +161,7 @@ class TaskWrapper:
         return self._files.notes() if self._files else {}
 
     def _finish(self, result: Any, began: float) -> None:
-        self.seconds = seconds = time.monotonic() - began
+        seconds = time.monotonic() - began
         self._task = None  # Dask holds on to this wrapper for as long as to the result
         if self._stakes:
             save = self._saver.copy if self._wrote_output else self._saver.secure

@@ -41,7 +41,6 @@ def test_a_pool_runs_without_the_optimisations_that_no_longer_fit(pool, gate, ne
     env = newer_dask(
         {
             "host_array": "new_buffer",
-            "self.waker": "self._waker",
             "_topics": "_channels",
             "decide_worker_rootish_queuing_enabled": "choose_for_queue",
             # An argument that our override has never heard of
@@ -66,7 +65,7 @@ def test_a_pool_runs_without_the_optimisations_that_no_longer_fit(pool, gate, ne
     for section in (leader, late):
         [warning] = [line for line in section.output.splitlines() if "doctor --dask" in line]
         assert "distributed 2031.1.0" in warning
-        assert "coalesced-sends (BatchedSend.waker is missing)" in warning
+        assert "late-numpy (distributed.protocol.utils.host_array is missing)" in warning
         assert "silent-recall" not in warning
 
 

@@ -4,9 +4,7 @@ import ast
 import asyncio
 import importlib
 import inspect
-import os
 import pkgutil
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -190,29 +188,6 @@ assert not {"numpy", "pandas", "mpi4py"} & sys.modules.keys() and threading.acti
 assert type(tcp.host_array(2**24).obj).__name__ == "ndarray"
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
-
-
-def test_dask_imports_without_jinja_and_draws_the_same_views():
-    program = """
-import sys
-import elastic_mpi.cli.main, elastic_mpi.startup.process as process
-process.run_section = lambda settings: process.prepare_process()
-elastic_mpi.cli.main.run(["--scheduler-file", "unused.json"])
-import elastic_mpi.section.supervisor
-print("jinja2" in sys.modules)
-from distributed import Security
-from dask.highlevelgraph import HighLevelGraph
-print(Security()._repr_html_(), HighLevelGraph.from_collections("x", {"x": 1})._repr_html_())
-"""
-
-    def output(without):
-        env = {**os.environ, probe.WITHOUT_VARIABLE: without}
-        text = subprocess.check_output([sys.executable, "-c", program], env=env, timeout=60)
-        return re.sub(rb"0x\w+", b"", text).partition(b"\n")
-
-    (late, _, drawn), (early, _, as_by_dask) = output(""), output("late-templates")
-    assert (late, early) == (b"False", b"True")
-    assert b"<table" in drawn and drawn == as_by_dask
 
 
 def test_a_version_mismatch_is_still_reported_from_distinct_workers():
