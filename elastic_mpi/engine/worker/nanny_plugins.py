@@ -16,6 +16,8 @@ from distributed import Worker
 from distributed.core import error_message
 from distributed.protocol import pickle
 
+from elastic_mpi.engine.worker.tracebacks import WrappersHidden
+
 logger = logging.getLogger(__name__)
 
 Response = dict[str, Any]
@@ -62,8 +64,10 @@ class StandInNanny:
 
     async def _apply(self, name: str, step: Callable[..., Any], *args: Any) -> None:
         try:
-            if isawaitable(result := step(name, *args)):
-                await result
+            with WrappersHidden():
+                result = step(name, *args)
+                if isawaitable(result):
+                    await result
             os.environ.update(self.env)
         except Exception as error:
             logger.exception("The nanny plugin %s failed", name)

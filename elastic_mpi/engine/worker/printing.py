@@ -24,6 +24,7 @@ import msgspec
 
 from elastic_mpi.core.supervision.excerpts import Writers, label_of
 from elastic_mpi.engine.current import current_task
+from elastic_mpi.engine.worker.tracebacks import WrappersHidden
 from elastic_mpi.site.processes import linux
 
 READ_TIMEOUT = 0.2
@@ -186,7 +187,8 @@ def _diverting(start: Callable[..., None]) -> Callable[..., None]:
                 if (stream or given is None) and (own := _capture.file_for(stream or inherited)):
                     own.flush()
                     kwargs[name] = own
-        start(process, *args, **kwargs)
+        with WrappersHidden():
+            start(process, *args, **kwargs)
 
     return diverted_start
 

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from elastic_mpi.engine.worker.tracebacks import WrappersHidden
 from elastic_mpi.site.processes.signals import ENDINGS
 
 _SIGNALS = (*ENDINGS, signal.SIGKILL)
@@ -114,7 +115,8 @@ def watch() -> None:
 def _noting_status(method: Callable[..., int | None]) -> Callable[..., int | None]:
     @functools.wraps(method)
     def wrapper(process: subprocess.Popen[Any], *args: Any, **kwargs: Any) -> int | None:
-        code = method(process, *args, **kwargs)
+        with WrappersHidden():
+            code = method(process, *args, **kwargs)
         if code and process not in _accounted_for:
             _accounted_for.add(process)
             _note(code)

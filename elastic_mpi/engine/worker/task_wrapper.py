@@ -28,6 +28,7 @@ from elastic_mpi.engine.worker.checkpoints import Checkpointer
 from elastic_mpi.engine.worker.evidence import InputFiles
 from elastic_mpi.engine.worker.inspecting import checksum_of
 from elastic_mpi.engine.worker.saving import Saver
+from elastic_mpi.engine.worker.tracebacks import WrappersHidden
 
 logger = logging.getLogger(__name__)
 
@@ -125,7 +126,8 @@ class TaskWrapper:
             return self._call_async(data)
         before, began = self._begin(data), time.monotonic()
         try:
-            result = self._task(data)
+            with WrappersHidden():
+                result = self._task(data)
             if type(result) is writers.WrittenPath and self.terms.is_final:
                 result = str(result)  # for a client, which need not have this package
             self._finish(result, began)
@@ -139,7 +141,8 @@ class TaskWrapper:
     async def _call_async(self, data: dict[Key, Any]) -> Any:
         before, began = self._begin(data), time.monotonic()
         try:
-            result = await self._task(data)
+            with WrappersHidden():
+                result = await self._task(data)
             await asyncio.to_thread(self._finish, result, began)
             return result
         finally:
