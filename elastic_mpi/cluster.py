@@ -124,23 +124,27 @@ class ElasticCluster(ClusterBase):
     async def _start_pool(self) -> Scheduler:
         from elastic_mpi.coordinator.service import Coordinator  # only once Dask is known to fit
 
-        settings = self._settings
-        if settings.scheduler_file is None:
-            if not (settings.sbatch or settings.resume):  # nothing else needs to find it
-                self._temporary = tempfile.mkdtemp(prefix="elastic-mpi-")
-            path = Path(self._temporary or Path.cwd(), "scheduler.json")
-            settings = dataclasses.replace(settings, scheduler_file=path)
-        self._settings = await asyncio.to_thread(for_own_fleet, settings)
-        coordinator = Coordinator(self._settings, local_fleet=not settings.sbatch)
+        self._settings = await asyncio.to_thread(self._complete_settings)
+        coordinator = Coordinator(self._settings, local_fleet=not self._settings.sbatch)
         await coordinator.start()
         self._coordinator = coordinator
         return coordinator.scheduler
+
+    def _complete_settings(self) -> Settings:
+        """Choose a scheduler file if none was given, and check the settings. This uses the disk."""
+        settings = self._settings
+        if settings.scheduler_file is None:
+            if not (settings.sbatch or settings.resume):  # No job or later run needs to find it.
+                self._temporary = tempfile.mkdtemp(prefix="elastic-mpi-")
+            path = Path(self._temporary or Path.cwd(), "scheduler.json")
+            settings = dataclasses.replace(settings, scheduler_file=path)
+        return for_own_fleet(settings)
 
     async def _stop_pool(self) -> None:
         if self._coordinator:
             await self._coordinator.stop("the program that started it has closed it")
         if self._temporary:
-            shutil.rmtree(self._temporary, ignore_errors=True)
+            await asyncio.to_thread(shutil.rmtree, self._temporary, ignore_errors=True)
 
     def _check_workers_can_come(self) -> None:
         if cause := self._live().fleet.paused:

@@ -18,11 +18,15 @@ _lock: Any = getattr(_machinery, "_ModuleLockManager", None)  # a later Python n
 _this_thread = threading.local()
 
 
-def import_packages_first() -> None:
-    """Call it on the thread of the event loop."""
+def lock_packages_first() -> None:
+    """Replace Python's import lock for good. Only the pool's own processes may call this."""
     if sys.version_info < (3, 15):
-        _this_thread.runs_the_loop = True
         _machinery._ModuleLockManager = _locks_for
+
+
+def import_packages_first() -> None:
+    """Count the calling thread, which runs an event loop, among Dask's threads."""
+    _this_thread.runs_the_loop = True
 
 
 def _locks_for(module: str) -> contextlib.ExitStack:

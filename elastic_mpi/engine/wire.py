@@ -14,22 +14,23 @@ from msgspec import Struct
 
 from elastic_mpi.core.pool.slots import Slot
 
-VERSION = 2
+VERSION = 3
 
 # Entries of a worker's start-up information, which the scheduler has as `WorkerState.extra`.
 IDENTITY = "elastic-mpi"
-TAKES_NANNY_PLUGINS = "elastic-mpi-nanny-plugins"
+TAKES_NANNY_PLUGINS = IDENTITY
 GUEST_OF = "elastic-mpi-guest-of"  # a stock worker, below a rank's Nanny: see `guest_of`
 
-# An entry of Dask's handshake on each connection that a worker opens: the worker's `id`. A
-# scheduler that does not know it ignores it.
+# Entries of Dask's handshake. On each connection that a worker opens, this has the worker's `id`.
 CALLER = "elastic-mpi-worker"
-# Entries of that handshake in the pool's own protocol: what a script calls itself, and from a
-# coordinator with --resume, where it keeps its files.
-SCRIPT = "elastic-mpi-script"
-RESUMES = "elastic-mpi-resumes"
-DIALS_FROM = "elastic-mpi-dials-from"  # from a caller: the address of its end
-LINKS = "elastic-mpi-links"  # from a coordinator that takes them: its `LinkOptions`
+# A caller gives the address of its own end.
+DIALS_FROM = "elastic-mpi-dials-from"
+# The names of the next three have the version in them. A client and a coordinator of different
+# releases therefore see none of them, and treat each other as stock Dask.
+LINKS_PREFIX = "elastic-mpi-links"
+LINKS = f"{LINKS_PREFIX}-{VERSION}"  # A coordinator gives its `LinkOptions`.
+SCRIPT = f"elastic-mpi-script-{VERSION}"  # A script gives its name.
+RESUMES = f"elastic-mpi-resumes-{VERSION}"  # A coordinator with --resume says where its files are.
 
 # A snapshot of the user's modules: the message that brings one to the scheduler or to a worker,
 # the field of a graph that names one, and the start-up information that lists a worker's.

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.compat.imports import import_dask, lasting_imports
 from elastic_mpi.engine.compat.probe import dask_warning, require_dask
+from elastic_mpi.engine.import_order import lock_packages_first
 from elastic_mpi.section.world import ChildMeeting, World, meet
 from elastic_mpi.site.checks import surroundings
 from elastic_mpi.site.checks.refusal import BAD_INPUT
@@ -179,6 +180,7 @@ def prepare_process() -> None:
     interpreter.tune_malloc()
     import_dask()
     require_dask()
+    lock_packages_first()
     from elastic_mpi.engine.compat.logs import quieten_dask
 
     quieten_dask()

@@ -15,6 +15,7 @@ from dask_mpi import send_close_signal
 
 from elastic_mpi.code.loading import modules
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.engine.client.clients import close_clients
 from elastic_mpi.engine.compat.probe import require_dask
 from elastic_mpi.errors import ElasticMPIError
@@ -126,11 +127,11 @@ class ScriptRank:
         """
         settings = self._settings
         if contact := self._contact.result():
-            deadline = time.monotonic() + settings.death_timeout
+            waited = AwakeClock()
             while (
                 request(contact, "ping", timeout=settings.death_timeout)["workers"] < self._workers
             ):
-                if time.monotonic() > deadline:
+                if waited.read(time.monotonic()) > settings.death_timeout:
                     raise ElasticMPIError(
                         f"This job's {self._workers} workers have not all joined within "
                         "death_timeout. See what their ranks have logged."

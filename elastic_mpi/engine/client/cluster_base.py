@@ -20,6 +20,8 @@ from distributed.core import Status, rpc
 from distributed.deploy.cluster import Cluster
 from distributed.security import Security
 
+from elastic_mpi.engine.compat import patches
+
 CLOSE_AT_EXIT_WITHIN = 120.0
 
 _unclosed: weakref.WeakSet[ClusterBase] = weakref.WeakSet()
@@ -35,7 +37,7 @@ class ClusterBase(Cluster):
         self._asynchronous = asynchronous
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
-        self._quiet_logs = contextlib.ExitStack()
+        self._patches = contextlib.ExitStack()
         super().__init__(asynchronous=asynchronous, loop=loop, name=name, quiet=True)
         if not asynchronous:
             self._loop_runner.start()
@@ -100,9 +102,11 @@ class ClusterBase(Cluster):
 
     async def _start(self, *args: Any, **kwargs: Any) -> None:
         self.status = Status.starting
-        quiet = distributed.utils.silence_logging_cmgr(logging.WARNING)  # as LocalCluster
-        self._quiet_logs.enter_context(quiet)
+        patches.for_schedulers.hold(self)
+        self._patches.callback(patches.for_schedulers.release, self)
+        patches.for_schedulers.apply(_quiet_logs)
         self.scheduler = await self._start_pool()
+        self._patches.callback(patches.for_clients.release, self.scheduler.address)
         self.security = self.scheduler.security
         arguments = self.security.get_connection_args("client")
         self.scheduler_comm = rpc(self.scheduler.address, connection_args=arguments)
@@ -116,11 +120,11 @@ class ClusterBase(Cluster):
         if self._starting:
             await asyncio.wait([self._starting])
         self.status = Status.closing  # tells a client that the scheduler's end is meant
-        try:
-            await self._stop_pool()
-        finally:
-            await super()._close()
-            self._quiet_logs.close()
+        with self._patches:
+            try:
+                await self._stop_pool()
+            finally:
+                await super()._close()
 
     def _scheduler_info(self) -> Any:
         return distributed.objects.SchedulerInfo(self.scheduler.identity(n_workers=-1))
@@ -145,6 +149,11 @@ class ClusterBase(Cluster):
 
     def _widget(self, *_: Any, **__: Any) -> None:
         """Dask's widget would scale by workers. The notebook shows `_repr_html_` instead."""
+
+
+def _quiet_logs() -> contextlib.AbstractContextManager[object]:
+    """Show only Dask's warnings and errors, as `LocalCluster` does."""
+    return distributed.utils.silence_logging_cmgr(logging.WARNING)
 
 
 def _close_at_exit() -> None:

@@ -13,6 +13,7 @@ import asyncio
 import functools
 import os
 import resource
+import time
 from pathlib import Path
 from typing import Any
 
@@ -29,15 +30,18 @@ from distributed.comm.tcp import (
 )
 from tornado.iostream import IOStream, StreamClosedError
 
+from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
-from elastic_mpi.engine.comm.link import ClientLink, client_called
+from elastic_mpi.engine.comm.disk import disk_call
+from elastic_mpi.engine.comm.link import ClientLink, open_link
 from elastic_mpi.engine.comm.new_clients import (
     client_starting_at,
     dial_as_its_file_says,
     greet_as_its_file_says,
 )
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.periodic import Jobs
 from elastic_mpi.transport import handshake, keys
 from elastic_mpi.transport.refusals import Refusals
 
@@ -45,9 +49,9 @@ SCHEME = "elastic-mpi"
 PREFIX = f"{SCHEME}://"
 TUNNEL_VARIABLE = "ELASTIC_MPI_ALLOW_TUNNEL"
 
-# A caller has 60 ticks to prove itself. A stall of the listener's own loop counts as one.
-TICK_SECONDS = 1.0
-TIMEOUT_TICKS = 60
+# A caller has this long to prove itself, not counting stalls of the listener's own loop.
+PROOF_TIMEOUT = 60.0
+POLL_INTERVAL = 0.25
 MAX_DIALS = 10
 
 # The last key from each file that a listener has accepted. This spares a shared file system one
@@ -90,9 +94,8 @@ class KeyedComm(TCP):
         if isinstance(msg, dict) and msg.get("op") == "register-client":
             if not msg["client"].startswith(wire.WORKER_CLIENT):
                 script_end.follow(None, self)
-            if wire.LINKS in self.remote_info and (client := client_called(msg["client"])):
-                self.abort()
-                self._link = ClientLink(self, client, msg)
+            self._link = open_link(self, msg)
+            if self._link:
                 return 0
         return await super().write(msg, *args, **kwargs)  # type: ignore[no-untyped-call]
 
@@ -139,7 +142,7 @@ class KeyedComm(TCP):
             await stream.write(greeting)
             dialled = stream.socket.getpeername()[:2] if stream.socket else None
             answer = await _read_message(stream, handshake.ANSWER_BYTES)
-            key = self._key_behind(greeting, answer)
+            key = await self._key_behind(greeting, answer)
             if dialled is None:
                 return False
             self._check_not_relayed(answer, dialled)
@@ -161,12 +164,12 @@ class KeyedComm(TCP):
         except OSError:
             return False
 
-    def _key_behind(self, greeting: bytes, answer: bytes) -> bytes:
+    async def _key_behind(self, greeting: bytes, answer: bytes) -> bytes:
         known = _accepted_keys.get(keys.key_path())
         if known is not None and handshake.answer_is_genuine(known, greeting, answer):
             return known
         try:
-            key = keys.read_key()
+            key = await disk_call(keys.read_key)
         except ElasticMPIError as error:
             raise _refusal(str(error)) from None
         if not handshake.answer_is_genuine(key, greeting, answer):
@@ -237,34 +240,32 @@ class WaitingRoom:
     def __init__(self) -> None:
         # Strangers must not use up the file descriptors that the pool needs.
         self._capacity = max(16, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
-        self._entered: dict[IOStream, int] = {}  # oldest first
-        self._ticks = 0
-        self._timer: asyncio.TimerHandle | None = None
+        self._deadlines: dict[IOStream, float] = {}  # The oldest connection comes first.
+        self._clock = AwakeClock()
+        self._expiring: asyncio.Task[None] | None = None
 
     def enter(self, stream: IOStream) -> None:
-        if len(self._entered) >= self._capacity:
-            self._evict(next(iter(self._entered)))
-        self._entered[stream] = self._ticks
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(TICK_SECONDS, self._tick)
+        if len(self._deadlines) >= self._capacity:
+            self._evict(next(iter(self._deadlines)))
+        self._deadlines[stream] = self._clock.read(time.monotonic()) + PROOF_TIMEOUT
+        if self._expiring is None:
+            self._expiring = asyncio.create_task(Jobs(self._evict_overdue).repeat(POLL_INTERVAL))
 
     def leave(self, stream: IOStream) -> None:
-        self._entered.pop(stream, None)
+        self._deadlines.pop(stream, None)
+        if self._expiring and not self._deadlines:
+            self._expiring.cancel()
+            self._expiring = None
 
     def close(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-        for stream in list(self._entered):
+        for stream in list(self._deadlines):
             self._evict(stream)
 
-    def _tick(self) -> None:
-        self._ticks += 1
-        for stream, entered in list(self._entered.items()):
-            if self._ticks - entered > TIMEOUT_TICKS:
+    def _evict_overdue(self) -> None:
+        now = self._clock.read(time.monotonic())
+        for stream, deadline in list(self._deadlines.items()):
+            if now > deadline:
                 self._evict(stream)
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(TICK_SECONDS, self._tick) if self._entered else None
 
     def _evict(self, stream: IOStream) -> None:
         self.leave(stream)
@@ -276,10 +277,13 @@ class KeyedListener(TCPListener):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
-        self._key = keys.read_key()
         self._waiting = WaitingRoom()
         self._refusals = Refusals()
         self.introduction: dict[str, Any] = {}  # added to Dask's handshake
+
+    async def start(self, *args: Any, **kwargs: Any) -> None:
+        self._key = await disk_call(keys.read_key)
+        await super().start(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     async def on_connection(self, comm: Any, *_: Any, **__: Any) -> None:
         await super().on_connection(comm, self.introduction)

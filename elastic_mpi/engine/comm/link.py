@@ -19,6 +19,7 @@ from distributed import Client
 from distributed.comm import Comm, connect
 
 from elastic_mpi.config.units import format_duration
+from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
 from elastic_mpi.engine.comm.calls import PatientCalls
@@ -26,7 +27,7 @@ from elastic_mpi.engine.comm.lasting import Batch, LastingStream
 from elastic_mpi.engine.comm.new_clients import every_client
 from elastic_mpi.engine.comm.replay import Replay
 from elastic_mpi.engine.comm.script_code import ScriptCode
-from elastic_mpi.engine.comm.whereabouts import PoolIsGone, Whereabouts
+from elastic_mpi.engine.comm.successor import PoolIsGone, SuccessorFinder
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site.processes import linux
 from elastic_mpi.transport.scheduler_file import knock
@@ -41,7 +42,6 @@ BUSY_FOR = 15.0  # nor is a silence that a large graph can explain
 CONNECT_SECONDS = 2.0
 GREETING_SECONDS = 60.0
 LAST_CHANCE = 1.0
-STALL = 1.0  # a longer step was this process's own stall
 
 
 class ClientLink(LastingStream):
@@ -55,7 +55,7 @@ class ClientLink(LastingStream):
         self._of_its_worker: PatientCalls | None = plain if is_a_workers else None
         self._calls = client.scheduler = PatientCalls(plain, terms.epoch, self._of_its_worker)
         path = client.scheduler_file or terms.scheduler_file
-        self._whereabouts = Whereabouts(Path(path) if path else None, terms.campaign)
+        self._finder = SuccessorFinder(Path(path) if path else None, terms.campaign)
         self._greeting = {
             "op": wire.LINK,
             "reply": False,
@@ -64,7 +64,8 @@ class ClientLink(LastingStream):
             "versions": registration["versions"],
             "process": msgspec.to_builtins(linux.own_process()),
         }
-        self._replay = Replay(ScriptCode(client))
+        self._code = ScriptCode(client, terms.address)
+        self._replay = Replay(self._code)
         self._pool: str | None = None  # the run that its stream is with
         self._carrying: asyncio.Task[None] | None = None
         self._is_ending = self._has_started = self._is_replaying = self._has_spoken = False
@@ -89,7 +90,7 @@ class ClientLink(LastingStream):
     def abort(self) -> None:
         super().abort()
         self._calls.give_up("the client has lost its pool")
-        self._whereabouts.close()
+        self._finder.close()
         self._keeping.cancel()
 
     def _arrived(self, batch: Batch) -> Batch:
@@ -115,6 +116,7 @@ class ClientLink(LastingStream):
 
     async def _keep_connected(self) -> None:
         try:
+            await self._code.wait_for_scan()
             while True:
                 await self._connect()
                 await self._watch()
@@ -130,19 +132,28 @@ class ClientLink(LastingStream):
 
     async def _watch(self) -> None:
         """Returns when the connection has broken, or may have."""
-        quiet, heard = 0.0, self.heard
-        while (
-            self._carrying and not (await asyncio.wait([self._carrying], timeout=POLL_INTERVAL))[0]
-        ):
-            quiet, heard = quiet + POLL_INTERVAL if heard == self.heard else 0.0, self.heard
-            if self._its_worker_has_moved() if self._of_its_worker else quiet >= QUIET:
+        assert self._carrying is not None
+        awake = AwakeClock()
+        heard = self.heard
+        heard_at = awake.read(time.monotonic())
+        while True:
+            await asyncio.wait([self._carrying], timeout=POLL_INTERVAL)
+            now = awake.read(time.monotonic())
+            if heard != self.heard:
+                heard = self.heard
+                heard_at = now
+            is_silent = not self._of_its_worker and now - heard_at >= QUIET
+            if self._carrying.done() or is_silent or self._its_worker_has_moved():
                 return
 
     def _its_worker_has_moved(self) -> bool:
         return self._of_its_worker is not None and self._of_its_worker.epoch > self._terms.epoch
 
     async def _connect(self) -> None:
-        heard, waited, address = self.heard, 0.0, ""
+        heard = self.heard
+        waited = AwakeClock()
+        waited.read(time.monotonic())
+        address = ""
 
         def has_recovered() -> bool:
             return self.is_connected and self.heard != heard and not self._its_worker_has_moved()
@@ -150,20 +161,20 @@ class ClientLink(LastingStream):
         dialling: asyncio.Task[bool] | None = None
         try:
             while not has_recovered():
-                began = time.monotonic()
                 if self._is_ending and not self.is_connected:
                     raise PoolIsGone("it is closing")
                 if not self.is_connected and self._pool:
                     self._calls.suspend()
                 if dialling and dialling.done() and dialling.result():
                     return
-                if address != (address := self._address()) or not dialling or dialling.done():
+                last_address = address
+                address = self._address()
+                if address != last_address or not dialling or dialling.done():
                     if dialling:
                         dialling.cancel()
                     dialling = asyncio.create_task(self._dial(address, has_recovered))
                 await asyncio.wait([dialling], timeout=STEP)
-                waited += min(STALL, time.monotonic() - began)
-                self._mind_the_wait(waited)
+                self._mind_the_wait(waited.read(time.monotonic()))
         finally:
             if dialling:
                 dialling.cancel()
@@ -172,7 +183,7 @@ class ClientLink(LastingStream):
     def _address(self) -> str:
         if self._of_its_worker:
             return str(self._of_its_worker.addr)
-        return str(self._whereabouts.successor_to(self._terms.epoch) or self._calls.addr)
+        return str(self._finder.successor_to(self._terms.epoch) or self._calls.addr)
 
     def _mind_the_wait(self, waited: float) -> None:
         if self._of_its_worker:  # whose rank does the waiting
@@ -181,7 +192,7 @@ class ClientLink(LastingStream):
         if waited > self._terms.patience:
             raise PoolIsGone(f"no coordinator has answered for {patience} (--death-timeout)")
         if waited > (BUSY_FOR if self.is_connected else SPEAK_AFTER) and not self._has_spoken:
-            self._has_spoken, path = True, self._whereabouts.path
+            self._has_spoken, path = True, self._finder.path
             self._say(
                 f"Lost the coordinator at {self._calls.addr}. Waiting up to {patience} for it"
                 f"{f', or for a successor on {path}' if path else ''}. Futures stay valid."
@@ -192,9 +203,12 @@ class ClientLink(LastingStream):
         try:
             async with asyncio.timeout(GREETING_SECONDS):
                 comm = await connect(address, CONNECT_SECONDS, **pool.connection_args)
+                if _is_of_another_release(comm):
+                    raise PoolIsGone(f"the coordinator at {address} is of another release")
                 if wire.LINKS not in comm.remote_info:
-                    raise PoolIsGone(f"the coordinator at {address} is of an earlier release")
-                if (terms := _terms_of(comm)).campaign != self._terms.campaign:
+                    raise ConnectionError(f"the scheduler at {address} takes no links yet")
+                terms = _terms_of(comm)
+                if terms.campaign != self._terms.campaign:
                     raise PoolIsGone(f"another pool has taken its place at {address}")
                 if self.is_connected and terms.pool == self._pool:
                     await asyncio.sleep(LAST_CHANCE)  # it may have been busy, and no more
@@ -252,8 +266,27 @@ class ClientLink(LastingStream):
             logger.warning("elastic-mpi: %s", text)
 
 
-def client_called(name: str) -> Client | None:
-    return next((each for each in every_client() if each.id == name), None)
+def open_link(comm: Comm, registration: wire.Message) -> ClientLink | None:
+    """Make the link for a client that is about to register. None leaves it a stock client."""
+    if _is_of_another_release(comm):
+        logger.warning(
+            "elastic-mpi: The coordinator at %s is of another release, so this client works as a "
+            "stock Dask client: it sends none of your modules, and does not outlive its "
+            "connection. Use one release of elastic-mpi for the pool and its scripts.",
+            comm.peer_address,
+        )
+    elif wire.LINKS in comm.remote_info:
+        for client in every_client():
+            if client.id == registration["client"]:
+                comm.abort()
+                return ClientLink(comm, client, registration)
+    return None
+
+
+def _is_of_another_release(comm: Comm) -> bool:
+    return any(
+        name != wire.LINKS and name.startswith(wire.LINKS_PREFIX) for name in comm.remote_info
+    )
 
 
 async def _refuses(address: str) -> bool:

@@ -18,6 +18,7 @@ from distributed.comm.core import FatalCommClosedError
 from distributed.core import ConnectionPool
 
 from elastic_mpi.engine.comm.calls import PatientCalls
+from elastic_mpi.engine.comm.disk import disk_call
 from elastic_mpi.transport.scheduler_file import NotReady, read_contact
 
 T = TypeVar("T")
@@ -50,7 +51,7 @@ def client_starting_at(address: str) -> Client | None:
 async def dial_as_its_file_says(client: Client, dial: Callable[[str], Coroutine[Any, Any, T]]) -> T:
     """One try. Dask makes the next, and bounds them all."""
     calls: Any = client.scheduler
-    address = _named_now(client)
+    address = await _named_now(client)
     dialled = await _unless_replaced(client, address, dial(address))
     calls.addr = address
     return dialled
@@ -82,20 +83,31 @@ async def greet_as_its_file_says(
 
 async def _unless_replaced(client: Client, address: str, call: Coroutine[Any, Any, T]) -> T:
     """A node that is down does not even refuse."""
+
+    async def wait_for_replacement() -> None:
+        while True:
+            await asyncio.sleep(POLL_INTERVAL)
+            if await _named_now(client) != address:
+                return
+
     calling = asyncio.create_task(call)
+    watching = asyncio.create_task(wait_for_replacement())
     try:
-        while not (await asyncio.wait([calling], timeout=POLL_INTERVAL))[0]:
-            if _named_now(client) != address:
-                raise CommClosedError(f"the coordinator at {address} has been replaced")
+        await asyncio.wait([calling, watching], return_when=asyncio.FIRST_COMPLETED)
+        if calling.done():
+            return calling.result()
+        watching.result()
+        raise CommClosedError(f"the coordinator at {address} has been replaced")
     finally:
         calling.cancel()
-    return calling.result()
+        watching.cancel()
 
 
-def _named_now(client: Client) -> str:
+async def _named_now(client: Client) -> str:
     calls: Any = client.scheduler
+    path = Path(str(client.scheduler_file))
     try:
-        named = read_contact(Path(str(client.scheduler_file))).address
+        named = await disk_call(lambda: read_contact(path).address)
     except NotReady:
         return str(calls.addr)
     return named if _scheme(named) == _scheme(calls.addr) else str(calls.addr)

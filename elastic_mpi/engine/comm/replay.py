@@ -82,7 +82,7 @@ class Replay:
             case op:
                 if op == "restart":
                     self.submissions.restarted()
-                    self._code.look_again()
+                    self._code.rescan()
                 return False
         return True
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import hashlib
 import importlib
 import sys
 import threading
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from typing import Any
 
 from distributed import Client
@@ -15,50 +18,71 @@ from elastic_mpi.code import capturing
 from elastic_mpi.code.loading import modules
 from elastic_mpi.code.snapshot import Snapshot, Source
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm.disk import start_disk_call
+from elastic_mpi.engine.compat import patches
 from elastic_mpi.engine.current import current_task
 
 
 class ScriptCode:
-    def __init__(self, client: Client) -> None:
-        self._is_a_tasks = client.id.startswith(wire.WORKER_CLIENT) or modules.is_a_worker
-        self._unimported: dict[str, Source] = {}
-        self._snapshot, self._changes = Snapshot({}, frozenset()), -1
-        self._taking = threading.Lock()
-        self.look_again()
+    """The source of one client's snapshots. A task's client passes on the task's own snapshot."""
+
+    def __init__(self, client: Client, scheduler_address: str) -> None:
+        self._is_in_task = client.id.startswith(wire.WORKER_CLIENT) or modules.is_a_worker
+        self._scan: Future[dict[str, Source]] | None = None
+        self._snapshot = Snapshot({}, frozenset())
+        self._taken_at: object = None  # It stays valid until another scan or import.
+        self._lock = threading.Lock()
+        if not self._is_in_task:
+            patches.for_clients.hold(scheduler_address)
+            patches.for_clients.apply(_salted_keys)
+        self.rescan()
         send = client._send_to_scheduler
 
         def send_with_code(message: wire.Message) -> None:
-            """This runs on the caller's thread, and so before a reload on its next line."""
+            # This runs on the caller's thread, and so before a reload on the caller's next line.
             if message["op"] == "update-graph":
                 message[wire.CODE] = self.take()
             send(message)  # type: ignore[no-untyped-call]
 
         client._send_to_scheduler = send_with_code  # type: ignore[method-assign]
 
-    def look_again(self) -> None:
-        """Read the modules that the script has not imported, as a new client or a restart does."""
-        if not self._is_a_tasks:
-            modules.is_a_script, modules.pinned = True, None
-            modules.watch()
-            _give_new_code_new_keys()
-            loaded = filter(None, map(sys.modules.get, list(modules.loaded)))
-            self._unimported, self._changes = capturing.importable(loaded), -1
+    def rescan(self) -> None:
+        """Start reading the modules that the script has not imported, but its tasks could."""
+        if not self._is_in_task:
+            modules.is_a_script = True
+            modules.pinned = None
+            self._scan = start_disk_call(_read_unimported)
+
+    async def wait_for_scan(self) -> None:
+        if self._scan:
+            await asyncio.wrap_future(self._scan)
 
     def take(self) -> Snapshot | None:
-        if self._is_a_tasks:
+        """Return the snapshot for a graph that is submitted now, if it needs one."""
+        if self._scan is None:
             task = current_task.get()
             return task.code if task else modules.pinned
-        with self._taking:
+        with self._lock:
+            scan = self._scan
+            unimported = scan.result()
             modules.watch()
-            if self._changes != modules.changes:
-                self._changes, loaded = modules.changes, modules.loaded.copy()
-                self._snapshot = Snapshot(self._unimported | loaded, frozenset(loaded))
+            if self._taken_at != (scan, modules.changes):
+                self._taken_at = scan, modules.changes
+                loaded = modules.loaded.copy()
+                self._snapshot = Snapshot(unimported | loaded, frozenset(loaded))
             return self._snapshot if self._snapshot.sources else None
 
 
-@functools.cache
-def _give_new_code_new_keys() -> None:
-    """Dask makes a key from a function's name, so a reloaded one would get the old one's result."""
+def _read_unimported() -> dict[str, Source]:
+    modules.watch()
+    return capturing.importable(filter(None, map(sys.modules.get, list(modules.loaded))))
+
+
+def _salted_keys() -> AbstractContextManager[None]:
+    """Give new code new keys.
+
+    Dask makes a key from a function's name, so a reloaded function would get the old result.
+    """
     tokenizing: Any = importlib.import_module("dask.tokenize")
     by_its_pickle = tokenizing._normalize_pickle
 
@@ -66,7 +90,7 @@ def _give_new_code_new_keys() -> None:
         salt = _salt(modules.changes)
         return (by_its_pickle(value), salt) if salt else by_its_pickle(value)
 
-    tokenizing._normalize_pickle = normalize
+    return patches.replaced(tokenizing, "_normalize_pickle", normalize)
 
 
 @functools.lru_cache(maxsize=1)

@@ -244,7 +244,12 @@ ESSENTIAL: Uses = {
         attributes="_finalizer stream",
     ),
     "distributed.comm.tcp:TCPListener": Used(
-        overrides=["async _prepare_stream(stream, address)", "async on_connection(comm)", "stop()"],
+        overrides=[
+            "async _prepare_stream(stream, address)",
+            "async on_connection(comm)",
+            "async start()",
+            "stop()",
+        ],
         attributes="prefix tcp_server",
     ),
     "distributed.comm.tcp:TCPConnector": Used(

@@ -1,12 +1,16 @@
-"""Dask compares each newcomer's packages with those of every worker, one by one."""
+"""Has Dask compare a new worker's packages with each distinct set, instead of with every worker.
+
+The warning about a mismatch stays the same, and a join takes no longer in a larger pool.
+"""
 
 from __future__ import annotations
 
-import functools
+from contextlib import AbstractContextManager
 from typing import Any
 
 from distributed import versions
 
+from elastic_mpi.engine.compat import patches
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 
@@ -14,19 +18,20 @@ _distinct: dict[str, dict[str, Any]] = {}
 
 
 def shared(reported: dict[str, Any]) -> dict[str, Any]:
-    """One object for all workers that report the same."""
+    """Return the same object for all workers that report the same versions."""
     return _distinct.setdefault(repr(reported), reported)
 
 
-@functools.cache
 def compare_distinct_versions() -> None:
-    """The warning stays the same, and a join no longer takes longer the larger the pool is."""
-    if not works(Patch.SHARED_VERSIONS):
-        return
+    if works(Patch.SHARED_VERSIONS):
+        patches.for_schedulers.apply(_distinct_comparison)
+
+
+def _distinct_comparison() -> AbstractContextManager[None]:
     compare: Any = versions.error_message
 
     def error_message(scheduler: Any, workers: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         distinct = dict(zip(map(id, workers.values()), workers.values(), strict=True))
         return compare(scheduler, distinct, *args, **kwargs)
 
-    versions.error_message = error_message
+    return patches.replaced(versions, "error_message", error_message)

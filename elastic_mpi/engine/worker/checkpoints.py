@@ -15,6 +15,7 @@ from distributed.comm.utils import from_frames
 from distributed.protocol import to_serialize
 
 from elastic_mpi.code.sources import SourceWatcher
+from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.core.results.cost import SMALL
 from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.packing import pack_value
@@ -57,10 +58,11 @@ class Checkpointer:
 
     def wait(self, sent: Future[None], seconds: float) -> None:
         """Not while there is no coordinator, as the task is to run on."""
-        deadline = time.monotonic() + seconds
+        waited = AwakeClock()
         while self._calls.is_open:
-            if concurrent.futures.wait([sent], POLL_INTERVAL).done or time.monotonic() > deadline:
+            if sent.done() or waited.read(time.monotonic()) > seconds:
                 return sent.result(0)
+            concurrent.futures.wait([sent], POLL_INTERVAL)
 
     async def _send(
         self, key: Key, state: bytes, notes: TaskReport, after: Future[None] | None, durably: bool

@@ -29,8 +29,8 @@ from elastic_mpi.engine.comm.network import listening, security_for
 from elastic_mpi.engine.compat.imports import lasting_imports
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
-from elastic_mpi.engine.import_order import import_packages_first
-from elastic_mpi.engine.worker import signs_of_life
+from elastic_mpi.engine.import_order import import_packages_first, lock_packages_first
+from elastic_mpi.engine.worker import health
 from elastic_mpi.engine.worker.options import in_its_own_terms, worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
 from elastic_mpi.engine.worker.task_wrapper import RankMemory
@@ -77,6 +77,7 @@ def run_worker(
     joined: Callable[[str], None],
 ) -> str:
     """Returns why the worker closed. The rank asks for that by shutting its socket."""
+    lock_packages_first()
     import_packages_first()
     sources = SourceWatcher(_BEGAN_AT, order.set_by_script, modules.digest_of)
     if slot := order.identity.slot:
@@ -124,13 +125,13 @@ async def _serve(
     rank: socket.socket,
     joined: Callable[[str], None],
 ) -> str:
-    signs_of_life.keep_pulsing(shared)
+    health.start_pulse(shared)
     try:
         await _take_the_scripts_code(settings, order)
     except OSError:
         return LOST_AT_THE_START
     worker = make_worker(settings, order, shared, sources)
-    signs_of_life.note_failed_spills(shared)
+    health.note_failed_spills(shared)
 
     async def live() -> None:
         await worker

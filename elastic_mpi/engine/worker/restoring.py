@@ -21,8 +21,8 @@ async def restore(
     reply = await scheduler.read_copies(keys=list(keys), as_files=True)
     copies: dict[Key, Sequence[Frame]] = reply["frames"]
     for key, path in reply["paths"].items():
-        label = reply.get("labels", {}).get(key, repr(key))  # an earlier run had another key
-        if (frames := await folder.read(path, label, nbytes)) is not None:
+        frames = await folder.read(path, reply["labels"][key], nbytes)
+        if frames is not None:
             copies[key] = frames
     if unread := [key for key in reply["paths"] if key not in copies]:
         copies |= (await scheduler.read_copies(keys=unread, as_files=False))["frames"]

@@ -34,6 +34,7 @@ from elastic_mpi.code.loading import modules
 from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.calls import TRIES, PatientCalls
+from elastic_mpi.engine.comm.disk import disk_call
 from elastic_mpi.engine.comm.private_http import admit_only_the_owner
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
@@ -43,11 +44,11 @@ from elastic_mpi.engine.worker.checkpoints import Checkpointer
 from elastic_mpi.engine.worker.evidence import examine
 from elastic_mpi.engine.worker.folder import Folder
 from elastic_mpi.engine.worker.gone_peers import GonePeers
+from elastic_mpi.engine.worker.health import counted_as_a_call
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
 from elastic_mpi.engine.worker.rejoining import Rejoining
 from elastic_mpi.engine.worker.restoring import restore
 from elastic_mpi.engine.worker.saving import Saver
-from elastic_mpi.engine.worker.signs_of_life import counted_as_a_call
 from elastic_mpi.engine.worker.stream import SchedulerStream
 from elastic_mpi.engine.worker.task_code import TaskCode
 from elastic_mpi.engine.worker.task_wrapper import RankMemory, TaskWrapper
@@ -86,7 +87,6 @@ class PoolWorker(Worker):
         self.close_reason = ""
         self._identity = identity
         self.startup_information[wire.IDENTITY] = lambda _: self._introduction()
-        self.startup_information[wire.TAKES_NANNY_PLUGINS] = lambda _: True
         self.startup_information["nanny"] = lambda _: "rank"  # Client.restart_workers asks
         introduction = {"handshake_overrides": {wire.CALLER: self.id}}
         self.rpc.connection_args = {**self.rpc.connection_args, **introduction}
@@ -191,8 +191,9 @@ class PoolWorker(Worker):
         self._awaited.clear()
         self.batched_send(wire.sources_loaded(self._sources.all()))
         # Dask's own shuffles are numbered from one by each scheduler, so their plugin starts anew.
-        if p2p := self.plugins.pop("shuffle", None):
-            _move_runs_aside(getattr(p2p, "_p2p", p2p))
+        if p2p := self.plugins.get("shuffle"):
+            await _move_runs_aside(getattr(p2p, "_p2p", p2p))
+            del self.plugins["shuffle"]
             self._ongoing_background_tasks.call_soon(p2p.teardown, self)  # type: ignore[arg-type]
         for name, pickled in plugins.items():
             if name == "shuffle" or self._plugins_seen.get(name) != hash(pickled):
@@ -300,7 +301,7 @@ class PoolWorker(Worker):
             wrapper.unpack()
             event = await super().execute(key, *args, **kwargs)
             if not wrapper.was_called:  # its executor runs it in another process
-                self._sources.look()
+                await disk_call(self._sources.look)
             if not self._code.fits(wrapper.code):  # A task beside it has imported another version.
                 wrapper.void_the_outcome()
             if wrapper.notes and ts.state in ("executing", "long-running"):
@@ -404,7 +405,7 @@ class PoolWorker(Worker):
             self._unreached.discard(peer)
 
     async def _examine(self, **question: Any) -> dict[str, Any]:
-        return await asyncio.to_thread(examine, self._sources, **question)
+        return await disk_call(functools.partial(examine, self._sources, **question))
 
     async def _fetch_checkpoint(self, wrapper: TaskWrapper) -> None:
         await self._stream.send_now()
@@ -421,10 +422,11 @@ def _scatter(client: Client, *args: Any, **kwargs: Any) -> Any:
     return Client.scatter(client, *args, **kwargs)
 
 
-def _move_runs_aside(p2p: Any) -> None:
+async def _move_runs_aside(p2p: Any) -> None:
     """A run deletes its folder as it closes, and by then a new run may have the same name."""
-    for run in p2p.shuffle_runs._runs:
+    for run in list(p2p.shuffle_runs._runs):
         if folder := getattr(run._disk_buffer, "directory", None):
-            run._disk_buffer.directory = aside = folder.with_name(f"{folder.name}-{id(run)}")
-            with contextlib.suppress(FileNotFoundError):  # it has closed
-                folder.rename(aside)
+            aside = folder.with_name(f"{folder.name}-{id(run)}")
+            run._disk_buffer.directory = aside
+            with contextlib.suppress(FileNotFoundError):  # The run has closed.
+                await disk_call(functools.partial(folder.rename, aside))

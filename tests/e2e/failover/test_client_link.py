@@ -1,5 +1,6 @@
 """A client's connection can drop, and nothing is lost."""
 
+import asyncio
 import signal
 import sys
 from concurrent.futures import CancelledError
@@ -8,6 +9,11 @@ import pytest
 from distributed import Client, as_completed, wait
 from harness.tunnel import Tunnel
 from harness.waiting import TIMEOUT, wait_until
+
+from elastic_mpi.code import capturing
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.comm import keyed, new_clients
+from elastic_mpi.transport import keys
 
 
 @pytest.fixture
@@ -98,3 +104,34 @@ def test_a_client_gives_up_at_once_if_its_pool_is_stopped_behind_its_back(pool, 
     assert pool.cli("stop").code == 0
     with pytest.raises(CancelledError):
         future.result(10)
+
+
+def test_a_client_of_another_release_says_so_and_works_as_a_stock_one(pool, monkeypatch, caplog):
+    pool.coordinator()
+    pool.section("a", 1)
+    monkeypatch.setattr(wire, "LINKS", f"{wire.LINKS_PREFIX}-{wire.VERSION + 1}")
+    client = pool.client(1)
+    assert client.submit(abs, -1).result(TIMEOUT) == 1
+    assert client.scheduler_comm.comm._link is None
+    assert caplog.text.count("is of another release") == 1
+
+
+def test_a_client_reads_no_file_on_its_event_loop(pool, monkeypatch):
+    pool.coordinator()
+    on_the_loop = {}
+
+    def watch(owner, name):
+        read = getattr(owner, name)
+
+        def watched(*arguments):
+            on_the_loop[name] = on_the_loop.get(name) or asyncio._get_running_loop() is not None
+            return read(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    monkeypatch.setattr(keyed, "_accepted_keys", {})
+    watch(keys, "read_key")
+    watch(new_clients, "read_contact")
+    watch(capturing, "importable")
+    Client(scheduler_file=str(pool.scheduler_file), set_as_default=False).close()
+    assert on_the_loop == {"read_key": False, "read_contact": False, "importable": False}

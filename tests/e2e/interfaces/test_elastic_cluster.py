@@ -111,3 +111,79 @@ def test_bad_settings_are_refused():
         ElasticCluster(rank=2)
     with pytest.raises(ElasticMPIError, match="not a readable file"):
         ElasticCluster("missing.sh", interface="lo")
+
+
+PATCH_SNAPSHOTS = f"""
+import copy, inspect, logging, sys
+import dask.config, distributed, dask.array
+from elastic_mpi import ElasticCluster
+
+def snapshot():
+    found = {{"log level": [each.level for each in logging.getLogger("distributed").handlers]}}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in ("dask", "distributed", "importlib"):
+            classes = [each for each in vars(module).values() if inspect.isclass(each)]
+            for owner in (module, *classes):
+                for attribute, value in list(vars(owner).items()):
+                    if inspect.isroutine(value) or inspect.isclass(value):
+                        found[owner, attribute] = value
+    for name in ("asyncio", "distributed"):
+        logger = logging.getLogger(name)
+        found[name] = [list(each.filters) for each in (logger, *logger.handlers)]
+    return found
+
+def changes():
+    is_ours = lambda value: str(getattr(value, "__module__", "")).startswith("elastic_mpi")
+    return sorted(
+        key if isinstance(key, str) else key[1]
+        for key, value in snapshot().items()
+        if (before[key] != value if key in before else is_ours(value))
+    )
+
+def use(cluster):
+    with distributed.Client(cluster) as client:
+        client.submit(abs, -1)
+
+before = snapshot()
+config = copy.deepcopy((dask.config.config, dask.config.defaults))
+first, second = (ElasticCluster(sections=0, **{QUIET}) for _ in range(2))
+use(first)
+use(second)
+while_open = changes()
+assert {{"_materialize_graph", "_normalize_pickle", "error_message"}} <= set(while_open), while_open
+assert "_ModuleLockManager" not in while_open
+first.close()
+assert changes() == while_open, changes()
+second.close()
+assert changes() == [], changes()
+
+with ElasticCluster(sections=0, **{QUIET}) as third:
+    use(third)
+    assert changes() == while_open, changes()
+assert changes() == [], changes()
+assert (dask.config.config, dask.config.defaults) == config, "dask.config has changed"
+"""
+
+
+@pytest.mark.core
+def test_no_patch_outlives_the_last_cluster(processes):
+    done = processes.run("python", [sys.executable, "-c", PATCH_SNAPSHOTS])
+    assert done.code == 0, done.output
+
+
+@pytest.mark.parametrize(
+    ("address", "port_is_chosen"),
+    [
+        ("", False),
+        (False, False),
+        ("127.0.0.1", True),
+        (("127.0.0.1", 0), True),
+        ("127.0.0.1:0,127.0.0.1:0", True),
+        (["127.0.0.1:0", ("127.0.0.1", 0)], True),
+    ],
+)
+def test_it_takes_each_form_of_dashboard_address_that_dask_takes(address, port_is_chosen):
+    with ElasticCluster(sections=0, dashboard=False, dashboard_address=address) as cluster:
+        server = cluster.scheduler.http_server
+        assert server.address == "127.0.0.1"
+        assert not (port_is_chosen and server.port == 8787)

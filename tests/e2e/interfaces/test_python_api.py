@@ -354,3 +354,14 @@ def test_resume_compares_what_a_script_imports_and_sets_before_initialize(pool, 
 
     runs = [run(1, 1), run(1, 1), run(20, 1), run(20, 3)]
     assert runs == [(1, True), (1, False), (20, True), (60, True)]
+
+
+def test_initialize_takes_an_empty_dashboard_address(script):
+    job = script(
+        3,
+        """
+        initialize(dashboard=False, dashboard_address="", local_directory=None)
+        assert Client().submit(abs, -1).result() == 1
+        """,
+    )
+    assert_ends_well(job)

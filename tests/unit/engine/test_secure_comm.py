@@ -224,7 +224,7 @@ async def test_garbage_costs_its_connection_and_one_line_of_log(caplog):
 
 @in_a_loop
 async def test_a_slow_stranger_is_hung_up_on_and_a_slow_caller_dials_again(monkeypatch):
-    monkeypatch.setattr(secure_comm, "TICK_SECONDS", 0.005)
+    monkeypatch.setattr(secure_comm, "PROOF_TIMEOUT", 0.3)
     async with listening() as listener:
         # Dask's connector returns before the handshake, as for a worker stalled by the GIL.
         location = listener.contact_address.removeprefix(secure_comm.PREFIX)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import dask.config
@@ -12,6 +12,7 @@ from dask._task_spec import Task, _execute_subgraph
 from dask.typing import Key
 from distributed import scheduler
 
+from elastic_mpi.engine.compat import patches
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.scheduler.placement.wide_tasks import RANKS, SAME_NODE
@@ -25,10 +26,12 @@ _WINNERS: dict[str, Callable[[Any], float]] = {
 }
 
 
-@functools.cache
 def carry_annotations_through_fusion() -> None:
-    if not works(Patch.FUSED_TIMEOUTS):
-        return
+    if works(Patch.FUSED_TIMEOUTS):
+        patches.for_schedulers.apply(_annotated_fusion)
+
+
+def _annotated_fusion() -> AbstractContextManager[None]:
     materialize: Any = scheduler._materialize_graph
 
     def materialize_graph(expr: Any, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +49,7 @@ def carry_annotations_through_fusion() -> None:
                     annotations.setdefault(name, {})[key] = max(found, key=_WINNERS[name])
         return tasks, annotations
 
-    scheduler._materialize_graph = materialize_graph
+    return patches.replaced(scheduler, "_materialize_graph", materialize_graph)
 
 
 def _declared_in(expr: Any, name: str) -> Iterator[tuple[Key, object]]:

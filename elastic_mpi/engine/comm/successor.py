@@ -15,7 +15,7 @@ class PoolIsGone(Exception):
     """There is nothing to wait for. The text says why."""
 
 
-class Whereabouts:
+class SuccessorFinder:
     """It reads on a thread, so that a disk that hangs does not keep a client from redialling."""
 
     def __init__(self, path: Path | None, campaign: str) -> None:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-import asyncio
 import errno
 import functools
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from tornado.ioloop import PeriodicCallback
+
 from elastic_mpi.engine.worker.task_wrapper import RankMemory
 
 PULSE_EVERY = 1.0
 
 
-def keep_pulsing(shared: RankMemory) -> None:
-    shared.pulse += 1
-    asyncio.get_running_loop().call_later(PULSE_EVERY, keep_pulsing, shared)
+def start_pulse(shared: RankMemory) -> None:
+    """Show the rank that the event loop still turns."""
+
+    def pulse() -> None:
+        shared.pulse += 1
+
+    pulse()
+    PeriodicCallback(pulse, 1000 * PULSE_EVERY).start()
 
 
 def counted_as_a_call(
