@@ -1,4 +1,4 @@
-"""`ElasticCluster`: a coordinator and its fleet, as a Dask cluster object."""
+"""Defines `ElasticCluster`, which runs a coordinator and its fleet as a Dask cluster object."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class ElasticCluster(ClusterBase):
 
     @property
     def scheduler_file(self) -> Path | None:
-        """For `elastic-mpi status`, other clients, and sections that you start yourself."""
+        """The file through which `elastic-mpi status`, clients and other sections find the pool."""
         return self._settings.scheduler_file
 
     @property
@@ -88,7 +88,7 @@ class ElasticCluster(ClusterBase):
         `jobs` is dask-jobqueue's name for `n`.
         """
         number = read(values.COUNT, "The number of sections", _either(n, jobs))
-        return self._bound(number, number, sbatch)
+        return self._set_bounds(number, number, sbatch)
 
     def adapt(  # type: ignore[override]
         self,
@@ -99,30 +99,32 @@ class ElasticCluster(ClusterBase):
         maximum_jobs: int | None = None,
         sbatch: str | Path | None = None,
     ) -> Any:
-        """Follow the backlog between two numbers of sections. Otherwise like `scale`."""
-        if (most := _either(maximum, maximum_jobs)) is None:
+        """Follow the backlog between two numbers of sections. The rest is as for `scale`."""
+        most = _either(maximum, maximum_jobs)
+        if most is None:
             raise ElasticMPIError("adapt() needs a maximum, as in adapt(maximum=8).")
         least = _either(minimum, minimum_jobs) or 0
         least, most = read(values.SPAN, "minimum:maximum", f"{least}:{most}")
-        return self._bound(least, most, sbatch)
+        return self._set_bounds(least, most, sbatch)
 
-    def _bound(self, minimum: int, maximum: int, sbatch: str | Path | None) -> Any:
+    def _set_bounds(self, minimum: int, maximum: int, sbatch: str | Path | None) -> Any:
         script = (str(sbatch), os.path.abspath(sbatch)) if sbatch else ()
         if self._starting is None and sbatch:
             raise ElasticMPIError("Await the cluster before you scale one of its scripts.")
-        if self._starting is None:  # an asynchronous cluster that has not been awaited yet
+        if self._starting is None:  # An asynchronous cluster has not been awaited yet.
             self._settings = dataclasses.replace(self._settings, sections=((minimum, maximum),))
             return self._done()
-        fleet = self._live().fleet
-        return self._on_loop(lambda: fleet.scale(minimum, maximum, *script))
+        fleet = self._running_coordinator().fleet
+        return self._run_on_loop(lambda: fleet.scale(minimum, maximum, *script))
 
-    def _live(self) -> Coordinator:
+    def _running_coordinator(self) -> Coordinator:
         if self._coordinator is None or self._coordinator.journal.history.pool.ended_at:
             raise ElasticMPIError("This cluster's pool is not running. Make a new ElasticCluster.")
         return self._coordinator
 
     async def _start_pool(self) -> Scheduler:
-        from elastic_mpi.coordinator.service import Coordinator  # only once Dask is known to fit
+        # This import needs a Dask that has passed the probe.
+        from elastic_mpi.coordinator.service import Coordinator
 
         self._settings = await asyncio.to_thread(self._complete_settings)
         coordinator = Coordinator(self._settings, local_fleet=not self._settings.sbatch)
@@ -147,7 +149,7 @@ class ElasticCluster(ClusterBase):
             await asyncio.to_thread(shutil.rmtree, self._temporary, ignore_errors=True)
 
     def _check_workers_can_come(self) -> None:
-        if cause := self._live().fleet.paused:
+        if cause := self._running_coordinator().fleet.paused:
             raise ElasticMPIError(
                 f"The fleet has paused after failed starts. Fix the cause, then call scale() or "
                 f"adapt() to resume it. {cause}"

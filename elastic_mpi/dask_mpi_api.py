@@ -1,4 +1,4 @@
-"""dask-mpi's Python interface: a script under mpirun is a pool and its client in one job."""
+"""Implements dask-mpi's Python interface, in which one MPI job is both a pool and its client."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ def initialize(
             sys.exit()
         return False
     rank.await_pool()
-    # Also with exit=False, where a script that ends without closing the pool would hang its job.
+    # This holds with exit=False too, where a script that never closes the pool would hang its job.
     atexit.register(rank.stop_pool)
     return True
 

@@ -1,4 +1,4 @@
-"""Errors that are meant for people."""
+"""Defines the error whose message is meant for the user."""
 
 CRLF_ADVICE = (
     "ends in a carriage return, so the job script has Windows (CRLF) line ends. "

@@ -1,4 +1,4 @@
-"""What a task can call. All of it is harmless outside a pool."""
+"""The functions that a task can call. All of them are harmless outside a pool."""
 
 from __future__ import annotations
 
@@ -13,26 +13,31 @@ from elastic_mpi.site.processes.environment import LOCAL_RANK
 def checkpoint(state: object) -> None:
     """Save the running task's progress. When this returns, `state` is outside the section.
 
-    It must be picklable. It replaces the task's last checkpoint, and goes when the task ends.
+    `state` must be picklable. It replaces the task's last checkpoint, and is deleted when the task
+    ends.
     """
-    if (current := current_task.get()) is not None:
+    current = current_task.get()
+    if current is not None:
         current.save(state)
 
 
 def restore(default: Any = None) -> Any:
-    """The last state that an earlier attempt of this task saved, or `default`."""
+    """Return the last state that an earlier attempt of this task saved, or `default`."""
     current = current_task.get()
     return default if current is None else current.restore(default)
 
 
 def draining() -> bool:
-    """Whether the running task's section has been warned that its end is near."""
+    """Return whether the running task's section has been warned that its end is near."""
     current = current_task.get()
     return current is not None and current.draining
 
 
 def local_rank() -> int:
-    """The worker's number among those of its section on this node, from 0. Also for preloads."""
+    """Return the worker's number among those of its section on this node, counted from 0.
+
+    Preloads can call this too.
+    """
     return int(os.environ.get(LOCAL_RANK, 0))
 
 
@@ -45,7 +50,7 @@ def run_program(
     launcher: str | None = None,
     **options: Any,
 ) -> subprocess.CompletedProcess[Any]:
-    """`subprocess.run`, for a program that ends with its task, along with all that it starts.
+    """Run a program as `subprocess.run` does, but end it and all its children with its task.
 
     In a task with `dask.annotate(ranks=N)` the program is an MPI job on those ranks.
 
@@ -69,7 +74,8 @@ def run_program(
     warning = None
     if warning_signal:
         warning = settings.read(values.SIGNAL, "warning_signal", warning_signal)
-    if (current := current_task.get()) is None:
+    current = current_task.get()
+    if current is None:
         return subprocess.run(args, **options)
     from elastic_mpi.programs.running import run
 

@@ -1,4 +1,4 @@
-"""The task that the calling code is part of. Importing this does not import Dask."""
+"""Names the task that the calling code is part of. Importing this module does not import Dask."""
 
 from __future__ import annotations
 
@@ -14,45 +14,61 @@ if TYPE_CHECKING:
 
 
 class CurrentTask(Protocol):
+    """What the pool's functions can ask of the running attempt."""
+
     key: Key
     run_id: int
-    slots: Sequence[Slot]  # of a wide task's ranks
-    is_abandoned: bool
+    slots: Sequence[Slot]  # A multi-rank task has one for each of its ranks.
+    is_abandoned: bool  # Nobody wants its outcome any more.
     code: Snapshot | None
-    graph_id: str | None  # of its graph
+    graph_id: str | None
 
     @property
     def guards_may_run_for(self) -> float:
-        """The seconds for which the ranks of its MPI program may go on without a word from it."""
+        """The seconds for which the ranks of its MPI program may run on without hearing from it."""
 
     def void_the_outcome(self) -> None:
         """Have the task run again, whatever comes of this attempt."""
 
     def program_failed(self, *, signalled: bool) -> None:
-        """`signalled` if a cancellation is a likely cause."""
+        """Record a failed program. `signalled` says that a job's cancellation is a likely cause."""
 
     def program_succeeded(self, *, shielded: bool) -> None:
-        """But a cancellation may have ended a child of it, and left half a result."""
+        """Record a program that has succeeded.
+
+        Unless it was `shielded`, a job's cancellation may have ended a child of it and left half a
+        result.
+        """
 
     @property
     def draining(self) -> bool: ...
 
     def save(self, state: object, *, durably: bool = False) -> None:
-        """With `durably`, wait until it is on the disk, even while there is no coordinator."""
+        """Save a checkpoint.
+
+        With `durably`, wait until it is on the disk, even while there is no coordinator.
+        """
 
     def restore(self, default: Any) -> Any: ...
 
     def last_saved(self, default: Any) -> Any:
-        """Like `restore`, for a state that holds whatever the task's inputs are."""
+        """Return the last checkpoint, for a state that is valid whatever the task's inputs are."""
 
     def result_stands_for(self, value: object) -> None:
-        """A shuffle's tasks return where their rows are. If it starts again, this must not vary."""
+        """Take the result's checksum from this value instead.
+
+        A shuffle's task returns where its rows are, and its checksum must not change when the
+        shuffle starts again.
+        """
 
     def wrote_output(self, scratch: str | None = None) -> None:
-        """Keep its result, so that it writes no more. `scratch` is a folder to delete after it."""
+        """Keep the task's result, so that the task does not write its output again.
+
+        `scratch` is a folder to delete when the task can no longer run.
+        """
 
     def wrote_shards(self) -> None:
-        """Its result says where they are, and must be kept."""
+        """Keep the task's result, because it says where the shards of a shuffle are."""
 
 
 current_task: ContextVar[CurrentTask | None] = ContextVar("current_task", default=None)

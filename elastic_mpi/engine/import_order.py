@@ -14,7 +14,7 @@ import threading
 from typing import Any
 
 _machinery: Any = importlib.import_module("importlib._bootstrap")
-_lock: Any = getattr(_machinery, "_ModuleLockManager", None)  # a later Python need not have it
+_lock: Any = getattr(_machinery, "_ModuleLockManager", None)  # A later Python need not have it.
 _this_thread = threading.local()
 
 
@@ -30,10 +30,11 @@ def import_packages_first() -> None:
 
 
 def _locks_for(module: str) -> contextlib.ExitStack:
+    """Take the locks of a module's unfinished packages, and then its own."""
     with contextlib.ExitStack() as held:
         for package in itertools.accumulate(module.split(".")[:-1], "{}.{}".format):
-            if _is_unfinished(package) and _is_a_thread_of_dask():
-                # Packages that import each other must make do with half of one, as ever.
+            if _is_unfinished(package) and _is_dask_thread():
+                # Packages that import each other see one half-made, as they always do.
                 with contextlib.suppress(_machinery._DeadlockError):
                     held.enter_context(_lock(package))
         held.enter_context(_lock(module))
@@ -45,6 +46,10 @@ def _is_unfinished(package: str) -> bool:
     return package not in sys.modules or getattr(spec, "_initializing", False)
 
 
-def _is_a_thread_of_dask() -> bool:
-    """Any other may be one that the package has started, and waits for."""
+def _is_dask_thread() -> bool:
+    """Return whether this is one of Dask's threads.
+
+    Any other thread may be one that the package has started and waits for, and so must not wait for
+    the package.
+    """
     return hasattr(_this_thread, "runs_the_loop") or "Dask-" in threading.current_thread().name

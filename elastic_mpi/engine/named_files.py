@@ -20,16 +20,18 @@ from elastic_mpi.core.resume.validation import FileNow
 MAX_NAME = 1024
 MAX_VALUES = 10_000
 MAX_DEPTH = 8
-GIVE_UP_AFTER = 32  # values in a row that name no file: it is data, and each look costs a call
+# A sequence with this many values in a row that name no file is data. Each check costs a call.
+GIVE_UP_AFTER = 32
 MAX_MISSES = 256
 
 _PLAIN = frozenset({int, float, bool, bytes, types.NoneType})
-_TEXT, _CALLS = (str, PurePath), (Task, functools.partial)
+_TEXT = (str, PurePath)
+_CALLS = (Task, functools.partial)
 _CODE = (type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType)
 
 
 def status_of(name: bytes) -> FileNow | None:
-    """None unless it is a regular file."""
+    """Return the status of a regular file, or None for anything else."""
     try:
         found = os.stat(name)
     except (OSError, ValueError):
@@ -42,37 +44,42 @@ def status_of(name: bytes) -> FileNow | None:
 
 def search(values: Iterable[Any], is_file: Callable[[bytes], object]) -> None:
     """Call `is_file` with each text that may be a file's name."""
-    with contextlib.suppress(RuntimeError):  # another task is changing an input that they share
-        _Search(is_file).among(values, MAX_DEPTH, MAX_VALUES)
+    with contextlib.suppress(RuntimeError):  # Another task is changing a shared input.
+        _Search(is_file).visit_all(values, MAX_DEPTH, MAX_VALUES)
 
 
 class _Search:
+    """A bounded walk through nested values. Its methods return whether they found a file."""
+
     def __init__(self, is_file: Callable[[bytes], object]) -> None:
         self._is_file = is_file
-        self._values_left, self._misses_left = MAX_VALUES, MAX_MISSES
+        self._values_left = MAX_VALUES
+        self._misses_left = MAX_MISSES
 
-    def among(self, values: Iterable[Any], depth: int, patience: int) -> bool:
-        found, left = False, patience
+    def visit_all(self, values: Iterable[Any], depth: int, max_misses: int) -> bool:
+        found = False
+        left = max_misses
         for value in values:
             self._values_left -= 1
-            if type(value) not in _PLAIN and self._in(value, depth):
-                found, left = True, patience
-            elif not (left := left - 1):
-                break
-            if self._values_left <= 0 or self._misses_left <= 0:
+            if type(value) not in _PLAIN and self._visit(value, depth):
+                found = True
+                left = max_misses
+            else:
+                left -= 1
+            if not left or self._values_left <= 0 or self._misses_left <= 0:
                 break
         return found
 
-    def _in(self, value: Any, depth: int) -> bool:
+    def _visit(self, value: Any, depth: int) -> bool:
         if isinstance(value, _TEXT):
             return self._names_a_file(str(value))
         if not depth or isinstance(value, _CODE):
             return False
         if type(value) in (list, tuple, set, frozenset):
-            return self.among(value, depth - 1, GIVE_UP_AFTER)
+            return self.visit_all(value, depth - 1, GIVE_UP_AFTER)
         if isinstance(value, dict):
-            return self.among(dict.values(value), depth - 1, MAX_MISSES)
-        return self.among(_parts_of(value), depth - 1, MAX_MISSES)
+            return self.visit_all(dict.values(value), depth - 1, MAX_MISSES)
+        return self.visit_all(_parts_of(value), depth - 1, MAX_MISSES)
 
     def _names_a_file(self, text: str) -> bool:
         if not 0 < len(text) <= MAX_NAME or "\n" in text:
@@ -95,7 +102,7 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return (value.__self__,)
     if isinstance(value, tuple):
         return value
-    # Not through getattr, which a proxy or a lazy object would act on.
+    # This avoids getattr, which a proxy or a lazy object would act on.
     try:
         return tuple(object.__getattribute__(value, "__dict__").values())
     except AttributeError:

@@ -1,7 +1,7 @@
-"""Tasks and results as opaque bytes.
+"""Turns tasks and results into opaque bytes, and back.
 
-Dask unpickles a task as it reads the message. A task that crashes on unpickling would then kill
-the worker before its turn had come, and nothing could say which task it was.
+Dask unpickles a task as it reads the message. A task that crashes on unpickling would then kill the
+worker before its turn had come, and nothing could say which task it was.
 """
 
 from __future__ import annotations
@@ -30,15 +30,16 @@ from distributed.utils import iscoroutinefunction
 from elastic_mpi.code import retired
 from elastic_mpi.store.results.records import Frame
 
-MAX_DIGESTED_BYTES = 2**23  # hashing more would stall the scheduler
+MAX_DIGESTED_BYTES = 2**23  # Hashing more would stall the scheduler.
 _MAX_INLINE_BYTES = 2**16
 _MAX_BUNDLED_BYTES = 2**10
-_MAX_FUNCTIONS, _MAX_FUNCTION_BYTES = 32, 2**26
+_MAX_FUNCTIONS = 32
+_MAX_FUNCTION_BYTES = 2**26
 _SCALARS = frozenset({int, float, bool, types.NoneType})
 
 
 class Pickled(NamedTuple):
-    """The memory of arrays is beside the pickle, so that neither side need copy it."""
+    """A pickle with the memory of its arrays beside it, so that neither side need copy that."""
 
     data: bytes
     buffers: Sequence[memoryview] = ()
@@ -59,14 +60,17 @@ class PackedTask(NamedTuple):
         return self.rest.size + (self.function.size if self.function else 0)
 
     def digest(self) -> bytes | None:
-        """As the fingerprints of earlier releases have it, so a task's bytes must not change."""
+        """Hash the task as the stored fingerprints of earlier releases do.
+
+        Those stay valid only as long as a task's bytes do not change.
+        """
         if self.size > MAX_DIGESTED_BYTES:
             return None
         function = self.function.data if self.function else b""
         return hashlib.sha256(b"%b\0%b" % (function, self.rest.data)).digest()
 
     def for_message(self) -> tuple[Any, ...]:
-        """The arguments of `unpack_task`."""
+        """Return the arguments of `unpack_task`, in a form that Dask can send."""
         function, rest = self
         parts = function and _for_message(function.data), _for_message(rest.data)
         buffers = function.buffers if function else (), rest.buffers
@@ -76,19 +80,19 @@ class PackedTask(NamedTuple):
 
 
 def _for_message(data: bytes | memoryview) -> Any:
-    """msgpack copies what it packs, and stops at 4 GB. Large bytes go as frames."""
+    """Send large bytes as frames, because msgpack copies what it packs and stops at 4 GB."""
     if len(data) > _MAX_INLINE_BYTES:
         return protocol.to_serialize(memoryview(data))
     return bytes(data)
 
 
 def pack_task(task: GraphNode, *, with_buffers: bool = False) -> PackedTask:
-    """The fingerprints of format 1 are those of a task without buffers."""
+    """Pickle a task. The fingerprints of format 1 need it to be done without buffers."""
     if type(task) is Task and type(task.func) is types.FunctionType:
         try:
             arguments = _pickled(_dump_plainly, (task.args, task.kwargs), with_buffers)
         except Exception:
-            arguments = None  # they need cloudpickle
+            arguments = None  # They need cloudpickle.
         # Arguments from the user's script may share its globals, so they travel with it.
         if arguments and b"__main__" not in arguments.data:
             function = pickled_function(task.func)
@@ -114,11 +118,13 @@ def _pickled_as_by_dask(value: object, with_buffers: bool) -> Pickled:
     return _pickled(dask_pickle.dumps, value, with_buffers)
 
 
-# Oldest first. An entry goes with its function, and so with the last task that has that.
+# This cache has the oldest entry first. An entry is dropped with its function, and so with the last
+# task that uses it.
 _functions: weakref.WeakKeyDictionary[types.FunctionType, Pickled] = weakref.WeakKeyDictionary()
 
 
 def pickled_function(function: types.FunctionType) -> Pickled:
+    """Return a function's pickle from a bounded cache, as many tasks share one function."""
     if (pickled := _functions.get(function)) is None:
         pickled = _pickled_as_by_dask(function, with_buffers=True)
         for oldest in list(_functions):
@@ -131,14 +137,18 @@ def pickled_function(function: types.FunctionType) -> Pickled:
 
 
 def is_coroutine(task: GraphNode) -> bool:
-    """Dask notes the answer in the task, which would give it another digest when it is resent."""
+    """Return whether a task is asynchronous, without changing it.
+
+    Dask caches the answer in the task, which would give the task another digest when it is sent
+    again.
+    """
     if type(task) is Task and type(task.func) is types.FunctionType:
         return _is_coroutine_function(task.func)
     return bool(copy.copy(task).is_coro)
 
 
 def _is_coroutine_function(function: types.FunctionType) -> bool:
-    """Only an attribute can mark as one what `async def` has not made."""
+    """Read the code's flag, unless an attribute may mark the function as a coroutine function."""
     if vars(function):
         return bool(iscoroutinefunction(function))
     return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
@@ -161,19 +171,19 @@ def unpack_task(
 
 
 def _writable(buffers: Sequence[Frame]) -> Sequence[Frame]:
-    """A task may write to its arrays."""
+    """Copy the buffers that are read-only, because a task may write to its arrays."""
     return buffers and [bytearray(each) if type(each) is bytes else each for each in buffers]
 
 
 def as_bytes(parts: Any) -> Any:
-    """The arguments of `unpack_task`, in a form that can be pickled."""
+    """Return the arguments of `unpack_task` in a form that can be pickled."""
     if isinstance(parts, list | tuple):
         return tuple(map(as_bytes, parts))
     return parts if parts is None else bytes(parts)
 
 
 def why_not_loaded(error: BaseException | None, role: str) -> str | None:
-    """For an error in unpickling a task, if it is of a kind that has a usual cause."""
+    """Explain an error in unpickling a task, if it is of a kind that has a usual cause."""
     where = f"The {role} on {socket.gethostname()} cannot load a task: {error}."
     if isinstance(error, ModuleNotFoundError):
         return (
@@ -191,7 +201,7 @@ def why_not_loaded(error: BaseException | None, role: str) -> str | None:
 
 
 def pack_value(value: object) -> list[Frame]:
-    """Raises if the value cannot be pickled. A `Serialized` is not opened."""
+    """Serialise a value, or raise if it cannot be pickled. A `Serialized` is not opened."""
     if type(value) in _SCALARS and (headers := _scalar_headers()):
         return [*headers, pickle.dumps(value, protocol=5)]
     return _frames_of(value if isinstance(value, Serialized) else protocol.to_serialize(value))
@@ -199,7 +209,10 @@ def pack_value(value: object) -> list[Frame]:
 
 @functools.cache
 def _scalar_headers() -> list[Frame]:
-    """Making them costs a tenth of a quick task. Empty if this Dask's differ between scalars."""
+    """Return the header frames that all scalars share, or none if they differ in this Dask.
+
+    Making them for each result would cost a tenth of a quick task.
+    """
     headers = _frames_of(protocol.to_serialize(0))[:-1]
     for sample in (None, True, -0.5, 2**200):
         if _frames_of(protocol.to_serialize(sample)) != [
@@ -215,13 +228,16 @@ def _frames_of(wrapped: object) -> list[Frame]:
 
 
 def sealed_value(frames: Sequence[Frame]) -> Serialized:
-    """What Dask can send on, for the receiver to unpickle."""
+    """Wrap frames so that Dask can send them on, for the receiver to unpickle."""
     sealed: Serialized = protocol.loads(list(frames), deserialize=False)
     return sealed
 
 
 def sealed_values(kept: Mapping[Key, Sequence[Frame]], along_with: dict[Key, Any]) -> Any:
-    """What reaches a client as one dict. Plain pickles go in one, which spares a header each."""
+    """Wrap kept copies so that they reach a client in one dict with `along_with`.
+
+    Small plain pickles are bundled into one, which spares a header for each.
+    """
     if not along_with and kept and all(map(_is_a_small_pickle, kept.values())):
         return ToPickle({key: _Unopened(bytes(frames[-1])) for key, frames in kept.items()})
     return along_with | {key: sealed_value(frames) for key, frames in kept.items()}
@@ -233,7 +249,7 @@ def _is_a_small_pickle(frames: Sequence[Frame]) -> bool:
 
 
 class _Unopened:
-    """Unpickling this gives the value."""
+    """A pickle that unpickles to its value when it is itself pickled and loaded."""
 
     def __init__(self, pickled: bytes) -> None:
         self._pickled = pickled

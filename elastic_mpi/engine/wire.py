@@ -1,7 +1,7 @@
-"""What the pool's scheduler and its workers say to each other beyond Dask's own messages.
+"""Defines what the pool's scheduler, workers and clients exchange beyond Dask's own messages.
 
-A section can outlive its coordinator and join one of a later release. Raise `VERSION` with any
-change here that an earlier release would misread.
+Raise `VERSION` with any change here. A coordinator refuses a worker of another version, and a
+client of another version works as a stock client.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ from elastic_mpi.core.pool.slots import Slot
 
 VERSION = 3
 
-# Entries of a worker's start-up information, which the scheduler has as `WorkerState.extra`.
+# These are entries of a worker's start-up information, which the scheduler has as
+# `WorkerState.extra`.
 IDENTITY = "elastic-mpi"
 TAKES_NANNY_PLUGINS = IDENTITY
-GUEST_OF = "elastic-mpi-guest-of"  # a stock worker, below a rank's Nanny: see `guest_of`
+GUEST_OF = "elastic-mpi-guest-of"  # A stock worker under a rank's Nanny gives `guest_of`.
 
-# Entries of Dask's handshake. On each connection that a worker opens, this has the worker's `id`.
+# These are entries of Dask's handshake. A worker gives its `id` on each connection it opens.
 CALLER = "elastic-mpi-worker"
 # A caller gives the address of its own end.
 DIALS_FROM = "elastic-mpi-dials-from"
@@ -32,47 +33,53 @@ LINKS = f"{LINKS_PREFIX}-{VERSION}"  # A coordinator gives its `LinkOptions`.
 SCRIPT = f"elastic-mpi-script-{VERSION}"  # A script gives its name.
 RESUMES = f"elastic-mpi-resumes-{VERSION}"  # A coordinator with --resume says where its files are.
 
-# A snapshot of the user's modules: the message that brings one to the scheduler or to a worker,
-# the field of a graph that names one, and the start-up information that lists a worker's.
+# This names three things about a snapshot of the user's modules: the message that brings one to the
+# scheduler or a worker, the field of a graph that names one, and the start-up information that
+# lists those that a worker has.
 CODE = "elastic-mpi-code"
 
-# How Dask names the client that a worker makes for its tasks. With another name it is the user's
-# own, which shares a process with the worker and must outlive it.
+# Dask gives this prefix to the client that a worker makes for its tasks. A client with another name
+# is the user's own, which may share a process with the worker and must outlive it.
 WORKER_CLIENT = "Client-worker-"
 
-# Why a worker is turned away. It ends quietly, and its rank joins again.
+# A worker that is refused with this text ends quietly, and its rank joins again.
 RANK_GIVEN_UP = "its rank was given up"
 
 Message = dict[str, Any]
 
 
 class Identity(Struct, frozen=True):
-    """Which rank supervises a worker."""
+    """Says which rank supervises a worker."""
 
     peer: str
     serial: int
-    job_memory: int | None  # what it may grow to, where its memory limit is only its share
+    # The worker may grow to this size, if its memory limit is only its share of the job's.
+    job_memory: int | None
     version: int = VERSION
     slot: Slot | None = None
 
 
 class Home(Struct, frozen=True):
-    """From a rank to its worker: where its coordinator is."""
+    """Tells a worker where its coordinator is. Its rank sends this."""
 
     address: str
-    pool: str = ""  # empty if it can have no successor
+    pool: str = ""  # This is empty if the coordinator can have no successor.
     epoch: int = 0
-    shared_folders: tuple[str, ...] = ()  # that all of its jobs see
+    shared_folders: tuple[str, ...] = ()  # All jobs of the pool see these.
 
 
 class HeldLocks(TypedDict):
-    semaphores: Sequence[tuple[Any, int, Any]]  # the name, and how many leases for how long
-    leases: Sequence[tuple[str, Any]]  # the id, and the semaphore's name
-    multi_locks: Sequence[tuple[str, Sequence[Any], int]]  # the id, the names and how many of them
+    """The locks that a worker or client claims again from a new coordinator."""
+
+    # Each has its name, its number of leases and their timeout.
+    semaphores: Sequence[tuple[Any, int, Any]]
+    leases: Sequence[tuple[str, Any]]  # Each has its id and its semaphore's name.
+    # Each has its id, the names of its locks, and how many of them it needs.
+    multi_locks: Sequence[tuple[str, Sequence[Any], int]]
 
 
 class RunningAttempt(NamedTuple):
-    """One that runs, or whose outcome the last coordinator may not have heard."""
+    """An attempt that runs, or whose outcome the last coordinator may not have heard."""
 
     key: Key
     graph_id: str | None
@@ -82,53 +89,58 @@ class RunningAttempt(NamedTuple):
 
 
 class Holdings(TypedDict):
-    """What a worker brings to a new coordinator, in a field `holdings` of its registration."""
+    """What a worker brings to a new coordinator, in the field `holdings` of its registration."""
 
-    values: Sequence[tuple[Key, str | None, int]]  # with the graph_id and the size of each
-    used: Sequence[tuple[Key, Key]]  # values, and the last task to have begun with each
-    attempts: Sequence[tuple[Any, ...]]
+    values: Sequence[tuple[Key, str | None, int]]  # Each has its key, graph id and size.
+    # Each value is paired with the last task that began with it as an input.
+    used: Sequence[tuple[Key, Key]]
+    attempts: Sequence[tuple[Any, ...]]  # Each has the fields of a `RunningAttempt`.
     client: str | None
     locks: HeldLocks
-    teams: Sequence[tuple[Key, int, Sequence[int]]]  # key, run id and ranks
+    # Each multi-rank task has its key, run id and ranks.
+    teams: Sequence[tuple[Key, int, Sequence[int]]]
 
 
-# From the scheduler to a worker
+# The scheduler sends these to a worker.
 
 COMPUTE = "compute-parcel"
 RECALL = "steal-request"
-BARRIER = "barrier"  # its `number`. See `core.messages.Barrier`
+BARRIER = "barrier"  # It has the `number` of a `core.pool.messages.Barrier`.
 ALLOW_COMPANY = "allow-company"
 TELL_OF_END = "tell-of-end"
 PEERS_LEFT = "remove-workers"
 SAVING = "saving"
 GRAPH_ID = "graph_id"
-CAUGHT_UP = "caught-up"  # to a client too: what it has brought is in place, and it may call again
+# This goes to clients too. What the receiver has brought is in place, and it may call again.
+CAUGHT_UP = "caught-up"
 REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
 SAVE_RESULTS = "save_results"
 EXAMINE = "examine_basis"
 
 
 class RunOptions(NamedTuple):
-    """How a worker is to run a task."""
+    """Tells a worker how to run a task."""
 
     is_coro: bool
     alone: bool
     has_checkpoint: bool
-    stakes: Sequence[Any] | None  # the fields of its `Stakes`, or None if it is never kept
-    room: int  # on the disk, for a copy of its result
-    code: str | None  # the id of a snapshot of the user's modules, which has been sent ahead
+    # These are the fields of its `RecomputeCost`, or None if its result is never kept.
+    stakes: Sequence[Any] | None
+    room: int  # The disk has this many bytes free for a copy of its result.
+    code: str | None  # This is the id of a snapshot of the user's modules, which was sent ahead.
     was_sent_before: bool
     needs_checksum: bool
-    is_final: bool  # no other task uses its result
-    local_paths: Sequence[bytes]  # that its inputs name, in the local folders of any job
-    vouch: bool  # tell which files it read
+    is_final: bool  # No other task uses its result.
+    local_paths: Sequence[bytes]  # Its inputs name these paths in the local folders of any job.
+    vouch: bool  # The worker must report which files the task has read.
     graph_id: str | None
-    team: Mapping[str, Any] | None  # of a wide task: the numbers of its `ranks`, and `slots`
+    # A multi-rank task has the numbers of its `ranks`, and their `slots`.
+    team: Mapping[str, Any] | None
 
 
-def compute(stock: Message, packed: Any, terms: RunOptions) -> Message:
-    """Dask's `compute-task`, with the task as bytes."""
-    stock.update(op=COMPUTE, run_spec=packed, terms=tuple(terms))
+def compute(stock: Message, packed: Any, options: RunOptions) -> Message:
+    """Turn Dask's `compute-task` into our message, which has the task as bytes."""
+    stock.update(op=COMPUTE, run_spec=packed, terms=tuple(options))
     return stock
 
 
@@ -137,27 +149,27 @@ def code(packed: bytes) -> Message:
 
 
 def recall(key: Key, stimulus_id: str) -> Message:
-    """Give this task back, unless it has begun. A stock worker understands it too."""
+    """Ask for a task back, unless it has begun. A stock worker understands this too."""
     return {"op": RECALL, "key": key, "stimulus_id": stimulus_id}
 
 
 def allow_company(key: Key) -> Message:
-    """This task need no longer run alone."""
+    """Say that a task need no longer run alone."""
     return {"op": ALLOW_COMPANY, "key": key}
 
 
 def tell_of_end(key: Key, run_id: int) -> Message:
-    """Say when this attempt has left its thread. Dask says nothing of a task that was released."""
+    """Ask to hear when an attempt has left its thread. Dask reports nothing of a released task."""
     return {"op": TELL_OF_END, "key": key, "run_id": run_id}
 
 
 def saving(key: Key, seconds: float) -> Message:
-    """Begin no task that uses this result for so long, or until this comes again with zero."""
+    """Hold back the tasks that use a result for so long, or until this comes again with zero."""
     return {"op": SAVING, "key": key, "seconds": seconds}
 
 
 def graph_id(key: Key, graph_id: str) -> Message:
-    """Of a value that the worker has not computed itself."""
+    """Give the graph id of a value that the worker has not computed itself."""
     return {"op": GRAPH_ID, "key": key, "graph_id": graph_id}
 
 
@@ -165,38 +177,42 @@ def peers_left(addresses: list[str], stimulus_id: str) -> Message:
     return {"op": PEERS_LEFT, "workers": addresses, "stimulus_id": stimulus_id}
 
 
-# From a worker to the scheduler
+# A worker sends these to the scheduler.
 
 STARTED = "task-started"
 ATTEMPT_ENDED = "attempt-ended"
 RECALL_ANSWER = "steal-response"
 SOURCES = "sources"
 OUTDATED = "outdated"
-REACH = "elastic-mpi-reach"  # a topic of Dask's events: whether a `peer` was `reached`
-NOTES = "notes"  # a field of Dask's `task-finished` and `task-erred`
+REACH = "elastic-mpi-reach"  # This topic of Dask's events says whether a `peer` was `reached`.
+NOTES = "notes"  # This field of Dask's `task-finished` and `task-erred` has a `TaskReport`.
 
 
 class TaskReport(TypedDict, total=False):
-    copy: Sequence[bytes | bytearray | memoryview]  # of a small result
-    size: int  # of a larger one's copy
-    file: str  # the name that it was granted
-    written: float  # the file is whole, and took so many seconds
-    unsaved: bool  # unless it is `written`, it needs a copy, which `SAVE_RESULTS` makes
-    stalled: bool  # the disk is slow or hangs
-    unwritten: str  # why this worker cannot write there
-    unpicklable: str  # why the result has no copy
-    bound: str  # what it refers to that goes with its worker
-    scratch: str  # a folder that is needed for as long as the task may run again
-    shards: bool  # it says where the shards of a shuffle are
-    local: bytes  # a path that it names, which goes with its job
-    checksum: int  # of its value
-    inputs: list[tuple[Key, int]]  # with a checkpoint: the checksums of the task's inputs
-    signalled: bool  # present if a subprocess ended: whether a signal is known to have ended one
-    shielded: bool  # all that ended were out of a warning's reach, and have succeeded
-    interrupted: bool  # its outcome is void: the pool has signalled its program, for one
-    program_failed: bool  # one that `run_program` has started
-    read: list[tuple[bytes, int, int, int]]  # files that its arguments name, as `File` has them
-    altered: list[bytes]  # such files that changed while it ran
+    """What a worker reports about an attempt, a result or a checkpoint."""
+
+    copy: Sequence[bytes | bytearray | memoryview]  # A small result is sent along.
+    size: int  # This is the size of a larger result's copy.
+    file: str  # The coordinator has granted this file name for the copy.
+    written: float  # The file is complete, and took this many seconds to write.
+    unsaved: bool  # Unless it is `written`, the result still needs a copy from `SAVE_RESULTS`.
+    stalled: bool  # The disk is slow or hangs.
+    unwritten: str  # This says why the worker cannot write to the state folder.
+    unpicklable: str  # This says why the result has no copy.
+    bound: str  # This describes what the result refers to that ends with its worker.
+    scratch: str  # This folder is needed for as long as the task may run again.
+    shards: bool  # The result says where the shards of a shuffle are.
+    local: bytes  # The result names this path, which ends with its job.
+    checksum: int  # This is the checksum of the result's value.
+    inputs: list[tuple[Key, int]]  # A checkpoint has the checksums of the task's inputs.
+    # This is present if a subprocess has ended, and true if a signal is known to have ended one.
+    signalled: bool
+    shielded: bool  # All subprocesses that ended were shielded from warnings, and succeeded.
+    interrupted: bool  # The outcome is void, as when the pool has signalled the task's program.
+    program_failed: bool  # A program that `run_program` started has failed.
+    # The arguments name these files, each given with the fields of a `File`.
+    read: list[tuple[bytes, int, int, int]]
+    altered: list[bytes]  # These named files changed while the task ran.
 
 
 def started(key: Key, run_id: int) -> Message:
@@ -204,13 +220,13 @@ def started(key: Key, run_id: int) -> Message:
 
 
 def seceded(key: Key, run_id: int) -> Message:
-    """Dask's own message, once more."""
+    """Repeat Dask's own message that a task has seceded, for a new coordinator."""
     news = {"op": "long-running", "compute_duration": None, "stimulus_id": "seceded"}
     return {**news, "key": key, "run_id": run_id}
 
 
 def outdated(key: Key, run_id: int, module: str) -> Message:
-    """This task cannot begin, as the worker has imported another version of the module."""
+    """Say that a task cannot begin, as the worker has imported another version of a module."""
     return {"op": OUTDATED, "key": key, "run_id": run_id, "module": module}
 
 
@@ -228,26 +244,32 @@ def sources_loaded(sources: Mapping[str, Sequence[str]]) -> Message:
 
 # A worker also calls the handlers that `engine/scheduler/server.py` adds to Dask's.
 
-# Between a client's link and the scheduler
+# A client's link and the scheduler exchange these.
 
-LINK = "link"  # a call, in place of Dask's `register-client`
-REPLAY, REPLAYED = OF_A_REPLAY = "replay", "replayed"
-USES = "uses"  # a graph's `graph_id`, and as `aliases` those of the earlier tasks that it uses
-SETTLED = "settled"  # the `graph_ids` of graphs, and the keys of `unattended` tasks that have ended
-OBTAINED = "obtained"  # the `keys` of unfinished futures that have come from another client
-VERSIONS = "versions"  # the `digests` of modules that some script of the pool has imported
+LINK = "link"  # This call takes the place of Dask's `register-client`.
+REPLAY = "replay"
+REPLAYED = "replayed"
+OF_A_REPLAY = REPLAY, REPLAYED
+# It has a `graph_id`, and as `aliases` the graph ids of the earlier tasks that the graph uses.
+USES = "uses"
+# It has the `graph_ids` of settled graphs, and the keys of `unattended` tasks that have ended.
+SETTLED = "settled"
+OBTAINED = "obtained"  # It has the `keys` of unfinished futures that came from another client.
+VERSIONS = "versions"  # It has the `digests` of modules that any script of the pool has imported.
 STOPPED = "stopped"
-FIRE = "fire"  # the `keys` that the client leaves unattended
-UNATTENDED = "fire-and-forget"  # a client in name only, of Dask's
+FIRE = "fire"  # It has the `keys` that the client leaves unattended.
+UNATTENDED = "fire-and-forget"  # Dask holds those keys under this client name.
 
 
 class LinkOptions(Struct, frozen=True):
+    """What a coordinator tells each client about itself, so that the client can find it again."""
+
     pool: str
-    campaign: str  # empty if the coordinator can have no successor
+    campaign: str  # This is empty if the coordinator can have no successor.
     epoch: int
     address: str
     scheduler_file: str | None
-    patience: float
+    patience: float  # Both ends wait this long for each other (--death-timeout).
 
 
 def make_graph_id(process: str, number: object) -> str:
@@ -258,7 +280,7 @@ def process_of(graph_id: str | None) -> str:
     return (graph_id or "").partition("/")[0]
 
 
-# From a script to the scheduler
+# A script sends this to the scheduler.
 
 SCRIPT_ENDED = "script_ended"
 
@@ -268,4 +290,5 @@ def script_ended(process: str, succeeded: bool) -> Message:
 
 
 def guest_of(peer: str, serial: int, _worker: object) -> tuple[str, int]:
+    """Return a stock worker's entry `GUEST_OF`, which names its rank."""
     return peer, serial

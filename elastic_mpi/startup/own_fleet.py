@@ -1,4 +1,4 @@
-"""The settings of a pool that brings its own sections: `elastic-mpi run` and `ElasticCluster`."""
+"""Checks the settings of `elastic-mpi run` and `ElasticCluster`, which start their own sections."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def for_own_fleet(settings: Settings) -> Settings:
-    """Check them, and keep a local pool on loopback unless the user has said otherwise."""
+    """Check the settings, and keep a local pool on loopback unless the user has said otherwise."""
     if settings.standby:
         raise ElasticMPIError(
             "standby is for a section or 'elastic-mpi coordinator'. This pool's coordinator runs "
@@ -32,7 +32,7 @@ def for_own_fleet(settings: Settings) -> Settings:
     elif not (settings.interface or settings.host):
         settings = dataclasses.replace(settings, host="127.0.0.1")
     found = coordinator_problems(settings)
-    if not (found or settings.sbatch):  # what would stop a local section is known already
+    if not (found or settings.sbatch):  # Local sections run here, so check for them too.
         section = dataclasses.replace(settings, scheduler=False)
         found = preflight.problems(section, rank=0, size=2, leads=False)
         found += _gpu_problems(settings)
@@ -42,7 +42,7 @@ def for_own_fleet(settings: Settings) -> Settings:
 
 
 def _gpu_problems(settings: Settings) -> list[str]:
-    """A local section cannot see that it shares this machine with the others."""
+    """Check the GPUs for all local sections, since none can see that it shares the machine."""
     workers = settings.ranks * settings.bounds_of(0, DEFAULT_SECTIONS)[1]
     if each := settings.gpus_per_worker:
         shortage = gpus.shortage(gpus.visible_gpus(), each, workers, "this machine")

@@ -1,4 +1,4 @@
-"""The one way in which a rank or a lone coordinator starts, from a command or from Python."""
+"""Starts a rank or a lone coordinator, whether from a command or from Python."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ Announce = Callable[[Contact], object]
 
 
 def run_section(settings: Settings) -> int:
-    """Be one rank of an `mpirun` or `srun`. Returns the exit code."""
+    """Run one rank of an `mpirun` or `srun`, and return its exit code."""
     with Signals(final=True) as signals:
         if settings.nanny:
             meeting = ChildMeeting(settings)
@@ -44,7 +44,7 @@ def run_section(settings: Settings) -> int:
         else:
             interpreter.import_from_start_folder()
             world = meet(start_mpi().COMM_WORLD, settings)
-        return _play_part(settings, world, signals)
+        return _run_role(settings, world, signals)
 
 
 def run_rank(
@@ -55,7 +55,7 @@ def run_rank(
     worker_name: str | int | None = None,
     announce: Announce | None = None,
 ) -> int:
-    """Like `run_section`, for a rank of a script, which has met the others over its own MPI."""
+    """Run one rank of a script, which has met the other ranks over its own MPI."""
     prepare_process()
     if world.works and settings.nanny and (threads := forking.threads_that_a_fork_would_lack()):
         settings = dataclasses.replace(settings, nanny=False)
@@ -66,20 +66,21 @@ def run_rank(
                 ", ".join(sorted(set(threads))),
             )
     with Signals() as signals:
-        return _play_part(settings, world, signals, contact, worker_name, announce, in_script=True)
+        return _run_role(settings, world, signals, contact, worker_name, announce, in_script=True)
 
 
 def run_coordinator(settings: Settings) -> int:
+    """Run a coordinator or a standby that belongs to no section, and return its exit code."""
     with Signals(final=True) as signals:
         prepare_process()
         interpreter.import_from_start_folder()
         with stderr.never_blocking():
             if settings.standby:
-                return _process(settings, signals, None).stand_by(lambda: False)
-            return _process(settings, signals, None).coordinate(None)
+                return _coordinator_process(settings, signals, None).stand_by(lambda: False)
+            return _coordinator_process(settings, signals, None).coordinate(None)
 
 
-def _play_part(
+def _run_role(
     settings: Settings,
     world: World,
     signals: Signals,
@@ -89,6 +90,7 @@ def _play_part(
     *,
     in_script: bool = False,
 ) -> int:
+    """Run the coordinator, a worker's supervisor or both, as `world` assigns them."""
     if world.refused:
         return BAD_INPUT
     prepare_process()
@@ -96,7 +98,11 @@ def _play_part(
         if world.speaks:
             _warn_of_surroundings(settings, world)
         if not world.works:
-            return _process(settings, signals, world).coordinate(announce) if world.leads else 0
+            return (
+                _coordinator_process(settings, signals, world).coordinate(announce)
+                if world.leads
+                else 0
+            )
 
         with contextlib.nullcontext() if in_script else lasting_imports():
             from elastic_mpi.section.supervisor import Supervisor
@@ -108,7 +114,7 @@ def _play_part(
             return Supervisor(settings, world, signals, contact, worker_name, in_script).run()
 
         if not world.leads:
-            standby = _Standby(settings, world, signals) if world.stands_by else None
+            standby = _StandbyChild(settings, world, signals) if world.stands_by else None
             code = supervise(contact)
             return (standby.join() if standby else 0) or code
 
@@ -125,30 +131,35 @@ def _play_part(
 def _start_coordinator(
     settings: Settings, world: World, signals: Signals
 ) -> tuple[int, Contact | None]:
-    hears, tells = os.pipe()
-    main = functools.partial(_coordinate_in_child, settings, world, signals.received, tells)
+    """Fork the coordinator. Return its pid, and its contact unless it has failed to start."""
+    read_end, write_end = os.pipe()
+    main = functools.partial(_coordinate_in_child, settings, world, signals.received, write_end)
     with linux.blocking(ENDINGS):
-        pid = signals.forward_to = linux.fork(main)
-    os.close(tells)
-    with open(hears) as pipe:
-        told = pipe.read()
-    return pid, Contact.from_json(json.loads(told)) if told else None
+        pid = linux.fork(main)
+        signals.forward_to = pid
+    os.close(write_end)
+    with open(read_end) as pipe:
+        announced = pipe.read()
+    return pid, Contact.from_json(json.loads(announced)) if announced else None
 
 
 def _coordinate_in_child(
-    settings: Settings, world: World, received: list[signal.Signals], tells: int
+    settings: Settings, world: World, received: list[signal.Signals], write_end: int
 ) -> int:
-    def tell(contact: Contact) -> None:
-        with open(tells, "w") as pipe:
+    def announce(contact: Contact) -> None:
+        with open(write_end, "w") as pipe:
             json.dump(contact.to_json(), pipe)
 
     with Signals(final=True) as signals, stderr.never_blocking():
         signals.received += received
-        return _process(settings, signals, world).coordinate(tell)
+        return _coordinator_process(settings, signals, world).coordinate(announce)
 
 
-class _Standby:
-    """A rank's child. It is forked at once, while the rank has no threads and no connections."""
+class _StandbyChild:
+    """A standby in a child of a rank.
+
+    It is forked at once, while the rank has no threads and no connections.
+    """
 
     def __init__(self, settings: Settings, world: World, signals: Signals) -> None:
         self._section_has_left = mmap.mmap(-1, 1)
@@ -156,26 +167,30 @@ class _Standby:
         def main() -> int:
             with Signals(final=True) as own, stderr.never_blocking():
                 own.received += signals.received
-                process = _process(settings, own, world)
+                process = _coordinator_process(settings, own, world)
                 return process.stand_by(lambda: bool(self._section_has_left[0]))
 
         with linux.blocking(ENDINGS):
-            self._pid = signals.forward_to = linux.fork(main)
+            self._pid = linux.fork(main)
+            signals.forward_to = self._pid
 
     def join(self) -> int:
-        """One that is in charge stays for as long as the pool needs it."""
+        """Wait for the standby to end. One that has taken over stays while the pool needs it."""
         self._section_has_left[0] = 1
         # If it was killed, another has taken over, and the section has done its work all the same.
         return max(0, os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1]))
 
 
-def _process(settings: Settings, signals: Signals, world: World | None) -> CoordinatorProcess:
+def _coordinator_process(
+    settings: Settings, signals: Signals, world: World | None
+) -> CoordinatorProcess:
     from elastic_mpi.coordinator.process import CoordinatorProcess
 
     return CoordinatorProcess(settings, signals, world)
 
 
 def prepare_process() -> None:
+    """Set up a process that the pool owns: its limits, Dask, the import lock and logging."""
     linux.raise_open_file_limit()
     interpreter.tune_malloc()
     import_dask()
@@ -197,7 +212,8 @@ def _warn_of_surroundings(settings: Settings, world: World) -> None:
         logger.warning("%s", warning)
     if world.gpu_warning:
         logger.warning("%s", world.gpu_warning)
-    if not settings.scheduler and (untested := dask_warning()):  # else its coordinator says it
+    # A rank with a coordinator leaves this warning to that coordinator.
+    if not settings.scheduler and (untested := dask_warning()):
         logger.warning("%s", untested)
     if world.spec.batch_system not in (None, "flux") and not os.environ.get("ELASTIC_MPI_LAUNCHED"):
         logger.warning(

@@ -1,4 +1,4 @@
-"""One rank of a script that calls `initialize` or `execute`."""
+"""Runs one rank of a script that calls `initialize` or `execute`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 class ScriptRank:
-    """This process's part in a script's pool. Making one is collective."""
+    """This process's part in a script's pool. All ranks must construct it together."""
 
     def __init__(
         self,
@@ -42,23 +42,24 @@ class ScriptRank:
         prefix: str | None = None,
         may_exit: bool = True,
     ) -> None:
-        modules.watch()  # on all ranks at once, so that they have the same sources
-        self._comm, self._may_exit = comm, may_exit
+        modules.watch()  # All ranks do this at once, so that they have the same sources.
+        self._comm = comm
+        self._may_exit = may_exit
         self._worker_name = f"{prefix}-{comm.rank}" if prefix else comm.rank
         self._contact: Future[Contact | None] = Future()
         self._settings, self.world, self._workers = self._meet(arguments, client_rank)
         if not self._settings.scheduler:
-            self._adopt(None)
+            self._set_contact(None)
         elif not self.world.leads:
             if (contact := comm.bcast(None, root=self._settings.scheduler_rank)) is None:
                 raise self._failure(1, "The pool's coordinator could not start.")
-            self._adopt(contact)
+            self._set_contact(contact)
 
     def _meet(
         self, arguments: dict[str, Any], client_rank: int | None
     ) -> tuple[Settings, World, int]:
         try:
-            settings = _load(arguments)
+            settings = _load_settings(arguments)
             require_dask()
         except ElasticMPIError as error:
             refusal.refuse_together(self._comm, str(error))
@@ -70,21 +71,21 @@ class ScriptRank:
         return settings, world, sum(self._comm.allgather(world.works))
 
     def _failure(self, code: int, text: str) -> BaseException:
-        """What to raise for a problem that has been printed already."""
+        """Return the exception to raise for a problem that has been printed already."""
         if not self._may_exit:
             return ElasticMPIError(text)
         if code != refusal.BAD_INPUT or self._comm.size < or_world(None).size:
-            abort_at_exit(code)  # not every rank knows of it
+            abort_at_exit(code)  # Not every rank knows of the problem.
         return SystemExit(code)
 
-    def _adopt(self, contact: Contact | None) -> None:
+    def _set_contact(self, contact: Contact | None) -> None:
         if address := contact.address if contact else self._settings.scheduler_address:
             dask.config.set(scheduler_address=address)
         self._contact.set_result(contact)
 
     def _announce(self, contact: Contact | None) -> None:
         self._comm.bcast(contact, root=self._comm.rank)
-        self._adopt(contact)
+        self._set_contact(contact)
 
     def serve(self) -> None:
         """Run the coordinator, the worker or both, until the pool ends."""
@@ -100,7 +101,7 @@ class ScriptRank:
             code = refusal.refuse(str(error))
         finally:
             if not self._contact.done():
-                self._announce(None)  # the other ranks are waiting to hear
+                self._announce(None)  # The other ranks are waiting for the contact.
         if code:
             raise self._failure(1, f"This rank's part of the pool ended with code {code}.")
 
@@ -147,19 +148,23 @@ class ScriptRank:
         if not self._settings.scheduler:
             send_close_signal()
         elif (contact := self._contact.result()) and is_listening(contact):
-            close_clients(contact.address)  # or one left open would try to reconnect, loudly
-            # Not through a Client, which needs a thread, and Python 3.12 starts none as it exits.
+            # A client that is left open would try to reconnect, and log its failures.
+            close_clients(contact.address)
+            # A Client would need a thread, and Python 3.12 starts none as it exits.
             stop_pool(contact, self._settings.scheduler_file)
 
 
-def _load(arguments: dict[str, Any]) -> Settings:
-    """dask-mpi's defaults count as not given, so that Dask's configuration can fill them in."""
+def _load_settings(arguments: dict[str, Any]) -> Settings:
+    """Load the settings.
+
+    dask-mpi's defaults count as not given, so that Dask's configuration can fill them in.
+    """
     given = dict(arguments)
     for name, default in {"local_directory": "", "memory_limit": "auto", "dashboard": True}.items():
         if given[name] == default:
             del given[name]
     if given.get("memory_limit", "auto") is None:
-        given["memory_limit"] = 0  # as in Dask
+        given["memory_limit"] = 0  # To Dask, None means no limit.
     settings = dataclasses.replace(Settings.load(**given), standby=False)
     if settings.scheduler:
         return dataclasses.replace(settings, scheduler_address=None)
@@ -167,7 +172,8 @@ def _load(arguments: dict[str, Any]) -> Settings:
 
 
 def or_world(comm: Intracomm | None) -> Intracomm:
-    from mpi4py import MPI  # starts MPI
+    """Return the given communicator, or `COMM_WORLD`."""
+    from mpi4py import MPI  # This import starts MPI.
 
     return MPI.COMM_WORLD if comm is None else comm
 

@@ -1,4 +1,4 @@
-"""scripts/patches: what each optimisation of Dask buys, by running with and without it."""
+"""Measures what each optimisation of Dask buys, by running with and without it."""
 
 import os
 import statistics
@@ -18,7 +18,7 @@ EXPERIMENTS = {
     "launch": lambda size: overheads.launch(OURS, size),
     "crowd": lambda size: full_pool.full_pool(max(2, round(100 * size))),
 }
-# The experiment in which a patch should show, and the figure.
+# Each row has a patch, the experiment in which it should show, the figure and its title.
 ROWS = [
     (Patch.PREFETCH, "throughput", "map", "No-op tasks a second"),
     (Patch.LATE_NUMPY, "launch", "launch", "Launch of 8 ranks (s)"),
@@ -37,7 +37,8 @@ def main(names, rounds, size):
     """Run the named experiments, or all, and print a Markdown table. Use an idle machine."""
     rows = [row for row in ROWS if row[1] in (names or EXPERIMENTS)]
     runs = list(dict.fromkeys((name, off) for patch, name, *_ in rows for off in ("", patch)))
-    samples, failed = defaultdict(list), False
+    samples = defaultdict(list)
+    failed = False
     for number in range(rounds):
         for name, off in reversed(runs) if number % 2 else runs:
             with mock.patch.dict(os.environ, {WITHOUT_VARIABLE: off}):

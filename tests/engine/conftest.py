@@ -1,4 +1,4 @@
-"""The middle layer. A test is a coroutine, and `pool` is running when it begins."""
+"""Runs each of the engine's tests as a coroutine, with `pool` already running."""
 
 import asyncio
 import inspect
@@ -15,7 +15,10 @@ from elastic_mpi.engine.compat import probe
 
 @pytest.fixture
 def pool(request, tmp_path, monkeypatch, gate):
-    """Its marker or parameter gives settings, `allowed_failures`, or a patch to do `without`."""
+    """Make a pool from the test's marker or parameter.
+
+    That gives settings, `allowed_failures`, or a patch to do `without`.
+    """
     marker = request.node.get_closest_marker("pool")
     settings = dict(marker.kwargs if marker else getattr(request, "param", {}))
     configuration = {

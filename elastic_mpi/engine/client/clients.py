@@ -1,4 +1,4 @@
-"""The Dask clients of this process."""
+"""Closes the Dask clients that a script has left open."""
 
 from __future__ import annotations
 

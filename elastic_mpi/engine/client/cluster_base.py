@@ -1,10 +1,10 @@
-"""What a `distributed` cluster object must do, for a scheduler that someone else runs."""
+"""Implements Dask's cluster interface for a scheduler that a subclass starts and stops."""
 
 # mypy: allow-untyped-calls
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures.thread  # noqa: F401 (its exit hook must be the earlier one)
+import concurrent.futures.thread  # noqa: F401  # Its exit hook must be registered before ours.
 import contextlib
 import logging
 import threading
@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Generator
 from typing import Any, Self
 
-import distributed  # its private names are looked up late, after the probe
+import distributed  # Its private names are looked up only after the probe has passed.
 from dask.utils import parse_timedelta
 from distributed import Scheduler
 from distributed.core import Status, rpc
@@ -22,13 +22,13 @@ from distributed.security import Security
 
 from elastic_mpi.engine.compat import patches
 
-CLOSE_AT_EXIT_WITHIN = 120.0
+EXIT_TIMEOUT = 120.0
 
 _unclosed: weakref.WeakSet[ClusterBase] = weakref.WeakSet()
 
 
 class ClusterBase(Cluster):
-    """Starts at once if it is synchronous, and else when it is awaited."""
+    """A cluster that starts at once if it is synchronous, and otherwise when it is awaited."""
 
     scheduler: Scheduler
     security: Security
@@ -42,7 +42,7 @@ class ClusterBase(Cluster):
         if not asynchronous:
             self._loop_runner.start()
             try:
-                self.sync(self._started)
+                self.sync(self._ensure_started)
             except BaseException:
                 self.close()
                 raise
@@ -52,21 +52,22 @@ class ClusterBase(Cluster):
         raise NotImplementedError
 
     async def _stop_pool(self) -> None:
-        """Also called after a start that failed."""
+        """Stop the pool. This is also called after a start that failed."""
         raise NotImplementedError
 
     def _check_workers_can_come(self) -> None:
+        """Raise if it is of no use to wait for more workers."""
         raise NotImplementedError
 
     def _fleet_html(self) -> str:
-        """Rows for the two-column table in Dask's own view."""
+        """Return rows for the two-column table in Dask's own view."""
         raise NotImplementedError
 
     def _repr_html_(self, cluster_status: str | None = None, *args: Any, **kwargs: Any) -> str:
         return str(super()._repr_html_(self._fleet_html(), *args, **kwargs))
 
-    def _on_loop(self, action: Callable[[], object]) -> Any:
-        """As with Dask's `scale`, it happens whether or not the result is awaited."""
+    def _run_on_loop(self, action: Callable[[], object]) -> Any:
+        """Run an action on the loop. As with Dask's `scale`, the result need not be awaited."""
 
         async def act() -> None:
             action()
@@ -77,11 +78,11 @@ class ClusterBase(Cluster):
         return self._done()
 
     def _done(self) -> Any:
-        """What a method returns that has nothing left to do, but may be awaited."""
+        """Return the result of a method that has nothing left to do, but may be awaited."""
         return distributed.utils.NoOpAwaitable()
 
     def __await__(self) -> Generator[Any, None, Self]:
-        return self._started().__await__()
+        return self._ensure_started().__await__()
 
     def close(self, timeout: float | None = None) -> Any:
         """Stop the pool and all its sections."""
@@ -91,7 +92,7 @@ class ClusterBase(Cluster):
             self._loop_runner.stop()
         return closing
 
-    async def _started(self) -> Self:
+    async def _ensure_started(self) -> Self:
         self._starting = self._starting or asyncio.ensure_future(self._start())
         try:
             await asyncio.shield(self._starting)
@@ -119,7 +120,7 @@ class ClusterBase(Cluster):
     async def _shut_down(self) -> None:
         if self._starting:
             await asyncio.wait([self._starting])
-        self.status = Status.closing  # tells a client that the scheduler's end is meant
+        self.status = Status.closing  # This tells a client that the scheduler's end is intended.
         with self._patches:
             try:
                 await self._stop_pool()
@@ -135,7 +136,8 @@ class ClusterBase(Cluster):
     async def _wait_for_workers(
         self, n_workers: int = 0, timeout: float | None = None, *_: Any, **__: Any
     ) -> None:
-        patience, began = parse_timedelta(timeout), time.monotonic()
+        seconds = parse_timedelta(timeout)
+        began = time.monotonic()
         while True:
             self.scheduler_info = self._scheduler_info()
             workers = self.scheduler_info["workers"].values()
@@ -143,12 +145,12 @@ class ClusterBase(Cluster):
             if running >= n_workers:
                 return
             self._check_workers_can_come()
-            if patience and time.monotonic() - began > patience:
-                raise distributed.exceptions.WorkerStartTimeoutError(running, n_workers, patience)
+            if seconds and time.monotonic() - began > seconds:
+                raise distributed.exceptions.WorkerStartTimeoutError(running, n_workers, seconds)
             await asyncio.sleep(0.1)
 
     def _widget(self, *_: Any, **__: Any) -> None:
-        """Dask's widget would scale by workers. The notebook shows `_repr_html_` instead."""
+        """Offer no widget, as Dask's would scale by workers. Notebooks show `_repr_html_`."""
 
 
 def _quiet_logs() -> contextlib.AbstractContextManager[object]:
@@ -158,7 +160,7 @@ def _quiet_logs() -> contextlib.AbstractContextManager[object]:
 
 def _close_at_exit() -> None:
     for cluster in list(_unclosed):
-        cluster.close(CLOSE_AT_EXIT_WITHIN)
+        cluster.close(EXIT_TIMEOUT)
 
 
 # Closing needs thread pools, which have shut down before `atexit` runs. Their own hook is this

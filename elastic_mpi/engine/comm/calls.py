@@ -1,4 +1,4 @@
-"""Calls to the scheduler that wait while there is none, and then go to the one that there is."""
+"""Calls to the scheduler that wait while there is no coordinator, and then go to its successor."""
 
 from __future__ import annotations
 
@@ -16,57 +16,64 @@ from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.gone import hang_up
 from elastic_mpi.engine.current import current_task
 
-# These may have been carried out although no answer came, and must not happen twice.
+# These calls may have been carried out although no answer came, and must not happen twice.
 _UNREPEATABLE = frozenset(
     {"broadcast", "run_function", "proxy", "feed", "restart", "restart_workers", "terminate"}
     | {"retire_workers", "publish_put", "publish_delete"}
 )
-# These can go to a successor, which has nothing of the first try.
+# These calls can be repeated only on a successor, which knows nothing of the first try.
 _UNREPEATABLE_IN_ONE_RUN = frozenset({"queue_put", "queue_get", "multi_lock_acquire"})
-TRIES = 3  # while all else seems well
-NOTICE_WITHIN = 0.2
-SEMAPHORES_REMEMBERED = 10_000
+MAX_TRIES = 3  # A call fails after this many tries if the stream to the scheduler stays up.
+# After a failed call, the stream gets this long to notice that it has broken too.
+BREAK_NOTICE_DELAY = 0.2
+MAX_SEMAPHORES = 10_000
 
 
 class PatientCalls(PooledRPCCall):
+    """Replaces Dask's `scheduler` proxy. Its owner suspends, redirects and resumes it."""
+
     def __init__(
         self, plain: PooledRPCCall, epoch: int, leader: PatientCalls | None = None
     ) -> None:
-        """`leader` makes the calls of the worker whose client makes these."""
+        """Wrap Dask's proxy. For a worker's client, `leader` is the proxy of that worker."""
         super().__init__(plain.addr, plain.pool, plain.serializers, plain.deserializers)  # type: ignore[no-untyped-call]
-        self.epoch, self._leader = epoch, leader
-        self.answered_since = 0.0  # when the newest call that was answered was made
+        self.epoch = epoch
+        self._leader = leader
+        self.answered_since = 0.0  # This is when the newest answered call was made.
         self.is_open = True
-        self.locks = Locks()
-        self._may_go_on = asyncio.Event()
-        self._may_go_on.set()
+        self.locks = LockRecord()
+        self._unblocked = asyncio.Event()
+        self._unblocked.set()
         self._breaks = 0
         self._failure: str | None = None
 
     def suspend(self) -> None:
+        """Break off the calls that are under way, and hold all calls until `resume`."""
         if self.is_open:
-            self.is_open, self._breaks = False, self._breaks + 1
-            self._may_go_on.clear()
+            self.is_open = False
+            self._breaks = self._breaks + 1
+            self._unblocked.clear()
             hang_up(self.pool, self.addr)
 
     def redirect(self, address: str, epoch: int) -> None:
-        self.addr, self.epoch = address, epoch
+        self.addr = address
+        self.epoch = epoch
 
     def resume(self) -> None:
         if self._failure is None:
             self.is_open = True
-            self._may_go_on.set()
+            self._unblocked.set()
 
     def give_up(self, why: str) -> None:
-        """No call waits any more."""
+        """Fail the calls that wait, and any that would wait later."""
         self._failure = why
-        self._may_go_on.set()
+        self._unblocked.set()
 
     async def wait_until_open(self) -> None:
         while not self.is_open:
             if self._failure:
                 raise CommClosedError(self._failure)
-            await self._may_go_on.wait()
+            await self._unblocked.wait()
 
     def __getattr__(self, key: str) -> Callable[..., Awaitable[Any]]:
         async def call(**arguments: Any) -> Any:
@@ -75,7 +82,7 @@ class PatientCalls(PooledRPCCall):
             if key == "queue_get" and (task := current_task.get()):
                 given["attempt"] = task.key, task.run_id
             answer = await self._call(key, arguments | given)
-            self.locks.note(key, arguments, answer)
+            self.locks.record(key, arguments, answer)
             return answer
 
         return call
@@ -84,13 +91,16 @@ class PatientCalls(PooledRPCCall):
         tries = 0
         while True:
             await self.wait_until_open()
-            address, epoch, breaks, comm = self.addr, self.epoch, self._breaks, None
+            address = self.addr
+            epoch = self.epoch
+            breaks = self._breaks
+            comm = None
             try:
                 comm = await self.pool.connect(address)
                 began = time.monotonic()
                 answer = await send_recv(comm, op=op, **arguments)
             except OSError as error:
-                if comm and not comm.closed():  # the scheduler has raised it
+                if comm and not comm.closed():  # The scheduler itself has raised it.
                     raise
                 if self._failure:
                     raise CommClosedError(self._failure) from None
@@ -102,40 +112,47 @@ class PatientCalls(PooledRPCCall):
                 if comm:
                     self.pool.reuse(address, comm)
             if comm and op in _UNREPEATABLE:
-                raise _in_doubt(op) from failure
+                raise _unknown_outcome(op) from failure
             await self._follow_leader()
             if breaks == self._breaks:
-                await asyncio.sleep(NOTICE_WITHIN)
-            if breaks == self._breaks and (not comm or (tries := tries + 1) == TRIES):
-                raise failure
+                await asyncio.sleep(BREAK_NOTICE_DELAY)
+            if breaks == self._breaks:
+                tries += 1
+                if not comm or tries == MAX_TRIES:
+                    raise failure
             if comm and op in _UNREPEATABLE_IN_ONE_RUN:
                 await self.wait_until_open()
                 if epoch == self.epoch:
-                    raise _in_doubt(op) from failure
+                    raise _unknown_outcome(op) from failure
 
     async def _follow_leader(self) -> None:
-        """A worker that leaves its coordinator hangs up on its client too, before that knows."""
+        """Suspend these calls if the worker has moved to a new coordinator.
+
+        A worker that moves also cuts its client's connections, before that client knows of the
+        move.
+        """
         if self._leader:
-            with contextlib.suppress(CommClosedError):  # it is closing, and goes nowhere
+            with contextlib.suppress(CommClosedError):  # The worker is closing.
                 await self._leader.wait_until_open()
             if self._leader.epoch > self.epoch:
                 self.suspend()
 
 
-class Locks:
-    """Those that were taken through one `PatientCalls`, to claim from a new coordinator."""
+class LockRecord:
+    """The locks that were taken through one proxy, to be claimed again from a new coordinator."""
 
     def __init__(self) -> None:
         self._semaphores: OrderedDict[Any, tuple[int, Any]] = OrderedDict()
         self._leases: dict[str, Any] = {}
         self._multi_locks: dict[str, tuple[list[Any], int]] = {}
 
-    def note(self, op: str, arguments: dict[str, Any], answer: Any) -> None:
+    def record(self, op: str, arguments: dict[str, Any], answer: Any) -> None:
+        """Update the record from a call that has been answered."""
         name = arguments.get("name")
         match op:
             case "semaphore_register":
                 self._semaphores[name] = arguments["max_leases"], arguments["lease_timeout"]
-                if len(self._semaphores) > SEMAPHORES_REMEMBERED:
+                if len(self._semaphores) > MAX_SEMAPHORES:
                     self._semaphores.popitem(last=False)
             case "semaphore_close":
                 self._semaphores.pop(name, None)
@@ -151,13 +168,13 @@ class Locks:
 
     def held(self) -> wire.HeldLocks:
         return {
-            "semaphores": [(name, *terms) for name, terms in self._semaphores.items()],
+            "semaphores": [(name, *limits) for name, limits in self._semaphores.items()],
             "leases": list(self._leases.items()),
-            "multi_locks": [(id, *terms) for id, terms in self._multi_locks.items()],
+            "multi_locks": [(id, *limits) for id, limits in self._multi_locks.items()],
         }
 
 
-def _in_doubt(op: str) -> CommClosedError:
+def _unknown_outcome(op: str) -> CommClosedError:
     return CommClosedError(
         f"The connection to the coordinator broke during the call {op!r}, which may or may not "
         "have been carried out. Futures are not affected."

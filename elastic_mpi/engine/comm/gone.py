@@ -1,4 +1,4 @@
-"""Keeps a pool of connections from waiting on a worker that is known to be gone.
+"""Keeps a connection pool from waiting on a worker that is known to be gone.
 
 Dask dials a dead worker for 30 s, and waits for a frozen one without end.
 """
@@ -17,7 +17,7 @@ REMEMBERED = 10_000
 
 
 class Gone:
-    """The names of what has gone lately. Nothing still refers to earlier ones."""
+    """A bounded set of recently departed peers. Nothing still refers to those that it forgets."""
 
     def __init__(self) -> None:
         self._names: OrderedDict[str, None] = OrderedDict()
@@ -36,6 +36,7 @@ class Gone:
 
 
 def refuse_to_dial(pool: ConnectionPool, is_gone: Callable[[str], Awaitable[bool]]) -> None:
+    """Make the pool fail at once when it is asked to connect to a departed worker."""
     dial = pool.connect
 
     async def connect(addr: str, *args: Any, **kwargs: Any) -> Comm:
@@ -47,11 +48,11 @@ def refuse_to_dial(pool: ConnectionPool, is_gone: Callable[[str], Awaitable[bool
 
 
 def hang_up(pool: ConnectionPool, address: str) -> None:
-    """Fail the calls that are under way."""
+    """Fail the calls to an address that are under way."""
     # Dask's own `remove` first sends what is unsent, which a frozen worker never takes.
     for comm in pool.occupied.get(address, ()):
         comm.abort()
-    # And it raises if a dial is already being cancelled, as when news of one loss comes twice.
+    # `remove` also raises if a dial is already being cancelled, as when a loss is reported twice.
     for cancel in pool._connecting.pop(address, ()):
         with contextlib.suppress(RuntimeError):
             cancel("Address removed.")

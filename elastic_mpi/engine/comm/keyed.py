@@ -1,10 +1,10 @@
-"""`elastic-mpi://`: Dask's TCP comm, with the key checked both ways before Dask reads a byte.
+"""The `elastic-mpi://` protocol: Dask's TCP, with the key checked both ways before any message.
 
 Dask finds `KeyedBackend` through an entry point, so clients and workers need no change.
 
-A task that holds the GIL can stall either end for minutes. So a caller waits for a listener as
-long as the connection lives, as in stock Dask. A listener cannot be that patient with someone
-unknown: it hangs up, and a genuine caller dials again when it wakes.
+A task that holds the GIL can stall either end for minutes. So a caller waits for a listener as long
+as the connection lives, as in stock Dask. A listener cannot wait that long for an unknown caller:
+it hangs up, and a genuine caller dials again when it wakes.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ from elastic_mpi.engine.comm.disk import disk_call
 from elastic_mpi.engine.comm.link import ClientLink, open_link
 from elastic_mpi.engine.comm.new_clients import (
     client_starting_at,
-    dial_as_its_file_says,
-    greet_as_its_file_says,
+    dial_current_address,
+    greet_current_address,
 )
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.periodic import Jobs
@@ -54,22 +54,25 @@ PROOF_TIMEOUT = 60.0
 POLL_INTERVAL = 0.25
 MAX_DIALS = 10
 
-# The last key from each file that a listener has accepted. This spares a shared file system one
-# read for each connection, and lets a running pool outlive its key file.
+# This has the last key from each file that a listener has accepted. It spares a shared file system
+# one read for each connection, and lets a running pool outlive its key file.
 _accepted_keys: dict[Path, bytes] = {}
 
 
 class KeyedComm(TCP):
-    """The caller's end. The handshake waits for first use, as Dask times `connect` out.
+    """The caller's end of a connection.
 
-    When a client registers on it, it stands for that client's `ClientLink` from then on.
+    The key check waits for the first read or write, because Dask times `connect` out. Once a client
+    has registered on this comm, it forwards everything to that client's `ClientLink`.
     """
 
-    _trusted = False
+    _is_trusted = False
     _link: ClientLink | None = None
-    _answer: Any = None  # to a new client's greeting, until Dask reads it
-    new_client: Client | None = None  # until it has greeted
-    by_number: str  # to look up a name takes a thread, which an exiting Python does not start
+    _answer: Any = None  # This holds the answer to a new client's greeting until Dask reads it.
+    # A starting client is noted here until it has greeted the scheduler.
+    new_client: Client | None = None
+    # Looking up a host name takes a thread, which an exiting Python cannot start.
+    numeric_address: str
 
     async def read(self, *args: Any, **kwargs: Any) -> Any:
         if self._link:
@@ -77,7 +80,7 @@ class KeyedComm(TCP):
         if (answer := self._answer) is not None:
             self._answer = None
             return answer
-        if not self._trusted:
+        if not self._is_trusted:
             await self._authenticate()
         return await super().read(*args, **kwargs)  # type: ignore[no-untyped-call]
 
@@ -85,11 +88,12 @@ class KeyedComm(TCP):
         if self._link:
             return await self._link.write(msg)
         if client := self.new_client:
-            self.new_client, greet = None, functools.partial(self._greet, msg)
+            self.new_client = None
+            greet = functools.partial(self._greet, msg)
             address = self.peer_address
-            self._answer = await greet_as_its_file_says(client, address, greet, self._redial)
+            self._answer = await greet_current_address(client, address, greet, self._redial)
             return 0
-        if not self._trusted:
+        if not self._is_trusted:
             await self._authenticate()
         if isinstance(msg, dict) and msg.get("op") == "register-client":
             if not msg["client"].startswith(wire.WORKER_CLIENT):
@@ -125,7 +129,7 @@ class KeyedComm(TCP):
                         raise CommClosedError(f"the connection to {self.peer_address} was closed")
                     await self._redial(self.peer_address)
                 if await self._shake_hands():
-                    self._trusted = True
+                    self._is_trusted = True
                     return
             raise CommClosedError(f"{self.peer_address} keeps hanging up during the key check")
         except BaseException:
@@ -133,7 +137,7 @@ class KeyedComm(TCP):
             raise
 
     async def _shake_hands(self) -> bool:
-        """False if the listener hung up."""
+        """Run the key check, and return False if the listener hung up."""
         stream = self.stream
         if stream is None:
             raise CommClosedError(f"the connection to {self.peer_address} was closed")
@@ -142,11 +146,11 @@ class KeyedComm(TCP):
             await stream.write(greeting)
             dialled = stream.socket.getpeername()[:2] if stream.socket else None
             answer = await _read_message(stream, handshake.ANSWER_BYTES)
-            key = await self._key_behind(greeting, answer)
+            key = await self._find_key(greeting, answer)
             if dialled is None:
                 return False
             self._check_not_relayed(answer, dialled)
-            self.by_number = PREFIX + unparse_host_port(*dialled)
+            self.numeric_address = PREFIX + unparse_host_port(*dialled)
             _accepted_keys[keys.key_path()] = key
             await stream.write(handshake.make_proof(key, greeting, answer))
             return await stream.read_bytes(len(handshake.ACCEPTED)) == handshake.ACCEPTED
@@ -164,7 +168,8 @@ class KeyedComm(TCP):
         except OSError:
             return False
 
-    async def _key_behind(self, greeting: bytes, answer: bytes) -> bytes:
+    async def _find_key(self, greeting: bytes, answer: bytes) -> bytes:
+        """Return the key that the listener has proved to hold, or refuse the listener."""
         known = _accepted_keys.get(keys.key_path())
         if known is not None and handshake.answer_is_genuine(known, greeting, answer):
             return known
@@ -188,7 +193,7 @@ class KeyedComm(TCP):
             self.stream.set_close_callback(None)
             self.stream.close()
         self._finalizer.detach()
-        self._trusted = False
+        self._is_trusted = False
         host, port = parse_host_port(address.removeprefix(PREFIX))
         try:
             stream = await KeyedConnector.client.connect(
@@ -200,11 +205,11 @@ class KeyedComm(TCP):
 
 
 def _refusal(text: str) -> Exception:
-    """An error that Dask will treat rightly.
+    """Make the kind of error that Dask will handle rightly.
 
-    Until the key has worked once the user's set-up is at fault, and an OSError would send a
-    starting worker into endless retries. After that the fault is one peer's, such as a dead
-    worker whose port has a new owner, and only an OSError makes Dask look elsewhere.
+    Until the key has worked once, the user's set-up is at fault, and an OSError would send a
+    starting worker into endless retries. After that the fault is one peer's, such as a dead worker
+    whose port has a new owner, and only an OSError makes Dask look elsewhere.
     """
     if keys.key_path() in _accepted_keys:
         return FatalCommClosedError(text)
@@ -229,13 +234,13 @@ class KeyedConnector(TCPConnector):
 
         if (client := client_starting_at(PREFIX + address)) is None:
             return await dial(address)
-        comm = await dial_as_its_file_says(client, dial)
+        comm = await dial_current_address(client, dial)
         comm.new_client = client
         return comm
 
 
-class WaitingRoom:
-    """Bounds in time and number the connections that have not proved themselves."""
+class PendingConnections:
+    """The connections that have yet to prove that they have the key, bounded in time and number."""
 
     def __init__(self) -> None:
         # Strangers must not use up the file descriptors that the pool needs.
@@ -273,13 +278,15 @@ class WaitingRoom:
 
 
 class KeyedListener(TCPListener):
+    """A TCP listener that hands Dask only the connections that pass the key check."""
+
     prefix = PREFIX
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
-        self._waiting = WaitingRoom()
+        self._pending = PendingConnections()
         self._refusals = Refusals()
-        self.introduction: dict[str, Any] = {}  # added to Dask's handshake
+        self.introduction: dict[str, Any] = {}  # These entries are added to Dask's handshake.
 
     async def start(self, *args: Any, **kwargs: Any) -> None:
         self._key = await disk_call(keys.read_key)
@@ -290,35 +297,35 @@ class KeyedListener(TCPListener):
 
     def stop(self, *args: Any, **kwargs: Any) -> None:
         super().stop(*args, **kwargs)  # type: ignore[no-untyped-call]
-        self._waiting.close()
+        self._pending.close()
 
     async def _prepare_stream(
         self, stream: IOStream, address: str, *_: Any, **__: Any
     ) -> IOStream | None:
         admitted = False
-        self._waiting.enter(stream)
+        self._pending.enter(stream)
         try:
             admitted = await self._admit(stream)
         except handshake.Refused as error:
             caller = address.removeprefix(PREFIX)
             self._refusals.report(f"Refused a connection from {caller}, which {error}")
         except OSError:
-            pass  # it hung up, as a port scan does, or a caller that finds its own key wrong
+            pass  # The caller hung up, as a port scan does, or a peer that finds its key wrong.
         finally:
-            self._waiting.leave(stream)
+            self._pending.leave(stream)
             if not admitted:
                 stream.close()
         return stream if admitted else None
 
     async def _admit(self, stream: IOStream) -> bool:
-        if self.tcp_server is None or stream.closed():  # stopped since it was accepted
+        if self.tcp_server is None or stream.closed():  # The listener has stopped meanwhile.
             return False
         listening_at = stream.socket.getsockname()[:2]
         stream.set_nodelay(True)
         try:
             greeting = await _read_message(stream, handshake.GREETING_BYTES)
         except handshake.WrongHandshakeVersion:
-            await stream.write(handshake.protocol())  # so that the caller can say what is wrong
+            await stream.write(handshake.protocol())  # The caller can then say what is wrong.
             raise
         answer = handshake.make_answer(self._key, greeting, listening_at)
         await stream.write(answer)

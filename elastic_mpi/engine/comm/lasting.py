@@ -1,6 +1,6 @@
-"""A stream of Dask's messages that outlasts its connections. To Dask it is a comm.
+"""A stream of Dask's messages that outlasts its connections. Dask uses it as a comm.
 
-Each end keeps what it has sent until the other confirms that it has dealt with it. On a new
+Each end keeps what it has sent until the other confirms that it has processed it. On a new
 connection they tell each other how much has arrived, and go on from there.
 """
 
@@ -18,25 +18,33 @@ from elastic_mpi.engine.wire import Message
 
 Batch = Sequence[Message]
 
-CONFIRM_WITHIN = 0.25
-LAST_WORDS_TIMEOUT = 1.0
-# Dask holds on to the last thousand batches that it is told were smaller than this.
+CONFIRM_DELAY = 0.25
+FLUSH_TIMEOUT = 1.0
+# `write` reports this size, because Dask keeps the last thousand batches that were smaller.
 _LARGE = 10**6
 
 
 class LastingStream:
+    """One end of such a stream."""
+
     def __init__(self, first: Comm) -> None:
         self.name: str | None = None
         self.peer_address = first.peer_address
-        self.local_info, self.remote_info = first.local_info, first.remote_info
-        self.heard = 0  # it goes up with each sign of life
+        self.local_info = first.local_info
+        self.remote_info = first.remote_info
+        self.heard = 0  # This counts the other end's signs of life.
         self._comm: Comm | None = None
         self._inbox: deque[Batch] = deque()
         self._unconfirmed: deque[Batch] = deque()
-        # In batches, since the stream began.
-        self._received = self._handed_out = self._dealt_with = self._sent = self._confirmed = 0
-        self._has_mail, self._has_news = asyncio.Event(), asyncio.Event()
-        self._has_sent = asyncio.Event()
+        # These count batches since the stream began.
+        self._received = 0
+        self._handed_out = 0
+        self._processed = 0
+        self._sent = 0
+        self._confirmed = 0
+        self._has_input = asyncio.Event()
+        self._has_output = asyncio.Event()
+        self._is_flushed = asyncio.Event()
         self._confirmation: asyncio.TimerHandle | None = None
         self._error: Exception | None = None
         self._is_closed = False
@@ -45,18 +53,19 @@ class LastingStream:
     def is_connected(self) -> bool:
         return self._comm is not None
 
-    # What Dask calls
+    # Dask calls these.
 
     async def read(self) -> Batch:
-        if self._dealt_with < self._handed_out:  # Dask reads again only when it has
-            self._dealt_with = self._handed_out
+        # Dask reads again only when it has processed the last batch.
+        if self._processed < self._handed_out:
+            self._processed = self._handed_out
             loop = asyncio.get_running_loop()
-            self._confirmation = self._confirmation or loop.call_later(CONFIRM_WITHIN, self.pulse)
+            self._confirmation = self._confirmation or loop.call_later(CONFIRM_DELAY, self.pulse)
         while not self._inbox:
             if self._is_closed:
                 raise self._error or CommClosedError(f"the stream to {self.peer_address} has ended")
-            self._has_mail.clear()
-            await self._has_mail.wait()
+            self._has_input.clear()
+            await self._has_input.wait()
         self._handed_out += 1
         return self._inbox.popleft()
 
@@ -68,11 +77,12 @@ class LastingStream:
 
     async def close(self) -> None:
         if self._comm and self._sent < self._confirmed + len(self._unconfirmed):
-            self._has_sent.clear()
-            waiting = asyncio.ensure_future(self._has_sent.wait())
-            await asyncio.wait([waiting], timeout=LAST_WORDS_TIMEOUT)
+            self._is_flushed.clear()
+            waiting = asyncio.ensure_future(self._is_flushed.wait())
+            await asyncio.wait([waiting], timeout=FLUSH_TIMEOUT)
             waiting.cancel()
-        comm, self._comm = self._comm, None
+        comm = self._comm
+        self._comm = None
         self.abort()
         if comm:
             await comm.close()
@@ -80,8 +90,8 @@ class LastingStream:
     def abort(self) -> None:
         self._is_closed = True
         self._unconfirmed.clear()
-        self._has_mail.set()
-        self._has_sent.set()
+        self._has_input.set()
+        self._is_flushed.set()
         if self._confirmation:
             self._confirmation.cancel()
         self._drop_connection()
@@ -89,25 +99,28 @@ class LastingStream:
     def closed(self) -> bool:
         return self._is_closed
 
-    # What its owner calls
+    # The stream's owner calls these.
 
     def send(self, *messages: Message) -> None:
         if not self._is_closed:
             self._unconfirmed.append(messages)
-            self._has_news.set()
+            self._has_output.set()
 
     def pulse(self) -> None:
         """Send something, if only a confirmation."""
-        self._has_news.set()
+        self._has_output.set()
 
     def move_to(self, comm: Comm) -> int:
-        """Nothing more is taken from the last connection. Returns how much has arrived."""
+        """Switch to a new connection, and return how many batches have arrived on earlier ones."""
         self._drop_connection()
         self._comm = comm
         return self._received
 
     async def carry(self, comm: Comm, has_arrived: int) -> None:
-        """After `move_to`, and until that connection breaks or another takes its place."""
+        """Serve the connection given to `move_to` until it breaks or is replaced.
+
+        `has_arrived` is the number of batches that the other end has received.
+        """
         if self._comm is not comm:
             return
         self._sent = has_arrived
@@ -116,9 +129,9 @@ class LastingStream:
             while self._comm is comm:
                 confirmed, batches = await comm.read()
                 if self._comm is comm:
-                    self._take(confirmed, batches)
+                    self._receive(confirmed, batches)
         except OSError:
-            pass  # the owner sees that it is not connected
+            pass  # The owner sees that the stream is not connected.
         except Exception as error:
             self._fail(error)
         finally:
@@ -126,60 +139,61 @@ class LastingStream:
             if self._comm is comm:
                 self._drop_connection()
 
-    # For the client's end
+    # The client's end overrides or calls these.
 
-    def _arrived(self, batch: Batch) -> Batch:
-        """Returns what Dask is to read of it."""
+    def _on_arrival(self, batch: Batch) -> Batch:
+        """Return the part of a batch that Dask is to read."""
         return batch
 
-    def _was_confirmed(self, batch: Batch) -> None:
+    def _on_confirmed(self, batch: Batch) -> None:
         pass
 
-    def _start_again(self) -> list[Batch]:
-        """With another end, which has had nothing. Returns what the last did not confirm."""
+    def _reset(self) -> list[Batch]:
+        """Start afresh with a new other end, and return what the last one did not confirm."""
         unconfirmed = list(self._unconfirmed)
         self._unconfirmed.clear()
-        self._received = self._dealt_with = self._sent = self._confirmed = 0
+        self._received = self._processed = self._sent = self._confirmed = 0
         self._handed_out = -len(self._inbox)
         return unconfirmed
 
-    def _take(self, confirmed: int, batches: Sequence[Batch]) -> None:
+    def _receive(self, confirmed: int, batches: Sequence[Batch]) -> None:
         self.heard += 1
         while self._confirmed < confirmed and self._unconfirmed:
             self._confirmed += 1
-            self._was_confirmed(self._unconfirmed.popleft())
+            self._on_confirmed(self._unconfirmed.popleft())
         for batch in batches:
             self._received += 1
-            self._inbox.append(self._arrived(batch))
-            self._has_mail.set()
+            self._inbox.append(self._on_arrival(batch))
+            self._has_input.set()
 
     async def _keep_sending(self, comm: Comm) -> None:
         try:
             while self._comm is comm:
-                self._has_news.clear()
+                self._has_output.clear()
                 if self._confirmation:
                     self._confirmation.cancel()
                     self._confirmation = None
                 unsent = self._confirmed + len(self._unconfirmed) - self._sent
                 batches = list(islice(reversed(self._unconfirmed), unsent))[::-1]
-                # One message, so that no confirmation overtakes what was said in answer.
-                await comm.write((self._dealt_with, batches), on_error="raise")
+                # Both go in one message, so that no confirmation overtakes the replies to it.
+                await comm.write((self._processed, batches), on_error="raise")
                 self._sent += len(batches)
                 del batches
-                if not self._has_news.is_set():
-                    self._has_sent.set()
-                await self._has_news.wait()
+                if not self._has_output.is_set():
+                    self._is_flushed.set()
+                await self._has_output.wait()
         except OSError:
             comm.abort()
         except Exception as error:
             self._fail(error)
 
     def _fail(self, error: Exception) -> None:
-        """It would meet the same on any other connection."""
+        """End the stream on an error that any other connection would meet too."""
         self._error = error
         self.abort()
 
     def _drop_connection(self) -> None:
-        comm, self._comm = self._comm, None
+        comm = self._comm
+        self._comm = None
         if comm:
             comm.abort()

@@ -34,28 +34,33 @@ from elastic_mpi.transport.scheduler_file import knock
 
 logger = logging.getLogger(__name__)
 
-STEP = 0.1
+RETRY_INTERVAL = 0.1
 POLL_INTERVAL = 0.5
-QUIET = 2.0  # the coordinator speaks every second
-SPEAK_AFTER = 1.0  # a shorter wait is not worth a line
-BUSY_FOR = 15.0  # nor is a silence that a large graph can explain
-CONNECT_SECONDS = 2.0
-GREETING_SECONDS = 60.0
-LAST_CHANCE = 1.0
+SILENCE_TIMEOUT = 2.0  # The coordinator sends something every second.
+WARN_AFTER = 1.0  # A shorter wait is not worth a warning.
+WARN_OF_SILENCE_AFTER = 15.0  # A large graph can explain a shorter silence.
+CONNECT_TIMEOUT = 2.0
+GREETING_TIMEOUT = 60.0
+# A coordinator that was only busy gets this long to speak on the old connection.
+RECOVERY_GRACE = 1.0
 
 
 class ClientLink(LastingStream):
+    """The client's end of the stream, with a task that keeps it connected."""
+
     def __init__(self, first: Comm, client: Client, registration: wire.Message) -> None:
-        """`first` is the connection on which the client was about to register."""
+        """Take the place of `first`, the connection on which the client was about to register."""
         super().__init__(first)
         self._client = client
-        self._terms = terms = _terms_of(first)
+        options = _options_of(first)
+        self._options = options
         plain: Any = client.scheduler
-        is_a_workers = client.id.startswith(wire.WORKER_CLIENT) and isinstance(plain, PatientCalls)
-        self._of_its_worker: PatientCalls | None = plain if is_a_workers else None
-        self._calls = client.scheduler = PatientCalls(plain, terms.epoch, self._of_its_worker)
-        path = client.scheduler_file or terms.scheduler_file
-        self._finder = SuccessorFinder(Path(path) if path else None, terms.campaign)
+        is_in_worker = client.id.startswith(wire.WORKER_CLIENT) and isinstance(plain, PatientCalls)
+        self._worker_calls: PatientCalls | None = plain if is_in_worker else None
+        self._calls = PatientCalls(plain, options.epoch, self._worker_calls)
+        client.scheduler = self._calls
+        path = client.scheduler_file or options.scheduler_file
+        self._finder = SuccessorFinder(Path(path) if path else None, options.campaign)
         self._greeting = {
             "op": wire.LINK,
             "reply": False,
@@ -64,74 +69,83 @@ class ClientLink(LastingStream):
             "versions": registration["versions"],
             "process": msgspec.to_builtins(linux.own_process()),
         }
-        self._code = ScriptCode(client, terms.address)
+        self._code = ScriptCode(client, options.address)
         self._replay = Replay(self._code)
-        self._pool: str | None = None  # the run that its stream is with
+        # This is the id of the coordinator's run that the stream belongs to.
+        self._pool: str | None = None
         self._carrying: asyncio.Task[None] | None = None
-        self._is_ending = self._has_started = self._is_replaying = self._has_spoken = False
-        self._keeping = asyncio.create_task(self._keep_connected())
+        self._is_ending = False
+        self._has_started = False
+        self._is_replaying = False
+        self._has_warned = False
+        self._reconnecting = asyncio.create_task(self._keep_connected())
 
     async def read(self) -> Batch:
+        batch: Batch = ()
         try:
-            while not (batch := await super().read()):
-                pass
-        except asyncio.CancelledError:  # the client has given up, or is closing
+            while not batch:  # All of a batch may have been intercepted.
+                batch = await super().read()
+        except asyncio.CancelledError:  # The client has given up, or is closing.
             self.abort()
             raise
         return batch
 
     def send(self, *messages: wire.Message) -> None:
-        snapshots = [each for message in messages for each in self._replay.ahead_of(message)]
+        snapshots = [each for message in messages for each in self._replay.attach_snapshot(message)]
         for message in messages:
             self._is_ending |= message["op"] == "close-client"
-            self._replay.sending(message)
+            self._replay.on_sending(message)
         super().send(*snapshots, *messages)
 
     def abort(self) -> None:
         super().abort()
         self._calls.give_up("the client has lost its pool")
         self._finder.close()
-        self._keeping.cancel()
+        self._reconnecting.cancel()
 
-    def _arrived(self, batch: Batch) -> Batch:
-        return [message for message in batch if not self._takes(message)]
+    def _on_arrival(self, batch: Batch) -> Batch:
+        return [message for message in batch if not self._intercept(message)]
 
-    def _takes(self, message: wire.Message) -> bool:
+    def _intercept(self, message: wire.Message) -> bool:
+        """Act on a message, and return whether it must be hidden from Dask."""
         match message["op"]:
             case "stream-start":
-                is_repeat, self._has_started = self._has_started, True
+                is_repeat = self._has_started
+                self._has_started = True
                 return is_repeat
             case wire.CAUGHT_UP:
                 self._is_replaying = False
-                asyncio.get_running_loop().call_soon(self._go_on)  # after the news before it
+                # Calls resume only when Dask has handled the earlier messages.
+                asyncio.get_running_loop().call_soon(self._resume)
             case wire.STOPPED:
                 self._is_ending = True
             case _:
-                return self._replay.arrived(message)
+                return self._replay.intercept(message)
         return True
 
-    def _was_confirmed(self, batch: Batch) -> None:
+    def _on_confirmed(self, batch: Batch) -> None:
         for message in batch:
-            self._replay.confirmed(message)
+            self._replay.on_confirmed(message)
 
     async def _keep_connected(self) -> None:
         try:
             await self._code.wait_for_scan()
             while True:
                 await self._connect()
-                await self._watch()
+                await self._wait_for_break()
         except (PoolIsGone, ElasticMPIError) as error:
             if not self._is_ending and self._client.status == "running":
-                self._say(f"This client gives up, and its futures are cancelled: {error}.")
+                self._warn(f"This client gives up, and its futures are cancelled: {error}.")
         except Exception:
             logger.exception("This client's link to its pool met an internal error.")
         finally:
-            if not self._is_ending:  # `shutdown()` returns when the coordinator hangs up on it
+            # `shutdown()` returns when the coordinator hangs up, so that call must go on.
+            if not self._is_ending:
                 self._calls.suspend()
             self.abort()
 
-    async def _watch(self) -> None:
-        """Returns when the connection has broken, or may have."""
+    async def _wait_for_break(self) -> None:
+        """Return when the connection has broken, or may have."""
         assert self._carrying is not None
         awake = AwakeClock()
         heard = self.heard
@@ -142,21 +156,22 @@ class ClientLink(LastingStream):
             if heard != self.heard:
                 heard = self.heard
                 heard_at = now
-            is_silent = not self._of_its_worker and now - heard_at >= QUIET
-            if self._carrying.done() or is_silent or self._its_worker_has_moved():
+            is_silent = not self._worker_calls and now - heard_at >= SILENCE_TIMEOUT
+            if self._carrying.done() or is_silent or self._has_worker_moved():
                 return
 
-    def _its_worker_has_moved(self) -> bool:
-        return self._of_its_worker is not None and self._of_its_worker.epoch > self._terms.epoch
+    def _has_worker_moved(self) -> bool:
+        return self._worker_calls is not None and self._worker_calls.epoch > self._options.epoch
 
     async def _connect(self) -> None:
+        """Dial until a coordinator answers, or until the old connection comes back to life."""
         heard = self.heard
         waited = AwakeClock()
         waited.read(time.monotonic())
         address = ""
 
         def has_recovered() -> bool:
-            return self.is_connected and self.heard != heard and not self._its_worker_has_moved()
+            return self.is_connected and self.heard != heard and not self._has_worker_moved()
 
         dialling: asyncio.Task[bool] | None = None
         try:
@@ -168,101 +183,113 @@ class ClientLink(LastingStream):
                 if dialling and dialling.done() and dialling.result():
                     return
                 last_address = address
-                address = self._address()
+                address = self._choose_address()
                 if address != last_address or not dialling or dialling.done():
                     if dialling:
                         dialling.cancel()
                     dialling = asyncio.create_task(self._dial(address, has_recovered))
-                await asyncio.wait([dialling], timeout=STEP)
-                self._mind_the_wait(waited.read(time.monotonic()))
+                await asyncio.wait([dialling], timeout=RETRY_INTERVAL)
+                self._check_wait(waited.read(time.monotonic()))
         finally:
             if dialling:
                 dialling.cancel()
-        self._go_on()
+        self._resume()
 
-    def _address(self) -> str:
-        if self._of_its_worker:
-            return str(self._of_its_worker.addr)
-        return str(self._finder.successor_to(self._terms.epoch) or self._calls.addr)
+    def _choose_address(self) -> str:
+        if self._worker_calls:
+            return str(self._worker_calls.addr)
+        return str(self._finder.successor_to(self._options.epoch) or self._calls.addr)
 
-    def _mind_the_wait(self, waited: float) -> None:
-        if self._of_its_worker:  # whose rank does the waiting
+    def _check_wait(self, waited: float) -> None:
+        """Warn of a long wait, and give up after --death-timeout."""
+        if self._worker_calls:  # A worker's rank decides how long to wait.
             return
-        patience = format_duration(self._terms.patience)
-        if waited > self._terms.patience:
-            raise PoolIsGone(f"no coordinator has answered for {patience} (--death-timeout)")
-        if waited > (BUSY_FOR if self.is_connected else SPEAK_AFTER) and not self._has_spoken:
-            self._has_spoken, path = True, self._finder.path
-            self._say(
-                f"Lost the coordinator at {self._calls.addr}. Waiting up to {patience} for it"
+        limit = format_duration(self._options.patience)
+        if waited > self._options.patience:
+            raise PoolIsGone(f"no coordinator has answered for {limit} (--death-timeout)")
+        warn_after = WARN_OF_SILENCE_AFTER if self.is_connected else WARN_AFTER
+        if waited > warn_after and not self._has_warned:
+            self._has_warned = True
+            path = self._finder.path
+            self._warn(
+                f"Lost the coordinator at {self._calls.addr}. Waiting up to {limit} for it"
                 f"{f', or for a successor on {path}' if path else ''}. Futures stay valid."
             )
 
-    async def _dial(self, address: str, is_needless: Callable[[], bool]) -> bool:
-        comm, pool = None, self._calls.pool
+    async def _dial(self, address: str, has_recovered: Callable[[], bool]) -> bool:
+        """Try once to move the stream to this address, and return whether it has moved."""
+        comm = None
+        pool = self._calls.pool
         try:
-            async with asyncio.timeout(GREETING_SECONDS):
-                comm = await connect(address, CONNECT_SECONDS, **pool.connection_args)
+            async with asyncio.timeout(GREETING_TIMEOUT):
+                comm = await connect(address, CONNECT_TIMEOUT, **pool.connection_args)
                 if _is_of_another_release(comm):
                     raise PoolIsGone(f"the coordinator at {address} is of another release")
                 if wire.LINKS not in comm.remote_info:
                     raise ConnectionError(f"the scheduler at {address} takes no links yet")
-                terms = _terms_of(comm)
-                if terms.campaign != self._terms.campaign:
+                options = _options_of(comm)
+                if options.campaign != self._options.campaign:
                     raise PoolIsGone(f"another pool has taken its place at {address}")
-                if self.is_connected and terms.pool == self._pool:
-                    await asyncio.sleep(LAST_CHANCE)  # it may have been busy, and no more
-                if terms.epoch >= self._terms.epoch and not is_needless():
-                    await self._greet(comm, address, terms)
+                if self.is_connected and options.pool == self._pool:
+                    await asyncio.sleep(RECOVERY_GRACE)
+                if options.epoch >= self._options.epoch and not has_recovered():
+                    await self._greet(comm, address, options)
                     comm = None
                     return True
         except OSError:
-            if self._can_have_no_successor() and await _refuses(address):
+            if self._is_only_address() and await _is_refused(address):
                 raise PoolIsGone(f"nothing listens at {address} any more") from None
         finally:
             if comm:
-                self._leave(comm)
-        await asyncio.sleep(STEP)
+                self._abandon(comm)
+        await asyncio.sleep(RETRY_INTERVAL)
         return False
 
-    def _can_have_no_successor(self) -> bool:
-        """And no tunnel, which refuses connections only until it is back."""
-        return not self._terms.campaign and self._calls.addr == self._terms.address
+    def _is_only_address(self) -> bool:
+        """Return whether the pool can have no successor, and is reached without a tunnel.
 
-    def _leave(self, comm: Comm) -> None:
+        A tunnel refuses connections only until it is back.
+        """
+        return not self._options.campaign and self._calls.addr == self._options.address
+
+    def _abandon(self, comm: Comm) -> None:
         if self._comm is comm:
             self._drop_connection()
         comm.abort()
 
-    async def _greet(self, comm: Comm, address: str, terms: wire.LinkOptions) -> None:
+    async def _greet(self, comm: Comm, address: str, options: wire.LinkOptions) -> None:
+        """Move the stream to a new connection, and replay it if the coordinator is a successor."""
         if self._pool:
             self._calls.suspend()
         received = self.move_to(comm)
         await comm.write({**self._greeting, "was_with": self._pool, "received": received})
-        if (has_arrived := await comm.read()) is None:
+        has_arrived = await comm.read()
+        if has_arrived is None:
             raise PoolIsGone("the coordinator has given it up for dead")
-        is_successor = self._pool not in (None, terms.pool)
-        if terms.pool != self._terms.pool and not self._of_its_worker:
-            script_end.follow(self._terms.pool, comm)
-        self._pool, self._terms = terms.pool, terms
-        self._calls.redirect(address, terms.epoch)
+        is_successor = self._pool not in (None, options.pool)
+        if options.pool != self._options.pool and not self._worker_calls:
+            script_end.follow(self._options.pool, comm)
+        self._pool = options.pool
+        self._options = options
+        self._calls.redirect(address, options.epoch)
         if is_successor:
-            self._is_replaying, locks = True, self._calls.locks.held()
-            self._unconfirmed += self._replay.for_successor(
-                self._client, self._start_again(), locks
+            self._is_replaying = True
+            locks = self._calls.locks.held()
+            self._unconfirmed += self._replay.batches_for_successor(
+                self._client, self._reset(), locks
             )
         self._carrying = asyncio.create_task(self.carry(comm, has_arrived))
-        self._go_on()
+        self._resume()
 
-    def _go_on(self) -> None:
+    def _resume(self) -> None:
         if self.is_connected and not self._is_replaying:
             self._calls.resume()
-            if self._has_spoken:
-                self._has_spoken = False
-                self._say(f"Going on with the coordinator at {self._calls.addr}.")
+            if self._has_warned:
+                self._has_warned = False
+                self._warn(f"Going on with the coordinator at {self._calls.addr}.")
 
-    def _say(self, text: str) -> None:
-        if not self._of_its_worker:
+    def _warn(self, text: str) -> None:
+        if not self._worker_calls:
             logger.warning("elastic-mpi: %s", text)
 
 
@@ -289,9 +316,9 @@ def _is_of_another_release(comm: Comm) -> bool:
     )
 
 
-async def _refuses(address: str) -> bool:
+async def _is_refused(address: str) -> bool:
     return isinstance(await asyncio.to_thread(knock, address), ConnectionRefusedError)
 
 
-def _terms_of(comm: Comm) -> wire.LinkOptions:
+def _options_of(comm: Comm) -> wire.LinkOptions:
     return msgspec.convert(comm.remote_info[wire.LINKS], wire.LinkOptions)

@@ -1,4 +1,4 @@
-"""Where Dask's servers listen, how to find one, and what waits on a connection."""
+"""Chooses where Dask's servers listen, finds a scheduler by its address, and inspects comms."""
 
 from __future__ import annotations
 
@@ -18,18 +18,21 @@ from elastic_mpi.engine import wire
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock
 
-ASK_SECONDS = 10.0
+ASK_TIMEOUT = 10.0
 
 
 def security_for(settings: Settings) -> Security:
     files = {"tls_ca_file": settings.tls_ca_file}
-    for role in ("scheduler", "worker", "client"):  # a task can be a client
+    for role in ("scheduler", "worker", "client"):  # A task can be a client.
         files |= {f"tls_{role}_cert": settings.tls_cert, f"tls_{role}_key": settings.tls_key}
     return Security(**{name: str(path) for name, path in files.items() if path})
 
 
 def listening(settings: Settings, scheduler: str | None = None) -> dict[str, Any]:
-    """Arguments for a server. With no choice made, a worker uses its route to the scheduler."""
+    """Return the arguments that tell a server where to listen.
+
+    With no choice made, a worker listens on its route to the scheduler.
+    """
     if settings.interface:
         return {"interface": settings.interface}
     host = settings.host or (get_ip(get_address_host(scheduler)) if scheduler else None)
@@ -39,9 +42,9 @@ def listening(settings: Settings, scheduler: str | None = None) -> dict[str, Any
 
 
 def ask_contact(address: str, settings: Settings) -> Contact:
-    """Find a pool by its scheduler's address alone. Raises `NotReady` if nothing answers."""
-    if silence := knock(address, ASK_SECONDS):
-        raise NotReady(f"nothing answers at {address} ({silence.strerror or silence})")
+    """Find a pool by its scheduler's address alone. Raise `NotReady` if nothing answers."""
+    if failure := knock(address, ASK_TIMEOUT):
+        raise NotReady(f"nothing answers at {address} ({failure.strerror or failure})")
     candidates = [address]
     if "://" not in address:
         candidates = [
@@ -50,7 +53,9 @@ def ask_contact(address: str, settings: Settings) -> Contact:
     failures: list[Exception] = []
     for candidate in candidates:
         try:
-            identity = asyncio.run(asyncio.wait_for(_identity(candidate, settings), ASK_SECONDS))
+            identity = asyncio.run(
+                asyncio.wait_for(_ask_identity(candidate, settings), ASK_TIMEOUT)
+            )
         except (OSError, ElasticMPIError) as error:
             failures.append(error)
         else:
@@ -63,14 +68,14 @@ def ask_contact(address: str, settings: Settings) -> Contact:
     )
 
 
-async def _identity(address: str, settings: Settings) -> Any:
+async def _ask_identity(address: str, settings: Settings) -> Any:
     arguments = security_for(settings).get_connection_args("worker")
-    async with rpc(address, connection_args=arguments, timeout=ASK_SECONDS / 2) as scheduler:
+    async with rpc(address, connection_args=arguments, timeout=ASK_TIMEOUT / 2) as scheduler:
         return await scheduler.identity(n_workers=0)
 
 
 def has_unread(comm: Comm | None) -> bool:
-    """Whether bytes have arrived on a comm that its reader has not got to yet."""
+    """Return whether bytes have arrived on a comm that its reader has not read yet."""
     stream = getattr(comm, "stream", None)
     if stream is None or stream.socket is None:
         return False
@@ -87,7 +92,7 @@ def is_caught_up(comm: Comm | None) -> bool:
 
 
 class Ending:
-    """Made from an open connection, to say afterwards how it has ended."""
+    """Watches an open connection, so as to say afterwards how it has ended."""
 
     def __init__(self, comm: Comm) -> None:
         self._stream = getattr(comm, "stream", None)
@@ -99,5 +104,5 @@ class Ending:
 
     @property
     def was_a_hang_up(self) -> bool:
-        """By the caller's own kernel, as when its process has ended."""
+        """Whether the caller's own kernel closed the connection, as when its process has ended."""
         return self._is_direct and self._stream is not None and self._stream.error is None

@@ -24,19 +24,23 @@ from elastic_mpi.transport.scheduler_file import NotReady, read_contact
 T = TypeVar("T")
 
 POLL_INTERVAL = 0.5
-PAUSE = 0.1
+RETRY_INTERVAL = 0.1
 
 
 def every_client() -> list[Client]:
-    """By their pools of connections, as Dask lists a client only once it has registered."""
-    references = ConnectionPool._instances.data.copy()  # type: ignore[attr-defined]  # atomic
+    """Find this process's clients by their connection pools.
+
+    Dask itself lists a client only once it has registered.
+    """
+    # The copy is atomic, and other threads may be adding pools.
+    references = ConnectionPool._instances.data.copy()  # type: ignore[attr-defined]
     pools = (reference() for reference in references)
     owners = (pool.server() for pool in pools if pool is not None and pool.server)
     return [each for each in owners if isinstance(each, Client)]
 
 
 def client_starting_at(address: str) -> Client | None:
-    """The one that makes this call, if it is new and has its address from a scheduler file."""
+    """Return the client that is dialling, if it is new and got this address from a file."""
     callers: list[Any] = [
         client
         for client in every_client()
@@ -48,22 +52,25 @@ def client_starting_at(address: str) -> Client | None:
     return callers[0] if callers[0].scheduler_file and callers[0].status == "connecting" else None
 
 
-async def dial_as_its_file_says(client: Client, dial: Callable[[str], Coroutine[Any, Any, T]]) -> T:
-    """One try. Dask makes the next, and bounds them all."""
+async def dial_current_address(client: Client, dial: Callable[[str], Coroutine[Any, Any, T]]) -> T:
+    """Dial the address that the file names now, once. Dask retries, and bounds the retries."""
     calls: Any = client.scheduler
-    address = await _named_now(client)
+    address = await _read_address(client)
     dialled = await _unless_replaced(client, address, dial(address))
     calls.addr = address
     return dialled
 
 
-async def greet_as_its_file_says(
+async def greet_current_address(
     client: Client,
     address: str,
     greet: Callable[[], Coroutine[Any, Any, T]],
     redial: Callable[[str], Coroutine[Any, Any, None]],
 ) -> T:
-    """Dask would not try again if the coordinator ended between its answering and its greeting."""
+    """Greet the coordinator, and dial again if it ends between accepting and answering.
+
+    Dask would not retry in that case.
+    """
     deadline = time.monotonic() + client._timeout
 
     async def again(address: str) -> T:
@@ -77,17 +84,20 @@ async def greet_as_its_file_says(
         except OSError as error:
             if isinstance(error, FatalCommClosedError) or time.monotonic() > deadline:
                 raise
-        await asyncio.sleep(PAUSE)
-        greeting = dial_as_its_file_says(client, again)
+        await asyncio.sleep(RETRY_INTERVAL)
+        greeting = dial_current_address(client, again)
 
 
 async def _unless_replaced(client: Client, address: str, call: Coroutine[Any, Any, T]) -> T:
-    """A node that is down does not even refuse."""
+    """Await a call, but fail it when the file names another address.
+
+    A node that is down does not even refuse a connection.
+    """
 
     async def wait_for_replacement() -> None:
         while True:
             await asyncio.sleep(POLL_INTERVAL)
-            if await _named_now(client) != address:
+            if await _read_address(client) != address:
                 return
 
     calling = asyncio.create_task(call)
@@ -103,7 +113,7 @@ async def _unless_replaced(client: Client, address: str, call: Coroutine[Any, An
         watching.cancel()
 
 
-async def _named_now(client: Client) -> str:
+async def _read_address(client: Client) -> str:
     calls: Any = client.scheduler
     path = Path(str(client.scheduler_file))
     try:

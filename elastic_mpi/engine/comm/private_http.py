@@ -17,10 +17,11 @@ from elastic_mpi.transport.refusals import Refusals
 
 def admit_only_the_owner(server: Any) -> None:
     """Guard the HTTP server of a scheduler or worker, unless it was opened to the network."""
-    http, refusals = server.http_server, Refusals()
+    http = server.http_server
+    refusals = Refusals()
     serve = http.handle_stream
 
-    def serve_the_owner(stream: IOStream, address: Any) -> None:
+    def serve_owner(stream: IOStream, address: Any) -> None:
         try:
             user = user_of_peer(stream.socket)
             if user == os.geteuid():
@@ -33,7 +34,7 @@ def admit_only_the_owner(server: Any) -> None:
         stream.close()
 
     if ipaddress.ip_address(http.address).is_loopback:
-        http.handle_stream = serve_the_owner
+        http.handle_stream = serve_owner
 
 
 # A worker that a Nanny starts has this module as a preload.

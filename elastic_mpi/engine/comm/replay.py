@@ -1,4 +1,4 @@
-"""Follows a client's stream, so as to tell a new coordinator all that still matters of it."""
+"""Follows a client's stream, so that it can tell a new coordinator all that still matters."""
 
 from __future__ import annotations
 
@@ -20,18 +20,23 @@ from elastic_mpi.engine.comm import script_end
 from elastic_mpi.engine.comm.lasting import Batch
 from elastic_mpi.engine.comm.script_code import ScriptCode
 
-_GRAPH_BYTES, _KEY_BYTES = 2500, 250  # of Python's objects around a graph's pickle
+# These estimate the size of the Python objects around a graph's pickle.
+_GRAPH_BYTES = 2500
+_KEY_BYTES = 250
 _numbers = itertools.count()
 
 
 class Replay:
+    """What one client has submitted and still needs."""
+
     def __init__(self, code: ScriptCode) -> None:
-        self.submissions, self._code = Submissions(), code
-        self._snapshots: dict[str, Snapshot] = {}  # that the coordinator has been sent
+        self.submissions = Submissions()
+        self._code = code
+        self._snapshots: dict[str, Snapshot] = {}  # The coordinator has been sent these.
         self._topics: dict[Any, wire.Message] = {}
 
-    def ahead_of(self, message: wire.Message) -> list[wire.Message]:
-        """Have a graph name its snapshot, and return the message that brings it if it is new."""
+    def attach_snapshot(self, message: wire.Message) -> list[wire.Message]:
+        """Name the snapshot in a graph, and return the message that brings it if it is new."""
         if message["op"] != "update-graph":
             return []
         snapshot = message[wire.CODE] if wire.CODE in message else self._code.take()
@@ -41,22 +46,23 @@ class Replay:
         self._snapshots[snapshot.id] = snapshot
         return [wire.code(snapshot.packed)]
 
-    def sending(self, message: wire.Message) -> None:
+    def on_sending(self, message: wire.Message) -> None:
+        """Give a graph its graph id, and record what the client submits or leaves unattended."""
         if message["op"] == "update-graph":
-            graph_id = message["stimulus_id"] = wire.make_graph_id(
-                script_end.process_name(), next(_numbers)
-            )
+            graph_id = wire.make_graph_id(script_end.process_name(), next(_numbers))
+            message["stimulus_id"] = graph_id
             # A frame can be the memory of an array that the script goes on to change.
             frames = [bytes(frame) for frame in message["expr_ser"].frames]
             message["expr_ser"] = Serialized(message["expr_ser"].header, frames)
             size = sum(map(len, frames)) + _GRAPH_BYTES + _KEY_BYTES * len(message["keys"])
             self.submissions.sent(graph_id, message, size)
         elif message["op"] == "client-desires-keys" and message.get("client") == wire.UNATTENDED:
-            message["op"] = wire.FIRE  # which also says whose they are
+            message["op"] = wire.FIRE  # Unlike Dask's message, this one shows who sent it.
             del message["client"]
             self.submissions.fired(message["keys"])
 
-    def confirmed(self, message: wire.Message) -> None:
+    def on_confirmed(self, message: wire.Message) -> None:
+        """Record a message that the coordinator has processed."""
         match message["op"]:
             case "update-graph":
                 self.submissions.confirmed(message["stimulus_id"], message["keys"])
@@ -67,8 +73,8 @@ class Replay:
             case "unsubscribe-topic":
                 self._topics.pop(message["topic"], None)
 
-    def arrived(self, message: wire.Message) -> bool:
-        """Whether it is for this alone."""
+    def intercept(self, message: wire.Message) -> bool:
+        """Record a message from the coordinator, and return whether to hide it from Dask."""
         match message["op"]:
             case wire.USES:
                 self.submissions.uses(message["graph_id"], message["aliases"])
@@ -86,10 +92,10 @@ class Replay:
                 return False
         return True
 
-    def for_successor(
+    def batches_for_successor(
         self, client: Client, unconfirmed: Iterable[Batch], locks: wire.HeldLocks
     ) -> list[Batch]:
-        """What was confirmed, then the rest as it was sent, then what came of the futures."""
+        """Return what was confirmed, then the rest as it was sent, then the futures' states."""
         submissions = self.submissions
         settled = [graph_id for graph_id, each in submissions.graphs.items() if each.is_settled]
         submissions.coordinator_changed()

@@ -1,4 +1,4 @@
-"""In a client: attaches to each graph a snapshot of the user's modules as they are just then."""
+"""Attaches to each graph of a client a snapshot of the user's modules as they are just then."""
 
 from __future__ import annotations
 
@@ -84,18 +84,21 @@ def _salted_keys() -> AbstractContextManager[None]:
     Dask makes a key from a function's name, so a reloaded function would get the old result.
     """
     tokenizing: Any = importlib.import_module("dask.tokenize")
-    by_its_pickle = tokenizing._normalize_pickle
+    normalize_pickle = tokenizing._normalize_pickle
 
     def normalize(value: object) -> object:
         salt = _salt(modules.changes)
-        return (by_its_pickle(value), salt) if salt else by_its_pickle(value)
+        return (normalize_pickle(value), salt) if salt else normalize_pickle(value)
 
     return patches.replaced(tokenizing, "_normalize_pickle", normalize)
 
 
 @functools.lru_cache(maxsize=1)
 def _salt(_changes: int) -> str:
-    """This is empty unless the script, or another on its pool, has had a second version."""
+    """Return text to add to keys, which is empty until a module has had a second version.
+
+    That version may be this script's, or that of another script on its pool.
+    """
     loaded = sorted(modules.loaded.copy().items())
     changed = "".join(source.digest for name, source in loaded if len(modules.versions[name]) > 1)
     return changed and hashlib.sha256(changed.encode()).hexdigest()

@@ -1,7 +1,7 @@
-"""In a user's script: tells each pool with --resume, as the script exits, whether it has failed.
+"""Tells each pool with --resume, as the user's script exits, whether the script has failed.
 
-A client closes in the same way after an exception as after a success, so a pool cannot tell.
-Dask loads this package for the pool's protocol, which is why scripts need no change.
+A client closes in the same way after an exception as after a success, so a pool cannot tell. Dask
+loads this package for the pool's protocol, which is why scripts need no change.
 """
 
 from __future__ import annotations
@@ -27,43 +27,55 @@ from elastic_mpi.transport.scheduler_file import knock
 TIMEOUT = 20.0
 
 _TOKEN = secrets.token_hex(8)
-_pools: dict[str, tuple[str, Mapping[str, str]]] = {}  # each one's address, and where its files are
+# This has the address of each pool, and where its files are.
+_pools: dict[str, tuple[str, Mapping[str, str]]] = {}
 
 
 def process_name() -> str:
+    """Return the name by which pools know this script."""
     return f"{_TOKEN}-{os.getpid()}"
 
 
 def follow(predecessor: str | None, comm: Any) -> None:
-    """Each client moves the report to the front of the exit handlers, before the pool's own."""
+    """Report to the pool behind `comm` at exit, in place of its predecessor.
+
+    Each call moves the report to the front of the exit handlers, so that it comes before any that
+    stops the pool.
+    """
     _pools.pop(predecessor or "", None)
     if wire.RESUMES in comm.remote_info:
-        name = comm.remote_info.get(wire.LINKS, {}).get("pool", comm.by_number)
-        _pools[name] = comm.by_number, comm.remote_info[wire.RESUMES]
+        name = comm.remote_info.get(wire.LINKS, {}).get("pool", comm.numeric_address)
+        _pools[name] = comm.numeric_address, comm.remote_info[wire.RESUMES]
         atexit.unregister(_at_exit)
         atexit.register(_at_exit)
 
 
 def _at_exit() -> None:
-    report(succeeded=getattr(sys, "last_value", None) is None)  # set by an uncaught exception
+    # An uncaught exception sets `sys.last_value`.
+    report(succeeded=getattr(sys, "last_value", None) is None)
 
 
 def report(*, succeeded: bool) -> None:
+    """Tell each followed pool how the script has ended, and print what it answers."""
     while _pools:
         _, (address, pool) = _pools.popitem()
         try:
-            text = _tell(address, succeeded) if knock(address) is None else _settle(pool, succeeded)
+            text = (
+                _tell_pool(address, succeeded)
+                if knock(address) is None
+                else _settle_on_disk(pool, succeeded)
+            )
         except (OSError, ElasticMPIError) as error:
             text = (
                 f"The pool at {address} was not told that this script has ended ({error!r}), so "
                 "its next run may reuse the results. 'elastic-mpi discard' deletes them."
             )
         if text:
-            with contextlib.suppress(OSError, ValueError):  # the terminal has gone
+            with contextlib.suppress(OSError, ValueError):  # The terminal has gone.
                 print(f"elastic-mpi: {text}", file=sys.stderr)
 
 
-def _tell(address: str, succeeded: bool) -> str | None:
+def _tell_pool(address: str, succeeded: bool) -> str | None:
     async def call() -> str | None:
         async with asyncio.timeout(TIMEOUT):
             comm = await connect(address)
@@ -77,14 +89,14 @@ def _tell(address: str, succeeded: bool) -> str | None:
     return asyncio.run(call())
 
 
-def _settle(pool: Mapping[str, str], succeeded: bool) -> str | None:
-    """The pool has ended first, as it does after `client.shutdown()`."""
+def _settle_on_disk(pool: Mapping[str, str], succeeded: bool) -> str | None:
+    """Settle the script's results when the pool has ended first, as after `client.shutdown()`."""
     if not os.path.isdir(pool.get("state", "")):
         return None
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(hold_lock(Path(pool["lock"])))
-        except ElasticMPIError:  # a successor has the results, and offers them
+        except ElasticMPIError:  # A successor has the results, and offers them for reuse.
             return None
         counts = discarding.settle_claims(Path(pool["state"]), process_name(), succeeded=succeeded)
     return discarding.left_behind(counts) if counts["bytes"] and not succeeded else None

@@ -1,4 +1,4 @@
-"""What the scheduler file says to a client that has lost its coordinator."""
+"""Finds a successor in the scheduler file, for a client that has lost its coordinator."""
 
 from __future__ import annotations
 
@@ -12,22 +12,24 @@ TIMEOUT = 10.0
 
 
 class PoolIsGone(Exception):
-    """There is nothing to wait for. The text says why."""
+    """The client has nothing to wait for. The message says why."""
 
 
 class SuccessorFinder:
-    """It reads on a thread, so that a disk that hangs does not keep a client from redialling."""
+    """Reads the file on a thread, so that a hanging disk does not stop a client's redialling."""
 
     def __init__(self, path: Path | None, campaign: str) -> None:
-        self.path, self._campaign = path.absolute() if path else None, campaign
+        self.path = path.absolute() if path else None
+        self._campaign = campaign
         self._disk = DiskThreads(1)
         self._reading: Future[Contact | None] | None = None
         self._contact: Contact | None = None
 
     def successor_to(self, epoch: int) -> str | None:
-        """Its address, as of the last look. Each call asks for another."""
+        """Return the successor's address as of the last read, and start another read."""
         if self._reading and self._reading.done():
-            self._contact, self._reading = self._reading.result(), None
+            self._contact = self._reading.result()
+            self._reading = None
         if self.path and self._reading is None:
             self._reading = self._disk.submit(self._read, TIMEOUT)
         if self._contact is None or self._contact.epoch <= epoch:
@@ -41,6 +43,6 @@ class SuccessorFinder:
 
     def _read(self) -> Contact | None:
         assert self.path is not None
-        if read_stop_marker(self.path):  # a coordinator removes any earlier one as it starts
+        if read_stop_marker(self.path):  # A coordinator removes any earlier marker as it starts.
             raise PoolIsGone("its pool was stopped")
         return find_contact(self.path)

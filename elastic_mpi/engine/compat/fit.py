@@ -1,4 +1,4 @@
-"""Whether the installed Dask has what `uses.py` lists, with signatures that fit."""
+"""Checks that the installed Dask has what `uses.py` lists, with signatures that fit."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_
 
 
 class Call(NamedTuple):
+    """A parsed entry of `Used.calls` or `Used.overrides`."""
+
     name: str
     is_async: bool
     positional: list[str]
@@ -28,7 +30,7 @@ class Call(NamedTuple):
 
 
 def misfits(uses: Uses) -> list[str]:
-    """Each in words, such as "Scheduler._task_to_msg is missing"."""
+    """Describe each use that does not fit, as in "Scheduler._task_to_msg is missing"."""
     return list(dict.fromkeys(_misfits(uses)))
 
 
@@ -49,7 +51,7 @@ def _misfits(uses: Uses) -> Iterator[str]:
                     yield f"{shown}.{call.name} is missing"
                     continue
                 signature = inspect.signature(function)
-                if inspect.isclass(owner):  # less `self`
+                if inspect.isclass(owner):  # Leave out `self`.
                     signature = signature.replace(parameters=[*signature.parameters.values()][1:])
                 is_async = inspect.iscoroutinefunction(inspect.unwrap(function))
                 if is_async != call.is_async or not fits(signature, call):
@@ -57,7 +59,10 @@ def _misfits(uses: Uses) -> Iterator[str]:
 
 
 def _has_attribute(owner: Any, name: str) -> bool:
-    """Also one that only instances have, if a method names it. Making one would open ports."""
+    """Return whether the owner has the attribute, or a method that names it.
+
+    The second test finds the attributes of instances without making one, which would open ports.
+    """
     if hasattr(owner, name):
         return True
     for base in getattr(owner, "__mro__", ()):
@@ -68,7 +73,7 @@ def _has_attribute(owner: Any, name: str) -> bool:
 
 
 def _can_override(signature: inspect.Signature, call: Call) -> bool:
-    """What we read has its name and place. We pass on the rest, whatever it is."""
+    """Check the name and place of each argument that we read. We pass on the rest unread."""
     leading = [p.name for p in signature.parameters.values() if p.kind in _BY_POSITION]
     in_place = leading[: len(call.positional)] == call.positional
     return in_place and all(keyword in signature.parameters for keyword in call.keywords)

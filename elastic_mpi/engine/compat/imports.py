@@ -15,11 +15,15 @@ from elastic_mpi.engine.compat.probe import is_turned_off, works
 from elastic_mpi.engine.compat.uses import Patch
 
 _BUFFERS = "distributed.protocol.utils"
-_WORTH_NUMPY = 2**20
+_MIN_NUMPY_BYTES = 2**20
 
 
 def import_dask() -> None:
-    """Without NumPy, whose threads must not be forked and should first be told their number."""
+    """Import Dask without NumPy.
+
+    NumPy starts its BLAS threads as it is imported. A rank must limit their number first, and must
+    have none when it forks.
+    """
     if "distributed" in sys.modules:
         return
     with lasting_imports():
@@ -29,16 +33,16 @@ def import_dask() -> None:
 
 
 def import_dask_config() -> None:
-    """The part of Dask that settings are read from, which a rank needs before the rest."""
-    with contextlib.suppress(ValueError), lasting_imports():  # the settings report a bad file
+    """Import the part of Dask that settings are read from, which a rank needs before the rest."""
+    with contextlib.suppress(ValueError), lasting_imports():  # The settings report a bad file.
         importlib.import_module("dask.config")
 
 
 @contextlib.contextmanager
 def lasting_imports() -> Iterator[None]:
-    """The collector never visits what these make, so its pages stay shared with a fork."""
+    """Hide what is imported here from the garbage collector, so that forks share its pages."""
     collecting = gc.isenabled()
-    gc.disable()  # an import makes little garbage, and looking for it takes a tenth of the time
+    gc.disable()  # An import makes little garbage, and looking for it takes a tenth of the time.
     try:
         yield
     finally:
@@ -48,14 +52,14 @@ def lasting_imports() -> Iterator[None]:
 
 
 def _import_without_numpy() -> None:
-    veto = _NumpyVeto()
-    sys.meta_path.insert(0, veto)
+    blocker = _NumpyBlocker()
+    sys.meta_path.insert(0, blocker)
     try:
         importlib.import_module("distributed")
     except ImportError:
-        return  # this Dask insists on NumPy, or the caller's own import will say what is wrong
+        return  # Either this Dask needs NumPy, or the caller's import will say what is wrong.
     finally:
-        sys.meta_path.remove(veto)
+        sys.meta_path.remove(blocker)
     if "numpy" not in sys.modules and importlib.util.find_spec("numpy") and works(Patch.LATE_NUMPY):
         zeroing = sys.modules[_BUFFERS].host_array
         for name, module in list(sys.modules.items()):
@@ -63,8 +67,8 @@ def _import_without_numpy() -> None:
                 module.host_array = _host_array  # type: ignore[attr-defined]
 
 
-class _NumpyVeto:
-    """Refuses NumPy to the one module of Dask that imports it eagerly, to allocate buffers."""
+class _NumpyBlocker:
+    """An import finder that refuses NumPy to the one module of Dask that imports it eagerly."""
 
     def find_spec(self, name: str, *_: Any) -> None:
         if name == "numpy":
@@ -74,7 +78,8 @@ class _NumpyVeto:
 
 
 def _host_array(n: int) -> memoryview:
-    if n < _WORTH_NUMPY:
+    """Allocate a buffer as Dask does, but import NumPy only for a large one."""
+    if n < _MIN_NUMPY_BYTES:
         return memoryview(bytearray(n))
     import numpy
 

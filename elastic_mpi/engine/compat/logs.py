@@ -1,4 +1,4 @@
-"""Keeps Dask's log to what is news. Departures are routine here, and the pool logs them itself."""
+"""Filters Dask's log. Departures are routine in a pool, and the pool logs them itself."""
 
 from __future__ import annotations
 
@@ -29,26 +29,32 @@ _ROUTINE = (
 
 
 def quieten_dask() -> None:
-    """Dask's own `logging` settings win. `client.get_worker_logs()` still has everything."""
+    """Filter the log unless the user has configured Dask's logging.
+
+    `client.get_worker_logs()` still has everything.
+    """
     if dask.config.get("logging", None) or dask.config.get("distributed.logging", None):
         return
-    logging.getLogger("asyncio").addFilter(_is_no_second_departure)
+    logging.getLogger("asyncio").addFilter(_is_not_dropped_departure)
     for handler in logging.getLogger("distributed").handlers:
-        handler.addFilter(_is_news)
+        handler.addFilter(_is_noteworthy)
         if type(handler) is logging.StreamHandler and handler.stream is sys.__stderr__:
             handler.setStream(LogStream())
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_noteworthy(record: logging.LogRecord) -> bool:
     if record.levelno < logging.WARNING or dask_log_muted.get():
         return False
-    if record.exc_info and record.exc_info[0] is asyncio.CancelledError:  # its process is ending
+    if record.exc_info and record.exc_info[0] is asyncio.CancelledError:  # The process is ending.
         return False
     return not str(record.msg).startswith(_ROUTINE)
 
 
-def _is_no_second_departure(record: logging.LogRecord) -> bool:
-    """Of calls to many workers, as in `scatter`, Dask raises one failure and drops the rest."""
+def _is_not_dropped_departure(record: logging.LogRecord) -> bool:
+    """Filter out the unretrieved errors of calls to workers that have left.
+
+    When Dask calls many workers, as in `scatter`, it raises one failure and drops the rest.
+    """
     error = record.exc_info and record.exc_info[1]
     is_dropped = str(record.msg).startswith("Future exception was never retrieved")
     return not (is_dropped and isinstance(error, CommClosedError | ConnectionRefusedError))

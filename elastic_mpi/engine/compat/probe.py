@@ -1,4 +1,4 @@
-"""The start-up probe of the installed Dask: refuse it, warn of it, or do without a patch."""
+"""Probes the installed Dask at start-up, to refuse it, warn of it or do without a patch."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ FIX = (
     f"pip install dask=={NEWEST} distributed=={NEWEST}"
 )
 CHECK = "Run 'elastic-mpi doctor --dask' to see that it behaves as the pool expects."
-WITHOUT_VARIABLE = "ELASTIC_MPI_WITHOUT"  # for the benchmark, which measures what each patch buys
+# This variable names patches to turn off, so that a benchmark can measure what each one buys.
+WITHOUT_VARIABLE = "ELASTIC_MPI_WITHOUT"
 MISFITS_SHOWN = 4
 
 
@@ -32,7 +33,7 @@ def is_tested() -> bool:
 
 
 def _numbers(version: str) -> list[int]:
-    """A development build has more of them, and so counts as newer than its release."""
+    """Return a version's numbers. A development build has more, and so counts as newer."""
     return [int(number) for number in re.findall(r"\d+", version)]
 
 
@@ -44,7 +45,7 @@ def what_dask_lacks(*, for_cluster: bool = False) -> str | None:
 
 
 def require_dask(*, for_cluster: bool = False) -> None:
-    """Call this before importing the engine's scheduler or worker."""
+    """Refuse a Dask that does not fit. Call this before importing the scheduler or worker."""
     if lack := what_dask_lacks(for_cluster=for_cluster):
         raise ElasticMPIError(f"{lack} {FIX}")
 
@@ -55,6 +56,7 @@ def is_turned_off(patch: Patch) -> bool:
 
 @functools.cache
 def works(patch: Patch) -> bool:
+    """Return whether a patch is turned on and fits the installed Dask."""
     return not is_turned_off(patch) and not misfits(PATCHES[patch])
 
 
@@ -63,7 +65,7 @@ def dask_warning() -> str | None:
 
 
 def caveat() -> str | None:
-    """What the user should know of a Dask that `require_dask` accepts."""
+    """Return what the user should know of a Dask that `require_dask` accepts."""
     unfit = {patch: found for patch in Patch if (found := misfits(PATCHES[patch]))}
     if is_tested() and not unfit:
         return None

@@ -1,7 +1,6 @@
-"""All that the engine uses of Dask, by the module or class that has it. It imports no Dask.
+"""Lists all that the engine uses of Dask, by the module or class that has it.
 
-`overrides` are methods that Dask must go on calling, with the arguments that we read. `calls`
-are written as we make them. `name=` is an argument by keyword. A test finds what is left out.
+This module imports no Dask. A test finds the uses that are left out.
 """
 
 from __future__ import annotations
@@ -12,6 +11,12 @@ from typing import NamedTuple
 
 
 class Used(NamedTuple):
+    """The names that the engine uses in one module or class.
+
+    `overrides` are methods that Dask must go on calling, with the arguments that we read. `calls`
+    are written as we make them. In both, `name=` is an argument by keyword.
+    """
+
     overrides: Sequence[str] = ()
     calls: Sequence[str] = ()
     attributes: str = ""
@@ -331,7 +336,7 @@ FOR_CLUSTER: Uses = {
 
 
 class Patch(StrEnum):
-    """What a pool can do without. Each can fall back to Dask's own way."""
+    """An optimisation that a pool can do without, by falling back to Dask's own way."""
 
     LATE_NUMPY = "late-numpy"
     SHARED_VERSIONS = "shared-versions"

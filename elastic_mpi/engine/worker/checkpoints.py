@@ -1,4 +1,4 @@
-"""Gets a task's checkpoints out of its section, and the last one back."""
+"""Sends a task's checkpoints out of its section, and fetches the last one back."""
 
 from __future__ import annotations
 
@@ -20,19 +20,23 @@ from elastic_mpi.core.results.cost import SMALL
 from elastic_mpi.engine.comm.calls import PatientCalls
 from elastic_mpi.engine.packing import pack_value
 from elastic_mpi.engine.wire import TaskReport
-from elastic_mpi.engine.worker.folder import Folder
+from elastic_mpi.engine.worker.folder import FolderAccess
 
 POLL_INTERVAL = 0.2
 
 
 class Checkpointer:
     def __init__(
-        self, worker: Worker, calls: PatientCalls, folder: Folder, sources: SourceWatcher
+        self, worker: Worker, calls: PatientCalls, folder: FolderAccess, sources: SourceWatcher
     ) -> None:
-        self._worker, self._calls, self._folder, self._sources = worker, calls, folder, sources
+        self._worker = worker
+        self._calls = calls
+        self._folder = folder
+        self._sources = sources
         self._loop = asyncio.get_running_loop()
 
     async def fetch(self, key: Key) -> Any:
+        """Return a task's last checkpoint, from its file if this worker can read that."""
         scheduler = self._worker.scheduler
         if file := await scheduler.find_checkpoint(key=key):
             path, nbytes, label = file
@@ -44,20 +48,20 @@ class Checkpointer:
         self,
         key: Key,
         state: bytes,
-        notes: TaskReport,
-        after: Future[None] | None,
+        report: TaskReport,
+        previous: Future[None] | None,
         *,
         durably: bool,
     ) -> Future[None]:
-        """From any thread. `after` is the task's last one, which it must not overtake."""
-        if after and not self._calls.is_open:
-            after.cancel()  # only the newest waits for a coordinator
+        """Start sending a checkpoint, from any thread. It never overtakes `previous`."""
+        if previous and not self._calls.is_open:
+            previous.cancel()  # Only the newest checkpoint waits for a coordinator.
         return asyncio.run_coroutine_threadsafe(
-            self._send(key, state, notes, after, durably), self._loop
+            self._send(key, state, report, previous, durably), self._loop
         )
 
     def wait(self, sent: Future[None], seconds: float) -> None:
-        """Not while there is no coordinator, as the task is to run on."""
+        """Wait for a checkpoint to arrive, but let the task run on if there is no coordinator."""
         waited = AwakeClock()
         while self._calls.is_open:
             if sent.done() or waited.read(time.monotonic()) > seconds:
@@ -65,17 +69,23 @@ class Checkpointer:
             concurrent.futures.wait([sent], POLL_INTERVAL)
 
     async def _send(
-        self, key: Key, state: bytes, notes: TaskReport, after: Future[None] | None, durably: bool
+        self,
+        key: Key,
+        state: bytes,
+        report: TaskReport,
+        previous: Future[None] | None,
+        durably: bool,
     ) -> None:
-        if after and not after.done():
-            await asyncio.wait([asyncio.wrap_future(after)])
+        if previous and not previous.done():
+            await asyncio.wait([asyncio.wrap_future(previous)])
         await self._calls.wait_until_open()
         scheduler = self._worker.scheduler
-        if (ts := self._worker.state.tasks.get(key)) is None:
+        ts = self._worker.state.tasks.get(key)
+        if ts is None:
             return
-        # Not the id that it began with: a task that is cancelled and submitted again runs on.
+        # The run id may have changed, as a task that is cancelled and submitted again runs on.
         attempt = {"key": key, "run_id": ts.run_id}
-        evidence = {"sources": self._sources.all(), "notes": notes}
+        evidence = {"sources": self._sources.all(), "notes": report}
         put = functools.partial(scheduler.put_checkpoint, **attempt, **evidence, durably=durably)
         if len(state) > SMALL:
 
@@ -87,5 +97,5 @@ class Checkpointer:
             if "written" in saved:
                 await put()
             if "unwritten" not in saved and "stalled" not in saved:
-                return  # the coordinator has it, or has warned that there is no room
+                return  # The coordinator has it, or has warned that there is no room.
         await put(state=to_serialize(state))

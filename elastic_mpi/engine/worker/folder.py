@@ -1,4 +1,4 @@
-"""A worker's own reads and writes in the state folder. None of them can hang the worker."""
+"""Reads and writes the state folder for a worker, in such a way that no call can hang it."""
 
 from __future__ import annotations
 
@@ -19,15 +19,17 @@ from elastic_mpi.store.results.records import Damaged, Frame, Label
 T = TypeVar("T")
 
 RETRY_AFTER = 30.0
-GIVE_UP_AFTER = 6  # times the patience for so many bytes
+GIVE_UP_FACTOR = 6  # A call is given up after this many times the usual timeout.
 
-Reserve = Callable[[int], Awaitable[dict[str, Any] | None]]  # asks the coordinator for a file
+# This asks the coordinator for a file of a given size.
+Reserve = Callable[[int], Awaitable[dict[str, Any] | None]]
 
 
-class Folder:
+class FolderAccess:
     def __init__(self, threads: int) -> None:
         self._disk = DiskThreads(threads)
-        self._failure, self._retry_at = "", 0.0
+        self._failure = ""
+        self._retry_at = 0.0
 
     @property
     def stalled(self) -> bool:
@@ -37,10 +39,10 @@ class Folder:
         self._disk.close()
 
     async def call(self, call: Callable[[], T], nbytes: int) -> T:
-        """Raises `TimeoutError` if the disk takes far too long for so many bytes."""
-        patience = timeout_for(nbytes)
-        work = asyncio.wrap_future(self._disk.submit(call, patience))
-        if not await ends_within(work, GIVE_UP_AFTER * patience):
+        """Run a disk call. Raise `TimeoutError` if it takes far too long for so many bytes."""
+        timeout = timeout_for(nbytes)
+        work = asyncio.wrap_future(self._disk.submit(call, timeout))
+        if not await ends_within(work, GIVE_UP_FACTOR * timeout):
             work.cancel()
             raise TimeoutError("the state folder does not answer")
         return work.result()
@@ -48,18 +50,20 @@ class Folder:
     async def write(
         self, kind: str, key: Key, frames: Sequence[Frame], reserve: Reserve
     ) -> TaskReport:
-        """With nothing in the notes but the size, there was no room."""
+        """Write frames to a new file. A report that has only the size means there was no room."""
         label = Label(kind, repr(key), None, {})
-        notes: TaskReport = {"size": (size := files.record_size(label, frames))}
+        size = files.record_size(label, frames)
+        report: TaskReport = {"size": size}
         if self.stalled:
-            return {**notes, "stalled": True}
+            return {**report, "stalled": True}
         if time.monotonic() < self._retry_at:
-            return {**notes, "unwritten": self._failure}
-        if (grant := await reserve(size)) is None:
-            return notes
+            return {**report, "unwritten": self._failure}
+        grant = await reserve(size)
+        if grant is None:
+            return report
         if not grant:
-            return {**notes, "unwritten": "the coordinator has no disk"}
-        notes["file"] = grant["name"]
+            return {**report, "unwritten": "the coordinator has no disk"}
+        report["file"] = grant["name"]
 
         def timed_write() -> float:
             began = time.monotonic()
@@ -69,14 +73,18 @@ class Folder:
         try:
             seconds = await self.call(timed_write, size)
         except TimeoutError:
-            return {**notes, "stalled": True}
+            return {**report, "stalled": True}
         except OSError as error:
-            self._failure, self._retry_at = str(error), time.monotonic() + RETRY_AFTER
-            return {**notes, "unwritten": self._failure}
-        return {**notes, "written": seconds}
+            self._failure = str(error)
+            self._retry_at = time.monotonic() + RETRY_AFTER
+            return {**report, "unwritten": self._failure}
+        return {**report, "written": seconds}
 
     async def read(self, path: str, label: str, nbytes: int) -> Sequence[Frame] | None:
-        """None if it cannot. The coordinator then tries, and it alone judges what is damage."""
+        """Return a file's frames, or None if this worker cannot read them.
+
+        The coordinator then tries, and it alone judges whether the file is damaged.
+        """
         if self.stalled:
             return None
         try:

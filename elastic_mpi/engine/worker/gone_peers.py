@@ -11,9 +11,12 @@ from elastic_mpi.engine.comm.gone import Gone, hang_up, refuse_to_dial
 
 
 class GonePeers:
+    """Extends Dask's handler for the news that a worker has left."""
+
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._gone = worker, Gone()
-        self._tell_dask = worker.stream_handlers["remove-worker"]
+        self._worker = worker
+        self._gone = Gone()
+        self._stock_handler = worker.stream_handlers["remove-worker"]
         self._guarded: WeakSet[ConnectionPool] = WeakSet()
 
     def remove(self, worker: str, stimulus_id: str) -> None:
@@ -23,14 +26,15 @@ class GonePeers:
                 self._guarded.add(pool)
                 refuse_to_dial(pool, self._is_gone)
             hang_up(pool, worker)
-        self._tell_dask(worker=worker, stimulus_id=stimulus_id)
+        self._stock_handler(worker=worker, stimulus_id=stimulus_id)
 
     def _pools(self) -> list[ConnectionPool]:
-        own, client = self._worker.rpc, self._worker._client
+        own = self._worker.rpc
+        client = self._worker._client
         return [own, client.rpc] if client and client.loop is self._worker.loop else [own]
 
     async def _is_gone(self, address: str) -> bool:
-        if address == self._worker.scheduler.addr:  # a successor may get the port of a dead worker
+        if address == self._worker.scheduler.addr:  # A successor may get the port of a dead worker.
             return False
         # Nobody tells a worker of arrivals, and a new peer may have the address of an old one.
         if address in self._gone and await self._worker.scheduler.ncores(workers=[address]):

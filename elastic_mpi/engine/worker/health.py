@@ -1,4 +1,4 @@
-"""What a worker shows its rank of its own health, through the memory that they share."""
+"""Shows a worker's health to its rank, through the memory that they share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tornado.ioloop import PeriodicCallback
 
 from elastic_mpi.engine.worker.task_wrapper import RankMemory
 
-PULSE_EVERY = 1.0
+PULSE_INTERVAL = 1.0
 
 
 def start_pulse(shared: RankMemory) -> None:
@@ -22,13 +22,13 @@ def start_pulse(shared: RankMemory) -> None:
         shared.pulse += 1
 
     pulse()
-    PeriodicCallback(pulse, 1000 * PULSE_EVERY).start()
+    PeriodicCallback(pulse, 1000 * PULSE_INTERVAL).start()
 
 
-def counted_as_a_call(
+def count_calls(
     handler: Callable[..., Awaitable[Any]], shared: RankMemory
 ) -> Callable[..., Awaitable[Any]]:
-    """For a handler that runs a client's code on the event loop, which silences that."""
+    """Wrap a handler that runs a client's code, so that the rank knows why the pulse may stop."""
 
     @functools.wraps(handler)
     async def counted(*args: Any, **kwargs: Any) -> Any:
@@ -41,12 +41,13 @@ def counted_as_a_call(
     return counted
 
 
-def note_failed_spills(shared: RankMemory) -> None:
-    """Dask only logs them."""
+def report_failed_spills(shared: RankMemory) -> None:
+    """Tell the rank when a spill to disk fails, which Dask only logs."""
 
-    def note(record: logging.LogRecord) -> bool:
+    def report(record: logging.LogRecord) -> bool:
         if record.exc_info and isinstance(error := record.exc_info[1], OSError):
             shared.spill_error = error.errno or errno.EIO
         return True
 
-    logging.getLogger("distributed.spill").filters.insert(0, note)  # before the limit on its rate
+    # This must come before Dask's filter that limits the rate.
+    logging.getLogger("distributed.spill").filters.insert(0, report)

@@ -1,4 +1,4 @@
-"""Reads a result once, for a checksum of its value and for what ties it to its worker."""
+"""Reads a result once, to take its checksum and to find what ties it to its worker."""
 
 from __future__ import annotations
 
@@ -20,75 +20,78 @@ from elastic_mpi.engine.wire import TaskReport
 
 FindLocal = Callable[[bytes], bytes | None]
 
-SEARCHED_BYTES = 2**20  # of each buffer
+SEARCHED_BYTES = 2**20  # Only this much of each buffer is searched for paths.
 _ROW_WORDS = 1021
 _SCALARS = frozenset({int, float, bool, types.NoneType})
 _PLAIN = _SCALARS | {str, bytes, tuple, list, dict}
 
 
-def glance_at(value: object, find_local: FindLocal) -> TaskReport:
+def inspect_shallowly(value: object, find_local: FindLocal) -> TaskReport:
     """Look for a local path near the top of a value, without pickling it."""
-    notes: TaskReport = {}
+    report: TaskReport = {}
 
     def is_local(text: bytes) -> bool:
-        if "local" not in notes and (path := find_local(text)):
-            notes["local"] = path
-        return "local" in notes
+        if "local" not in report and (path := find_local(text)):
+            report["local"] = path
+        return "local" in report
 
     if type(value) not in _SCALARS:
         named_files.search([value], is_local)
-    return notes
+    return report
 
 
 def inspect(value: object, find_local: FindLocal) -> TaskReport:
-    """Read all of a value. One that cannot be pickled gets no checksum."""
+    """Read all of a value. A value that cannot be pickled gets no checksum."""
     if type(value) in _SCALARS:
         return {"checksum": zlib.crc32(pickle.dumps(value))}
     # Without a memo, it does not matter which equal parts are one object. Cycles need the memo.
     for limit in (2**26 + 8 * int(safe_sizeof(value)), None):
-        reader = _Reader(find_local, limit)
+        scanner = _PickleScanner(find_local, limit)
         try:
-            return reader.read(value)
+            return scanner.read(value)
         except Exception:
             continue
-    return glance_at(value, find_local)
+    return inspect_shallowly(value, find_local)
 
 
 def checksum_of(value: object) -> int | None:
     return inspect(value, lambda _: None).get("checksum")
 
 
-def _sum_up(data: Any) -> int:
-    """A CRC of the sums of rows and columns is five times as quick as one of all the bytes."""
+def _array_checksum(data: Any) -> int:
+    """Take a CRC of the sums of rows and columns, which is five times as quick as a full CRC."""
     end = len(data) - len(data) % (8 * _ROW_WORDS)
     table = data[:end].view("u8").reshape(-1, _ROW_WORDS)
     checksum = zlib.crc32(data[end:])
     return zlib.crc32(table.sum(0), zlib.crc32(table.sum(1), checksum)) if end else checksum
 
 
-class _Reader:
-    """Takes a pickle as it is made, in which equal values have equal bytes."""
+class _PickleScanner:
+    """Reads a value's pickle as it is written, in a form that gives equal values equal bytes."""
 
     def __init__(self, find_local: FindLocal, limit: int | None) -> None:
-        self._find_local, self._limit = find_local, limit
+        self._find_local = find_local
+        self._limit = limit
         self._checksum = self._size = 0
-        self._notes: TaskReport = {}
+        self._report: TaskReport = {}
 
     def read(self, value: object) -> TaskReport:
         pickler = cloudpickle.Pickler(self, protocol=5)
-        pickler.fast, pickler.persistent_id = self._limit is not None, self._stand_in_for
+        pickler.fast = self._limit is not None
+        pickler.persistent_id = self._substitute
         pickler.dump(value)
-        return self._notes or {"checksum": self._checksum}
+        return self._report or {"checksum": self._checksum}
 
     def write(self, data: Any) -> None:
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
-        self._checksum, self._size = zlib.crc32(view, self._checksum), self._size + len(view)
+        self._checksum = zlib.crc32(view, self._checksum)
+        self._size = self._size + len(view)
         if self._limit is not None and self._size > self._limit:
             raise OverflowError("the value has parts that it refers to over and over")
-        if not self._notes and (path := self._find_local(bytes(view[:SEARCHED_BYTES]))):
-            self._notes = {"local": path}
+        if not self._report and (path := self._find_local(bytes(view[:SEARCHED_BYTES]))):
+            self._report = {"local": path}
 
-    def _stand_in_for(self, value: Any) -> object:
+    def _substitute(self, value: Any) -> object:
         if (kind := type(value)) in _PLAIN:
             return None
         if kind is set or kind is frozenset:  # Their order depends on the hash seed.
@@ -98,21 +101,21 @@ class _Reader:
         if isinstance(value, PurePath):
             return os.fspath(value)
         if isinstance(value, Future):
-            self._notes = {"bound": "futures of its worker's client"}
+            self._report = {"bound": "futures of its worker's client"}
             return 0
         numpy = sys.modules.get("numpy")
         if numpy and (kind is numpy.ndarray or kind.__name__ == "Tensor"):
-            return self._stand_in_for_an_array(numpy.asarray(value, order="C"))
+            return self._substitute_array(numpy.asarray(value, order="C"))
         return None
 
-    def _stand_in_for_an_array(self, array: Any) -> object:
-        """An array's pickle also says how it lies in memory, which a copy may change."""
+    def _substitute_array(self, array: Any) -> object:
+        """Describe an array without its layout in memory, which a copy may change."""
         if array.dtype.hasobject or array.dtype.kind == "U":
             return [array.shape, array.tolist()]
-        return [array.shape, str(array.dtype), _sum_up(array.reshape(-1).view("u1"))]
+        return [array.shape, str(array.dtype), _array_checksum(array.reshape(-1).view("u1"))]
 
     def _checksum_of(self, item: object) -> int:
-        notes = _Reader(self._find_local, self._limit).read(item)
-        if "checksum" not in notes:
-            self._notes = notes
-        return notes.get("checksum", 0)
+        report = _PickleScanner(self._find_local, self._limit).read(item)
+        if "checksum" not in report:
+            self._report = report
+        return report.get("checksum", 0)

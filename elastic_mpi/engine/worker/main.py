@@ -31,7 +31,7 @@ from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.import_order import import_packages_first, lock_packages_first
 from elastic_mpi.engine.worker import health
-from elastic_mpi.engine.worker.options import in_its_own_terms, worker_class_and_options
+from elastic_mpi.engine.worker.options import adapt_arguments, worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
 from elastic_mpi.engine.worker.task_wrapper import RankMemory
 from elastic_mpi.errors import ElasticMPIError
@@ -39,21 +39,24 @@ from elastic_mpi.site.jobs import gpus
 from elastic_mpi.site.processes import interpreter, linux
 from elastic_mpi.site.processes.environment import LOCAL_RANK
 
-LAST_MESSAGES_TIMEOUT = 1.0  # the coordinator may be frozen or gone
-LOST_AT_THE_START = "the worker lost its coordinator while starting"
-# In a fork this is the rank's start, as it has the rank's imports. Linux rounds that down to a
-# tick, and Python takes longer than one to reach any package.
+CLOSE_TIMEOUT = 1.0  # It is short, because the coordinator may be frozen or gone.
+LOST_WHILE_STARTING = "the worker lost its coordinator while starting"
+# In a fork this is the rank's start, because the fork has the rank's imports. Linux rounds it down
+# to a tick. One tick is added, as Python takes longer than that to reach any package.
 _BEGAN_AT = time.time() - linux.process_age() + 1 / os.sysconf("SC_CLK_TCK")
 
 
 @dataclass(frozen=True)
 class WorkerOrder:
+    """What a rank tells the worker that it starts."""
+
     home: wire.Home
     name: str | int
     nthreads: int
     memory: int
     identity: wire.Identity
-    set_by_script: Mapping[str, str] | None = None  # stamps of its values, by module
+    # This has a stamp of the values that the script has set in each module.
+    set_by_script: Mapping[str, str] | None = None
 
 
 def import_for_workers() -> None:
@@ -66,6 +69,7 @@ def import_for_workers() -> None:
 
 
 def terminate_fraction() -> float:
+    """Return the share of its memory limit at which Dask would end a worker, or 0 for none."""
     return float(dask.config.get("distributed.worker.memory.terminate") or 0)
 
 
@@ -76,7 +80,7 @@ def run_worker(
     rank: socket.socket,
     joined: Callable[[str], None],
 ) -> str:
-    """Returns why the worker closed. The rank asks for that by shutting its socket."""
+    """Run the worker, and return why it closed. The rank closes it by shutting its socket."""
     lock_packages_first()
     import_packages_first()
     sources = SourceWatcher(_BEGAN_AT, order.set_by_script, modules.digest_of)
@@ -85,7 +89,7 @@ def run_worker(
     for name, value in dask.config.get("distributed.nanny.environ").items():
         if value is not None:
             os.environ.setdefault(name, str(value))
-    # Not asyncio.run, whose tidying up would wait for the threads of unfinished tasks.
+    # asyncio.run would wait at its end for the threads of unfinished tasks.
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     serving = loop.create_task(_serve(settings, order, shared, sources, rank, joined))
@@ -98,20 +102,20 @@ def run_worker(
 def make_worker(
     settings: Settings, order: WorkerOrder, shared: RankMemory, sources: SourceWatcher
 ) -> Any:
-    """One of the user's class, not yet started."""
+    """Make a worker of the user's class, without starting it."""
     cls, options = worker_class_and_options(settings)
     if issubclass(cls, Worker):
         cls = PoolWorker if cls is Worker else type(cls.__name__, (PoolWorker, cls), {})
     arguments = {**_arguments(settings, order), **options}
     if not issubclass(cls, Worker):
-        its_rank = functools.partial(wire.guest_of, order.identity.peer, order.identity.serial)
-        arguments.setdefault("startup_information", {wire.GUEST_OF: its_rank})
+        rank_ids = functools.partial(wire.guest_of, order.identity.peer, order.identity.serial)
+        arguments.setdefault("startup_information", {wire.GUEST_OF: rank_ids})
         preloads = arguments.get("preload") or dask.config.get("distributed.worker.preload")
         arguments["preload"] = [
             *([preloads] if isinstance(preloads, str) else preloads),
             private_http.__name__,
         ]
-    worker = cls(order.home.address, **in_its_own_terms(cls, arguments))
+    worker = cls(order.home.address, **adapt_arguments(cls, arguments))
     if isinstance(worker, PoolWorker):
         worker.attach(order.home, order.identity, shared, sources)
     return worker
@@ -127,20 +131,20 @@ async def _serve(
 ) -> str:
     health.start_pulse(shared)
     try:
-        await _take_the_scripts_code(settings, order)
+        await _fetch_script_code(settings, order)
     except OSError:
-        return LOST_AT_THE_START
+        return LOST_WHILE_STARTING
     worker = make_worker(settings, order, shared, sources)
-    health.note_failed_spills(shared)
+    health.report_failed_spills(shared)
 
-    async def live() -> None:
+    async def run_until_closed() -> None:
         await worker
         # The rank deletes this folder. `local_directory` may be one that others use too.
         made = worker._workdir if isinstance(worker, Worker) else None
         joined(str(made.dir_path) if made else "")
         await worker.finished()
 
-    def hear_the_rank() -> None:
+    def on_rank_message() -> None:
         data = b""
         with contextlib.suppress(ConnectionError):
             data = rank.recv(65536)
@@ -149,23 +153,24 @@ async def _serve(
         worker.move_to(*msgspec.json.decode(data.splitlines()[-1], type=tuple[wire.Home, str]))
 
     dismissed = asyncio.Event()
-    asyncio.get_running_loop().add_reader(rank, hear_the_rank)
-    living, waiting = asyncio.create_task(live()), asyncio.create_task(dismissed.wait())
-    await asyncio.wait([living, waiting], return_when=asyncio.FIRST_COMPLETED)
+    asyncio.get_running_loop().add_reader(rank, on_rank_message)
+    running = asyncio.create_task(run_until_closed())
+    waiting = asyncio.create_task(dismissed.wait())
+    await asyncio.wait([running, waiting], return_when=asyncio.FIRST_COMPLETED)
     asyncio.get_running_loop().remove_reader(rank)
     waiting.cancel()
-    if not living.done():
-        living.cancel()
+    if not running.done():
+        running.cancel()
         shared.closing = True
-        interpreter.flush_files()  # first, as the rest may be cut off
+        interpreter.flush_files()  # This comes first, as the rest may be cut off.
         reason = {"reason": "dismissed"} if isinstance(worker, Worker) else {}
-        await worker.close(timeout=LAST_MESSAGES_TIMEOUT, **reason)
+        await worker.close(timeout=CLOSE_TIMEOUT, **reason)
         return "its rank closed the worker"
     try:
-        living.result()
+        running.result()
     except Exception as error:
-        if isinstance(error.__cause__, ConnectionError) or _lost_the_scheduler(error):
-            return LOST_AT_THE_START
+        if isinstance(error.__cause__, ConnectionError) or _is_scheduler_loss(error):
+            return LOST_WHILE_STARTING
         raise
     why = getattr(worker, "close_reason", "")
     if "fail-hard" in why or "heartbeat-error" in why:
@@ -173,7 +178,8 @@ async def _serve(
     return f"the worker closed ({why})"
 
 
-async def _take_the_scripts_code(settings: Settings, order: WorkerOrder) -> None:
+async def _fetch_script_code(settings: Settings, order: WorkerOrder) -> None:
+    """Load the version of the user's modules that the coordinator wants this worker to have."""
     modules.is_a_worker = settings.nanny
     modules.watch()
     arguments = security_for(settings).get_connection_args("worker")
@@ -182,7 +188,7 @@ async def _take_the_scripts_code(settings: Settings, order: WorkerOrder) -> None
             modules.switch_to(Snapshot.unpack(packed))
 
 
-def _lost_the_scheduler(error: Exception) -> bool:
+def _is_scheduler_loss(error: Exception) -> bool:
     cause = error.__cause__
     return isinstance(cause, CommClosedError) or wire.RANK_GIVEN_UP in str(cause)
 

@@ -1,4 +1,4 @@
-"""Nanny plugins, such as `Environ` and `UploadDirectory`, without a Nanny process.
+"""Runs nanny plugins, such as `Environ` and `UploadDirectory`, without a Nanny process.
 
 A rank runs no user code, so the plugins run in its worker, against a stand-in for the Nanny.
 """
@@ -24,7 +24,7 @@ Response = dict[str, Any]
 
 
 class StandInNanny:
-    """What a plugin gets as its `nanny`. The attributes that it lacks are the worker's."""
+    """The object that a plugin gets as its `nanny`. It has all the worker's attributes too."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -46,7 +46,7 @@ class StandInNanny:
         return self._worker.address
 
     async def refresh(self, about: str = "") -> Response:
-        """Catch up with the scheduler's plugins, and say how that went for the one named."""
+        """Catch up with the scheduler's plugins, and return the outcome for the one named."""
         async with self._lock:
             wanted = await self._worker.scheduler.fetch_nanny_plugins(have=self._serials)
             for name in self._serials.keys() - wanted.keys():
@@ -81,5 +81,5 @@ class StandInNanny:
         return self.plugins[name].setup(nanny=self)
 
     def _tear_down(self, name: str) -> Any:
-        plugin = self.plugins.pop(name, None)  # absent if it could not be unpickled
+        plugin = self.plugins.pop(name, None)  # It is absent if it could not be unpickled.
         return plugin and plugin.teardown(nanny=self)

@@ -1,4 +1,4 @@
-"""What `--worker-class` and `--worker-options` mean for a worker whose Nanny is its rank."""
+"""Interprets `--worker-class` and `--worker-options` for a worker whose Nanny is its rank."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from elastic_mpi.config import values
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
 
-# A Nanny's arguments about its own process and port, which do not exist here.
+# These arguments are about a Nanny's own process and port, which do not exist here.
 _WITHOUT_EFFECT = ("port", "quiet", "reconnect")
 _REPLACED = {
     "preload_nanny": "--preload",
@@ -27,7 +27,7 @@ _REPLACED = {
 
 
 def worker_class_and_options(settings: Settings) -> tuple[type[Any], dict[str, Any]]:
-    """The class to run in the worker's process, and the user's arguments for it."""
+    """Return the class to run in the worker's process, and the user's arguments for it."""
     options = dict(settings.worker_options)
     chosen = _load(settings.worker_class, "--worker-class")
     if chosen is Nanny:
@@ -36,11 +36,15 @@ def worker_class_and_options(settings: Settings) -> tuple[type[Any], dict[str, A
     return chosen, options
 
 
-def in_its_own_terms(chosen: type[Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """dask-cuda's class starts Nannies, and takes its arguments as `dask worker` takes flags."""
+def adapt_arguments(chosen: type[Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Adapt a worker's arguments to a class such as dask-cuda's.
+
+    That class starts Nannies, and takes its arguments as `dask worker` takes flags.
+    """
     if issubclass(chosen, Worker | Nanny):
         return arguments
-    parameters, adapted = inspect.signature(chosen).parameters, dict(arguments)
+    parameters = inspect.signature(chosen).parameters
+    adapted = dict(arguments)
     if isinstance(resources := adapted.get("resources"), Mapping):
         adapted["resources"] = values.RESOURCES.write(resources)
     if "port" in adapted and "worker_port" in parameters:
@@ -51,7 +55,7 @@ def in_its_own_terms(chosen: type[Any], arguments: dict[str, Any]) -> dict[str, 
 
 
 def _unwrap_nanny(options: dict[str, Any]) -> tuple[type[Any], dict[str, Any]]:
-    """The worker that `Nanny(**options)` would start."""
+    """Return the class and arguments of the worker that `Nanny(**options)` would start."""
     for name in options.keys() & _REPLACED.keys():
         raise ElasticMPIError(
             f"--worker-options has {name!r}, which needs a Nanny process, and here the rank does "
@@ -62,7 +66,8 @@ def _unwrap_nanny(options: dict[str, Any]) -> tuple[type[Any], dict[str, Any]]:
     if "worker_port" in options:
         options["port"] = options.pop("worker_port")
     inner = _load(options.pop("worker_class", None) or Worker, "worker_class in --worker-options")
-    env, config = _take_mapping(options, "env"), _take_mapping(options, "config")
+    env = _take_mapping(options, "env")
+    config = _take_mapping(options, "config")
     _refuse_unknown(inner, options)
     if not env and not config:
         return inner, options
@@ -86,7 +91,7 @@ def _load(term: str | type[Any], source: str) -> type[Any]:
     advice = "Give a class with its module, like distributed.Worker, that every node can import."
     try:
         found = import_term(term) if isinstance(term, str) else term
-    except Exception as error:  # importing runs the user's module, which may raise anything
+    except Exception as error:  # Importing runs the user's module, which may raise anything.
         raise ElasticMPIError(
             f"{source} {term!r} cannot be imported ({type(error).__name__}: {error}). {advice}"
         ) from None
@@ -97,7 +102,7 @@ def _load(term: str | type[Any], source: str) -> type[Any]:
 
 def _refuse_unknown(chosen: type[Any], options: Mapping[str, Any]) -> None:
     if chosen.__init__ is not Worker.__init__:
-        return  # another constructor may take anything out of its **kwargs
+        return  # Another constructor may take anything out of its **kwargs.
     known = {name for base in (Worker, Server) for name in inspect.signature(base).parameters}
     for name in sorted(options.keys() - known):
         close = difflib.get_close_matches(name, known, n=1)

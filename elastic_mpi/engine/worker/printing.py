@@ -28,48 +28,50 @@ from elastic_mpi.engine.worker.tracebacks import WrappersHidden
 from elastic_mpi.site.processes import linux
 
 READ_TIMEOUT = 0.2
-REST_AFTER_A_STALL = 5.0
+PAUSE_AFTER_STALL = 5.0
 _IOLBF = 1
 
 
 class Announcement(NamedTuple):
-    """Goes to the rank with the end of a pipe."""
+    """Goes to the rank along with the read end of a pipe, and says who writes to it."""
 
-    stream: int  # 1 or 2
+    stream: int  # It is 1 for standard output, and 2 for standard error.
     writers: Writers
 
 
-class _Standard(NamedTuple):
+class _StandardStream(NamedTuple):
     file: TextIO
-    pipe: int  # a duplicate of its descriptor, which a task may point elsewhere
+    pipe: int  # This duplicates the file's descriptor, which a task may point elsewhere.
     inode: int
 
 
 class _Capture:
-    def __init__(self, rank: socket.socket, standard: dict[int, _Standard]) -> None:
-        self._rank, self.standard = rank, standard
-        self._loop_thread = threading.get_ident()
-        self._files: dict[object, dict[int, TextIO]] = {None: {}}  # by task, and the worker's own
-        self._running: dict[object, tuple[int, object]] = {}  # each task's run id and key
-        self._rests_until = 0.0
+    """The pipes of one worker's tasks, which are opened on first use."""
 
-    def task_begins(self, task: object, run_id: int, key: object) -> None:
+    def __init__(self, rank: socket.socket, standard: dict[int, _StandardStream]) -> None:
+        self._rank = rank
+        self.standard = standard
+        self._loop_thread = threading.get_ident()
+        # These are the files of each task. Those under None are the event loop's.
+        self._files: dict[object, dict[int, TextIO]] = {None: {}}
+        self._running: dict[object, tuple[int, object]] = {}  # This has each task's run id and key.
+        self._paused_until = 0.0
+
+    def on_task_start(self, task: object, run_id: int, key: object) -> None:
         self._running[task] = run_id, key
 
-    def task_ends(self, task: object) -> None:
+    def on_task_end(self, task: object) -> None:
         del self._running[task]
         for file in self._files.pop(task, {}).values():
-            with contextlib.suppress(OSError):  # the rank has gone
+            with contextlib.suppress(OSError):  # The rank has gone.
                 file.close()
         for stream, standard in self.standard.items():
-            try:  # noqa: SIM105, as `suppress` is slow for what follows every task
+            with contextlib.suppress(OSError, ValueError):  # A task has closed it.
                 type(standard.file).flush(standard.file)
-            except (OSError, ValueError):
-                pass  # a task has closed it
-            self._let_the_rank_read(stream)
+            self._wait_until_read(stream)
 
     def file_for(self, stream: int) -> TextIO | None:
-        """Where the caller's output goes, if not to the standard stream."""
+        """Return the file for the caller's output, or None to use the standard stream."""
         task = current_task.get()
         is_the_loop = task is None and threading.get_ident() == self._loop_thread
         if task not in self._running and not is_the_loop:
@@ -78,17 +80,17 @@ class _Capture:
             if os.fstat(stream).st_ino != self.standard[stream].inode:
                 return None
             if task:
-                self._let_the_rank_read(stream)  # so that the log stays in order
+                self._wait_until_read(stream)  # This keeps the log in order.
             files = self._files.setdefault(task, {})
             return files.get(stream) or files.setdefault(stream, self._open(stream, task))
-        except OSError:  # no descriptor is left, which is no reason to lose the text
+        except OSError:  # No descriptor is left, which is no reason to lose the text.
             return None
 
     def open_file(self, stream: int) -> TextIO | None:
         return self._files.get(current_task.get(), {}).get(stream)
 
     def drop_pipes(self) -> None:
-        """Without a flush, which would take a lock that another thread may have held."""
+        """Close the pipes without a flush, whose lock another thread may have held at the fork."""
         for files in self._files.values():
             for file in files.values():
                 cast(Any, file.buffer).raw.close()
@@ -96,24 +98,24 @@ class _Capture:
     def _open(self, stream: int, task: object) -> TextIO:
         known = self._running.get(task)
         writers = ((known[0], label_of(known[1])),) if known else ()
-        theirs, ours = os.pipe()
+        read_end, write_end = os.pipe()
         try:
             message = msgspec.msgpack.encode(Announcement(stream, writers))
-            socket.send_fds(self._rank, [message], [theirs])
+            socket.send_fds(self._rank, [message], [read_end])
         except OSError:
-            os.close(ours)
+            os.close(write_end)
             raise
         finally:
-            os.close(theirs)
+            os.close(read_end)
         like = self.standard[stream].file
-        return open(ours, "w", buffering=1, encoding=like.encoding, errors=like.errors)
+        return open(write_end, "w", buffering=1, encoding=like.encoding, errors=like.errors)
 
-    def _let_the_rank_read(self, stream: int) -> None:
+    def _wait_until_read(self, stream: int) -> None:
         pipe = self.standard[stream].pipe
-        if linux.unread_bytes(pipe) and (began := time.monotonic()) >= self._rests_until:
+        if linux.unread_bytes(pipe) and (began := time.monotonic()) >= self._paused_until:
             while linux.unread_bytes(pipe):
                 if time.monotonic() - began > READ_TIMEOUT:
-                    self._rests_until = began + REST_AFTER_A_STALL
+                    self._paused_until = began + PAUSE_AFTER_STALL
                     return
                 time.sleep(0.0002)
 
@@ -122,38 +124,40 @@ _capture: _Capture | None = None
 
 
 def capture(rank: socket.socket) -> None:
-    """Call this on the thread that is to run the worker's loop."""
+    """Start capturing output. Call this on the thread that is to run the worker's loop."""
     global _capture
     files = {1: sys.__stdout__, 2: sys.__stderr__}
-    standard = {n: _Standard(f, os.dup(n), os.fstat(n).st_ino) for n, f in files.items() if f}
+    standard = {n: _StandardStream(f, os.dup(n), os.fstat(n).st_ino) for n, f in files.items() if f}
     _capture = _Capture(rank, standard)
     for stream, (file, *_) in standard.items():
         _divert(file, stream)
-    subprocess.Popen.__init__ = _diverting(subprocess.Popen.__init__)  # type: ignore[method-assign]
+    subprocess.Popen.__init__ = _divert_popen(subprocess.Popen.__init__)  # type: ignore[method-assign]
     libc = ctypes.CDLL(None)
     libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _IOLBF, 0)
-    os.register_at_fork(after_in_child=_leave_to_the_parent)
+    os.register_at_fork(after_in_child=_release_in_fork)
     atexit.register(_release)
 
 
-def task_begins(task: object, run_id: int, key: object) -> None:
+def on_task_start(task: object, run_id: int, key: object) -> None:
     if _capture:
-        _capture.task_begins(task, run_id, key)
+        _capture.on_task_start(task, run_id, key)
 
 
-def task_ends(task: object) -> None:
+def on_task_end(task: object) -> None:
     if _capture:
-        _capture.task_ends(task)
+        _capture.on_task_end(task)
 
 
 def _divert(file: Any, stream: int) -> None:
-    """In place, as log handlers and libraries hold on to these objects."""
-    write, flush, is_unbuffered = file.write, file.flush, file.write_through
+    """Divert a standard stream in place, as log handlers and libraries hold on to the object."""
+    write = file.write
+    flush = file.flush
+    is_unbuffered = file.write_through
     # `print` writes a line in pieces, and finding the file takes two system calls.
-    in_a_line: ContextVar[TextIO | None] = ContextVar("in_a_line", default=None)
+    line_file: ContextVar[TextIO | None] = ContextVar("line_file", default=None)
 
     def diverted_write(text: str) -> int:
-        own = in_a_line.get()
+        own = line_file.get()
         if own is None or own.closed or _capture is None:
             own = _capture.file_for(stream) if _capture else None
         if own is None:
@@ -162,23 +166,26 @@ def _divert(file: Any, stream: int) -> None:
         if is_unbuffered:
             own.flush()
         else:
-            in_a_line.set(None if text.endswith("\n") else own)
+            line_file.set(None if text.endswith("\n") else own)
         return count
 
     def diverted_flush() -> None:
-        in_a_line.set(None)
+        line_file.set(None)
         if _capture and (own := _capture.open_file(stream)):
             own.flush()
         flush()
 
     file.reconfigure(line_buffering=True)
-    file.write, file.flush = diverted_write, diverted_flush
+    file.write = diverted_write
+    file.flush = diverted_flush
 
 
-def _diverting(start: Callable[..., None]) -> Callable[..., None]:
+def _divert_popen(start: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `Popen.__init__` so that a task's subprocess inherits the task's pipes."""
+
     @functools.wraps(start)
     def diverted_start(process: object, *args: Any, **kwargs: Any) -> None:
-        if _capture and current_task.get() and len(args) < 5:  # the fifth is `stdout`
+        if _capture and current_task.get() and len(args) < 5:  # The fifth is `stdout`.
             for name, inherited in ("stdout", 1), ("stderr", 2):
                 given = kwargs.get(name)
                 stream = next(
@@ -193,8 +200,8 @@ def _diverting(start: Callable[..., None]) -> Callable[..., None]:
     return diverted_start
 
 
-def _leave_to_the_parent() -> None:
-    """A fork may serve later tasks too, so it writes to the standard streams."""
+def _release_in_fork() -> None:
+    """Have a fork write to the standard streams, because it may serve later tasks too."""
     if _capture:
         _capture.drop_pipes()
     _release()

@@ -10,14 +10,14 @@ from distributed.comm.utils import from_frames
 from distributed.core import PooledRPCCall
 
 from elastic_mpi.engine.carried import dask_log_muted
-from elastic_mpi.engine.worker.folder import Folder
+from elastic_mpi.engine.worker.folder import FolderAccess
 from elastic_mpi.store.results.records import Frame
 
 
 async def restore(
-    scheduler: PooledRPCCall, folder: Folder, keys: Collection[Key], nbytes: int
+    scheduler: PooledRPCCall, folder: FolderAccess, keys: Collection[Key], nbytes: int
 ) -> dict[Key, Any]:
-    """What is left out, the coordinator has no copy of any more, and has computed again."""
+    """Return the values that could be loaded. The coordinator computes the others again."""
     reply = await scheduler.read_copies(keys=list(keys), as_files=True)
     copies: dict[Key, Sequence[Frame]] = reply["frames"]
     for key, path in reply["paths"].items():

@@ -18,7 +18,7 @@ from distributed import Reschedule, Worker
 from distributed.shuffle._exceptions import ShuffleClosedError
 
 from elastic_mpi.engine.current import current_task
-from elastic_mpi.engine.worker.folder import Folder
+from elastic_mpi.engine.worker.folder import FolderAccess
 from elastic_mpi.engine.worker.splitting import Pieces, Splitter, splitter_for
 from elastic_mpi.store.results import files, shards
 from elastic_mpi.store.results.records import Damaged
@@ -26,46 +26,50 @@ from elastic_mpi.store.results.shards import Block, ShardReader
 
 T = TypeVar("T")
 
-FORGET_AFTER = 5.0  # an open file keeps its room on the disk, even when it is deleted
-MIXED = -1  # in place of a token
-_REMAINS = "it met the remains of its earlier start"
+FORGET_AFTER = 5.0  # An open file keeps its room on the disk, even when it is deleted.
+MIXED = -1  # This is reported in place of a token when the receipts have different ones.
+_STALE_RECEIPTS = "it met the remains of its earlier start"
 
-# Plain tuples, which a stock worker can load and fail on in good order.
-Receipt = tuple[int, Any, tuple[Any, ...], int]  # the token, the input, its `Block`, a checksum
+# Receipts are plain tuples, so that a stock worker can load them and then fail cleanly. Each has
+# the shuffle's token, the input's id, its `Block` and a checksum.
+Receipt = tuple[int, Any, tuple[Any, ...], int]
 Receipts = tuple[int, dict[Any, tuple[Any, ...]]]
 
 
 @dataclass
-class _Shuffle:
+class _OpenShuffle:
     token: int
     splitter: Splitter
     reader: ShardReader = field(default_factory=ShardReader)
 
 
 class FileShufflePlugin:
-    """Tasks call it on their own threads. What is not for files goes to Dask's plugin."""
+    """The plugin that shuffle tasks call, each on its own thread.
 
-    def __init__(self, worker: Worker, folder: Folder, p2p: Any) -> None:
-        self._worker, self._folder, self._p2p = worker, folder, p2p
+    It hands the shuffles that do not use files to Dask's plugin.
+    """
+
+    def __init__(self, worker: Worker, folder: FolderAccess, p2p: Any) -> None:
+        self._worker = worker
+        self._folder = folder
+        self._p2p = p2p
         self._loop = asyncio.get_running_loop()
-        self._open: dict[str, _Shuffle] = {}
-        if hasattr(p2p, "transition"):  # which Dask looks up twice for each step of any task
-            self.transition = p2p.transition
+        self._open: dict[str, _OpenShuffle] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._p2p, name)
 
     def add_partition(self, data: Any, partition_id: Any, id: str, **kwargs: Any) -> Receipt | int:
-        if (shuffle := self._shuffle(id)) is None:
-            _stands_for(data)
+        shuffle = self._open_shuffle(id)
+        if shuffle is None:
+            _checksum_as(data)
             return int(self._p2p.add_partition(data, partition_id, id, **kwargs))
         head, parts = shuffle.splitter.split(data, partition_id)
         pieces, size = shards.encode(head, parts)
         request = {"shuffle_id": id, "token": shuffle.token, "worker": self._worker.address}
-        if (
-            place := self._wait(self._worker.scheduler.reserve_shards(**request, size=size))
-        ) is None:
-            self._open.pop(id, None)  # it has started again, or gone to P2P
+        place = self._wait(self._worker.scheduler.reserve_shards(**request, size=size))
+        if place is None:
+            self._open.pop(id, None)  # The shuffle has started again, or gone to P2P.
             return self.add_partition(data, partition_id, id, **kwargs)
         path, offset = place
         try:
@@ -80,11 +84,12 @@ class FileShufflePlugin:
         tokens = {receipt[0] if isinstance(receipt, tuple) else None for receipt in run_ids}
         if tokens <= {None}:
             return int(self._p2p.barrier(shuffle_id, run_ids))
-        if (shuffle := self._shuffle(shuffle_id, run_ids[0])) is None or tokens != {shuffle.token}:
-            self._report(shuffle_id, MIXED, _REMAINS, lost=True)
+        shuffle = self._open_shuffle(shuffle_id, run_ids[0])
+        if shuffle is None or tokens != {shuffle.token}:
+            self._report(shuffle_id, MIXED, _STALE_RECEIPTS, lost=True)
             raise Reschedule
         _keep_result()
-        _stands_for({(input_id, checksum) for _, input_id, _, checksum in run_ids})
+        _checksum_as({(input_id, checksum) for _, input_id, _, checksum in run_ids})
         return shuffle.token, {input_id: block for _, input_id, block, _ in run_ids}
 
     def get_output_partition(
@@ -93,11 +98,12 @@ class FileShufflePlugin:
         if not isinstance(run_id, tuple):
             return self._p2p.get_output_partition(shuffle_id, run_id, partition_id, *args, **kwargs)
         token, blocks = run_id
-        if (shuffle := self._shuffle(shuffle_id, run_id)) is None or shuffle.token != token:
-            self._give_up(shuffle_id, MIXED, _REMAINS, lost=True)
+        shuffle = self._open_shuffle(shuffle_id, run_id)
+        if shuffle is None or shuffle.token != token:
+            self._give_up(shuffle_id, MIXED, _STALE_RECEIPTS, lost=True)
         sources = shuffle.splitter.sources(partition_id, blocks)
         wanted = [(Block(*blocks[input_id]), slot) for input_id, slot in sources]
-        read = functools.partial(_read_patiently, shuffle.reader, wanted)
+        read = functools.partial(_read_with_retries, shuffle.reader, wanted)
         try:
             # A skewed output can be far larger than the average one.
             pieces = self._wait(self._folder.call(read, max(block.size for block, _ in wanted) * 8))
@@ -106,22 +112,27 @@ class FileShufflePlugin:
             self._give_up(shuffle_id, token, why, lost=isinstance(error, Damaged))
         return shuffle.splitter.join(partition_id, pieces)
 
-    def _shuffle(self, shuffle_id: str, known: Any = None) -> _Shuffle | None:
-        """None if it is for P2P. `known` is a receipt, which may be of a later start than ours."""
+    def _open_shuffle(self, shuffle_id: str, known: Any = None) -> _OpenShuffle | None:
+        """Return a shuffle's state, or None if it uses P2P.
+
+        `known` is a receipt, which may come from a later start of the shuffle than the cached one.
+        """
         shuffle = self._open.get(shuffle_id)
         if shuffle and (not isinstance(known, tuple) or known[0] == shuffle.token):
             return shuffle
         answer = self._wait(self._worker.scheduler.open_shuffle(shuffle_id=shuffle_id))
-        if answer is None or (splitter := splitter_for(answer["spec"])) is None:
+        splitter = splitter_for(answer["spec"]) if answer else None
+        if splitter is None:
             return None
-        shuffle = self._open[shuffle_id] = _Shuffle(answer["token"], splitter)
+        shuffle = _OpenShuffle(answer["token"], splitter)
+        self._open[shuffle_id] = shuffle
         forget = functools.partial(self._open.pop, shuffle_id, None)
         self._loop.call_soon_threadsafe(self._loop.call_later, FORGET_AFTER, forget)
         return shuffle
 
     def _give_up(self, shuffle_id: str, token: int, why: str, *, lost: bool = False) -> NoReturn:
         self._report(shuffle_id, token, why, lost=lost)
-        raise ShuffleClosedError  # which has Dask run a transfer or an output again
+        raise ShuffleClosedError  # Dask then runs the transfer or output again.
 
     def _report(self, shuffle_id: str, token: int, why: str, *, lost: bool) -> None:
         self._open.pop(shuffle_id, None)
@@ -132,7 +143,7 @@ class FileShufflePlugin:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
-def _stands_for(value: object) -> None:
+def _checksum_as(value: object) -> None:
     if task := current_task.get():
         task.result_stands_for(value)
 
@@ -142,7 +153,7 @@ def _keep_result() -> None:
         task.wrote_shards()
 
 
-def _read_patiently(reader: ShardReader, wanted: list[tuple[Block, int]]) -> Pieces:
+def _read_with_retries(reader: ShardReader, wanted: list[tuple[Block, int]]) -> Pieces:
     for pause in files.READ_RETRIES:
         try:
             return _read(reader, wanted)
@@ -153,7 +164,7 @@ def _read_patiently(reader: ShardReader, wanted: list[tuple[Block, int]]) -> Pie
     except FileNotFoundError as error:
         if os.path.isdir(os.path.dirname(os.path.dirname(error.filename))):
             raise Damaged(f"{error.filename} is gone") from None
-        raise  # this host does not see the folder
+        raise  # This host does not see the folder.
 
 
 def _read(reader: ShardReader, wanted: list[tuple[Block, int]]) -> Pieces:

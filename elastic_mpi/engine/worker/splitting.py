@@ -13,31 +13,37 @@ from distributed.shuffle._shuffle import DataFrameShuffleSpec
 
 from elastic_mpi.store.results.records import Frame
 
-Shards = Sequence[Sequence[Frame]]  # by slot
-Pieces = list[tuple[bytes, bytearray]]  # each shard of one output, after its head
+Shards = Sequence[Sequence[Frame]]  # They are indexed by slot.
+Pieces = list[tuple[bytes, bytearray]]  # Each shard of one output is paired with its head.
 
 
 class Splitter(Protocol):
+    """Cuts and joins the data of one shuffle."""
+
     def split(self, data: Any, input_id: Any) -> tuple[bytes, Shards]:
-        """A head that all the shards need, and the shards."""
+        """Return a head that all the shards need, and the shards."""
 
     def sources(self, output_id: Any, input_ids: Iterable[Any]) -> Iterator[tuple[Any, int]]:
-        """The input and slot of each of an output's shards, in order."""
+        """Yield the input and slot of each of an output's shards, in order."""
 
     def join(self, output_id: Any, pieces: Pieces) -> Any: ...
 
 
 def splitter_for(spec: object) -> Splitter | None:
     if isinstance(spec, DataFrameShuffleSpec):
-        return _Frames(spec)
-    return _Arrays(spec) if isinstance(spec, ArrayRechunkSpec) else None
+        return _FrameSplitter(spec)
+    return _ArraySplitter(spec) if isinstance(spec, ArrayRechunkSpec) else None
 
 
-class _Frames:
-    """A head and any shards that have it are one Arrow stream, so a schema is parsed only once."""
+class _FrameSplitter:
+    """Splits dataframes.
+
+    A head and any shards that have it form one Arrow stream, so that a schema is parsed only once.
+    """
 
     def __init__(self, spec: DataFrameShuffleSpec) -> None:
-        self._spec, self._wanted = spec, frozenset(spec.output_partitions)
+        self._spec = spec
+        self._wanted = frozenset(spec.output_partitions)
 
     def split(self, data: Any, input_id: int) -> tuple[bytes, Shards]:
         import numpy as np
@@ -45,7 +51,8 @@ class _Frames:
         from dask.dataframe.dispatch import to_pyarrow_table_dispatch
         from dask.utils import is_dataframe_like
 
-        spec, slots = self._spec, max(self._wanted, default=-1) + 1
+        spec = self._spec
+        slots = max(self._wanted, default=-1) + 1
         if not is_dataframe_like(data):
             raise TypeError(f"A shuffle needs dataframes, and got a {type(data)}.")
         if set(data.columns) != set(spec.meta.columns):
@@ -60,9 +67,11 @@ class _Frames:
         small = 0 <= outputs.min() <= outputs.max() < 2**16
         order = np.argsort(outputs.astype(np.uint16) if small else outputs, kind="stable")
         starts = np.searchsorted(outputs[order], np.arange(slots + 1)).tolist()
-        table, sink = table.take(order), pa.BufferOutputStream()
+        table = table.take(order)
+        sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write_batch(table.to_batches()[0].slice(0, 0))  # with the dictionaries
+            # An empty batch puts the dictionaries in the head.
+            writer.write_batch(table.to_batches()[0].slice(0, 0))
             ends = [sink.tell()]
             for slot, (start, stop) in enumerate(itertools.pairwise(starts)):
                 if start < stop and slot in self._wanted:
@@ -78,7 +87,8 @@ class _Frames:
         import numpy as np
         import pyarrow as pa
 
-        spec, tables = self._spec, []
+        spec = self._spec
+        tables = []
         for head, alike in itertools.groupby((p for p in pieces if p[1]), key=lambda p: p[0]):
             table = pa.ipc.open_stream(b"".join([head, *(shard for _, shard in alike)])).read_all()
             # Dask orders the rows by this column, and they are in order already.
@@ -92,10 +102,13 @@ class _Frames:
         return spec.meta.drop(columns=spec.column) if spec.drop_column else spec.meta.copy()
 
 
-class _Arrays:
+class _ArraySplitter:
+    """Splits the chunks of an array for a rechunk."""
+
     def __init__(self, spec: ArrayRechunkSpec) -> None:
         self._splits = split_axes(spec.old, spec.new)
-        # By axis and new chunk: each old chunk that it has a part of, and which part that is.
+        # For each axis and new chunk, this lists the old chunks that it has a part of, and which
+        # part that is.
         self._parts: list[list[list[tuple[int, int]]]] = [[[] for _ in axis] for axis in spec.new]
         for parts, axis in zip(self._parts, self._splits, strict=True):
             for old, splits in enumerate(axis):

@@ -1,4 +1,4 @@
-"""Notices that a task had subprocesses, which a cancellation's signal may have reached first."""
+"""Notices a task's subprocesses, which a job's cancellation may signal before the worker."""
 
 from __future__ import annotations
 
@@ -17,24 +17,28 @@ from elastic_mpi.engine.worker.tracebacks import WrappersHidden
 from elastic_mpi.site.processes.signals import ENDINGS
 
 _SIGNALS = (*ENDINGS, signal.SIGKILL)
-# As Python reports them, and as a shell does.
+# These are the exit codes of a signalled process, as Python and as a shell report them.
 SIGNALLED = frozenset(code for number in _SIGNALS for code in (-number, 128 + number))
 
 
 class SubprocessCount(NamedTuple):
+    """Counters of this process that change whenever one of its children ends."""
+
     signalled: int
-    page_faults: int  # of all children that were waited for, so it grows with each one
-    unreaped: int | None
+    page_faults: int  # This sums all reaped children, so it grows with each one.
+    unreaped: int | None  # This is the pid of a child that has ended, and awaits reaping.
 
 
-_signalled = _shielded = _uncounted_page_faults = 0
-_counting = threading.Lock()
+_signalled = 0
+_shielded = 0
+_uncounted_page_faults = 0
+_lock = threading.Lock()
 _accounted_for: weakref.WeakSet[subprocess.Popen[Any]] = weakref.WeakSet()
 
 
-def tally() -> SubprocessCount:
-    """Shielded programs are left out, as they tell their tasks themselves."""
-    with _counting:
+def count() -> SubprocessCount:
+    """Read the counters. Shielded programs are left out, as they report to their own tasks."""
+    with _lock:
         return SubprocessCount(_signalled, _page_faults() - _uncounted_page_faults, _unreaped())
 
 
@@ -44,28 +48,28 @@ def _unreaped() -> int | None:
             is_shielded = _shielded and os.getpgid(ended.si_pid) == ended.si_pid
             return None if is_shielded else ended.si_pid
     except (ChildProcessError, ProcessLookupError):
-        pass  # it has no child, or that one has just been reaped
+        pass  # There is no child, or that one has just been reaped.
     return None
 
 
 @contextlib.contextmanager
 def shielded() -> Iterator[None]:
-    """For as long as there may be such a program, which leads a process group."""
+    """Mark a period in which a shielded program may exist. It leads its own process group."""
     global _shielded
-    with _counting:
+    with _lock:
         _shielded += 1
     try:
         yield
     finally:
-        with _counting:
+        with _lock:
             _shielded -= 1
 
 
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
-    """For the brief wait for a process that has ended, or that is the pool's own."""
+    """Leave out a brief wait for a process that has ended, or that is the pool's own."""
     global _uncounted_page_faults
-    with _counting:
+    with _lock:
         before = _page_faults()
         try:
             yield
@@ -73,9 +77,9 @@ def uncounted() -> Iterator[None]:
             _uncounted_page_faults += _page_faults() - before
 
 
-def _unlock_in_a_fork() -> None:
-    global _counting
-    _counting = threading.Lock()
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
 
 
 def _page_faults() -> int:
@@ -83,18 +87,19 @@ def _page_faults() -> int:
 
 
 def ended_since(before: SubprocessCount) -> bool | None:
-    """None if no subprocess has ended since, else whether one is known to have been signalled."""
-    after = tally()
+    """Return whether a subprocess is known to have been signalled, or None if none has ended."""
+    after = count()
     return None if after == before else after.signalled != before.signalled
 
 
 @functools.cache
 def watch() -> None:
-    """See exit statuses as tasks collect them. The kernel tells them to no one else."""
-    os.register_at_fork(after_in_child=_unlock_in_a_fork)
+    """Observe exit statuses as tasks collect them, since the kernel gives them to nobody else."""
+    os.register_at_fork(after_in_child=_reset_lock)
     for name in ("wait", "poll"):
-        setattr(subprocess.Popen, name, _noting_status(getattr(subprocess.Popen, name)))
-    send_signal, system = subprocess.Popen.send_signal, os.system
+        setattr(subprocess.Popen, name, _counting_status(getattr(subprocess.Popen, name)))
+    send_signal = subprocess.Popen.send_signal
+    system = os.system
 
     @functools.wraps(send_signal)
     def send_own_signal(process: subprocess.Popen[Any], sig: int) -> None:
@@ -102,29 +107,29 @@ def watch() -> None:
         send_signal(process, sig)
 
     @functools.wraps(system)
-    def system_noting_status(command: Any) -> int:
+    def counting_system(command: Any) -> int:
         status = system(command)
         if status > 0:
-            _note(os.waitstatus_to_exitcode(status))
+            _count_status(os.waitstatus_to_exitcode(status))
         return status
 
     subprocess.Popen.send_signal = send_own_signal  # type: ignore[method-assign,assignment]
-    os.system = system_noting_status
+    os.system = counting_system
 
 
-def _noting_status(method: Callable[..., int | None]) -> Callable[..., int | None]:
+def _counting_status(method: Callable[..., int | None]) -> Callable[..., int | None]:
     @functools.wraps(method)
     def wrapper(process: subprocess.Popen[Any], *args: Any, **kwargs: Any) -> int | None:
         with WrappersHidden():
             code = method(process, *args, **kwargs)
         if code and process not in _accounted_for:
             _accounted_for.add(process)
-            _note(code)
+            _count_status(code)
         return code
 
     return wrapper
 
 
-def _note(code: int) -> None:
+def _count_status(code: int) -> None:
     global _signalled
     _signalled += code in SIGNALLED

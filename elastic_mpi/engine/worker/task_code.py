@@ -1,4 +1,4 @@
-"""Sees that a worker begins a task only with the version of the user's modules that it is for."""
+"""Ensures that a worker begins a task only with the version of the user's modules that it needs."""
 
 from __future__ import annotations
 
@@ -8,13 +8,16 @@ import time
 from elastic_mpi.code.loading import modules
 from elastic_mpi.code.snapshot import Snapshot
 
-REPORT_EVERY = 1.0
+REPORT_INTERVAL = 1.0
 
 
 class TaskCode:
+    """The snapshots that this worker has been sent."""
+
     def __init__(self) -> None:
         self._snapshots = {modules.pinned.id: modules.pinned} if modules.pinned else {}
-        self._fitting: tuple[Snapshot, int] | None = None  # and `modules.changes` at that time
+        # This is the last snapshot that fitted, with `modules.changes` at that time.
+        self._last_fit: tuple[Snapshot, int] | None = None
         self._reported_at = -math.inf
 
     @property
@@ -29,15 +32,19 @@ class TaskCode:
         return self._snapshots[snapshot_id] if snapshot_id else None
 
     def fits(self, snapshot: Snapshot | None) -> bool:
-        """Whether all that has been imported agrees with it."""
-        if snapshot is None or self._fitting == (state := (snapshot, modules.changes)):
+        """Return whether all imported modules agree with a snapshot."""
+        if snapshot is None:
+            return True
+        state = snapshot, modules.changes
+        if state == self._last_fit:
             return True
         if modules.outdated_by(snapshot):
             return False
-        self._fitting = state
+        self._last_fit = state
         return True
 
     def is_report_due(self) -> bool:
-        if is_due := time.monotonic() > self._reported_at + REPORT_EVERY:
+        is_due = time.monotonic() > self._reported_at + REPORT_INTERVAL
+        if is_due:
             self._reported_at = time.monotonic()
         return is_due

@@ -1,4 +1,4 @@
-"""What Dask calls in a task's place: it unpickles the task, and watches one attempt of it."""
+"""Wraps each task for Dask: the wrapper unpickles the task, and watches one attempt of it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import pickle
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError, Future
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import msgspec
 from dask.typing import Key
@@ -32,11 +32,11 @@ from elastic_mpi.engine.worker.tracebacks import WrappersHidden
 
 logger = logging.getLogger(__name__)
 
-SAVE_SECONDS = 120.0  # and one more for each MB
+SAVE_TIMEOUT = 120.0  # A checkpoint gets one more second for each MB.
 
 
 class RankMemory(Protocol):
-    """Where the rank reads what was running, even after a crash."""
+    """The memory that a worker shares with its rank, which can read it even after a crash."""
 
     closing: int
     draining: int
@@ -63,48 +63,62 @@ class RankMemory(Protocol):
     def end(self, slot: int) -> None: ...
 
 
+class TaskServices(NamedTuple):
+    """The parts of a worker that all of its tasks use."""
+
+    shared: RankMemory
+    saver: Saver
+    checkpointer: Checkpointer
+    sources: SourceWatcher
+
+
 class TaskWrapper:
+    """One attempt of a task. Dask calls it in the task's place, and it is the `CurrentTask`."""
+
     def __init__(
         self,
         key: Key,
         packed: Sequence[Any],
-        terms: RunOptions,
+        options: RunOptions,
         code: Snapshot | None,
-        shared: RankMemory,
-        saver: Saver,
-        checkpointer: Checkpointer,
-        sources: SourceWatcher,
+        services: TaskServices,
     ) -> None:
-        self.key, self.is_coro = key, terms.is_coro
-        self.alone, self.graph_id, self.code = terms.alone, terms.graph_id, code
-        self.awaits_checkpoint = terms.has_checkpoint
-        self.ranks: Sequence[int] = terms.team["ranks"] if terms.team else ()
+        self.key = key
+        self.is_coro = options.is_coro
+        self.alone = options.alone
+        self.graph_id = options.graph_id
+        self.code = code
+        self.awaits_checkpoint = options.has_checkpoint
+        self.ranks: Sequence[int] = options.team["ranks"] if options.team else ()
         self.slots: Sequence[Slot] = ()
-        if terms.team:
-            self.slots = msgspec.convert(terms.team["slots"], tuple[Slot, ...])
+        if options.team:
+            self.slots = msgspec.convert(options.team["slots"], tuple[Slot, ...])
         self.is_abandoned = False
-        self.run_id = -1  # until it begins
+        self.run_id = -1  # It gets its run id when it begins.
         self.began_at = 0.0
         self.checkpoint: bytes | None = None
         self.slot: int | None = None
-        self.notes: TaskReport = {}  # for the scheduler, along with the outcome
-        self._packed, self.terms = packed, terms
-        self._stakes = RecomputeCost(*terms.stakes) if terms.stakes else None
-        self._shared, self._saver, self._checkpointer = shared, saver, checkpointer
-        self._sources, self._vouch = sources, terms.vouch
+        self.report: TaskReport = {}  # This goes to the scheduler along with the outcome.
+        self._packed = packed
+        self.options = options
+        self._cost = RecomputeCost(*options.stakes) if options.stakes else None
+        self._shared = services.shared
+        self._saver = services.saver
+        self._checkpointer = services.checkpointer
+        self._sources = services.sources
         self._files: InputFiles | None = None
         self.was_called = False
         self._last_checkpoint: Future[None] | None = None
         self._task: Any = None
         self._wrote_output = False
         self._inputs: dict[Key, Any] = {}
-        self._checksums_of_inputs: list[tuple[Key, int]] = []
+        self._input_checksums: list[tuple[Key, int]] = []
 
     def __repr__(self) -> str:
         return repr(self._task or self.key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """An executor that uses other processes gets the plain task."""
+        """Pickle the plain task, for an executor that uses other processes."""
         return unpack_task, (self.key, *as_bytes(self._packed))
 
     @property
@@ -112,34 +126,40 @@ class TaskWrapper:
         return self.run_id >= 0
 
     def unpack(self) -> None:
-        """On the event loop, as in Dask: threads that import one package at once can break it."""
+        """Unpickle the task on the event loop, as Dask does.
+
+        Threads that import one package at the same time can break it.
+        """
         slot = self._shared.begin(self.run_id, self.key)
         try:
             self._task = unpack_task(self.key, *self._packed, loads=writers.loads)
         except Exception as error:
             self._task = functools.partial(_raise, _explained(error))
-        if slot is not None:  # not after SystemExit, so that the rank sees who did it
+        if slot is not None:  # A SystemExit skips this, so that the rank sees which task raised it.
             self._shared.end(slot)
 
     def __call__(self, data: dict[Key, Any]) -> Any:
         if self.is_coro:
             return self._call_async(data)
-        before, began = self._begin(data), time.monotonic()
+        before = self._begin(data)
+        began = time.monotonic()
         try:
             with WrappersHidden():
                 result = self._task(data)
-            if type(result) is writers.WrittenPath and self.terms.is_final:
-                result = str(result)  # for a client, which need not have this package
+            if type(result) is writers.WrittenPath and self.options.is_final:
+                result = str(result)  # A client need not have this package.
             self._finish(result, began)
             return result
         except (SystemExit, KeyboardInterrupt):
-            self.slot = None  # these end the worker, and the rank must still see who did it
+            # These end the worker, and the rank must still see which task raised them.
+            self.slot = None
             raise
         finally:
             self._end(before)
 
     async def _call_async(self, data: dict[Key, Any]) -> Any:
-        before, began = self._begin(data), time.monotonic()
+        before = self._begin(data)
+        began = time.monotonic()
         try:
             with WrappersHidden():
                 result = await self._task(data)
@@ -149,57 +169,65 @@ class TaskWrapper:
             self._end(before)
 
     def _begin(self, data: dict[Key, Any]) -> subprocesses.SubprocessCount:
-        self.slot, self.was_called = self._shared.begin(self.run_id, self.key), True
+        self.slot = self._shared.begin(self.run_id, self.key)
+        self.was_called = True
         self._inputs = data
         if self.slots:
             self._shared.borrowed = sum(slot.node == self.slots[0].node for slot in self.slots[1:])
-        if self._vouch:
+        if self.options.vouch:
             self._files = InputFiles([self._task, *data.values()])
-        current_task.set(self)  # Dask gives each task a context of its own
-        printing.task_begins(self, self.run_id, self.key)
-        return subprocesses.tally()
+        current_task.set(self)  # Dask gives each task a context of its own.
+        printing.on_task_start(self, self.run_id, self.key)
+        return subprocesses.count()
 
     def _evidence(self) -> TaskReport:
         self._sources.look()
-        return self._files.notes() if self._files else {}
+        return self._files.report() if self._files else {}
 
     def _finish(self, result: Any, began: float) -> None:
         seconds = time.monotonic() - began
-        self._task = None  # Dask holds on to this wrapper for as long as to the result
-        if self._stakes:
-            save = self._saver.copy if self._wrote_output else self._saver.secure
-            self.notes = save(self.key, result, self.terms, self._stakes, seconds) | self.notes
-        self.notes |= self._evidence()
+        self._task = None  # Dask keeps this wrapper for as long as the result.
+        if self._cost:
+            save = self._saver.copy if self._wrote_output else self._saver.inspect_and_save
+            self.report = save(self.key, result, self.options, self._cost, seconds) | self.report
+        self.report |= self._evidence()
 
     def _end(self, before: subprocesses.SubprocessCount) -> None:
         if (signalled := subprocesses.ended_since(before)) is not None:
-            self._subprocess_ended(signalled=signalled, shielded=False)
+            self._on_subprocess_end(signalled=signalled, shielded=False)
         if self.slots:
             self._shared.borrowed = 0
-        printing.task_ends(self)
-        slot, self.slot, self.checkpoint, self._inputs = self.slot, None, None, {}
+        printing.on_task_end(self)
+        slot = self.slot
+        self.slot = None
+        self.checkpoint = None
+        self._inputs = {}
         if slot is not None:
             self._shared.end(slot)
 
-    def _subprocess_ended(self, *, signalled: bool, shielded: bool) -> None:
-        self.notes["signalled"] = signalled or self.notes.get("signalled", False)
-        self.notes["shielded"] = shielded and self.notes.get("shielded", True)
+    def _on_subprocess_end(self, *, signalled: bool, shielded: bool) -> None:
+        self.report["signalled"] = signalled or self.report.get("signalled", False)
+        self.report["shielded"] = shielded and self.report.get("shielded", True)
 
-    # What the task itself can call
+    # The rest implements `CurrentTask`, which the task itself can call.
 
     @property
     def draining(self) -> bool:
         return bool(self._shared.draining)
 
-    def _note_the_inputs(self) -> None:
-        """A checkpoint holds only for these inputs. Look before the task changes them."""
-        inputs, self._inputs = self._inputs, {}
-        for key, value in inputs.items() if self._stakes else ():
+    def _checksum_inputs(self) -> None:
+        """Take the inputs' checksums before the task changes them.
+
+        A checkpoint is valid only for the same inputs.
+        """
+        inputs = self._inputs
+        self._inputs = {}
+        for key, value in inputs.items() if self._cost else ():
             if (checksum := checksum_of(value)) is not None:
-                self._checksums_of_inputs.append((key, checksum))
+                self._input_checksums.append((key, checksum))
 
     def restore(self, default: Any) -> Any:
-        self._note_the_inputs()
+        self._checksum_inputs()
         return self.last_saved(default)
 
     def last_saved(self, default: Any) -> Any:
@@ -208,19 +236,19 @@ class TaskWrapper:
 
     def save(self, state: object, *, durably: bool = False) -> None:
         pickled = dask_pickle.dumps(state)
-        self._note_the_inputs()
-        notes = self._evidence()
-        notes["inputs"] = self._checksums_of_inputs
+        self._checksum_inputs()
+        report = self._evidence()
+        report["inputs"] = self._input_checksums
         sent = self._checkpointer.send(
-            self.key, pickled, notes, self._last_checkpoint, durably=durably
+            self.key, pickled, report, self._last_checkpoint, durably=durably
         )
         self._last_checkpoint = sent
-        if self.is_coro:  # it runs on the loop, and cannot wait for it
+        if self.is_coro:  # It runs on the event loop, and so cannot wait for the loop.
             return
         if durably:
             return sent.result()
         try:
-            self._checkpointer.wait(sent, SAVE_SECONDS + len(pickled) / 1e6)
+            self._checkpointer.wait(sent, SAVE_TIMEOUT + len(pickled) / 1e6)
         except (OSError, CancelledError) as error:
             logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
 
@@ -230,28 +258,29 @@ class TaskWrapper:
         return until / 1000 - time.monotonic() if until else math.inf
 
     def void_the_outcome(self) -> None:
-        self._subprocess_ended(signalled=False, shielded=False)
-        self.notes["interrupted"] = True
+        self._on_subprocess_end(signalled=False, shielded=False)
+        self.report["interrupted"] = True
 
     def program_failed(self, *, signalled: bool) -> None:
-        self._subprocess_ended(signalled=signalled, shielded=False)
-        self.notes["program_failed"] = True
+        self._on_subprocess_end(signalled=signalled, shielded=False)
+        self.report["program_failed"] = True
 
     def program_succeeded(self, *, shielded: bool) -> None:
-        self._subprocess_ended(signalled=False, shielded=shielded)
+        self._on_subprocess_end(signalled=False, shielded=shielded)
 
     def result_stands_for(self, value: object) -> None:
         if (checksum := checksum_of(value)) is not None:
-            self.notes["checksum"] = checksum
+            self.report["checksum"] = checksum
 
     def wrote_output(self, scratch: str | None = None) -> None:
-        self._wrote_output, self._stakes = True, self._stakes and RecomputeCost(math.inf)
+        self._wrote_output = True
+        self._cost = self._cost and RecomputeCost(math.inf)
         if scratch:
-            self.notes["scratch"] = scratch
+            self.report["scratch"] = scratch
 
     def wrote_shards(self) -> None:
-        self.notes["shards"] = True
-        self._stakes = RecomputeCost(math.inf)
+        self.report["shards"] = True
+        self._cost = RecomputeCost(math.inf)
 
 
 def _explained(error: Exception) -> Exception:

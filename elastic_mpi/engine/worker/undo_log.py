@@ -22,36 +22,35 @@ from elastic_mpi.transport.shared_files import open_afresh
 SUFFIX = ".elastic-mpi-undo"
 # A new copy is made when the changes outgrow both this and the file.
 MIN_LOG_BYTES = 2**28
-_STATE_BYTES = 256  # It is padded, so that one write replaces it in place.
+_STATE_BYTES = 256  # The state is padded, so that one write replaces it in place.
 
 Change = Callable[[], object]
 
 
-class _State(Struct):
-    copy: int = 0  # the number of the current copy
+class _LogState(Struct):
+    copy: int = 0  # This is the number of the current copy.
     log_bytes: int = 0
-    stamp: tuple[int, int] | None = None  # of the file after the last change
+    stamp: tuple[int, int] | None = None  # This is the file's stamp after the last change.
     is_changing: bool = False
-    was_overtaken: bool = False  # another computation has written to the file in mid-change
+    was_overtaken: bool = False  # Another computation has written to the file in mid-change.
 
 
 class UndoLog:
     """The log of one computation. Its callers must hold one lock for the file."""
 
     def __init__(self, path: Path, script: str, computation: str) -> None:
-        self._path, self._of_script = path, f".{path.name}.{script}."
-        self.folder = path.with_name(f"{self._of_script}{computation}{SUFFIX}")
+        self._path = path
+        self._script_prefix = f".{path.name}.{script}."
+        self.folder = path.with_name(f"{self._script_prefix}{computation}{SUFFIX}")
 
     def apply(self, change: Change) -> None:
         """Make a change, which must be picklable and harmless to repeat."""
-        self._mind_the_others()
+        self._check_other_logs()
         state = _read_state(self.folder)
         if state.is_changing:
             self._recover(state)
-        elif state.stamp != (stamp := self._stamp()) or state.log_bytes > max(
-            MIN_LOG_BYTES, stamp[0]
-        ):
-            state = self._copy_the_file(state.copy + 1)
+        elif self._needs_new_copy(state):
+            state = self._copy_file(state.copy + 1)
         state.is_changing = True
         _write_state(self.folder, state)
         change()
@@ -59,29 +58,36 @@ class UndoLog:
             log.seek(state.log_bytes)
             pickle.dump(change, log, protocol=5)
             state.log_bytes = log.tell()
-        state.stamp, state.is_changing = self._stamp(), False
+        state.stamp = self._stamp()
+        state.is_changing = False
         _write_state(self.folder, state)
 
-    def _mind_the_others(self) -> None:
+    def _needs_new_copy(self, state: _LogState) -> bool:
+        size, mtime = self._stamp()
+        return state.stamp != (size, mtime) or state.log_bytes > max(MIN_LOG_BYTES, size)
+
+    def _check_other_logs(self) -> None:
+        """Delete the logs of earlier scripts, and mark the interrupted ones of this script."""
         for other in self._path.parent.glob(f".{glob.escape(self._path.name)}.*{SUFFIX}"):
             if other.name.count(".") != self.folder.name.count(".") or other == self.folder:
                 continue
-            if not other.name.startswith(self._of_script):  # An earlier script has left it.
+            if not other.name.startswith(self._script_prefix):
                 shutil.rmtree(other, ignore_errors=True)
             elif (state := _read_state(other)).is_changing:
                 state.was_overtaken = True
                 _write_state(other, state)
 
-    def _copy_the_file(self, number: int) -> _State:
+    def _copy_file(self, number: int) -> _LogState:
         self.folder.mkdir(mode=0o700, exist_ok=True)
         shutil.copyfile(self._path, self.folder / f"copy-{number}")
         (self.folder / f"changes-{number}").touch()
-        _write_state(self.folder, state := _State(number, stamp=self._stamp()))
+        state = _LogState(number, stamp=self._stamp())
+        _write_state(self.folder, state)
         for name in ("copy", "changes"):
             (self.folder / f"{name}-{number - 1}").unlink(missing_ok=True)
         return state
 
-    def _recover(self, state: _State) -> None:
+    def _recover(self, state: _LogState) -> None:
         if state.was_overtaken:
             raise ElasticMPIError(
                 f"A write to {self._path} was cut short, and another computation has written to "
@@ -99,14 +105,14 @@ class UndoLog:
         return status.st_size, status.st_mtime_ns
 
 
-def _read_state(folder: Path) -> _State:
+def _read_state(folder: Path) -> _LogState:
     try:
         with open_afresh(folder / "state") as file:
-            return msgspec.json.decode(file.read() or b"{}", type=_State)
+            return msgspec.json.decode(file.read() or b"{}", type=_LogState)
     except FileNotFoundError:
-        return _State()
+        return _LogState()
 
 
-def _write_state(folder: Path, state: _State) -> None:
+def _write_state(folder: Path, state: _LogState) -> None:
     with open(os.open(folder / "state", os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
         file.write(msgspec.json.encode(state).ljust(_STATE_BYTES))

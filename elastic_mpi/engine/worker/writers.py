@@ -34,14 +34,15 @@ class WrittenPath(str):
 
 
 def _write_csv(task: CurrentTask, write: Writer, frame: Any, file: Any, **options: Any) -> str:
+    """Write a part of a CSV file, after removing what an earlier attempt has written."""
     if isinstance(previous := options.get("depend_on"), WrittenPath):
-        _cut_back(file, previous.size)
+        _truncate(file, previous.size)
     elif "w" not in file.mode:
         if (size := task.last_saved(None)) is None:
             if "a" in file.mode or not file.fs.exists(file.path):
                 task.save(_size_of(file), durably=True)
         elif "a" in file.mode:
-            _cut_back(file, size)
+            _truncate(file, size)
         else:
             file.mode = file.mode.replace("x", "w")
     written = WrittenPath(write(frame, file, **options))
@@ -55,7 +56,7 @@ def _size_of(file: Any) -> int:
     return int(file.fs.size(file.path) or 0) if file.fs.exists(file.path) else 0
 
 
-def _cut_back(file: Any, size: int) -> None:
+def _truncate(file: Any, size: int) -> None:
     """Remove what an earlier attempt has added."""
     if "file" in file.fs.protocol and os.path.isfile(file.path):
         with open(file.path, "r+b") as local:  # Opening makes NFS ask its server for the size.
@@ -71,7 +72,10 @@ def _cut_back(file: Any, size: int) -> None:
 def _store_chunk(
     task: CurrentTask, store: Writer, chunk: Any, target: Any, *args: Any, **options: Any
 ) -> Any:
-    """xarray's NetCDF variables have a `datastore`, and all that share it are in one file."""
+    """Store a chunk, through an undo log if the target is one of xarray's NetCDF variables.
+
+    Those have a `datastore`, and all variables that share it are in one file.
+    """
     path = getattr(getattr(target, "datastore", None), "_filename", None)
     if not (isinstance(path, str) and os.path.isfile(path)):
         return store(chunk, target, *args, **options)
@@ -81,8 +85,12 @@ def _store_chunk(
 
 
 class _NetCDFVariable:
+    """A variable whose writes go through its file's undo log, one at a time."""
+
     def __init__(self, task: CurrentTask, variable: Any, path: Path) -> None:
-        self._task, self._variable, self._path = task, variable, path
+        self._task = task
+        self._variable = variable
+        self._path = path
 
     def __getitem__(self, index: Any) -> Any:
         return self._variable[index]
@@ -120,17 +128,17 @@ _WRAPPERS: dict[tuple[str, str], Writer] = {
     ("dask.dataframe.io.hdf", "_pd_to_hdf"): _write_once,
     ("dask.dataframe.io.sql", "_to_sql_chunk"): _write_once,
 }
-_MAY_NAME_ONE = re.compile(rb"dask\.(?:array\.core|dataframe\.io)")
+_MAY_NAME_A_WRITER = re.compile(rb"dask\.(?:array\.core|dataframe\.io)")
 
 
 def loads(data: Frame, buffers: Iterable[Frame]) -> Any:
     """Unpickle a task or a part of one."""
-    if _MAY_NAME_ONE.search(data):
-        return _Unpickler(io.BytesIO(data), buffers=buffers).load()
+    if _MAY_NAME_A_WRITER.search(data):
+        return _WrappingUnpickler(io.BytesIO(data), buffers=buffers).load()
     return pickle.loads(data, buffers=buffers)
 
 
-class _Unpickler(pickle.Unpickler):
+class _WrappingUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         wrapper = _WRAPPERS.get((module, name))
@@ -138,6 +146,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _call(wrapper: Writer, writer: Writer, *args: Any, **options: Any) -> Any:
-    if (task := current_task.get()) is None:
+    task = current_task.get()
+    if task is None:
         return writer(*args, **options)
     return wrapper(task, writer, *args, **options)

@@ -24,7 +24,7 @@ def pids(client):
 
 
 def free_ports(count):
-    """The first of that many in a row, below those that the kernel hands out."""
+    """Return the first of so many free ports in a row, below those that the kernel hands out."""
     for first in range(20000 + os.getpid() % 5000, 30000, count):
         try:
             for port in range(first, first + count):
@@ -125,7 +125,7 @@ def test_the_rank_does_a_nannys_work(pool):
     client.register_plugin(UploadDirectory(str(package), update_path=True, skip_words=()))
     before = pids(client)
     client.register_plugin(Environ({"FLAVOUR": "mint"}), name="flavour")
-    assert len(pids(client) - before) == 1  # this plugin asks for a restart
+    assert len(pids(client) - before) == 1  # This plugin asks for a restart.
     assert client.submit(uploaded_value).result(TIMEOUT) == (42, "mint")
     with pytest.raises(LookupError, match="no such licence"):
         client.register_plugin(Broken(), name="broken")
@@ -186,7 +186,7 @@ def test_stock_workers_join_and_their_loss_is_no_crash(pool):
     for count, argv in enumerate([dask_mpi, [*dask_worker, "--no-nanny"]], start=1):
         stock = pool.processes.start("stock", [*argv, *pool.flags, "--nthreads", "1"])
         wait_until(lambda n=count: len(list(pool.folder.glob("started-*"))) == n, "the task")
-        stock.signal_all(signal.SIGSTOP)  # so that no Nanny has time to report the death
+        stock.signal_all(signal.SIGSTOP)  # No Nanny then has time to report the death.
         stock.kill_all()
 
     (pool.folder / "released").touch()

@@ -1,4 +1,4 @@
-"""The examples of docs/libraries.md, as that page has them, and what it says about faults."""
+"""The examples of docs/libraries.md run as written, and survive the faults that it describes."""
 
 import ast
 import sys
@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 PAGE = Page("docs/libraries.md")
 
-# A preload. The calls of one library method wait, four at a time, for the test to open their stage.
+# With this preload, the calls of one library method wait, four at a time, for the test to open
+# their stage.
 STAGES = """
 from harness.tasks import Gate
 from {module} import {owner} as owner
@@ -45,7 +46,8 @@ class Example:
         self.section = pool.section("first", 2, "--preload", "stages.py")
 
     def start(self, name):
-        env = {"DASK_SCHEDULER_ADDRESS": self.pool.contact().address}  # as under `run`
+        # `elastic-mpi run` sets this too.
+        env = {"DASK_SCHEDULER_ADDRESS": self.pool.contact().address}
         self.script = self.pool.processes.start(name, [sys.executable, name], env)
 
     def wait_for_stage(self, stage):
@@ -61,7 +63,7 @@ class Example:
         self.section = self.pool.section("second", 2, "--preload", "stages.py")
 
     def run_through_kills(self, name):
-        """First every worker is killed, and later the coordinator. Returns the script's code."""
+        """Kill every worker, and later the coordinator. Return the script's exit code."""
         self.pool.lone_standby()
         self.start(name)
         self.wait_for_stage(1)
@@ -101,7 +103,8 @@ def test_xarray(pool, months):
 def test_scikit_learn(pool):
     example = Example(pool, FITS)
     assert example.run_through_kills("search.py") == 0
-    assert "{'C': 10, 'gamma': 0.001} 0.976" in example.script.output  # as without Dask
+    # It is the same without Dask.
+    assert "{'C': 10, 'gamma': 0.001} 0.976" in example.script.output
     assert len(example.calls.starts()) >= 6 * 3 + 2
 
 

@@ -1,4 +1,4 @@
-"""A copy of the installed `distributed`, changed as a later release might change it."""
+"""These tests change a copy of the installed `distributed` as a later release might change it."""
 
 import shutil
 import sys
@@ -15,7 +15,7 @@ INSTALL = f"pip install dask=={NEWEST} distributed=={NEWEST}"
 
 @pytest.fixture
 def newer_dask(tmp_path):
-    """Takes replacements for its source, and gives the environment in which it is imported."""
+    """Give a function that edits the copy's source, and returns an environment that imports it."""
 
     def make(replacements):
         copy = tmp_path / "newer" / "distributed"
@@ -43,7 +43,7 @@ def test_a_pool_runs_without_the_optimisations_that_no_longer_fit(pool, gate, ne
             "host_array": "new_buffer",
             "_topics": "_channels",
             "decide_worker_rootish_queuing_enabled": "choose_for_queue",
-            # An argument that our override has never heard of
+            # This adds an argument that our override does not know.
             "def _task_to_msg(self, ts: TaskState": "def _task_to_msg(self, ts: TaskState, why",
             "self._task_to_msg(ts)": "self._task_to_msg(ts, 'new')",
         }

@@ -80,7 +80,7 @@ def test_a_worker_ends_as_python_does(pool, gate, ending):
         assert section.wait() == 0
     for name in ("python", "c", "atexit", "plugin"):
         assert (pool.folder / f"{name}.out").read_text() == "written"
-    if "drain" not in ending:  # where a task is abandoned, and all processes with it
+    if "drain" not in ending:  # A drain abandons the task, and all its processes with it.
         assert (pool.folder / "piped.out").read_text() == "written"
     assert gzip.decompress((pool.folder / "zipped.out").read_bytes()) == b"written"
     section.wait_for_output("printed by C")
@@ -126,7 +126,7 @@ def use_processes(how):
 
 def signal_a_fork_of_compiled_code():
     libc = ctypes.PyDLL(None)
-    if not (child := libc.fork()):  # no hook of Python's runs
+    if not (child := libc.fork()):  # None of Python's fork hooks runs.
         libc.kill(libc.getpid(), signal.SIGTERM)
         libc._exit(0)
     os.waitpid(child, 0)
@@ -169,7 +169,7 @@ def test_pages_that_a_tasks_children_share_count_once_and_their_own_count_too(po
 
 
 class OneWay:
-    """It arrives as something that cannot be pickled."""
+    """A value that unpickles to something that cannot be pickled."""
 
     def __reduce__(self):
         return (lambda: (number for number in ())), ()

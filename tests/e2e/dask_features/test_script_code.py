@@ -36,7 +36,8 @@ def connect():
     return Client(scheduler_file="scheduler.json", timeout={TIMEOUT})
 """
 
-# It is a notebook in small: it runs each cell that it is sent, and answers with its last line.
+# This script is a small notebook: it runs each cell that it is sent, and answers with its last
+# line.
 KERNEL = """
 import ast, sys
 for line in sys.stdin:

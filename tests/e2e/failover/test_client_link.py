@@ -18,7 +18,7 @@ from elastic_mpi.transport import keys
 
 @pytest.fixture
 def tunnelled(pool, monkeypatch):
-    """Starts a pool with these flags. Gives a client that reaches it by a tunnel, and that."""
+    """Give a function that starts a pool, and returns a client and the tunnel that it uses."""
     monkeypatch.setenv("ELASTIC_MPI_ALLOW_TUNNEL", "1")
     opened = []
 

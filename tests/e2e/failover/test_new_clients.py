@@ -1,4 +1,4 @@
-"""A client that starts while the scheduler file is stale."""
+"""A client that starts while the scheduler file is stale still finds the coordinator."""
 
 import json
 import shutil

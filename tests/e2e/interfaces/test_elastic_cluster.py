@@ -1,3 +1,5 @@
+"""`ElasticCluster` behaves like any Dask cluster, and leaves nothing behind."""
+
 import asyncio
 import os
 import signal

@@ -1,4 +1,4 @@
-"""`initialize` and `execute`, in scripts as dask-mpi's users write them."""
+"""`initialize` and `execute` work in scripts as dask-mpi's users write them."""
 
 import re
 import sys
@@ -50,7 +50,7 @@ def test_initialize_makes_a_pool_that_more_sections_can_join(pool, script):
         """
         assert initialize(scheduler_file="scheduler.json", resources={"own": 1}) is True
         assert world.rank == 1
-        client = Client()  # and never closed
+        client = Client()  # It is never closed.
         client.wait_for_workers(2)
         assert names(client) == {2, "extra-0"}
         assert client.submit(abs, -1, workers=2).result() == 1
@@ -74,7 +74,7 @@ def test_initialize_leaves_the_callers_mpi_as_it_was(script):
             is_client = initialize(comm=comm, exit=False)
             assert is_client == (world.rank == 1)
             if is_client:
-                send_close_signal()  # at once, which no worker may miss
+                send_close_signal()  # It comes at once, and no worker may miss it.
         assert world.allreduce(1) == 4
         """,
     )

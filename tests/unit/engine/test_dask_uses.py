@@ -25,7 +25,7 @@ PACKAGE = Path(elastic_mpi.__file__).parent
 ENGINE = [ast.parse(path.read_text()) for path in sorted((PACKAGE / "engine").rglob("*.py"))]
 TABLES = [ESSENTIAL, FOR_CLUSTER, *PATCHES.values()]
 ENTRIES = [entry for table in TABLES for entry in table.items()]
-# Modules whose names are in Dask's documented interface.
+# The names in these modules are Dask's documented interface.
 PUBLIC = {
     *("dask.config", "dask.dataframe.dispatch", "dask.sizeof", "dask.typing"),
     *("distributed", "distributed.comm", "distributed.diagnostics.plugin", "distributed.security"),
@@ -94,7 +94,8 @@ def test_every_override_is_listed_with_what_it_reads_and_passes_on_the_rest(cls)
         keywords = {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
         assert positional == listed[name].positional[: len(positional)], name
         assert keywords <= set(listed[name].keywords), name
-        if name[:2] != "__" and (cls.__name__, name) != ("ClusterBase", "close"):  # public
+        # `close` is public, and keeps Dask's signature.
+        if name[:2] != "__" and (cls.__name__, name) != ("ClusterBase", "close"):
             kinds = {p.kind for p in parameters}
             assert {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} <= kinds, name
 

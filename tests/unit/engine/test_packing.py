@@ -1,3 +1,5 @@
+"""Tasks and values come back unchanged from their packed form."""
+
 import pickle
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""`elastic-mpi://` through Dask's own `connect` and `listen`, on ports of these tests."""
+"""These tests use `elastic-mpi://` through Dask's `connect` and `listen`, on their own ports."""
 
 import asyncio
 import contextlib
@@ -65,7 +65,7 @@ async def dialled(listener):
 
 @contextlib.asynccontextmanager
 async def serving(handle):
-    """The address of a plain server that stands where a listener is expected."""
+    """Give the address of a plain server that stands where a listener is expected."""
 
     async def serve(reader, writer):
         with contextlib.closing(writer):
@@ -112,7 +112,8 @@ async def test_a_listener_unpickles_nothing_from_a_caller_without_the_key(tripwi
             assert await until_hangup(reader) == b""
         for make_proof in (
             lambda greeting, answer: handshake.make_proof(bytes(32), greeting, answer),
-            lambda greeting, answer: answer[-handshake.PROOF_BYTES :],  # the listener's own
+            # This is the listener's own proof.
+            lambda greeting, answer: answer[-handshake.PROOF_BYTES :],
         ):
             async with dialled(listener) as (reader, writer):
                 writer.write(greeting := handshake.make_greeting())

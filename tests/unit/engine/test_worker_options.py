@@ -1,3 +1,5 @@
+"""`--worker-class` and `--worker-options` mean what they mean to dask-mpi, or are refused."""
+
 import asyncio
 import inspect
 import os

@@ -1,4 +1,4 @@
-"""Dask fuses the steps of an array or a bag in the scheduler, and drops their annotations then."""
+"""Keeps the pool's annotations when Dask fuses the steps of an array or a bag in the scheduler."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.scheduler.placement.wide_tasks import RANKS, SAME_NODE
 from elastic_mpi.engine.scheduler.state.annotations import TIMEOUT, leniency
 
-# Of steps that are fused, the one for which this is greatest counts.
+# A fused task takes the value, among those of its steps, for which this function is greatest.
 _WINNERS: dict[str, Callable[[Any], float]] = {
     TIMEOUT: leniency,
     RANKS: lambda ranks: ranks if isinstance(ranks, int) else 0,
@@ -38,7 +38,8 @@ def _annotated_fusion() -> AbstractContextManager[None]:
         declared = {name: dict(_declared_in(expr, name)) for name in _WINNERS}
         if not any(declared.values()):
             return materialize(expr, *args, **kwargs)
-        # So that each holds for its own step alone. Bags are fused regardless, and must be.
+        # Without fusion each annotation holds for its own step alone. Bags are fused regardless,
+        # and must be.
         with dask.config.set({"optimization.fuse.active": False}):
             tasks, annotations = materialize(expr, *args, **kwargs)
         for key, task in tasks.items():
@@ -53,6 +54,7 @@ def _annotated_fusion() -> AbstractContextManager[None]:
 
 
 def _declared_in(expr: Any, name: str) -> Iterator[tuple[Key, object]]:
+    """Yield each key that has the annotation in the unfused graph, with its value."""
     parts = [expr] if isinstance(expr, HLGExpr) else expr.operands
     for graph in (part.hlg for part in parts if isinstance(part, HLGExpr)):
         for layer in graph.layers.values():
