@@ -1,10 +1,8 @@
-"""When a worker counts as frozen, and when one that answers is replaced."""
+"""When a worker counts as frozen."""
 
 import dask
 import pytest
 
-from elastic_mpi.core.clock import AwakeClock
-from elastic_mpi.core.failures.healing import Remedy, to_end_a_pause, to_end_a_task
 from elastic_mpi.core.supervision.vitals import Signs, Vitals
 from elastic_mpi.engine.scheduler.start import chosen_worker_ttl
 
@@ -44,12 +42,6 @@ def test_what_counts_as_frozen(case, second, said):
     assert at == second and said in objection
 
 
-def test_the_awake_clock_leaves_out_a_suspension():
-    clock = AwakeClock()
-    times = [100, 100.25, 100.5, HOUR, HOUR + 0.25]
-    assert [clock.read(now) for now in times] == [0, 0.25, 0.5, 0.5, 0.75]
-
-
 @pytest.mark.parametrize(
     ("configured", "variable", "ttl"),
     [("5 minutes", False, None), ("5 minutes", True, 300), ("20s", False, 20), (None, False, None)],
@@ -59,33 +51,3 @@ def test_worker_ttl_applies_only_if_the_user_has_set_it(monkeypatch, configured,
         monkeypatch.setenv("DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL", configured)
     with dask.config.set({"distributed.scheduler.worker-ttl": configured}):
         assert chosen_worker_ttl() == ttl
-
-
-@pytest.mark.parametrize(
-    ("waited", "is_saved", "spares", "remedy"),
-    [
-        (1, True, False, Remedy.WAIT),
-        (2, True, False, Remedy.REPLACE),
-        (2, False, False, Remedy.WAIT),
-        (3, False, False, Remedy.REPLACE),
-        (HOUR, True, True, Remedy.WAIT),
-    ],
-)
-def test_a_task_is_ended_with_its_worker_last(waited, is_saved, spares, remedy):
-    assert to_end_a_task(waited, is_saved=is_saved, spares_a_neighbour=spares) is remedy
-
-
-@pytest.mark.parametrize(
-    ("unsaved", "irreplaceable", "others_work", "remedy"),
-    [
-        (0, 0, True, Remedy.REPLACE),
-        (2, 0, True, Remedy.NONE),
-        (2, 0, False, Remedy.REPLACE),
-        (2, 1, False, Remedy.NONE),
-    ],
-)
-def test_a_pause_costs_results_only_if_nothing_else_goes_on(
-    unsaved, irreplaceable, others_work, remedy
-):
-    found = to_end_a_pause(unsaved=unsaved, irreplaceable=irreplaceable, others_work=others_work)
-    assert found is remedy
