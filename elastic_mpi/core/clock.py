@@ -5,18 +5,32 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-SUSPENDED_AFTER = 1.0
+SUSPENDED_AFTER = 1.0  # A longer gap between two readings is a suspension.
 
 
 @dataclass
 class AwakeClock:
-    """Seconds in which the process that reads it was running. It must be read often."""
+    """Counts the seconds in which the process that reads it was running.
 
+    A process cannot see that it was suspended, frozen or starved, except as a gap between two
+    readings. So the clock must be read several times in each `suspended_after` seconds.
+
+    A gap normally counts as nothing. With `clamps` it counts as `suspended_after`. That is for a
+    loop whose own calls may block at every step, and whose timeout must expire all the same.
+    """
+
+    suspended_after: float = SUSPENDED_AFTER
+    clamps: bool = False
     seconds: float = 0.0
+    gap: float = 0.0  # The length of the suspension that the last reading found, or 0.
     _read_at: float | None = None
 
     def read(self, now: float, at_most: float = math.inf) -> float:
-        if self._read_at is not None and now - self._read_at < SUSPENDED_AFTER:
-            self.seconds = max(self.seconds, min(at_most, self.seconds + now - self._read_at))
+        """Advance to the monotonic time `now`, but not past `at_most`, and return `seconds`."""
+        step = 0.0 if self._read_at is None else now - self._read_at
         self._read_at = now
+        self.gap = step if step >= self.suspended_after else 0.0
+        if self.gap:
+            step = self.suspended_after if self.clamps else 0.0
+        self.seconds = max(self.seconds, min(at_most, self.seconds + step))
         return self.seconds

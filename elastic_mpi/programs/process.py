@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.engine.current import CurrentTask
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.programs.rank_connections import RankConnections
@@ -22,7 +23,6 @@ from elastic_mpi.site.processes.fence import Killer
 from elastic_mpi.site.processes.signals import SWEEPS
 
 STEP = 0.05
-LONGEST_STEP = 1.0  # a longer one was spent in a suspended job
 SETTLES_IN = 0.2  # a younger program may not have its own signals yet
 LAUNCHER_TIMEOUT = 3.0  # to end by itself, and remove its files
 SIBLINGS_TIMEOUT = 1.0  # the other ranks may be about to say what has gone wrong
@@ -45,11 +45,18 @@ class Program(subprocess.Popen[Any]):
         super().__init__(argv, **options)
         self._killer, self._connections = Killer(-self.pid), tethers
         self._reaping, self._has_ended = threading.Lock(), threading.Event()
-        self.age, self._cut_at = 0.0, math.inf
+        # Another task may keep the GIL from the watching thread at every step.
+        self._age = AwakeClock(clamps=True)
+        self._cut_at = math.inf
         self._signals_due = LOOK_AT_SIGNALS_EVERY
         self._may_hear = self._was_seen_draining = False
         self._terminated: set[int] = set()
         self.was_warned = self.has_timed_out = False
+
+    @property
+    def age(self) -> float:
+        """The seconds for which the program has run, less any suspension of its job."""
+        return self._age.seconds
 
     @property
     def was_deaf(self) -> bool:
@@ -62,10 +69,9 @@ class Program(subprocess.Popen[Any]):
         self, task: CurrentTask, timeout: float | None, warning: int | None, *, is_shielded: bool
     ) -> None:
         def look_after() -> None:
-            last = time.monotonic()
+            self._age.read(time.monotonic())
             while not self._has_ended.wait(STEP):
-                before, last = last, time.monotonic()
-                self.age += min(LONGEST_STEP, last - before)
+                self._age.read(time.monotonic())
                 with self._reaping:  # until then the pid is the program's
                     if self.returncode is None:
                         self._step(task, math.inf if timeout is None else timeout, warning)

@@ -13,6 +13,7 @@ import msgspec
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration
+from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.core.pool.messages import (
     Beat,
     Goodbye,
@@ -38,7 +39,7 @@ HURRIED_PAUSE = 1.0  # with a worker whose tasks a successor is to take over
 QUIET_WAIT = 2.0  # a shorter wait is not worth a line
 REMIND_EVERY = 300.0
 CONNECT_TIMEOUT = 0.5
-STALL = 2.0  # a longer gap between two steps was this rank's own freeze
+SUSPENDED_AFTER = 2.0  # A longer gap between two steps was this rank's own freeze.
 
 
 class PoolStopped(Exception):
@@ -61,14 +62,19 @@ class RankLink:
         self._question: Message | None = None
         self._last_beat: Beat | None = None
         self._beat_due = self._look_due = self._remind_due = 0.0
-        self._stepped_at: float | None = None
-        self._silence = 0.0
+        # A step may block on the network or the disk.
+        self._awake = AwakeClock(SUSPENDED_AFTER, clamps=True)
+        self._heard_at = 0.0  # This is on that clock.
         self._is_cut = self._was_out_of_reach = False
         self._epochs = Epochs(settings.scheduler_file) if settings.scheduler_file else None
         self._pause = FIRST_PAUSE
         self._awaited = ""
         # Every rank reads the file, so a large section reads it less often.
         self._longest_pause = min(5.0, 0.5 + world.size / 50)
+
+    @property
+    def _silence(self) -> float:
+        return self._awake.seconds - self._heard_at
 
     def ask(self, question: Message) -> None:
         """Send a message, and again until the coordinator speaks."""
@@ -82,8 +88,7 @@ class RankLink:
     def step(self, now: float, beat: Beat) -> None:
         """`beat` is what the rank has to say of itself."""
         self.looks = []
-        self._silence += min(STALL, now - (self._stepped_at or now))
-        self._stepped_at = now
+        self._awake.read(now)
         self._receive(now)
         if self.client and self.welcome:
             beat, every = (
@@ -128,7 +133,9 @@ class RankLink:
 
     def _receive(self, now: float) -> None:
         for message in self.client.receive() if self.client else ():
-            self._silence, self._pause, self._remind_due = 0.0, FIRST_PAUSE, 0.0
+            self._heard_at = self._awake.seconds
+            self._pause = FIRST_PAUSE
+            self._remind_due = 0.0
             self.answered, self._question, self._is_cut = True, None, False
             match message:
                 case Welcome():

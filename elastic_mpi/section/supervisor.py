@@ -16,7 +16,7 @@ import zmq
 from elastic_mpi.code.script_values import stamp_values
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.units import format_duration, format_size
-from elastic_mpi.core.clock import SUSPENDED_AFTER, AwakeClock
+from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.core.failures.diagnosis import task_frames
 from elastic_mpi.core.pool.messages import (
     Barred,
@@ -93,7 +93,8 @@ class Supervisor:
         self._lacks_room: str | None = None
         self._serials = itertools.count()
         self._restarts = RestartPolicy()
-        self._start_due = self._watch_due = self._stepped_at = 0.0
+        self._start_due = 0.0
+        self._watch_due = 0.0
         self._suspensions = Suspensions(world.spec.usual_suspension)
         self._woke_at = -math.inf
         self._ends_at = job_ends_at(settings, world)
@@ -163,15 +164,17 @@ class Supervisor:
             worker.follow(self._link.lease, time.monotonic())
 
     def _note_suspension(self, now: float) -> None:
-        """Batch systems do not count that time towards a job's limit."""
-        gap, self._stepped_at = now - (self._stepped_at or now), now
-        if gap > SUSPENDED_AFTER:
-            self._woke_at, self._ends_at = now, self._ends_at + gap
+        """Put the deadlines off by a suspension, which does not count towards a job's limit."""
+        self._awake.read(now)
+        if gap := self._awake.gap:
+            self._woke_at = now
+            self._ends_at += gap
             self._warned_at += gap
             self._suspensions.add(gap)
 
     def _look_after_the_tasks(self, orders: Orders, now: float) -> None:
-        worker, awake = self._worker, self._awake.read(now)
+        worker = self._worker
+        awake = self._awake.seconds
         if worker and self._terminations:
             worker.shared.awake_ms = int(1000 * awake)
             self._terminations.step(orders.end_runs, now)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-REJOIN_WINDOW = 3.0  # a rank looks for a successor at least every 1.5 s
-LULL, DUE_FOR_A_LULL = 1.0, 200
+from elastic_mpi.core.clock import AwakeClock
+
+REJOIN_WINDOW = 3.0  # A rank looks for a successor at least every 1.5 s.
+LULL = 1.0  # The window closes after this long without an arrival.
+WORKERS_PER_LULL = 200  # Each so many workers that are due extend that by as much again.
 
 
 @dataclass
@@ -22,7 +25,7 @@ class RejoinWindow:
     knows_all: bool = True
     is_over: bool = False
     _arrival_at: float = 0.0
-    _reviewed_at: float | None = None
+    _awake: AwakeClock = field(default_factory=lambda: AwakeClock(suspended_after=LULL / 2))
 
     def someone_came(self, now: float) -> None:
         self._arrival_at = now
@@ -32,10 +35,10 @@ class RejoinWindow:
 
         With many `workers_due`, whose ranks have come, a lull may be a pause between dials.
         """
-        if self._reviewed_at is not None and now - self._reviewed_at > LULL / 2:
-            self._arrival_at = now  # the coordinator was busy, so this was no lull
-        self._reviewed_at = now
-        lull = LULL * (1 + workers_due / DUE_FOR_A_LULL)
+        self._awake.read(now)
+        if self._awake.gap:  # The coordinator was busy, so this was no lull.
+            self._arrival_at = now
+        lull = LULL * (1 + workers_due / WORKERS_PER_LULL)
         due = min(max(self.began_at + REJOIN_WINDOW, self._arrival_at + lull), self._latest)
         all_are_back = self.knows_all and not (self.sections or self.clients)
         self.leases = {name: end for name, end in self.leases.items() if listened <= end}

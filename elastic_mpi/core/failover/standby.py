@@ -14,13 +14,15 @@ from typing import Literal
 
 from msgspec import Struct
 
+from elastic_mpi.core.clock import AwakeClock
+
 RENEW_EVERY = 0.2
 REPORT_EVERY = 0.4  # a standby, to the coordinator
 DEAD_AFTER = 1.2  # a firewall can refuse connections too, so the lease must agree
 JUST_DIED_AFTER = 2.5 * RENEW_EVERY  # if its port and its lease have stopped at the same moment
 START_TIMEOUT = 3.0
 HEIR_GOES_FIRST = 0.6
-STALL = 2.0  # a longer gap between two looks was the standby's own freeze
+SUSPENDED_AFTER = 2.0  # A longer gap between two checks was the standby's own freeze.
 
 
 class Lease(Struct, frozen=True):
@@ -59,38 +61,42 @@ class LeaderMonitor:
     standby: str
     lost_after: float
     _beat: int | None = None
-    _unanswered: float = 0.0
-    _unrenewed: float = 0.0
-    _looked_at: float | None = None
-    _has_outlived_its_port: bool = True  # for all that this standby knows
+    # A check probes the port and reads the disk, and both may block.
+    _awake: AwakeClock = field(default_factory=lambda: AwakeClock(SUSPENDED_AFTER, clamps=True))
+    _answered_at: float = 0.0  # This time and the next are on that clock.
+    _renewed_at: float = 0.0
+    _has_outlived_its_port: bool = True  # A standby that has never had an answer must assume so.
 
     def answered(self, now: float) -> None:
-        self._unanswered, self._looked_at = 0.0, now
-        self._beat, self._has_outlived_its_port = None, False
+        self._answered_at = self._awake.read(now)
+        self._beat = None
+        self._has_outlived_its_port = False
 
     def look(self, lease: Lease, port: Port, now: float) -> str | None:
         """Why to take over now, if at all."""
-        passed = 0.0 if self._looked_at is None else min(STALL, now - self._looked_at)
-        self._unanswered += passed
-        self._unrenewed = self._unrenewed + passed if lease.beat == self._beat else 0.0
-        self._has_outlived_its_port |= self._beat not in (None, lease.beat)
-        self._beat, self._looked_at = lease.beat, now
+        awake = self._awake.read(now)
+        if lease.beat != self._beat:
+            self._has_outlived_its_port |= self._beat is not None
+            self._beat = lease.beat
+            self._renewed_at = awake
+        unanswered = awake - self._answered_at
+        unrenewed = awake - self._renewed_at
+        quiet = min(unanswered, unrenewed)
         turn = 0.0 if lease.heir in (None, self.standby) else HEIR_GOES_FIRST
-        quiet = min(self._unanswered, self._unrenewed)
         if lease.ended:
-            return "it has left" if self._unrenewed >= 3 * turn else None
+            return "it has left" if unrenewed >= 3 * turn else None
         dead_after = DEAD_AFTER if self._has_outlived_its_port else JUST_DIED_AFTER
         if port is Port.REFUSES and quiet >= dead_after + turn:
             return "it was killed"
         if port is Port.UNPUBLISHED and quiet >= START_TIMEOUT:
             return "it did not start"
-        patience = max(self.lost_after, lease.patience)
-        if self._unanswered < patience + turn or self._unanswered < DEAD_AFTER:
+        timeout = max(self.lost_after, lease.patience)
+        if unanswered < timeout + turn or unanswered < DEAD_AFTER:
             return None
-        if self._unrenewed >= max(patience / 2, DEAD_AFTER):
-            return f"it was silent for {patience:g} s (--lost-after)"
+        if unrenewed >= max(timeout / 2, DEAD_AFTER):
+            return f"it was silent for {timeout:g} s (--lost-after)"
         if port in (Port.SILENT, Port.REFUSES) and not lease.hears_others:
-            return f"it was cut off for {patience:g} s (--lost-after)"
+            return f"it was cut off for {timeout:g} s (--lost-after)"
         return None
 
 
