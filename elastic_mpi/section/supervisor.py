@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import functools
 import itertools
 import logging
@@ -27,6 +26,7 @@ from elastic_mpi.core.pool.messages import (
     Welcome,
     WorkerEnded,
 )
+from elastic_mpi.core.pool.reasons import IN_GOOD_ORDER, Ending, Preemption
 from elastic_mpi.core.pool.worker_lease import Suspensions
 from elastic_mpi.core.supervision.restarts import RestartPolicy
 from elastic_mpi.core.text import counted
@@ -40,7 +40,7 @@ from elastic_mpi.section.memory import MemoryWatch
 from elastic_mpi.section.reporter import TaskReporter
 from elastic_mpi.section.scratch import ScratchWatch
 from elastic_mpi.section.task_processes import Terminations
-from elastic_mpi.section.worker_handle import EXPIRED, WorkerHandle, WorkerThread
+from elastic_mpi.section.worker_handle import WorkerHandle, WorkerThread
 from elastic_mpi.section.worker_process import WorkerProcess
 from elastic_mpi.section.worker_watch import WorkerWatch
 from elastic_mpi.section.world import World
@@ -58,7 +58,6 @@ GATHER_OUTPUT = 0.002  # or a task that prints in a loop would wake its rank for
 HURRIED_GRACE = 1.5  # after SIGINT or the launcher's death: time to save, not to finish
 LAST_BEATS_EVERY = 0.5
 JUST_WOKE = 60.0
-_DISK_FULL = (f"[Errno {errno.ENOSPC}]", f"[Errno {errno.EDQUOT}]")
 
 
 class Supervisor:
@@ -138,8 +137,14 @@ class Supervisor:
         if self._worker and self._worker.scratch is not None:
             self._lacks_room = None
         trouble = self._lacks_room or self._scratch.trouble(self._worker, now)
-        usual = self._suspensions.usual
-        beat = Beat(0, self._warning, self._worker_signalled, trouble, usual, barred=self._barred)
+        beat = Beat(
+            warning=self._warning,
+            preemption=self._preemption,
+            worker_signalled=self._worker_signalled,
+            scratch_trouble=trouble,
+            usual_suspension=self._suspensions.usual,
+            barred=self._barred,
+        )
         self._link.step(now, beat)
         self._follow_the_lease()
         if self._link.welcome is not self._joined:
@@ -246,7 +251,7 @@ class Supervisor:
             self._warn("its walltime is over", now)
         orphaned = self._launcher is not None and linux.has_ended(self._launcher)
         if orphaned:
-            self._warn("its launcher was killed", now)
+            self._warn(Preemption.LAUNCHER_KILLED, now)
         if orphaned or self._signals.interrupted:
             self._hurry_by = min(self._hurry_by, now + HURRIED_GRACE)
 
@@ -278,7 +283,7 @@ class Supervisor:
         if now >= max(self._drain_deadline(), self._warned_at + 0.5):
             self._end_worker()
         if self._worker is None:
-            self._goodbye = self._goodbye or Goodbye(reason)
+            self._goodbye = self._goodbye or Goodbye(reason, preemption=self._preemption)
 
     def _drain_deadline(self) -> float:
         return min(drain_deadline(self._settings, self._warned_at, self._ends_at), self._hurry_by)
@@ -353,26 +358,23 @@ class Supervisor:
 
     def _worker_ended(self, worker: WorkerHandle, ended: WorkerEnded, now: float) -> None:
         is_unasked = not (self._warning or worker.serial == self._obeyed.replace_worker)
-        if (
-            is_unasked
-            and ended.how == "closed"
-            and not self._settings.nanny
-            and worker.shared.running()
-        ):
+        closed = ended.how in IN_GOOD_ORDER
+        if is_unasked and closed and not self._settings.nanny and worker.shared.running():
             raise ElasticMPIError(
                 f"Rank {self._world.rank} ends, because its worker has left the pool with a task "
                 "that is to run elsewhere. With --no-nanny nothing else can end that task."
             )
         if self._replaced_because:
-            ended = msgspec.structs.replace(ended, cause=self._replaced_because)
+            how = Ending.CLOSED if closed else ended.how
+            ended = msgspec.structs.replace(ended, how=how, cause=self._replaced_because)
         self._link.ask(ended)  # before any tidying up, which may be slow
         self._close(worker, now)
         self._worker = None
-        closed, joined = ended.how == "closed", worker.scratch is not None
-        if (not closed or ended.cause == EXPIRED) and joined and not self._warning:
+        joined = worker.scratch is not None
+        if ended.how is not Ending.CLOSED and joined and not self._warning:
             lines = [f"The worker of rank {self._world.rank} died: {ended.cause}."]
             logger.warning("%s", "\n    ".join([*lines, *task_frames(ended.stack).splitlines()]))
-        disk_full = not joined and any(error in ended.cause for error in _DISK_FULL)
+        disk_full = not joined and worker.disk_full
         lived, worked = now - worker.born_at, worker.shared.used > 0
         delay = self._restarts.delay(
             closed=closed, joined=joined, worked=worked, lived=lived, disk_full=disk_full
@@ -418,6 +420,10 @@ class Supervisor:
     def _log(self, text: str) -> None:
         if self._world.speaks:
             logger.info("Section %s %s.", self._section, text)
+
+    @property
+    def _preemption(self) -> Preemption | None:
+        return self._warning if isinstance(self._warning, Preemption) else None
 
     @property
     def _section(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import socket
@@ -15,6 +16,7 @@ from collections.abc import Callable
 import msgspec
 
 from elastic_mpi.core.pool.messages import WorkerEnded
+from elastic_mpi.core.pool.reasons import Death, Ending
 from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.core.text import one_line, shorten
 from elastic_mpi.engine.wire import Home
@@ -29,7 +31,7 @@ from elastic_mpi.site.processes.fence import Fence
 # the pool it calls back with its scratch folder.
 WorkerMain = Callable[[SharedState, socket.socket, Callable[[str], None]], str]
 
-EXPIRED = "its job was suspended or cut off for too long"
+LEASE_EXPIRED = Death(Ending.EXPIRED, "its job was suspended or cut off for too long")
 SRUN_REMEMBERED = 2.0  # A step may get a warning, and end, before the rank gets it.
 
 
@@ -49,6 +51,7 @@ class WorkerHandle(ABC):
         self.scratch: str | None = None  # known once it has joined the pool
         self.closed: str | None = None
         self.failure: str | None = None
+        self.disk_full = False  # The failure was for lack of disk space or quota.
         self.stage: str | None = None  # what its process does since it has closed
         self._ours, self._theirs = socket.socketpair()
         self._ours.setblocking(False)
@@ -60,7 +63,8 @@ class WorkerHandle(ABC):
         """Take in the news. It tells of the worker's end once, and tidies up on later calls."""
 
     @abstractmethod
-    def kill(self, how: str, cause: str) -> None: ...
+    def kill(self, death: Death) -> None:
+        """End the worker now. Its end is reported as `death`, unless it had a cause already."""
 
     @abstractmethod
     def family(self) -> list[int]:
@@ -87,14 +91,14 @@ class WorkerHandle(ABC):
         if self.shared.closing and not self.shared.running():
             self._fence.close()
         elif now >= lease.ends_at or self._fence.has_fired:
-            self.kill("expired", EXPIRED)
+            self.kill(LEASE_EXPIRED)
         else:
             self._fence.put_off(lease.ends_at)
             self.shared.guards_ms = int(1000 * lease.for_guards(now))
 
     def cut_off(self) -> None:
         """It has no more time to close in."""
-        self.kill("closed", "it did not close in time")
+        self.kill(Death(Ending.CLOSED, "it did not close in time"))
 
     @property
     @abstractmethod
@@ -137,7 +141,8 @@ class WorkerHandle(ABC):
         return "a task that holds the GIL" if self.shared.running() else "its event loop"
 
 
-def tell(rank: socket.socket, name: str, value: str) -> None:
+def tell(rank: socket.socket, name: str, value: str | bool) -> None:
+    """Set an attribute of the rank's `WorkerHandle`, from the worker's side."""
     with contextlib.suppress(OSError):  # the rank has given up on it
         rank.sendall(json.dumps([name, value]).encode() + b"\n")
 
@@ -150,9 +155,21 @@ def serve(main: WorkerMain, shared: SharedState, rank: socket.socket) -> bool:
         cause = error.__cause__ or error  # Dask wraps whatever fails a start
         if not isinstance(cause, ElasticMPIError):
             traceback.print_exception(cause)
+        tell(rank, "disk_full", _is_disk_full(error))
         tell(rank, "failure", shorten(one_line(f"{type(cause).__name__}: {cause}"), 1000))
         return False
     return True
+
+
+def _is_disk_full(error: BaseException) -> bool:
+    """Return whether this error, or one that led to it, was for lack of disk space or quota."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = link.__cause__ or link.__context__
+    numbers = {each.errno for each in chain if isinstance(each, OSError)}
+    return not numbers.isdisjoint({errno.ENOSPC, errno.EDQUOT})
 
 
 class WorkerThread(WorkerHandle):
@@ -170,7 +187,7 @@ class WorkerThread(WorkerHandle):
         with self._theirs:
             serve(main, self.shared, self._theirs)
 
-    def kill(self, how: str, cause: str) -> None:
+    def kill(self, death: Death) -> None:
         self.close()
         self._abandoned = True  # a thread cannot be killed
 
@@ -196,6 +213,7 @@ class WorkerThread(WorkerHandle):
         self._fence.close()
         self.is_gone, self._listening = True, False
         if self.closed or self.is_dismissed:
-            return WorkerEnded(self.serial, "closed", self.closed or "its rank closed the worker")
+            cause = self.closed or "its rank closed the worker"
+            return WorkerEnded(self.serial, Ending.CLOSED, cause)
         cause = self.failure or "a task called sys.exit()"
-        return WorkerEnded(self.serial, "exited", cause, self.shared.running())
+        return WorkerEnded(self.serial, Ending.RAISED, cause, self.shared.running())

@@ -13,12 +13,13 @@ import threading
 import time
 
 from elastic_mpi.core.pool.messages import WorkerEnded
+from elastic_mpi.core.pool.reasons import Death, Ending
 from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.core.supervision.excerpts import Excerpts
 from elastic_mpi.section.output import Output
 from elastic_mpi.section.stacks import Stacks
 from elastic_mpi.section.worker_child import DUMP_STACK, WorkerChild
-from elastic_mpi.section.worker_handle import EXPIRED, WorkerHandle, WorkerMain
+from elastic_mpi.section.worker_handle import LEASE_EXPIRED, WorkerHandle, WorkerMain
 from elastic_mpi.site.jobs import job_steps
 from elastic_mpi.site.processes import linux, process_tree, stderr
 from elastic_mpi.site.processes.fence import Killer
@@ -47,7 +48,7 @@ class WorkerProcess(WorkerHandle):
         self.stack = ""
         self.spoilt_by: str | None = None  # what ended it, other than its rank, while it closed
         self._spared = set(process_tree.adopted(os.getpid()))
-        self._verdict: tuple[str, str] | None = None
+        self._killed_for: Death | None = None
         self._killed_at = math.inf
         self._has_told = False
         self._ended_at: float | None = None
@@ -111,12 +112,13 @@ class WorkerProcess(WorkerHandle):
         if self._ended_at is None:
             self._fence.enclose({-group for group in self._group_killers})
 
-    def kill(self, how: str, cause: str) -> None:
+    def kill(self, death: Death) -> None:
         if self._ended_at is not None:
             return
-        if self._verdict is None:
-            self._verdict, self._killed_at = (how, cause), time.monotonic()
-            if how in ("memory", "closed", "frozen"):
+        if self._killed_for is None:
+            self._killed_for = death
+            self._killed_at = time.monotonic()
+            if death.how not in (Ending.EXPIRED, Ending.SIGNALLED):  # The stack shows the cause.
                 os.kill(self.pid, DUMP_STACK)
                 time.sleep(0.02)
                 self._read_stack()
@@ -124,7 +126,7 @@ class WorkerProcess(WorkerHandle):
 
     @property
     def unfinished(self) -> str | None:
-        if self._ended_at is not None or self._verdict:
+        if self._ended_at is not None or self._killed_for:
             return None
         return self.stage or self._why_not_closed()
 
@@ -150,7 +152,7 @@ class WorkerProcess(WorkerHandle):
             return
         self._ended_at = time.monotonic()
         self._exit_code = code = os.waitstatus_to_exitcode(status)
-        if code and self.closed and not self._verdict:
+        if code and self.closed and not self._killed_for:
             self.spoilt_by = _in_words(code)
         self._read_stack()
         if self.closed and not code and not self.shared.running():
@@ -166,16 +168,19 @@ class WorkerProcess(WorkerHandle):
         is_unkillable = time.monotonic() - self._killed_at > KILL_TIMEOUT
         return is_unkillable or bool(self.closed and not self.shared.running())
 
-    def _explain(self, code: int) -> tuple[str, str]:
-        if self._fence.has_fired or self._verdict == ("expired", EXPIRED):
-            return "closed", EXPIRED
+    def _explain(self, code: int) -> Death:
+        if self._fence.has_fired or (self._killed_for and self._killed_for.how is Ending.EXPIRED):
+            return LEASE_EXPIRED
         if self.closed or self.is_dismissed:
-            return "closed", self.closed or "its rank closed the worker"
+            return Death(Ending.CLOSED, self.closed or "its rank closed the worker")
+        if code >= 0 and self.failure:
+            return Death(Ending.RAISED, self.failure)
         if code >= 0:
-            return "exited", self.failure or _in_words(code)
+            return Death(Ending.EXITED, _in_words(code))
         if -code == signal.SIGKILL:
-            return self._verdict or ("killed", "SIGKILL, from the kernel or someone else")
-        return "faulted" if -code in _FAULTS else "killed", _in_words(code)
+            by_another = Death(Ending.KILLED, "SIGKILL, from the kernel or someone else")
+            return self._killed_for or by_another
+        return Death(Ending.FAULTED if -code in _FAULTS else Ending.SIGNALLED, _in_words(code))
 
     def _note_signals(self) -> None:
         """A fork by compiled code has the worker's handler too, but what it gets is its own."""
@@ -191,7 +196,7 @@ class WorkerProcess(WorkerHandle):
     def _read_stack(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self.stack += os.read(self._stack, 2**16).decode(errors="replace")
-        if self._verdict is None or self._verdict[0] != "closed":
+        if self._killed_for is None or self._killed_for.how is not Ending.CLOSED:
             self.stack = self.stack[:STACK_BYTES]
 
     # What it leaves behind

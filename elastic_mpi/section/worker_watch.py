@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from elastic_mpi.core.pool.reasons import Death, Ending
 from elastic_mpi.core.supervision.vitals import Signs, Vitals
 from elastic_mpi.section.memory import MemoryWatch
 from elastic_mpi.section.worker_process import WorkerProcess
@@ -23,13 +24,13 @@ class WorkerWatch:
     ) -> None:
         worker = self._worker
         if worker.signalled_at and not warned and now - worker.signalled_at > LONE_SIGTERM_TIMEOUT:
-            worker.kill("killed", "SIGTERM, sent to the worker but not to its rank")
-        if why := self._memory.objection(family, worker.scratch):
-            worker.kill("memory", why)
+            worker.kill(Death(Ending.SIGNALLED, "SIGTERM, sent to the worker but not to its rank"))
+        if cause := self._memory.objection(family, worker.scratch):
+            worker.kill(Death(Ending.MEMORY, cause))
         if now >= self._vitals_due and not worker.is_dismissed:
             self._vitals_due = now + VITALS_EVERY
-            if why := self._vitals.objection(self._signs(), work_waits, awake):
-                worker.kill("frozen", why)
+            if death := self._vitals.diagnose(self._signs(), work_waits, awake):
+                worker.kill(death)
 
     def _signs(self) -> Signs:
         worker, shared = self._worker, self._worker.shared

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from elastic_mpi.core.pool.attempts import FailedAttempt, Place, Verdict
 from elastic_mpi.core.pool.messages import InspectReply
+from elastic_mpi.core.pool.old_reasons import ending_in
+from elastic_mpi.core.pool.reasons import Ending
 from elastic_mpi.core.text import counted, one_line, plain, shorten
 
 ATTEMPTS_SHOWN = 10
@@ -25,51 +27,46 @@ _ESCAPED = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U00(?:0[0-9a-f]|10)[0-9a
 
 _RETRY = "The other tasks go on. future.retry() runs this one again with a fresh budget."
 
-# The first entry with a word that occurs in the cause gives the advice.
-_ADVICE = (
-    (
-        ("worker-ttl",),
+_ADVICE = {
+    Ending.TTL_EXCEEDED: (
         "The task held the GIL for longer than Dask's worker-ttl. The pool does not need that "
-        "setting: remove it, or raise it.",
+        "setting: remove it, or raise it."
     ),
-    (
-        ("was stopped",),
+    Ending.STOPPED: (
         "The task, a library or a watchdog of the site sent the worker SIGSTOP. Look for it in "
-        "the job's log.",
+        "the job's log."
     ),
-    (
-        ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"),
+    Ending.FAULTED: (
         "Compiled code crashed. Make this call in a plain `python -X faulthandler`, or under gdb. "
-        "If it works there, suspect the node or a library that is not thread-safe (--nthreads 1).",
+        "If it works there, suspect the node or a library that is not thread-safe (--nthreads 1)."
     ),
-    (
-        ("SIGKILL",),
+    Ending.KILLED: (
         "The kernel kills like this when memory runs out: look for 'oom' in the job's log or in "
-        "dmesg on that host. Otherwise a person, a watchdog or the task itself sent the signal.",
+        "dmesg on that host. Otherwise a person, a watchdog or the task itself sent the signal."
     ),
-    (
-        ("memory",),
+    Ending.MEMORY: (
         "Give each worker more memory (fewer ranks on a node, a larger job, a higher "
-        "--memory-limit), or split the task into smaller ones.",
+        "--memory-limit), or split the task into smaller ones."
     ),
-    (
-        ("exit code",),
+    Ending.EXITED: (
         "The task ended its own process: look for os._exit(), or for exit() or STOP in a compiled "
-        "library. Raise an exception instead, or run that code in a subprocess.",
+        "library. Raise an exception instead, or run that code in a subprocess."
     ),
-)
+}
 _GENERAL_ADVICE = "Make this call outside the pool, on one of the hosts above, and read the log."
 
 
 def explain_crashes(call: str, attempts: Sequence[FailedAttempt]) -> str:
     """For a task that killed more workers than `allowed-failures` allows."""
     crashes = [attempt for attempt in attempts if attempt.verdict == Verdict.CRASHED]
-    cause = (crashes or attempts)[-1].cause if attempts else ""
-    advice = next(
-        (text for words, text in _ADVICE if any(word in cause for word in words)), _GENERAL_ADVICE
-    )
+    advice = _advice_for((crashes or attempts)[-1]) if attempts else _GENERAL_ADVICE
     headline = f"This task killed {counted(len(crashes), 'worker')}:"
     return _explain(headline, call, attempts, crashes, [advice, _RETRY])
+
+
+def _advice_for(attempt: FailedAttempt) -> str:
+    ending = attempt.ending or ending_in(attempt.cause)
+    return _ADVICE.get(ending, _GENERAL_ADVICE) if ending else _GENERAL_ADVICE
 
 
 def explain_losses(call: str, attempts: Sequence[FailedAttempt], max_losses: int) -> str:

@@ -11,12 +11,23 @@ from dataclasses import dataclass
 from elastic_mpi.core.pool.attempts import Verdict
 from elastic_mpi.core.pool.membership import SETTLE
 from elastic_mpi.core.pool.messages import WorkerEnded
+from elastic_mpi.core.pool.reasons import IN_GOOD_ORDER, Ending
 from elastic_mpi.core.pool.sections import Rank
 
-# How long a section must stay undisturbed before a death in it counts as a crash. No
-# cancellation looks like a fault, a freeze or the memory limit. Any of them can look like a
-# SIGKILL, and may spend a few of its steps on processes that the pool does not see.
-CRASH_SETTLE = {"faulted": 0, "memory": 0, "frozen": 0, "exited": SETTLE, "killed": 3 * SETTLE}
+# A section must stay undisturbed for so many seconds before a death in it counts as a crash. No
+# cancellation looks like a fault, a freeze or the memory limit. Any cancellation can look like a
+# signal, and may spend a few of its steps on processes that the pool does not see.
+CRASH_SETTLE = {
+    Ending.FAULTED: 0,
+    Ending.MEMORY: 0,
+    Ending.FROZEN: 0,
+    Ending.STOPPED: 0,
+    Ending.TTL_EXCEEDED: 0,
+    Ending.EXITED: SETTLE,
+    Ending.RAISED: SETTLE,
+    Ending.KILLED: 3 * SETTLE,
+    Ending.SIGNALLED: 3 * SETTLE,
+}
 # Bounds for a section in which something dies all the time.
 MAX_CRASH_SETTLE = 60.0
 MAX_OUTCOME_SETTLE = 20.0
@@ -38,7 +49,7 @@ def judge_departure(
         return Verdict.CRASHED, report.cause
     if section.warned:
         return Verdict.CANCELLED, section.reason or "the pool is stopping"
-    if report and report.how == "closed":
+    if report and report.how in IN_GOOD_ORDER:
         return Verdict.CANCELLED, report.cause
     if rank.said_goodbye:
         return Verdict.CANCELLED, section.reason or "its rank left"

@@ -5,15 +5,7 @@ from __future__ import annotations
 from enum import StrEnum
 
 from elastic_mpi.core.history.records import SectionRecord
-from elastic_mpi.core.pool.sections import Cause, SectionState
-
-# The reasons that ranks and the fleet give. SIGINT is a person's Ctrl-C, and no batch system's.
-_PREEMPTIONS = (
-    "it got SIG",
-    "its launcher was killed",
-    *(f"its job {cause}" for cause in Cause if cause.excuses_start),
-)
-_INTERRUPT = "it got SIGINT"
+from elastic_mpi.core.pool.sections import SectionState
 
 
 class Departure(StrEnum):
@@ -26,12 +18,7 @@ def departure_of(section: SectionRecord) -> Departure | None:
     """None if it is still there, failed to start, ran out its time, or was told to leave."""
     if section.state == SectionState.LOST:
         return Departure.VANISHED
-    if section.state not in (SectionState.LEFT, SectionState.CANCELLED):
-        return None
-    # The first reason counts, because the fleet also cancels the job of a section that it let go.
-    leaving = (SectionState.DRAINING, SectionState.LEFT, SectionState.CANCELLED)
-    reason = next((step["reason"] for step in section.steps if step["state"] in leaving), None)
-    if not reason or reason == _INTERRUPT or not reason.startswith(_PREEMPTIONS):
+    if section.state not in (SectionState.LEFT, SectionState.CANCELLED) or not section.preempted:
         return None
     in_time = section.state == SectionState.LEFT and not section.interrupted
     return Departure.DRAINED if in_time else Departure.CUT_SHORT

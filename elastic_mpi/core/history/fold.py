@@ -28,7 +28,8 @@ from elastic_mpi.core.history.records import (
 )
 from elastic_mpi.core.history.timeline import Timeline
 from elastic_mpi.core.pool.attempts import Verdict
-from elastic_mpi.core.pool.sections import ENDED
+from elastic_mpi.core.pool.old_reasons import is_preemption
+from elastic_mpi.core.pool.sections import ENDED, SectionState
 
 MAX_ENDED = 1000  # sections, and as many jobs
 MAX_HOSTS = 100  # of one section
@@ -38,6 +39,7 @@ STORY_BYTES = 1_500_000  # for the stories of failed tasks, and as much for the 
 
 CHURN = frozenset({Verdict.CANCELLED, Verdict.LOST})
 _CUMULATIVE = ("finished", "repeated", "failed", "reused")
+_LEAVING = frozenset({SectionState.DRAINING, SectionState.LEFT, SectionState.CANCELLED})
 
 
 class _Snapshot(Struct):
@@ -175,6 +177,7 @@ class History:
                 job.joined = True
         section.thread_seconds, section.changed_at = section.capacity(now), now
         _change_state(section, event)
+        _note_preemption(section, event)
         _update(section, event, "job", "ticket", "log", "size", "workers", "threads", "ends_at")
         _update(section, event, "allocation", "cores", "allocated_at", "cores_per_thread")
         section.hosts = event.get("hosts", [])[:MAX_HOSTS] or section.hosts
@@ -341,6 +344,9 @@ class History:
         history.pool, history.totals = snapshot.pool, snapshot.totals
         history.compute, history.timeline = snapshot.compute, snapshot.timeline
         history.sections = {section.id: section for section in snapshot.sections}
+        for section in snapshot.sections:
+            for step in section.steps:  # Only a snapshot of an earlier release needs this.
+                _note_preemption(section, step)
         history.jobs = {job.ticket: job for job in snapshot.jobs}
         history.fleet, history.notes = snapshot.fleet, snapshot.notes
         for story in snapshot.stories:
@@ -373,6 +379,19 @@ def _change_state(record: SectionRecord | JobRecord, event: Event) -> None:
         append_step(record.steps, {"t": event["t"], "state": state, "reason": reason})
     record.state, record.reason = state, reason
     record.ended_at = (record.ended_at or event["t"]) if state in ENDED else None
+
+
+def _note_preemption(section: SectionRecord, event: Event) -> None:
+    """Record whether a section that begins to leave was preempted.
+
+    The first reason counts, because the fleet also cancels the job of a section that it let go.
+    """
+    if section.preempted is not None or event["state"] not in _LEAVING:
+        return
+    if "preempted" in event:
+        section.preempted = event["preempted"]
+    else:  # Earlier releases stored only the words.
+        section.preempted = is_preemption(event.get("reason") or "")
 
 
 def _overflow(records: dict[str, SectionRecord] | dict[str, JobRecord]) -> list[str]:

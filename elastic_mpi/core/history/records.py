@@ -123,6 +123,7 @@ class SectionRecord(Struct):
     cores: int = 0
     allocated_at: float | None = None
     cores_per_thread: float = 1.0
+    preempted: bool | None = None  # This is None until it begins to leave.
 
     def capacity(self, now: float) -> float:
         """The thread-seconds that it has offered."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import StrEnum
 
+from elastic_mpi.core.pool.reasons import Ending
+
 
 class Verdict(StrEnum):
     RAISED = "raised"  # costs one of Dask's own retries
@@ -31,3 +33,4 @@ class FailedAttempt:
     cause: str  # in words: "SIGSEGV (segmentation fault)", "exit code 7"
     stack: str = ""
     stderr: str = ""
+    ending: Ending | None = None  # This is how its worker ended, if its rank reported that.

@@ -22,7 +22,8 @@ from elastic_mpi.core.pool.messages import (
     Welcome,
     WorkerEnded,
 )
-from elastic_mpi.core.pool.sections import Cause, PoolSection, Rank, SectionState
+from elastic_mpi.core.pool.reasons import BY_EXIT, BY_SIGNAL, Ending, Preemption
+from elastic_mpi.core.pool.sections import PoolSection, Rank, SectionState
 from elastic_mpi.core.pool.worker_lease import UNPUBLISHED
 
 # A batch system kills a section's processes one by one, up to 300 ms apart.
@@ -293,7 +294,7 @@ class Membership:
         last, section.last_stay = section.last_stay, None
         if last is None or last.state is not SectionState.LOST:
             return []
-        return self.job_explained(last, f"its job {Cause.SUSPENDED}", True, now)
+        return self.job_explained(last, Preemption.JOB_SUSPENDED, True, now)
 
     def _new_section(self, hello: Hello, now: float) -> PoolSection:
         name = hello.spec.name
@@ -333,22 +334,22 @@ class Membership:
         if beat.warning and not rank.warned:
             rank.warned = True
             section.disturbed_at = now
-            todo = self.drain(section, beat.warning, now)
+            todo = self.drain(section, beat.preemption or beat.warning, now)
         return todo or [self._orders(rank, now)]
 
-    def _worker_ended(self, rank: Rank, how: str, now: float) -> None:
-        """Only a death that may be one step of a kill delays the verdicts on the others."""
+    def _worker_ended(self, rank: Rank, how: Ending, now: float) -> None:
+        """Note a worker's death. If it may be one step of a kill, it delays other verdicts."""
         rank.awaits_worker = False
-        if how == "killed" or (how == "exited" and now - rank.exited_at > REPEATED_EXIT):
+        if how in BY_SIGNAL or (how in BY_EXIT and now - rank.exited_at > REPEATED_EXIT):
             rank.section.disturbed_at = now
-        if how == "exited":
+        if how in BY_EXIT:
             rank.exited_at = now
 
     def _goodbye(self, rank: Rank, goodbye: Goodbye, now: float) -> list[Instruction]:
         rank.said_goodbye = True
         if goodbye.failed:
             rank.section.failure = goodbye.reason
-        return self._remove(rank, goodbye.reason, now)
+        return self._remove(rank, goodbye.preemption or goodbye.reason, now)
 
     def _vanish(self, rank: Rank, reason: str, now: float) -> list[Instruction]:
         section = rank.section

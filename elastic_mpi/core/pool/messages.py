@@ -12,6 +12,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from elastic_mpi.core.pool.reasons import Ending, Preemption
+
 Seconds = Annotated[float, Meta(ge=-sys.float_info.max)]  # which rules out NaN
 
 
@@ -81,6 +83,7 @@ class Beat(Struct, frozen=True, omit_defaults=True):
     usual_suspension: Seconds = 0.0
     sent_at: Seconds = 0.0  # on the rank's own clock
     barred: Barred | None = None
+    preemption: Preemption | None = None  # This is the warning again, if it is a preemption.
 
 
 class Receipt(Struct, frozen=True):
@@ -118,7 +121,7 @@ class WorkerEnded(Struct, frozen=True):
     """A rank outlived its worker, and says how that died."""
 
     serial: int
-    how: str  # "closed", "exited", "faulted", "killed", "memory" or "frozen"
+    how: Ending
     cause: str  # in words
     running: tuple[Running, ...] = ()
     stack: str = ""
@@ -167,6 +170,7 @@ class Printed(Struct, frozen=True):
 class Goodbye(Struct, frozen=True):
     reason: str
     failed: bool = False
+    preemption: Preemption | None = None  # This is the reason again, if it is a preemption.
 
 
 class Stale(Struct, frozen=True):

@@ -8,6 +8,7 @@ from enum import StrEnum
 
 from elastic_mpi.core.pool.attempts import Place
 from elastic_mpi.core.pool.messages import Barred, Barrier, Hello, Receipt, SectionSpec
+from elastic_mpi.core.pool.reasons import Preemption
 
 
 class Cause(StrEnum):
@@ -30,6 +31,20 @@ class Cause(StrEnum):
     def excuses_start(self) -> bool:
         """It says nothing against the job script, even if the job never joined."""
         return self not in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT)
+
+    @property
+    def reason(self) -> str:
+        """The reason for the end of the job's section. It is a `Preemption` where it was one."""
+        return _PREEMPTIONS.get(self, f"its job {self}")
+
+
+_PREEMPTIONS = {
+    Cause.PREEMPTED: Preemption.JOB_PREEMPTED,
+    Cause.REQUEUED: Preemption.JOB_REQUEUED,
+    Cause.CANCELLED: Preemption.JOB_CANCELLED,
+    Cause.SUSPENDED: Preemption.JOB_SUSPENDED,
+    Cause.NODE_FAILURE: Preemption.NODE_FAILURE,
+}
 
 
 class SectionState(StrEnum):
@@ -87,6 +102,11 @@ class PoolSection:
     @property
     def live(self) -> bool:
         return self.state not in ENDED
+
+    @property
+    def is_preempted(self) -> bool:
+        """Whether it drains or has ended because its job was taken from the pool."""
+        return isinstance(self.reason, Preemption)
 
     @property
     def patience(self) -> float:

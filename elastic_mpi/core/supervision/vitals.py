@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from elastic_mpi.core.pool.reasons import Death, Ending
 from elastic_mpi.core.text import counted
 
 STOPPED_TIMEOUT = 10.0
@@ -30,8 +31,8 @@ class Vitals:
     _progressed_at: float = 0.0
     _excused_at: float = 0.0
 
-    def objection(self, signs: Signs, work_waits: bool, now: float) -> str | None:
-        """Why the worker must be replaced, if it must."""
+    def diagnose(self, signs: Signs, work_waits: bool, now: float) -> Death | None:
+        """Return why the worker must be killed, or None if it may live."""
         if not signs.stopped or self._unstopped_at is None:
             self._unstopped_at = now
         if signs.progress is None or signs.progress != self._progress:
@@ -39,14 +40,19 @@ class Vitals:
         if signs.has_task:  # which may hold the GIL for as long as it likes
             self._excused_at = now
         if now - self._unstopped_at >= STOPPED_TIMEOUT:
-            return f"its process was stopped for {_in_words(STOPPED_TIMEOUT)}"
-        if self.ttl and now - self._progressed_at >= (ttl := max(self.ttl, LEAST_TTL)):
-            return f"it was silent for {_in_words(ttl)} (Dask's worker-ttl)"
-        patience = SILENT_TIMEOUT
+            return Death(
+                Ending.STOPPED, f"its process was stopped for {_in_words(STOPPED_TIMEOUT)}"
+            )
+        ttl = max(self.ttl, LEAST_TTL) if self.ttl else None
+        if ttl and now - self._progressed_at >= ttl:
+            cause = f"it was silent for {_in_words(ttl)} (Dask's worker-ttl)"
+            return Death(Ending.TTL_EXCEEDED, cause)
+        timeout = SILENT_TIMEOUT
         if signs.in_call and not work_waits:
-            patience = max(CALL_TIMEOUT, self.ttl or 0)
-        if now - max(self._progressed_at, self._excused_at) >= patience:
-            return f"its event loop was silent for {_in_words(patience)}, with no task running"
+            timeout = max(CALL_TIMEOUT, self.ttl or 0)
+        if now - max(self._progressed_at, self._excused_at) >= timeout:
+            cause = f"its event loop was silent for {_in_words(timeout)}, with no task running"
+            return Death(Ending.FROZEN, cause)
         return None
 
 

@@ -9,6 +9,8 @@ import threading
 from types import FrameType
 from typing import Any
 
+from elastic_mpi.core.pool.reasons import Preemption
+
 # LSF begins to end a job with SIGINT. Flux sends SIGALRM at the time limit.
 _IN_LSF = "LSB_JOBID" in os.environ and os.environ.get("LSB_INTERACTIVE") != "Y"
 _OF_FLUX = {signal.SIGALRM} if "FLUX_JOB_ID" in os.environ else set()
@@ -52,11 +54,13 @@ class Signals:
 
     @property
     def reason(self) -> str | None:
-        """The first one, in words."""
+        """The reason to leave that the first signal gives. All but Ctrl-C are a `Preemption`."""
         if not self.received:
             return None
-        is_lsfs = _IN_LSF and self.received[0] == signal.SIGINT
-        return f"it got {self.received[0].name}{' from LSF' * is_lsfs}"
+        first = self.received[0]
+        if first is signal.SIGINT and not _IN_LSF:
+            return "it got SIGINT"
+        return Preemption[first.name]
 
     def fileno(self) -> int:
         """Readable after a signal or the end of a child, until `clear`."""

@@ -7,6 +7,7 @@ from elastic_mpi.core.failures.diagnosis import (
     task_frames,
 )
 from elastic_mpi.core.pool.attempts import FailedAttempt, Place, Verdict
+from elastic_mpi.core.pool.reasons import Ending
 from elastic_mpi.core.text import plain, shorten
 
 PLACE = Place("scavenger#2", 3, "node17", "4711", "/logs/slurm-4711.out")
@@ -42,8 +43,25 @@ def test_a_crash_gives_the_call_each_attempt_and_the_evidence():
         ("something new", "outside the pool"),
     ],
 )
-def test_the_advice_follows_the_cause(cause, advice):
+def test_the_advice_follows_the_words_that_an_earlier_release_has_stored(cause, advice):
     assert advice in explain_crashes("f()", [FailedAttempt(PLACE, 1.0, Verdict.CRASHED, cause)])
+
+
+@pytest.mark.parametrize(
+    ("ending", "advice"),
+    [
+        (Ending.FAULTED, "faulthandler"),
+        (Ending.EXITED, "os._exit"),
+        (Ending.MEMORY, "--memory-limit"),
+        (Ending.KILLED, "dmesg"),
+        (Ending.STOPPED, "SIGSTOP"),
+        (Ending.TTL_EXCEEDED, "held the GIL"),
+        (Ending.RAISED, "outside the pool"),
+    ],
+)
+def test_the_advice_follows_the_ending_whatever_the_words(ending, advice):
+    attempt = FailedAttempt(PLACE, 1.0, Verdict.CRASHED, "exit code in memory", ending=ending)
+    assert advice in explain_crashes("f()", [attempt])
 
 
 def test_losses_name_the_flag_and_stay_short():

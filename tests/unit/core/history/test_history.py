@@ -84,6 +84,30 @@ def test_the_time_before_a_checkpoint_is_useful(verdict, kind, saved, useful):
     assert history.stories[0].steps[0]["saved"] == useful
 
 
+@pytest.mark.parametrize(
+    ("reason", "preempted", "departures"),
+    [("new words", True, {"drained": 1}), ("it got SIGTERM", False, {})],
+)
+def test_a_flag_and_not_the_words_makes_a_preemption(reason, preempted, departures):
+    history = fold(
+        (0, section("a", "active", preempted=False)),
+        (1, section("a", "draining", reason=reason, preempted=preempted)),
+        (2, section("a", "left", reason="its job was cancelled", preempted=True)),
+    )
+    assert history.departures == History.from_dict(history.to_dict()).departures == departures
+
+
+@pytest.mark.parametrize(
+    ("reason", "departures"),
+    [("it got SIGTERM", {"drained": 1}), ("it got SIGINT", {}), ("it was asked to", {})],
+)
+def test_the_events_and_snapshots_of_an_earlier_release_have_only_words(reason, departures):
+    history = fold((1, section("a", "draining", reason=reason)), (2, section("a", "left")))
+    snapshot = history.to_dict()
+    del snapshot["sections"][0]["preempted"]
+    assert history.departures == History.from_dict(snapshot).departures == departures
+
+
 def test_a_retried_task_is_no_longer_a_failure():
     failure = {"kind": "task-failed", "key": "k", "call": "f(1)", "error": "Boom", "text": "..."}
     history = fold((1, attempt("k", "a", "crashed", 1.0)), (2, failure))

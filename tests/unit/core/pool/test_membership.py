@@ -1,5 +1,6 @@
 """Membership under events that come in any order, twice or never."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
@@ -15,7 +16,9 @@ from elastic_mpi.core.pool.messages import (
     Welcome,
     WorkerEnded,
 )
-from elastic_mpi.core.pool.sections import SectionState
+from elastic_mpi.core.pool.reasons import Ending, Preemption
+from elastic_mpi.core.pool.sections import Cause, SectionState
+from elastic_mpi.transport import codec
 
 LOST_AFTER = 20.0
 SPECS = [SectionSpec("a", "x", 2), SectionSpec("b", "x", 2), SectionSpec("c", "x#2", 2)]
@@ -56,7 +59,7 @@ class AnyEvents(RuleBasedStateMachine):
     @rule(
         peer=peers,
         message=st.builds(Beat, st.integers(0, 2), st.none() | st.just("SIGTERM"), st.booleans())
-        | st.builds(WorkerEnded, st.integers(0, 1), st.just("killed"), st.just(""))
+        | st.builds(WorkerEnded, st.integers(0, 1), st.just(Ending.KILLED), st.just(""))
         | st.builds(Goodbye, st.just("bye"), st.booleans()),
     )
     def message(self, peer, message):
@@ -179,3 +182,27 @@ def test_what_is_remembered_of_ended_sections_is_bounded(monkeypatch):
         pool.tick(number + 1)
     assert list(pool.sections) == ["once18", "again#20", "once19"]
     assert len(pool.latest) == 3 and len(pool._names) <= 6
+
+
+@pytest.mark.parametrize(
+    ("message", "is_preempted"),
+    [
+        (Beat(warning=Preemption.SIGTERM, preemption=Preemption.SIGTERM), True),
+        (Goodbye(Preemption.SIGTERM, preemption=Preemption.SIGTERM), True),
+        (Beat(warning="it got SIGTERM"), False),
+        (Goodbye("it got SIGTERM"), False),
+    ],
+)
+def test_a_rank_says_whether_its_warning_is_a_preemption(message, is_preempted):
+    pool, section = joined(1)
+    pool.heard("p0", codec.decode(codec.encode(message)), 1.0)
+    assert (section.reason, section.is_preempted) == ("it got SIGTERM", is_preempted)
+
+
+@pytest.mark.parametrize("cause", Cause)
+def test_the_batch_system_says_whether_a_loss_was_a_preemption(cause):
+    pool, section = joined(1)
+    run(pool, 0, 2 * LOST_AFTER)
+    pool.job_explained(section, cause.reason, cause.is_cancellation, 2 * LOST_AFTER)
+    assert section.reason == f"its job {cause}"
+    assert section.is_preempted == (cause not in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT))

@@ -3,6 +3,7 @@
 import dask
 import pytest
 
+from elastic_mpi.core.pool.reasons import Ending
 from elastic_mpi.core.supervision.vitals import Signs, Vitals
 from elastic_mpi.engine.scheduler.start import chosen_worker_ttl
 
@@ -15,8 +16,8 @@ def first_objection(*, ttl=None, work_waits=True, **signs):
     signs = {"stopped": False, "progress": 1, "has_task": False, "in_call": False} | signs
     for now in range(HOUR):
         seen = Signs(**{name: at(now) if callable(at) else at for name, at in signs.items()})
-        if objection := vitals.objection(seen, work_waits, now):
-            return now, objection
+        if death := vitals.diagnose(seen, work_waits, now):
+            return now, death.cause
     return None, ""
 
 
@@ -51,3 +52,14 @@ def test_worker_ttl_applies_only_if_the_user_has_set_it(monkeypatch, configured,
         monkeypatch.setenv("DASK_DISTRIBUTED__SCHEDULER__WORKER_TTL", configured)
     with dask.config.set({"distributed.scheduler.worker-ttl": configured}):
         assert chosen_worker_ttl() == ttl
+
+
+@pytest.mark.parametrize(
+    ("stopped", "ttl", "how"),
+    [(True, None, Ending.STOPPED), (False, 60, Ending.TTL_EXCEEDED), (False, None, Ending.FROZEN)],
+)
+def test_each_way_of_freezing_has_its_own_ending(stopped, ttl, how):
+    vitals = Vitals(ttl)
+    signs = Signs(stopped, progress=1, has_task=False, in_call=False)
+    assert vitals.diagnose(signs, True, 0) is None
+    assert vitals.diagnose(signs, True, HOUR).how is how
