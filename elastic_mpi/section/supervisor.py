@@ -192,12 +192,11 @@ class Supervisor:
                 warned = bool(self._warning)
                 self._watch.step(family, now, awake, warned=warned, work_waits=orders.work_waits)
         self._reporter.answer(self._link.looks, worker, now)
-        if orders.output_every is not None:
+        if self._link.welcome:  # Until then, the output is held.
             self._reporter.send_output(worker, orders.output_every, now)
 
     def _say_goodbye(self, goodbye: Goodbye | None) -> None:
-        if self._link.orders.output_every is not None:
-            self._reporter.flush(self._worker, time.monotonic())
+        self._reporter.flush(self._worker, time.monotonic())
         self._link.close(goodbye)
 
     def _poll(self, now: float) -> None:

@@ -11,6 +11,7 @@ import msgspec
 
 from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.core.pool.messages import (
+    OUTPUT_EVERY,
     Barrier,
     Beat,
     Goodbye,
@@ -40,9 +41,7 @@ MOST_REMEMBERED = 1000
 # A name comes back without a number only when the history has long forgotten its sections.
 MOST_NAMES = 3000
 MAX_WALLTIME_MARGIN = 60.0
-# Ranks send what their tasks print this often, or less often if they are many.
-OUTPUT_EVERY = 0.25
-OUTPUTS_A_SECOND = 200
+OUTPUTS_A_SECOND = 200  # In a large pool, the ranks together send their output at this rate.
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
-"""What ranks, commands and the coordinator say to each other. Data only.
+"""The messages between ranks, commands and the coordinator. They hold data only.
 
 Times travel as durations, because the clocks of two hosts need not agree. `Beat` and `Orders`
-carry whole states, not changes, so a lost or repeated one does no harm. A receiver ignores fields
-that it does not know, so a new field needs only a default.
+carry whole states, not changes, so a lost or repeated one does no harm. Both ends run the same
+protocol: raise `transport.codec.VERSION` with any change here, and another release is refused.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ from msgspec import Meta, Struct
 
 from elastic_mpi.core.pool.reasons import Ending, Preemption
 
-Seconds = Annotated[float, Meta(ge=-sys.float_info.max)]  # which rules out NaN
+Seconds = Annotated[float, Meta(ge=-sys.float_info.max)]  # The bound rules out NaN.
+
+OUTPUT_EVERY = 0.25  # A rank sends what its tasks print at most this often.
 
 
 class SectionSpec(Struct, frozen=True, omit_defaults=True):
@@ -105,7 +107,7 @@ class Orders(Struct, frozen=True, omit_defaults=True):
     replace_because: str | None = None  # with a reason, that worker gets no time to close in
     end_runs: tuple[int, ...] = ()  # attempts whose subprocesses are to be ended
     work_waits: bool = False
-    output_every: Seconds | None = None  # how often it may send `Printed`, if at all
+    output_every: Seconds = OUTPUT_EVERY  # This is the least interval between two `Printed`.
     receipt: Receipt | None = None
     barrier: Barrier | None = None
 
