@@ -16,6 +16,7 @@ from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.engine.current import CurrentTask
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.programs.rank_connections import RankConnections
+from elastic_mpi.runtime.periodic import Jobs
 from elastic_mpi.site.jobs import job_steps
 from elastic_mpi.site.processes import linux, process_tree
 from elastic_mpi.site.processes.environment import LOCAL_RANK
@@ -68,17 +69,23 @@ class Program(subprocess.Popen[Any]):
     def watch(
         self, task: CurrentTask, timeout: float | None, warning: int | None, *, is_shielded: bool
     ) -> None:
-        def look_after() -> None:
-            self._age.read(time.monotonic())
-            while not self._has_ended.wait(STEP):
-                self._age.read(time.monotonic())
-                with self._reaping:  # until then the pid is the program's
-                    if self.returncode is None:
-                        self._step(task, math.inf if timeout is None else timeout, warning)
-                        if is_shielded and not self._connections:
-                            self._mind_the_shield(task.draining)
+        """Start the thread that times the program, passes a warning on to it, and ends it."""
 
-        threading.Thread(target=look_after, name="program", daemon=True).start()
+        def step() -> None:
+            self._age.read(time.monotonic())
+            with self._reaping:  # Until it is reaped, the pid is the program's.
+                if self.returncode is None:
+                    self._step(task, math.inf if timeout is None else timeout, warning)
+                    if is_shielded and not self._connections:
+                        self._mind_the_shield(task.draining)
+
+        def repeat() -> None:
+            jobs = Jobs(step)
+            while not self._has_ended.wait(STEP):
+                jobs.run()
+
+        self._age.read(time.monotonic())
+        threading.Thread(target=repeat, name="program", daemon=True).start()
 
     def wait(self, timeout: float | None = None) -> int:
         """It takes no `timeout`, which `watch` keeps."""

@@ -120,6 +120,7 @@ class Supervisor:
         finally:
             self._end_worker()
             self._say_goodbye(self._goodbye)
+            self._scratch.close()
         if self._goodbye.failed:
             self._complain(self._goodbye.reason)
             return 1

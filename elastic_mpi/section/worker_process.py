@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import shutil
 import signal
 import socket
 import struct
 import threading
 import time
+from concurrent.futures import Future, wait
 
 from elastic_mpi.core.pool.messages import WorkerEnded
 from elastic_mpi.core.pool.reasons import Death, Ending
 from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.core.supervision.excerpts import Excerpts
 from elastic_mpi.section.output import Output
+from elastic_mpi.section.scratch import REMOVAL_TIMEOUT, remove_scratch
 from elastic_mpi.section.stacks import Stacks
 from elastic_mpi.section.worker_child import DUMP_STACK, WorkerChild
 from elastic_mpi.section.worker_handle import LEASE_EXPIRED, WorkerHandle, WorkerMain
@@ -30,7 +31,6 @@ STACK_BYTES = 4000
 KILL_TIMEOUT = 2.0  # on a file system that hangs, even SIGKILL may not end it
 ORPHANS_GRACE = 1.0  # to finish, for those that end with their input: a compressor, for one
 FAMILY_TIMEOUT = 3.0
-SCRATCH_TIMEOUT = 10.0  # its removal goes on, but the next worker no longer waits for the room
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _CREDENTIALS = struct.Struct("iII")
 
@@ -55,7 +55,7 @@ class WorkerProcess(WorkerHandle):
         self._orphans_grace = 0.0
         self._exit_code = -signal.SIGKILL.value
         self._cancelling: threading.Thread | None = None
-        self._removal: threading.Thread | None = None
+        self._removal: Future[None] | None = None
         self._output, self._stacks = Output(self.shared, excerpts), Stacks()
         self._stack, its_stack = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
@@ -226,17 +226,9 @@ class WorkerProcess(WorkerHandle):
             self._ours.close()
             self._caught.close()
             os.close(self._stack)
-            self._removal = threading.Thread(target=_remove, args=(self.scratch,), daemon=True)
-            self._removal.start()
-            self._removal.join(0.01)
-        self.is_gone = not self._removal.is_alive() or waited > SCRATCH_TIMEOUT
-
-
-def _remove(scratch: str | None) -> None:
-    if scratch:
-        shutil.rmtree(scratch, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            os.unlink(f"{scratch}.dirlock")
+            self._removal = remove_scratch(self.scratch)
+            wait([self._removal], 0.01)
+        self.is_gone = self._removal.done() or waited > REMOVAL_TIMEOUT
 
 
 def _in_words(code: int) -> str:
