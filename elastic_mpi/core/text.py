@@ -1,19 +1,19 @@
-"""Make users' text safe to show and bounded in size."""
+"""Makes users' text safe to show and bounded in size."""
 
 from __future__ import annotations
 
 import re
 
 _ESCAPE_SEQUENCES = re.compile(
-    r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor movements
-    r"|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # window titles and links
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # These are colours and cursor movements.
+    r"|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # These are window titles and links.
 )
-# Control codes but tab and newline, and the marks that reverse the direction of text.
+# These are all control codes but tab and newline, and those that reverse the direction of text.
 _CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def plain(text: str) -> str:
-    """The text without anything that a terminal would act on, or that UTF-8 cannot hold."""
+    """Remove anything that a terminal would act on, and escape what UTF-8 cannot hold."""
     if text.isprintable():
         return text
     text = _ESCAPE_SEQUENCES.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
@@ -25,7 +25,7 @@ def one_line(text: str) -> str:
 
 
 def shorten(text: str, limit: int) -> str:
-    """At most `limit` characters. Both ends stay: a traceback's point is in its last line."""
+    """Cut out the middle to fit `limit` characters, as a traceback's point is in its last line."""
     if len(text) <= limit:
         return text
     tail = (limit - 3) // 2
@@ -33,4 +33,5 @@ def shorten(text: str, limit: int) -> str:
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a number with its noun, such as "1 worker" or "1,024 workers"."""
     return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"

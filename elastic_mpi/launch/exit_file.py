@@ -12,6 +12,7 @@ VARIABLE = "ELASTIC_MPI_EXIT_FILE"
 
 
 def note_exit(code: int) -> None:
+    """Record a rank's exit code, if it is a failure and `launch` has asked for it."""
     if code and (path := os.environ.get(VARIABLE)):
         # The file is on the launcher's node. A rank on another has nowhere to write.
         with contextlib.suppress(OSError), open(path, "r+") as file:

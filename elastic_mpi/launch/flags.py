@@ -1,4 +1,4 @@
-"""What `launch` adds to a launcher's command and environment. The user's own choices win."""
+"""Adapts a launcher's command and environment for `launch`. The user's own choices win."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _OPEN_MPI_BINDING_SETTINGS = ("binding_policy", "default_binding", ":pe=", ":pe-
 def adapt(
     kind: Launcher, command: Sequence[str], environment: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the environment with which to run the launcher."""
     flags: list[str] = []
     defaults: dict[str, str] = {}
     if kind in (Launcher.OPEN_MPI_4, Launcher.OPEN_MPI_5):
@@ -24,26 +25,29 @@ def adapt(
     elif kind is Launcher.SRUN:
         flags, defaults = _srun(command, environment)
     if kind is not Launcher.SRUN and "SLURM_JOB_ID" in environment:
-        defaults["SLURM_OVERLAP"] = "1"  # the launcher's own srun must not wait for the sentinel
+        defaults["SLURM_OVERLAP"] = "1"  # The launcher's own srun must not wait for the sentinel.
     adapted = {**defaults, **environment, "ELASTIC_MPI_LAUNCHED": "1"}
     for name in of_an_outer_launcher(environment):
         del adapted[name]
     if kind is Launcher.HYDRA and "SLURM_JOB_ID" in environment:
-        adapted["SLURM_MPI_TYPE"] = "none"  # its own srun must not give the ranks a second PMI
-    if "SLURM_EXPORT_ENV" in adapted:  # sbatch's --export would also strip what the script has set
+        adapted["SLURM_MPI_TYPE"] = "none"  # Its own srun must not give the ranks a second PMI.
+    # Otherwise sbatch's --export would also strip what the script has set.
+    if "SLURM_EXPORT_ENV" in adapted:
         adapted["SLURM_EXPORT_ENV"] = "ALL"
     return [command[0], *flags, *command[1:]], adapted
 
 
 def _open_mpi(kind: Launcher, command: Sequence[str], environment: Mapping[str, str]) -> Additions:
-    flags, defaults = [], {}
+    flags = []
+    defaults = {}
     said = " ".join([*command, *environment]).lower()
     # Bound to one core, as by default, a rank would have one core's worth of threads.
     if not _has(command, *_OPEN_MPI_BINDING) and not any(
         setting in said for setting in _OPEN_MPI_BINDING_SETTINGS
     ):
         flags += ["--bind-to", "none"]
-    if not _has(command, "runtime-options", "enable-recovery"):  # one rank's death spares the rest
+    # With this flag, one rank's death spares the rest.
+    if not _has(command, "runtime-options", "enable-recovery"):
         recent = kind is Launcher.OPEN_MPI_5
         flags += ["--runtime-options", "recoverable"] if recent else ["--enable-recovery"]
     if "SLURM_JOB_ID" in environment:
@@ -52,11 +56,11 @@ def _open_mpi(kind: Launcher, command: Sequence[str], environment: Mapping[str, 
 
 
 def _srun(command: Sequence[str], environment: Mapping[str, str]) -> Additions:
-    defaults = {"SLURM_KILL_BAD_EXIT": "0", "SLURM_WAIT": "0"}  # a site may default otherwise
+    defaults = {"SLURM_KILL_BAD_EXIT": "0", "SLURM_WAIT": "0"}  # A site may have other defaults.
     defaults |= SRUN_DEFAULTS
     cpus = environment.get("SLURM_CPUS_PER_TASK")
     if cpus:
-        defaults["SRUN_CPUS_PER_TASK"] = cpus  # Slurm 22.05 stopped passing it on
+        defaults["SRUN_CPUS_PER_TASK"] = cpus  # Slurm 22.05 stopped passing it on.
     placed = cpus or "SLURM_CPU_BIND" in environment or _has(command, "cpu-bind", "cpus-per-task")
     placed = placed or any(word.startswith("-c") for word in command)
     return ["--cpu-bind=none"] if _is_multithreaded(command) and not placed else [], defaults

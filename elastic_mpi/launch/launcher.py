@@ -1,4 +1,4 @@
-"""The running launcher, which may be below any number of wrappers.
+"""Runs and signals an MPI launcher, which may be below any number of wrappers.
 
 Intel MPI's mpirun and many sites' own are scripts that neither `exec` the real one nor pass a
 signal on. So signals go to the topmost process that handles them, and a wrapper may die first.
@@ -21,12 +21,14 @@ _SHELLS = frozenset({"sh", "bash", "dash", "ksh", "ksh93", "zsh", "csh", "tcsh",
 
 
 def shield() -> None:
-    """In a new child: it hears only SIGUSR1 of the warnings, and does not outlive `launch`."""
+    """Make a new child block all warnings but SIGUSR1, and die with `launch`."""
     signal.pthread_sigmask(signal.SIG_SETMASK, WARNINGS - {signal.SIGUSR1})
     linux.die_with_parent()
 
 
 class RunningLauncher:
+    """The launcher's command as a child process, and any real launchers that it wraps."""
+
     def __init__(self, argv: list[str], environment: dict[str, str]) -> None:
         linux.adopt_orphans()
         try:
@@ -35,27 +37,29 @@ class RunningLauncher:
             raise ElasticMPIError(
                 f"Cannot run {argv[0]!r}: {error.strerror}. Load your MPI's module first."
             ) from None
-        self._wrapped: dict[int, Killer] = {}  # real launchers below the command, by pid
+        # These are the real launchers below the command, by pid.
+        self._wrapped: dict[int, Killer] = {}
         self._code: int | None = None
 
     def poll(self) -> int | None:
-        """The exit code, once it has ended."""
-        if (code := self._command.poll()) is None:
-            self._find_the_wrapped()
+        """Return the launcher's exit code, or None while it runs."""
+        code = self._command.poll()
+        if code is None:
+            self._find_wrapped()
             return None
         if code >= 0:
             return code
-        for pid in list(self._wrapped):  # a signal has killed their wrapper
-            with contextlib.suppress(ChildProcessError):  # it is below another wrapper
+        for pid in list(self._wrapped):  # A signal has killed their wrapper.
+            with contextlib.suppress(ChildProcessError):  # It is below another wrapper.
                 ended, status = os.waitpid(pid, os.WNOHANG)
                 self._code = os.waitstatus_to_exitcode(status) if ended else self._code
-        self._forget_the_ended()
+        self._forget_ended()
         if self._wrapped:
             return None
         return code if self._code is None else self._code
 
     def warn(self) -> bool:
-        """False if no process would take it. One that has only just started may yet do so."""
+        """Send SIGUSR1. Return False if no process takes it, as may be so just after the start."""
         listeners = self._listeners()
         _send(listeners, signal.SIGUSR1)
         return bool(listeners)
@@ -64,7 +68,7 @@ class RunningLauncher:
         _send(self._listeners() or [self._command.pid], signal.SIGINT)
 
     def kill(self) -> None:
-        self._find_the_wrapped()
+        self._find_wrapped()
         while self._wrapped:
             self._wrapped.popitem()[1].close()
         self._command.kill()
@@ -75,12 +79,12 @@ class RunningLauncher:
             return _topmost_listeners(self._command.pid)
         return list(self._wrapped)
 
-    def _find_the_wrapped(self) -> None:
-        self._forget_the_ended()
+    def _find_wrapped(self) -> None:
+        self._forget_ended()
         for pid in set(self._listeners()) - {self._command.pid, *self._wrapped}:
             self._wrapped[pid] = Killer(pid)
 
-    def _forget_the_ended(self) -> None:
+    def _forget_ended(self) -> None:
         for pid in [pid for pid in self._wrapped if not os.path.exists(f"/proc/{pid}")]:
             self._wrapped.pop(pid).spare()
 

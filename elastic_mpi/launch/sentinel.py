@@ -1,4 +1,4 @@
-"""When a preempted job's grace time begins, Slurm signals only its steps. So `launch` keeps one."""
+"""Keeps an idle Slurm step, as only steps are signalled when a preemption's grace time begins."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ END_TIMEOUT = 2.0
 
 
 class NoSentinel(Exception):
-    """The text says why."""
+    """The step cannot start or has failed. The message says why."""
 
 
 class Sentinel:
+    """A job step that does nothing but end when Slurm signals it."""
+
     def __init__(self) -> None:
         pipe = subprocess.PIPE
         try:
@@ -41,11 +43,12 @@ class Sentinel:
             os.write(self._step.stdin.fileno(), _GREETING)
 
     def was_signalled(self) -> bool:
-        """Raises `NoSentinel` if it has ended in any other way."""
-        if (code := self._step.poll()) is None:
+        """Return whether a signal has ended the step. Raise `NoSentinel` for any other end."""
+        code = self._step.poll()
+        if code is None:
             return False
         echoed, said = self._step.communicate()
-        # srun's own errors have such codes too, but then nothing has run to echo the greeting.
+        # Errors of srun itself have such codes too, but then nothing has echoed the greeting.
         if _GREETING in echoed and (code > 128 or code < 0):
             return True
         lines = [line for line in said.decode(errors="replace").splitlines() if line.strip()]
@@ -54,16 +57,16 @@ class Sentinel:
     def close(self) -> None:
         if self._step.poll() is None:
             try:
-                self._step.communicate(timeout=END_TIMEOUT)  # closing its input ends it
+                self._step.communicate(timeout=END_TIMEOUT)  # Closing its input ends it.
             except subprocess.TimeoutExpired:
                 self._step.kill()
                 self._step.wait()
 
 
 def _environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """srun takes the job's other variables for requests, of GPUs or a binding among others."""
+    """Leave out the job's variables that srun would take for requests, as of GPUs or a binding."""
     wanted = (*SLURM_SETTINGS, "SLURM_JOB_ID")
     kept = {
         k: v for k, v in environ.items() if k in wanted or not k.startswith(("SLURM_", "SRUN_"))
     }
-    return kept | {"SLURM_OVERLAP": "1"}  # as a flag, a Slurm before 20.11 would refuse it
+    return kept | {"SLURM_OVERLAP": "1"}  # A Slurm before 20.11 would refuse this as a flag.

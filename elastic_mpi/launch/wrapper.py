@@ -1,4 +1,4 @@
-"""`elastic-mpi launch`: stands in for the batch shell, so that every warning reaches the ranks.
+"""Runs `elastic-mpi launch` in the batch shell's place, so that every warning reaches the ranks.
 
 A launcher answers SIGTERM by killing its ranks within a second or two, but passes SIGUSR1 on. So
 the launcher runs with SIGTERM blocked, and each warning reaches it as SIGUSR1.
@@ -26,8 +26,8 @@ from elastic_mpi.site.processes.signals import ENDINGS, WARNINGS
 _AWAITED = ENDINGS | {signal.SIGCHLD}
 
 STEP = 0.25
-# A launcher that has not yet started its ranks drops a signal, so a young one is told again.
-YOUTH = 120.0
+# A launcher drops a signal until it has started its ranks, so for this long it is told again.
+STARTUP_TIME = 120.0
 REPEAT_AFTER = 3.0
 INTERRUPT_TIMEOUT = 5.0
 
@@ -35,16 +35,18 @@ INTERRUPT_TIMEOUT = 5.0
 def launch(command: Sequence[str]) -> int:
     """Run a launcher to its end, and return its exit code."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    kind, job = identify(command[0]), current_job()
+    kind = identify(command[0])
+    job = current_job()
     slurm_job = job if job and job.system == "slurm" else None
     argv, environment = adapt(kind, command, os.environ)
     with contextlib.ExitStack() as stack:
-        exit_codes = sentinel = None
+        exit_codes = None
+        sentinel = None
         if kind is Launcher.OPEN_MPI_4:
             exit_codes = stack.enter_context(tempfile.NamedTemporaryFile(prefix="elastic-mpi-"))
             environment[exit_file.VARIABLE] = exit_codes.name
         launcher = RunningLauncher(argv, environment)
-        # srun's ranks are a step themselves, and hear of preemption first hand.
+        # The ranks of srun are a step themselves, and hear of a preemption first hand.
         if slurm_job and kind is not Launcher.SRUN:
             try:
                 sentinel = stack.enter_context(contextlib.closing(Sentinel()))
@@ -59,34 +61,43 @@ def launch(command: Sequence[str]) -> int:
 
 
 def _supervise(launcher: RunningLauncher, sentinel: Sentinel | None, kind: Launcher) -> int:
-    born_at, warned, warn_at, unheard = time.monotonic(), False, math.inf, 0
+    """Pass warnings on until the launcher ends, and return its exit code."""
+    born_at = time.monotonic()
+    warned = False
+    warn_at = math.inf
+    unheard = 0
     while (code := launcher.poll()) is None:
         received = signal.sigtimedwait(_AWAITED, STEP)
-        now, warning = time.monotonic(), None
+        now = time.monotonic()
+        warning = None
         if received and received.si_signo in WARNINGS:
             warning = f"Got {signal.Signals(received.si_signo).name}"
         elif received and received.si_signo == signal.SIGINT:
             return _interrupt(launcher, kind)
         try:
             if sentinel and sentinel.was_signalled():
-                warning, sentinel = "Slurm signalled the job's steps", None
+                warning = "Slurm signalled the job's steps"
+                sentinel = None
         except NoSentinel as error:
             _say_no_sentinel(error)
             sentinel = None
         if warning and not warned:
             _say(f"{warning}, so the section drains.")
-            warned, warn_at = True, now
+            warned = True
+            warn_at = now
         if now >= warn_at:
             if launcher.warn():
-                warn_at = now + REPEAT_AFTER if now - born_at < YOUTH else math.inf
-            elif (unheard := unheard + 1) == REPEAT_AFTER // STEP:
-                _say("The launcher does not take SIGUSR1, so its ranks cannot be warned.")
+                warn_at = now + REPEAT_AFTER if now - born_at < STARTUP_TIME else math.inf
+            else:
+                unheard += 1
+                if unheard == REPEAT_AFTER // STEP:
+                    _say("The launcher does not take SIGUSR1, so its ranks cannot be warned.")
     return code
 
 
 def _interrupt(launcher: RunningLauncher, kind: Launcher) -> int:
     launcher.interrupt()
-    if kind is Launcher.SRUN:  # which takes a lone SIGINT for a question
+    if kind is Launcher.SRUN:  # It takes a lone SIGINT for a question.
         time.sleep(0.2)
         launcher.interrupt()
     deadline = time.monotonic() + INTERRUPT_TIMEOUT
@@ -97,7 +108,7 @@ def _interrupt(launcher: RunningLauncher, kind: Launcher) -> int:
 
 
 def _requeue_if_preempted(job: BatchJob) -> None:
-    """Slurm requeues only a job that it has to kill, and takes one that drained for finished."""
+    """Requeue a preempted job that has drained, because Slurm would take it for finished."""
     # BatchFlag is a count of launches, and 0 for an interactive job.
     match job_fields(job, "State", "PreemptTime", "Requeue", "BatchFlag"):
         case ["RUNNING", preempted, "1", launches] if _is_set(preempted) and _is_set(launches):
@@ -120,5 +131,5 @@ def _say_no_sentinel(why: NoSentinel) -> None:
 
 
 def _say(text: str) -> None:
-    with contextlib.suppress(OSError):  # a full disk or closed terminal must not cost the drain
+    with contextlib.suppress(OSError):  # A full disk or a closed terminal must not stop the drain.
         print(f"elastic-mpi: {text}", file=sys.stderr, flush=True)

@@ -1,4 +1,9 @@
-"""SHUT_OUT ORDINARY EXECUTABLE ARGV...: sets up these signals, and becomes the program."""
+"""Sets up signals, and then becomes a program.
+
+Usage: exec_shielded.py SHUT_OUT ORDINARY EXECUTABLE ARGV...
+
+The first two arguments list signal numbers: those to ignore and block, and those to reset.
+"""
 
 import os
 import signal
@@ -9,7 +14,7 @@ if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_BLOCK, shut_out)
     for number in shut_out:
         signal.signal(number, signal.SIG_IGN)
-    for number in (*ordinary, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores those two
+    for number in (*ordinary, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores those two.
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(sys.argv[3], sys.argv[4:])

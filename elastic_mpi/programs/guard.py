@@ -1,4 +1,4 @@
-"""One rank of a task's MPI program, as its launcher starts it on each node.
+"""The guard of one rank of a task's MPI program. The launcher starts it in the rank's place.
 
 The guard puts the rank on its cores and GPUs, and keeps a connection to the task: it passes on
 the signals that come through that, reports the rank's end, and kills the rank when it closes.
@@ -32,22 +32,25 @@ PLAN = "ELASTIC_MPI_PLAN"
 CONNECT_SECONDS = 60.0
 WATCH_EVERY = 0.2
 RENEW_EVERY = 2.0
-ORPHANS_GRACE = 1.0  # for those that end with their input: a compressor, for one
+# Some orphans, such as a compressor, end by themselves once their input has closed.
+ORPHANS_GRACE = 1.0
 _FORWARDED = {signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def pack(plan: dict[str, Any]) -> str:
-    """A variable may have 128 kB, and a plan for thousands of ranks repeats itself."""
+    """Compress a plan for a variable, which may have 128 kB. A large plan repeats itself."""
     return base64.b64encode(zlib.compress(json.dumps(plan).encode())).decode()
 
 
 def main() -> int:
+    """Run the rank that the plan in the environment describes, and return its exit code."""
     signal.pthread_sigmask(signal.SIG_SETMASK, _FORWARDED)
     plan = json.loads(zlib.decompress(base64.b64decode(os.environ.pop(PLAN))))
     launchers_child, alive = os.pipe()
-    if guard := os.fork():  # this process stays for the launcher to kill, and the guard tidies up
-        return _as_a_shell_would(os.waitstatus_to_exitcode(os.waitpid(guard, 0)[1]))
+    if guard := os.fork():  # This process stays for the launcher to kill, and the guard tidies up.
+        return _shell_exit_code(os.waitstatus_to_exitcode(os.waitpid(guard, 0)[1]))
     os.close(alive)
     os.setsid()
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
@@ -61,7 +64,7 @@ def main() -> int:
                 _wait_for_orphans()
         finally:
             _kill_all()
-    return _as_a_shell_would(-signal.SIGKILL if code is None else code)
+    return _shell_exit_code(-signal.SIGKILL if code is None else code)
 
 
 def _start(plan: dict[str, Any]) -> int:
@@ -71,14 +74,14 @@ def _start(plan: dict[str, Any]) -> int:
         return pid
     try:
         os.setpgid(0, 0)
-        _become_the_rank(plan)
+        _exec_rank(plan)
     except Exception as error:
         where = f"{plan['executable']} on {socket.gethostname()}"
         print(f"elastic-mpi: {where} cannot start: {error!r}", file=sys.stderr)
     os._exit(127)
 
 
-def _become_the_rank(plan: dict[str, Any]) -> NoReturn:
+def _exec_rank(plan: dict[str, Any]) -> NoReturn:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     ranks = plan["ranks"]
     if len({rank["node"] for rank in ranks}) > 1:
@@ -89,20 +92,23 @@ def _become_the_rank(plan: dict[str, Any]) -> NoReturn:
     shut_out, ordinary = plan["shield"]
     for number in shut_out:
         signal.signal(number, signal.SIG_IGN)
-    for number in (*ordinary, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores those two
+    for number in (*ordinary, signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores those two.
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, shut_out)
     os.execvpe(plan["executable"], plan["argv"], os.environ | own["variables"])
 
 
 class _Rank:
-    """It starts when the task has granted the first lease."""
+    """The guarded rank. It starts when the task has granted the first lease."""
 
     def __init__(self, plan: dict[str, Any], task: socket.socket) -> None:
-        self._plan, self._task = plan, task
-        self._pid, self._heard, self._ask_at = 0, b"", 0.0
+        self._plan = plan
+        self._task = task
+        self._pid = 0
+        self._heard = b""
+        self._ask_at = 0.0
         self.fence = Fence(-math.inf)
-        self.may_hear = False  # one of the signals that it was to be shielded from
+        self.may_hear = False  # It may notice one of the signals that it was to be shielded from.
 
     def watch(self, launchers_child: int) -> int | None:
         """Return the rank's exit code, or None if it is to be killed."""
@@ -110,25 +116,28 @@ class _Rank:
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         while not self.fence.has_fired:
-            if self._pid and (ended := os.waitpid(self._pid, os.WNOHANG))[0]:
-                return os.waitstatus_to_exitcode(ended[1])
-            if (now := time.monotonic()) >= self._ask_at:
+            if self._pid:
+                has_ended, status = os.waitpid(self._pid, os.WNOHANG)
+                if has_ended:
+                    return os.waitstatus_to_exitcode(status)
+            now = time.monotonic()
+            if now >= self._ask_at:
                 self._ask_at = math.inf
                 _tell(self._task, ["lease", now])
             sources = [wake, self._task.fileno(), launchers_child]
             ready, _, _ = select.select(sources, [], [], WATCH_EVERY)
             if wake in ready:
                 os.read(wake, 4096)
-            elif launchers_child in ready or (ready and not self._hear_the_task()):
+            elif launchers_child in ready or (ready and not self._receive()):
                 break
             family = process_tree.with_descendants([os.getpid()])[1:]
-            self.fence.enclose({-group for group in process_tree.groups_of(family)})
+            self.fence.set_targets({-group for group in process_tree.groups_of(family)})
             if not ready:  # Before that, the rank may not have its signals yet.
-                self.may_hear |= process_tree.any_would_notice(family, self._plan["shield"][0])
+                self.may_hear |= process_tree.any_receives(family, self._plan["shield"][0])
         return None
 
-    def _hear_the_task(self) -> bool:
-        """Return whether it is still there."""
+    def _receive(self) -> bool:
+        """Act on the task's messages, and return whether the task is still there."""
         try:
             data = self._task.recv(4096)
         except OSError:
@@ -136,7 +145,7 @@ class _Rank:
         *lines, self._heard = (self._heard + data).split(b"\n")
         for kind, value in map(json.loads, lines):
             if kind == "lease":
-                self.fence.put_off(value)
+                self.fence.postpone(value)
                 now = time.monotonic()
                 self._ask_at = now + min(RENEW_EVERY, (value - now) / 8)
             self._pid = self._pid or _start(self._plan)
@@ -146,7 +155,7 @@ class _Rank:
 
 
 def _tell(task: socket.socket, message: list[Any]) -> None:
-    with contextlib.suppress(OSError):  # the task has gone
+    with contextlib.suppress(OSError):  # The task has gone.
         task.sendall(f"{json.dumps(message)}\n".encode())
 
 
@@ -159,7 +168,7 @@ def _wait_for_orphans() -> None:
 
 
 def _kill_all() -> None:
-    """The children of those that die become the guard's own."""
+    """Kill and reap all descendants. The children of those that die become the guard's own."""
     with contextlib.suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
@@ -167,7 +176,7 @@ def _kill_all() -> None:
                 time.sleep(0.005)
 
 
-def _as_a_shell_would(code: int) -> int:
+def _shell_exit_code(code: int) -> int:
     return 128 - code if code < 0 else code
 
 

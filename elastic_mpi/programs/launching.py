@@ -1,4 +1,4 @@
-"""The launcher's command that starts a program on the ranks of a task, and on no others."""
+"""Builds the launcher's command that starts a program on the ranks of a task, and no others."""
 
 from __future__ import annotations
 
@@ -28,32 +28,34 @@ _OPEN_MPI = (Launcher.OPEN_MPI_4, Launcher.OPEN_MPI_5)
 
 @functools.cache
 def choose(named: str | None, started_by_srun: bool) -> tuple[str, Launcher]:
-    """The section's own kind of launcher is known to work here."""
+    """Return the launcher and its kind. The default is the section's own, which works here."""
     program = named or ("srun" if started_by_srun else find_mpirun())
     with subprocesses.uncounted():
         return program, identify(program)
 
 
 def node_of(slot: Slot, kind: Launcher) -> str:
+    """Return the name by which this kind of launcher knows the slot's node."""
     return slot.node if kind is Launcher.SRUN else slot.host
 
 
 def launch(
     program: str, kind: Launcher, slots: Sequence[Slot], given: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and its environment. `given` is the program's."""
+    """Return the launcher's command and environment. `given` is the program's environment."""
     # A rank of the program must not find the local rank of the task's worker.
-    dropped = {*environment.of_the_launcher(os.environ), *environment.LOCAL_RANKS}
+    dropped = {*environment.launcher_variables(os.environ), *environment.LOCAL_RANKS}
     variables = {name: value for name, value in given.items() if name not in dropped}
-    variables.pop("SLURM_CPUS_PER_TASK", None)  # an srun would keep its step to that many
-    nodes, job = Counter(node_of(slot, kind) for slot in slots), os.environ.get("SLURM_JOB_ID")
+    variables.pop("SLURM_CPUS_PER_TASK", None)  # An srun would keep its step to that many.
+    nodes = Counter(node_of(slot, kind) for slot in slots)
+    job = os.environ.get("SLURM_JOB_ID")
     if kind is Launcher.SRUN:
         return [program, *_srun_flags(slots, nodes, job)], SRUN_DEFAULTS | variables
     if len(nodes) == 1:
         flags = _local_flags(kind, len(slots))
     else:
-        variables = _ways_to_other_nodes() | variables
-        if job:  # the launcher sees an allocation of just these nodes, and reaches them by srun
+        variables = _launcher_network_settings() | variables
+        if job:  # The launcher sees an allocation of just these nodes, and reaches them by srun.
             nodes = Counter({node.partition(".")[0]: count for node, count in nodes.items()})
             variables |= _allocation(job, nodes)
             variables |= shielded_daemons(kind) if kind in _OPEN_MPI else {}
@@ -63,11 +65,13 @@ def launch(
     return [program, *flags, "-n", str(len(slots))], variables
 
 
-def _ways_to_other_nodes() -> dict[str, str]:
-    """Open MPI 5 keeps these settings of the user's from its ranks."""
+def _launcher_network_settings() -> dict[str, str]:
+    """Read the user's network settings from the launcher, as Open MPI 5 keeps them from ranks."""
     own: Mapping[str, str] = {}
-    with contextlib.suppress(psutil.Error):
-        own = launcher.environ() if (launcher := linux.find_launcher()) else {}
+    launcher = linux.find_launcher()
+    if launcher:
+        with contextlib.suppress(psutil.Error):
+            own = launcher.environ()
     wanted = re.compile(r"PRTE_MCA_(plm_[rs]sh_\w+|\w+_if_(in|ex)clude)")
     return {name: value for name, value in own.items() if wanted.fullmatch(name)}
 
@@ -106,7 +110,8 @@ def _spread_flags(
 
 
 def _allocation(job: str, nodes: Mapping[str, int]) -> dict[str, str]:
-    names, counts = ",".join(nodes), ",".join(map(str, nodes.values()))
+    names = ",".join(nodes)
+    counts = ",".join(map(str, nodes.values()))
     return {
         **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), job),
         **dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST"), names),

@@ -1,4 +1,4 @@
-"""A program's process, and the thread that looks after it while its task waits."""
+"""Runs a program's process, with a thread that watches it while its task waits."""
 
 from __future__ import annotations
 
@@ -21,38 +21,43 @@ from elastic_mpi.site.jobs import job_steps
 from elastic_mpi.site.processes import linux, process_tree
 from elastic_mpi.site.processes.environment import LOCAL_RANK
 from elastic_mpi.site.processes.fence import Killer
-from elastic_mpi.site.processes.signals import SWEEPS
+from elastic_mpi.site.processes.signals import JOB_WIDE_SIGNALS
 
 STEP = 0.05
-SETTLES_IN = 0.2  # a younger program may not have its own signals yet
-LAUNCHER_TIMEOUT = 3.0  # to end by itself, and remove its files
-SIBLINGS_TIMEOUT = 1.0  # the other ranks may be about to say what has gone wrong
-LOOK_AT_SIGNALS_EVERY = 1.0
-# Its descendants inherit this variable, so a daemon can be found when it has lost its parents.
+SETTLES_IN = 0.2  # A younger program may not have set up its own signals yet.
+LAUNCHER_TIMEOUT = 3.0  # A launcher gets this long to end by itself and remove its files.
+SIBLINGS_TIMEOUT = 1.0  # The other ranks may be about to say what has gone wrong.
+CHECK_SIGNALS_EVERY = 1.0
+# A program's descendants inherit this variable, by which a daemon without parents is found.
 MARK = "ELASTIC_MPI_PROGRAM"
 
 
 class Program(subprocess.Popen[Any]):
-    """In a process group of its own, which dies with the worker."""
+    """A task's program, in a process group of its own that dies with the worker."""
 
     def __init__(
-        self, argv: Sequence[str], tethers: RankConnections | None, **options: Any
+        self, argv: Sequence[str], connections: RankConnections | None, **options: Any
     ) -> None:
         if not options.get("start_new_session"):
             options["process_group"] = 0
-        self._mark, given = secrets.token_hex(8), options.get("env")
+        self._mark = secrets.token_hex(8)
+        given = options.get("env")
         if given is None or LOCAL_RANK in given:  # An environment made from nothing stays as it is.
             options["env"] = {**(os.environ if given is None else given), MARK: self._mark}
         super().__init__(argv, **options)
-        self._killer, self._connections = Killer(-self.pid), tethers
-        self._reaping, self._has_ended = threading.Lock(), threading.Event()
+        self._killer = Killer(-self.pid)
+        self._connections = connections
+        self._reaping = threading.Lock()
+        self._has_ended = threading.Event()
         # Another task may keep the GIL from the watching thread at every step.
         self._age = AwakeClock(clamps=True)
         self._cut_at = math.inf
-        self._signals_due = LOOK_AT_SIGNALS_EVERY
-        self._may_hear = self._was_seen_draining = False
+        self._signals_due = CHECK_SIGNALS_EVERY
+        self._may_hear = False
+        self._was_seen_draining = False
         self._terminated: set[int] = set()
-        self.was_warned = self.has_timed_out = False
+        self.was_warned = False
+        self.has_timed_out = False
 
     @property
     def age(self) -> float:
@@ -60,8 +65,8 @@ class Program(subprocess.Popen[Any]):
         return self._age.seconds
 
     @property
-    def was_deaf(self) -> bool:
-        """Whether none of its processes is seen to have undone the shield, up to a warning."""
+    def stayed_shielded(self) -> bool:
+        """Whether the shield is known to have held in all its processes until a warning."""
         if self._connections:
             return not self._connections.may_have_heard
         return self._was_seen_draining and not self._may_hear
@@ -77,7 +82,7 @@ class Program(subprocess.Popen[Any]):
                 if self.returncode is None:
                     self._step(task, math.inf if timeout is None else timeout, warning)
                     if is_shielded and not self._connections:
-                        self._mind_the_shield(task.draining)
+                        self._check_shield(task.draining)
 
         def repeat() -> None:
             jobs = Jobs(step)
@@ -88,45 +93,46 @@ class Program(subprocess.Popen[Any]):
         threading.Thread(target=repeat, name="program", daemon=True).start()
 
     def wait(self, timeout: float | None = None) -> int:
-        """It takes no `timeout`, which `watch` keeps."""
+        """Wait for the program to end. `timeout` is ignored, because `watch` keeps the time."""
         if self.returncode is None:
             os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
             with self._reaping, subprocesses.uncounted():
                 self.returncode = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
             self._has_ended.set()
             if self.was_warned:  # Its task runs again.
-                self._kill_what_it_started()
+                self._kill_descendants()
             if self._connections or self.was_warned:
                 self._killer.close()
-            else:  # as with subprocess.run, what it has left in the background goes on
+            else:  # As with subprocess.run, what it has left in the background goes on.
                 self._killer.spare()
         return int(self.returncode)
 
     def kill(self) -> None:
-        """With all that it has started."""
+        """Kill the program and all that it has started."""
         if self.returncode is None:
-            self._kill_what_it_started(self.pid)
+            self._kill_descendants(self.pid)
 
-    def _kill_what_it_started(self, *known: int) -> None:
+    def _kill_descendants(self, *known: int) -> None:
         marked = process_tree.with_variable(f"{MARK}={self._mark}")
-        sruns = job_steps.kill_with_all_they_started({*known, *marked})
+        sruns = job_steps.kill_with_descendants({*known, *marked})
         if known:
             process_tree.signal_all([-self.pid], signal.SIGKILL)
         with subprocesses.uncounted():
             job_steps.cancel_steps_of(sruns)
 
     def _step(self, task: CurrentTask, timeout: float, warning: int | None) -> None:
-        age, tethers = self.age, self._connections
+        age = self.age
+        connections = self._connections
         self.has_timed_out |= age >= timeout
         if self.has_timed_out or task.is_abandoned:
             self._cut_at = min(self._cut_at, age)
-        if tethers:
-            tethers.listen(task.guards_may_run_for)
-            if tethers.has_failed:
+        if connections:
+            connections.listen(task.guards_may_run_for)
+            if connections.has_failed:
                 self._cut_at = min(self._cut_at, age + SIBLINGS_TIMEOUT)
             if age >= self._cut_at:
-                tethers.cut()
-        if age >= self._cut_at + (LAUNCHER_TIMEOUT if tethers else 0):
+                connections.cut()
+        if age >= self._cut_at + (LAUNCHER_TIMEOUT if connections else 0):
             self.kill()
         elif task.draining and warning and not self.was_warned and age >= SETTLES_IN:
             self._warn(warning)
@@ -134,19 +140,22 @@ class Program(subprocess.Popen[Any]):
     def _warn(self, number: int) -> None:
         if self._connections is None:
             os.kill(self.pid, number)
-        elif self._connections.are_all_there:
+        elif self._connections.all_connected:
             self._connections.send(number)
         else:
             return
         self.was_warned = True
 
-    def _mind_the_shield(self, draining: bool) -> None:
+    def _check_shield(self, draining: bool) -> None:
+        """Note any process that has undone the shield, and carry out a SIGTERM that it blocks."""
         if self.age < self._signals_due and draining == self._was_seen_draining:
             return
-        self._signals_due, self._was_seen_draining = self.age + LOOK_AT_SIGNALS_EVERY, draining
+        self._signals_due = self.age + CHECK_SIGNALS_EVERY
+        self._was_seen_draining = draining
         family = process_tree.with_descendants([self.pid])
-        self._may_hear |= process_tree.any_would_notice(family, SWEEPS)
-        if not draining:  # A SIGTERM that the section knows nothing of is meant, as `timeout`'s is.
+        self._may_hear |= process_tree.any_receives(family, JOB_WIDE_SIGNALS)
+        # A SIGTERM that the section knows nothing of is meant, as that of `timeout` is.
+        if not draining:
             pending = {pid for pid in family if linux.is_pending(pid, signal.SIGTERM)}
             process_tree.signal_all(pending & self._terminated, signal.SIGKILL)
             self._terminated = pending

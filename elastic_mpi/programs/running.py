@@ -1,4 +1,4 @@
-"""`subprocess.run` for a task: alone, on the cores of the task's ranks, or as an MPI job."""
+"""Does `subprocess.run` for a task: alone, on the cores of the task's ranks, or as an MPI job."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from elastic_mpi.programs.rank_connections import RankConnections
 from elastic_mpi.programs.shielding import Shield, script
 from elastic_mpi.site.mpi.launchers import Launcher
 from elastic_mpi.site.processes import environment
-from elastic_mpi.site.processes.signals import SWEEPS
+from elastic_mpi.site.processes.signals import JOB_WIDE_SIGNALS
 
 
 def run(
@@ -38,22 +38,24 @@ def run(
     check: bool = False,
     **options: Any,
 ) -> subprocess.CompletedProcess[Any]:
+    """Run a program to its end, and tell the task whether a cancellation may have hit it."""
     _open_pipes(options, has_input=input is not None, captures=capture_output)
     executable, argv = _command(args, options)
-    slots, tethers = task.slots, None
-    shield = Shield.but_for(warning, *(() if is_shielded else SWEEPS))
+    slots = task.slots
+    connections = None
+    shield = Shield.but_for(warning, *(() if is_shielded else JOB_WIDE_SIGNALS))
     with contextlib.ExitStack() as stack:
         stack.enter_context(subprocesses.shielded())
         if slots and mpi:
             alone = len({slot.node for slot in slots}) == 1
-            tethers = RankConnections("127.0.0.1" if alone else slots[0].ip, len(slots))
-            stack.callback(tethers.close)
-            argv = _as_an_mpi_job(executable, argv, options, slots, shield, tethers, launcher)
+            connections = RankConnections("127.0.0.1" if alone else slots[0].ip, len(slots))
+            stack.callback(connections.close)
+            argv = _mpi_command(executable, argv, options, slots, shield, connections, launcher)
         else:
             argv = shield.around(executable, argv)
             if slots:
-                stack.enter_context(_on_the_cores_of(slots, options))
-        with Program(argv, tethers, **options) as program:
+                stack.enter_context(_bound_to(slots, options))
+        with Program(argv, connections, **options) as program:
             try:
                 program.watch(task, timeout, warning, is_shielded=is_shielded)
                 stdout, stderr = program.communicate(input)
@@ -64,15 +66,15 @@ def run(
         raise CancelledError("The program was ended, as its task is no longer wanted.")
     if program.has_timed_out:
         raise subprocess.TimeoutExpired(args, timeout or 0, stdout, stderr)
-    code = tethers.exit_code(program.returncode) if tethers else program.returncode
-    if program.was_warned or (tethers and tethers.has_expired):
+    code = connections.exit_code(program.returncode) if connections else program.returncode
+    if program.was_warned or (connections and connections.has_expired):
         task.void_the_outcome()
     elif code:
         # An MPI job's own ranks end each other by signals.
-        was_killed = tethers is None and code in subprocesses.SIGNALLED
+        was_killed = connections is None and code in subprocesses.SIGNALLED
         task.program_failed(signalled=task.draining or was_killed)
     else:
-        task.program_succeeded(shielded=is_shielded and program.was_deaf)
+        task.program_succeeded(shielded=is_shielded and program.stayed_shielded)
     done = subprocess.CompletedProcess(args, code, stdout, stderr)
     if check:
         done.check_returncode()
@@ -88,9 +90,10 @@ def _open_pipes(options: dict[str, Any], *, has_input: bool, captures: bool) -> 
 
 
 def _command(args: Any, options: dict[str, Any]) -> tuple[str, list[str]]:
-    """The executable and the arguments, as `Popen` would understand them."""
+    """Return the executable and the arguments, as `Popen` would understand them."""
     words = [args] if isinstance(args, str | bytes | os.PathLike) else args
-    argv, chosen = list(map(os.fsdecode, words)), options.pop("executable", None)
+    argv = list(map(os.fsdecode, words))
+    chosen = options.pop("executable", None)
     if options.pop("shell", False):
         argv = [os.fsdecode(chosen or "/bin/sh"), "-c", *argv]
     executable = os.fsdecode(chosen or argv[0])
@@ -109,7 +112,7 @@ def _environment(options: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _variables_for(slots: Sequence[Slot], given: Mapping[str, str]) -> dict[str, str]:
-    """Those of one process that has all these slots, less any that the user has chosen."""
+    """Return the variables for one process with all these slots, less any that the user has set."""
     first = slots[0]
     variables = first.gpus.only(id_ for slot in slots for id_ in slot.gpus.ids).variables()
     if first.sets_threads:
@@ -123,7 +126,7 @@ def _variables_for(slots: Sequence[Slot], given: Mapping[str, str]) -> dict[str,
 
 
 @contextlib.contextmanager
-def _on_the_cores_of(slots: Sequence[Slot], options: dict[str, Any]) -> Iterator[None]:
+def _bound_to(slots: Sequence[Slot], options: dict[str, Any]) -> Iterator[None]:
     if len({slot.node for slot in slots}) > 1:
         raise ElasticMPIError(
             f"The task's {len(slots)} ranks are on several nodes, and a program without MPI can "
@@ -131,7 +134,7 @@ def _on_the_cores_of(slots: Sequence[Slot], options: dict[str, Any]) -> Iterator
         )
     given = _environment(options)
     options["env"] = given | _variables_for(slots, given)
-    before = os.sched_getaffinity(0)  # of this thread, from which the program inherits it
+    before = os.sched_getaffinity(0)  # This is the thread's affinity, which the program inherits.
     os.sched_setaffinity(0, {cpu for slot in slots for cpu in slot.cpus})
     try:
         yield
@@ -139,15 +142,16 @@ def _on_the_cores_of(slots: Sequence[Slot], options: dict[str, Any]) -> Iterator
         os.sched_setaffinity(0, before)
 
 
-def _as_an_mpi_job(
+def _mpi_command(
     executable: str,
     argv: list[str],
     options: dict[str, Any],
     slots: Sequence[Slot],
     shield: Shield,
-    tethers: RankConnections,
+    connections: RankConnections,
     launcher: str | None,
 ) -> list[str]:
+    """Return the command that starts a guard on each rank, and put its environment in `options`."""
     given = _environment(options)
     program, kind = launching.choose(launcher, started_by_srun=slots[0].srun_mpi is not None)
     ranks = [
@@ -159,8 +163,8 @@ def _as_an_mpi_job(
         for slot in slots
     ]
     plan = {
-        "task": tethers.address,
-        "token": tethers.token,
+        "task": connections.address,
+        "token": connections.token,
         "ranks": ranks,
         "by_srun": kind is Launcher.SRUN,
         "local_ranks": environment.LOCAL_RANKS,

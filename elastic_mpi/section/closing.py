@@ -1,4 +1,4 @@
-"""Gives a closing worker the time that there is, and says what that was not enough for."""
+"""Gives a closing worker the time that is left, and reports what it could not finish."""
 
 from __future__ import annotations
 
@@ -12,34 +12,41 @@ from elastic_mpi.section.worker_process import WorkerProcess
 
 logger = logging.getLogger(__name__)
 
-QUIET_WAIT = 2.0  # a shorter wait is not worth a line
+QUIET_WAIT = 2.0  # A shorter wait is not worth a line in the log.
 KILLED_TIMEOUT = 30.0
 
 
 class Closing:
+    """Follows one worker from the order to close until its process has gone."""
+
     def __init__(self, worker: WorkerHandle, rank: int, now: float) -> None:
         self.worker = worker
         self._name = f"The worker of rank {rank}"
-        self._began_at = self._busy_at = now
+        self._began_at = now
+        self._busy_at = now
         self._has_spoken = False
 
     def step(self, now: float, must_end_by: float) -> bool:
-        """Call this after each `poll`. Returns whether there is nothing more to wait for."""
+        """Return whether there is nothing more to wait for. Call this after each `poll`."""
         worker = self.worker
         if worker.is_gone:
-            if isinstance(worker, WorkerProcess) and worker.spoilt_by:
-                logger.warning("%s died in %s: %s.", self._name, worker.stage, worker.spoilt_by)
+            if isinstance(worker, WorkerProcess) and worker.closing_failure:
+                logger.warning(
+                    "%s died in %s: %s.", self._name, worker.stage, worker.closing_failure
+                )
             return True
-        if (unfinished := worker.unfinished) is not None:
+        unfinished = worker.unfinished
+        if unfinished is not None:
             self._busy_at = now
-            self._mind_the_time(unfinished, now, must_end_by)
+            self._check_deadline(unfinished, now, must_end_by)
         elif now - self._busy_at > KILLED_TIMEOUT:
             logger.warning("%s was killed, but has not ended.", self._name)
             return True
         return False
 
-    def _mind_the_time(self, unfinished: str, now: float, must_end_by: float) -> None:
-        worker, waited = self.worker, now - self._began_at
+    def _check_deadline(self, unfinished: str, now: float, must_end_by: float) -> None:
+        worker = self.worker
+        waited = now - self._began_at
         responds = bool(worker.shared.closing) or worker.closed is not None
         deadline = close_deadline(self._began_at, must_end_by, responds=responds)
         if now >= deadline:
@@ -51,5 +58,6 @@ class Closing:
                 what += f" Its atexit handlers did not run{unflushed}."
             logger.warning("%s", "\n    ".join([what, *busy_frames(stack)]))
         elif waited > QUIET_WAIT and not self._has_spoken:
-            self._has_spoken, left = True, format_duration(deadline - now)
+            self._has_spoken = True
+            left = format_duration(deadline - now)
             logger.info("%s closes, and waits up to %s more for %s.", self._name, left, unfinished)

@@ -1,4 +1,4 @@
-"""Where a rank's pool is, or why that cannot be said yet."""
+"""Finds a rank's coordinator, or says why it cannot be found yet."""
 
 from __future__ import annotations
 
@@ -18,17 +18,23 @@ from elastic_mpi.transport.scheduler_file import (
 
 # The coordinator makes the key before the scheduler file, but a shared file system can lag.
 KEY_TIMEOUT = 3.0
-REMOTE_KEY_TIMEOUT = 65.0  # NFS's longest cache, for a mount that does not ask again on opening
+# This is NFS's longest cache, for a mount that does not ask again on opening.
+REMOTE_KEY_TIMEOUT = 65.0
 
 
 class Finder:
+    """Looks in the contact that it was given, then in the scheduler file or at the address."""
+
     def __init__(self, settings: Settings, contact: Contact | None) -> None:
         self._settings = settings
         self._given = contact
         self._key_missed_at: float | None = None
 
     def find(self) -> tuple[Contact, bytes]:
-        """Raises `NotReady` while waiting may help, and `ElasticMPIError` when it cannot."""
+        """Return the coordinator's contact and the pool's key.
+
+        Raise `NotReady` while waiting may help, and `ElasticMPIError` when it cannot.
+        """
         contact = self._read()
         try:
             if contact.control is None:
@@ -44,8 +50,8 @@ class Finder:
             if isinstance(error, KeyMissing):
                 self._key_missed_at = self._key_missed_at or time.monotonic()
                 is_remote = file_system_of(key_path()) in NETWORK_FILE_SYSTEMS
-                patience = REMOTE_KEY_TIMEOUT if is_remote else KEY_TIMEOUT
-                if time.monotonic() - self._key_missed_at < patience:
+                timeout = REMOTE_KEY_TIMEOUT if is_remote else KEY_TIMEOUT
+                if time.monotonic() - self._key_missed_at < timeout:
                     raise NotReady("the key has not appeared yet") from None
             raise
 
@@ -54,7 +60,7 @@ class Finder:
         if self._given is not None:
             given = self._given
             if settings.scheduler_file:
-                self._given = None  # a successor is found through the file
+                self._given = None  # A successor is found through the file.
             return given
         if settings.scheduler_file:
             return read_contact(settings.scheduler_file)

@@ -1,4 +1,4 @@
-"""A rank's connection to its coordinator, and to that one's successors."""
+"""Keeps a rank connected to its coordinator, and to that one's successors."""
 
 from __future__ import annotations
 
@@ -35,8 +35,9 @@ from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock, read_
 logger = logging.getLogger(__name__)
 
 FIRST_PAUSE = 0.05
-HURRIED_PAUSE = 1.0  # with a worker whose tasks a successor is to take over
-QUIET_WAIT = 2.0  # a shorter wait is not worth a line
+# This is the longest pause while a worker has tasks that a successor is to take over.
+TAKEOVER_PAUSE = 1.0
+QUIET_WAIT = 2.0  # A shorter wait is not worth a line in the log.
 REMIND_EVERY = 300.0
 CONNECT_TIMEOUT = 0.5
 SUSPENDED_AFTER = 2.0  # A longer gap between two steps was this rank's own freeze.
@@ -47,6 +48,11 @@ class PoolStopped(Exception):
 
 
 class RankLink:
+    """A rank's side of the control protocol: it joins, beats, and renews the worker's lease.
+
+    While the coordinator is silent, the link searches for one, at growing intervals.
+    """
+
     def __init__(
         self, settings: Settings, world: World, contact: Contact | None, hello: Callable[[], Hello]
     ) -> None:
@@ -55,17 +61,22 @@ class RankLink:
         self.welcome: Welcome | None = None
         self.orders = Orders()
         self.lease = WorkerLease()
-        self.answered = False  # whether the coordinator has spoken since the last `ask`
-        self.looks: list[InspectRequest] = []  # that came in the last step
-        self._settings, self._world, self._hello = settings, world, hello
+        self.answered = False  # The coordinator has spoken since the last `ask`.
+        self.inspect_requests: list[InspectRequest] = []  # These came in the last step.
+        self._settings = settings
+        self._world = world
+        self._hello = hello
         self._finder = Finder(settings, contact)
         self._question: Message | None = None
         self._last_beat: Beat | None = None
-        self._beat_due = self._look_due = self._remind_due = 0.0
+        self._beat_due = 0.0
+        self._search_due = 0.0
+        self._remind_due = 0.0
         # A step may block on the network or the disk.
         self._awake = AwakeClock(SUSPENDED_AFTER, clamps=True)
         self._heard_at = 0.0  # This is on that clock.
-        self._is_cut = self._was_out_of_reach = False
+        self._is_cut = False
+        self._was_unreachable = False
         self._epochs = Epochs(settings.scheduler_file) if settings.scheduler_file else None
         self._pause = FIRST_PAUSE
         self._awaited = ""
@@ -77,42 +88,43 @@ class RankLink:
         return self._awake.seconds - self._heard_at
 
     def ask(self, question: Message) -> None:
-        """Send a message, and again until the coordinator speaks."""
-        self.answered, self._question = False, question
+        """Send a message, and send it again until the coordinator speaks."""
+        self.answered = False
+        self._question = question
         self.tell(question)
 
     def tell(self, message: Message) -> None:
+        """Send a message once, if the rank has been welcomed."""
         if self.welcome:
             self._send(message)
 
     def step(self, now: float, beat: Beat) -> None:
-        """`beat` is what the rank has to say of itself."""
-        self.looks = []
+        """Receive, beat and search, as far as each is due. `beat` is the rank's present state."""
+        self.inspect_requests = []
         self._awake.read(now)
         self._receive(now)
         if self.client and self.welcome:
-            beat, every = (
-                msgspec.structs.replace(beat, probe=self.orders.probe),
-                self.welcome.beat_every,
-            )
+            beat = msgspec.structs.replace(beat, probe=self.orders.probe)
+            every = self.welcome.beat_every
             if now >= self._beat_due or beat != self._last_beat:
-                self._last_beat, self._beat_due = beat, now + every
+                self._last_beat = beat
+                self._beat_due = now + every
                 self._send_beat()
             if self.answered and not self._is_cut and self._silence < 1.2 * every:
-                self._look_due = now + min(0.5, every / 4)
-        if now >= self._look_due:
-            self._look()
-            self._look_due = now + self._pause * random.uniform(0.5, 1.5)
+                self._search_due = now + min(0.5, every / 4)
+        if now >= self._search_due:
+            self._search()
+            self._search_due = now + self._pause * random.uniform(0.5, 1.5)
             longest = self._longest_pause
             if self.lease.ends_at > now:
-                longest = min(longest, HURRIED_PAUSE, self.lease.patience / 10)
+                longest = min(longest, TAKEOVER_PAUSE, self.lease.patience / 10)
             # After a cut a successor is due within a second, and the worker is waiting for it.
             growth = 1.15 if self.welcome and self._is_cut else 1.5
             self._pause = min(longest, self._pause * growth)
-            self._mind_the_wait(now)
+            self._check_silence(now)
 
     def beat(self) -> None:
-        """Between the last `step` and `close`, to say that the rank is still there."""
+        """Say that the rank is still there, between the last `step` and `close`."""
         self._receive(time.monotonic())
         self._send_beat()
 
@@ -124,8 +136,12 @@ class RankLink:
             if goodbye:
                 self.client.send(goodbye)
             self.client.close(linger=1.0 if goodbye and self.welcome else 0.0)
-        self.client, self.contact, self.welcome, self._question = None, None, None, None
-        self.orders, self._last_beat = Orders(), None
+        self.client = None
+        self.contact = None
+        self.welcome = None
+        self._question = None
+        self.orders = Orders()
+        self._last_beat = None
 
     def _send(self, message: Message) -> None:
         if self.client:
@@ -136,7 +152,9 @@ class RankLink:
             self._heard_at = self._awake.seconds
             self._pause = FIRST_PAUSE
             self._remind_due = 0.0
-            self.answered, self._question, self._is_cut = True, None, False
+            self.answered = True
+            self._question = None
+            self._is_cut = False
             match message:
                 case Welcome():
                     self.welcome = self.welcome or message
@@ -146,21 +164,22 @@ class RankLink:
                     self.orders = message
                     if message.receipt and self.contact:
                         self.lease.confirm(self.contact.epoch, message.receipt)
-                        self._was_out_of_reach = False
+                        self._was_unreachable = False
                 case InspectRequest():
-                    self.looks.append(message)
+                    self.inspect_requests.append(message)
                 case Stale():
                     self._log("was given up by the coordinator, and joins again")
                     self.lease.revoke()
                     self.close()
-                    self._look_due = now
+                    self._search_due = now
                     return
         if self.client and self.client.was_cut():
-            self._is_cut, self._look_due = True, now
+            self._is_cut = True
+            self._search_due = now
 
-    def _look(self) -> None:
-        """Nothing is heard from the coordinator: look for one, or for word that none will come."""
-        self._extend_the_lease()
+    def _search(self) -> None:
+        """Search for a coordinator while none is heard, or for word that none will come."""
+        self._extend_lease()
         stopped_at = self._stopped_at()
         if stopped_at is not None and stopped_at >= self._world.queued_at:
             raise PoolStopped
@@ -174,12 +193,15 @@ class RankLink:
                 assert contact.control is not None
                 self.close()
                 self.client = ControlClient(contact.control, key, watched=True)
-                self.contact, self._pause = contact, FIRST_PAUSE
+                self.contact = contact
+                self._pause = FIRST_PAUSE
                 self._remind_due = max(self._remind_due, time.monotonic() + QUIET_WAIT)
-        if self.client and (question := self._question if self.welcome else self._hello()):
-            self._send(question)
+        if self.client:
+            question = self._question if self.welcome else self._hello()
+            if question:
+                self._send(question)
 
-    def _extend_the_lease(self) -> None:
+    def _extend_lease(self) -> None:
         """Find out whether the coordinator has been listening, and so will give this rank up."""
         now = time.monotonic()
         if now >= self.lease.ends_at:
@@ -187,27 +209,29 @@ class RankLink:
         if self._epochs:
             with contextlib.suppress(OSError):  # This host may be cut off from the disk too.
                 epoch = self._epochs.highest()
-                if (listened := self._epochs.lease(epoch).listened) is not None:
+                listened = self._epochs.lease(epoch).listened
+                if listened is not None:
                     self.lease.observe(epoch, listened, now, is_cut=self._is_cut)
         elif self.contact and self.contact.control:
             # With no file there is no successor, and beats that have arrived will be heard.
-            self._was_out_of_reach |= knock(self.contact.control, CONNECT_TIMEOUT) is not None
-            if not self._was_out_of_reach:
+            self._was_unreachable |= knock(self.contact.control, CONNECT_TIMEOUT) is not None
+            if not self._was_unreachable:
                 self.lease.extend(now)
 
-    def _mind_the_wait(self, now: float) -> None:
-        patience = format_duration(self._settings.death_timeout)
+    def _check_silence(self, now: float) -> None:
+        """Log a long wait for a coordinator, and give up after --death-timeout."""
+        timeout = format_duration(self._settings.death_timeout)
         if self._silence > self._settings.death_timeout:
             if self._stopped_at() is not None:
                 raise PoolStopped
             raise ElasticMPIError(
-                f"Gave up waiting for a coordinator after {patience}: {self._awaited}. Check "
+                f"Gave up waiting for a coordinator after {timeout}: {self._awaited}. Check "
                 "--scheduler-file and the coordinator's job, or raise --death-timeout."
             )
         overdue = QUIET_WAIT + (2 * self.welcome.beat_every if self.welcome else 0)
         if self._silence > overdue and now >= self._remind_due:
             self._remind_due = now + REMIND_EVERY
-            self._log(f"is waiting up to {patience} for a coordinator: {self._awaited}")
+            self._log(f"is waiting up to {timeout} for a coordinator: {self._awaited}")
 
     def _stopped_at(self) -> float | None:
         path = self._settings.scheduler_file

@@ -18,22 +18,25 @@ from elastic_mpi.site.processes import linux, stderr
 
 TAIL_BYTES = 4000
 CHUNK = 2**20
-STREAM_FROM = 2**14  # in one read. Its writer would soon fill the pipe
-LINE_TIMEOUT = 0.5  # for the rest of a line, which an unbuffered `print` writes in pieces
+STREAM_FROM = 2**14  # A writer that gives so many bytes in one read would soon fill the pipe.
+LINE_TIMEOUT = 0.5  # The rest of a line gets this long, as an unbuffered `print` writes in pieces.
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 @dataclass(eq=False)
 class _Pipe:
+    """One pipe that the worker writes to."""
+
     descriptor: int
     stream: int
-    writers: Writers | None  # None for a standard stream, to which any running task may write
+    # This is None for a standard stream, to which any running task may write.
+    writers: Writers | None
     decoder: codecs.IncrementalDecoder = field(default_factory=lambda: _Decoder("backslashreplace"))
-    held: bytes = b""  # the start of a line
+    held: bytes = b""  # This is the start of a line.
     held_since: float = 0.0
 
     def whole_lines(self, data: bytes, now: float, may_hold: bool) -> bytes:
-        """What is due now, so that other output does not land in the middle of a line."""
+        """Return what is due now. An unfinished line is held, so that no output lands inside it."""
         if not self.held or b"\n" in data:
             self.held_since = now
         data = self.held + data
@@ -45,11 +48,15 @@ class _Pipe:
 
 
 class Output:
+    """The rank's ends of a worker's standard streams, and of the pipes that its tasks announce."""
+
     def __init__(self, shared: SharedState, excerpts: Excerpts) -> None:
-        self._shared, self._excerpts = shared, excerpts
+        self._shared = shared
+        self._excerpts = excerpts
         self.last_errors = b""
         self._just_read = 0
-        (out, its_out), (errors, its_errors) = os.pipe(), os.pipe()
+        out, its_out = os.pipe()
+        errors, its_errors = os.pipe()
         self._standard = [_Pipe(out, 1, None), _Pipe(errors, 2, None)]
         self._own: list[_Pipe] = []
         self._announcements, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -65,15 +72,17 @@ class Output:
 
     @property
     def trickles(self) -> bool:
+        """Whether the last read found only a little output."""
         return 0 < self._just_read < STREAM_FROM
 
-    def read(self, is_the_last: bool = False) -> None:
+    def read(self, is_last: bool = False) -> None:
+        """Pass on what is in the pipes, without blocking."""
         self._just_read = 0
         # Whoever wrote these bytes is still running, and what it printed before is in its own pipe.
         waiting = [linux.unread_bytes(pipe.descriptor) for pipe in self._standard]
         attempts = self._shared.attempts() if any(waiting) else []
         self._accept()
-        may_hold = not (is_the_last or any(waiting))
+        may_hold = not (is_last or any(waiting))
         self._own = [
             pipe for pipe in self._own if self._pass_on(pipe, CHUNK, pipe.writers or (), may_hold)
         ]
@@ -85,7 +94,7 @@ class Output:
         ]
 
     def close(self) -> None:
-        self.read(is_the_last=True)
+        self.read(is_last=True)
         for pipe in (*self._standard, *self._own):
             os.close(pipe.descriptor)
         self._announcements.close()
@@ -102,13 +111,16 @@ class Output:
                     self._own.append(_Pipe(descriptor, *announced))
 
     def _pass_on(self, pipe: _Pipe, size: int, writers: Writers, may_hold: bool) -> bool:
-        """Returns whether it is still open."""
+        """Pass on up to `size` bytes from a pipe, and return whether it is still open."""
         try:
-            is_open = bool(data := os.read(pipe.descriptor, size))
+            data = os.read(pipe.descriptor, size)
+            is_open = bool(data)
         except BlockingIOError:
-            is_open, data = True, b""
+            is_open = True
+            data = b""
         self._just_read += len(data)
-        data = pipe.whole_lines(data, now := time.monotonic(), may_hold and is_open)
+        now = time.monotonic()
+        data = pipe.whole_lines(data, now, may_hold and is_open)
         if text := pipe.decoder.decode(data, final=not is_open):
             self._excerpts.add(writers, text, now)
         if data:
@@ -121,6 +133,8 @@ class Output:
 
 
 def _is_open(pipe: _Pipe) -> bool:
-    if is_spent := linux.is_spent(pipe.descriptor):
+    """Close a pipe that is spent, and return whether it is still open."""
+    if linux.is_spent(pipe.descriptor):
         os.close(pipe.descriptor)
-    return not is_spent
+        return False
+    return True

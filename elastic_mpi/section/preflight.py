@@ -1,4 +1,4 @@
-"""What would stop a section, found before anything starts. Each problem names its fix."""
+"""Finds what would stop a section, before anything starts. Each problem names its fix."""
 
 from __future__ import annotations
 
@@ -25,13 +25,16 @@ STOCK_CLASSES = ("distributed.Nanny", "distributed.Worker")
 
 
 class WrongLauncher(ElasticMPIError):
-    """Raised, not returned, since these ranks cannot agree over MPI on who reports it."""
+    """The launcher belongs to another MPI than mpi4py's.
+
+    This problem is raised, not returned, since such ranks cannot agree over MPI on who reports it.
+    """
 
 
 def problems(
     settings: Settings, *, rank: int, size: int, leads: bool, local_workers: int = 1
 ) -> list[str]:
-    """This rank's findings. `leads` means that it will run the coordinator, or a standby."""
+    """Return this rank's problems. `leads` means that it will run a coordinator or a standby."""
     if mismatch := wrong_launcher(size):
         raise WrongLauncher(mismatch)
     if shortage := too_few_ranks(settings, size):
@@ -85,7 +88,8 @@ def _worker_ports(settings: Settings, needed: int) -> Iterator[str]:
 
 
 def _scratch(settings: Settings) -> Iterator[str]:
-    if (path := settings.local_directory) is None:
+    path = settings.local_directory
+    if path is None:
         return
     base = nearest_existing(path)
     if not (base.is_dir() and os.access(base, os.W_OK | os.X_OK)):
@@ -96,7 +100,7 @@ def _scratch(settings: Settings) -> Iterator[str]:
 
 
 def _preloads(settings: Settings) -> Iterator[str]:
-    """Dask also takes a URL or Python text, which only running it could check."""
+    """Check files and modules. Dask also takes a URL or source, which only running could check."""
     for item in settings.preload:
         if item.endswith(".py"):
             found = "://" in item or is_readable(Path(item))
@@ -113,7 +117,7 @@ def _preloads(settings: Settings) -> Iterator[str]:
 
 def _worker_class(settings: Settings) -> Iterator[str]:
     if settings.worker_class in STOCK_CLASSES and not settings.worker_options:
-        return  # the usual case, which need not wait for an import
+        return  # The usual case need not wait for an import.
     from elastic_mpi.engine.worker.options import worker_class_and_options
 
     try:

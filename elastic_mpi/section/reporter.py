@@ -17,23 +17,29 @@ AWAITS = "It is a coroutine that awaits something, so it has no stack."
 
 
 class TaskReporter:
+    """Answers the coordinator's inspect requests, and sends it excerpts of the worker's output."""
+
     def __init__(self, send: Callable[[Message], None]) -> None:
         self.excerpts = Excerpts()
         self._send = send
         self._inspections: list[InspectRequest] = []
         self._output_due = 0.0
 
-    def answer(self, looks: list[InspectRequest], worker: WorkerHandle | None, now: float) -> None:
-        """Call this at every step, as an answer with a stack takes several."""
-        if looks:
+    def answer(
+        self, requests: list[InspectRequest], worker: WorkerHandle | None, now: float
+    ) -> None:
+        """Answer new and pending requests. Call this at every step, as a stack takes several."""
+        if requests:
             self.flush(worker, now)
-        self._inspections += looks
-        wants_stack = any(look.run_id is not None for look in self._inspections)
+        self._inspections += requests
+        wants_stack = any(request.run_id is not None for request in self._inspections)
         stacks = worker.stacks(now) if worker and wants_stack else None
-        for look in list(self._inspections):
-            if worker is None or look.run_id is None or stacks:
-                self._inspections.remove(look)
-                self._send(_sight(look, worker, stacks) if worker else InspectReply(look.number))
+        for request in list(self._inspections):
+            if worker is None or request.run_id is None or stacks:
+                self._inspections.remove(request)
+                self._send(
+                    _inspect(request, worker, stacks) if worker else InspectReply(request.number)
+                )
 
     def send_output(self, worker: WorkerHandle | None, every: float, now: float) -> None:
         if self.excerpts and now >= self._output_due and self._send_some(worker, now, flush=False):
@@ -50,20 +56,22 @@ class TaskReporter:
         return bool(excerpts)
 
 
-def _sight(
-    look: InspectRequest, worker: WorkerHandle, stacks: tuple[str, str] | None
+def _inspect(
+    request: InspectRequest, worker: WorkerHandle, stacks: tuple[str, str] | None
 ) -> InspectReply:
-    attempts, family = worker.shared.attempts(), worker.family()
+    attempts = worker.shared.attempts()
+    family = worker.family()
     memory = linux.resident_memory(family[:1])
-    if family[1:]:  # which counts only a part of the pages that the worker shares with its rank
+    # The charged memory counts only a part of the pages that the worker shares with its rank.
+    if family[1:]:
         memory = max(memory, linux.charged_memory(family))
     running = tuple(Running(attempt.run_id, attempt.awake_seconds) for attempt in attempts)
-    attempt = next((attempt for attempt in attempts if attempt.run_id == look.run_id), None)
+    attempt = next((attempt for attempt in attempts if attempt.run_id == request.run_id), None)
     if attempt is None or stacks is None:
-        return InspectReply(look.number, memory, running)
+        return InspectReply(request.number, memory, running)
     dump, remark = stacks
     stack = shorten(frames_of_thread(dump, attempt.thread), MAX_STACK)
     if dump and not stack and attempt.native_thread == worker.pid:
         remark = AWAITS
     children = describe(subprocesses_of(attempt, worker))
-    return InspectReply(look.number, memory, running, stack, remark, children)
+    return InspectReply(request.number, memory, running, stack, remark, children)

@@ -1,4 +1,8 @@
-"""Memory that a rank shares with its worker. It outlives a crash, and needs no GIL to be read."""
+"""The memory that a rank shares with its worker. It outlives a crash, and needs no GIL to read.
+
+It is an array of 64-bit cells. The first ones hold single values, and the rest are slots, each of
+which describes one running attempt.
+"""
 
 from __future__ import annotations
 
@@ -20,16 +24,20 @@ _CELLS = _FIRST_SLOT + _SLOTS * _SLOT_SIZE
 
 
 class Attempt(NamedTuple):
+    """An attempt that is running on the worker."""
+
     run_id: int
     key: str
     seconds: float
-    awake_seconds: float  # less the time in a suspended job
-    thread: int  # as Python knows it
-    native_thread: int  # as the kernel does
+    awake_seconds: float  # This leaves out the time in a suspended job.
+    thread: int  # This is Python's id of the thread.
+    native_thread: int  # This is the kernel's id of it.
     has_seceded: bool
 
 
 class _Cell:
+    """An attribute of `SharedState` that lives in one cell."""
+
     def __init__(self, index: int) -> None:
         self._index = index
 
@@ -41,20 +49,22 @@ class _Cell:
 
 
 class SharedState:
+    """The state that both processes see. The rank makes it before it forks the worker."""
+
     # The rank sets these.
     draining = _Cell(_DRAINING)
-    crowded = _Cell(_CROWDED)  # the job as a whole is short of memory on this node
-    awake_ms = _Cell(_AWAKE)  # its `AwakeClock`
-    epoch = _Cell(_EPOCH)  # of the coordinator that it has told what the worker runs
-    guards_ms = _Cell(_GUARDS)  # when their lease ends, on the monotonic clock
+    crowded = _Cell(_CROWDED)  # The job as a whole is short of memory on this node.
+    awake_ms = _Cell(_AWAKE)  # This is the rank's `AwakeClock`.
+    epoch = _Cell(_EPOCH)  # The coordinator of this epoch has been told what the worker runs.
+    guards_ms = _Cell(_GUARDS)  # The lease of the guards ends then, on the monotonic clock.
 
     # The worker sets these.
-    used = _Cell(_USED)  # the last slot that a task has had, so zero until one has begun
-    closing = _Cell(_CLOSING)  # it has begun to close, which a task that holds the GIL prevents
-    pulse = _Cell(_PULSE)  # its event loop counts it up
-    calls = _Cell(_CALLS)  # how many of the clients' calls that loop is in
-    spill_error = _Cell(_SPILL_ERROR)  # the errno of a failed spill. The rank clears it
-    borrowed = _Cell(_BORROWED)  # how many other ranks of this node its wide task has
+    used = _Cell(_USED)  # This is the last slot that a task has had, and 0 until one has begun.
+    closing = _Cell(_CLOSING)  # It has begun to close, which a task that holds the GIL prevents.
+    pulse = _Cell(_PULSE)  # Its event loop counts this up.
+    calls = _Cell(_CALLS)  # That loop is inside so many calls of clients.
+    spill_error = _Cell(_SPILL_ERROR)  # This is the errno of a failed spill. The rank clears it.
+    borrowed = _Cell(_BORROWED)  # Its multi-rank task has so many other ranks of this node.
 
     def __init__(self) -> None:
         self._bytes = mmap.mmap(-1, 8 * _CELLS)
@@ -69,16 +79,18 @@ class SharedState:
         """
         cells = self._cells
         number = barrier.number if barrier and barrier.worker == serial else 0
-        was_set, cells[_BARRIER] = cells[_BARRIER] == number, number
+        was_set = cells[_BARRIER] == number
+        cells[_BARRIER] = number
         if barrier and was_set and cells[_PASSED] < number:
             claimed = cells[_CLAIMED]
             return Barred(barrier, claimed - 1 if claimed else None)
         return None
 
     def claim(self, run_id: int) -> bool:
-        """Whether the worker may begin this task. It must then tell its scheduler."""
+        """Return whether the worker may begin this task. If so, it must tell its scheduler."""
         cells = self._cells
-        before, cells[_CLAIMED] = cells[_CLAIMED], run_id + 1
+        before = cells[_CLAIMED]
+        cells[_CLAIMED] = run_id + 1
         if is_barred := cells[_PASSED] < cells[_BARRIER]:
             cells[_CLAIMED] = before
         return not is_barred
@@ -88,16 +100,18 @@ class SharedState:
         self._cells[_PASSED] = number
 
     def forget_the_scheduler(self) -> None:
-        """Call this before a new coordinator is joined, as it numbers barriers and runs anew."""
-        self._cells[_PASSED] = self._cells[_CLAIMED] = 0
+        """Reset barriers and claims before joining a new coordinator, which numbers them anew."""
+        self._cells[_PASSED] = 0
+        self._cells[_CLAIMED] = 0
 
     def begin(self, run_id: int, key: object) -> int | None:
-        """Note that a task begins on this thread. Returns its slot, unless all are taken."""
+        """Note that a task begins on this thread. Return its slot, or None if all are taken."""
         try:
             slot = self._free.pop()
         except IndexError:
             return None
-        cells, label = self._cells, label_of(key).encode(errors="replace")
+        cells = self._cells
+        label = label_of(key).encode(errors="replace")
         if slot > cells[_USED]:
             cells[_USED] = slot
         cells[slot + _SINCE] = time.monotonic_ns()
@@ -118,17 +132,20 @@ class SharedState:
         self._free.append(slot)
 
     def attempts(self) -> list[Attempt]:
-        cells, found = self._cells, []
+        """Return the attempts that are running now."""
+        cells = self._cells
+        found = []
         for slot in range(_FIRST_SLOT, cells[_USED] + 1, _SLOT_SIZE):
             run, since, awake_at, thread, native, seceded, size = cells[slot : slot + _KEY]
             key = self._bytes[8 * (slot + _KEY) : 8 * (slot + _KEY) + size].decode(errors="replace")
-            if run and run == cells[slot + _RUN]:  # else it is free, or has changed meanwhile
+            # Otherwise the slot is free, or has changed meanwhile.
+            if run and run == cells[slot + _RUN]:
                 ages = (time.monotonic_ns() - since) / 1e9, (cells[_AWAKE] - awake_at) / 1e3
                 found.append(Attempt(run - 1, key, *ages, thread, native, bool(seceded)))
         return found
 
     def running(self) -> tuple[Running, ...]:
-        """A task that has seceded is most likely waiting for others, so those are the suspects."""
+        """Return the suspects for a crash. Seceded tasks mostly wait, so others come first."""
         attempts = self.attempts()
         suspects = [attempt for attempt in attempts if not attempt.has_seceded] or attempts
         return tuple(Running(attempt.run_id, attempt.seconds) for attempt in suspects)

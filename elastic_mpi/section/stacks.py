@@ -1,4 +1,4 @@
-"""The stacks of a worker that runs on. Taking them must never disturb a task."""
+"""Takes the stacks of a running worker, which must never disturb a task."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ MAX_BYTES = 2**22
 
 
 def serve_stacks(requests: int, file: int) -> None:
-    """The worker's side."""
+    """Answer the rank's requests for stacks. Call this in the worker."""
 
     def answer() -> None:
-        with contextlib.suppress(OSError):  # the rank has gone
+        with contextlib.suppress(OSError):  # The rank has gone.
             while number := os.read(requests, 1):
                 faulthandler.dump_traceback(file)
                 os.write(requests, number)
@@ -31,6 +31,7 @@ def serve_stacks(requests: int, file: int) -> None:
 
 
 def own_stacks() -> str:
+    """Return a dump of all threads of this process."""
     with open(linux.memory_file(), "w+") as file:
         faulthandler.dump_traceback(file)
         file.seek(0)
@@ -38,8 +39,10 @@ def own_stacks() -> str:
 
 
 class Stacks:
-    """A thread of the worker writes them, which is safe but needs the GIL. If it does not get that,
-    no Python frame is changing, and so a signal's handler can safely read them.
+    """The rank's side of a request for its worker's stacks.
+
+    A thread of the worker writes them, which is safe but needs the GIL. If it does not get that, no
+    Python frame is changing, and so a signal's handler can safely read them.
     """
 
     def __init__(self) -> None:
@@ -52,7 +55,7 @@ class Stacks:
         self._signalled_at: float | None = None
 
     def take(self, pid: int, now: float) -> tuple[str, str] | None:
-        """Call this until it gives the dump, and a remark on it."""
+        """Return the dump and a remark on it, or None if this must be called again."""
         if self._asked_at is None:
             self._ask(now)
             return None
@@ -62,7 +65,7 @@ class Stacks:
             return self._finish("Its worker's process is stopped.")
         if self._signalled_at is None and now - self._asked_at >= GIL_TIMEOUT:
             self._signalled_at = now
-            os.kill(pid, _SIGNAL)  # it goes to the main thread, and interrupts no task's call
+            os.kill(pid, _SIGNAL)  # It goes to the main thread, and interrupts no task's call.
         elif self._signalled_at is not None and now - self._signalled_at >= DUMP_SECONDS:
             if os.fstat(self._file).st_size:
                 return self._finish("A thread of its worker holds the GIL.")
@@ -77,8 +80,9 @@ class Stacks:
     def _ask(self, now: float) -> None:
         os.ftruncate(self._file, 0)
         os.lseek(self._file, 0, os.SEEK_SET)
-        self._number, self._asked_at = (self._number + 1) % 256, now
-        with contextlib.suppress(OSError):  # it has ended, or has left many requests unread
+        self._number = (self._number + 1) % 256
+        self._asked_at = now
+        with contextlib.suppress(OSError):  # It has ended, or has left many requests unread.
             self._requests.send(bytes([self._number]))
 
     def _has_answered(self) -> bool:
@@ -88,5 +92,6 @@ class Stacks:
             return False
 
     def _finish(self, remark: str) -> tuple[str, str]:
-        self._asked_at = self._signalled_at = None
+        self._asked_at = None
+        self._signalled_at = None
         return os.pread(self._file, MAX_BYTES, 0).decode(errors="replace"), remark

@@ -1,4 +1,4 @@
-"""A rank's loop: join the pool, keep one worker alive, say how each one died, and leave in time."""
+"""Runs a rank: it joins the pool, keeps one worker alive, reports deaths and leaves in time."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from elastic_mpi.core.pool.messages import (
     Welcome,
     WorkerEnded,
 )
-from elastic_mpi.core.pool.reasons import IN_GOOD_ORDER, Ending, Preemption
+from elastic_mpi.core.pool.reasons import IN_GOOD_ORDER, EndReason, Preemption
 from elastic_mpi.core.pool.worker_lease import Suspensions
 from elastic_mpi.core.supervision.restarts import RestartPolicy
 from elastic_mpi.core.text import counted
@@ -54,13 +54,17 @@ logger = logging.getLogger(__name__)
 
 STEP = 0.1
 WATCH_EVERY = 0.09
-GATHER_OUTPUT = 0.002  # or a task that prints in a loop would wake its rank for each line
-HURRIED_GRACE = 1.5  # after SIGINT or the launcher's death: time to save, not to finish
+# Without this pause, a task that prints in a loop would wake its rank for each line.
+GATHER_OUTPUT = 0.002
+# After SIGINT or the launcher's death, there is time to save but not to finish.
+SHORT_GRACE = 1.5
 LAST_BEATS_EVERY = 0.5
-JUST_WOKE = 60.0
+JUST_WOKE = 60.0  # A rank that joins this soon after a suspension says that it was suspended.
 
 
 class Supervisor:
+    """A rank's loop. A single thread takes short steps, and none of them waits for the worker."""
+
     def __init__(
         self,
         settings: Settings,
@@ -70,25 +74,29 @@ class Supervisor:
         worker_name: str | int | None,
         in_script: bool,
     ) -> None:
-        self._settings, self._world, self._signals = settings, world, signals
+        self._settings = settings
+        self._world = world
+        self._signals = signals
         self._worker_name = worker_name
-        self._inheritance = Inheritance(of_a_script=in_script)
+        self._inheritance = Inheritance(from_script=in_script)
         self._set_by_script = stamp_values() if in_script else {}
         self._launcher = linux.find_launcher()
         self._link = RankLink(settings, world, contact, self._hello)
         self._joined: Welcome | None = None
-        self._home: Contact | None = None  # the coordinator that its worker was last sent to
+        self._home: Contact | None = None  # Its worker was last sent to this coordinator.
         self._obeyed = Orders()
         self._barred: Barred | None = None
         self._worker: WorkerHandle | None = None
         self._watch: WorkerWatch | None = None
         self._terminations: Terminations | None = None
-        self._reporter, self._awake = TaskReporter(self._link.tell), AwakeClock()
+        self._reporter = TaskReporter(self._link.tell)
+        self._awake = AwakeClock()
         self._scratch = ScratchWatch(measures=world.first_on_host)
-        # It begins while `_worker` is still that worker, and lasts until the process has gone.
+        # This begins while `_worker` is still that worker, and lasts until the process has gone.
         self._closing: Closing | None = None
-        self._is_stale = False  # the closing worker's tasks belong to an earlier incarnation
-        self._replaced_because: str | None = None  # the closing worker gets no time
+        self._is_stale = False  # The closing worker's tasks belong to an earlier stay in the pool.
+        # If this is set, the closing worker gets no time.
+        self._replaced_because: str | None = None
         self._lacks_room: str | None = None
         self._serials = itertools.count()
         self._restarts = RestartPolicy()
@@ -97,13 +105,15 @@ class Supervisor:
         self._suspensions = Suspensions(world.spec.usual_suspension)
         self._woke_at = -math.inf
         self._ends_at = job_ends_at(settings, world)
-        self._warning: str | None = None  # why it drains
+        # This says why the rank drains, and may be a `Preemption`.
+        self._warning: str | None = None
         self._warned_at = 0.0
         self._hurry_by = math.inf
         self._worker_signalled = False
         self._goodbye: Goodbye | None = None
 
     def run(self) -> int:
+        """Supervise until the rank leaves the pool, and return its exit code."""
         if self._settings.nanny:
             linux.adopt_orphans()
             worker_main.import_for_workers()
@@ -122,16 +132,17 @@ class Supervisor:
             self._say_goodbye(self._goodbye)
             self._scratch.close()
         if self._goodbye.failed:
-            self._complain(self._goodbye.reason)
+            self._log_failure(self._goodbye.reason)
             return 1
-        if self._world.speaks:  # for itself only: its siblings may work on
-            rank, reason = self._world.rank, self._goodbye.reason
+        if self._world.speaks:  # It speaks for itself only, as its siblings may work on.
+            rank = self._world.rank
+            reason = self._goodbye.reason
             logger.info("Rank %d of section %s has left: %s.", rank, self._section, reason)
         return 0
 
     def _step(self, now: float) -> None:
         self._note_suspension(now)
-        self._heed_warnings(now)
+        self._check_warnings(now)
         self._poll(now)
         if self._worker and self._warning:
             self._worker_signalled |= self._may_have_reached_programs(self._worker)
@@ -147,11 +158,11 @@ class Supervisor:
             barred=self._barred,
         )
         self._link.step(now, beat)
-        self._follow_the_lease()
+        self._follow_lease()
         if self._link.welcome is not self._joined:
             self._rejoin(now)
         self._obey(self._link.orders, now)
-        self._look_after_the_tasks(self._link.orders, now)
+        self._supervise_tasks(self._link.orders, now)
         if self._warning:
             self._drain(self._warning, now)
         vacant = not (self._worker or self._closing or self._goodbye) and now >= self._start_due
@@ -161,12 +172,16 @@ class Supervisor:
             self._start_worker(self._joined)
 
     def _may_have_reached_programs(self, worker: WorkerHandle) -> bool:
-        """Slurm signals the steps that tasks have started, even where it spares the worker."""
-        is_exposed = bool(worker.sruns) or not self._settings.nanny
-        return worker.was_swept or (is_exposed and bool(self._signals.received))
+        """Return whether a warning may have reached the programs of the worker's tasks.
 
-    def _follow_the_lease(self) -> None:
-        if worker := self._closing.worker if self._closing else self._worker:
+        Slurm signals the steps that tasks have started, even where it spares the worker.
+        """
+        is_exposed = bool(worker.sruns) or not self._settings.nanny
+        return worker.was_warned or (is_exposed and bool(self._signals.received))
+
+    def _follow_lease(self) -> None:
+        worker = self._closing.worker if self._closing else self._worker
+        if worker:
             worker.follow(self._link.lease, time.monotonic())
 
     def _note_suspension(self, now: float) -> None:
@@ -178,7 +193,7 @@ class Supervisor:
             self._warned_at += gap
             self._suspensions.add(gap)
 
-    def _look_after_the_tasks(self, orders: Orders, now: float) -> None:
+    def _supervise_tasks(self, orders: Orders, now: float) -> None:
         worker = self._worker
         awake = self._awake.seconds
         if worker and self._terminations:
@@ -187,12 +202,13 @@ class Supervisor:
             self._barred = worker.shared.bar(orders.barrier, worker.serial)
         if worker and now >= self._watch_due:
             self._watch_due = now + WATCH_EVERY
-            worker.guard(family := worker.family())
+            family = worker.family()
+            worker.guard(family)
             worker.note_sruns(family, now)
             if self._watch:
                 warned = bool(self._warning)
                 self._watch.step(family, now, awake, warned=warned, work_waits=orders.work_waits)
-        self._reporter.answer(self._link.looks, worker, now)
+        self._reporter.answer(self._link.inspect_requests, worker, now)
         if self._link.welcome:  # Until then, the output is held.
             self._reporter.send_output(worker, orders.output_every, now)
 
@@ -201,18 +217,22 @@ class Supervisor:
         self._link.close(goodbye)
 
     def _poll(self, now: float) -> None:
+        """Take in the news of the worker, and of one that is closing."""
         if self._worker and (ended := self._worker.poll()):
             self._worker_ended(self._worker, ended, now)
         elif self._worker and self._worker.closed:  # Its tasks run on until its process ends.
             self._close(self._worker, now)
-        if closing := self._closing:
+        closing = self._closing
+        if closing:
             is_left_to_it = closing.worker is not self._worker and not closing.worker.is_gone
             if is_left_to_it and (ended := closing.worker.poll()) and not self._is_stale:
                 self._link.tell(ended)
             if closing.step(now, self._must_end_by()):
-                self._closing = self._worker = None
+                self._closing = None
+                self._worker = None
 
     def _sleep(self) -> None:
+        """Wait for a step's time, or until a signal, the worker or the coordinator has news."""
         poller = zmq.Poller()
         worker = self._closing.worker if self._closing else self._worker
         if worker and worker.trickles:
@@ -244,7 +264,7 @@ class Supervisor:
             was_suspended=time.monotonic() - self._woke_at < JUST_WOKE,
         )
 
-    def _heed_warnings(self, now: float) -> None:
+    def _check_warnings(self, now: float) -> None:
         if reason := self._signals.reason:
             self._warn(reason, now)
         if now >= self._ends_at:
@@ -253,11 +273,13 @@ class Supervisor:
         if orphaned:
             self._warn(Preemption.LAUNCHER_KILLED, now)
         if orphaned or self._signals.interrupted:
-            self._hurry_by = min(self._hurry_by, now + HURRIED_GRACE)
+            self._hurry_by = min(self._hurry_by, now + SHORT_GRACE)
 
     def _warn(self, reason: str, now: float) -> None:
+        """Begin to drain, unless the rank does so already."""
         if self._warning is None:
-            self._warning, self._warned_at = reason, now
+            self._warning = reason
+            self._warned_at = now
             if self._worker:
                 self._worker.shared.draining = True
                 left = drain_deadline(self._settings, now, self._ends_at) - now
@@ -278,7 +300,7 @@ class Supervisor:
             self._close(self._worker, now)
 
     def _drain(self, reason: str, now: float) -> None:
-        """The coordinator says when the results are safe. This only keeps the deadline."""
+        """Keep the drain's deadline. Before that, the coordinator says when results are safe."""
         # Even with no grace for running tasks, finished ones get a moment to be saved.
         if now >= max(self._drain_deadline(), self._warned_at + 0.5):
             self._end_worker()
@@ -289,6 +311,7 @@ class Supervisor:
         return min(drain_deadline(self._settings, self._warned_at, self._ends_at), self._hurry_by)
 
     def _must_end_by(self) -> float:
+        """Return the time by which a closing worker must be gone."""
         is_unwanted = self._is_stale or self._replaced_because
         if is_unwanted and self._closing and self._closing.worker.shared.running():
             return -math.inf
@@ -297,13 +320,18 @@ class Supervisor:
         return self._drain_deadline() if self._warning and is_doomed else self._ends_at
 
     def _may_keep_worker(self) -> bool:
-        """A successor sorts out what the worker brings."""
-        worker, home, contact = self._worker, self._home, self._link.contact
+        """Return whether the worker can go on, as it can under its coordinator's successor."""
+        worker = self._worker
+        home = self._home
+        contact = self._link.contact
         is_working = worker is not None and worker.scratch is not None and not worker.is_dismissed
         return bool(is_working and contact and home and contact.succeeds(home))
 
     def _rejoin(self, now: float) -> None:
-        self._joined, contact, client = self._link.welcome, self._link.contact, self._link.client
+        """Act on a new welcome, or on the loss of one: move the worker, or close it."""
+        self._joined = self._link.welcome
+        contact = self._link.contact
+        client = self._link.client
         if not self._may_keep_worker():
             self._is_stale = True
             if self._worker:
@@ -316,7 +344,8 @@ class Supervisor:
             self._worker.move_to(_home_at(contact, self._joined), client.peer)
             self._log(f"goes on with the new coordinator at {contact.address}")
         else:
-            share, size = self._world.share, self._world.spec.size
+            share = self._world.share
+            size = self._world.spec.size
             limit = f" and {format_size(share.memory)}" if share.memory else ""
             self._log(
                 f"joins the pool at {contact.address} with {counted(size, 'worker')} "
@@ -328,7 +357,9 @@ class Supervisor:
 
     def _start_worker(self, welcome: Welcome) -> None:
         assert self._link.contact is not None and self._link.client is not None
-        serial, world, self._home = next(self._serials), self._world, self._link.contact
+        serial = next(self._serials)
+        world = self._world
+        self._home = self._link.contact
         name = self._worker_name
         if name is None or welcome.name_is_taken:
             name = f"{welcome.section if welcome.name_is_taken else world.spec.name}-{world.rank}"
@@ -343,7 +374,8 @@ class Supervisor:
         )
         main = functools.partial(worker_main.run_worker, self._settings, order)
         if self._settings.nanny:
-            excerpts, terminate = self._reporter.excerpts, worker_main.terminate_fraction()
+            excerpts = self._reporter.excerpts
+            terminate = worker_main.terminate_fraction()
             self._worker = WorkerProcess(
                 serial, main, self._link.lease, self._inheritance, excerpts
             )
@@ -353,10 +385,12 @@ class Supervisor:
             self._worker = WorkerThread(serial, main, self._link.lease)
         self._worker.shared.awake_ms = int(1000 * self._awake.seconds)
         self._terminations = Terminations(self._worker)
-        self._worker_signalled = self._is_stale = False
+        self._worker_signalled = False
+        self._is_stale = False
         self._replaced_because = None
 
     def _worker_ended(self, worker: WorkerHandle, ended: WorkerEnded, now: float) -> None:
+        """Report a worker's end, and decide when the next one starts."""
         is_unasked = not (self._warning or worker.serial == self._obeyed.replace_worker)
         closed = ended.how in IN_GOOD_ORDER
         if is_unasked and closed and not self._settings.nanny and worker.shared.running():
@@ -365,17 +399,18 @@ class Supervisor:
                 "that is to run elsewhere. With --no-nanny nothing else can end that task."
             )
         if self._replaced_because:
-            how = Ending.CLOSED if closed else ended.how
+            how = EndReason.CLOSED if closed else ended.how
             ended = msgspec.structs.replace(ended, how=how, cause=self._replaced_because)
-        self._link.ask(ended)  # before any tidying up, which may be slow
+        self._link.ask(ended)  # This comes before any tidying up, which may be slow.
         self._close(worker, now)
         self._worker = None
         joined = worker.scratch is not None
-        if ended.how is not Ending.CLOSED and joined and not self._warning:
+        if ended.how is not EndReason.CLOSED and joined and not self._warning:
             lines = [f"The worker of rank {self._world.rank} died: {ended.cause}."]
             logger.warning("%s", "\n    ".join([*lines, *task_frames(ended.stack).splitlines()]))
         disk_full = not joined and worker.disk_full
-        lived, worked = now - worker.born_at, worker.shared.used > 0
+        lived = now - worker.born_at
+        worked = worker.shared.used > 0
         delay = self._restarts.delay(
             closed=closed, joined=joined, worked=worked, lived=lived, disk_full=disk_full
         )
@@ -397,21 +432,24 @@ class Supervisor:
         self._closing = self._closing or Closing(worker, self._world.rank, now)
 
     def _end_worker(self) -> None:
-        beat_due = (now := time.monotonic()) + LAST_BEATS_EVERY
+        """Close the worker and wait until it has gone, beating meanwhile."""
+        now = time.monotonic()
+        beat_due = now + LAST_BEATS_EVERY
         if self._worker:
             self._close(self._worker, now)
             self._worker = None
         while self._closing:
             time.sleep(0.005)
-            self._heed_warnings(now := time.monotonic())
+            now = time.monotonic()
+            self._check_warnings(now)
             self._poll(now)
             if now >= beat_due:
                 beat_due = now + LAST_BEATS_EVERY
                 self._link.beat()
-                self._follow_the_lease()
+                self._follow_lease()
 
-    def _complain(self, problem: str) -> None:
-        """Say it once. The launcher usually ends the other ranks when the speaker has failed."""
+    def _log_failure(self, problem: str) -> None:
+        """Log a failure once. The launcher usually ends the others when the speaking rank fails."""
         if not self._world.speaks:
             time.sleep(2)
         if self._world.first_on_host:

@@ -17,25 +17,27 @@ from elastic_mpi.site.jobs import job_steps
 from elastic_mpi.site.processes import linux, process_tree
 
 TERM_TIMEOUT = 0.5
-AGE_ERROR = 0.1  # a process that is older than the task by more than this is an earlier task's
+AGE_ERROR = 0.1  # A process that is older than the task by more than this is an earlier task's.
 MAX_DESCRIBED = 50
 
 
 def subprocesses_of(attempt: Attempt, worker: WorkerHandle) -> list[psutil.Process]:
-    """Beside other tasks, only those that its own thread has started can be told to be its."""
+    """Find an attempt's subprocesses. Beside other tasks, only its own thread's can be told."""
     others = [other for other in worker.shared.attempts() if other.run_id != attempt.run_id]
     if not others:
         pids = worker.family()[1:]
-    elif any(other.thread == attempt.thread for other in others):  # they are coroutines
+    elif any(other.thread == attempt.thread for other in others):  # The tasks are coroutines.
         pids = []
     else:
         children = process_tree.children_of_thread(worker.pid, attempt.native_thread)
         pids = process_tree.with_descendants(children)
     found = []
     for pid in pids:
-        with contextlib.suppress(psutil.Error):  # it has just ended
-            command = " ".join((process := psutil.Process(pid)).cmdline())
-            if command and "resource_tracker" not in command:  # multiprocessing's, for all tasks
+        with contextlib.suppress(psutil.Error):  # It has just ended.
+            process = psutil.Process(pid)
+            command = " ".join(process.cmdline())
+            # That process of multiprocessing serves all tasks.
+            if command and "resource_tracker" not in command:
                 found.append(process)
     return found
 
@@ -44,8 +46,10 @@ def describe(processes: list[psutil.Process]) -> tuple[Subprocess, ...]:
     described = []
     for process in processes[:MAX_DESCRIBED]:
         with contextlib.suppress(OSError, psutil.Error):
-            pid, command = process.pid, shorten(shlex.join(process.cmdline()), 1000)
-            age, memory = linux.process_age(pid), linux.resident_memory([pid])
+            pid = process.pid
+            command = shorten(shlex.join(process.cmdline()), 1000)
+            age = linux.process_age(pid)
+            memory = linux.resident_memory([pid])
             described.append(Subprocess(pid, process.status(), age, memory, command))
     return tuple(described)
 
@@ -56,11 +60,13 @@ class Terminations:
     def __init__(self, worker: WorkerHandle) -> None:
         self._worker = worker
         self._begun: set[int] = set()
-        self._terminated: dict[int, tuple[float, list[psutil.Process]]] = {}  # by run id
+        # The key is the run id.
+        self._terminated: dict[int, tuple[float, list[psutil.Process]]] = {}
         # Daemons have lost their parents, so only their age says whose they may be.
         self._daemons: list[psutil.Process] = []
 
     def step(self, run_ids: Collection[int], now: float) -> None:
+        """End the subprocesses of these attempts, and kill those that have had their time."""
         self._begun.intersection_update(run_ids)
         if not (run_ids or self._terminated or self._daemons):
             return
@@ -84,7 +90,8 @@ class Terminations:
         self._terminated[attempt.run_id] = now + TERM_TIMEOUT, own
         for pid in self._worker.orphans() - {process.pid for process in found}:
             with contextlib.suppress(psutil.Error):
-                if _is_younger(daemon := psutil.Process(pid), attempt.seconds):
+                daemon = psutil.Process(pid)
+                if _is_younger(daemon, attempt.seconds):
                     self._daemons.append(daemon)
         for process in own:
             with contextlib.suppress(psutil.Error):
@@ -100,5 +107,5 @@ def _is_younger(process: psutil.Process, seconds: float) -> bool:
 
 def _kill(processes: Iterable[psutil.Process]) -> None:
     pids = [process.pid for process in processes if process.is_running()]
-    if sruns := job_steps.kill_with_all_they_started(pids):
+    if sruns := job_steps.kill_with_descendants(pids):
         job_steps.cancel_in_the_background(sruns)

@@ -1,4 +1,4 @@
-"""The life of a worker's process, from the inside. Its tasks should find an ordinary Python."""
+"""Sets up and ends a worker's process from the inside, so that tasks find an ordinary Python."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from elastic_mpi.engine.worker import printing
 from elastic_mpi.section.shared_state import SharedState
@@ -25,77 +25,87 @@ from elastic_mpi.section.stacks import serve_stacks
 from elastic_mpi.section.worker_handle import WorkerMain, serve, tell
 from elastic_mpi.site.processes import environment, interpreter, linux
 from elastic_mpi.site.processes.forking import Inheritance
-from elastic_mpi.site.processes.signals import SWEEPS, WARNINGS
+from elastic_mpi.site.processes.signals import JOB_WIDE_SIGNALS, WARNINGS
 
 DUMP_STACK = signal.SIGRTMAX
 
 
+class ChildEnds(NamedTuple):
+    """The worker's descriptors. The rank has the other end of each."""
+
+    rank: int  # This carries the worker's news, and the rank's order to move or close.
+    caught: int  # The worker writes the numbers of the signals that it catches here.
+    stack: int  # A dying worker writes its stack here.
+    output: tuple[int, int, int]  # These are stdout, stderr, and where to announce other pipes.
+    stacks: tuple[int, int]  # These carry the requests for a live worker's stacks, and the dumps.
+
+    def all(self) -> set[int]:
+        return {self.rank, self.caught, self.stack, *self.output, *self.stacks}
+
+
 @dataclass(frozen=True)
 class WorkerChild:
+    """The main function of a rank's fork that becomes a worker. It returns the exit code."""
+
     main: WorkerMain
     shared: SharedState
-    # Descriptors, each of which the rank has the other end of.
-    rank: int
-    caught: int
-    stack: int
-    output: tuple[int, int, int]  # standard output and error, and where to announce other pipes
-    stacks: tuple[int, int]
+    ends: ChildEnds
     inheritance: Inheritance
     is_first: bool
 
-    @property
-    def descriptors(self) -> set[int]:
-        return {self.rank, self.caught, self.stack, *self.output, *self.stacks}
-
     def __call__(self) -> int:
-        os.setpgid(0, 0)  # out of reach of the signals that a launcher forwards
-        *standard, announcements = self.output
+        os.setpgid(0, 0)  # This puts it out of reach of the signals that a launcher forwards.
+        *standard, announcements = self.ends.output
         for stream, pipe in enumerate(standard, 1):
             os.dup2(pipe, stream)
             os.close(pipe)
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
-        self.inheritance.take_up(is_first=self.is_first)
-        self._shed_the_rank()
-        for name in environment.of_the_launcher(os.environ):
+        self.inheritance.restore(is_first=self.is_first)
+        self._close_rank_descriptors()
+        for name in environment.launcher_variables(os.environ):
             del os.environ[name]
         # In a fork of a script, the exit handlers and finalisers would be the script's and MPI's.
-        if self.inheritance.of_a_script:
+        if self.inheritance.from_script:
             atexit._clear()
-        for descriptor in self.descriptors - {*standard}:
+        for descriptor in self.ends.all() - {*standard}:
             os.set_inheritable(descriptor, False)
-        _leave_a_stack(self.stack)
-        _take_over_signals(self.caught)
-        serve_stacks(*self.stacks)
+        _enable_crash_stacks(self.ends.stack)
+        _take_over_signals(self.ends.caught)
+        serve_stacks(*self.ends.stacks)
         printing.capture(socket.socket(fileno=announcements))
-        rank = socket.socket(fileno=self.rank)
+        rank = socket.socket(fileno=self.ends.rank)
         enter = functools.partial(tell, rank, "stage")
-        atexit.register(_after_the_tasks_handlers, os.getpid(), enter)  # before any task's
+        # This is registered before any task's handler, and so runs after them.
+        atexit.register(_last_exit_handler, os.getpid(), enter)
         try:
             if not serve(self.main, self.shared, rank):
                 return 1
         except SystemExit as exit_:
-            with contextlib.suppress(OSError):  # the pipe is full
-                os.write(self.stack, traceback.format_exc().encode(errors="replace"))
+            with contextlib.suppress(OSError):  # The pipe is full.
+                os.write(self.ends.stack, traceback.format_exc().encode(errors="replace"))
             return exit_.code if isinstance(exit_.code, int) else int(exit_.code is not None)
-        _prepare_the_end(enter, abandons_tasks=bool(self.shared.running()))
-        if self.inheritance.of_a_script:
+        _prepare_exit(enter, abandons_tasks=bool(self.shared.running()))
+        if self.inheritance.from_script:
             threading._shutdown()  # type: ignore[attr-defined]
             atexit._run_exitfuncs()
         else:
-            ctypes.pythonapi.Py_Exit(0)  # without unwinding the stack, which may be the rank's
+            ctypes.pythonapi.Py_Exit(0)  # This does not unwind the stack, which may be the rank's.
         return 0
 
-    def _shed_the_rank(self) -> None:
-        gc.freeze()  # so that the pages of the rank's imports stay shared
+    def _close_rank_descriptors(self) -> None:
+        """Close the descriptors that the rank has opened for itself."""
+        gc.freeze()  # The pages of the rank's imports then stay shared.
         inherited = self.inheritance.descriptors - {int(os.environ.get("PMI_FD", -1))}
-        keep = inherited | {0, 1, 2} | self.descriptors
+        keep = inherited | {0, 1, 2} | self.ends.all()
         for descriptor in linux.open_descriptors() - keep:
             os.close(descriptor)
 
 
-def _leave_a_stack(stack: int) -> None:
-    worker, real_exit = os.getpid(), os._exit
+def _enable_crash_stacks(stack: int) -> None:
+    """Arrange that a fault, `os._exit` or the rank's signal writes a stack to this descriptor."""
+    worker = os.getpid()
+    real_exit = os._exit
     faulthandler.enable(stack, all_threads=False)
     faulthandler.register(DUMP_STACK, stack, all_threads=True)
 
@@ -107,69 +117,69 @@ def _leave_a_stack(stack: int) -> None:
     os._exit = exit_with_a_stack
 
 
-# Signals
-
-
-def _leave_it_to_the_rank(number: int, frame: FrameType | None) -> None:
+def _note_only(number: int, frame: FrameType | None) -> None:
     pass
 
 
 def _take_over_signals(caught: int) -> None:
-    """A warning is only passed to the rank, by a write that needs no GIL.
+    """Pass warnings on to the rank, by a write that needs no GIL, and do nothing else about them.
 
-    It is caught and not ignored, because the programs of tasks would inherit that.
+    They are caught and not ignored, because the programs of tasks would inherit that.
     """
     signal.set_wakeup_fd(caught, warn_on_full_buffer=False)
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
         signal.signal(number, signal.SIG_DFL)
-    if signal.SIGALRM in WARNINGS:  # a fork has the rank's handler
+    if signal.SIGALRM in WARNINGS:  # A fork has the rank's handler.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    for number in SWEEPS:
-        signal.signal(number, _leave_it_to_the_rank)
+    for number in JOB_WIDE_SIGNALS:
+        signal.signal(number, _note_only)
         signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    _give_forks_ordinary_signals()
+    _reset_signals_in_forks()
 
 
-def _give_forks_ordinary_signals() -> None:
-    """A signal can reach a child before its first line, so it is blocked until the child is set."""
-    worker, forking = os.getpid(), threading.local()
+def _reset_signals_in_forks() -> None:
+    """Reset the signals in the forks that tasks make.
+
+    A signal can reach a child before its first line, so it is blocked until the child is set up.
+    """
+    worker = os.getpid()
+    forking = threading.local()
 
     def block() -> None:
-        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*SWEEPS, signal.SIGINT})
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*JOB_WIDE_SIGNALS, signal.SIGINT})
         forking.is_worker = os.getpid() == worker
 
     def unblock() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
 
-    def be_an_ordinary_child() -> None:
+    def reset_in_child() -> None:
         if forking.is_worker:
             signal.set_wakeup_fd(-1)
             faulthandler.disable()
-            for number in SWEEPS:
-                if signal.getsignal(number) is _leave_it_to_the_rank:
+            for number in JOB_WIDE_SIGNALS:
+                if signal.getsignal(number) is _note_only:
                     signal.signal(number, signal.SIG_DFL)
-        unblock()  # now, as a KeyboardInterrupt would be lost in this hook
+        unblock()  # This must come first, as a KeyboardInterrupt would be lost in this hook.
         if forking.is_worker and signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
             signal.signal(signal.SIGINT, signal.default_int_handler)
 
-    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=be_an_ordinary_child)
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset_in_child)
 
 
-# The end
-
-
-def _prepare_the_end(enter: Callable[[str], None], *, abandons_tasks: bool) -> None:
+def _prepare_exit(enter: Callable[[str], None], *, abandons_tasks: bool) -> None:
+    """Prepare the interpreter's exit. `enter` tells the rank of each stage."""
     enter("the flushing of open files")
-    interpreter.flush_files()  # first, in case a later stage is cut off
-    if abandons_tasks:  # they run again elsewhere, so their threads and processes are not awaited
+    interpreter.flush_files()  # This comes first, in case a later stage is cut off.
+    if abandons_tasks:  # They run again elsewhere, so their threads and processes are not awaited.
         threading._shutdown = lambda: None  # type: ignore[attr-defined]
         for child in multiprocessing.active_children():
             child.terminate()
     enter("threads and atexit handlers that tasks have left")
 
 
-def _after_the_tasks_handlers(worker: int, enter: Callable[[str], None]) -> None:
+def _last_exit_handler(worker: int, enter: Callable[[str], None]) -> None:
     if os.getpid() == worker:
-        interpreter.flush_files()  # Python would miss those that a running task's thread refers to
+        # Python would miss the files that a running task's thread refers to.
+        interpreter.flush_files()
         enter("finalisers and the exit handlers of compiled libraries")

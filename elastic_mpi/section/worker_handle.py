@@ -1,4 +1,4 @@
-"""What a rank holds of its worker, and the worker that runs in the rank's own process."""
+"""A rank's handle on its worker, and the kind of worker that runs in the rank's own process."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from collections.abc import Callable
 import msgspec
 
 from elastic_mpi.core.pool.messages import WorkerEnded
-from elastic_mpi.core.pool.reasons import Death, Ending
+from elastic_mpi.core.pool.reasons import Death, EndReason
 from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.core.text import one_line, shorten
 from elastic_mpi.engine.wire import Home
@@ -27,32 +27,37 @@ from elastic_mpi.site.jobs import job_steps
 from elastic_mpi.site.processes import process_tree
 from elastic_mpi.site.processes.fence import Fence
 
-# Runs a worker until it closes, or the socket does, and returns why. Once the worker has joined
-# the pool it calls back with its scratch folder.
+# This runs a worker until the worker or the socket closes, and returns why. Once the worker has
+# joined the pool, it calls back with its scratch folder.
 WorkerMain = Callable[[SharedState, socket.socket, Callable[[str], None]], str]
 
-LEASE_EXPIRED = Death(Ending.EXPIRED, "its job was suspended or cut off for too long")
+LEASE_EXPIRED = Death(EndReason.EXPIRED, "its job was suspended or cut off for too long")
 SRUN_REMEMBERED = 2.0  # A step may get a warning, and end, before the rank gets it.
 
 
 class WorkerHandle(ABC):
+    """A worker as its rank sees it. The worker sends its news over a socket, by `tell`."""
+
     pid: int
 
     def __init__(self, serial: int, lease: WorkerLease) -> None:
-        self.serial, self.shared = serial, SharedState()
+        self.serial = serial
+        self.shared = SharedState()
         self._fence = Fence(lease.ends_at)
-        self.sruns: dict[int, float] = {}  # that its tasks have run lately, and when last seen
+        # Its tasks have run these sruns lately. The values say when each was last seen.
+        self.sruns: dict[int, float] = {}
         self.born_at = time.monotonic()
         self.is_dismissed = False
-        self.signalled_at: float | None = None  # when it got a SIGTERM of its own
-        self.was_swept = False  # a warning has reached it, and so perhaps the programs of its tasks
-        self.is_gone = False  # nothing is left of it, and the handle is spent
+        self.signalled_at: float | None = None  # This is when it got a SIGTERM of its own.
+        # A warning has reached it, and so perhaps the programs of its tasks.
+        self.was_warned = False
+        self.is_gone = False  # Nothing is left of it, and the handle is spent.
         # The worker sets these, through `tell`.
-        self.scratch: str | None = None  # known once it has joined the pool
+        self.scratch: str | None = None  # This is known once it has joined the pool.
         self.closed: str | None = None
         self.failure: str | None = None
         self.disk_full = False  # The failure was for lack of disk space or quota.
-        self.stage: str | None = None  # what its process does since it has closed
+        self.stage: str | None = None  # This is what its process has been doing since it closed.
         self._ours, self._theirs = socket.socketpair()
         self._ours.setblocking(False)
         self._heard = b""
@@ -60,7 +65,7 @@ class WorkerHandle(ABC):
 
     @abstractmethod
     def poll(self) -> WorkerEnded | None:
-        """Take in the news. It tells of the worker's end once, and tidies up on later calls."""
+        """Take in the news. Return the worker's end once, and tidy up on later calls."""
 
     @abstractmethod
     def kill(self, death: Death) -> None:
@@ -68,15 +73,15 @@ class WorkerHandle(ABC):
 
     @abstractmethod
     def family(self) -> list[int]:
-        """Its process, then all that its tasks have started."""
+        """Return the pids of its process, and then of all that its tasks have started."""
 
     @abstractmethod
     def stacks(self, now: float) -> tuple[str, str] | None:
-        """A dump of all its threads and a remark on it, or None to be asked again."""
+        """Return a dump of all its threads and a remark on it, or None to be asked again."""
 
     @abstractmethod
     def guard(self, family: list[int]) -> None:
-        """See that these processes cannot outlive the lease."""
+        """Ensure that these processes cannot outlive the lease."""
 
     def orphans(self) -> set[int]:
         """Find the processes of its tasks that have lost their parents."""
@@ -93,37 +98,37 @@ class WorkerHandle(ABC):
         elif now >= lease.ends_at or self._fence.has_fired:
             self.kill(LEASE_EXPIRED)
         else:
-            self._fence.put_off(lease.ends_at)
-            self.shared.guards_ms = int(1000 * lease.for_guards(now))
+            self._fence.postpone(lease.ends_at)
+            self.shared.guards_ms = int(1000 * lease.guard_deadline(now))
 
     def cut_off(self) -> None:
-        """It has no more time to close in."""
-        self.kill(Death(Ending.CLOSED, "it did not close in time"))
+        """Kill a worker that has no more time to close."""
+        self.kill(Death(EndReason.CLOSED, "it did not close in time"))
 
     @property
     @abstractmethod
     def unfinished(self) -> str | None:
-        """What a worker that is to close is busy with. None once it has ended or is cut off."""
+        """What a closing worker is busy with, or None once it has ended or is cut off."""
 
     def descriptors(self) -> list[int]:
-        """Readable when `poll` has news."""
+        """Return the descriptors that become readable when `poll` has news."""
         return [self._ours.fileno()] if self._listening else []
 
     @property
     def trickles(self) -> bool:
-        """Whether it prints in small pieces just now."""
+        """Whether the worker prints in small pieces just now."""
         return False
 
     def move_to(self, home: Home, peer: str) -> None:
         """Send the worker to a new coordinator, which knows its rank as `peer`."""
-        with contextlib.suppress(OSError):  # it has ended
+        with contextlib.suppress(OSError):  # It has ended.
             self._ours.send(msgspec.json.encode((home, peer)) + b"\n")
 
     def close(self) -> None:
         """Ask the worker to close."""
         if not self.is_dismissed:
             self.is_dismissed = True
-            with contextlib.suppress(OSError):  # it has ended already
+            with contextlib.suppress(OSError):  # It has ended already.
                 self._ours.shutdown(socket.SHUT_WR)
 
     def _listen(self) -> None:
@@ -143,16 +148,16 @@ class WorkerHandle(ABC):
 
 def tell(rank: socket.socket, name: str, value: str | bool) -> None:
     """Set an attribute of the rank's `WorkerHandle`, from the worker's side."""
-    with contextlib.suppress(OSError):  # the rank has given up on it
+    with contextlib.suppress(OSError):  # The rank has given up on it.
         rank.sendall(json.dumps([name, value]).encode() + b"\n")
 
 
 def serve(main: WorkerMain, shared: SharedState, rank: socket.socket) -> bool:
-    """The worker's side. Returns whether it closed in good order."""
+    """Run `main` on the worker's side, and return whether it closed in good order."""
     try:
         tell(rank, "closed", main(shared, rank, lambda folder: tell(rank, "scratch", folder)))
     except Exception as error:
-        cause = error.__cause__ or error  # Dask wraps whatever fails a start
+        cause = error.__cause__ or error  # Dask wraps whatever fails a start.
         if not isinstance(cause, ElasticMPIError):
             traceback.print_exception(cause)
         tell(rank, "disk_full", _is_disk_full(error))
@@ -173,13 +178,13 @@ def _is_disk_full(error: BaseException) -> bool:
 
 
 class WorkerThread(WorkerHandle):
-    """For --no-nanny. Its tasks share the rank's MPI, and their crash is the rank's."""
+    """The worker of --no-nanny. Its tasks share the rank's MPI, and their crash is the rank's."""
 
     def __init__(self, serial: int, main: WorkerMain, lease: WorkerLease) -> None:
         super().__init__(serial, lease)
         self.pid = os.getpid()
         self.guard([self.pid])
-        self._spared = set(process_tree.children(self.pid))  # such as the coordinator
+        self._spared = set(process_tree.children(self.pid))  # The coordinator may be one of these.
         self._abandoned = False
         threading.Thread(target=self._run, args=(main,), name="worker", daemon=True).start()
 
@@ -189,14 +194,14 @@ class WorkerThread(WorkerHandle):
 
     def kill(self, death: Death) -> None:
         self.close()
-        self._abandoned = True  # a thread cannot be killed
+        self._abandoned = True  # A thread cannot be killed.
 
     def family(self) -> list[int]:
         started = set(process_tree.children(self.pid)) - self._spared
         return [self.pid, *process_tree.with_descendants(list(started))]
 
     def guard(self, family: list[int]) -> None:
-        self._fence.enclose(set(family))
+        self._fence.set_targets(set(family))
 
     def stacks(self, now: float) -> tuple[str, str]:
         return own_stacks(), ""
@@ -211,9 +216,10 @@ class WorkerThread(WorkerHandle):
             return None
         self._ours.close()
         self._fence.close()
-        self.is_gone, self._listening = True, False
+        self.is_gone = True
+        self._listening = False
         if self.closed or self.is_dismissed:
             cause = self.closed or "its rank closed the worker"
-            return WorkerEnded(self.serial, Ending.CLOSED, cause)
+            return WorkerEnded(self.serial, EndReason.CLOSED, cause)
         cause = self.failure or "a task called sys.exit()"
-        return WorkerEnded(self.serial, Ending.RAISED, cause, self.shared.running())
+        return WorkerEnded(self.serial, EndReason.RAISED, cause, self.shared.running())

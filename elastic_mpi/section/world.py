@@ -1,4 +1,4 @@
-"""How the ranks of one `mpirun` become a section. This is all that a section uses MPI for."""
+"""Makes a section of the ranks of one `mpirun`. This is all that a section uses MPI for."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from elastic_mpi.core.pool.messages import SectionSpec
 from elastic_mpi.core.pool.slots import Slot
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.section import preflight
-from elastic_mpi.section.slots import UsableDevices, find_slot, own_reach
+from elastic_mpi.section.slots import UsableDevices, find_slot, own_usable_devices
 from elastic_mpi.site.checks.refusal import refuse
 from elastic_mpi.site.jobs import batch
 from elastic_mpi.site.jobs.node_grants import Grants, grant_on, read_grants
@@ -35,21 +35,23 @@ class World:
 
     rank: int
     size: int
-    leads: bool  # it runs the coordinator
-    stands_by: bool  # it runs a standby
-    works: bool  # it runs a worker
-    speaks: bool  # it logs what is the same for all ranks
+    leads: bool  # It runs the coordinator.
+    stands_by: bool  # It runs a standby.
+    works: bool  # It runs a worker.
+    speaks: bool  # It logs what is the same for all ranks.
     first_on_host: bool
     host: str
     spec: SectionSpec
     share: Share
     cpus: int
-    slot: Slot | None  # if it works
+    slot: Slot | None  # Only a rank that works has one.
     gpu_warning: str | None
-    neighbours: tuple[int | None, ...]  # the pids of the section's ranks on this node, if in sight
-    began_at: float  # since the epoch
-    queued_at: float  # the same, or earlier if the job is known to have waited in a queue
-    refused: bool
+    # These are the pids of the section's ranks on this node, or None for those out of sight.
+    neighbours: tuple[int | None, ...]
+    began_at: float  # This is in seconds since the epoch.
+    # This is earlier than `began_at` if the job is known to have waited in a queue.
+    queued_at: float
+    refused: bool  # A rank has found a problem and reported it, so the section must not start.
 
     @property
     def allocated_at(self) -> float:
@@ -58,7 +60,7 @@ class World:
 
     @property
     def cores_per_thread(self) -> float:
-        """How many of the cores that are billed a running task stands for."""
+        """The number of billed cores that one running task stands for."""
         if batch.current_job() is None:
             return 1.0
         nthreads = self.share.nthreads
@@ -66,26 +68,32 @@ class World:
 
 
 @dataclass(frozen=True)
-class _Introduction:
+class _RankInfo:
+    """What each rank tells all others."""
+
     host: str
     process: Process
-    reach: UsableDevices
+    devices: UsableDevices
     began_at: float
-    grants: Grants | None = None  # the first rank reads them
+    grants: Grants | None = None  # Only the first rank reads them.
 
 
-def _introduce() -> _Introduction:
+def _own_info() -> _RankInfo:
     began_at = time.time() - linux.process_age()
-    return _Introduction(socket.gethostname(), linux.own_process(), own_reach(), began_at)
+    return _RankInfo(socket.gethostname(), linux.own_process(), own_usable_devices(), began_at)
 
 
 def meet(comm: Any, settings: Settings, *, passive: Collection[int] = ()) -> World:
-    """Collective. The `passive` ranks run neither a coordinator nor a worker."""
-    return _meet(comm, settings, passive, _introduce())
+    """Meet the other ranks, in a collective call.
+
+    The `passive` ranks run neither a coordinator nor a worker.
+    """
+    return _meet(comm, settings, passive, _own_info())
 
 
-def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduction) -> World:
-    rank, size = comm.Get_rank(), comm.Get_size()
+def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _RankInfo) -> World:
+    rank = comm.Get_rank()
+    size = comm.Get_size()
     everyone = comm.allgather(me if rank else dataclasses.replace(me, grants=read_grants()))
     leader = settings.scheduler_rank if settings.scheduler else None
     stands_by = settings.standby and rank == settings.scheduler_rank
@@ -94,23 +102,27 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
     here = [number for number, other in enumerate(everyone) if other and other.host == me.host]
     workers_here = [number for number in here if number not in idle]
 
-    affinities = [everyone[number].reach.cpus for number in here]
+    affinities = [everyone[number].devices.cpus for number in here]
     grant = grant_on(me.host, everyone[0].grants if everyone[0] else {})
     share_by = functools.partial(
         share_of,
         local_affinities=affinities,
-        own=me.reach.cpus,
+        own=me.devices.cpus,
         allowance=granted_allowance(grant, affinities),
     )
     share = share_by(settings)
     cpus = share_by(dataclasses.replace(settings, nthreads=None)).nthreads
-    slot, shortage, gpu_warning = None, None, None
+    slot = None
+    shortage = None
+    gpu_warning = None
     if rank in workers_here:
-        reaches, local_rank = [everyone[n].reach for n in workers_here], workers_here.index(rank)
-        slot, shortage, gpu_warning = find_slot(settings, reaches, local_rank, _node_name(), cpus)
+        devices = [everyone[n].devices for n in workers_here]
+        local_rank = workers_here.index(rank)
+        slot, shortage, gpu_warning = find_slot(settings, devices, local_rank, _node_name(), cpus)
 
-    refused = None in everyone  # that rank failed earlier, and has said why
-    spec, queued_at = SectionSpec("", settings.name, len(workers)), me.began_at
+    refused = None in everyone  # That rank failed earlier, and has said why.
+    spec = SectionSpec("", settings.name, len(workers))
+    queued_at = me.began_at
     if not refused:
         problems = preflight.problems(
             settings,
@@ -124,7 +136,8 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
         facts = _find_facts(settings, len(workers), cores, me.began_at) if rank == 0 else None
         findings = comm.allgather((problems, facts))
         spec, queued_at = findings[0][1]
-        if refused := any(problems for problems, _ in findings):
+        refused = any(problems for problems, _ in findings)
+        if refused:
             _refuse_together(comm, [problem for found, _ in findings for problem in found])
 
     return World(
@@ -149,7 +162,7 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _Introduc
 
 
 def _pid_of(other: Process, own: Process) -> int | None:
-    """A container may give each rank its own pids."""
+    """Return another rank's pid, or None if a container gives each rank its own pids."""
     return other.pid if other.machine == own.machine else None
 
 
@@ -158,14 +171,18 @@ def _refuse_together(comm: Any, problems: list[str]) -> None:
         # Many nodes may each have the same problem, in words that differ only by their name.
         for problem in list(dict.fromkeys(problems))[:5]:
             refuse(problem)
-    comm.Barrier()  # a launcher kills all ranks when one fails, so none may fail before this
+    comm.Barrier()  # A launcher kills all ranks when one fails, so none may fail before this.
 
 
 def _find_facts(
     settings: Settings, size: int, cores: int, began_at: float
 ) -> tuple[SectionSpec, float]:
-    """`cores` are those that its ranks use, for where the batch system does not say."""
-    job, allocation = batch.current_job(), batch.current_allocation()
+    """Return the section's spec, and when its job was queued.
+
+    `cores` are those that its ranks use, which count where the batch system does not say.
+    """
+    job = batch.current_job()
+    allocation = batch.current_allocation()
     spec = SectionSpec(
         id=secrets.token_hex(8),
         name=settings.name,
@@ -182,30 +199,38 @@ def _find_facts(
 
 
 def time_of_queueing(settings: Settings, began_at: float) -> float:
-    """It matters only if there is a stop marker, so only then is the batch system asked."""
-    job, path = batch.current_job(), settings.scheduler_file
+    """Return when the job was queued, or else `began_at`.
+
+    The time matters only if there is a stop marker, so only then is the batch system asked.
+    """
+    job = batch.current_job()
+    path = settings.scheduler_file
     submitted_at = batch.submitted_at(job) if job and path and read_stop_marker(path) else None
     # Slurm rounds down to the second, and the job may be the next pool's.
     return began_at if submitted_at is None else min(began_at, submitted_at + 1)
 
 
 def _node_name() -> str:
-    """The batch system's name for this node. mpirun passes on the first node's variables."""
+    """Return the batch system's name for this node.
+
+    Its variable is of no use under mpirun, which passes on the first node's.
+    """
     job = batch.current_job()
     under_mpirun = environment.is_under_mpirun(os.environ)
     return job.node if job and job.node and not under_mpirun else socket.gethostname()
 
 
 class ChildMeeting:
-    """A child meets the other ranks on this one's behalf, so that the rank never loads MPI.
+    """Has a child meet the other ranks on this one's behalf, so that the rank never loads MPI.
 
     The rank can import Dask in the meantime.
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._child = MPIChild(functools.partial(_meet_and_tell, settings, _introduce()))
+        self._child = MPIChild(functools.partial(_meet_and_tell, settings, _own_info()))
 
     def world(self) -> World:
+        """Wait for the child's answer."""
         try:
             found: World | ElasticMPIError = self._child.answer()
         except EOFError:
@@ -220,10 +245,11 @@ class ChildMeeting:
         return found
 
 
-def _meet_and_tell(settings: Settings, me: _Introduction, rank: Connection) -> None:
+def _meet_and_tell(settings: Settings, me: _RankInfo, rank: Connection) -> None:
     try:
         mpi = start_mpi()
-        interpreter.import_from_start_folder()  # as the rank will, for the check of --preload
+        # The rank will do the same, and the check of --preload must agree with it.
+        interpreter.import_from_start_folder()
         world = _meet(mpi.COMM_WORLD, settings, (), me)
         mpi.Finalize()
         rank.send(world)

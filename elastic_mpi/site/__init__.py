@@ -1,1 +1,6 @@
-"""What any process needs to know of its machine: Linux, MPI, the batch job and its limits."""
+"""What any process needs to know of its machine, and to do on it.
+
+`jobs` reads the batch job and its limits, `mpi` finds and starts MPI, and `processes` handles Linux
+processes and signals. `checks` finds what would stop or slow a pool here. Every rank imports this
+package, so nothing in it imports Dask until it must.
+"""

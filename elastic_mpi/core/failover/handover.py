@@ -1,4 +1,7 @@
-"""What a coordinator writes down for its successor. The field names are part of a stored format."""
+"""The records that a coordinator leaves for its successor.
+
+The field names are part of a stored format.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from elastic_mpi.core.pool.attempts import FailedAttempt, Place
 
 
 class Process(Struct, frozen=True):
-    """Enough for another process on the same machine to see whether it lives."""
+    """Identifies a process, so that another on the same machine can see whether it lives."""
 
     machine: str
     pid: int
@@ -16,37 +19,41 @@ class Process(Struct, frozen=True):
 
 
 class KnownSection(Struct, frozen=True):
+    """A section that the successor should wait for."""
+
     id: str
     ranks: int
-    workers: dict[int, str] = {}  # their addresses, by rank
-    patience: float = 0.0  # the longest lease that one of them may have
+    workers: dict[int, str] = {}  # These are their addresses, by rank.
+    patience: float = 0.0  # This is the longest lease that one of its workers may have.
 
 
 class Members(Struct, frozen=True):
-    sections: dict[str, KnownSection] = {}  # by the id of their spec
+    """The sections and clients of a coordinator."""
+
+    sections: dict[str, KnownSection] = {}  # The key is the id of the section's spec.
     clients: dict[str, Process] = {}
-    are_known: bool = True  # not if the last coordinator's notes are lost
+    are_known: bool = True  # This is false if the last coordinator's handover is lost.
 
 
 class Underway(Struct, frozen=True, rename={"graph_id": "mark"}):
-    """An attempt that was running."""
+    """An attempt that was running when the record was written."""
 
     graph_id: str | None
     label: str
     place: Place
     started_at: float
-    saved: float = 0.0  # its seconds before its last checkpoint
+    saved: float = 0.0  # The attempt had run for so many seconds at its last checkpoint.
 
 
 class Past(Struct, frozen=True, rename={"graph_id": "mark"}):
-    """The attempts that count against a task."""
+    """The failed attempts that count against a task."""
 
     graph_id: str
     attempts: list[FailedAttempt]
 
 
 class Plugins(Struct, frozen=True):
-    """Pickles by name. A nanny's comes with its serial number."""
+    """The pickles of registered plugins, by name. A nanny plugin has a serial number too."""
 
     scheduler: dict[str, bytes] = {}
     worker: dict[str, bytes] = {}

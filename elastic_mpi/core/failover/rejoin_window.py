@@ -1,4 +1,4 @@
-"""How long a new coordinator waits for those who were with the last one."""
+"""Decides how long a new coordinator waits for the sections and clients of the last one."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ WORKERS_PER_LULL = 200  # Each so many workers that are due extend that by as mu
 
 @dataclass
 class RejoinWindow:
-    """Tasks start again when all are back, so that none that still runs is started twice."""
+    """Holds tasks back until all have rejoined, so that none that still runs is started twice."""
 
     began_at: float
     lost_after: float
     death_timeout: float
-    sections: set[str] = field(default_factory=set)  # that may live, and are not all back
-    clients: set[str] = field(default_factory=set)  # likewise
-    # Sections whose workers may be running tasks unseen, and the listening time until which.
+    # These may live, and not all their ranks are back.
+    sections: set[str] = field(default_factory=set)
+    clients: set[str] = field(default_factory=set)  # These may live, and are not back.
+    # The workers of these sections may be running tasks unseen, until the listening time given.
     leases: dict[str, float] = field(default_factory=dict)
     knows_all: bool = True
     is_over: bool = False
@@ -31,9 +32,10 @@ class RejoinWindow:
         self._arrival_at = now
 
     def review(self, now: float, listened: float, workers_due: int = 0) -> None:
-        """A large pool takes longer, so it goes on while they keep coming.
+        """Close the window if it is due. It stays open while arrivals continue.
 
-        With many `workers_due`, whose ranks have come, a lull may be a pause between dials.
+        `workers_due` counts the workers whose ranks have rejoined. If they are many, a lull may be
+        just a pause between their attempts to connect.
         """
         self._awake.read(now)
         if self._awake.gap:  # The coordinator was busy, so this was no lull.
@@ -45,9 +47,9 @@ class RejoinWindow:
         self.is_over |= not self.leases and (all_are_back or now >= due)
 
     def awaits_clients(self, now: float, *, work_waits: bool) -> bool:
-        """Their tasks run on meanwhile, but not for long at the cost of another client's."""
-        patience = min(self.lost_after, self.death_timeout) if work_waits else self.death_timeout
-        return bool(self.clients) and now < self.began_at + patience
+        """Return whether to keep missing clients' tasks. The wait is short if other work waits."""
+        timeout = min(self.lost_after, self.death_timeout) if work_waits else self.death_timeout
+        return bool(self.clients) and now < self.began_at + timeout
 
     def awaits_sections(self, now: float) -> bool:
         return bool(self.sections) and now < self._latest

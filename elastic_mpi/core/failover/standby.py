@@ -1,8 +1,8 @@
-"""When a standby takes over, and which standby a coordinator would hand over to.
+"""Decides when a standby takes over, and which standby a coordinator would hand over to.
 
-A standby has two witnesses. The network says whether the coordinator answers. The coordinator's
-*lease*, a file that one of its threads renews, says whether it lives. Neither is enough: a busy
-coordinator answers nobody, and a standby that is itself cut off hears nothing.
+A standby has two sources of evidence. The network says whether the coordinator answers. The
+coordinator's *lease*, a file that one of its threads renews, says whether it lives. Neither is
+enough: a busy coordinator answers nobody, and a standby that is itself cut off hears nothing.
 """
 
 from __future__ import annotations
@@ -10,44 +10,49 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from elastic_mpi.core.clock import AwakeClock
 
 RENEW_EVERY = 0.2
-REPORT_EVERY = 0.4  # a standby, to the coordinator
-DEAD_AFTER = 1.2  # a firewall can refuse connections too, so the lease must agree
-JUST_DIED_AFTER = 2.5 * RENEW_EVERY  # if its port and its lease have stopped at the same moment
+REPORT_EVERY = 0.4  # A standby reports to the coordinator this often.
+DEAD_AFTER = 1.2  # A firewall can refuse connections too, so the lease must be this stale as well.
+# This suffices if the port and the lease have stopped at the same moment.
+JUST_DIED_AFTER = 2.5 * RENEW_EVERY
 START_TIMEOUT = 3.0
-HEIR_GOES_FIRST = 0.6
+PREFERRED_HEAD_START = 0.6  # The other standbys wait this much longer than the preferred one.
 SUSPENDED_AFTER = 2.0  # A longer gap between two checks was the standby's own freeze.
 
 
 class Lease(Struct, frozen=True):
-    """The field names are part of a stored format."""
+    """The contents of a coordinator's lease file. The field names are part of a stored format."""
 
     beat: int = 0
-    hears_others: bool = False  # someone on another host, outside its own job
-    heir: str | None = None
+    hears_others: bool = False  # It hears someone on another host, outside its own job.
+    heir: str | None = None  # This is the preferred standby.
     ended: Literal["stopped", "left"] | None = None
-    sections: tuple[int, int] | None = None  # the first script's bounds, as they were last scaled
-    later_sections: tuple[tuple[int, int], ...] = ()  # those of the other scripts
-    listened: float | None = None  # see `core/pool/worker_lease.py`
-    patience: float = 0.0  # how long to wait for it at least, as its job runs in turns
+    # These are the bounds of the first job script, as they were last scaled.
+    sections: tuple[int, int] | None = None
+    later_sections: tuple[tuple[int, int], ...] = ()  # These are the bounds of the other scripts.
+    listened: float | None = None  # `core/pool/worker_lease.py` explains the listening time.
+    # A standby waits at least this long, because the coordinator's job runs in turns with others.
+    patience: float = 0.0
 
 
 def successor_is_due_within(lease: Lease, *, is_starting: bool, lost_after: float) -> float:
-    """For how long after the last renewal of this lease a pool with no coordinator may get one."""
+    """Return how long after this lease's last renewal a successor may still appear."""
     if lease.ended == "stopped":
         return 0.0
     if lease.heir:
-        return max(lost_after, lease.patience) + HEIR_GOES_FIRST + START_TIMEOUT
+        return max(lost_after, lease.patience) + PREFERRED_HEAD_START + START_TIMEOUT
     return START_TIMEOUT if is_starting and not lease.ended else 0.0
 
 
 class Port(Enum):
+    """What a probe of the coordinator's port has found."""
+
     OPEN = auto()
     REFUSES = auto()
     SILENT = auto()
@@ -56,7 +61,7 @@ class Port(Enum):
 
 @dataclass
 class LeaderMonitor:
-    """One standby's watch over one coordinator."""
+    """Weighs one standby's evidence on whether one coordinator is gone."""
 
     standby: str
     lost_after: float
@@ -68,12 +73,13 @@ class LeaderMonitor:
     _has_outlived_its_port: bool = True  # A standby that has never had an answer must assume so.
 
     def answered(self, now: float) -> None:
+        """Note that the coordinator has answered this standby."""
         self._answered_at = self._awake.read(now)
         self._beat = None
         self._has_outlived_its_port = False
 
     def look(self, lease: Lease, port: Port, now: float) -> str | None:
-        """Why to take over now, if at all."""
+        """Take in a check of a silent coordinator. Return why to take over now, or None."""
         awake = self._awake.read(now)
         if lease.beat != self._beat:
             self._has_outlived_its_port |= self._beat is not None
@@ -82,7 +88,7 @@ class LeaderMonitor:
         unanswered = awake - self._answered_at
         unrenewed = awake - self._renewed_at
         quiet = min(unanswered, unrenewed)
-        turn = 0.0 if lease.heir in (None, self.standby) else HEIR_GOES_FIRST
+        turn = 0.0 if lease.heir in (None, self.standby) else PREFERRED_HEAD_START
         if lease.ended:
             return "it has left" if unrenewed >= 3 * turn else None
         dead_after = DEAD_AFTER if self._has_outlived_its_port else JUST_DIED_AFTER
@@ -100,37 +106,47 @@ class LeaderMonitor:
         return None
 
 
+class _Report(NamedTuple):
+    """The latest report of a standby."""
+
+    heard_at: float
+    ends_at: float
+
+
 @dataclass
 class Standbys:
-    """Those that report to a coordinator."""
+    """The standbys that report to a coordinator."""
 
-    _known: dict[str, tuple[float, float]] = field(default_factory=dict)  # heard and ends at
+    _reports: dict[str, _Report] = field(default_factory=dict)
 
     def heard(self, standby: str, time_left: float, now: float) -> None:
-        self._known[standby] = now, now + time_left
-        self._known = {name: times for name, times in self._known.items() if _is_fresh(times, now)}
+        self._reports[standby] = _Report(now, now + time_left)
+        self._reports = self._fresh(now)
 
     def withdrew(self, standby: str) -> None:
-        self._known.pop(standby, None)
+        self._reports.pop(standby, None)
 
     def count(self, now: float) -> int:
-        return sum(_is_fresh(times, now) for times in self._known.values())
+        return len(self._fresh(now))
 
     def heir(self, now: float, outlasting: float = -math.inf) -> str | None:
-        """The one with the most time left, and among equals the first to have come."""
-        ends = {name: times[1] for name, times in self._known.items() if _is_fresh(times, now)}
+        """Return the preferred standby, if its job ends later than `outlasting`.
+
+        It is the one with the most time left, and among equals the first to have come.
+        """
+        ends = {name: report.ends_at for name, report in self._fresh(now).items()}
         best = max(ends, key=ends.__getitem__, default=None)
         return best if best and ends[best] > outlasting else None
 
     def may_be_taking_over(self, now: float, rank_heard_at: float, lost_after: float) -> bool:
-        """Whether they have fallen silent with all ranks, as when the coordinator is cut off."""
-        heard_at = max((times[0] for times in self._known.values()), default=-math.inf)
+        """Return whether they fell silent with all ranks, as when the coordinator is cut off."""
+        heard_at = max((report.heard_at for report in self._reports.values()), default=-math.inf)
         is_recent = 2 * REPORT_EVERY < now - heard_at < 2 * lost_after + START_TIMEOUT
         return is_recent and rank_heard_at < heard_at + REPORT_EVERY
 
     def all_heard_since(self, since: float, now: float) -> bool:
-        return all(times[0] >= since for times in self._known.values() if _is_fresh(times, now))
+        return all(report.heard_at >= since for report in self._fresh(now).values())
 
-
-def _is_fresh(times: tuple[float, float], now: float) -> bool:
-    return now - times[0] < 4 * REPORT_EVERY
+    def _fresh(self, now: float) -> dict[str, _Report]:
+        reports = self._reports.items()
+        return {name: each for name, each in reports if now - each.heard_at < 4 * REPORT_EVERY}

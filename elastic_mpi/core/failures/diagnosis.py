@@ -1,4 +1,4 @@
-"""The words that come with a `KilledWorker`: what ran, where, how it died, and what to try."""
+"""Writes the text of a `KilledWorker` or a timeout: what ran, where, how it died, what to try."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from collections.abc import Sequence
 from elastic_mpi.core.pool.attempts import FailedAttempt, Place, Verdict
 from elastic_mpi.core.pool.messages import InspectReply
 from elastic_mpi.core.pool.old_reasons import ending_in
-from elastic_mpi.core.pool.reasons import Ending
+from elastic_mpi.core.pool.reasons import EndReason
 from elastic_mpi.core.text import counted, one_line, plain, shorten
 
 ATTEMPTS_SHOWN = 10
 STACK_LINES = 20
 STDERR_LINES = 15
 
-# The file that calls the task. Stacks in older journals name the first.
+# This is the file that calls the task. Stacks in older journals give its first name.
 _TASK_ENTRY = re.compile(r"/elastic_mpi/engine/(?:attempt|worker/task_wrapper)\.py")
-_PLUMBING = re.compile(r"/dask/_task_spec\.py|/elastic_mpi/")
-_MACHINERY = re.compile(
+_WRAPPER_FRAME = re.compile(r"/dask/_task_spec\.py|/elastic_mpi/")
+_LIBRARY_FRAME = re.compile(
     r"/(?:elastic_mpi|distributed|dask|tornado|click)/|/lib(?:64)?/python[\d.]+t?/(?!\w+-packages)"
     r'|/bin/elastic-mpi"|File "<frozen'
 )
@@ -28,27 +28,27 @@ _ESCAPED = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U00(?:0[0-9a-f]|10)[0-9a
 _RETRY = "The other tasks go on. future.retry() runs this one again with a fresh budget."
 
 _ADVICE = {
-    Ending.TTL_EXCEEDED: (
+    EndReason.TTL_EXCEEDED: (
         "The task held the GIL for longer than Dask's worker-ttl. The pool does not need that "
         "setting: remove it, or raise it."
     ),
-    Ending.STOPPED: (
+    EndReason.STOPPED: (
         "The task, a library or a watchdog of the site sent the worker SIGSTOP. Look for it in "
         "the job's log."
     ),
-    Ending.FAULTED: (
+    EndReason.FAULTED: (
         "Compiled code crashed. Make this call in a plain `python -X faulthandler`, or under gdb. "
         "If it works there, suspect the node or a library that is not thread-safe (--nthreads 1)."
     ),
-    Ending.KILLED: (
+    EndReason.KILLED: (
         "The kernel kills like this when memory runs out: look for 'oom' in the job's log or in "
         "dmesg on that host. Otherwise a person, a watchdog or the task itself sent the signal."
     ),
-    Ending.MEMORY: (
+    EndReason.MEMORY: (
         "Give each worker more memory (fewer ranks on a node, a larger job, a higher "
         "--memory-limit), or split the task into smaller ones."
     ),
-    Ending.EXITED: (
+    EndReason.EXITED: (
         "The task ended its own process: look for os._exit(), or for exit() or STOP in a compiled "
         "library. Raise an exception instead, or run that code in a subprocess."
     ),
@@ -57,7 +57,7 @@ _GENERAL_ADVICE = "Make this call outside the pool, on one of the hosts above, a
 
 
 def explain_crashes(call: str, attempts: Sequence[FailedAttempt]) -> str:
-    """For a task that killed more workers than `allowed-failures` allows."""
+    """Explain a task that killed more workers than `allowed-failures` allows."""
     crashes = [attempt for attempt in attempts if attempt.verdict == Verdict.CRASHED]
     advice = _advice_for((crashes or attempts)[-1]) if attempts else _GENERAL_ADVICE
     headline = f"This task killed {counted(len(crashes), 'worker')}:"
@@ -70,7 +70,7 @@ def _advice_for(attempt: FailedAttempt) -> str:
 
 
 def explain_losses(call: str, attempts: Sequence[FailedAttempt], max_losses: int) -> str:
-    """For a task that was executing in too many sections that vanished unexplained."""
+    """Explain a task that was executing in too many sections that vanished unexplained."""
     losses = [attempt for attempt in attempts if attempt.verdict == Verdict.LOST]
     headline = (
         f"This task was executing in {counted(len(losses), 'section')} that vanished without "
@@ -87,7 +87,7 @@ def explain_losses(call: str, attempts: Sequence[FailedAttempt], max_losses: int
 
 
 def explain_timeout(call: str, place: Place, limit: str, sight: InspectReply | None) -> str:
-    """`limit` is in words, with where it comes from."""
+    """Explain a task that ran out of time. `limit` names the limit and its origin in words."""
     paragraphs = [f"{one_line(call)} ran for longer than {limit}, in {describe_place(place)}."]
     if sight and sight.stack:
         paragraphs.append(_block("Python stack:", _stack_lines(sight.stack)))
@@ -108,13 +108,17 @@ def describe_place(place: Place) -> str:
 
 
 def task_frames(stack: str) -> str:
-    """A dump by faulthandler, less the threads and frames that only serve to run the task."""
-    frames, has_a_task = [], False
+    """Cut a dump by faulthandler down to the frames of the task's own code."""
+    frames = []
+    has_a_task = False
     for thread in stack.split("\n\n"):
         inside, *outside = _TASK_ENTRY.split(thread)
         if outside and "most recent call first" in inside:
-            lines, has_a_task = inside.splitlines()[:-1], True
-            frames += [line for line in lines if line[:1] == " " and not _PLUMBING.search(line)]
+            lines = inside.splitlines()[:-1]
+            has_a_task = True
+            frames += [
+                line for line in lines if line[:1] == " " and not _WRAPPER_FRAME.search(line)
+            ]
     if frames:
         return "\n".join([*(frame.strip() for frame in frames), "(most recent call first)"])
     if has_a_task:
@@ -123,11 +127,11 @@ def task_frames(stack: str) -> str:
 
 
 def frames_of_thread(dump: str, thread: int) -> str:
-    """One thread's `task_frames`, from a dump of all. Empty if that thread is not in a task."""
+    """Return one thread's `task_frames` from a dump of all, or "" if it is not in a task."""
     for stack in dump.split("\n\n"):
         ident = re.match(r"\s*(?:Current thread|Thread) 0x([0-9a-f]+)", stack)
         if ident and int(ident[1], 16) == thread:
-            # faulthandler writes ASCII, and only the first hundred frames.
+            # The dump is in ASCII, and has only the first hundred frames.
             is_in_task = _TASK_ENTRY.search(stack) or stack.rstrip().endswith("...")
             frames = task_frames(stack) if is_in_task else ""
             return _ESCAPED.sub(lambda escape: chr(int(escape[0][2:], 16)), frames)
@@ -135,11 +139,11 @@ def frames_of_thread(dump: str, thread: int) -> str:
 
 
 def busy_frames(stack: str) -> list[str]:
-    """The innermost frame of each thread in a dump by faulthandler that is in others' code."""
+    """Return each thread's innermost frame that is not the pool's, Dask's or Python's own."""
     found = []
     for thread in stack.split("\n\n"):
         frames = [line.strip() for line in thread.splitlines() if line.startswith("  File ")]
-        found += [frame for frame in frames if not _MACHINERY.search(frame)][:1]
+        found += [frame for frame in frames if not _LIBRARY_FRAME.search(frame)][:1]
     return list(dict.fromkeys(found))[:STACK_LINES]
 
 
@@ -177,7 +181,7 @@ def _list_attempts(attempts: Sequence[FailedAttempt]) -> list[str]:
 
 
 def _evidence(attempts: Sequence[FailedAttempt]) -> list[str]:
-    """The newest stack, stderr and log that any of the attempts has."""
+    """Format the newest stack, stderr and log that any of the attempts has."""
     newest = attempts[::-1]
     blocks = []
     if stack := next((attempt.stack for attempt in newest if attempt.stack.strip()), None):

@@ -1,6 +1,6 @@
-"""The central rule: did the rank outlive its worker?
+"""Tells a task's crash from the end of its job, by whether the rank outlived its worker.
 
-Both functions look at the evidence so far and return None while it is too early to say.
+Both `judge_` functions weigh the evidence so far, and return None while it is too early to say.
 """
 
 from __future__ import annotations
@@ -11,29 +11,30 @@ from dataclasses import dataclass
 from elastic_mpi.core.pool.attempts import Verdict
 from elastic_mpi.core.pool.membership import SETTLE
 from elastic_mpi.core.pool.messages import WorkerEnded
-from elastic_mpi.core.pool.reasons import IN_GOOD_ORDER, Ending
+from elastic_mpi.core.pool.reasons import IN_GOOD_ORDER, EndReason
 from elastic_mpi.core.pool.sections import Rank
 
 # A section must stay undisturbed for so many seconds before a death in it counts as a crash. No
 # cancellation looks like a fault, a freeze or the memory limit. Any cancellation can look like a
 # signal, and may spend a few of its steps on processes that the pool does not see.
 CRASH_SETTLE = {
-    Ending.FAULTED: 0,
-    Ending.MEMORY: 0,
-    Ending.FROZEN: 0,
-    Ending.STOPPED: 0,
-    Ending.TTL_EXCEEDED: 0,
-    Ending.EXITED: SETTLE,
-    Ending.RAISED: SETTLE,
-    Ending.KILLED: 3 * SETTLE,
-    Ending.SIGNALLED: 3 * SETTLE,
+    EndReason.FAULTED: 0,
+    EndReason.MEMORY: 0,
+    EndReason.FROZEN: 0,
+    EndReason.STOPPED: 0,
+    EndReason.TTL_EXCEEDED: 0,
+    EndReason.EXITED: SETTLE,
+    EndReason.RAISED: SETTLE,
+    EndReason.KILLED: 3 * SETTLE,
+    EndReason.SIGNALLED: 3 * SETTLE,
 }
-# Bounds for a section in which something dies all the time.
+# These bound the waits in a section in which something dies all the time.
 MAX_CRASH_SETTLE = 60.0
 MAX_OUTCOME_SETTLE = 20.0
 
 
 def crash_settles_at(rank: Rank, report: WorkerEnded, left_at: float) -> float:
+    """Return the time until which the rank must live for its worker's death to be a crash."""
     settled_at = max(left_at, rank.section.disturbed_at) + CRASH_SETTLE.get(report.how, SETTLE)
     return min(settled_at, left_at + MAX_CRASH_SETTLE)
 
@@ -41,7 +42,7 @@ def crash_settles_at(rank: Rank, report: WorkerEnded, left_at: float) -> float:
 def judge_departure(
     rank: Rank, report: WorkerEnded | None, left_at: float
 ) -> tuple[Verdict, str] | None:
-    """Why a worker left, and the cause in words."""
+    """Return the verdict on a worker that has left, with the cause in words."""
     section = rank.section
     if report is None and not rank.gone:  # Its tasks may still run, so they must not move yet.
         return None
@@ -64,21 +65,23 @@ def judge_departure(
 
 @dataclass(frozen=True)
 class HeldOutcome:
-    """A task has returned or raised, but had subprocesses, which a cancellation may have hit."""
+    """The outcome of a task whose subprocesses a cancellation may have hit."""
 
     rank: Rank
     started_at: float
     ended_at: float
-    signalled: bool  # one of them is known to have died of a cancellation's kind of signal
-    shielded: bool = False  # no warning can have reached them, only a kill
-    team: Sequence[Rank] = ()  # if its MPI program has failed, as it would for the loss of any
+    signalled: bool  # One of them is known to have died of a signal that a cancellation sends.
+    shielded: bool = False  # No warning can have reached them, only a kill.
+    # These are the ranks of its MPI program if that failed, as it would for the loss of any.
+    team: Sequence[Rank] = ()
 
     def unheard(self) -> list[Rank]:
+        """Return the ranks of the group that have not yet shown that they outlived the task."""
         return [rank for rank in self.team if rank.answered_at < self.ended_at + SETTLE]
 
 
 def judge_outcome(held: HeldOutcome, now: float) -> bool | None:
-    """Whether to believe the outcome."""
+    """Return whether to believe the outcome."""
     section = held.rank.section
     signalled_at = section.worker_signalled_at
     worker_signalled = signalled_at is not None and signalled_at >= held.started_at
@@ -88,7 +91,7 @@ def judge_outcome(held: HeldOutcome, now: float) -> bool | None:
         return False
     if (held.team and section.warned) or any(rank.gone for rank in held.team):
         return False
-    if held.unheard():  # they answer, or are given up
+    if held.unheard():  # They will answer, or be given up.
         return None
     calm_since = max(held.ended_at, section.disturbed_at)
     if now >= min(calm_since + SETTLE, held.ended_at + MAX_OUTCOME_SETTLE):

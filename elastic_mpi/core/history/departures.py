@@ -9,13 +9,18 @@ from elastic_mpi.core.pool.sections import SectionState
 
 
 class Departure(StrEnum):
-    DRAINED = "drained"  # it was preempted, and left without interrupting a task
-    CUT_SHORT = "cut short"  # it was preempted, and was killed or had to abandon a task
+    """How a section was taken from the pool."""
+
+    DRAINED = "drained"  # It was preempted, and left without interrupting a task.
+    CUT_SHORT = "cut short"  # It was preempted, and was killed or had to abandon a task.
     VANISHED = "vanished"
 
 
 def departure_of(section: SectionRecord) -> Departure | None:
-    """None if it is still there, failed to start, ran out its time, or was told to leave."""
+    """Return how a section was taken from the pool.
+
+    The answer is None if it is still there, failed to start, ran out its time or was told to leave.
+    """
     if section.state == SectionState.LOST:
         return Departure.VANISHED
     if section.state not in (SectionState.LEFT, SectionState.CANCELLED) or not section.preempted:

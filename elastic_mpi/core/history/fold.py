@@ -1,4 +1,4 @@
-"""A pool's history: one pure fold of the journal's events, bounded in size.
+"""Folds the journal's events into a pool's history, which is bounded in size.
 
 The coordinator, `status`, `explain`, `report` and the metrics all read this one fold. Totals
 count everything. Details go, oldest first, once there are more than the limits below.
@@ -31,11 +31,11 @@ from elastic_mpi.core.pool.attempts import Verdict
 from elastic_mpi.core.pool.old_reasons import is_preemption
 from elastic_mpi.core.pool.sections import ENDED, SectionState
 
-MAX_ENDED = 1000  # sections, and as many jobs
-MAX_HOSTS = 100  # of one section
+MAX_ENDED = 1000  # So many ended sections are remembered, and as many jobs.
+MAX_HOSTS = 100  # So many hosts are remembered for one section.
 MAX_NOTES = 100
 MAX_TAKEOVERS = 1000
-STORY_BYTES = 1_500_000  # for the stories of failed tasks, and as much for the others
+STORY_BYTES = 1_500_000  # The stories of failed tasks may take this much, and so may the others.
 
 CHURN = frozenset({Verdict.CANCELLED, Verdict.LOST})
 _CUMULATIVE = ("finished", "repeated", "failed", "reused")
@@ -57,6 +57,8 @@ class _Snapshot(Struct):
 
 
 class History:
+    """All that has happened in a campaign, up to the last event that was applied."""
+
     def __init__(self) -> None:
         self.pool = PoolRecord()
         self.totals = Totals()
@@ -67,7 +69,8 @@ class History:
         self.fleet: Event | None = None
         self.notes: list[Event] = []
         self.failed = Stories(STORY_BYTES)
-        self.troubled = Stories(STORY_BYTES)  # apart, so that churn cannot push out a failure
+        # These are kept apart, so that churn cannot push out a failure.
+        self.troubled = Stories(STORY_BYTES)
 
     @property
     def goodput(self) -> float | None:
@@ -76,12 +79,12 @@ class History:
 
     @property
     def lost_seconds(self) -> float:
-        """Compute lost to churn."""
+        """The seconds of compute that were lost to churn."""
         return self.compute.lost
 
     @property
     def interrupted(self) -> int:
-        """How many attempts were cut short by churn."""
+        """The number of attempts that churn has cut short."""
         return sum(self.totals.attempts.get(verdict, 0) for verdict in CHURN)
 
     @property
@@ -90,22 +93,22 @@ class History:
 
     @property
     def section_counts(self) -> Counter[str]:
-        """All sections that ever joined, by their state now."""
+        """The number of sections that ever joined, by their present state."""
         remembered = Counter(section.state for section in self.sections.values())
         return remembered + Counter(self.totals.forgotten_sections)
 
     @property
     def departures(self) -> Counter[str]:
-        """The sections that were taken from the pool, by their `Departure`."""
+        """The number of sections that were taken from the pool, by `Departure`."""
         remembered = Counter[str](filter(None, map(departure_of, self.sections.values())))
         return remembered + Counter(self.totals.forgotten_departures)
 
     def has_story(self, key: str) -> bool:
-        """Whether the end of this task is news."""
+        """Return whether this task has a story, in which case its end must be recorded."""
         return key in self.troubled or key in self.failed
 
     def capacity(self, now: float) -> float:
-        """The thread-seconds that all sections have offered."""
+        """Return the thread-seconds that all sections have offered."""
         remembered = sum(section.capacity(now) for section in self.sections.values())
         return remembered + self.totals.forgotten_capacity
 
@@ -126,7 +129,9 @@ class History:
         _update(self.pool, event, "allocation", "cores", "allocated_at", "campaign", "job")
 
     def _coordinator_changed(self, event: Event) -> None:
-        last, totals, now = self.pool, self.totals, event["t"]
+        last = self.pool
+        totals = self.totals
+        now = event["t"]
         seen_at = min(now, last.ended_at or event["seen_at"])
         places = last.host, last.job, event["host"], event.get("job")
         takeovers = [*last.takeovers, TakeoverRecord(now, seen_at, event["why"], *places)]
@@ -138,11 +143,14 @@ class History:
         )
         counts = totals.tasks | totals.kept
         totals.counted_earlier = {name: counts.get(name, 0) for name in _CUMULATIVE}
-        totals.billed_earlier, totals.forgotten_allocated = event["billed"], 0.0
+        totals.billed_earlier = event["billed"]
+        totals.forgotten_allocated = 0.0
         for section in self.sections.values():
-            if not section.ended_at:  # it offers nothing until it is back
-                section.thread_seconds, section.changed_at = section.capacity(seen_at), seen_at
-                section.workers = section.threads = 0
+            if not section.ended_at:  # It offers nothing until it is back.
+                section.thread_seconds = section.capacity(seen_at)
+                section.changed_at = seen_at
+                section.workers = 0
+                section.threads = 0
         self.jobs = {ticket: job for ticket, job in self.jobs.items() if job.ended_at or job.joined}
         self.fleet = None
 
@@ -151,7 +159,8 @@ class History:
             _update(record, event, "resumed_at", "ran_on", "results", "interrupted", "lost")
 
     def _pool_ended(self, event: Event) -> None:
-        self.pool.ended_at, self.pool.reason = event["t"], event.get("reason")
+        self.pool.ended_at = event["t"]
+        self.pool.reason = event.get("reason")
 
     def _note(self, event: Event) -> None:
         note = {"t": event["t"], "level": event["level"], "text": event["text"]}
@@ -168,14 +177,16 @@ class History:
         self.fleet["scripts"] = event.get("scripts", [])
 
     def _section(self, event: Event) -> None:
-        now, section = event["t"], self.sections.get(event["section"])
+        now = event["t"]
+        section = self.sections.get(event["section"])
         if section is None:
             section = SectionRecord(event["section"], event["name"], joined_at=now)
             self.sections[section.id] = section
             self.totals.sections_joined += 1
             if job := self.jobs.get(event.get("ticket") or ""):
                 job.joined = True
-        section.thread_seconds, section.changed_at = section.capacity(now), now
+        section.thread_seconds = section.capacity(now)
+        section.changed_at = now
         _change_state(section, event)
         _note_preemption(section, event)
         _update(section, event, "job", "ticket", "log", "size", "workers", "threads", "ends_at")
@@ -184,7 +195,8 @@ class History:
         section.peak_workers = max(section.peak_workers, section.workers)
         section.peak_threads = max(section.peak_threads, section.threads)
         if section.state in ENDED:
-            section.workers = section.threads = 0
+            section.workers = 0
+            section.threads = 0
             self._forget_sections()
 
     def _forget_sections(self) -> None:
@@ -198,6 +210,7 @@ class History:
                 _increment(self.totals.forgotten_departures, departure.value)
 
     def _settle_allocation(self, section: SectionRecord) -> None:
+        """Add up the cost of a forgotten section's allocation, unless others still share it."""
         others = {self.pool.allocation, *(other.allocation for other in self.sections.values())}
         is_own = section.ended_at and section.ended_at >= self.pool.run_began_at
         if (
@@ -211,8 +224,9 @@ class History:
 
     def _job(self, event: Event) -> None:
         job = self.jobs.setdefault(event["ticket"], JobRecord(event["ticket"], event["t"]))
-        if event["state"] == "pending" and job.state != "pending":  # it was requeued
-            job.joined, job.submitted_at = False, event["t"]
+        if event["state"] == "pending" and job.state != "pending":  # It was requeued.
+            job.joined = False
+            job.submitted_at = event["t"]
         job.joined |= event["state"] in ("active", "draining")
         _change_state(job, event)
         _update(job, event, "job", "log", "script")
@@ -229,11 +243,12 @@ class History:
     def _spend_work(
         self, event: Event, kind: str, work: dict[str, tuple[int, float]]
     ) -> list[tuple[SectionRecord, int]]:
-        """Returns the sections that are remembered, each with its number of tasks."""
+        """Count finished work. Return each remembered section with its number of tasks."""
         counts = []
         for section_id, (tasks, seconds) in work.items():
             # Work is reported when a task ends, and a long one began before this interval.
-            threads = event.get("threads", {}).get(section_id, 1)  # of the widest
+            # This is the width of the widest task.
+            threads = event.get("threads", {}).get(section_id, 1)
             span = max(event["t"] - event["since"], seconds / max(tasks * threads, 1))
             if section := self._spend(section_id, kind, seconds, span, event["t"]):
                 counts.append((section, tasks))
@@ -246,7 +261,7 @@ class History:
         self._add_step(story, {**event, "saved": saved} if "saved" in event else event)
 
     def _attempt_went_on(self, event: Event) -> None:
-        """Its job was only suspended, so nothing was interrupted after all."""
+        """Take back an interruption, because the attempt's job was only suspended."""
         if (story := self.troubled.take(event["key"])) is None:
             return
         cut_short = [step for step in story.steps if step.get("verdict") in CHURN]
@@ -258,12 +273,14 @@ class History:
             self._put(story)
 
     def _count_attempt(self, event: Event, times: int) -> float:
-        """Returns the seconds that a checkpoint has saved."""
-        churn, seconds = event["verdict"] in CHURN, event["seconds"]
+        """Count an attempt, or uncount it if `times` is -1. Return its checkpointed seconds."""
+        churn = event["verdict"] in CHURN
+        seconds = event["seconds"]
         _increment(self.totals.attempts, event["verdict"], times)
         # The checkpoint and the attempt are timed apart, so the two may disagree.
         saved: float = max(0.0, min(event.get("saved") or 0.0, seconds))
-        kind, rest = "lost" if churn else "failed", seconds - saved
+        kind = "lost" if churn else "failed"
+        rest = seconds - saved
         threads = event.get("threads", 1) * times
         if saved:
             self._spend(event["section"], "useful", saved * threads, saved, event["t"], rest)
@@ -285,7 +302,8 @@ class History:
         for compute in (self.compute, section.compute) if section else (self.compute,):
             setattr(compute, kind, max(0.0, getattr(compute, kind) + seconds))
         if section:
-            end, origin = min(now, section.ended_at or now) - earlier, self.pool.started_at
+            end = min(now, section.ended_at or now) - earlier
+            origin = self.pool.started_at
             start = max(end - span, section.joined_at)
             self.timeline.spread(section_id, kind, start - origin, end - origin, seconds)
         return section
@@ -310,7 +328,9 @@ class History:
     def _take_story(self, key: str, outcome: str) -> StoryRecord:
         story = self.failed.take(key) or self.troubled.take(key) or StoryRecord(key)
         story.outcome = outcome
-        story.error = story.text = None  # a failed task can be retried
+        # A failed task can be retried.
+        story.error = None
+        story.text = None
         return story
 
     def _add_step(self, story: StoryRecord, event: Event) -> None:
@@ -322,7 +342,7 @@ class History:
         self.totals.forgotten_stories += stories.put(story)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data for JSON or msgpack. Later events do not change it."""
+        """Return a snapshot as plain data for JSON or msgpack. Later events do not change it."""
         snapshot = _Snapshot(
             self.pool,
             self.totals,
@@ -339,16 +359,20 @@ class History:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> History:
-        """Fields that a later release added are ignored."""
-        snapshot, history = msgspec.convert(data, _Snapshot), cls()
-        history.pool, history.totals = snapshot.pool, snapshot.totals
-        history.compute, history.timeline = snapshot.compute, snapshot.timeline
+        """Restore a snapshot. Fields that a later release added are ignored."""
+        snapshot = msgspec.convert(data, _Snapshot)
+        history = cls()
+        history.pool = snapshot.pool
+        history.totals = snapshot.totals
+        history.compute = snapshot.compute
+        history.timeline = snapshot.timeline
         history.sections = {section.id: section for section in snapshot.sections}
         for section in snapshot.sections:
             for step in section.steps:  # Only a snapshot of an earlier release needs this.
                 _note_preemption(section, step)
         history.jobs = {job.ticket: job for job in snapshot.jobs}
-        history.fleet, history.notes = snapshot.fleet, snapshot.notes
+        history.fleet = snapshot.fleet
+        history.notes = snapshot.notes
         for story in snapshot.stories:
             history._put(story)
         return history
@@ -374,10 +398,12 @@ _HANDLERS: dict[str, Callable[[History, Event], None]] = {
 
 
 def _change_state(record: SectionRecord | JobRecord, event: Event) -> None:
-    state, reason = event["state"], event.get("reason")
+    state = event["state"]
+    reason = event.get("reason")
     if not record.steps or (state, reason) != (record.state, record.reason):
         append_step(record.steps, {"t": event["t"], "state": state, "reason": reason})
-    record.state, record.reason = state, reason
+    record.state = state
+    record.reason = reason
     record.ended_at = (record.ended_at or event["t"]) if state in ENDED else None
 
 
@@ -395,7 +421,7 @@ def _note_preemption(section: SectionRecord, event: Event) -> None:
 
 
 def _overflow(records: dict[str, SectionRecord] | dict[str, JobRecord]) -> list[str]:
-    """The names of the records that ended longest ago, past the limit."""
+    """Return the names of the ended records that are over the limit, oldest first."""
     if len(records) <= MAX_ENDED:
         return []
     ended = sorted((record.ended_at, name) for name, record in records.items() if record.ended_at)
@@ -407,11 +433,12 @@ def _increment(counts: dict[str, int], name: str, by: int = 1) -> None:
 
 
 def _rank_of(event: Event) -> tuple[str, int | None]:
-    """A section that comes back gets a number after its name."""
+    """Identify an attempt's rank, less the number that its section gets when it comes back."""
     return event["section"].partition("#")[0], event.get("rank")
 
 
 def _update(record: object, event: Event, *names: str) -> None:
+    """Copy these fields of the event to the record, except those that are missing or None."""
     for name in names:
         if event.get(name) is not None:
             setattr(record, name, event[name])

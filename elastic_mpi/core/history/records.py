@@ -1,4 +1,4 @@
-"""What the history remembers of a pool, its sections, jobs and tasks.
+"""The records that the history keeps of a pool, its sections, jobs and tasks.
 
 Times are seconds since the epoch. The field names are part of the journal's format: give a new
 field a default, and rename none.
@@ -22,21 +22,21 @@ class TakeoverRecord(Struct):
     """One change of coordinator."""
 
     at: float
-    seen_at: float  # the last sign of life of the one before
+    seen_at: float  # This is the last sign of life of the previous coordinator.
     reason: str
     from_host: str | None
     from_job: str | None
     host: str | None
     job: str | None
-    resumed_at: float | None = None  # when tasks were handed out again
-    ran_on: int = 0  # attempts
+    resumed_at: float | None = None  # This is when tasks were handed out again.
+    ran_on: int = 0  # So many attempts ran on through the change.
     results: int = 0
     interrupted: int = 0
     lost: float = 0.0
 
 
 class PoolRecord(Struct):
-    """Of the latest coordinator, apart from `started_at`, which is the campaign's."""
+    """The facts of the latest coordinator. `started_at` and the takeovers are the campaign's."""
 
     pool: str | None = None
     address: str | None = None
@@ -48,12 +48,12 @@ class PoolRecord(Struct):
     updated_at: float = 0.0
     ended_at: float | None = None
     reason: str | None = None
-    allocation: str | None = None  # the coordinator's own, in a batch job
+    allocation: str | None = None  # This is the coordinator's own, if it runs in a batch job.
     cores: int = 0
     allocated_at: float | None = None
     campaign: str | None = None
     job: str | None = None
-    takeovers: list[TakeoverRecord] = []  # the latest ones
+    takeovers: list[TakeoverRecord] = []  # Only the latest ones are kept.
     takeover_count: int = 0
 
     @property
@@ -62,28 +62,30 @@ class PoolRecord(Struct):
 
 
 class Totals(Struct):
-    tasks: dict[str, int] = {}  # waiting, running, finished, repeated, failed
-    kept: dict[str, int] = {}  # results, bytes, limit, mirrored, reused
-    attempts: dict[str, int] = {}  # that gave no result, by verdict
+    """The counts of a campaign. They include what the history has forgotten in detail."""
+
+    tasks: dict[str, int] = {}  # The keys are waiting, running, finished, repeated and failed.
+    kept: dict[str, int] = {}  # The keys are results, bytes, limit, mirrored and reused.
+    attempts: dict[str, int] = {}  # This counts those that gave no result, by verdict.
     sections_joined: int = 0
-    forgotten_sections: dict[str, int] = {}  # by state
-    forgotten_departures: dict[str, int] = {}  # by `Departure`
+    forgotten_sections: dict[str, int] = {}  # The key is the section's state.
+    forgotten_departures: dict[str, int] = {}  # The key is a `Departure`.
     forgotten_stories: int = 0
     forgotten_capacity: float = 0.0
-    forgotten_allocated: float = 0.0  # core-seconds
+    forgotten_allocated: float = 0.0  # This is in core-seconds.
     damaged_records: int = 0
-    # Under the campaign's earlier coordinators. Each one's events count from zero.
+    # These two cover the campaign's earlier coordinators, as each one's events count from zero.
     counted_earlier: dict[str, int] = {}
-    billed_earlier: dict[str, Any] = {}  # a `Bill`
+    billed_earlier: dict[str, Any] = {}  # This is a `Bill` as plain data.
 
 
 class ComputeRecord(Struct):
-    """Seconds spent in tasks, by what came of them."""
+    """The seconds spent in tasks, by what came of them."""
 
-    useful: float = 0.0  # it gave a result, or a checkpoint saved it
-    lost: float = 0.0  # to churn: the section was cancelled or lost
-    failed: float = 0.0  # the task raised, or its worker crashed
-    repeated: float = 0.0  # the task had finished before, and its result was lost
+    useful: float = 0.0  # The attempt gave a result, or a checkpoint saved it.
+    lost: float = 0.0  # The section was cancelled or lost.
+    failed: float = 0.0  # The task raised, or its worker crashed.
+    repeated: float = 0.0  # The task had finished before, and its result was lost.
 
     @property
     def total(self) -> float:
@@ -96,6 +98,8 @@ class ComputeRecord(Struct):
 
 
 class SectionRecord(Struct):
+    """One stay of a section in the pool."""
+
     id: str
     name: str
     joined_at: float
@@ -113,12 +117,12 @@ class SectionRecord(Struct):
     peak_workers: int = 0
     peak_threads: int = 0
     changed_at: float = 0.0
-    thread_seconds: float = 0.0  # up to `changed_at`
+    thread_seconds: float = 0.0  # This counts up to `changed_at`.
     tasks_done: int = 0
     tasks_repeated: int = 0
     interrupted: int = 0
     compute: ComputeRecord = field(default_factory=ComputeRecord)
-    steps: list[Event] = []  # its changes of state
+    steps: list[Event] = []  # These are its changes of state.
     allocation: str | None = None
     cores: int = 0
     allocated_at: float | None = None
@@ -126,7 +130,7 @@ class SectionRecord(Struct):
     preempted: bool | None = None  # This is None until it begins to leave.
 
     def capacity(self, now: float) -> float:
-        """The thread-seconds that it has offered."""
+        """Return the thread-seconds that the section has offered."""
         return self.thread_seconds + self.threads * max(0.0, now - self.changed_at)
 
 
@@ -140,21 +144,21 @@ class JobRecord(Struct):
     reason: str | None = None
     log: str | None = None
     ended_at: float | None = None
-    joined: bool = False  # a section stands for it
+    joined: bool = False  # A section's record stands for it.
     steps: list[Event] = []
     script: str | None = None
 
 
 class StoryRecord(Struct):
-    """What happened to a task that did not simply run once and finish."""
+    """The events of a task that did not simply run once and finish."""
 
     key: str
-    outcome: str = "unfinished"  # or "finished", "failed" or "cancelled"
+    outcome: str = "unfinished"  # The others are "finished", "failed" and "cancelled".
     call: str | None = None
     error: str | None = None
     text: str | None = None
     attempts: int = 0
-    omitted: int = 0  # steps dropped after the first
+    omitted: int = 0  # So many steps after the first were dropped.
     steps: list[Event] = []
 
     def add(self, step: Event) -> None:
@@ -166,7 +170,7 @@ class StoryRecord(Struct):
 
     @property
     def weight(self) -> int:
-        """About how many bytes it takes in the journal."""
+        """The approximate number of bytes that the story takes in the journal."""
         texts = [self.key, self.call, self.error, self.text]
         texts += [value for step in self.steps for value in step.values()]
         size = sum(len(ascii(text)) for text in texts if isinstance(text, str))
@@ -174,7 +178,7 @@ class StoryRecord(Struct):
 
 
 def append_step(steps: list[Event], step: Event) -> bool:
-    """Keep the first step and the newest ones. True if one had to go."""
+    """Append a step, keeping the first and the newest. Return whether one was dropped."""
     steps.append(step)
     if len(steps) <= MAX_STEPS:
         return False
@@ -183,7 +187,7 @@ def append_step(steps: list[Event], step: Event) -> bool:
 
 
 class Stories:
-    """Stories up to a total size. The one that has been quiet for longest goes first."""
+    """Holds stories up to a total size. The one that has been quiet for longest goes first."""
 
     def __init__(self, budget: int) -> None:
         self._room = budget
@@ -201,7 +205,7 @@ class Stories:
         return story
 
     def put(self, story: StoryRecord) -> int:
-        """Returns how many stories made way for it."""
+        """Add a story, and return how many were dropped to make room for it."""
         weight = story.weight
         self._stories[story.key] = story, weight
         self._room -= weight

@@ -1,4 +1,4 @@
-"""Each section's compute over time, in a fixed number of bins however long the run."""
+"""Keeps each section's compute over time, in a fixed number of bins however long the run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ MAX_BINS = 160
 
 
 class Series(Struct, array_like=True):
-    """Seconds of compute in consecutive bins, the first of which is number `first`."""
+    """The seconds of compute in consecutive bins, the first of which is number `first`."""
 
     first: int
     values: list[float] = []
@@ -26,6 +26,7 @@ class Series(Struct, array_like=True):
         self.values[offset] = round(self.values[offset] + seconds, 3)
 
     def halved(self) -> Series:
+        """Return the series for bins that are twice as wide."""
         merged = Series(self.first // 2)
         for index, seconds in enumerate(self.values, self.first):
             merged.add(index // 2, seconds)
@@ -33,10 +34,13 @@ class Series(Struct, array_like=True):
 
 
 class Timeline(Struct):
-    """Times are seconds since the pool started. The bins double in width as the run goes on."""
+    """The compute of all sections, in bins that double in width as the run goes on.
+
+    Times are seconds since the pool started.
+    """
 
     width: float = 0.5
-    lanes: dict[str, dict[str, Series]] = {}  # by section, then kind
+    lanes: dict[str, dict[str, Series]] = {}  # The keys are the section, then the kind of compute.
 
     def spread(self, section: str, kind: str, start: float, end: float, seconds: float) -> None:
         """Share `seconds` of compute evenly over the time from `start` to `end`."""
@@ -44,13 +48,14 @@ class Timeline(Struct):
         start = max(0.0, min(start, end - 0.001))
         while end >= MAX_BINS * self.width:
             self._widen()
-        first, last = int(start / self.width), int(end / self.width)
+        first = int(start / self.width)
+        last = int(end / self.width)
         series = self.lanes.setdefault(section, {}).setdefault(kind, Series(first))
         for index in range(first, last + 1):
             series.add(index, seconds * self.overlap(index, start, end) / (end - start))
 
     def overlap(self, index: int, start: float, end: float) -> float:
-        """How much of a bin lies between two times."""
+        """Return how many seconds of a bin lie between two times."""
         return max(0.0, min(end, (index + 1) * self.width) - max(start, index * self.width))
 
     def _widen(self) -> None:

@@ -1,25 +1,29 @@
-"""An attempt is one execution of a task. Those that give no result are recorded."""
+"""Records of failed attempts. An attempt is one execution of a task."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
 
-from elastic_mpi.core.pool.reasons import Ending
+from elastic_mpi.core.pool.reasons import EndReason
 
 
 class Verdict(StrEnum):
-    RAISED = "raised"  # costs one of Dask's own retries
-    CRASHED = "crashed"  # costs one of allowed-failures
-    BYSTANDER = "bystander"  # its worker crashed, but it was not running alone: free
-    CANCELLED = "cancelled"  # free
-    LOST = "lost"  # counts towards --max-losses only
+    """Why an attempt gave no result, which decides what it costs the task."""
+
+    RAISED = "raised"  # It costs one of Dask's own retries.
+    CRASHED = "crashed"  # It costs one of allowed-failures.
+    BYSTANDER = "bystander"  # Its worker crashed while other tasks ran too. That is free.
+    CANCELLED = "cancelled"  # It is free.
+    LOST = "lost"  # It counts only towards --max-losses.
 
 
 @dataclass(frozen=True)
 class Place:
+    """Where an attempt ran."""
+
     section: str
-    rank: int | None  # None for a worker that no rank supervises
+    rank: int | None  # This is None for a worker that no rank supervises.
     host: str
     job: str | None = None
     log: str | None = None
@@ -27,10 +31,12 @@ class Place:
 
 @dataclass(frozen=True)
 class FailedAttempt:
+    """An attempt that gave no result. The field names are part of a stored format."""
+
     place: Place
     seconds: float
     verdict: Verdict
-    cause: str  # in words: "SIGSEGV (segmentation fault)", "exit code 7"
+    cause: str  # This is in words, such as "SIGSEGV (segmentation fault)" or "exit code 7".
     stack: str = ""
     stderr: str = ""
-    ending: Ending | None = None  # This is how its worker ended, if its rank reported that.
+    ending: EndReason | None = None  # This is how its worker ended, if its rank reported that.

@@ -1,4 +1,4 @@
-"""Who is in the pool: joining, silence, warnings and departures."""
+"""Tracks who is in the pool, as ranks join, fall silent, are warned and leave."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from elastic_mpi.core.pool.messages import (
     Welcome,
     WorkerEnded,
 )
-from elastic_mpi.core.pool.reasons import BY_EXIT, BY_SIGNAL, Ending, Preemption
+from elastic_mpi.core.pool.reasons import BY_EXIT, BY_SIGNAL, EndReason, Preemption
 from elastic_mpi.core.pool.sections import PoolSection, Rank, SectionState
 from elastic_mpi.core.pool.worker_lease import UNPUBLISHED
 
@@ -33,9 +33,9 @@ SETTLE = 0.5
 REPEATED_EXIT = 5.0
 # After so long a silence, the kernel may have closed the connections of a rank that still lives.
 CONNECTIONS_TIME_OUT = 60.0
-# How long a rank whose tasks can hold its GIL may be silent: Dask's own worker-ttl.
+# A rank whose tasks can hold its GIL may be silent for this long, as by Dask's own worker-ttl.
 GIL_TIMEOUT = 300.0
-# How long an ended section stays known, for the batch system's late explanation.
+# An ended section stays known for this long, as the batch system's explanation can come late.
 REMEMBER = 600.0
 MOST_REMEMBERED = 1000
 # A name comes back without a number only when the history has long forgotten its sections.
@@ -46,6 +46,8 @@ OUTPUTS_A_SECOND = 200  # In a large pool, the ranks together send their output 
 
 @dataclass(frozen=True)
 class Send:
+    """Send a message to a rank."""
+
     peer: str
     message: Message
 
@@ -59,6 +61,8 @@ class Evict:
 
 @dataclass(frozen=True)
 class SectionChanged:
+    """Record and announce the new state of a section."""
+
     section: PoolSection
 
 
@@ -67,7 +71,10 @@ Instruction = Send | Evict | SectionChanged
 
 @dataclass
 class Membership:
-    """Each method is an event, and returns what to do about it, if anything."""
+    """The sections and ranks of a pool.
+
+    Each public method is an event or an order. It returns the instructions that follow, if any.
+    """
 
     lost_after: float
     versions: dict[str, str] = field(default_factory=dict)
@@ -75,13 +82,15 @@ class Membership:
     scheduler_file: str | None = None
     sections: dict[str, PoolSection] = field(default_factory=dict)
     ranks: dict[str, Rank] = field(default_factory=dict)
-    latest: dict[str, PoolSection] = field(default_factory=dict)  # by the id of their spec
+    # The key is the id of the section's spec.
+    latest: dict[str, PoolSection] = field(default_factory=dict)
     stopping: str | None = None
-    heard_at: float = -math.inf  # from any rank
-    _live: dict[str, PoolSection] = field(default_factory=dict)  # likewise
+    heard_at: float = -math.inf  # This is when any rank was last heard.
+    _live: dict[str, PoolSection] = field(default_factory=dict)  # The key is as for `latest`.
     _names: Counter[str] = field(default_factory=Counter)
-    _earlier_ids: frozenset[str] = frozenset()  # under earlier coordinators
-    _returning: dict[str, str] = field(default_factory=dict)  # their ids, by those of their specs
+    _earlier_ids: frozenset[str] = frozenset()  # Sections had these ids under earlier coordinators.
+    # This maps the id of a spec to the id that its section had under the last coordinator.
+    _returning: dict[str, str] = field(default_factory=dict)
     _banned_hosts: dict[str, str] = field(default_factory=dict)
     _work_waits: bool = False
     _listening: AwakeClock = field(default_factory=AwakeClock)
@@ -89,7 +98,7 @@ class Membership:
     _counted_at: float = float("-inf")
 
     def succeeded(self, earlier_ids: Iterable[str], returning: Mapping[str, str]) -> None:
-        """A section of the last coordinator keeps its id."""
+        """Take over the ids of the last coordinator, so that a returning section keeps its id."""
         self._returning = dict(returning)
         self._earlier_ids = frozenset({*earlier_ids, *returning.values()})
 
@@ -99,7 +108,7 @@ class Membership:
         return self._listening.seconds
 
     def published(self, listened: float) -> None:
-        """Ranks can now read this listening time, and the true one must stay near it."""
+        """Note that ranks can now read this listening time, so the true one must stay near it."""
         self._listens_until = listened + UNPUBLISHED
 
     def stop_listening(self) -> None:
@@ -107,12 +116,15 @@ class Membership:
         self._listens_until = self.listened
 
     def heard(self, peer: str, message: Message, now: float) -> list[Instruction]:
-        rank, self.heard_at = self.ranks.get(peer), now
+        """Take in a message from a rank."""
+        rank = self.ranks.get(peer)
+        self.heard_at = now
         if isinstance(message, Hello):
             return self._hello(peer, message, now)
         if rank is None:
             return [] if isinstance(message, Goodbye) else [Send(peer, Stale())]
-        rank.heard_at, rank.heard_on = now, self._listen(now)
+        rank.heard_at = now
+        rank.heard_on = self._listen(now)
         match message:
             case Beat():
                 return self._beat(rank, message, now)
@@ -124,7 +136,7 @@ class Membership:
         return []
 
     def unreachable(self, peer: str, now: float) -> list[Instruction]:
-        """A rank's control connection is closed. While its worker's is open, it may come back."""
+        """Note that a rank's connection has closed. While its worker's is open, it may return."""
         rank = self.ranks.get(peer)
         if rank is None or rank.worker is not None:
             return []
@@ -137,7 +149,8 @@ class Membership:
         return self._vanish(rank, "its connections closed", now)
 
     def worker_joined(self, rank: Rank, serial: int) -> list[Instruction]:
-        rank.worker, rank.awaits_worker = serial, False
+        rank.worker = serial
+        rank.awaits_worker = False
         if rank.section.state is SectionState.STARTING:
             rank.section.move(SectionState.ACTIVE)
             return [SectionChanged(rank.section)]
@@ -149,7 +162,7 @@ class Membership:
         return self.probe(rank, now)
 
     def probe(self, rank: Rank, now: float) -> list[Instruction]:
-        """Ask for a sign of life. `rank.answered_at` moves when it comes."""
+        """Ask a rank for a sign of life. `rank.answered_at` moves when that comes."""
         if rank.gone:
             return []
         if rank.answered_at >= rank.probed_at:
@@ -158,6 +171,7 @@ class Membership:
         return [self._orders(rank, now)]
 
     def drain(self, section: PoolSection, reason: str, now: float) -> list[Instruction]:
+        """Let a section finish its running tasks and save its results, and give it no new task."""
         if section.state not in (SectionState.STARTING, SectionState.ACTIVE):
             return []
         section.warned = True
@@ -168,6 +182,7 @@ class Membership:
         ]
 
     def dismiss(self, rank: Rank, reason: str, now: float) -> list[Instruction]:
+        """Tell a rank to leave now."""
         if rank.gone or rank.leave:
             return []
         rank.leave = reason
@@ -176,28 +191,34 @@ class Membership:
     def replace_worker(
         self, rank: Rank, serial: int | None, now: float, because: str | None = None
     ) -> list[Instruction]:
-        rank.replace_worker, rank.replace_because = serial, because
+        """Have a rank replace its worker. With `because`, the worker gets no time to close."""
+        rank.replace_worker = serial
+        rank.replace_because = because
         return [self._orders(rank, now)]
 
     def end_runs(self, rank: Rank, run_ids: tuple[int, ...], now: float) -> list[Instruction]:
+        """Have a rank end the subprocesses of these attempts."""
         rank.end_runs = run_ids
         return [self._orders(rank, now)]
 
     def bar(self, rank: Rank, barrier: Barrier, now: float) -> list[Instruction]:
+        """Have a rank keep its worker from beginning a task until it has passed a barrier."""
         rank.barrier = barrier
         return [self._orders(rank, now)]
 
     def work_waits(self, waits: bool) -> None:
-        """Each rank hears of it with its next orders."""
+        """Note whether tasks wait for a worker. Each rank hears of it with its next orders."""
         self._work_waits = waits
 
     def stop(self, reason: str, now: float) -> list[Instruction]:
+        """Dismiss all ranks, including those that join from now on."""
         self.stopping = reason
         for section in self._live.values():
             section.warned = True
         return [todo for rank in self.ranks.values() for todo in self.dismiss(rank, reason, now)]
 
     def ban_host(self, host: str, reason: str, now: float) -> list[Instruction]:
+        """Drain the sections on a host, including those that join until the ban is lifted."""
         self._banned_hosts[host] = reason
         on_host = [section for section in self._live.values() if host in section.hosts]
         return [todo for section in on_host for todo in self.drain(section, reason, now)]
@@ -206,6 +227,7 @@ class Membership:
         del self._banned_hosts[host]
 
     def job_ends_in(self, section: PoolSection, seconds: float, now: float) -> list[Instruction]:
+        """Take in the batch system's time limit. It cannot extend one that the user has given."""
         ends_at = now + seconds
         given = any(rank.hello.walltime_given for rank in section.ranks.values())
         if given and section.ends_at is not None:
@@ -225,12 +247,13 @@ class Membership:
         section.busy_at = now
 
     def subprocess_signalled(self, rank: Rank, now: float) -> None:
-        """A task's subprocess died of a signal, which may be the first step of a cancellation."""
+        """Note that a task's subprocess died of a signal, which may begin a cancellation."""
         rank.section.disturbed_at = now
 
     def job_explained(
         self, section: PoolSection, cause: str, cancellation: bool, now: float
     ) -> list[Instruction]:
+        """Take in why the batch system stopped a section's job, which may excuse its loss."""
         if section.live:
             return self.drain(section, cause, now) if cancellation else []
         before = section.state, section.reason
@@ -244,22 +267,23 @@ class Membership:
         return [] if (section.state, section.reason) == before else [SectionChanged(section)]
 
     def tick(self, now: float) -> list[Instruction]:
+        """Act on the passing of time. Call this several times a second."""
         self._listen(now)
         todo: list[Instruction] = []
         for section in list(self._live.values()):
             todo += self._review(section, now)
         if now - self._counted_at >= min(1.0, self.lost_after / 10):
             self._counted_at = now
-            todo += self._give_up_the_silent(now)
-            self._forget_the_old(now)
+            todo += self._remove_silent_ranks(now)
+            self._forget_old_sections(now)
         return todo
 
     def _listen(self, now: float) -> float:
         return self._listening.read(now, at_most=self._listens_until)
 
     def _timeout_for(self, rank: Rank) -> float:
-        gil_patience = GIL_TIMEOUT * rank.hello.shares_gil
-        return max(self.lost_after, gil_patience, rank.section.patience)
+        gil_timeout = GIL_TIMEOUT if rank.hello.shares_gil else 0.0
+        return max(self.lost_after, gil_timeout, rank.section.patience)
 
     def _hello(self, peer: str, hello: Hello, now: float) -> list[Instruction]:
         todo: list[Instruction] = []
@@ -269,16 +293,20 @@ class Membership:
             if section is None:
                 section = self._new_section(hello, now)
                 todo.append(SectionChanged(section))
-            rank = self.ranks[peer] = section.ranks[peer] = Rank(peer, section, hello, now)
-            rank.leave, rank.awaits_worker = self.stopping, hello.brings is not None
+            rank = Rank(peer, section, hello, now)
+            self.ranks[peer] = rank
+            section.ranks[peer] = rank
+            rank.leave = self.stopping
+            rank.awaits_worker = hello.brings is not None
             section.warned |= self.stopping is not None
             section.hosts.add(hello.host)
             rank.patience = self._timeout_for(rank)
             if hello.was_suspended:
-                todo += self._excuse_the_last_stay(section, now)
+                todo += self._excuse_last_stay(section, now)
             if hello.host in self._banned_hosts:
                 todo += self.drain(section, self._banned_hosts[hello.host], now)
-        rank.heard_at, rank.heard_on = now, self._listen(now)
+        rank.heard_at = now
+        rank.heard_on = self._listen(now)
         welcome = Welcome(
             rank.section.id,
             rank.section.name_is_taken,
@@ -289,8 +317,10 @@ class Membership:
         )
         return [Send(peer, welcome), *todo, self._orders(rank, now)]
 
-    def _excuse_the_last_stay(self, section: PoolSection, now: float) -> list[Instruction]:
-        last, section.last_stay = section.last_stay, None
+    def _excuse_last_stay(self, section: PoolSection, now: float) -> list[Instruction]:
+        """Count it as a suspension, and not as a loss, that these ranks were given up before."""
+        last = section.last_stay
+        section.last_stay = None
         if last is None or last.state is not SectionState.LOST:
             return []
         return self.job_explained(last, Preemption.JOB_SUSPENDED, True, now)
@@ -306,15 +336,19 @@ class Membership:
         section.cores_per_thread = hello.cores_per_thread
         section.usual_suspension = hello.spec.usual_suspension
         if last := self.latest.get(hello.spec.id):
-            section.last_stay, last.last_stay = last, None
-        self.sections[id_] = self._live[hello.spec.id] = self.latest[hello.spec.id] = section
+            section.last_stay = last
+            last.last_stay = None
+        self.sections[id_] = section
+        self._live[hello.spec.id] = section
+        self.latest[hello.spec.id] = section
         return section
 
     def _new_id(self, name: str) -> str:
         if len(self._names) > MOST_NAMES:
             del self._names[next(iter(self._names))]
         while True:
-            self._names[name] = self._names.pop(name, 0) + 1  # the latest go last
+            # The name that was used last goes to the end.
+            self._names[name] = self._names.pop(name, 0) + 1
             id_ = name if self._names[name] == 1 else f"{name}#{self._names[name]}"
             if id_ not in self.sections and id_ not in self._earlier_ids:
                 return id_
@@ -324,11 +358,13 @@ class Membership:
         section.usual_suspension = max(section.usual_suspension, beat.usual_suspension)
         rank.patience = self._timeout_for(rank)
         rank.receipt = Receipt(beat.sent_at, rank.heard_on, rank.patience)
-        rank.scratch_trouble, rank.barred = beat.scratch_trouble, beat.barred
+        rank.scratch_trouble = beat.scratch_trouble
+        rank.barred = beat.barred
         if beat.probe == rank.probe:
             rank.answered_at = rank.probed_at
         if beat.worker_signalled and section.worker_signalled_at is None:
-            section.worker_signalled_at = section.disturbed_at = now
+            section.worker_signalled_at = now
+            section.disturbed_at = now
         todo: list[Instruction] = []
         if beat.warning and not rank.warned:
             rank.warned = True
@@ -336,7 +372,7 @@ class Membership:
             todo = self.drain(section, beat.preemption or beat.warning, now)
         return todo or [self._orders(rank, now)]
 
-    def _worker_ended(self, rank: Rank, how: Ending, now: float) -> None:
+    def _worker_ended(self, rank: Rank, how: EndReason, now: float) -> None:
         """Note a worker's death. If it may be one step of a kill, it delays other verdicts."""
         rank.awaits_worker = False
         if how in BY_SIGNAL or (how in BY_EXIT and now - rank.exited_at > REPEATED_EXIT):
@@ -351,8 +387,10 @@ class Membership:
         return self._remove(rank, goodbye.preemption or goodbye.reason, now)
 
     def _vanish(self, rank: Rank, reason: str, now: float) -> list[Instruction]:
+        """Remove a rank that went without a goodbye, and put the rest of its section on hold."""
         section = rank.section
-        section.vanished_at = section.disturbed_at = now
+        section.vanished_at = now
+        section.disturbed_at = now
         todo = self._remove(rank, reason, now)
         if section.live and not section.on_hold:
             section.on_hold = True
@@ -373,7 +411,8 @@ class Membership:
             section.move(SectionState.CANCELLED, section.reason or reason)
         else:
             section.move(SectionState.LOST, reason)
-        section.ended_at, section.on_hold = now, False
+        section.ended_at = now
+        section.on_hold = False
         del self._live[section.spec.id]
         return [Evict(rank), SectionChanged(section)]
 
@@ -392,7 +431,7 @@ class Membership:
         return todo
 
     def _review_hold(self, section: PoolSection, now: float) -> list[Instruction]:
-        """The siblings of a vanished rank work again once they have outlived the settling time."""
+        """Let the siblings of a vanished rank work again once they outlive the settling time."""
         settled_at = section.disturbed_at + SETTLE
         if now < settled_at:
             return []
@@ -402,14 +441,14 @@ class Membership:
         section.on_hold = False
         return [SectionChanged(section)]
 
-    def _give_up_the_silent(self, now: float) -> list[Instruction]:
+    def _remove_silent_ranks(self, now: float) -> list[Instruction]:
         todo: list[Instruction] = []
         for rank in list(self.ranks.values()):
             if self.listened - rank.heard_on > rank.patience:
                 todo += self._vanish(rank, f"silent for {rank.patience:.4g} s (--lost-after)", now)
-        return list(dict.fromkeys(todo))  # a section goes on hold and ends in one step
+        return list(dict.fromkeys(todo))  # A section may go on hold and end in one step.
 
-    def _forget_the_old(self, now: float) -> None:
+    def _forget_old_sections(self, now: float) -> None:
         ended = [(s.ended_at, s) for s in self.sections.values() if s.ended_at is not None]
         ended.sort(key=lambda pair: pair[0], reverse=True)
         for place, (ended_at, section) in enumerate(ended):
@@ -437,5 +476,5 @@ class Membership:
 
 
 def walltime_margin(walltime: float) -> float:
-    """How long before the end of its time a section drains, and a coordinator hands over."""
+    """Return how long before its walltime ends a section drains, or a coordinator hands over."""
     return min(MAX_WALLTIME_MARGIN, walltime / 5)

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from elastic_mpi.core.pool.reasons import Ending, Preemption
+from elastic_mpi.core.pool.reasons import EndReason, Preemption
 
 Seconds = Annotated[float, Meta(ge=-sys.float_info.max)]  # The bound rules out NaN.
 
@@ -20,18 +20,18 @@ OUTPUT_EVERY = 0.25  # A rank sends what its tasks print at most this often.
 
 
 class SectionSpec(Struct, frozen=True, omit_defaults=True):
-    """What all ranks of one `mpirun` or `srun` have in common."""
+    """The facts that all ranks of one `mpirun` or `srun` have in common."""
 
     id: str
     name: str
-    size: int  # ranks that run a worker
+    size: int  # This counts the ranks that run a worker.
     job: str | None = None
-    batch_system: str | None = None  # as in `site.batch.Job`
-    ticket: str | None = None  # the fleet's name for the submission, if it made one
+    batch_system: str | None = None  # The names are those of `site.jobs.batch.BatchJob.system`.
+    ticket: str | None = None  # This is the fleet's name for the submission, if the fleet made it.
     log: str | None = None
-    allocation: str | None = None  # the same for all sections of one start of a batch job
-    cores: int = 0  # what that allocation is billed for
-    usual_suspension: Seconds = 0.0  # where the batch system runs jobs in turns
+    allocation: str | None = None  # This is the same for all sections of one start of a batch job.
+    cores: int = 0  # That allocation is billed for so many cores.
+    usual_suspension: Seconds = 0.0  # This is not 0 where the batch system runs jobs in turns.
 
 
 class Hello(Struct, frozen=True, omit_defaults=True):
@@ -41,29 +41,32 @@ class Hello(Struct, frozen=True, omit_defaults=True):
     rank: int
     host: str
     ends_in: Seconds | None = None
-    walltime_given: bool = False  # by the user, so the batch system's word cannot extend it
+    walltime_given: bool = False  # The user gave it, so the batch system's word cannot extend it.
     idle_exit: Seconds | None = None
-    shares_gil: bool = False  # tasks run in the rank's process and can keep it from answering
+    shares_gil: bool = False  # Tasks run in the rank's process, and can keep it from answering.
     allocated_for: Seconds = 0.0
     cores_per_thread: float = 1.0
     task_timeout: Seconds | None = None
-    brings: tuple[str, ...] | None = None  # a worker, from the last coordinator: what that runs
-    was_suspended: bool = False  # just now, which is why it was given up
+    # If the rank brings a worker from the last coordinator, these are the keys that it runs.
+    brings: tuple[str, ...] | None = None
+    was_suspended: bool = False  # Its job has just been suspended, which is why it was given up.
 
 
 class Welcome(Struct, frozen=True, omit_defaults=True):
-    section: str  # the incarnation's id
-    name_is_taken: bool  # by another live section, so workers are named after the id
+    """The coordinator admits a rank."""
+
+    section: str  # This is the id of this stay of the section in the pool.
+    name_is_taken: bool  # Another live section has the name, so workers are named after the id.
     beat_every: Seconds
     versions: dict[str, str] = {}
-    worker_ttl: Seconds | None = None  # Dask's, if the user has set it
+    worker_ttl: Seconds | None = None  # This is Dask's worker-ttl, if the user has set it.
     scheduler_file: str | None = None
 
 
 class Barrier(Struct, frozen=True):
     """A worker may begin no task until it has read its scheduler's messages up to this one."""
 
-    worker: int  # its serial number
+    worker: int  # This is the worker's serial number.
     number: int
 
 
@@ -71,19 +74,19 @@ class Barred(Struct, frozen=True):
     """A worker is held at a barrier."""
 
     barrier: Barrier
-    last_begun: int | None  # the run id of the last task that it began before that
+    last_begun: int | None  # This is the run id of the last task that it began before that.
 
 
 class Beat(Struct, frozen=True, omit_defaults=True):
-    """A rank is alive."""
+    """A rank says that it is alive, and how it is."""
 
-    probe: int = 0  # the newest `Orders.probe` that it has seen
-    warning: str | None = None  # why it is about to end, if it is
+    probe: int = 0  # This is the newest `Orders.probe` that it has seen.
+    warning: str | None = None  # This says why it is about to end, if it is.
     # The signal reached its worker too, and so the tasks' subprocesses.
     worker_signalled: bool = False
     scratch_trouble: str | None = None
     usual_suspension: Seconds = 0.0
-    sent_at: Seconds = 0.0  # on the rank's own clock
+    sent_at: Seconds = 0.0  # This is on the rank's own clock.
     barred: Barred | None = None
     preemption: Preemption | None = None  # This is the warning again, if it is a preemption.
 
@@ -92,20 +95,20 @@ class Receipt(Struct, frozen=True):
     """The coordinator has heard a beat. See `core/pool/worker_lease.py`."""
 
     sent_at: Seconds
-    heard_on: Seconds  # its listening time
-    patience: Seconds
+    heard_on: Seconds  # This is the coordinator's listening time.
+    patience: Seconds  # The rank is given up after so much silence.
 
 
 class Orders(Struct, frozen=True, omit_defaults=True):
-    """What the coordinator wants of a rank."""
+    """The coordinator says all that it wants of a rank."""
 
-    probe: int = 0  # a number not seen before asks for a `Beat` at once
+    probe: int = 0  # A number that is new to the rank asks for a `Beat` at once.
     drain: str | None = None
     leave: str | None = None
-    replace_worker: int | None = None  # the serial number of a worker to end and replace
+    replace_worker: int | None = None  # This is the serial number of a worker to end and replace.
     ends_in: Seconds | None = None
-    replace_because: str | None = None  # with a reason, that worker gets no time to close in
-    end_runs: tuple[int, ...] = ()  # attempts whose subprocesses are to be ended
+    replace_because: str | None = None  # With a reason, that worker gets no time to close.
+    end_runs: tuple[int, ...] = ()  # The subprocesses of these attempts are to be ended.
     work_waits: bool = False
     output_every: Seconds = OUTPUT_EVERY  # This is the least interval between two `Printed`.
     receipt: Receipt | None = None
@@ -123,8 +126,8 @@ class WorkerEnded(Struct, frozen=True):
     """A rank outlived its worker, and says how that died."""
 
     serial: int
-    how: Ending
-    cause: str  # in words
+    how: EndReason
+    cause: str  # This is in words, and is only shown.
     running: tuple[Running, ...] = ()
     stack: str = ""
     stderr: str = ""
@@ -134,10 +137,12 @@ class InspectRequest(Struct, frozen=True):
     """The coordinator asks a rank about its worker. The rank first sends all output that it has."""
 
     number: int
-    run_id: int | None = None  # the attempt whose stack and subprocesses are wanted
+    run_id: int | None = None  # The stack and subprocesses of this attempt are wanted.
 
 
 class Subprocess(Struct, frozen=True):
+    """A process that a task has started."""
+
     pid: int
     state: str
     seconds: Seconds
@@ -146,30 +151,34 @@ class Subprocess(Struct, frozen=True):
 
 
 class InspectReply(Struct, frozen=True):
-    """The answer to a `InspectRequest`."""
+    """A rank answers an `InspectRequest`."""
 
     number: int
-    memory: int = 0  # of the worker and its subprocesses
-    running: tuple[Running, ...] = ()  # their time in a suspended job is left out
+    memory: int = 0  # This counts the worker and its subprocesses.
+    running: tuple[Running, ...] = ()  # Their time in a suspended job is left out.
     stack: str = ""
-    remark: str = ""  # on the stack, or on why there is none
+    remark: str = ""  # This comments on the stack, or says why there is none.
     subprocesses: tuple[Subprocess, ...] = ()
 
 
 class Excerpt(Struct, frozen=True):
-    """Some of a worker's output."""
+    """A piece of a worker's output."""
 
-    # The attempts that it may be from, each as its `run_id` and key. The worker's own has none.
+    # It may be from any of these attempts, each given by run id and key. The worker's own has none.
     writers: tuple[tuple[int, str], ...]
     text: str
-    omitted: int = 0  # characters before it that were left out
+    omitted: int = 0  # So many characters before it were left out.
 
 
 class Printed(Struct, frozen=True):
+    """A rank passes on what its worker has printed."""
+
     excerpts: tuple[Excerpt, ...]
 
 
 class Goodbye(Struct, frozen=True):
+    """A rank leaves the pool."""
+
     reason: str
     failed: bool = False
     preemption: Preemption | None = None  # This is the reason again, if it is a preemption.
@@ -180,13 +189,15 @@ class Stale(Struct, frozen=True):
 
 
 class Request(Struct, frozen=True):
-    """A command such as `stop` or `drain`."""
+    """A command, such as `stop` or `drain`, asks something of the coordinator."""
 
     verb: str
     args: dict[str, Any] = {}
 
 
 class Reply(Struct, frozen=True):
+    """The coordinator answers a `Request`."""
+
     result: dict[str, Any] = {}
     error: str | None = None
 

@@ -6,7 +6,7 @@ they must not follow any change to today's messages.
 
 from __future__ import annotations
 
-from elastic_mpi.core.pool.reasons import Ending
+from elastic_mpi.core.pool.reasons import EndReason
 
 _CTRL_C = "it got SIGINT"
 _PREEMPTIONS = (
@@ -21,12 +21,12 @@ _PREEMPTIONS = (
 
 # The first entry with a word that occurs in the cause decides.
 _ENDINGS = {
-    Ending.TTL_EXCEEDED: ("worker-ttl",),
-    Ending.STOPPED: ("was stopped",),
-    Ending.FAULTED: ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"),
-    Ending.KILLED: ("SIGKILL",),
-    Ending.MEMORY: ("memory",),
-    Ending.EXITED: ("exit code",),
+    EndReason.TTL_EXCEEDED: ("worker-ttl",),
+    EndReason.STOPPED: ("was stopped",),
+    EndReason.FAULTED: ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE", "SIGABRT"),
+    EndReason.KILLED: ("SIGKILL",),
+    EndReason.MEMORY: ("memory",),
+    EndReason.EXITED: ("exit code",),
 }
 
 
@@ -35,7 +35,7 @@ def is_preemption(reason: str) -> bool:
     return reason != _CTRL_C and reason.startswith(_PREEMPTIONS)
 
 
-def ending_in(cause: str) -> Ending | None:
+def ending_in(cause: str) -> EndReason | None:
     """Return how the worker of an attempt in an old handover ended, if its cause says so."""
     for ending, words in _ENDINGS.items():
         if any(word in cause for word in words):

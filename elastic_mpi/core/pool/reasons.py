@@ -27,7 +27,7 @@ class Preemption(StrEnum):
     NODE_FAILURE = "its job lost a node"
 
 
-class Ending(StrEnum):
+class EndReason(StrEnum):
     """How a worker ended, as its rank saw it. The values are part of a stored format."""
 
     CLOSED = "closed"  # It was asked to close, or closed by itself in good order.
@@ -43,13 +43,13 @@ class Ending(StrEnum):
     TTL_EXCEEDED = "ttl-exceeded"  # Its rank killed it after Dask's worker-ttl.
 
 
-IN_GOOD_ORDER = frozenset({Ending.CLOSED, Ending.EXPIRED})
-BY_EXIT = frozenset({Ending.EXITED, Ending.RAISED})
-BY_SIGNAL = frozenset({Ending.KILLED, Ending.SIGNALLED})
+IN_GOOD_ORDER = frozenset({EndReason.CLOSED, EndReason.EXPIRED})
+BY_EXIT = frozenset({EndReason.EXITED, EndReason.RAISED})
+BY_SIGNAL = frozenset({EndReason.KILLED, EndReason.SIGNALLED})
 
 
 class Death(NamedTuple):
     """A worker's ending, with its cause in words."""
 
-    how: Ending
+    how: EndReason
     cause: str

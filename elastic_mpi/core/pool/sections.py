@@ -1,4 +1,4 @@
-"""What the coordinator knows of a section and its ranks."""
+"""The coordinator's records of sections and their ranks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from elastic_mpi.core.pool.reasons import Preemption
 
 
 class Cause(StrEnum):
-    """Why a job was stopped, in words that follow "its job"."""
+    """Why the batch system stopped a job. The values are words that follow "its job"."""
 
     PREEMPTED = "was preempted"
     REQUEUED = "was requeued"
@@ -24,12 +24,12 @@ class Cause(StrEnum):
 
     @property
     def is_cancellation(self) -> bool:
-        """No task can have brought it about."""
+        """Whether no task can have brought it about."""
         return self is not Cause.OUT_OF_MEMORY
 
     @property
     def excuses_start(self) -> bool:
-        """It says nothing against the job script, even if the job never joined."""
+        """Whether it says nothing against the job script, even if the job never joined."""
         return self not in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT)
 
     @property
@@ -48,13 +48,15 @@ _PREEMPTIONS = {
 
 
 class SectionState(StrEnum):
-    STARTING = "starting"  # a rank has joined, no worker yet
+    """Where a section is in its life. `MOVES` lists the legal changes."""
+
+    STARTING = "starting"  # A rank has joined, but no worker yet.
     ACTIVE = "active"
     DRAINING = "draining"
-    LEFT = "left"  # it drained or was stopped, and said goodbye
-    CANCELLED = "cancelled"  # it was killed, and a signal or the batch system said why
-    LOST = "lost"  # it vanished or fell silent, unexplained
-    FAILED = "failed"  # its workers could not start
+    LEFT = "left"  # It drained or was stopped, and said goodbye.
+    CANCELLED = "cancelled"  # It was killed, and a signal or the batch system said why.
+    LOST = "lost"  # It vanished or fell silent, unexplained.
+    FAILED = "failed"  # Its workers could not start.
 
 
 ENDED = frozenset(
@@ -65,7 +67,8 @@ MOVES: dict[SectionState, frozenset[SectionState]] = {
     SectionState.STARTING: ENDED | {SectionState.ACTIVE, SectionState.DRAINING},
     SectionState.ACTIVE: ENDED | {SectionState.DRAINING},
     SectionState.DRAINING: ENDED - {SectionState.LOST},
-    SectionState.LOST: frozenset({SectionState.CANCELLED}),  # the batch system's word can come late
+    # The batch system's explanation can come late.
+    SectionState.LOST: frozenset({SectionState.CANCELLED}),
     SectionState.LEFT: frozenset(),
     SectionState.CANCELLED: frozenset(),
     SectionState.FAILED: frozenset(),
@@ -76,28 +79,28 @@ MOVES: dict[SectionState, frozenset[SectionState]] = {
 class PoolSection:
     """One stay in the pool of the ranks of an `mpirun`. Times are on the coordinator's clock."""
 
-    id: str  # unique in the pool: the name, then "name#2" and so on
+    id: str  # This is unique in the pool: the name, then "name#2" and so on.
     spec: SectionSpec
     joined_at: float
     name_is_taken: bool = False
     state: SectionState = SectionState.STARTING
-    reason: str | None = None  # why it drains or has ended
-    ranks: dict[str, Rank] = field(default_factory=dict)  # the live ones, by peer
+    reason: str | None = None  # This says why it drains or has ended, and may be a `Preemption`.
+    ranks: dict[str, Rank] = field(default_factory=dict)  # These are the live ones, by peer.
     hosts: set[str] = field(default_factory=set)
     ends_at: float | None = None
     ended_at: float | None = None
     idle_exit: float | None = None
-    busy_at: float = 0.0  # when it last had a task
-    warned: bool = False  # its end has an explanation that is no task's fault
-    worker_signalled_at: float | None = None  # when a signal was seen to reach beyond the ranks
-    disturbed_at: float = float("-inf")  # the last death or signal in it
-    vanished_at: float | None = None  # when a rank last went without a goodbye
-    on_hold: bool = False  # it gets no tasks until its ranks have answered
+    busy_at: float = 0.0  # This is when it last had a task.
+    warned: bool = False  # Its end has an explanation that is no task's fault.
+    worker_signalled_at: float | None = None  # A signal was then seen to reach beyond the ranks.
+    disturbed_at: float = float("-inf")  # This is the time of the last death or signal in it.
+    vanished_at: float | None = None  # This is when a rank last went without a goodbye.
+    on_hold: bool = False  # It gets no tasks until its ranks have answered.
     failure: str | None = None
-    allocated_at: float = 0.0  # when its batch job began, or else its launch
+    allocated_at: float = 0.0  # This is when its batch job began, or else its launch.
     cores_per_thread: float = 1.0
     usual_suspension: float = 0.0
-    last_stay: PoolSection | None = None  # of the same ranks
+    last_stay: PoolSection | None = None  # This is the previous stay of the same ranks.
 
     @property
     def live(self) -> bool:
@@ -110,7 +113,7 @@ class PoolSection:
 
     @property
     def patience(self) -> float:
-        """How long to wait for it at least, so that it is not given up between two of its turns."""
+        """The least time to wait for it, so that it is not given up between two of its turns."""
         return 2 * self.usual_suspension
 
     def time_left(self, now: float) -> float:
@@ -119,26 +122,31 @@ class PoolSection:
     def move(self, state: SectionState, reason: str | None = None) -> None:
         if state not in MOVES[self.state]:
             raise ValueError(f"section {self.id} cannot go from {self.state} to {state} ({reason})")
-        self.state, self.reason = state, reason
+        self.state = state
+        self.reason = reason
 
 
 @dataclass(eq=False)
 class Rank:
+    """One rank of a section: what it has said, and the orders that stand for it."""
+
     peer: str
     section: PoolSection
     hello: Hello
     heard_at: float
-    heard_on: float = 0.0  # the same, in the coordinator's listening time
-    patience: float = 0.0  # how much of that time it may be silent for
+    heard_on: float = 0.0  # This is `heard_at` in the coordinator's listening time.
+    patience: float = 0.0  # It is given up after so much listening time in silence.
     receipt: Receipt | None = None
     gone: bool = False
     said_goodbye: bool = False
     warned: bool = False
-    worker: int | None = None  # the serial number of its connected worker
+    worker: int | None = None  # This is the serial number of its connected worker.
     probe: int = 0
     probed_at: float = float("-inf")
-    answered_at: float = float("-inf")  # when the newest probe that it has answered was sent
-    exited_at: float = float("-inf")  # when a worker of its last ended with an exit code
+    # This is when the newest probe that it has answered was sent.
+    answered_at: float = float("-inf")
+    # This is when one of its workers last ended with an exit code.
+    exited_at: float = float("-inf")
     leave: str | None = None
     replace_worker: int | None = None
     replace_because: str | None = None
@@ -146,10 +154,12 @@ class Rank:
     barrier: Barrier | None = None
     barred: Barred | None = None
     scratch_trouble: str | None = None
-    awaits_worker: bool = False  # the one that it has brought from the last coordinator
+    # The worker that it brings from the last coordinator has not joined yet.
+    awaits_worker: bool = False
 
     @property
     def brings(self) -> tuple[str, ...]:
+        """The keys of the tasks that its awaited worker runs."""
         return (self.hello.brings or ()) if self.awaits_worker else ()
 
     @property

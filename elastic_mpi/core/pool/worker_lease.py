@@ -1,8 +1,8 @@
-"""For how long a rank's worker may run without a word from its coordinator.
+"""Decides for how long a rank's worker may run without a word from its coordinator.
 
 A coordinator gives a rank up, and runs its tasks elsewhere, when it has *listened* for the rank's
-*patience* and heard nothing. The rank's worker must be dead by then. So each receipt for a beat
-renews the worker's lease, and a fence kills the worker when that ends.
+timeout and heard nothing. The rank's worker must be dead by then. So each receipt for a beat renews
+the worker's lease, and a fence kills the worker when the lease ends.
 
 A coordinator that is busy, frozen or dead sends no receipts, but it does not listen either. It
 publishes its listening time in a file, from which a rank can tell that it still has time. A
@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from elastic_mpi.core.pool.messages import Receipt
 
-# The listening time never gets further ahead of what the file says.
+# The listening time never gets further than this ahead of what the file says.
 UNPUBLISHED = 0.5
 # A coordinator takes a closed connection for a dead rank, so a live one has only this long to dial.
 REDIAL_WITHIN = 1.0
@@ -25,7 +25,10 @@ LONGEST_TURN = 300.0  # A longer suspension is a preemption, and not worth waiti
 
 @dataclass
 class WorkerLease:
-    """Times are on the rank's monotonic clock, except listening times."""
+    """The time until which a worker may run.
+
+    Times are on the rank's monotonic clock, except for the coordinator's listening times.
+    """
 
     ends_at: float = -math.inf
     patience: float = 0.0
@@ -34,7 +37,10 @@ class WorkerLease:
     _cut_on: float | None = None
 
     def confirm(self, epoch: int, receipt: Receipt) -> None:
-        self._epoch, self._heard_on, self._cut_on = epoch, receipt.heard_on, None
+        """Renew the lease by a receipt from the coordinator of this epoch."""
+        self._epoch = epoch
+        self._heard_on = receipt.heard_on
+        self._cut_on = None
         self.patience = receipt.patience
         self.ends_at = max(self.ends_at, receipt.sent_at + receipt.patience)
 
@@ -48,29 +54,30 @@ class WorkerLease:
         self.extend(read_at - max(0.0, silence))
 
     def extend(self, silent_from: float) -> None:
-        """The coordinator can have missed the rank only since then."""
+        """Renew the lease, given that the coordinator can have missed the rank only since then."""
         self.ends_at = max(self.ends_at, silent_from + self.patience)
 
-    def for_guards(self, now: float) -> float:
-        """Say until when a wide task's other ranks may run.
+    def guard_deadline(self, now: float) -> float:
+        """Return the time until which the other ranks of a multi-rank task may run.
 
-        The last beat of one that is cut off now may be a quarter of its patience ago.
+        If one of them is cut off now, its last beat may be a quarter of the timeout ago.
         """
         return min(self.ends_at, now + 0.75 * self.patience)
 
     def revoke(self) -> None:
-        self.ends_at, self.patience = -math.inf, 0.0
+        self.ends_at = -math.inf
+        self.patience = 0.0
 
 
 @dataclass
 class Suspensions:
     """Learns for how long a job that runs in turns with others is away."""
 
-    usual: float  # as far as is known
+    usual: float  # This is the usual length of a suspension, as far as it is known.
     _longest: float = 0.0
 
     def add(self, seconds: float) -> None:
-        """One suspension makes no habit, so the second longest counts."""
+        """Note a suspension. A single one may be an exception, so the second longest counts."""
         if seconds <= LONGEST_TURN:
             self.usual = max(self.usual, min(seconds, self._longest))
             self._longest = max(self._longest, seconds)

@@ -1,4 +1,4 @@
-"""How long tasks of one kind take, how fast the run goes, and how long it has left."""
+"""Estimates how long tasks of one kind take, how fast the run goes, and how long it has left."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 LEAST_WINDOW = 60.0
-WINDOW_IN_TASKS = 10  # of the usual duration
+WINDOW_IN_TASKS = 10  # The window also spans so many tasks of the usual duration.
 SAMPLES = 60
-QUICK = 1.0  # for shorter tasks, the time between them matters
+QUICK = 1.0  # For shorter tasks, the time between them matters.
 UNKNOWN_SHARE = 0.1
 STRAGGLER_FACTOR = 10
 STRAGGLER_FROM = 20.0
@@ -19,7 +19,7 @@ STRAGGLER_SIBLINGS = 3
 
 @dataclass
 class Finished:
-    """Some tasks that have."""
+    """Duration statistics of finished tasks."""
 
     count: int = 0
     seconds: float = 0.0
@@ -35,18 +35,20 @@ class Finished:
         return self.seconds / max(self.count, 1)
 
     def is_outlasted_by(self, age: float) -> bool:
-        """A kind that is known to have a long tail gets more time."""
+        """Return whether a task of this age is a straggler. A known long tail raises the limit."""
         limit = max(STRAGGLER_FROM, STRAGGLER_FACTOR * self.mean, 2 * self.longest)
         return self.count >= STRAGGLER_SIBLINGS and age >= limit
 
 
 class Speed(NamedTuple):
-    tasks: float  # finished in a second
-    seconds: float  # of those tasks, in a second
+    """The recent speed of a run."""
+
+    tasks: float  # So many tasks finish in a second.
+    seconds: float  # So many seconds of compute finish in a second.
 
 
 class Throughput:
-    """Over the recent part of the time since the pool was last without work."""
+    """Measures the speed over the recent part of the time since the pool last had no work."""
 
     def __init__(self) -> None:
         self.finished = Finished()
@@ -73,12 +75,15 @@ class TaskKind(NamedTuple):
     """The unfinished tasks of one kind."""
 
     unfinished: int
-    ages: Sequence[float]  # of those among them that run
+    ages: Sequence[float]  # These are the ages of those that run.
     finished: Finished
 
 
 def time_left(kinds: Sequence[TaskKind], speed: Speed | None) -> float | None:
-    """None if it would be a guess: too much is of a kind that was never timed, or a task hangs."""
+    """Estimate the seconds until all tasks have finished.
+
+    Return None if that would be a guess: too many are of a kind that was never timed, or one hangs.
+    """
     known = [kind for kind in kinds if kind.finished.count]
     count = sum(kind.unfinished for kind in known)
     unknown = sum(kind.unfinished for kind in kinds) - count

@@ -1,4 +1,4 @@
-"""What only a live coordinator knows: what runs now, what waits, and what is in the way.
+"""The answers that only a live coordinator can give: what runs, what waits, and what blocks it.
 
 The fields of `TaskRow` are those of `tasks --json`: add fields, but rename and remove none.
 """
@@ -11,54 +11,63 @@ from elastic_mpi.core.pool.messages import Subprocess
 
 
 class TaskRow(Struct):
+    """One task, as `tasks` lists it."""
+
     key: str
     call: str | None
-    state: str  # "running", "waiting", "failed", "finished" or "released"
-    reason: str | None = None  # what it waits for, or its error
-    age: float | None = None  # of its running attempt
+    state: str  # This is "running", "waiting", "failed", "finished" or "released".
+    reason: str | None = None  # This is what it waits for, or its error.
+    age: float | None = None  # This is the age of its running attempt.
     attempt: int | None = None
     section: str | None = None
     rank: int | None = None
     host: str | None = None
-    memory: int | None = None  # of its worker, with the subprocesses
-    cancelled: bool = False  # nobody wants its result, but it runs on
+    memory: int | None = None  # This counts its worker and that one's subprocesses.
+    cancelled: bool = False  # Nobody wants its result, but it runs on.
 
 
 class TaskList(Struct):
     tasks: list[TaskRow]
-    more: bool = False  # the limit left some out
+    more: bool = False  # The limit left some out.
 
 
 class TaskDetails(Struct):
+    """One task, as `explain` shows it."""
+
     row: TaskRow
     timeout: float | None = None
     stack: str = ""
     remark: str = ""
     subprocesses: tuple[Subprocess, ...] = ()
-    inputs: list[TaskRow] = []  # some of those that it waits for
-    blockers: list[TaskRow] = []  # some of the tasks that must end first
+    inputs: list[TaskRow] = []  # These are some of the inputs that it waits for.
+    blockers: list[TaskRow] = []  # These are some of the tasks that must end first.
 
 
 class Matches(Struct):
     """The tasks that a key, or a part of one, may stand for."""
 
     found: TaskList
-    details: list[TaskDetails]  # if all have one key. It can have a cancelled attempt as well
+    # These are given if all have one key, which can have a cancelled attempt as well.
+    details: list[TaskDetails]
 
 
 class Present(Struct):
+    """The part of `status` that is not in the journal."""
+
     stalls: list[str] = []
-    rate: float | None = None  # tasks a second
+    rate: float | None = None  # This is in tasks a second.
     time_left: float | None = None
     oldest: TaskRow | None = None
     cancelled: int = 0
     standbys: int = 0
-    bans: dict[str, float] = {}  # the seconds that are left, by host
+    bans: dict[str, float] = {}  # These are the seconds that are left, by host.
 
 
 class Cancellation(Struct):
+    """The outcome of cancelling one task."""
+
     key: str
-    dependents: int = 0  # that were cancelled with it
-    replaced: str | None = None  # the worker that had to go
+    dependents: int = 0  # So many were cancelled with it.
+    replaced: str | None = None  # This worker had to be replaced to end the task.
     ended_before: bool = False
-    problem: str | None = None  # it continues a sentence that begins with the key
+    problem: str | None = None  # This continues a sentence that begins with the key.

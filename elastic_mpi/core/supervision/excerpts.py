@@ -1,4 +1,4 @@
-"""Which of a worker's output its rank sends to the coordinator, and when.
+"""Chooses which of a worker's output its rank sends to the coordinator, and when.
 
 The start of an attempt's output goes at once. Of the rest only the end is held, and goes when the
 attempt ends or somebody asks. So a task that prints without end cannot push out the others.
@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from elastic_mpi.core.pool.messages import Excerpt
 from elastic_mpi.core.text import shorten
 
-# In characters.
-HEAD = TAIL = 32_000
-TRICKLE = 10  # for each second, beyond the head
+# All sizes are in characters.
+HEAD = 32_000
+TAIL = 32_000
+TRICKLE = 10  # Beyond its head, an attempt may send so much for each second.
 MESSAGE = 150_000
 BACKLOG = 4 * MESSAGE
 KEY_LENGTH = 120
@@ -24,12 +25,14 @@ Writers = tuple[tuple[int, str], ...]
 
 
 def label_of(key: object) -> str:
-    """A task's key as its output is filed under it."""
+    """Return the label under which the output of the task with this key is filed."""
     return shorten(str(key), KEY_LENGTH)
 
 
 @dataclass
 class _Source:
+    """The output of one set of writers: how much was sent, and the end that is held."""
+
     began_at: float
     sent: int = 0
     held: str = ""
@@ -40,35 +43,45 @@ class _Source:
 
 
 class Excerpts:
+    """The output that a rank has yet to send, within a bounded size."""
+
     def __init__(self) -> None:
         self._sources: dict[Writers, _Source] = {}
         self._ready: deque[Excerpt] = deque()
-        self._size = self._dropped = 0
+        self._size = 0
+        self._dropped = 0
 
     def __bool__(self) -> bool:
         return bool(self._sources or self._ready)
 
     def add(self, writers: Writers, text: str, now: float) -> None:
-        source = self._sources.get(writers) or self._sources.setdefault(writers, _Source(now))
-        if not source.held and (head := text[: max(0, min(HEAD, source.allowance(now)))]):
+        source = self._sources.get(writers)
+        if source is None:
+            source = self._sources[writers] = _Source(now)
+        head = "" if source.held else text[: max(0, min(HEAD, source.allowance(now)))]
+        if head:
             self._put(Excerpt(writers, head))
-            source.sent, text = source.sent + len(head), text[len(head) :]
-        held = source.held + text
-        source.held, source.omitted = held[-TAIL:], source.omitted + max(0, len(held) - TAIL)
+            source.sent += len(head)
+        held = source.held + text[len(head) :]
+        source.held = held[-TAIL:]
+        source.omitted += max(0, len(held) - TAIL)
 
     def take(self, running: Collection[int], now: float, *, flush: bool = False) -> list[Excerpt]:
-        """What fits into one message. `running` are the attempts that have not ended."""
+        """Take what fits into one message. `running` are the attempts that have not ended."""
         for writers, source in list(self._sources.items()):
             has_ended = any(run_id not in running for run_id, _ in writers)
             if source.held and (flush or has_ended or source.allowance(now) >= len(source.held)):
                 self._put(Excerpt(writers, source.held, source.omitted))
                 source.sent += 0 if flush else len(source.held)
-                source.held, source.omitted = "", 0
+                source.held = ""
+                source.omitted = 0
             if has_ended:
                 del self._sources[writers]
         taken = [Excerpt((), "", self._dropped)] if self._dropped else []
-        self._dropped, room = 0, MESSAGE
-        while self._ready and (room := room - _size_of(self._ready[0])) >= 0:
+        self._dropped = 0
+        room = MESSAGE
+        while self._ready and _size_of(self._ready[0]) <= room:
+            room -= _size_of(self._ready[0])
             taken.append(self._pop())
         return taken
 
@@ -84,7 +97,8 @@ class Excerpts:
             self._dropped += len(self._pop().text)
 
     def _pop(self) -> Excerpt:
-        self._size -= _size_of(excerpt := self._ready.popleft())
+        excerpt = self._ready.popleft()
+        self._size -= _size_of(excerpt)
         return excerpt
 
 

@@ -1,4 +1,4 @@
-"""When a rank replaces a worker that has ended, and when it gives up."""
+"""Decides when a rank replaces a worker that has ended, and when it gives up."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ MAX_DELAY = 5.0
 
 @dataclass
 class RestartPolicy:
-    """A crash with a suspect is the task's affair, and costs the rank nothing."""
+    """Counts the deaths of a rank's workers that no task can have caused.
+
+    A crash after a task has begun is charged to the task, and costs the rank nothing.
+    """
 
     failed_starts: int = 0
     idle_deaths: int = 0
@@ -21,10 +24,10 @@ class RestartPolicy:
     def delay(
         self, *, closed: bool, joined: bool, worked: bool, lived: float, disk_full: bool = False
     ) -> float | None:
-        """How long to wait before the next worker starts, or None to give up."""
+        """Note a worker's end. Return the seconds until the next starts, or None to give up."""
         self.has_joined |= joined
         if not joined and not closed:
-            if disk_full and self.has_joined:  # the set-up is right, and room may come again
+            if disk_full and self.has_joined:  # The set-up is right, and room may come again.
                 return MAX_DELAY
             self.failed_starts += 1
             return 0.5 * self.failed_starts if self.failed_starts < MAX_FAILED_STARTS else None

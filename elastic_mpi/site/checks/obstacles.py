@@ -1,4 +1,4 @@
-"""What would stop a server on this host: its address, TLS files, port and scheduler file."""
+"""Finds what would stop a server on this host: its address, TLS files, port or scheduler file."""
 
 from __future__ import annotations
 
@@ -17,18 +17,21 @@ from elastic_mpi.transport.lock import refuse_if_live
 
 
 def coordinator_problems(settings: Settings) -> list[str]:
+    """Return the problems that would stop a coordinator or a standby here."""
     # A live pool would hold the port too, and is the better explanation.
     found = [*_network(settings), *_own_file(settings), *_job_script(settings)]
     return found if found or settings.standby else [*_scheduler_port(settings)]
 
 
 def joining_problems(settings: Settings) -> list[str]:
+    """Return the problems that would keep a rank here from joining a pool."""
     return [*_network(settings), *_joinable_file(settings)]
 
 
 def _network(settings: Settings) -> Iterator[str]:
-    if settings.interface and settings.interface not in (real := ipv4_interfaces()):
-        listed = ", ".join(f"{name} ({address})" for name, address in real.items())
+    interfaces = ipv4_interfaces() if settings.interface else {}
+    if settings.interface and settings.interface not in interfaces:
+        listed = ", ".join(f"{name} ({address})" for name, address in interfaces.items())
         yield (
             f"--interface {settings.interface!r} is not an interface with an IPv4 address on "
             f"{socket.gethostname()}. Choose from: {listed}."
@@ -42,18 +45,19 @@ def _network(settings: Settings) -> Iterator[str]:
 
 
 def ipv4_interfaces() -> dict[str, str]:
-    """The IPv4 address of each of this host's interfaces."""
+    """Return the IPv4 address of each of this host's interfaces."""
     return {
         name: address.address
         for name, addresses in sorted(psutil.net_if_addrs().items())
-        for address in reversed(addresses)  # the first one wins, as in Dask
+        for address in reversed(addresses)  # The first one wins, as in Dask.
         if address.family == socket.AF_INET
     }
 
 
 def _tls(settings: Settings) -> Iterator[str]:
     files = {name: getattr(settings, name) for name in ("tls_ca_file", "tls_cert", "tls_key")}
-    if unreadable := [name for name, path in files.items() if path and not is_readable(path)]:
+    unreadable = [name for name, path in files.items() if path and not is_readable(path)]
+    if unreadable:
         yield from (f"{flag_of(name)} {files[name]} is not a readable file." for name in unreadable)
         return
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -82,6 +86,7 @@ def is_readable(path: Path) -> bool:
 
 
 def bind_error(host: str, port: int) -> OSError | None:
+    """Try to bind a socket, and return the error if that fails."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.socket(family) as probe:
@@ -107,17 +112,22 @@ def _scheduler_port(settings: Settings) -> Iterator[str]:
 
 
 def _joinable_file(settings: Settings) -> Iterator[str]:
-    """A missing folder is no problem here: the coordinator's job may be about to make it."""
-    if (path := settings.scheduler_file) is None:
+    """Check a scheduler file's path. Its folder may be missing, as the coordinator may make it."""
+    path = settings.scheduler_file
+    if path is None:
         return
     if os.path.isdir(path):
         yield f"--scheduler-file {path} is a folder. Name a file, such as {path}/scheduler.json."
-    elif not os.path.isdir(ancestor := nearest_existing(path.parent)):
+        return
+    ancestor = nearest_existing(path.parent)
+    if not os.path.isdir(ancestor):
         yield f"--scheduler-file {path} cannot exist, as {ancestor} is no folder. Check the path."
 
 
 def _own_file(settings: Settings) -> Iterator[str]:
-    if (path := settings.scheduler_file) is None:
+    """Check that a coordinator can write its scheduler file, and that no live pool has it."""
+    path = settings.scheduler_file
+    if path is None:
         return
     if impossible := list(_joinable_file(settings)):
         yield from impossible

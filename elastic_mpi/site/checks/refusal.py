@@ -1,4 +1,4 @@
-"""Say once what is wrong with a section, though every rank has found it."""
+"""Says once what is wrong with a section, though every rank has found it."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 BAD_INPUT = 2
 HEAD_START_SECONDS = 2.0
 
-# What each launcher calls the rank and the size. mpirun comes first, because inside a Slurm job
-# its ranks inherit Slurm's variables too.
+# These are each launcher's names for the rank and the size. Those of mpirun come first, because
+# inside a Slurm job its ranks inherit Slurm's variables too.
 _LAUNCHER_VARIABLES = (
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
@@ -27,7 +27,7 @@ _LAUNCHER_VARIABLES = (
 
 
 def rank_and_size(environ: Mapping[str, str] = os.environ) -> tuple[int, int]:
-    """This process's rank and the number of ranks, as the launcher tells them without MPI."""
+    """Return this process's rank and the number of ranks, from the launcher and without MPI."""
     for names in _LAUNCHER_VARIABLES:
         rank, size = (environ.get(name, "") for name in names)
         if rank.isdecimal() and size.isdecimal():
@@ -43,7 +43,7 @@ def refuse(problem: str) -> int:
 
 
 def refuse_once(problem: str) -> int:
-    """Like `refuse`, for a problem that a rank found before it had started MPI.
+    """Refuse for a problem that a rank found before it had started MPI.
 
     A launcher kills all ranks when the first one fails, so none may exit before the message is
     out. They meet over MPI to make sure, which also releases any rank that found nothing wrong.
@@ -52,13 +52,13 @@ def refuse_once(problem: str) -> int:
     if size == 1:
         return refuse(problem)
     if rank == 0:
-        refuse(problem)  # first, in case MPI itself is broken
+        refuse(problem)  # This comes first, in case MPI itself is broken.
     try:
         from mpi4py import MPI
-    except (ImportError, RuntimeError):  # no MPI library
+    except (ImportError, RuntimeError):  # There is no MPI library.
         met = False
     else:
-        met = MPI.COMM_WORLD.size > 1  # else the launcher is another MPI's
+        met = MPI.COMM_WORLD.size > 1  # Otherwise the launcher is another MPI's.
         refuse_together(MPI.COMM_WORLD, problem if met and rank else None)
         MPI.Finalize()
     if rank and not met:
@@ -67,7 +67,7 @@ def refuse_once(problem: str) -> int:
 
 
 def refuse_apart(problem: str, leader: int) -> int:
-    """Like `refuse`, for ranks that cannot meet over MPI, or have done so already.
+    """Refuse in ranks that cannot meet over MPI, or that have done so already.
 
     The problem may be one node's alone, so each node speaks unless the job has ended by then.
     """

@@ -1,4 +1,4 @@
-"""Cheap checks of a rank's surroundings. Every start runs them, and `doctor` adds slower ones."""
+"""Makes cheap checks of a rank's surroundings at every start. `doctor` adds slower ones."""
 
 from __future__ import annotations
 
@@ -28,14 +28,18 @@ MIN_OPEN_FILES = 4096
 
 
 class Level(StrEnum):
+    """How serious a finding is."""
+
     OK = "ok"
     SKIPPED = "skipped"
-    WARNING = "warning"  # the pool works, but worse than it could
-    PROBLEM = "problem"  # a section would not start, or not join
+    WARNING = "warning"  # The pool works, but worse than it could.
+    PROBLEM = "problem"  # A section would not start, or not join.
 
 
 @dataclass(frozen=True)
 class Finding:
+    """The outcome of one check, with advice if something is wrong."""
+
     check: str
     level: Level
     text: str
@@ -102,10 +106,14 @@ def scratch_folder(settings: Settings) -> Path:
 
 
 def file_system_of(path: Path, mounts: Mapping[str, str] | None = None) -> str:
-    """`mounts` gives the type of file system at each mount point. By default, this host's."""
+    """Return the type of the file system that holds a path.
+
+    `mounts` gives the type at each mount point. The default is this host's.
+    """
     if mounts is None:
         mounts = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
-    levels = (path := path.resolve(), *path.parents)
+    path = path.resolve()
+    levels = (path, *path.parents)
     nearest = (mounts[str(level)] for level in levels if str(level) in mounts)
     return next(nearest, "unknown").removeprefix("fuse.")
 
@@ -132,7 +140,7 @@ def check_scratch(folder: Path, mounts: Mapping[str, str] | None = None) -> Find
 
 
 def check_open_files(hard_limit: int) -> Finding:
-    """Only the hard limit matters, because each process raises its own up to that."""
+    """Check the hard limit on open files. Each process raises its own limit up to that."""
     if hard_limit == resource.RLIM_INFINITY:
         return Finding("open files", Level.OK, "There is no limit.")
     if hard_limit >= MIN_OPEN_FILES:

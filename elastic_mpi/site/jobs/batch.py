@@ -1,4 +1,4 @@
-"""The batch job that this process runs in. Every rank imports this, so it stays light."""
+"""Describes the batch job of this process. Every rank imports this, so it stays light."""
 
 from __future__ import annotations
 
@@ -10,23 +10,27 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-_UNIT = "\x1f"  # between squeue's fields, as a site's banner may hold any printable character
+# This separates squeue's fields, as a site's banner may hold any printable character.
+_UNIT = "\x1f"
 
 
 @dataclass(frozen=True)
 class BatchJob:
-    id: str  # as squeue, qstat, bjobs or `flux jobs` shows it
-    system: str  # "slurm", "pbs", "lsf", "flux" or "sge"
+    """A batch job, as its environment describes it."""
+
+    id: str  # This is as squeue, qstat, bjobs or `flux jobs` shows it.
+    system: str  # This is "slurm", "pbs", "lsf", "flux" or "sge".
     node: str | None = None
     ends_in: float | None = None
     was_requeued: bool = False
 
 
 def current_job(environ: Mapping[str, str] = os.environ) -> BatchJob | None:
-    """Read the job from the environment. Asks the batch system nothing."""
+    """Read the job from the environment, without asking the batch system."""
     if job_id := environ.get("SLURM_JOB_ID"):
-        array, index = environ.get("SLURM_ARRAY_JOB_ID"), environ.get("SLURM_ARRAY_TASK_ID")
-        end = environ.get("SLURM_JOB_END_TIME", "")  # Slurm 23.02 and later
+        array = environ.get("SLURM_ARRAY_JOB_ID")
+        index = environ.get("SLURM_ARRAY_TASK_ID")
+        end = environ.get("SLURM_JOB_END_TIME", "")  # Slurm sets it since 23.02.
         ends_in = int(end) - time.time() if end.isdecimal() else 0
         return BatchJob(
             id=f"{array}_{index}" if array and index else job_id,
@@ -43,14 +47,15 @@ def current_job(environ: Mapping[str, str] = os.environ) -> BatchJob | None:
         return BatchJob(job_id if index == "0" else f"{job_id}[{index}]", "lsf")
     if job_id := environ.get("FLUX_JOB_ID"):
         return BatchJob(job_id, "flux")
-    if (job_id := environ.get("JOB_ID")) and "NSLOTS" in environ:  # many programs set the first
-        index = environ.get("SGE_TASK_ID", "")  # "undefined" outside an array
+    if (job_id := environ.get("JOB_ID")) and "NSLOTS" in environ:  # Many programs set JOB_ID.
+        index = environ.get("SGE_TASK_ID", "")  # It is "undefined" outside an array.
         return BatchJob(f"{job_id}.{index}" if index.isdecimal() else job_id, "sge")
     return None
 
 
 def system_of(environ: Mapping[str, str] = os.environ) -> str | None:
-    return job.system if (job := current_job(environ)) else None
+    job = current_job(environ)
+    return job.system if job else None
 
 
 @dataclass(frozen=True)
@@ -58,17 +63,18 @@ class Allocation:
     """One start of a batch job, as the site bills it."""
 
     id: str
-    cores: int  # 0 if the job's environment does not say
+    cores: int  # This is 0 if the job's environment does not say.
     began_at: float | None
 
 
 def current_allocation() -> Allocation | None:
     environ = os.environ
-    if (job := current_job()) is None:
+    job = current_job()
+    if job is None:
         return None
-    # Such as "72(x2),36".
+    # The variable looks like "72(x2),36".
     nodes = re.findall(r"(\d+)(?:\(x(\d+)\))?", environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
-    began = environ.get("SLURM_JOB_START_TIME", "")  # Slurm 23.02 and later
+    began = environ.get("SLURM_JOB_START_TIME", "")  # Slurm sets it since 23.02.
     return Allocation(
         id=f"{job.id}/{environ.get('SLURM_RESTART_COUNT', 0)}",
         cores=sum(int(cores) * int(count or 1) for cores, count in nodes),
@@ -77,14 +83,14 @@ def current_allocation() -> Allocation | None:
 
 
 def query_environment() -> dict[str, str]:
-    """For squeue, scontrol and scancel: dates in epoch seconds, and none of the user's filters."""
+    """Return an environment for Slurm's commands, with dates in seconds and no user's filters."""
     personal = ("SQUEUE_", "SCANCEL_", "SCONTROL_", "SLURM_JSON", "SLURM_YAML")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(personal)}
     return kept | {"SLURM_TIME_FORMAT": "%s"}
 
 
 def output_of(*command: str, timeout: float = 10) -> str | None:
-    """That of a site's command, or None if it is missing, fails or is too slow."""
+    """Return the output of a site's command, or None if it is missing, fails or is too slow."""
     try:
         return subprocess.run(
             command,
@@ -101,7 +107,7 @@ def output_of(*command: str, timeout: float = 10) -> str | None:
 
 
 def job_fields(job: BatchJob, *fields: str) -> list[str] | None:
-    """Some of squeue's `--Format` fields for one job, or None if they cannot be had."""
+    """Return some of squeue's `--Format` fields for one job, or None if they cannot be had."""
     if job.system != "slurm":
         return None
     columns = ",".join(f"{field}:{_UNIT}" for field in fields)
@@ -126,7 +132,7 @@ def usual_suspension(job: BatchJob) -> float:
 
 
 def time_left(job: BatchJob) -> float:
-    """Infinite if the batch system does not say."""
+    """Return the seconds until the job's time limit, or infinity if that is not known."""
     if job.ends_in is not None:
         return job.ends_in
     fields = job_fields(job, "EndTime")
@@ -134,8 +140,8 @@ def time_left(job: BatchJob) -> float:
 
 
 def submitted_at(job: BatchJob) -> float | None:
-    """When the job first entered the queue, in epoch seconds, if the batch system will say."""
-    if job.was_requeued:  # which resets the time. Without accounting, "long ago" is likeliest
+    """Return when the job first entered the queue, in epoch seconds, if that can be learnt."""
+    if job.was_requeued:  # A requeue resets the time. Without accounting, "long ago" is likeliest.
         asked = ("--noheader", "--allocations", "--duplicates", "--parsable2", "--format=Submit")
         lines = (output_of("sacct", f"--jobs={job.id}", *asked) or "").splitlines()
         times = [float(line) for line in lines if line.isdecimal()]

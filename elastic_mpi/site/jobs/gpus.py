@@ -1,4 +1,4 @@
-"""The GPUs that this process may use, and what to say if they do not suffice."""
+"""Finds the GPUs that this process may use, and says so if they do not suffice."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
 def visible_gpus() -> Gpus:
+    """Return the GPUs that the environment names, or else all that are installed."""
     named = gpus_in(os.environ, is_amd=os.path.exists("/dev/kfd"))
     return _installed() if named is None else named
 
 
-def are_bound_to_the_rank() -> bool:
-    """srun has then given each rank its own, and may number them from 0 for each."""
+def has_per_rank_gpus() -> bool:
+    """Return whether srun has given each rank its own GPUs, which may all be numbered from 0."""
     per_task = "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
     return per_task or "SLURM_GPUS_PER_TASK" in os.environ
 
@@ -35,11 +36,12 @@ def _installed() -> Gpus:
 def _is_a_gpu(properties: Path) -> bool:
     try:
         return bool(re.search(r"^simd_count [1-9]", properties.read_text(), re.MULTILINE))
-    except OSError:  # it is another job's
+    except OSError:  # The GPU is another job's.
         return False
 
 
 def shortage(gpus: Gpus, each: float, workers: int, host: str) -> str | None:
+    """Return the problem if there are too few GPUs to give every worker `each`."""
     if gpus.enough_for(each) >= workers:
         return None
     wanted = f"--gpus-per-worker {each:g} for {counted(workers, 'worker')} on {host}"

@@ -39,7 +39,7 @@ def cancel_in_the_background(sruns: Collection[int]) -> threading.Thread:
     return thread
 
 
-def kill_with_all_they_started(pids: Iterable[int]) -> set[int]:
+def kill_with_descendants(pids: Iterable[int]) -> set[int]:
     """Kill these processes and their descendants. Return the sruns, for `cancel_steps_of`."""
     family = process_tree.stop_with_descendants(pids)
     sruns = sruns_among(family)

@@ -1,4 +1,4 @@
-"""Recognises paths that go with this job or node, and so mean nothing to another."""
+"""Recognises paths that belong to this job or node, and so mean nothing to another."""
 
 from __future__ import annotations
 
@@ -20,8 +20,10 @@ _MAX_STRAY_BYTES = 32
 
 
 class LocalFolders:
+    """The folders that are local to this node, and a search for their paths in pickles."""
+
     def __init__(self, scratch: str, shared: Iterable[Path]) -> None:
-        """`shared` are folders that the whole pool is known to see, wherever they are."""
+        """Find the folders. The whole pool is known to see those in `shared`, wherever they are."""
         known = [os.path.abspath(folder) for folder in shared]
         # The longest folder that holds a path decides.
         self._is_local = {
@@ -45,7 +47,7 @@ class LocalFolders:
 
 
 def _existing(root: bytes, name: bytes) -> bytes | None:
-    """In a pickle, the next bytes after a name may look like a part of it."""
+    """Find a path that exists. In a pickle, the bytes after a name may look like a part of it."""
     ends = range(len(name), max(0, len(name) - _MAX_STRAY_BYTES), -1)
     for path in (root + name[:end] for end in ends if name[:end].strip(b".")):
         try:
@@ -57,6 +59,7 @@ def _existing(root: bytes, name: bytes) -> bytes | None:
 
 
 def _candidates(shared: list[str]) -> list[str]:
+    """Return the temporary folders and disks that may be this node's or this job's own."""
     mounts = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
     job = batch.current_job()
 

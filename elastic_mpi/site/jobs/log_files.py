@@ -1,4 +1,4 @@
-"""The logs of batch jobs."""
+"""Reads the logs of batch jobs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A rank's share of its job's CPUs and memory on this node."""
+"""Works out a rank's share of its job's CPUs and memory on this node."""
 
 from __future__ import annotations
 
@@ -19,20 +19,23 @@ _V1_COUNTED = ("total_rss", "total_shmem")
 
 @dataclass(frozen=True)
 class Share:
+    """The threads and memory of one rank's worker."""
+
     nthreads: int
-    memory: int  # the worker's `memory_limit` in Dask, 0 for none
-    job_memory: int  # what all ranks on this node may use together
-    hard_limit: int | None  # what the user said that this worker may not pass
+    memory: int  # This is the worker's `memory_limit` in Dask, and 0 for none.
+    job_memory: int  # All ranks on this node may use this much together.
+    hard_limit: int | None  # The user has said that this worker may not pass this.
 
 
 @dataclass(frozen=True)
 class Allowance:
-    """What the job may use on this node."""
+    """The memory and CPUs that the job may use on this node."""
 
     memory: int
     cpus: float | None = None
     cpus_per_rank: int | None = None
-    fair_memory: int | None = None  # its CPUs' part of the node's, where no limit is known
+    # Where no limit is known, this is its CPUs' part of the node's memory.
+    fair_memory: int | None = None
 
 
 def share_of(
@@ -63,7 +66,10 @@ def share_of(
 
 
 def within(allowance: Allowance, grant: Grant, node_memory: int, node_cpus: int) -> Allowance:
-    """A job may have asked for more than its CPUs' part of the memory, so that is no limit."""
+    """Narrow an allowance to a grant.
+
+    Its CPUs' part of the memory is only a fair share and no limit, as it may have asked for more.
+    """
     memory = min(allowance.memory, grant.memory or allowance.memory)
     cpus = min(filter(None, [allowance.cpus, grant.cpus]), default=None)
     is_unlimited = grant.cpus and memory == node_memory and not grant.memory
@@ -72,7 +78,7 @@ def within(allowance: Allowance, grant: Grant, node_memory: int, node_cpus: int)
 
 
 def granted_allowance(grant: Grant, local_affinities: Sequence[frozenset[int]]) -> Allowance:
-    if batch.system_of() == "flux":  # it binds a job to its cores, and says nothing more
+    if batch.system_of() == "flux":  # Flux binds a job to its cores, and says nothing more.
         grant = Grant(len(frozenset().union(*local_affinities)))
     return within(read_allowance(), grant, psutil.virtual_memory().total, os.cpu_count() or 1)
 
@@ -80,7 +86,7 @@ def granted_allowance(grant: Grant, local_affinities: Sequence[frozenset[int]]) 
 def read_allowance(
     environ: Mapping[str, str] = os.environ, proc: Path = Path("/proc/self")
 ) -> Allowance:
-    """The tightest of what the host, the process's cgroups and Slurm allow."""
+    """Return the tightest of what the host, the process's cgroups and Slurm allow."""
 
     def slurm(name: str) -> int:
         value = environ.get(f"SLURM_{name}", "")
@@ -108,8 +114,8 @@ def read_allowance(
     )
 
 
-def charged_to_the_job(limit: int, proc: Path = Path("/proc/self")) -> int:
-    """The memory of processes and tmpfs files in the cgroup that has this limit, if one has."""
+def job_memory_in_use(limit: int, proc: Path = Path("/proc/self")) -> int:
+    """Return the memory of processes and tmpfs files in the cgroup with this limit, or 0."""
     for folder in cgroup_folders("memory", proc):
         if limit in _numbers(folder / "memory.max") + _numbers(folder / "memory.limit_in_bytes"):
             rows = (line.split() for line in _read(folder / "memory.stat").splitlines())
@@ -119,7 +125,7 @@ def charged_to_the_job(limit: int, proc: Path = Path("/proc/self")) -> int:
 
 
 def cgroup_folders(controller: str, proc: Path = Path("/proc/self")) -> list[Path]:
-    """The process's own cgroup and its visible ancestors, innermost first, in v1 and v2.
+    """Return the process's cgroup and its visible ancestors, innermost first, in v1 and v2.
 
     Slurm puts the limit on the job's cgroup, which is a few levels above the process's.
     """
@@ -134,22 +140,25 @@ def cgroup_folders(controller: str, proc: Path = Path("/proc/self")) -> list[Pat
     folders = []
     for line in _read(proc / "mountinfo").splitlines():
         words = line.split(" ")
-        root, mount, kind, options = words[3], words[4], words[-3], words[-1]
+        root = words[3]
+        mount = words[4]
+        kind = words[-3]
+        options = words[-1]
         if kind not in own or (kind == "cgroup" and controller not in options.split(",")):
             continue
-        if own[kind].is_relative_to(root):  # a container mounts only its own branch
+        if own[kind].is_relative_to(root):  # A container mounts only its own branch.
             inner = own[kind].relative_to(root)
             folders += [Path(mount, level) for level in (inner, *inner.parents)]
     return folders
 
 
 def _numbers(path: Path) -> list[int]:
-    """The limits in a cgroup file. "max" and -1, which mean none, are left out."""
+    """Return the limits in a cgroup file. "max" and -1, which mean none, are left out."""
     return [int(word) for word in _read(path).split() if word.isdecimal()]
 
 
 def _read(path: Path) -> str:
     try:
         return path.read_text(errors="surrogateescape")
-    except OSError:  # which files exist depends on the cgroup version and the site
+    except OSError:  # Which files exist depends on the cgroup version and the site.
         return ""

@@ -1,4 +1,4 @@
-"""MPI in a child process. MPI is large, not safe to fork, and may abort or hang as it starts."""
+"""Runs MPI in a child process, as MPI is large, unsafe to fork, and may abort or hang at start."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class MPIChild:
         theirs.close()
 
     def answer(self, seconds: float | None = None) -> Any:
-        """Raises `TimeoutError`, or `EOFError` if the child has ended."""
+        """Return the child's next message. Raise `TimeoutError`, or `EOFError` if it has ended."""
         try:
             if not self.pipe.poll(seconds):
                 raise TimeoutError
@@ -40,15 +40,16 @@ class MPIChild:
         except ConnectionError:
             raise EOFError from None
 
-    def end(self, patience: float = EXIT_TIMEOUT) -> None:
-        """Give the child that long to exit, and then kill it."""
+    def end(self, timeout: float = EXIT_TIMEOUT) -> None:
+        """Give the child `timeout` seconds to exit, and then kill it."""
         with self.pipe, contextlib.suppress(ChildProcessError):
-            if not (patience and self.pipe.poll(patience)):  # its exit closes the pipe
+            if not (timeout and self.pipe.poll(timeout)):  # Its exit closes the pipe.
                 os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
 
 
 def start_mpi() -> Any:
+    """Import and return `mpi4py.MPI`, which initialises MPI."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""Telling MPI launchers apart. They share names, but few flags."""
+"""Tells MPI launchers apart. They share names, but few flags."""
 
 from __future__ import annotations
 
@@ -18,15 +18,17 @@ SRUN_DEFAULTS = {"SLURM_PMIX_FENCE": "ring"}
 
 
 class Launcher(Enum):
+    """The kinds of launcher that need different flags."""
+
     OPEN_MPI_4 = auto()
     OPEN_MPI_5 = auto()
-    HYDRA = auto()  # MPICH and its descendants
+    HYDRA = auto()  # This is the launcher of MPICH and its descendants.
     SRUN = auto()
     UNKNOWN = auto()
 
 
 def find_mpirun() -> str:
-    """The one beside this Python comes first: it is the one that mpi4py's library came with."""
+    """Find mpirun. The one beside this Python comes first, as mpi4py's library came with it."""
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
     if found := shutil.which("mpirun", path=path) or shutil.which("mpiexec", path=path):
         return found
@@ -39,7 +41,7 @@ def find_mpirun() -> str:
 
 
 def how_to_get_mpi() -> str:
-    if _is_a_cray():  # there, pip's MPI would load, and then fail under the site's launcher
+    if _is_a_cray():  # There, pip's MPI would load, and then fail under the site's launcher.
         return (
             "On a Cray, run `module load cray-mpich-abi`, and put $CRAY_LD_LIBRARY_PATH in front "
             "of LD_LIBRARY_PATH."
@@ -52,10 +54,13 @@ def _is_a_cray() -> bool:
 
 
 def shielded_daemons(kind: Launcher) -> dict[str, str]:
-    """Open MPI's daemons are a job step, and would kill their ranks at the first warning."""
+    """Return the variables that keep Slurm's warnings from Open MPI's daemons.
+
+    The daemons are a job step, and would kill their ranks at the first warning.
+    """
     project, daemon = ("PRTE", "prted") if kind is Launcher.OPEN_MPI_5 else ("OMPI", "orted")
     shield = [sys.executable, "-IS", str(Path(__file__).with_name("shield.py"))]
-    if any(" " in word for word in shield):  # Open MPI splits at spaces, and knows no quotes
+    if any(" " in word for word in shield):  # Open MPI splits at spaces, and knows no quotes.
         shield = ["env", "--block-signal=TERM,USR1,USR2"]
     return {f"{project}_MCA_{daemon.removesuffix('d')}_launch_agent": " ".join([*shield, daemon])}
 
@@ -65,7 +70,7 @@ def identify(program: str) -> Launcher:
     if name == "srun":
         return Launcher.SRUN
     if not name.startswith(("mpirun", "mpiexec", "orterun", "prterun")):
-        return Launcher.UNKNOWN  # a site's wrapper might take --version for a program to launch
+        return Launcher.UNKNOWN  # A site's wrapper might take --version for a program to launch.
     answer = version_of(program)
     if match := re.search(r"\((?:Open MPI|OpenRTE)\) (\d+)", answer):
         return Launcher.OPEN_MPI_5 if int(match[1]) >= 5 else Launcher.OPEN_MPI_4
@@ -75,7 +80,7 @@ def identify(program: str) -> Launcher:
 
 
 def version_of(program: str) -> str:
-    """All that it prints for --version, or nothing if it cannot be asked."""
+    """Return all that a program prints for --version, or nothing if it cannot be asked."""
     try:
         done = subprocess.run(
             [program, "--version"],

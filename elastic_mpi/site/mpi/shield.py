@@ -1,4 +1,4 @@
-"""Run a command with Slurm's warnings blocked: `env --block-signal` for coreutils before 8.31."""
+"""Runs a command with Slurm's warnings blocked, as `env` can only since coreutils 8.31."""
 
 import os
 import signal

@@ -1,16 +1,18 @@
-"""The environment variables that tasks see."""
+"""Decides which environment variables tasks and nested launchers see."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
 
-# From `doctor --sbatch`: the scheduler file of its own pool, which wins over a section's flags.
+# With this, `doctor --sbatch` names its own scheduler file, which wins over a section's flags.
 TRIAL_FILE = "ELASTIC_MPI_TRIAL_FILE"
-TRIAL_INSTEAD_OF = "ELASTIC_MPI_TRIAL_INSTEAD_OF"  # the section notes the one that it was given
+# The section notes the file that it was given in this one.
+TRIAL_INSTEAD_OF = "ELASTIC_MPI_TRIAL_INSTEAD_OF"
 
 LOCAL_RANK = "ELASTIC_MPI_LOCAL_RANK"
-# What launchers call it. mpirun's come first, as in a Slurm job its ranks inherit Slurm's too.
+# These are the launchers' names for it. Those of mpirun come first, as in a Slurm job its ranks
+# inherit Slurm's too.
 LOCAL_RANKS = (
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "MPI_LOCALRANKID",
@@ -28,8 +30,8 @@ SLURM_SETTINGS = (
 )
 
 # With these, a task that imports mpi4py or calls mpirun would take itself for the rank.
-_OF_A_STEP = ("PMI", "PALS_", "FLUX_JOB_", "FLUX_TASK", "FLUX_PMI", "FLUX_KVS_NAMESPACE")
-_OF_MPIRUN = ("OMPI_", "ORTE_", "PRTE_", "HYDI_", "HYDRA_", "MPI_LOCAL", "I_MPI_HYDRA")
+_STEP_PREFIXES = ("PMI", "PALS_", "FLUX_JOB_", "FLUX_TASK", "FLUX_PMI", "FLUX_KVS_NAMESPACE")
+_MPIRUN_PREFIXES = ("OMPI_", "ORTE_", "PRTE_", "HYDI_", "HYDRA_", "MPI_LOCAL", "I_MPI_HYDRA")
 _HARMLESS = re.compile(
     r"""
     OMPI_ALLOW_RUN_AS_ROOT.* | OMPI_(MPI)?(CC|CXX|FC|F77|F90|[A-Z]*FLAGS|LIBS)
@@ -44,16 +46,17 @@ _HARMLESS = re.compile(
 THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def of_the_launcher(environ: Mapping[str, str]) -> list[str]:
-    return _named(environ, (*_OF_A_STEP, *_OF_MPIRUN, "SLURM_"))
+def launcher_variables(environ: Mapping[str, str]) -> list[str]:
+    """Return the names of the variables that describe this rank to its launcher and to MPI."""
+    return _named(environ, (*_STEP_PREFIXES, *_MPIRUN_PREFIXES, "SLURM_"))
 
 
 def of_an_outer_launcher(environ: Mapping[str, str]) -> list[str]:
-    """Those that would stop a new mpirun. Any job step may have some, even a shell's."""
+    """Return the variables that would stop a new mpirun. Even a shell's job step may have some."""
     if is_under_mpirun(environ):
-        return _named(environ, (*_OF_A_STEP, *_OF_MPIRUN))
+        return _named(environ, (*_STEP_PREFIXES, *_MPIRUN_PREFIXES))
     is_a_rank = {"PMI_RANK", "PMIX_RANK", "FLUX_TASK_RANK"} & environ.keys()
-    named = _named(environ, _OF_A_STEP) if is_a_rank else []
+    named = _named(environ, _STEP_PREFIXES) if is_a_rank else []
     return [name for name in named if not name.startswith("PMIX_MCA_")]
 
 
@@ -68,20 +71,20 @@ def is_under_mpirun(environ: Mapping[str, str]) -> bool:
 
 
 def srun_mpi(environ: Mapping[str, str]) -> str | None:
-    """How srun has connected this rank to the others. None if it is not srun's."""
+    """Return how srun has connected this rank to the others, or None if srun did not start it."""
     if is_under_mpirun(environ) or "SLURM_STEP_ID" not in environ:
         return None
     return "pmix" if "PMIX_RANK" in environ else "pmi2" if "PMI_FD" in environ else ""
 
 
 def chosen_threads(environ: Mapping[str, str]) -> str | None:
-    """The user's OMP_NUM_THREADS. PBS sets it in every job, to the same number as NCPUS."""
+    """Return the user's OMP_NUM_THREADS. PBS sets it to NCPUS in every job, which is no choice."""
     count = environ.get("OMP_NUM_THREADS") or None
     return None if "PBS_JOBID" in environ and count == environ.get("NCPUS") else count
 
 
 def blas_threads(environ: Mapping[str, str], *, cpus: int, nthreads: int) -> dict[str, str]:
-    """Each of the worker's threads gets an equal part of its CPUs, unless the user has chosen."""
+    """Give each of the worker's threads an equal part of its CPUs, unless the user has chosen."""
     chosen = chosen_threads(environ)
     count = chosen or str(max(1, cpus // nthreads))
     unset = (name for name in THREAD_COUNTS if name not in environ)

@@ -3,7 +3,7 @@
 A suspended job runs nothing, and all its processes wake together, so no process can do that in
 time. But the kernel signals the *owner* of a descriptor when something happens to it, and the
 owner can be a process group and the signal SIGKILL. A stopped process then dies at once, and one
-in a frozen cgroup before its next instruction. This module needs only Python's own.
+in a frozen cgroup before its next instruction. This module needs only the standard library.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import struct
 import time
 
 _IP_MINTTL = 21
-_TCP_BEGINS_TO_COUNT = 0.5  # seconds after a send, at the latest
+_TCP_BEGINS_TO_COUNT = 0.5  # TCP begins to count its timeout at most so many seconds after a send.
 _TIMER_SLACK = 1.07  # The kernel rounds the last of the doubling intervals up by an eighth.
 _LONGEST = 7 * 86400.0
 _HELD_UP = 0.03
@@ -32,10 +32,10 @@ def _kill_on_event(descriptor: int, target: int) -> None:
 
 
 class Killer:
-    """Kills a process or a group when this is closed, by the death of this process too."""
+    """Kills a process or a group when it is closed, as it also is if this process dies."""
 
     def __init__(self, target: int) -> None:
-        """As for kill(2), a group's number is negative."""
+        """Take a pid, or the negative number of a group, as kill(2) does."""
         self._ends = os.pipe()
         for end in self._ends:
             _kill_on_event(end, target)
@@ -45,7 +45,7 @@ class Killer:
             os.close(end)
 
     def spare(self) -> None:
-        """Close it without effect."""
+        """Close this without killing the target."""
         for end in self._ends:
             fcntl.fcntl(end, fcntl.F_SETFL, 0)
         self.close()
@@ -83,7 +83,7 @@ class _Timer:
         return False
 
     def cancel(self) -> bool:
-        """Return whether it is too late for that."""
+        """Cancel the timer, and return whether it had already fired."""
         with self._socket:
             fcntl.fcntl(self._socket, fcntl.F_SETFL, 0)
             return self.has_fired
@@ -103,14 +103,14 @@ class Fence:
         self._has_fired |= any(timer.has_fired for timer in self._timers.values())
         return self._has_fired
 
-    def enclose(self, targets: set[int]) -> None:
+    def set_targets(self, targets: set[int]) -> None:
         """Replace the targets, which are numbered as for kill(2)."""
         for target in self._timers.keys() - targets:
             self._has_fired |= self._timers.pop(target).cancel()
         for target in targets - self._timers.keys() if math.isfinite(self._deadline) else ():
             self._timers[target] = _Timer(target, self._deadline)
 
-    def put_off(self, deadline: float) -> None:
+    def postpone(self, deadline: float) -> None:
         if deadline > self._deadline:
             self._deadline = deadline
             for target, timer in self._timers.items():
@@ -118,5 +118,5 @@ class Fence:
                 self._has_fired |= timer.cancel()
 
     def close(self) -> None:
-        self.enclose(set())
+        self.set_targets(set())
         self._deadline = math.inf

@@ -1,7 +1,7 @@
-"""Forks of a rank as its workers, also where the rank has run a user's script up to `initialize`.
+"""Prepares the forks of a rank that become its workers, also after a user's script has run.
 
-A fork has all that the script has set up, except its threads. It also has the state of the
-script's random generators, which only the first worker may go on with.
+A fork has all that the script has set up before `initialize`, except its threads. It also has the
+state of the script's random generators, which only the first worker may go on with.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from elastic_mpi.site.processes import interpreter, linux
 
 SETTLING_TRIES = 5
 _STARTS_AGAIN_IN_A_FORK = "jemalloc_bg_thd"
-_OF_UCX = "async"
+_UCX_THREAD = "async"
 
 
 def threads_that_a_fork_would_lack() -> list[str]:
@@ -30,48 +30,51 @@ def threads_that_a_fork_would_lack() -> list[str]:
         return others
     os.waitpid(linux.fork(lambda: 0), 0)  # Libraries that can be forked end their threads for it.
     for _ in range(SETTLING_TRIES):
-        if not (names := _native_threads()):
+        names = _native_threads()
+        if not names:
             break
         time.sleep(0.01)  # One of MPI's may have been busy, and so unrecognisable.
     return names
 
 
 def _native_threads() -> list[str]:
-    names, process = [], Path("/proc/self/comm").read_text().strip()
+    names = []
+    process = Path("/proc/self/comm").read_text().strip()
     for thread in Path("/proc/self/task").iterdir():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # It has just ended.
             name = (thread / "comm").read_text().strip()
             if thread.name == str(threading.get_native_id()) or name == _STARTS_AGAIN_IN_A_FORK:
                 continue
             # MPI's threads poll sockets. Those that compute for a library wait on a futex.
-            if name not in (process, _OF_UCX) or "poll" not in _waits_in(thread):
+            if name not in (process, _UCX_THREAD) or "poll" not in _waits_in(thread):
                 names.append(name)
     return names
 
 
 def _waits_in(thread: Path) -> str:
-    return wchan.read_text() if (wchan := thread / "wchan").exists() else ""
+    wchan = thread / "wchan"
+    return wchan.read_text() if wchan.exists() else ""
 
 
 class Inheritance:
-    """What a rank's process has before its first worker, and passes on to each."""
+    """The descriptors and random state that a rank has at its start, and passes to each worker."""
 
-    def __init__(self, *, of_a_script: bool) -> None:
-        self.of_a_script = of_a_script
+    def __init__(self, *, from_script: bool) -> None:
+        self.from_script = from_script
         self.descriptors = linux.open_descriptors()
         self._random_state = random.getstate()
-        self._positions = _read_positions(self.descriptors) if of_a_script else {}
-        if of_a_script:
+        self._positions = _read_positions(self.descriptors) if from_script else {}
+        if from_script:
             interpreter.flush_files()  # Each fork would write what is buffered once more.
 
-    def take_up(self, *, is_first: bool) -> None:
-        """Call this in a new worker."""
+    def restore(self, *, is_first: bool) -> None:
+        """Restore the positions in files, and seed the generators. Call this in a new worker."""
         for descriptor, position in self._positions.items():  # The last worker has moved them.
             os.lseek(descriptor, position, os.SEEK_SET)
-        if self.of_a_script and is_first:
+        if self.from_script and is_first:
             random.setstate(self._random_state)  # Python seeds it anew in a fork.
             return
-        if self.of_a_script:
+        if self.from_script:
             _seed_own_generators()
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()

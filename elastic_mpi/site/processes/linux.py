@@ -1,4 +1,4 @@
-"""What the pool needs of Linux to watch its processes, and to see that none is left behind."""
+"""Wraps what the pool needs of Linux to watch its processes, and to leave none behind."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _LAUNCHERS = ("mpirun", "mpiexec", "prte", "orte", "hydra_", "slurmstepd", "pals
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _prctl = _libc.prctl
-_exit = os._exit  # a worker wraps os._exit, to note who called it
+_exit = os._exit  # A worker wraps os._exit, to note who called it.
 
 
 def fork(main: Callable[[], int]) -> int:
@@ -39,10 +39,11 @@ def fork(main: Callable[[], int]) -> int:
     parent = os.getpid()
     if pid := os.fork():
         return pid
-    be_child_of(parent, main)
+    run_as_child(parent, main)
 
 
-def be_child_of(parent: int, main: Callable[[], int]) -> NoReturn:
+def run_as_child(parent: int, main: Callable[[], int]) -> NoReturn:
+    """Run `main` in a new child and exit, unless its parent has died already."""
     code = 1
     try:
         die_with_parent()
@@ -65,29 +66,29 @@ def exit_now(code: int) -> NoReturn:
 
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):  # the launcher has gone
+        with contextlib.suppress(OSError, ValueError):  # The launcher has gone.
             stream.flush()
 
 
 def adopt_orphans() -> None:
-    """Daemons that tasks start become this process's children, where it can find them."""
+    """Make the daemons that tasks start this process's children, where it can find them."""
     _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def raise_open_file_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # the kernel's own ceiling can be lower
+    with contextlib.suppress(ValueError, OSError):  # The kernel's own ceiling can be lower.
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def by_core(cpus: Iterable[int]) -> list[int]:
-    """In an order in which the hardware threads of one core are neighbours."""
+    """Sort CPUs so that the hardware threads of one core are neighbours."""
 
     def first_sibling(cpu: int) -> int:
         try:
             with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as file:
                 return int(re.split("[,-]", file.read())[0])
-        except OSError:  # a container may hide it
+        except OSError:  # A container may hide it.
             return cpu
 
     return sorted(sorted(cpus), key=first_sibling)
@@ -99,16 +100,17 @@ def open_descriptors() -> set[int]:
 
 
 def memory_file() -> int:
-    """One that needs no disk and no $TMPDIR. Some builds of Python lack `os.memfd_create`."""
+    """Open a file that needs no disk or $TMPDIR. Some builds of Python lack `os.memfd_create`."""
     descriptor: int = _libc.memfd_create(b"elastic-mpi", _MFD_CLOEXEC)
     if descriptor < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
     return descriptor
 
 
 @contextlib.contextmanager
 def blocking(signals: Iterable[int]) -> Iterator[None]:
-    """A child that starts meanwhile has them blocked too."""
+    """Block these signals for a while. A child that starts meanwhile has them blocked too."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield
@@ -117,7 +119,7 @@ def blocking(signals: Iterable[int]) -> Iterator[None]:
 
 
 def process_age(pid: int | None = None) -> float:
-    """Seconds since a process began, by default this one. psutil's figure can be a second off."""
+    """Return the seconds since a process began, by default this one. psutil can be a second off."""
     with open(f"/proc/{pid or 'self'}/stat", "rb") as file:
         ticks = int(file.read().rpartition(b")")[2].split()[19])
     return max(0.0, time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK"))
@@ -128,7 +130,7 @@ def own_process() -> Process:
 
 
 def lives(process: Process) -> bool | None:
-    """None if it is on another machine, or in a container whose processes cannot be seen."""
+    """Return whether a process lives, or None if it is on another machine or in a container."""
     if not process.began or process.machine != _machine():
         return None
     return _start_ticks(process.pid) == process.began
@@ -139,7 +141,7 @@ def _machine() -> str:
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
             return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')}"
-    except OSError:  # a client need not run on Linux
+    except OSError:  # A client need not run on Linux.
         return ""
 
 
@@ -149,54 +151,57 @@ def _start_ticks(pid: int) -> int | None:
 
 
 def is_stopped(pid: int) -> bool:
-    """By a signal. A debugger's stop does not count."""
+    """Return whether a signal has stopped the process. A debugger's stop does not count."""
     return read_proc(pid, "stat").rpartition(b")")[2].split()[:1] == [b"T"]
 
 
 def is_pending(pid: int, number: int) -> bool:
-    """Whether the process has been sent this signal, and blocks it."""
+    """Return whether the process has been sent this signal, and blocks it."""
     masks = re.findall(rb"^(?:ShdPnd|SigPnd):\s*(\w+)", read_proc(pid, "status"), re.MULTILINE)
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
 def handles(pid: int, number: int) -> bool:
-    """Whether the process catches this signal, or blocks it to wait for it."""
+    """Return whether the process catches this signal, or blocks it to wait for it."""
     masks = re.findall(rb"^(?:SigCgt|SigBlk):\s*(\w+)", read_proc(pid, "status"), re.MULTILINE)
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
 def program_of(pid: int) -> str:
-    """The name of its executable. For a script that is the interpreter."""
+    """Return the name of the process's executable. For a script that is the interpreter."""
     try:
         return os.path.basename(os.readlink(f"/proc/{pid}/exe"))
-    except OSError:  # it has just ended
+    except OSError:  # It has just ended.
         return ""
 
 
 def bytes_moved(pid: int) -> int:
-    """What a process's main thread has read and written."""
+    """Return how many bytes a process's main thread has read and written."""
     return sum(map(int, re.findall(rb"[rw]char: (\d+)", read_proc(pid, f"task/{pid}/io"))))
 
 
 def unread_bytes(pipe: int) -> int:
-    """Either end will do."""
+    """Return how many bytes wait in a pipe. Either end will do."""
     return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def is_spent(pipe: int) -> bool:
-    """Whether it is empty, and nobody can write to it any more."""
+    """Return whether a pipe is empty, and nobody can write to it any more."""
     poller = select.poll()
     poller.register(pipe, select.POLLIN)
     return poller.poll(0) == [(pipe, select.POLLHUP)]
 
 
 def resident_memory(pids: list[int]) -> int:
-    """Less mapped files. Quick, but a page counts once for each process that has it."""
+    """Return the memory of processes, less mapped files.
+
+    This is quick, but a page counts once for each process that has it.
+    """
     return sum(_bytes_in(read_proc(pid, "status"), b"RssAnon", b"RssShmem") for pid in pids)
 
 
 def charged_memory(pids: list[int]) -> int:
-    """Like `resident_memory`, with shared pages counted once. It is slow for a large heap."""
+    """Return `resident_memory` with shared pages counted once. This is slow for a large heap."""
     total = 0
     for pid in pids:
         status = read_proc(pid, "status")
@@ -216,7 +221,7 @@ def _bytes_in(table: bytes, *rows: bytes) -> int:
 
 
 def find_launcher() -> psutil.Process | None:
-    """The mpirun, or its daemon on this node, that started this process."""
+    """Find the mpirun, or its daemon on this node, that started this process."""
     with contextlib.suppress(psutil.Error):
         for ancestor in psutil.Process().parents():
             if ancestor.name().startswith(_LAUNCHERS):
@@ -232,7 +237,7 @@ def has_ended(process: psutil.Process) -> bool:
 
 
 def find_log() -> str | None:
-    """The file in which this process's stderr ends up, through the launcher's pipes."""
+    """Find the file in which this process's stderr ends up, through the launcher's pipes."""
     with contextlib.suppress(psutil.Error):
         for process in (psutil.Process(), *psutil.Process().parents()):
             with contextlib.suppress(OSError):

@@ -79,8 +79,8 @@ def stop_with_descendants(pids: Iterable[int]) -> list[int]:
     return family
 
 
-def any_would_notice(pids: Iterable[int], numbers: Collection[int]) -> bool:
-    """Whether any of these processes neither ignores nor blocks one of these signals."""
+def any_receives(pids: Iterable[int], numbers: Collection[int]) -> bool:
+    """Return whether any of these processes neither ignores nor blocks one of these signals."""
     for pid in pids:
         if masks := re.search(rb"SigBlk:\s*(\w+)\sSigIgn:\s*(\w+)", read_proc(pid, "status")):
             unheard = int(masks[1], 16) | int(masks[2], 16)
@@ -91,7 +91,6 @@ def any_would_notice(pids: Iterable[int], numbers: Collection[int]) -> bool:
 
 def signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
-        with contextlib.suppress(
-            ProcessLookupError, PermissionError
-        ):  # It has ended, or is setuid.
+        # The process may have ended, or be setuid.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

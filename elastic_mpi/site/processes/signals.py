@@ -1,4 +1,4 @@
-"""Signals are only noted. The loop that owns the process acts on them."""
+"""Notes the signals that warn of a job's end. The loop that owns the process acts on them."""
 
 from __future__ import annotations
 
@@ -13,21 +13,24 @@ from elastic_mpi.core.pool.reasons import Preemption
 
 # LSF begins to end a job with SIGINT. Flux sends SIGALRM at the time limit.
 _IN_LSF = "LSB_JOBID" in os.environ and os.environ.get("LSB_INTERACTIVE") != "Y"
-_OF_FLUX = {signal.SIGALRM} if "FLUX_JOB_ID" in os.environ else set()
+_FLUX_WARNINGS = {signal.SIGALRM} if "FLUX_JOB_ID" in os.environ else set()
 
-# A batch system may send any of the sweeps to every process of a job.
+# A batch system may send any of the job-wide signals to every process of a job.
 TERMINATIONS = frozenset({signal.SIGTERM, signal.SIGINT} if _IN_LSF else {signal.SIGTERM})
-SWEEPS = TERMINATIONS | {signal.SIGUSR1, signal.SIGUSR2}
-WARNINGS = SWEEPS | {signal.SIGHUP, *_OF_FLUX}
+JOB_WIDE_SIGNALS = TERMINATIONS | {signal.SIGUSR1, signal.SIGUSR2}
+WARNINGS = JOB_WIDE_SIGNALS | {signal.SIGHUP, *_FLUX_WARNINGS}
 ENDINGS = WARNINGS | {signal.SIGINT}
 
 
 class Signals:
-    """With `final`, they are ignored afterwards, so that a late one cannot spoil the exit code."""
+    """A context manager that records the signals that end a job, instead of dying of them.
+
+    With `final`, they are ignored afterwards, so that a late one cannot spoil the exit code.
+    """
 
     def __init__(self, *, final: bool = False) -> None:
-        self.received: list[signal.Signals] = []  # each once, in order
-        self.forward_to: int | None = None  # a child that should hear of them too
+        self.received: list[signal.Signals] = []  # Each is listed once, in order.
+        self.forward_to: int | None = None  # This child should hear of them too.
         self._final = final
         self._previous: dict[int, Any] = {}
 
@@ -35,7 +38,8 @@ class Signals:
         self._wake, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         if threading.current_thread() is threading.main_thread():
             for number in (*ENDINGS, signal.SIGCHLD):
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                # Under nohup, SIGHUP stays ignored.
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                     self._previous[number] = signal.signal(number, self._note)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, ENDINGS)
         return self
@@ -49,7 +53,7 @@ class Signals:
 
     @property
     def interrupted(self) -> bool:
-        """By a person, who wants it to end now."""
+        """Whether a person has pressed Ctrl-C, and so wants the process to end now."""
         return signal.SIGINT in self.received and not _IN_LSF
 
     @property
@@ -63,7 +67,7 @@ class Signals:
         return Preemption[first.name]
 
     def fileno(self) -> int:
-        """Readable after a signal or the end of a child, until `clear`."""
+        """Return a descriptor that is readable after a signal or a child's end, until `clear`."""
         return self._wake
 
     def clear(self) -> None:

@@ -1,4 +1,4 @@
-"""The log of a process that must go on when nobody reads it, and the output that it passes on."""
+"""Writes a process's log and the output that it relays, without blocking if nobody reads them."""
 
 from __future__ import annotations
 
@@ -12,20 +12,23 @@ from collections.abc import Iterator
 
 BEHIND_BYTES = 2**20
 MAX_BYTES = 2**23
-LINE_TIMEOUT = 0.05  # so that a kill does not take the last lines of a log that works
+# A line is awaited this long, so that a kill does not take the last lines of a working log.
+LINE_TIMEOUT = 0.05
 EXIT_TIMEOUT = 5.0
 
 
 class _Backlog:
-    """Written by a thread of its own, which is the one that a hung disk or a full pipe stops."""
+# The writer waits this long for a line, so that a kill does not take the end of a working log.
 
     def __init__(self) -> None:
-        self.size = self._dropped = 0
+        self.size = 0
+        self._dropped = 0
         self._pieces: deque[tuple[int, bytes] | None] = deque()
         self._changed = threading.Condition()
         threading.Thread(target=self._write_all, name="stderr", daemon=True).start()
 
-    def add(self, descriptor: int, data: bytes, patience: float) -> None:
+    def add(self, descriptor: int, data: bytes, timeout: float) -> None:
+        """Queue data, or drop it if the queue is full. Wait for its write if the log keeps up."""
         with self._changed:
             if self.size > MAX_BYTES:
                 self._dropped += len(data)
@@ -33,7 +36,7 @@ class _Backlog:
             keeps_up = not self.size
             self._append(descriptor, data)
             if keeps_up:
-                self._changed.wait_for(lambda: not self.size, patience)
+                self._changed.wait_for(lambda: not self.size, timeout)
 
     def close(self) -> None:
         with self._changed:
@@ -51,13 +54,15 @@ class _Backlog:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._pieces)
-                if (piece := self._pieces.popleft()) is None:
+                piece = self._pieces.popleft()
+                if piece is None:
                     return
             _write(*piece)
             with self._changed:
                 self.size -= len(piece[1])
                 if self._dropped and not self.size:
-                    dropped, self._dropped = self._dropped, 0
+                    dropped = self._dropped
+                    self._dropped = 0
                     self._append(2, b"elastic-mpi: The log stalled, and lost %d bytes.\n" % dropped)
                 self._changed.notify_all()
 
@@ -67,6 +72,7 @@ _backlog: _Backlog | None = None
 
 @contextlib.contextmanager
 def never_blocking() -> Iterator[None]:
+    """Send this process's log and relayed output through a backlog while the block runs."""
     global _backlog
     backlog = _backlog = _Backlog()
     try:
@@ -76,16 +82,16 @@ def never_blocking() -> Iterator[None]:
         backlog.close()
 
 
-def _forget_the_parents() -> None:
+def _drop_parent_backlog() -> None:
     global _backlog
     _backlog = None
 
 
-os.register_at_fork(after_in_child=_forget_the_parents)
+os.register_at_fork(after_in_child=_drop_parent_backlog)
 
 
 def is_behind() -> bool:
-    """Whether those who can wait should."""
+    """Return whether the log is so far behind that writers who can wait should."""
     return _backlog is not None and _backlog.size > BEHIND_BYTES
 
 
@@ -98,19 +104,20 @@ def relay(descriptor: int, data: bytes) -> None:
 
 
 class LogStream:
-    """For a `logging.StreamHandler`."""
+    """A stream for a `logging.StreamHandler`, which goes through the backlog if there is one."""
 
     def write(self, text: str) -> None:
-        if _backlog and (real := sys.__stderr__) and sys.stderr is real:
+        real = sys.__stderr__
+        if _backlog and real and sys.stderr is real:
             _backlog.add(2, text.encode(real.encoding, "backslashreplace"), LINE_TIMEOUT)
             return
-        with contextlib.suppress(OSError):  # the launcher has gone, and the rank must still save
+        with contextlib.suppress(OSError):  # The launcher has gone, and the rank must still save.
             sys.stderr.write(text)
             sys.stderr.flush()
 
 
 def _write(descriptor: int, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # the launcher has gone, or the log's disk is full
+    with contextlib.suppress(OSError):  # The launcher has gone, or the log's disk is full.
         while data:
             try:
                 data = data[os.write(descriptor, data) :]

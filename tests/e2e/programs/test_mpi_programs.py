@@ -40,7 +40,7 @@ def test_a_program_gets_just_its_ranks_cores_and_gpus_and_its_failures_are_its_o
         error = future.exception(TIMEOUT)
         assert isinstance(error, subprocess.CalledProcessError) and error.returncode == code
         assert len(programs.starts(name)) == 2
-    lazy = programs.submit(client, "lazy", ranks=2, launcher="true")  # it starts no rank
+    lazy = programs.submit(client, "lazy", ranks=2, launcher="true")  # It starts no rank.
     assert lazy.result(TIMEOUT) == (-signal.SIGKILL, "")
     assert programs.living(programs.starts()) == []
     assert pool.history().totals.attempts == {"raised": 2}

@@ -7,7 +7,8 @@ from harness.slurm import is_open_mpi
 
 pytestmark = [pytest.mark.core, pytest.mark.skipif(why_unavailable(), reason="no namespaces")]
 
-NEAR, FAR = "10.78.0.1", "10.78.0.2"  # their names too, so that none need be looked up
+# The addresses are the hosts' names too, so that none need be looked up.
+NEAR, FAR = "10.78.0.1", "10.78.0.2"
 SSH = """#!/bin/sh
 while [ "$1" != {host} ]; do shift; done
 shift
@@ -21,7 +22,7 @@ def test_a_row_spans_the_hosts_of_its_section(processes, gate, programs):
     ssh = processes.folder / "ssh"
     ssh.write_text(SSH.format(host=FAR, enter=" ".join(far.enter[:5])))
     ssh.chmod(0o755)
-    env = {"FI_TCP_IFACE": "net0", "MPICH_CH4_NETMOD": "ofi"}  # UCX would look in the wrong /sys
+    env = {"FI_TCP_IFACE": "net0", "MPICH_CH4_NETMOD": "ofi"}  # UCX would look in the wrong /sys.
     env |= {"HYDRA_LAUNCHER": "ssh", "HYDRA_LAUNCHER_EXEC": str(ssh)}
     env |= {"PRTE_MCA_plm_ssh_agent": str(ssh), "OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,tcp"}
     hosts = ["--allow-run-as-root", "--bind-to", "none", "--host"] if is_open_mpi() else ["-hosts"]

@@ -16,7 +16,7 @@ from elastic_mpi.programs import shielding
 
 
 def outcomes_of(run, folder):
-    """Each call's result or error, in a form that compares."""
+    """Return each call's result or error, in a form that compares."""
     script = folder / "a=b"
     script.write_text('#!/bin/sh\necho "$0" "$@"\n')
     script.chmod(0o755)
@@ -109,7 +109,7 @@ def test_a_programs_own_sigterm_works_and_a_released_tasks_program_is_ended(pool
 
 
 def signals_of(run):
-    """The masks of the blocked and the ignored ones, from SIGHUP to SIGTERM."""
+    """Return the masks of the blocked and the ignored signals, from SIGHUP to SIGTERM."""
     shown = run(["grep", "^Sig[BI]", "/proc/self/status"], capture_output=True).stdout
     return [int(mask, 16) % 2**signal.SIGTERM for mask in shown.split()[1::2]]
 
@@ -171,7 +171,7 @@ def test_a_daemon_ends_with_its_task_and_that_of_a_neighbour_goes_on(pool, gate,
     with dask.annotate(timeout="3s"):
         ended = client.submit(start_a_daemon, "ended")
     programs.wait_for_starts(1)
-    assert pool.cli("tasks").code == 0  # so that the two differ in age
+    assert pool.cli("tasks").code == 0  # This makes the two differ in age.
     _neighbour = client.submit(start_a_daemon, "neighbour")
     programs.wait_for_starts(2)
     assert isinstance(ended.exception(TIMEOUT), TimeoutError)

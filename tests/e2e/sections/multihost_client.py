@@ -35,7 +35,7 @@ def partition(client):
     during = [client.submit(where, number, "finish", retries=0) for number in range(2)]
     wait(during)
     assert client.gather(during) == ["node2", "node2"]
-    assert client.submit(str.upper, before).result() == "NODE1"  # kept, not computed again
+    assert client.submit(str.upper, before).result() == "NODE1"  # It was kept, not recomputed.
     print("gathered", flush=True)
     return during
 

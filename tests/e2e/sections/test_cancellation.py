@@ -65,7 +65,7 @@ def test_a_task_whose_subprocess_was_hit_first_runs_again(pool, gate, number):
     gate.wait_for_starts(2)
     for pid in gate.children():
         psutil.Process(pid).send_signal(number)
-        time.sleep(0.15)  # the walk of the cancellation
+        time.sleep(0.15)  # The cancellation walks through the job meanwhile.
     section.signal_all(number)
     wait_until(lambda: not section.family(), "the section to end")
     pool.section("next", 2)

@@ -20,7 +20,7 @@ from harness.waiting import TIMEOUT, wait_until
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.local_peers import user_of_peer
 
-# On loopback, but not where HTTP listens, so that the two can be told apart.
+# This address is on loopback, but not where HTTP listens, so that the two can be told apart.
 POOL_HOST = "127.0.0.2"
 CONNECT = """
 import sys, distributed
@@ -39,7 +39,7 @@ def listening(processes):
 
 
 def exchange(address, data):
-    """Everything that a port answers before it hangs up."""
+    """Return everything that a port answers before it hangs up."""
     answer = b""
     with socket.create_connection(address, TIMEOUT) as connection:
         connection.sendall(data)
@@ -66,9 +66,9 @@ def test_a_pool_is_closed_by_default(pool, tmp_path):
     [pid] = client.run(lambda: psutil.Process().pid).values()
     worker = psutil.Process(pid)
     ports = listening([*coordinator.family(), worker, worker.parent()])
-    ports -= listening([psutil.Process(section.pid)])  # a rank inherits mpirun's own
+    ports -= listening([psutil.Process(section.pid)])  # A rank inherits mpirun's own.
     keyed = {port for port in ports if port.ip == POOL_HOST}
-    assert len(keyed) == 3  # the scheduler, the control plane and the worker
+    assert len(keyed) == 3  # These are the scheduler's, the control plane's and the worker's.
     tripwire = Tripwire(tmp_path / "unpickled")
     for port in keyed:
         assert len(exchange(port, tripwire.message)) < 100
@@ -116,7 +116,7 @@ def test_protocol_tcp_is_open_to_a_bare_address_and_warns_once(pool, tmp_path):
     no_key = {keys.KEY_VARIABLE: str(tmp_path / "absent")}
     assert "result 7" in run_client(pool, address.removeprefix("tcp://"), no_key).output
     assert (coordinator.output + section.output).count("can run code as you") == 1
-    assert pool.cli("stop", env=no_key).code != 0  # the control plane stays closed
+    assert pool.cli("stop", env=no_key).code != 0  # The control plane stays closed.
 
 
 def self_signed(path):

@@ -142,7 +142,7 @@ def test_a_thawed_attempt_cannot_replace_a_newer_checkpoint(pool, gate):
     pool.section("frozen", 1)
     future = pool.client(1).submit(task)
     gate.wait_for_starts(1)
-    send(ranks_of(gate), signal.SIGSTOP)  # the worker runs on, cut off from its rank
+    send(ranks_of(gate), signal.SIGSTOP)  # The worker runs on, cut off from its rank.
     second = pool.section("second", 1)
     gate.wait_for_starts(2)
     gate.open(0)

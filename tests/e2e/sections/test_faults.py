@@ -7,7 +7,7 @@ from distributed import KilledWorker, wait
 from harness.tasks import Mine, Witness
 from harness.waiting import wait_until
 
-BUDGET = 4  # Dask's allowed-failures is 3
+BUDGET = 4  # Dask's allowed-failures is 3.
 
 
 def diagnosis(future):

@@ -21,7 +21,7 @@ def dask_setup(worker):
 
 
 class LikeCUDAWorker(Server):
-    """It has the shape of dask-cuda's class, which cannot start without a GPU."""
+    """A stand-in with the shape of dask-cuda's class, which cannot start without a GPU."""
 
     def __init__(self, scheduler, name=None, resources=None, worker_port=None, **kwargs):
         amounts = dict(pair.split("=") for pair in resources.replace(",", " ").split())
@@ -53,7 +53,7 @@ def test_each_worker_has_its_own_devices_before_its_preloads_run(pool):
     pool.section("head", 3, *flags, "2", env=env, leads=True)
     client = pool.client(workers=2)
     seen = client.run(lambda dask_worker: dask_worker.seen).values()
-    assert sorted(seen) == [(0, 1, "4,5"), (1, 2, "6,7")]  # rank 0 is the coordinator
+    assert sorted(seen) == [(0, 1, "4,5"), (1, 2, "6,7")]  # Rank 0 is the coordinator.
     assert client.submit(elastic_mpi.local_rank, resources={"GPU": 2}).result(TIMEOUT) in (0, 1)
 
     greedy = pool.section("greedy", 2, *flags, "3", env=env)

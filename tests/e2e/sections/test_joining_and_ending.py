@@ -138,12 +138,12 @@ def test_no_process_outlives_its_section(pool, gate, ending):
     rank = psutil.Process(gate.wait_for_starts(1)[0].pid).parent()
 
     def pipes():
-        with contextlib.suppress(FileNotFoundError):  # one of its timers has just been renewed
+        with contextlib.suppress(FileNotFoundError):  # One of its timers has just been renewed.
             names = {os.readlink(f"/proc/{rank.pid}/fd/{fd}") for fd in signalling(rank)}
             return {name for name in names if name.startswith("pipe")}
         return ()
 
-    if "SIGKILL" in ending:  # which MPICH passes on to the ranks at once
+    if "SIGKILL" in ending:  # MPICH passes that on to the ranks at once.
         # The rank looks for new process groups ten times a second, and arms a pipe for each.
         wait_until(lambda: len(pipes()) == 2, "the rank to see the daemon")
     if ending == "SIGKILL to ranks":
@@ -244,7 +244,7 @@ def test_the_coordinators_rank_outlasts_its_sections_workers(pool, gate):
 
 def test_a_signalled_coordinator_ends_though_its_workers_are_frozen_or_hang_up(pool):
     def hang_up_at_the_goodbye(dask_scheduler):
-        """Stands in for a worker that closes just then, which is a narrow race."""
+        """Stand in for a worker that closes just then, which is a narrow race."""
 
         async def close():
             raise CommClosedError

@@ -58,7 +58,7 @@ def test_a_wrapper_that_dies_of_the_warning_does_not_end_the_job(pool, stand_in)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_launch(pool, stand_in, number, name):
     job = launched(pool, wrapper=wrapper(stand_in, name))
-    job.wait_for_output("does not exist")  # the ranks wait for their scheduler file
+    job.wait_for_output("does not exist")  # The ranks wait for their scheduler file.
     job.signal(number)
     job.wait()
     wait_until(lambda: not job.family(), "the section to end")

@@ -38,7 +38,9 @@ def cut_off_a_busy_section(network, script, *flags):
     before = far.family()
     network.cut(node1, "net0")
     wait_until(lambda: states(pool)["far"] == "lost", "the far section to be given up")
-    assert len([process for process in before if linux.has_ended(process)]) == 1  # its worker
+    assert (
+        len([process for process in before if linux.has_ended(process)]) == 1
+    )  # It is the worker.
     (pool.folder / "finish").touch()
     wait_until(lambda: "gathered" in client.output or not client.running, "the results")
     assert "gathered" in client.output
@@ -75,7 +77,7 @@ def test_a_host_with_two_interfaces_uses_the_one_that_leads_to_the_pool(network)
     head = network.host("head", eth0="10.0.0.1", ib0="10.1.0.1")
     node1 = network.host("node1", eth0="10.0.0.2", ib0="10.1.0.2")
     node2 = network.host("node2", ib0="10.1.0.3")
-    node1.ip("route add default via 10.0.0.1")  # the tempting choice, which node2 cannot reach
+    node1.ip("route add default via 10.0.0.1")  # It tempts, but node2 cannot reach it.
     node1.pool(None).section("both", 1)
     node2.pool("ib0").section("only", 1)
     head.pool("ib0").coordinator()

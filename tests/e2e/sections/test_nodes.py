@@ -76,7 +76,7 @@ def test_ranks_in_containers_do_not_count_themselves_for_their_neighbours(pool):
 
 @pytest.fixture
 def cgroup():
-    """With 1,000 MiB. Ask for it before the pool, as it can go only when it is empty."""
+    """Make a cgroup of 1,000 MiB. Ask for it before the pool, as it can go only when empty."""
     folders = cgroup_folders("memory")
     if not (folders and os.access(folders[0] / "memory.limit_in_bytes", os.W_OK)):
         pytest.skip("it needs root and cgroup v1")

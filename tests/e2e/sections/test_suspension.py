@@ -40,7 +40,7 @@ def stopped(section):
 
 @contextlib.contextmanager
 def frozen(section):
-    """As Slurm does it with version 1 of cgroups, where even SIGKILL waits for the thaw."""
+    """Suspend as Slurm does with version 1 of cgroups, where even SIGKILL waits for the thaw."""
     if not os.access(FREEZERS, os.W_OK):
         pytest.skip("there is no freezer to make a cgroup in")
     (group := FREEZERS / f"test-{uuid.uuid4().hex}").mkdir()
@@ -83,7 +83,7 @@ def spin(folder, how):
 
 
 def wait_for_spinners(pool, count):
-    """And for the rank to have seen them, which it has when it has found its worker's stack."""
+    """Wait for the spinners, and until their rank has seen them, as its taking a stack shows."""
     wait_until(lambda: len(list(pool.folder.glob("spins-*"))) == count, "the spinners")
     assert pool.cli("explain", "spin").code == 0
 

@@ -66,7 +66,7 @@ def test_without_a_coordinator_the_oldest_output_goes_and_is_counted():
 
 
 def store(run, *printed):
-    """Each as a section, a key and a text. Returns the warnings."""
+    """Store excerpts, each given as a section, a key and a text. Return the warnings."""
 
     async def write():
         log = OutputLog(run, lambda _topic, text: warnings.append(text))

@@ -68,4 +68,5 @@ def test_mpirun_in_a_slurm_job_is_believed_before_slurm():
     step = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2"}
     assert rank_and_size(step) == (0, 2)
     assert rank_and_size({**step, "PMI_RANK": "5", "PMI_SIZE": "8"}) == (5, 8)
-    assert rank_and_size({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) == (0, 1)  # the batch shell
+    # The batch shell has these variables, and is no rank.
+    assert rank_and_size({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) == (0, 1)

@@ -5,7 +5,7 @@ import errno
 import pytest
 from harness.waiting import wait_until
 
-from elastic_mpi.core.pool.reasons import Ending
+from elastic_mpi.core.pool.reasons import EndReason
 from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.section.worker_handle import WorkerThread
 
@@ -25,5 +25,5 @@ def test_a_full_disk_is_known_by_its_errno(error, disk_full):
 
     worker = WorkerThread(0, main, WorkerLease())  # With no lease, no fence is set.
     ended = wait_until(worker.poll, "the worker's end")
-    assert (ended.how, worker.disk_full) == (Ending.RAISED, disk_full)
+    assert (ended.how, worker.disk_full) == (EndReason.RAISED, disk_full)
     assert str(error) in ended.cause

@@ -85,7 +85,7 @@ def test_tasks_keep_what_describes_the_site_and_lose_what_makes_a_rank():
     kept = ["SLURM_CONF_SERVER", "SLURM_GPUS_ON_NODE", "OMPI_CC", "OMPI_CXXFLAGS", "FLUX_URI"]
     kept += ["PALS_LOCAL_RANKID", "FLUX_TASK_LOCAL_ID", "OMPI_COMM_WORLD_LOCAL_RANK"]
     lost = ["PALS_APID", "PALS_RANKID", "FLUX_JOB_ID", "FLUX_TASK_RANK", "FLUX_PMI_LIBRARY_PATH"]
-    assert environment.of_the_launcher(dict.fromkeys(kept + lost, "")) == lost
+    assert environment.launcher_variables(dict.fromkeys(kept + lost, "")) == lost
 
 
 @pytest.mark.parametrize(("sacct", "expected"), [("echo 100; echo 900", 100), ("exit 1", 0)])

@@ -6,7 +6,7 @@ from elastic_mpi.site.jobs.node_grants import Grant
 from elastic_mpi.site.jobs.shares import (
     Allowance,
     Share,
-    charged_to_the_job,
+    job_memory_in_use,
     read_allowance,
     share_of,
     within,
@@ -79,7 +79,7 @@ def test_cgroup_v2_limits_are_found_on_the_job_above_the_task(tmp_path):
         },
     )
     assert read_allowance({}, tmp_path) == Allowance(5000, 2.5)
-    assert (charged_to_the_job(5000, tmp_path), charged_to_the_job(6000, tmp_path)) == (340, 0)
+    assert (job_memory_in_use(5000, tmp_path), job_memory_in_use(6000, tmp_path)) == (340, 0)
 
 
 def test_cgroup_v1_limits_are_found_in_a_container(tmp_path):

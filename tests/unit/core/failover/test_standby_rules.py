@@ -16,9 +16,9 @@ from elastic_mpi.transport.scheduler_file import write_stop_marker
 
 
 def takes_over_after(port, *, renewed=False, **lease):
-    vigil = LeaderMonitor("me", lost_after=20)
+    monitor = LeaderMonitor("me", lost_after=20)
     for step in range(1000):
-        if vigil.look(Lease(beat=step * renewed, **lease), port, step / 10):
+        if monitor.look(Lease(beat=step * renewed, **lease), port, step / 10):
             return step / 10
     return math.inf
 
@@ -32,13 +32,14 @@ def takes_over_after(port, *, renewed=False, **lease):
         (Port.UNPUBLISHED, {"ended": "left", "heir": "me"}, 0),
         (Port.UNPUBLISHED, {"ended": "left", "heir": "another"}, 1.8),
         (Port.UNPUBLISHED, {}, 3),
-        (Port.UNPUBLISHED, {"renewed": True}, math.inf),  # it is starting
-        (Port.OPEN, {}, 20),  # frozen
-        (Port.SILENT, {"hears_others": True}, 20),  # its node is down
-        (Port.OPEN, {"renewed": True}, math.inf),  # busy
-        (Port.SILENT, {"renewed": True}, 20),  # cut off
+        (Port.UNPUBLISHED, {"renewed": True}, math.inf),  # It is starting.
+        (Port.OPEN, {}, 20),  # It is frozen.
+        (Port.SILENT, {"hears_others": True}, 20),  # Its node is down.
+        (Port.OPEN, {"renewed": True}, math.inf),  # It is busy.
+        (Port.SILENT, {"renewed": True}, 20),  # It is cut off.
         (Port.SILENT, {"renewed": True, "hears_others": True}, math.inf),
-        (Port.REFUSES, {"renewed": True, "hears_others": True}, math.inf),  # a firewall
+        # A firewall refuses the standby.
+        (Port.REFUSES, {"renewed": True, "hears_others": True}, math.inf),
     ],
 )
 def test_the_network_and_the_lease_decide_together(port, lease, seconds):
@@ -47,20 +48,22 @@ def test_the_network_and_the_lease_decide_together(port, lease, seconds):
 
 @pytest.mark.parametrize(("last_renewal", "seconds"), [(0, 0.5), (2, 1.4)])
 def test_it_is_quicker_if_the_port_and_the_lease_stop_together(last_renewal, seconds):
-    vigil = LeaderMonitor("me", lost_after=20)
-    vigil.look(Lease(beat=-9), Port.OPEN, -9)
-    vigil.answered(0)
+    monitor = LeaderMonitor("me", lost_after=20)
+    monitor.look(Lease(beat=-9), Port.OPEN, -9)
+    monitor.answered(0)
     looks = ((Lease(beat=min(step, last_renewal)), Port.REFUSES, step / 10) for step in range(99))
-    assert next(look[2] for look in looks if vigil.look(*look)) == pytest.approx(seconds, abs=0.15)
+    assert next(look[2] for look in looks if monitor.look(*look)) == pytest.approx(
+        seconds, abs=0.15
+    )
 
 
 def test_a_standbys_own_freeze_is_not_the_coordinators_silence():
-    vigil = LeaderMonitor("me", lost_after=20)
-    vigil.answered(0)
-    assert [vigil.look(Lease(), Port.OPEN, now) for now in (1, 3600)] == [None, None]
+    monitor = LeaderMonitor("me", lost_after=20)
+    monitor.answered(0)
+    assert [monitor.look(Lease(), Port.OPEN, now) for now in (1, 3600)] == [None, None]
 
 
-def test_the_heir_has_the_most_time_left_and_has_been_heard_lately():
+def test_the_preferred_standby_has_the_most_time_left_and_has_been_heard_lately():
     standbys = Standbys()
     for name, left, now in ("silent", 900, 0), ("long", 500, 10), ("short", 100, 10):
         standbys.heard(name, left, now)
@@ -69,28 +72,28 @@ def test_the_heir_has_the_most_time_left_and_has_been_heard_lately():
     assert (standbys.heir(10), standbys.heir(60)) == ("short", None)
 
 
-def muster_ends_at(arrivals, due=0, busy=(0, 0), **who):
-    muster = RejoinWindow(0, lost_after=20, death_timeout=600, **who)
+def window_ends_at(arrivals, due=0, busy=(0, 0), **who):
+    window = RejoinWindow(0, lost_after=20, death_timeout=600, **who)
     for now in (step / 10 for step in itertools.count()):
         if now in arrivals:
-            muster.someone_came(now)
+            window.someone_came(now)
         if not busy[0] < now < busy[1]:
-            muster.review(now, now, due)
-        if muster.is_over:
+            window.review(now, now, due)
+        if window.is_over:
             return now
 
 
 def test_a_successor_waits_only_for_the_missing_and_longer_while_they_keep_coming():
-    assert muster_ends_at([]) == 0
-    assert muster_ends_at([], sections={"frozen"}) == muster_ends_at([], knows_all=False) == 3
-    assert muster_ends_at([2.5, 3, 3.5], sections={"large"}) == 4.5
-    assert muster_ends_at([], sections={"frozen"}, leases={"frozen": 60}) == 60.1
-    assert muster_ends_at([n / 2 for n in range(100)], clients={"absent"}) == 20
+    assert window_ends_at([]) == 0
+    assert window_ends_at([], sections={"frozen"}) == window_ends_at([], knows_all=False) == 3
+    assert window_ends_at([2.5, 3, 3.5], sections={"large"}) == 4.5
+    assert window_ends_at([], sections={"frozen"}, leases={"frozen": 60}) == 60.1
+    assert window_ends_at([n / 2 for n in range(100)], clients={"absent"}) == 20
 
 
 def test_neither_the_successors_own_stall_nor_a_crowd_that_is_dialling_is_a_lull():
-    assert muster_ends_at([2.5], busy=(2.5, 6), sections={"large"}) == 7
-    assert muster_ends_at([2.5], due=1000, sections={"large"}) == 8.5
+    assert window_ends_at([2.5], busy=(2.5, 6), sections={"large"}) == 7
+    assert window_ends_at([2.5], due=1000, sections={"large"}) == 8.5
 
 
 @pytest.mark.parametrize("has_links", [True, False])
@@ -136,4 +139,4 @@ def test_a_standby_inherits_all_scripts_and_the_flags_for_their_workers(tmp_path
     assert bequeathed(Settings.load(scheduler_file=path), claim, Lease()) == settings
     scaled = bequeathed(Settings(), claim, Lease(sections=(5, 5), later_sections=((0, 0),)))
     assert scaled.sections == ((5, 5), (0, 0))
-    assert claim.settings["sbatch"] == str(settings.sbatch[0])  # all that an earlier release reads
+    assert claim.settings["sbatch"] == str(settings.sbatch[0])  # This is the stored form.

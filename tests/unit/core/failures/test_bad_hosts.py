@@ -14,7 +14,7 @@ sizes = st.lists(st.sampled_from([1, 2, 8, 56, 128]), min_size=2, max_size=30)
 
 
 def simulate(hosts, ranks, rates, tasks, seed, speeds=None, now=0.0):
-    """Each task is retried until it succeeds. Returns the failures on each host."""
+    """Retry each task until it succeeds. Return the failures on each host."""
     draw, failures = random.Random(seed), [0] * len(ranks)
     weights = [size * speed for size, speed in zip(ranks, speeds or [1] * len(ranks), strict=True)]
     for _ in range(tasks):
@@ -48,7 +48,7 @@ def test_random_failures_ban_nobody(ranks, rate, seed):
     ranks=sizes,
     noise=st.sampled_from([0, 0.01, 0.1]),
     fault=st.sampled_from([0.7, 1]),
-    speed=st.sampled_from([1, 100]),  # a host on which tasks fail at once takes most of them
+    speed=st.sampled_from([1, 100]),  # A host on which tasks fail at once takes most of them.
     seed=st.integers(),
 )
 def test_one_bad_host_of_any_size_is_found(ranks, noise, fault, speed, seed):

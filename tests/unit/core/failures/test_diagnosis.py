@@ -7,7 +7,7 @@ from elastic_mpi.core.failures.diagnosis import (
     task_frames,
 )
 from elastic_mpi.core.pool.attempts import FailedAttempt, Place, Verdict
-from elastic_mpi.core.pool.reasons import Ending
+from elastic_mpi.core.pool.reasons import EndReason
 from elastic_mpi.core.text import plain, shorten
 
 PLACE = Place("scavenger#2", 3, "node17", "4711", "/logs/slurm-4711.out")
@@ -50,13 +50,13 @@ def test_the_advice_follows_the_words_that_an_earlier_release_has_stored(cause, 
 @pytest.mark.parametrize(
     ("ending", "advice"),
     [
-        (Ending.FAULTED, "faulthandler"),
-        (Ending.EXITED, "os._exit"),
-        (Ending.MEMORY, "--memory-limit"),
-        (Ending.KILLED, "dmesg"),
-        (Ending.STOPPED, "SIGSTOP"),
-        (Ending.TTL_EXCEEDED, "held the GIL"),
-        (Ending.RAISED, "outside the pool"),
+        (EndReason.FAULTED, "faulthandler"),
+        (EndReason.EXITED, "os._exit"),
+        (EndReason.MEMORY, "--memory-limit"),
+        (EndReason.KILLED, "dmesg"),
+        (EndReason.STOPPED, "SIGSTOP"),
+        (EndReason.TTL_EXCEEDED, "held the GIL"),
+        (EndReason.RAISED, "outside the pool"),
     ],
 )
 def test_the_advice_follows_the_ending_whatever_the_words(ending, advice):

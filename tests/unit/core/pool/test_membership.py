@@ -16,13 +16,14 @@ from elastic_mpi.core.pool.messages import (
     Welcome,
     WorkerEnded,
 )
-from elastic_mpi.core.pool.reasons import Ending, Preemption
+from elastic_mpi.core.pool.reasons import EndReason, Preemption
 from elastic_mpi.core.pool.sections import Cause, SectionState
 from elastic_mpi.transport import codec
 
 LOST_AFTER = 20.0
 SPECS = [SectionSpec("a", "x", 2), SectionSpec("b", "x", 2), SectionSpec("c", "x#2", 2)]
-peers = st.tuples(st.integers(0, 2), st.integers(0, 1), st.integers(0, 1))  # spec, rank, attempt
+# A peer is a spec, a rank and an attempt to join.
+peers = st.tuples(st.integers(0, 2), st.integers(0, 1), st.integers(0, 1))
 
 
 def joined(ranks=2, **hello):
@@ -59,7 +60,7 @@ class AnyEvents(RuleBasedStateMachine):
     @rule(
         peer=peers,
         message=st.builds(Beat, st.integers(0, 2), st.none() | st.just("SIGTERM"), st.booleans())
-        | st.builds(WorkerEnded, st.integers(0, 1), st.just(Ending.KILLED), st.just(""))
+        | st.builds(WorkerEnded, st.integers(0, 1), st.just(EndReason.KILLED), st.just(""))
         | st.builds(Goodbye, st.just("bye"), st.booleans()),
     )
     def message(self, peer, message):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.pool.slots import GPU_VARIABLES, gpus_in, own_cpus
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section.slots import find_slot, own_reach
+from elastic_mpi.section.slots import find_slot, own_usable_devices
 
 CUDA, ROCR, HIP, ORDINAL = GPU_VARIABLES
 
@@ -40,7 +40,7 @@ def slots(monkeypatch):
         for name in GPU_VARIABLES:
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv(CUDA, devices)
-        reaches = [own_reach()] * workers
+        reaches = [own_usable_devices()] * workers
         return [find_slot(Settings.load(**settings), reaches, n, "n1", 1) for n in range(workers)]
 
     return find

@@ -14,12 +14,12 @@ from elastic_mpi.core.pool.worker_lease import Suspensions, WorkerLease
 from elastic_mpi.site.processes.fence import Fence
 
 STEP = 0.1
-# For how many steps, and whether the network, the coordinator's loop and its disk work meanwhile.
+# A phase has a number of steps, and says if the network, the coordinator's loop and its disk work.
 PHASES = st.lists(st.tuples(st.integers(1, 60), st.booleans(), st.booleans(), st.booleans()))
 
 
 def play(phases):
-    """Yields the time, the lease and whether the rank has been given up."""
+    """Yield the time, the lease and whether the rank has been given up."""
     pool, lease, now, on_disk = Membership(4.0), WorkerLease(), 0.0, 0.0
     pool.heard("rank", Hello(SectionSpec("id", "name", 1), 0, "host"), now)
     for steps, connected, listens, writes in [(1, True, True, True), *phases]:
@@ -76,10 +76,10 @@ def test_a_fence_kills_a_stopped_group_by_its_deadline_unless_it_is_closed():
     ):
         began = time.monotonic()
         fence, closed = Fence(began + 1), Fence(began + 1)
-        fence.enclose({-doomed.pid})
-        closed.enclose({-spared.pid})
+        fence.set_targets({-doomed.pid})
+        closed.set_targets({-spared.pid})
         closed.close()
-        fence.put_off(began + 3)
+        fence.postpone(began + 3)
         doomed.send_signal(signal.SIGSTOP)
         assert not fence.has_fired
         assert doomed.wait(30) == -signal.SIGKILL

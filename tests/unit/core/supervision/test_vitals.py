@@ -3,15 +3,15 @@
 import dask
 import pytest
 
-from elastic_mpi.core.pool.reasons import Ending
+from elastic_mpi.core.pool.reasons import EndReason
 from elastic_mpi.core.supervision.vitals import Signs, Vitals
 from elastic_mpi.engine.scheduler.start import chosen_worker_ttl
 
 HOUR = 3600
 
 
-def first_objection(*, ttl=None, work_waits=True, **signs):
-    """The second of it and its text, for a worker that is silent. A sign may depend on the time."""
+def first_death(*, ttl=None, work_waits=True, **signs):
+    """Return when and why a silent worker is killed. A sign may be a function of the time."""
     vitals = Vitals(ttl)
     signs = {"stopped": False, "progress": 1, "has_task": False, "in_call": False} | signs
     for now in range(HOUR):
@@ -39,8 +39,8 @@ def first_objection(*, ttl=None, work_waits=True, **signs):
     ],
 )
 def test_what_counts_as_frozen(case, second, said):
-    at, objection = first_objection(**case)
-    assert at == second and said in objection
+    at, cause = first_death(**case)
+    assert at == second and said in cause
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,11 @@ def test_worker_ttl_applies_only_if_the_user_has_set_it(monkeypatch, configured,
 
 @pytest.mark.parametrize(
     ("stopped", "ttl", "how"),
-    [(True, None, Ending.STOPPED), (False, 60, Ending.TTL_EXCEEDED), (False, None, Ending.FROZEN)],
+    [
+        (True, None, EndReason.STOPPED),
+        (False, 60, EndReason.TTL_EXCEEDED),
+        (False, None, EndReason.FROZEN),
+    ],
 )
 def test_each_way_of_freezing_has_its_own_ending(stopped, ttl, how):
     vitals = Vitals(ttl)
