@@ -29,7 +29,7 @@ LAUNCHER_TIMEOUT = 3.0  # A launcher gets this long to end by itself and remove 
 SIBLINGS_TIMEOUT = 1.0  # The other ranks may be about to say what has gone wrong.
 CHECK_SIGNALS_EVERY = 1.0
 # A program's descendants inherit this variable, by which a daemon without parents is found.
-MARK = "ELASTIC_MPI_PROGRAM"
+ID_VARIABLE = "ELASTIC_MPI_PROGRAM"
 
 
 class Program(subprocess.Popen[Any]):
@@ -40,10 +40,10 @@ class Program(subprocess.Popen[Any]):
     ) -> None:
         if not options.get("start_new_session"):
             options["process_group"] = 0
-        self._mark = secrets.token_hex(8)
+        self._id = secrets.token_hex(8)
         given = options.get("env")
         if given is None or LOCAL_RANK in given:  # An environment made from nothing stays as it is.
-            options["env"] = {**(os.environ if given is None else given), MARK: self._mark}
+            options["env"] = {**(os.environ if given is None else given), ID_VARIABLE: self._id}
         super().__init__(argv, **options)
         self._killer = Killer(-self.pid)
         self._connections = connections
@@ -113,8 +113,8 @@ class Program(subprocess.Popen[Any]):
             self._kill_descendants(self.pid)
 
     def _kill_descendants(self, *known: int) -> None:
-        marked = process_tree.with_variable(f"{MARK}={self._mark}")
-        sruns = job_steps.kill_with_descendants({*known, *marked})
+        descendants = process_tree.with_variable(f"{ID_VARIABLE}={self._id}")
+        sruns = job_steps.kill_with_descendants({*known, *descendants})
         if known:
             process_tree.signal_all([-self.pid], signal.SIGKILL)
         with subprocesses.uncounted():

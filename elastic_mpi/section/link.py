@@ -117,7 +117,7 @@ class RankLink:
             self._search_due = now + self._pause * random.uniform(0.5, 1.5)
             longest = self._longest_pause
             if self.lease.ends_at > now:
-                longest = min(longest, TAKEOVER_PAUSE, self.lease.patience / 10)
+                longest = min(longest, TAKEOVER_PAUSE, self.lease.timeout / 10)
             # After a cut a successor is due within a second, and the worker is waiting for it.
             growth = 1.15 if self.welcome and self._is_cut else 1.5
             self._pause = min(longest, self._pause * growth)

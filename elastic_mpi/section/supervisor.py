@@ -167,7 +167,7 @@ class Supervisor:
             self._drain(self._warning, now)
         vacant = not (self._worker or self._closing or self._goodbye) and now >= self._start_due
         lease = self._link.lease
-        is_leased = self._link.orders.receipt and lease.ends_at - now > lease.patience / 2
+        is_leased = self._link.orders.receipt and lease.ends_at - now > lease.timeout / 2
         if vacant and self._joined and self._link.answered and is_leased:
             self._start_worker(self._joined)
 

@@ -96,7 +96,7 @@ class Receipt(Struct, frozen=True):
 
     sent_at: Seconds
     heard_on: Seconds  # This is the coordinator's listening time.
-    patience: Seconds  # The rank is given up after so much silence.
+    timeout: Seconds  # The rank is given up after so much silence.
 
 
 class Orders(Struct, frozen=True, omit_defaults=True):

@@ -31,7 +31,7 @@ class WorkerLease:
     """
 
     ends_at: float = -math.inf
-    patience: float = 0.0
+    timeout: float = 0.0
     _epoch: int = 0
     _heard_on: float = 0.0
     _cut_on: float | None = None
@@ -41,8 +41,8 @@ class WorkerLease:
         self._epoch = epoch
         self._heard_on = receipt.heard_on
         self._cut_on = None
-        self.patience = receipt.patience
-        self.ends_at = max(self.ends_at, receipt.sent_at + receipt.patience)
+        self.timeout = receipt.timeout
+        self.ends_at = max(self.ends_at, receipt.sent_at + receipt.timeout)
 
     def observe(self, epoch: int, listened: float, read_at: float, *, is_cut: bool) -> None:
         """Take in what the file of the newest coordinator said, no earlier than `read_at`."""
@@ -55,18 +55,18 @@ class WorkerLease:
 
     def extend(self, silent_from: float) -> None:
         """Renew the lease, given that the coordinator can have missed the rank only since then."""
-        self.ends_at = max(self.ends_at, silent_from + self.patience)
+        self.ends_at = max(self.ends_at, silent_from + self.timeout)
 
     def guard_deadline(self, now: float) -> float:
         """Return the time until which the other ranks of a multi-rank task may run.
 
         If one of them is cut off now, its last beat may be a quarter of the timeout ago.
         """
-        return min(self.ends_at, now + 0.75 * self.patience)
+        return min(self.ends_at, now + 0.75 * self.timeout)
 
     def revoke(self) -> None:
         self.ends_at = -math.inf
-        self.patience = 0.0
+        self.timeout = 0.0
 
 
 @dataclass

@@ -18,7 +18,7 @@ EXIT_TIMEOUT = 5.0
 
 
 class _Backlog:
-# The writer waits this long for a line, so that a kill does not take the end of a working log.
+    """A bounded queue of output. A hung disk or a full pipe stops only its writing thread."""
 
     def __init__(self) -> None:
         self.size = 0

@@ -51,10 +51,10 @@ def test_a_cut_ends_a_lease_and_a_stalled_coordinator_does_not():
 
 def test_a_successor_counts_from_zero_and_a_closed_connection_leaves_only_a_moment():
     lease = WorkerLease()
-    lease.confirm(1, Receipt(sent_at=100, heard_on=5000, patience=20))
+    lease.confirm(1, Receipt(sent_at=100, heard_on=5000, timeout=20))
     lease.observe(2, listened=3, read_at=110, is_cut=True)
     assert lease.ends_at == 126.5
-    lease.confirm(2, Receipt(sent_at=111, heard_on=4, patience=20))
+    lease.confirm(2, Receipt(sent_at=111, heard_on=4, timeout=20))
     for listened, lives in (5, True), (5.5, True), (6.5, False):
         lease.observe(2, listened, read_at=107 + listened, is_cut=True)
         assert (lease.ends_at > 114) == lives
