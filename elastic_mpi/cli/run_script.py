@@ -41,7 +41,7 @@ async def _run(settings: Settings, argv: list[str]) -> int:
     coordinator = Coordinator(settings, local_fleet=not settings.sbatch)
     await coordinator.start()
     resume = coordinator.retention
-    resume.is_told_the_end = True
+    resume.await_exit_code()
     try:
         await script.start(argv, client_variables(settings, coordinator.contact.address))
         with StatusLine() as line:

@@ -1,4 +1,4 @@
-"""The membership and the scheduler, each told what the other has learnt.
+"""Joins the membership and the scheduler, and tells each what the other has learnt.
 
 It opens no file and knows no ZeroMQ, so a test or the doctor can run one with ranks of its own.
 """
@@ -29,12 +29,13 @@ from elastic_mpi.core.pool.messages import (
 )
 from elastic_mpi.core.pool.sections import PoolSection, Rank
 from elastic_mpi.core.progress.present import Present
-from elastic_mpi.engine.scheduler.failover.notes import Predecessor
-from elastic_mpi.engine.scheduler.parts import Surroundings
+from elastic_mpi.engine.scheduler.commands.backlog import backlog
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import chosen_worker_ttl, start_scheduler
+from elastic_mpi.engine.scheduler.state.pool import Predecessor, Surroundings
 from elastic_mpi.engine.scheduler.state.sections import Clock
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.periodic import Jobs
 from elastic_mpi.site.checks import surroundings
 from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal.events import Journal
@@ -66,18 +67,23 @@ class LivePool:
         send: Callable[[str, Message], None],
         clock: Clock = time.monotonic,
     ) -> None:
-        self._settings, self._journal, self._log = settings, journal, log
-        self._send, self._clock = send, clock
+        self._settings = settings
+        self._journal = journal
+        self._log = log
+        self._send = send
+        self._clock = clock
         path = str(settings.scheduler_file.absolute()) if settings.scheduler_file else None
         self.membership = Membership(
             settings.lost_after, surroundings.package_versions(), chosen_worker_ttl(), path
         )
         self._inspections = Inspections(send)
-        self.greeted: dict[str, set[int]] = {}  # the ranks of the specs that someone waits for
+        self.greeted: dict[str, set[int]] = {}  # These ranks of awaited specs have come.
         self._section_log = SectionLog(journal)
         self._unrecorded: dict[PoolSection, None] = {}
         self._todo: deque[Instruction] = deque()
         self._carrying_out = False
+        self._jobs = Jobs(self._tick_membership)
+        self._slow_jobs = Jobs(self._note_activity, self._probe_bare_ranks, self.record_sections)
 
     async def start(
         self,
@@ -86,43 +92,52 @@ class LivePool:
         handover: Handover,
         predecessor: Predecessor | None = None,
     ) -> None:
-        members, earlier = (
-            handover.take("members", Members, Members(are_known=False)),
-            self._journal.history.sections,
-        )
-        self.membership.succeeded(
-            earlier, {spec: known.id for spec, known in members.sections.items()}
-        )
+        members = handover.take("members", Members, Members(are_known=False))
+        ids = {spec: known.id for spec, known in members.sections.items()}
+        self.membership.succeeded(self._journal.history.sections, ids)
         given = Surroundings(
-            self._settings, self, store, self._journal, self._log, self._clock, handover, members,
-            predecessor,
-        )  # fmt: skip
+            settings=self._settings,
+            sections=self,
+            store=store,
+            journal=self._journal,
+            log=self._log,
+            clock=self._clock,
+            handover=handover,
+            earlier_members=members,
+            predecessor=predecessor,
+        )
         self.scheduler = await start_scheduler(given, before_closing)
         self._parts = self.scheduler.parts
-        self.retention, self.ledger = self._parts.resume, self._parts.ledger
+        self.retention = self._parts.resume.retention
+        self.ledger = self._parts.results.keeper.ledger
 
     # Time
 
     def rebalance(self) -> None:
-        self._parts.rebalance(self._clock())
+        self._parts.state.quick_jobs.run()
 
     def tick(self) -> None:
-        now = self._clock()
-        self._carry_out(self.membership.tick(now))
-        self._parts.tick(now)
+        self._jobs.run()
+        self._parts.state.jobs.run()
 
     def tick_slowly(self) -> None:
-        now = self._clock()
+        self._slow_jobs.run()
+        self._parts.state.slow_jobs.run()
+
+    def _tick_membership(self) -> None:
+        self._carry_out(self.membership.tick(self._clock()))
+
+    def _note_activity(self) -> None:
         for section in self.membership.sections.values():
-            if section.live and self._parts.progress.is_busy(section):
-                self.membership.section_busy(section, now)
+            if section.live and self._parts.attempts.progress.is_busy(section):
+                self.membership.section_busy(section, self._clock())
+        self.membership.work_waits(self._parts.state.ready_tasks > 0)
+
+    def _probe_bare_ranks(self) -> None:
         # A rank without a worker has no connection whose closing the scheduler would see.
         bare = [rank for rank in self.membership.ranks.values() if rank.worker is None]
         for rank in random.sample(bare, min(len(bare), PROBES_A_TICK)):
             self.probe(rank)
-        self.record_sections()
-        self._parts.tick_slowly()
-        self.membership.work_waits(self._parts.progress.ready() > 0)
 
     def record_sections(self) -> None:
         for section in list(self._unrecorded):
@@ -138,11 +153,11 @@ class LivePool:
             return
         match message:
             case Hello():
-                self._parts.survivors.rank_came(rank)
+                self._parts.failover.recovered.on_rank_joined(rank)
             case WorkerEnded():
-                self._parts.failures.worker_ended(rank, message)
-                if rank.worker == message.serial:  # a process that it forked may hold its socket
-                    self._parts.departures.evict(rank)
+                self._parts.attempts.failures.on_worker_ended(rank, message)
+                if rank.worker == message.serial:  # A process that it forked may hold its socket.
+                    self._parts.workers.departures.evict(rank)
             case InspectReply():
                 self._inspections.heard(message)
             case Printed() if self.on_output:
@@ -186,7 +201,7 @@ class LivePool:
     def probe(self, rank: Rank) -> None:
         self._carry_out(self.membership.probe(rank, self._clock()))
 
-    async def look(self, rank: Rank, run_id: int | None = None) -> InspectReply | None:
+    async def inspect(self, rank: Rank, run_id: int | None = None) -> InspectReply | None:
         return await self._inspections.look(rank, run_id)
 
     def end_runs(self, rank: Rank, run_ids: tuple[int, ...]) -> None:
@@ -208,7 +223,7 @@ class LivePool:
     def ban(self, host: str) -> None:
         reason = f"tasks keep failing on {host} that succeed elsewhere"
         self._log.warn(
-            f"bad host {host} {self._clock()}",
+            f"bad host {host}",
             f"Sections on {host} are drained: {reason}. The ban lasts for "
             f"{format_duration(self._settings.ban_time)}, or until 'elastic-mpi unban {host}'.",
         )
@@ -216,6 +231,7 @@ class LivePool:
 
     def lift_ban(self, host: str) -> None:
         self._log.note(f"The ban on {host} has ended.")
+        self._log.cleared(f"bad host {host}")
         self.membership.lift_ban(host)
 
     # From the fleet and the commands
@@ -224,48 +240,47 @@ class LivePool:
         return list(self.membership.sections.values())
 
     def section_of(self, spec: str) -> PoolSection | None:
-        """The latest one."""
+        """Return the latest section that has this spec."""
         return self.membership.latest.get(spec)
 
     def hears_other_hosts(self, own_spec: str | None) -> bool:
-        """If so, a standby that cannot reach the coordinator is the one that is cut off."""
+        """Return whether other hosts are heard. If so, it is a silent standby that is cut off."""
         since = self._clock() - self._settings.lost_after / 2
         here = host_and_port(self.scheduler.address)[0]
-        return any(
-            ws.host != here
-            and entry.rank.heard_at > since
-            and entry.rank.section.spec.id != own_spec
-            for ws, entry in self._parts.roster.supervised.items()
-        ) or any(each.is_elsewhere and each.heard_at > since for each in self._parts.links.scripts)
+        elsewhere = (w.supervisor for w in self._parts.state.workers if w.ws.host != here)
+        ranks = (rank for rank in elsewhere if rank and rank.section.spec.id != own_spec)
+        scripts = (each for each in self._parts.clients.links.scripts if each.is_on_another_host)
+        return any(r.heard_at > since for r in ranks) or any(s.heard_at > since for s in scripts)
 
     def present(self) -> Present:
-        return self._parts.present()
+        return self._parts.commands.present()
 
     def expects_clients(self) -> bool:
-        return self._parts.testament.expects_clients()
+        return self._parts.failover.notes.expects_clients()
 
     def leave_notes(self) -> None:
-        self._parts.testament.tick_slowly(is_the_last=True)
+        self._parts.failover.notes.note_all()
 
     def record_all(self) -> None:
         self.record_sections()
-        self._parts.progress.record()
+        self._parts.attempts.progress.record()
 
     def backlog(self) -> Backlog:
-        return self._parts.backlog()
+        return backlog(self._parts.state, self._parts.results)
 
     def banned_hosts(self) -> Collection[str]:
-        return self._parts.failures.bans().keys()
+        return self._parts.attempts.failures.bans().keys()
 
     def unban(self, hosts: Sequence[str]) -> list[str]:
-        """These, or else all."""
+        """Lift the bans on these hosts, or on all if none is given, and return the hosts."""
         banned = sorted(self.banned_hosts())
         if unknown := [host for host in hosts if host not in banned]:
             raise ElasticMPIError(
                 f"{unknown[0]} is not banned. The banned hosts: {', '.join(banned) or 'none'}."
             )
-        for host in (lifted := sorted(set(hosts or banned))):
-            self._parts.failures.lift_ban(host)
+        lifted = sorted(set(hosts or banned))
+        for host in lifted:
+            self._parts.attempts.failures.lift_ban(host)
         return lifted
 
     def drain(self, section: PoolSection, reason: str) -> None:
@@ -285,7 +300,7 @@ class LivePool:
         self._carry_out(self.membership.job_explained(section, cause, cancellation, self._clock()))
 
     def _carry_out(self, instructions: Sequence[Instruction]) -> None:
-        """In order, also those that carrying out an earlier one gives rise to."""
+        """Carry instructions out in order, also those that an earlier one gives rise to."""
         self._todo += instructions
         if self._carrying_out or not self._todo:
             return
@@ -296,9 +311,9 @@ class LivePool:
                     case Send(peer, message):
                         self._send(peer, message)
                     case Evict(rank):
-                        self._parts.departures.evict(rank)
+                        self._parts.workers.departures.evict(rank)
                     case SectionChanged(section):
-                        self._parts.drains.section_changed(section)
+                        self._parts.workers.drains.on_section_changed(section)
                         self._record(section)
                         if not self.membership.stopping:
                             self._section_log.log(section)
@@ -308,5 +323,6 @@ class LivePool:
     def _record(self, section: PoolSection) -> None:
         self._unrecorded.pop(section, None)
         if not section.live:
-            self._parts.progress.record()  # its last work belongs before its end
-        self._section_log.record(section, self._parts.progress.threads_of(section), self._clock())
+            self._parts.attempts.progress.record()  # Its last work belongs before its end.
+        threads = [worker.ws.nthreads for worker in self._parts.state.workers.of_section(section)]
+        self._section_log.record(section, threads, self._clock())

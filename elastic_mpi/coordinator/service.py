@@ -30,10 +30,10 @@ from elastic_mpi.core.failover.standby import Standbys
 from elastic_mpi.core.pool.messages import Request, SectionSpec
 from elastic_mpi.core.pool.sections import PoolSection, SectionState
 from elastic_mpi.engine.compat.probe import dask_warning
-from elastic_mpi.engine.scheduler.failover.notes import Predecessor
 from elastic_mpi.engine.scheduler.resume.retention import Retention
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import has_dashboard, http_address
+from elastic_mpi.engine.scheduler.state.pool import Predecessor
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.service import FleetService
 from elastic_mpi.runtime.periodic import Jobs

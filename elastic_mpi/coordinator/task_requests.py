@@ -11,7 +11,7 @@ import msgspec
 
 from elastic_mpi.coordinator.pool import LivePool
 from elastic_mpi.core.pool.messages import Request
-from elastic_mpi.engine.scheduler.parts import Parts
+from elastic_mpi.engine.scheduler.commands.task_rows import running_attempt_of
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.store.journal.output_log import OutputLog
 from elastic_mpi.store.journal.output_search import find_output
@@ -22,19 +22,19 @@ RANKS_FLUSHED = 200
 
 class TaskRequests:
     def __init__(self, pool: LivePool, output: OutputLog) -> None:
-        self._pool, self._output = pool, output
-        self._parts: Parts = pool.scheduler.parts
+        self._pool = pool
+        self._output = output
+        self._commands = pool.scheduler.parts.commands
 
     async def answer(self, request: Request) -> dict[str, Any]:
-        parts = self._parts
         result: object
         match request.verb, request.args:
             case "tasks", {"states": list(states), "text": str(text), "limit": int(limit)}:
-                result = await parts.search.select(states, text, limit)
+                result = await self._commands.search.select(states, text, limit)
             case "explain", {"subject": str(subject), "exactly": bool(exactly)}:
-                result = await parts.search.explain(subject, exactly=exactly)
+                result = await self._commands.search.explain(subject, exactly=exactly)
             case "cancel", {"keys": list(keys)}:
-                result = await parts.cancelling.cancel(keys)
+                result = await self._commands.cancelling.cancel(keys)
             case "logs", {"subject": str(subject), "sections": list(sections)}:
                 result = await self._logs(subject, sections)
             case _:
@@ -44,7 +44,8 @@ class TaskRequests:
         return {"answer": msgspec.to_builtins(result)}
 
     async def _logs(self, subject: str, sections: list[str]) -> object:
-        if (run := self._output.run) is None:
+        run = self._output.run
+        if run is None:
             raise ElasticMPIError("This pool has no state folder, so it keeps no output.")
         await self._flush(subject, sections)
         return await self._output.after_writing(
@@ -52,13 +53,13 @@ class TaskRequests:
         )
 
     async def _flush(self, subject: str, sections: list[str]) -> None:
-        """A rank that is asked anything first sends the output that it holds."""
-        rows, ranks = self._parts.rows, self._pool.membership.ranks.values()
-        named = (rows.attempt_of(task) for task in rows.running() if subject in str(task.key))
-        running = (self._parts.roster.supervised.get(attempt.ws) for attempt in named if attempt)
-        chosen = [entry.rank for entry in running if entry]
+        """Inspect the ranks concerned, as each then first sends the output that it holds."""
+        ranks = self._pool.membership.ranks.values()
+        named = (each for each in self._commands.rows.running() if subject in str(each.key))
+        attempts = filter(None, map(running_attempt_of, named))
+        chosen = [rank for attempt in attempts if (rank := attempt.worker.supervisor)]
         chosen += [rank for rank in ranks if rank.section.id in sections]
         asked = list(dict.fromkeys(chosen))[:RANKS_FLUSHED]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(FLUSH_TIMEOUT):
-                await asyncio.gather(*map(self._pool.look, asked))
+                await asyncio.gather(*map(self._pool.inspect, asked))

@@ -34,9 +34,10 @@ from elastic_mpi.core.pool.messages import (
     SectionSpec,
     WorkerEnded,
 )
+from elastic_mpi.core.pool.reasons import EndReason
 from elastic_mpi.core.pool.slots import Slot
-from elastic_mpi.engine.scheduler.failover.notes import Predecessor
 from elastic_mpi.engine.scheduler.server import PoolScheduler
+from elastic_mpi.engine.scheduler.state.pool import Predecessor
 from elastic_mpi.engine.scheduler.state.sections import Clock
 from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker.main import WorkerOrder, make_worker
@@ -116,7 +117,7 @@ class MiniatureRank:
         elif self.orders.replace_worker == self.serial:
             cause = self.orders.replace_because or "its rank closed the worker"
             await self.worker.close()
-            self.say(WorkerEnded(self.serial, "closed", cause, self.shared.running()))
+            self.say(WorkerEnded(self.serial, EndReason.CLOSED, cause, self.shared.running()))
             await self.start_worker()
 
 

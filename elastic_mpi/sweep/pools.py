@@ -18,7 +18,6 @@ from elastic_mpi.cluster import ElasticCluster
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, settings_for
 from elastic_mpi.coordinator.leader_lease import bequeathed
 from elastic_mpi.core.failover.standby import RENEW_EVERY, successor_is_due_within
-from elastic_mpi.core.progress.stalls import TOO_WIDE
 from elastic_mpi.engine.comm.network import security_for
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site.jobs import gpus
@@ -62,7 +61,7 @@ class SweepPool:
         if self._own is None:  # The coordinator of our own pool logs to this process already.
             logger.warning("%s", text)
         # With several job scripts, the jobs of another one may be wide enough.
-        elif text.startswith(TOO_WIDE) and self._scripts < 2:
+        elif event[1].get("too_wide") and self._scripts < 2:
             self._fatal_problem = (
                 "--task-ranks is more than a job of --sbatch has. Change one of them."
             )

@@ -8,8 +8,10 @@ from distributed import Worker
 from elastic_mpi.core.pool.messages import WorkerEnded
 from elastic_mpi.core.pool.sections import PoolSection, Rank
 from elastic_mpi.doctor.miniature import Miniature
+from harness.invariants import leftovers, validate_after_each_event
 
 TICK = 0.25
+LINGERING_TICKS = 120  # A section that never comes is awaited for 20 s.
 
 
 class ControlledPool(Miniature):
@@ -17,6 +19,7 @@ class ControlledPool(Miniature):
 
     def __init__(self, folder, **settings):
         self.now = 1000.0
+        self._broken = []
         super().__init__(folder, lambda: self.now, **settings)
 
     @property
@@ -52,6 +55,24 @@ class ControlledPool(Miniature):
     async def step(self):
         await super().step()
         self.scheduler.validate_state()
+        if self._broken:
+            raise self._broken.pop(0)
+
+    async def _start_coordinator(self):
+        await super()._start_coordinator()
+        validate_after_each_event(self.scheduler, self._broken)
+
+    def task(self, future):
+        return self.scheduler.parts.state.tasks.get(future.key)
+
+    async def emptied(self):
+        """Wait until no task is left, and then until nothing refers to one or to a lost worker."""
+        await self.until(lambda: not self.scheduler.tasks, "all tasks to be forgotten")
+        for _ in range(LINGERING_TICKS):
+            if not leftovers(self.scheduler.parts):
+                break
+            await self.advance(TICK)
+        assert leftovers(self.scheduler.parts) == []
 
     async def advance(self, seconds):
         end = self.now + seconds

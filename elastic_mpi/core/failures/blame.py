@@ -42,7 +42,8 @@ class Steering:
     alone: bool = False
     avoid_hosts: frozenset[str] = frozenset()
     avoid_sections: frozenset[str] = frozenset()
-    insist: bool = False  # wait for another host even if a worker on an avoided one is free
+    avoid_ranks: frozenset[tuple[str, int]] = frozenset()  # Each is a section and a rank's number.
+    insist: bool = False  # It waits for a worker elsewhere, even if an avoided one is free.
 
 
 FREE = Steering()
@@ -266,6 +267,10 @@ class Blame:
         todo = [step for attempt in attempts for step in self._charge(key, attempt, None, now)]
         return [step for step in todo if isinstance(step, Fail)] + self._steer([key])
 
+    def steering_of(self, key: Hashable) -> Steering:
+        past = self._pasts.get(key)
+        return past.steering if past else FREE
+
     def attempts_of(self, key: Hashable) -> int:
         """Those that await a verdict count too."""
         past = self._pasts.get(key)
@@ -311,7 +316,8 @@ class Blame:
             return []
         del self._departures[peer, serial]
         verdict, cause = judgement
-        evidence = (report.stack, report.stderr) if report and verdict is Verdict.CRASHED else ()
+        is_crash = verdict is Verdict.CRASHED
+        evidence = (report.stack, report.stderr, report.how) if report and is_crash else ()
         running = departure.running()
         involved = self._involved(departure)
         todo: list[Instruction] = []
@@ -424,7 +430,9 @@ class Blame:
     def _steering(self, key: Hashable, past: _Past) -> Steering:
         unjudged = [d.rank.place for d in past.provisional if not d.had_company]
         strikes = self._strikes(past) + len(unjudged)
-        failed_on = frozenset(place.host for place in (*past.crashes, *past.raises, *unjudged))
+        failed_at = [*past.crashes, *past.raises, *unjudged]
+        failed_on = frozenset(place.host for place in failed_at)
+        in_doubt = (departure.rank.place for departure in past.provisional)
         last_chance = strikes == self.allowed_failures or past.on_last_retry
         return Steering(
             held=bool(past.awaiting)
@@ -432,6 +440,7 @@ class Blame:
             or key in self._at_max_losses,
             alone=past.suspected or bool(past.provisional),
             avoid_hosts=failed_on,
-            avoid_sections=frozenset(d.rank.section.id for d in past.provisional),
+            avoid_sections=frozenset(place.section for place in (*failed_at, *in_doubt)),
+            avoid_ranks=frozenset((p.section, p.rank) for p in failed_at if p.rank is not None),
             insist=last_chance and len(failed_on) == 1,
         )

@@ -21,7 +21,7 @@ def prefetch_depth(duration: float, nbytes: float) -> int:
     return int(min(_MAX_PREFETCH, by_time, _PREFETCH_BYTES / max(nbytes, 1)))
 
 
-def ration(duration: float) -> int:
+def resource_quota(duration: float) -> int:
     """Return how many tasks with `resources=` may wait for a thread.
 
     The worker gets more when half of them are left.

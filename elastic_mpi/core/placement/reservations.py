@@ -22,7 +22,7 @@ Priority = Any  # lower is earlier
 Nodes = Sequence[Sequence[R]]  # the ranks of one section
 
 
-class Wish(NamedTuple, Generic[T]):
+class RankRequest(NamedTuple, Generic[T]):
     task: T
     priority: Priority
 
@@ -34,7 +34,7 @@ class RequestKind(Generic[R, T]):
     width: int
     same_node: bool
     sections: Sequence[Nodes[R]]  # in order of preference
-    wishes: Iterable[Wish[T]]  # earliest first
+    wishes: Iterable[RankRequest[T]]  # earliest first
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class _Planner(Generic[R, T]):
         self._ranks, self._reserved = ranks, dict(ranks.reserved)
         self._claims: dict[R, _Claim] = {}
 
-    def turn_of(self, wish: Wish[T], *, may_claim: bool) -> None:
+    def turn_of(self, wish: RankRequest[T], *, may_claim: bool) -> None:
         self._priority, self._may_claim = wish.priority, may_claim
 
     def teams(self, width: int, groups: list[Sequence[R]]) -> Iterator[list[R]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-TOO_WIDE = "A task is wider than any section"  # `map` knows that stall by these words.
 TIMEOUT = 5.0
 # Tasks may wait this long with none finishing, while none runs and while some do.
 IDLE_TIMEOUT = 30.0
@@ -20,6 +19,7 @@ class Stall:
     topic: str  # A stall is announced once for each topic.
     text: str
     patience: float = TIMEOUT  # It is reported when it has lasted this long.
+    is_too_wide: bool = False  # A task asks for more ranks than any section has.
 
 
 @dataclass

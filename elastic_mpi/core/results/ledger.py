@@ -103,7 +103,7 @@ class Ledger(Generic[K]):
 
     # A task runs
 
-    def stakes(self, inputs: Iterable[tuple[K, int]], *, wanted: bool) -> RecomputeCost:
+    def recompute_cost(self, inputs: Iterable[tuple[K, int]], *, wanted: bool) -> RecomputeCost:
         """Each input comes with the number of tasks that use it, which share its cost."""
         cost, frees, eager = 0.0, 0.0, self.repeats.are_costly
         for key, users in inputs:
@@ -141,7 +141,7 @@ class Ledger(Generic[K]):
     ) -> list[K]:
         self.repeats.add(seconds, repeated=key in self._to_repeat)
         self._to_repeat.discard(key)
-        stakes = self.stakes(inputs, wanted=False)
+        stakes = self.recompute_cost(inputs, wanted=False)
         entry = self._enter(key, nbytes)
         entry.cost, entry.frees, entry.keepable = stakes.cost + seconds, stakes.frees, keepable
         before, entry.inputs = entry.inputs, tuple(self._known(key for key, _ in inputs))
@@ -151,11 +151,6 @@ class Ledger(Generic[K]):
 
     def scattered(self, key: K, nbytes: int) -> None:
         self._enter(key, nbytes).scattered = True
-
-    def inherited(self, key: K, nbytes: int) -> None:
-        """An earlier run has left a copy."""
-        entry = self._enter(key, nbytes)
-        entry.kept = entry.restored = True
 
     # Its result gets a copy
 
@@ -339,6 +334,9 @@ class Ledger(Generic[K]):
         """Whether to wait for that before the result is changed, or its holder leaves."""
         errand = self._errands.get(key)
         return errand is not None and not errand.spread and bool(errand.save or key in self._due)
+
+    def is_kept(self, key: K) -> bool:
+        return key in self._entries and self._entries[key].kept
 
     def is_needed(self, key: K) -> bool:
         """Whether it is live, or something leans on it."""

@@ -32,6 +32,8 @@ ESSENTIAL: Uses = {
     _SCHEDULER: Used(
         overrides=[
             "identity()",
+            "validate_state()",
+            "new_task()",
             "async close(reason=)",
             "async add_worker(comm, extra=, name=, versions=)",
             "handle_worker_status_change(status, worker)",
@@ -41,7 +43,7 @@ ESSENTIAL: Uses = {
             "async restart_workers(workers, timeout=, wait_for_workers=, on_error=)",
             "async register_nanny_plugin(comm, plugin, name, idempotent)",
             "async unregister_nanny_plugin(comm, name)",
-            "async broadcast()",
+            "async broadcast(serializers=)",
             "async replicate(keys, n, workers)",
             "async gather_on_worker(worker_address, who_has)",
             "is_rootish(ts)",
@@ -356,7 +358,7 @@ PATCHES: Mapping[Patch, Uses] = {
     Patch.SHARED_VERSIONS: {
         "distributed.versions": Used(overrides=["error_message(scheduler, workers)"])
     },
-    Patch.BATCHED_DEPARTURES: {_SCHEDULER: Used(attributes="bandwidth_workers")},
+    Patch.BATCHED_DEPARTURES: {_SCHEDULER: Used(overrides=["worker_send(worker, msg)"])},
     Patch.EVENT_CLEANUP: {
         _SCHEDULER: Used(attributes="_broker total_nthreads_history"),
         "distributed.spans:Span": Used(attributes="_total_nthreads_offset"),

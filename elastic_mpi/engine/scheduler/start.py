@@ -15,11 +15,12 @@ import dask.config
 from dask.utils import parse_timedelta
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.config.values import http_endpoints
 from elastic_mpi.engine.comm.network import listening, security_for
 from elastic_mpi.engine.import_order import import_packages_first
 from elastic_mpi.engine.scheduler.commands.metrics import add_metrics
-from elastic_mpi.engine.scheduler.parts import Surroundings
 from elastic_mpi.engine.scheduler.server import PoolScheduler
+from elastic_mpi.engine.scheduler.state.pool import Surroundings
 from elastic_mpi.errors import ElasticMPIError
 
 
@@ -32,12 +33,12 @@ def import_for_scheduler(settings: Settings) -> None:
     for route in dask.config.get("distributed.scheduler.http.routes", ()):
         importlib.import_module(route)
     if has_dashboard(settings):
-        with contextlib.suppress(ImportError):  # of which the scheduler will tell
+        with contextlib.suppress(ImportError):  # The scheduler will tell of it.
             importlib.import_module("distributed.dashboard.scheduler")
 
 
 def chosen_worker_ttl() -> float | None:
-    """Dask's worker-ttl, if the user has set it."""
+    """Return Dask's worker-ttl, if the user has set it."""
     name = "distributed.scheduler.worker-ttl"
     ttl = dask.config.get(name, None)
     default = dask.config.get(name, None, config=dask.config.merge(*dask.config.defaults))
@@ -48,12 +49,27 @@ def chosen_worker_ttl() -> float | None:
 async def start_scheduler(
     given: Surroundings, before_closing: Callable[[str], Awaitable[None]]
 ) -> PoolScheduler:
-    settings = given.settings
     import_packages_first()
+    try:
+        scheduler = _make_scheduler(given, before_closing)
+        await scheduler
+    except (OSError, RuntimeError) as error:
+        raise ElasticMPIError(f"The scheduler cannot start: {error.__cause__ or error}.") from error
+    scheduler.parts.resume.script_ends.invite()
+    await scheduler.parts.failover.plugins.restore()
+    add_metrics(given.journal)
+    given.log.also_warn(functools.partial(_warn_clients, scheduler))
+    return scheduler
+
+
+def _make_scheduler(
+    given: Surroundings, before_closing: Callable[[str], Awaitable[None]]
+) -> PoolScheduler:
+    settings = given.settings
     with warnings.catch_warnings():
-        if settings.dashboard_address is None:  # any port will do, and the log says which
+        if settings.dashboard_address is None:  # Any port will do, and the log says which.
             warnings.filterwarnings("ignore", "Port 8787 is already in use")
-        scheduler = PoolScheduler(
+        return PoolScheduler(
             given,
             before_closing,
             **listening(settings),
@@ -61,18 +77,9 @@ async def start_scheduler(
             protocol=settings.protocol,
             security=security_for(settings),
             dashboard=has_dashboard(settings),
-            dashboard_address=settings.dashboard_address or "127.0.0.1:8787",
+            dashboard_address=http_endpoints(settings.dashboard_address or "127.0.0.1:8787"),
             idle_timeout=settings.idle_timeout,
         )
-    try:
-        await scheduler
-    except RuntimeError as error:
-        raise ElasticMPIError(f"The scheduler cannot start: {error.__cause__ or error}.") from error
-    scheduler.parts.script_ends.invite(settings)
-    await scheduler.parts.plugins.restore()
-    add_metrics(given.journal)
-    given.log.also_warn(functools.partial(_warn_clients, scheduler))
-    return scheduler
 
 
 def http_address(scheduler: PoolScheduler) -> tuple[str, int]:

@@ -13,17 +13,17 @@ pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")
 
 
 async def running(pool):
-    found = await pool.result(pool.scheduler.parts.search.select(["running"], "", 100))
+    found = await pool.result(pool.scheduler.parts.commands.search.select(["running"], "", 100))
     return [(row.key, row.cancelled) for row in found.tasks]
 
 
 async def cancel(pool, *keys):
-    return await pool.result(pool.scheduler.parts.cancelling.cancel(keys))
+    return await pool.result(pool.scheduler.parts.commands.cancelling.cancel(keys))
 
 
 async def abandon(pool, future):
     await pool.result(future.cancel())
-    await pool.until(lambda: pool.scheduler.parts.present().cancelled, "the cancellation")
+    await pool.until(lambda: pool.scheduler.parts.commands.present().cancelled, "the cancellation")
     # Dask's answer is still on the client's stream, and would cancel a new future of that key.
     heard = []
     pool.client.subscribe_topic("later", heard.append)
@@ -40,7 +40,7 @@ async def test_nothing_waits_behind_a_cancelled_task_while_a_worker_is_free(pool
     assert busy not in [start.worker for start in gate.starts()[1:]]
     assert await running(pool) == [("hung", True)]
     gate.open()
-    await pool.until(lambda: not pool.scheduler.parts.present().cancelled, "its end")
+    await pool.until(lambda: not pool.scheduler.parts.commands.present().cancelled, "its end")
     assert await running(pool) == []
 
 
@@ -79,7 +79,9 @@ async def test_a_cancelled_key_can_be_submitted_again(pool, gate, workers):
     await pool.until(lambda: pool.where(again), "its submission")
     gate.open()
     assert await pool.result(again) == 0
-    await pool.until(lambda: not pool.scheduler.parts.present().cancelled, "the first one's end")
+    await pool.until(
+        lambda: not pool.scheduler.parts.commands.present().cancelled, "the first one's end"
+    )
 
 
 async def test_cancelling_a_step_of_a_graph_cancels_what_needs_it_and_nothing_else(pool, gate):
@@ -116,7 +118,7 @@ async def test_a_task_on_a_stock_worker_is_cancelled_as_far_as_it_can_be(pool, g
     async with pool.stock_worker(name="stock"):
         future = pool.client.submit(gate.hold, 0, key="held")
         await pool.started(gate, 1)
-        await pool.until(lambda: pool.scheduler.parts.present().oldest, "its heartbeat")
+        await pool.until(lambda: pool.scheduler.parts.commands.present().oldest, "its heartbeat")
         [done] = await cancel(pool, "held")
         assert "runs on in worker stock" in done.problem
         await pool.until(future.cancelled, "the news")
@@ -194,7 +196,7 @@ async def test_there_is_no_limit_by_default(pool, gate):
     await pool.section("one")
     future = pool.client.submit(gate.hold, 0)
     await pool.started(gate, 1)
-    [assignment] = pool.scheduler.parts.assignments.begun
+    [assignment] = pool.scheduler.parts.state.assignments.begun
     assignment.started_at -= 10**7
     await pool.advance(2)
     gate.open()

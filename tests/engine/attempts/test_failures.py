@@ -235,7 +235,7 @@ async def test_a_host_that_fails_tasks_which_succeed_elsewhere_is_banned_for_a_w
 ):
     await ban_a_host(pool, gate)
     assert pool.history.sections["good"].state == "active"
-    assert pool.scheduler.parts.present().bans == {"bad": 30}
+    assert pool.scheduler.parts.commands.present().bans == {"bad": 30}
     await pool.section("again", host="bad")
     await pool.until(lambda: pool.history.sections["again"].state == "left", "the second drain")
     if by_hand:

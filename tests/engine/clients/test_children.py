@@ -11,6 +11,7 @@ from harness.freezing import frozen
 from harness.waiting import wait_until
 
 from elastic_mpi.engine.scheduler.failover.replays import Replays
+from elastic_mpi.engine.scheduler.state.records import Withhold
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:.*vanished without")]
 
@@ -83,7 +84,9 @@ async def lose(pool, rank):
     """Its client's connection stays open, as a frozen one's does. Returns when that is gone too."""
     client = rank.worker._client
     client._reconnect = client._close  # the dead do not dial again
-    await pool.until(lambda: pool.scheduler.parts.callers.homes_of(client.id), "news of its client")
+    await pool.until(
+        lambda: pool.scheduler.parts.clients.callers.homes_of(client.id), "news of its client"
+    )
     await pool.step()
     await pool.kill(rank)
     await pool.until(lambda: client.id not in pool.scheduler.clients, "its client's removal")
@@ -178,7 +181,9 @@ async def test_children_are_released_when_their_parent_fails(pool, gate):
 async def test_children_outlive_a_worker_that_closes_its_client_first(pool, gate):
     rank, _ = await with_children(pool, gate)
     rank.warning = "it got SIGTERM"
-    await pool.until(lambda: pool.scheduler.parts.roster.draining, "the drain")
+    await pool.until(
+        lambda: pool.scheduler.parts.state.workers.withheld[Withhold.DRAINING], "the drain"
+    )
     client = rank.worker._client
     await client.close()
     await pool.until(lambda: client.id not in pool.scheduler.clients, "its client's removal")
@@ -273,7 +278,9 @@ async def test_a_successor_holds_children_as_well(pool, gate, in_thread, confirm
         await graphs_are_confirmed(pool, rank)
     await pool.end_coordinator()
     await pool.start_successor()
-    await pool.until(lambda: pool.scheduler.parts.survivors.ran_on == 2, "both to be taken over")
+    await pool.until(
+        lambda: pool.scheduler.parts.failover.recovered.ran_on == 2, "both to be taken over"
+    )
     await lose(pool, rank)
     await host(pool, "second")
     for name in ("before-parent2", "parent2", "slow"):

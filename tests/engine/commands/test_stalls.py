@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")
 
 
 def standing(pool):
-    return pool.scheduler.parts.present().stalls
+    return pool.scheduler.parts.commands.present().stalls
 
 
 def takes(seconds, gate, task):
@@ -84,7 +84,7 @@ async def test_a_task_that_takes_ten_times_as_long_as_its_siblings(pool, gate, u
     await pool.advance(5)
     [text] = pool.warnings
     assert text.startswith(f"Task {futures[0].key}, takes(") and "4 finished siblings" in text
-    assert pool.scheduler.parts.present().time_left is None
+    assert pool.scheduler.parts.commands.present().time_left is None
     gate.open()
     await pool.result(futures[0])
     await pool.advance(1)
@@ -119,7 +119,7 @@ async def test_work_that_waits_long_behind_a_task_is_said_unless_that_was_declar
 async def test_the_rate_and_the_time_left_of_a_sweep(pool, gate):
     await pool.section("one", 2)
     futures = pool.client.map(takes, [4] * 20, [gate] * 20, range(20))
-    assert pool.scheduler.parts.present().time_left is None
+    assert pool.scheduler.parts.commands.present().time_left is None
     for wave in range(3):
         await pool.started(gate, 2 * wave + 2)
         await pool.advance(4)
@@ -127,7 +127,7 @@ async def test_the_rate_and_the_time_left_of_a_sweep(pool, gate):
             gate.open(start.task)
     await pool.started(gate, 8)
     await pool.until(lambda: sum(future.done() for future in futures) == 6, "six results")
-    present = pool.scheduler.parts.present()
+    present = pool.scheduler.parts.commands.present()
     assert present.rate == pytest.approx(0.5, rel=0.05)
     assert present.time_left == pytest.approx(14 * 4 / 2, rel=0.05)
 

@@ -7,13 +7,14 @@ from collections import Counter
 
 import dask
 import pytest
-from distributed import get_worker
+from distributed import Scheduler, get_worker
 
 from elastic_mpi.engine.scheduler.clients import large_maps
 from elastic_mpi.engine.scheduler.placement import choice
 from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
 from elastic_mpi.engine.scheduler.state import loop_budget
-from elastic_mpi.engine.scheduler.workers import monitor, traces
+from elastic_mpi.engine.scheduler.state.records import Hold
+from elastic_mpi.engine.scheduler.workers import overhead
 from elastic_mpi.engine.worker import rejoining
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
@@ -143,16 +144,16 @@ async def test_an_interrupted_task_does_not_wait_for_the_parts_that_have_finishe
     await doomed[0].vanish()
     await pool.start_successor()
     await pool.placed(future, "lasting-0")
-    assert pool.scheduler.parts.replays.parked
+    assert pool.scheduler.parts.state.tasks.held(Hold.REPLAY)
     assert await pool.result(pool.client.gather(done)) == list(range(40))
     gate.open()
 
 
-async def test_a_removal_does_nothing_for_each_worker_that_stays(pool, monkeypatch):
+async def test_a_removal_sends_nothing_to_each_worker_that_stays(pool, monkeypatch):
     [doomed], staying = await pool.section("doomed"), await pool.section("staying", 2)
     gone, one, other = (rank.worker.address for rank in (doomed, *staying))
     pool.scheduler.bandwidth_workers |= {(gone, one): 1, (other, gone): 1, (one, other): 1}
-    messages = count_calls(monkeypatch, pool.scheduler, "worker_send")
+    messages = count_calls(monkeypatch, Scheduler, "worker_send")
     await pool.kill(doomed)
     assert not messages
     assert list(pool.scheduler.bandwidth_workers) == [(one, other)]
@@ -198,7 +199,7 @@ async def test_resources_that_a_worker_gets_later_count(pool):
 
 
 async def test_the_monitor_samples_more_rarely_while_the_pool_is_large(pool, monkeypatch):
-    monkeypatch.setattr(monitor, "MS_FOR_EACH_WORKER", 400)
+    monkeypatch.setattr(overhead, "MS_FOR_EACH_WORKER", 400)
     timer, ranks = pool.scheduler.periodic_callbacks["monitor"], await pool.section("all", 2)
     await pool.until(lambda: timer.callback_time == 800, "a longer interval")
     await pool.kill(*ranks)
@@ -206,7 +207,7 @@ async def test_the_monitor_samples_more_rarely_while_the_pool_is_large(pool, mon
 
 
 async def test_the_record_of_thread_counts_is_bounded(pool, monkeypatch):
-    monkeypatch.setattr(traces, "THREAD_COUNTS_KEPT", 4)
+    monkeypatch.setattr(overhead, "THREAD_COUNTS_KEPT", 4)
     await pool.section("staying")
     for number in range(6):
         ranks = await pool.section(f"brief{number}")

@@ -150,7 +150,7 @@ async def test_a_task_that_has_begun_or_is_tied_to_its_worker_stays(pool, gate):
     await pool.section("late")
     await pool.advance(5)
     assert (pool.where(running), pool.where(waiting)) == ("early-0", "early-0")
-    assert not pool.scheduler.parts.recalls.unanswered
+    assert not pool.scheduler.parts.placement.retractions.unanswered
 
 
 async def test_tasks_spread_by_their_resources_and_not_only_by_threads(pool, gate):
@@ -284,7 +284,7 @@ async def test_a_costly_move_waits_until_the_task_has_waited_as_long(pool, gate)
     waiting = pool.client.submit(gate.note, "waiting", data)
     await pool.placed(waiting, "early-0")
     await pool.advance(3)
-    assert not pool.scheduler.parts.recalls.unanswered
+    assert not pool.scheduler.parts.placement.retractions.unanswered
     assert pool.where(waiting) == "early-0"
     await pool.advance(10)
     assert await pool.started(gate, 1, "waiting") == ["free-0"]

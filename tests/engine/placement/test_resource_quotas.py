@@ -32,7 +32,7 @@ async def test_the_first_worker_gets_a_few_and_a_later_one_needs_no_recall(pool,
         await pool.section("first", **GPU)
     await pool.started(gate, 1)
     assert assigned(pool) == {"first-0": 3}
-    row = pool.scheduler.parts.rows.row(pool.scheduler.tasks[futures[-1].key])
+    row = pool.scheduler.parts.commands.rows.row(pool.task(futures[-1]))
     assert row.reason == "a free thread and resources"
 
     await pool.section("plain")

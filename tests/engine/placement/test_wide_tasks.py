@@ -129,7 +129,7 @@ async def test_a_programs_failure_counts_only_once_all_its_ranks_have_answered(p
     await pool.started(gate, 1)
     helper.frozen = True
     gate.open()
-    await pool.until(lambda: pool.scheduler.parts.outcomes._held, "the outcome")
+    await pool.until(lambda: pool.scheduler.parts.attempts.outcomes._doubted, "the outcome")
     await pool.advance(10)
     assert future.status == "pending"
     helper.frozen = is_lost

@@ -108,10 +108,9 @@ async def test_a_deleted_one_then_a_dead_client_then_a_full_store(pool, gate, tm
     await pool.kill(*ranks)
     shutil.rmtree(next(tmp_path.glob("state/runs/*/kept")))
     assert (
-        await pool.result(pool.scheduler.parts.checkpoints.get(pool.scheduler.tasks[future.key]))
-        is None
+        await pool.result(pool.scheduler.parts.results.checkpoints.read(pool.task(future))) is None
     )
-    with pool.scheduler.parts.carried.client_died.set_to(True):
+    with pool.scheduler.parts.state.client_died.set_to(True):
         pool.scheduler.client_releases_keys([future.key], pool.client.id)
     await pool.section("second")
     futures = pool.client.map(gate.big, range(10, 18), nbytes=MB // 5)

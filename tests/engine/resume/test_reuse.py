@@ -46,7 +46,7 @@ async def test_a_result_and_what_follows_it_are_reused(pool, gate, kind, trouble
     gate.open()
     assert await pool.result(pool.client.gather(futures)) == [1, -1]
     await pool.kept(results=2)
-    with pool.scheduler.parts.carried.client_died.set_to(True):
+    with pool.scheduler.parts.state.client_died.set_to(True):
         pool.scheduler.client_releases_keys(["first", "second"], pool.client.id)
     async with connect(pool) as client:
         assert await pool.result(client.gather(submit(client))) == [1, -1]
@@ -66,7 +66,7 @@ async def leave(pool, submit):
     futures = submit(pool.client)
     values = await pool.result(pool.client.gather(futures))
     await pool.step()
-    with pool.scheduler.parts.carried.client_died.set_to(True):
+    with pool.scheduler.parts.state.client_died.set_to(True):
         pool.scheduler.client_releases_keys([future.key for future in futures], pool.client.id)
     for future in futures:
         future.release()
@@ -228,7 +228,7 @@ async def test_a_call_that_was_repeated_gets_its_values_in_turn(pool):
     await pool.section("one")
     async with connect(pool) as client:
         drawn = [await draw(client) for _ in range(3)]
-        pool.scheduler.parts.resume.script_ended(process_name(), False, {})
+        pool.scheduler.parts.resume.retention.on_script_ended(process_name(), False)
     assert len(set(drawn)) == 3
     async with connect(pool) as client:
         again = [await draw(client) for _ in range(4)]

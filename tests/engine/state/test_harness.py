@@ -9,7 +9,7 @@ from harness.tasks import SLOW
 
 async def test_an_error_that_the_scheduler_logs_and_survives_is_noticed(pool, internal_errors):
     await pool.section("one")
-    pool.scheduler.parts.reads.for_client = None
+    pool.scheduler.parts.results.reads.for_client = None
     with pytest.raises(TypeError):
         await pool.client.scheduler.gather(keys=[])
     assert "engine/scheduler/server.py" in internal_errors.expected()[0]

@@ -222,7 +222,7 @@ async def test_a_serial_run_could_have_had_these_answers(pool, trouble, seed, tm
 
     for future in [*futures, *data]:
         future.release()
-    await pool.until(lambda: not pool.scheduler.tasks, "all tasks to be forgotten")
+    await pool.emptied()
     await pool.advance(21 * ("new coordinator" in trouble))  # for the sections that never came
     await pool.kept(results=0)
     await pool.store.flush(sync=True)

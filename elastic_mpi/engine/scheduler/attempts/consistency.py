@@ -7,151 +7,132 @@ last attempt has changed in place.
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from graphlib import TopologicalSorter
 from typing import Any
 
 from dask.typing import Key
-from distributed import Scheduler
-from distributed.scheduler import TaskState, WorkerState
 
-from elastic_mpi.core.results.cost import timeout_for
 from elastic_mpi.engine.scheduler.attempts.killer import AttemptKiller
-from elastic_mpi.engine.scheduler.results.checkpoints import Checkpoints
-from elastic_mpi.engine.scheduler.results.checksums import Checksums
-from elastic_mpi.engine.scheduler.results.receiver import CopyReceiver
-from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
-from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles, barrier_behind
-from elastic_mpi.engine.scheduler.state.assignments import Assignment, Assignments
+from elastic_mpi.engine.scheduler.results import Results
+from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
+from elastic_mpi.engine.scheduler.state.barriers import barrier_behind
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Assignment, Stage, TaskRecord, WorkerRecord
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.store.journal.pool_log import PoolLog
-
-POLL_INTERVAL = 0.01
 
 Reply = dict[Any, Any]
 
 
 class Consistency:
     def __init__(
-        self,
-        scheduler: Scheduler,
-        results: ResultTracker,
-        intake: CopyReceiver,
-        checksums: Checksums,
-        checkpoints: Checkpoints,
-        assignments: Assignments,
-        endings: AttemptKiller,
-        shuffles: PoolShuffles,
-        log: PoolLog,
+        self, state: PoolState, results: Results, p2p: PoolShuffles, killer: AttemptKiller
     ) -> None:
-        self._scheduler, self._results, self._intake = scheduler, results, intake
-        self._checksums, self._checkpoints, self._log = checksums, checkpoints, log
-        self._assignments, self._endings, self._shuffles = assignments, endings, shuffles
-        self._undone = 0  # how often results were taken back
+        self._state = state
+        self._results = results
+        self._checksums = results.checksums
+        self._p2p = p2p
+        self._killer = killer
+        self._undo_count = 0
+        state.events.worker_left.subscribe(self._recompute_tied)
 
     # A result comes out otherwise
 
-    def check(self, ts: TaskState, checksum: int | None) -> ElasticMPIError | None:
+    def check(self, task: TaskRecord, checksum: int | None) -> ElasticMPIError | None:
         """Undo what was computed from another value. Return an error if it is too late for that."""
-        if not self._checksums.differs(ts, checksum):
+        if not self._checksums.differs(task, checksum):
             return None
-        stale = self._computed_from(ts)
-        if self._checksums.was_fetched(ts) or any(each.has_lost_dependencies for each in stale):
+        stale = self._computed_from(task)
+        if task.was_fetched or any(each.ts.has_lost_dependencies for each in stale):
             return ElasticMPIError(
-                f"The result of {ts.key!r} was lost, and has another value now that it has been "
+                f"The result of {task.key!r} was lost, and has another value now that it has been "
                 "computed again. The first value has already gone into results that cannot be "
                 "taken back. Give the task a seed, or hold a future of it and see that "
                 "--keep-limit has room for its result. Under --resume, first run 'elastic-mpi "
                 "discard'."
             )
-        if used := [each for each in stale if each.state == "memory"]:
-            self._log.warn(
-                f"varies {ts.prefix.name}",
-                f"The result of {ts.key!r} was lost, and has another value now that it has been "
-                f"computed again. So are {len(used):,} that were computed from it. Results like it "
+        if finished := sum(each.stage is Stage.FINISHED for each in stale):
+            self._state.log.warn(
+                f"varies {task.ts.prefix.name}",
+                f"The result of {task.key!r} was lost, and has another value now that it has been "
+                f"computed again. So are {finished:,} that were computed from it. Results like it "
                 "are kept from now on.",
             )
         for each in stale:
-            self._checkpoints.delete(each)
-            self._checksums.note(each, None)
-        self._undone += 1
+            self._results.checkpoints.delete(each)
+            self._checksums.set(each, None)
+        self._undo_count += 1
         # Dask's P2P would keep the old rows of a transfer that runs again.
-        begun = [each for each in stale if each.state in ("processing", "memory")]
-        for barrier in set(map(barrier_behind, begun)) - {barrier_behind(ts)}:
-            if barrier and self._shuffles.is_active(barrier):
-                self._shuffles.start_again(barrier, f"varies-{time.time()}")
+        begun = [each.ts for each in stale if each.ts.state in ("processing", "memory")]
+        for barrier in set(map(barrier_behind, begun)) - {barrier_behind(task.ts)}:
+            if barrier and self._p2p.is_active(barrier):
+                self._p2p.start_again(barrier, f"varies-{time.time()}")
         self._compute_again(stale)
         return None
 
-    def checkpoint_is_from(self, ts: TaskState, inputs: Mapping[Key, int]) -> None:
-        """A checkpoint is one more user of its task's inputs, whose checksums these are."""
-        for dts in ts.dependencies:
-            if dts.run_spec and dts.key in inputs and dts not in self._checksums:
-                self._checksums.note(dts, inputs[dts.key])
-                self._checksums.store(dts)
+    def note_checkpoint_inputs(self, task: TaskRecord, checksums: Mapping[Key, int]) -> None:
+        """Count a checkpoint as one more user of its task's inputs, which have these checksums."""
+        for each in self._state.tasks.of(task.ts.dependencies):
+            if each.ts.run_spec and each.key in checksums and each.checksum is None:
+                self._checksums.set(each, checksums[each.key])
+                self._checksums.store(each)
 
-    def cannot_be_undone(self, ts: TaskState) -> None:
+    def mark_irreversible(self, task: TaskRecord) -> None:
         """Treat a task that is about to add to a file or a table as one whose result is out."""
-        self._checksums.were_fetched([ts])
+        self._checksums.mark_fetched([task])
 
     async def fetch(self, keys: Collection[Key], read: Callable[[], Awaitable[Reply]]) -> Reply:
         """Hand results to a client, after which they cannot be undone."""
         while True:
-            undone = self._undone
-            found = map(self._scheduler.tasks.get, keys)
-            await self._await_copies(results := [ts for ts in found if ts and ts.state == "memory"])
+            undo_count = self._undo_count
+            results = [task for task in self._state.tasks.find(keys) if task.ts.state == "memory"]
+            await self._results.tracker.wait_for_copies(results)
             reply = await read()
-            if undone == self._undone:
+            if undo_count == self._undo_count:
                 if reply.get("status") != "error":
-                    self._checksums.were_fetched(ts for ts in results if ts.state != "forgotten")
+                    self._checksums.mark_fetched(results)
                 return reply
 
-    async def _await_copies(self, results: list[TaskState]) -> None:
-        deadline = time.monotonic() + timeout_for(sum(ts.get_nbytes() for ts in results))
-        for ts in results:
-            while self._results.is_being_saved(ts) and time.monotonic() < deadline:
-                await asyncio.sleep(POLL_INTERVAL)
-        await self._results.flush(results)
-
-    def _computed_from(self, source: TaskState) -> list[TaskState]:
-        """What a client has fetched is left out, as it is of an earlier use of the source."""
-        found, seen = [source], {source}
-        for ts in found:
-            found += [dts for dts in ts.dependents - seen if not self._checksums.was_fetched(dts)]
-            seen |= ts.dependents
+    def _computed_from(self, source: TaskRecord) -> list[TaskRecord]:
+        """Return a task's descendants, less those that a client has had from an earlier use."""
+        found = [source]
+        seen = {source.ts}
+        for task in found:
+            unseen = self._state.tasks.of(task.ts.dependents - seen)
+            found += [each for each in unseen if not each.was_fetched]
+            seen |= task.ts.dependents
         return found[1:]
 
     # A result goes with its worker
 
-    def worker_left(self, ws: WorkerState) -> None:
-        """Other workers may have copies of the paths that it has returned."""
-        if dangling := self._intake.tied_to(ws):
+    def _recompute_tied(self, worker: WorkerRecord) -> None:
+        # Other workers may have replicas of the paths that this one has returned.
+        if dangling := self._results.receiver.tied_to(worker):
             self._compute_again(dangling)
 
-    def _compute_again(self, results: Collection[TaskState]) -> None:
-        for ts in results:
-            self._results.discard_copy(ts)
-            for user in ts.dependents:
-                if assignment := self._assignments.by_key.get(user.key):
-                    self._take_back(ts, assignment)
+    def _compute_again(self, results: Collection[TaskRecord]) -> None:
+        for task in results:
+            self._results.tracker.discard_copy(task)
+            for user in self._state.tasks.of(task.ts.dependents):
+                if user.assignment:
+                    self._take_back(task, user.assignment)
         # Dask begins with the last, and must not send a task off with an input that is yet to go.
-        inputs_first = TopologicalSorter({ts: ts.dependencies for ts in results}).static_order()
-        chosen = {ts for ts in results if ts.state == "memory"}
-        self._results.recompute([ts for ts in inputs_first if ts in chosen][::-1])
+        order = TopologicalSorter({task.ts: task.ts.dependencies for task in results})
+        chosen = {task.ts: task for task in results if task.ts.state == "memory"}
+        inputs_first = [chosen[ts] for ts in order.static_order() if ts in chosen]
+        self._results.losses.recompute(inputs_first[::-1])
 
-    def _take_back(self, ts: TaskState, use: Assignment) -> None:
-        if not use.has_returned:
-            self._endings.give_up(use)
-        if ts.state == "memory":  # That worker may have a replica that it is yet to report.
-            order = {"op": "free-keys", "keys": [use.ts.key, ts.key], "stimulus_id": "stale"}
-            self._scheduler.worker_send(use.ws.address, order)
+    def _take_back(self, stale: TaskRecord, use: Assignment) -> None:
+        if use.stage is not Stage.RETURNED:
+            self._killer.give_up(use)
+        if stale.ts.state == "memory":  # That worker may have a replica that it is yet to report.
+            self._state.free_keys(use.worker, [use.task.key, stale.key], "stale")
 
     # A task runs again
 
-    def run_again(self, ts: TaskState, stimulus_id: str) -> None:
+    def run_again(self, task: TaskRecord, stimulus_id: str) -> None:
         """Take an attempt off a worker that stays, and has the inputs as the attempt left them."""
-        changed = self._results.discard_used_inputs(ts)
-        self._shuffles.requeue(ts, stimulus_id)
-        self._compute_again([dts for dts in changed if dts.run_spec])
+        changed = self._results.used_inputs.discard_for(task)
+        self._p2p.requeue(task.ts, stimulus_id)
+        self._compute_again([each for each in changed if each.ts.run_spec])

@@ -1,138 +1,137 @@
 """Ends an abandoned attempt: by its subprocesses, or else with its worker.
 
-Its task does not run again meanwhile.
+Its task, and any later one with its key, is held until then.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from dask.typing import Key
-from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.failures import healing
 from elastic_mpi.core.progress.stalls import Stall
-from elastic_mpi.engine.scheduler.attempts.replacements import Replacements
-from elastic_mpi.engine.scheduler.placement.choice import WorkerChoice
-from elastic_mpi.engine.scheduler.state.abandoned import Abandoned, AbandonedAttempts
-from elastic_mpi.engine.scheduler.state.assignments import Assignment, Assignments
-from elastic_mpi.engine.scheduler.state.sections import Clock, Sections
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import (
+    AbandonedAttempt,
+    Assignment,
+    Hold,
+    TaskRecord,
+    Withhold,
+    WorkerRecord,
+)
+from elastic_mpi.engine.scheduler.workers.replacements import Replacements
 
-PURPOSE = "ending"
-START_CROSSES_WITHIN = 5.0
+START_CROSSES_WITHIN = 5.0  # The news that an attempt has begun may come so long after its release.
 AFTERMATH = 5.0
 
 
-class _Order(NamedTuple):
+class _KillOrder(NamedTuple):
     at: float
-    is_urgent: bool  # a person waits for it
+    is_urgent: bool  # A person waits for it.
 
 
 class AttemptKiller:
-    def __init__(
-        self,
-        sections: Sections,
-        roster: Roster,
-        assignments: Assignments,
-        abandoned: AbandonedAttempts,
-        replacements: Replacements,
-        placement: WorkerChoice,
-        clock: Clock,
-    ) -> None:
-        self._sections, self._roster, self._assignments = sections, roster, assignments
-        self._abandoned, self._replacements, self._clock = abandoned, replacements, clock
-        self._placement = placement
-        self._orders: dict[int, _Order] = {}  # by run id
-        self._ordered_at: dict[WorkerState, float] = {}
-        self._interrupted: set[Key] = set()
+    def __init__(self, state: PoolState, replacements: Replacements) -> None:
+        self._state = state
+        self._replacements = replacements
+        self._orders: dict[int, _KillOrder] = {}  # This is by run id.
+        self._pursued: set[WorkerRecord] = set()
+        state.events.task_will_run.subscribe(self._on_task_will_run)
 
     def end(self, run_id: int, *, is_urgent: bool) -> None:
-        """Also for an assignment that has not begun, in case the news of its start is under way."""
-        if (order := self._orders.get(run_id)) is None or is_urgent > order.is_urgent:
-            self._orders[run_id] = _Order(self._clock(), is_urgent)
-            if attempt := self._abandoned.by_id.get(run_id):
-                self._pursue(attempt.ws, self._clock())
+        """End an attempt. It need not be known to have begun, as that news may be under way."""
+        order = self._orders.get(run_id)
+        if order is None or is_urgent > order.is_urgent:
+            self._orders[run_id] = _KillOrder(self._state.clock(), is_urgent)
+            if attempt := self._state.abandoned.get(run_id):
+                self._pursue(attempt.worker)
 
     def give_up(self, assignment: Assignment) -> None:
         """End the attempt of a task that is about to be taken off its worker."""
-        self._abandoned.left_dask(assignment)
-        self.end(assignment.id, is_urgent=False)
+        self._state.abandoned.abandon(assignment)
+        self.end(assignment.run_id, is_urgent=False)
 
-    def will_run(self, ts: TaskState) -> None:
-        """Dask may release a running task and want it again, as when a shuffle starts anew."""
-        if ts.key in self._abandoned.of_live_tasks:
-            self._placement.await_ends([ts.key])
+    def keys_on(self, worker: WorkerRecord) -> list[Key]:
+        return [attempt.key for attempt in self._doomed_on(worker)]
 
-    def keys_on(self, ws: WorkerState) -> list[Key]:
-        return [attempt.key for attempt in self._doomed_on(ws)]
+    def can_end(self, worker: WorkerRecord) -> bool:
+        rank = worker.supervisor
+        return rank is not None and not rank.hello.shares_gil
 
-    def _doomed_on(self, ws: WorkerState) -> list[Abandoned]:
-        return [each for each in self._abandoned.by_worker.get(ws, ()) if each.id in self._orders]
+    def may_have_hit(self, assignment: Assignment) -> bool:
+        """Return whether a task may just have lost a subprocess along with an ended task."""
+        ordered_at = assignment.worker.kill_ordered_at
+        is_recent = self._state.clock() - ordered_at < AFTERMATH
+        return (
+            is_recent and assignment.started_at is not None and assignment.started_at <= ordered_at
+        )
 
-    def can_end(self, ws: WorkerState) -> bool:
-        entry = self._roster.supervised.get(ws)
-        return entry is not None and not entry.rank.hello.shares_gil
-
-    def may_have_hit(self, ws: WorkerState, started_at: float | None) -> bool:
-        """Whether a task there may just have lost a subprocess that it shared with an ended one."""
-        ordered_at = self._ordered_at.get(ws, -math.inf)
-        return started_at is not None and self._clock() - AFTERMATH < ordered_at >= started_at
-
-    def forget(self, ts: TaskState) -> None:
-        self._interrupted.discard(ts.key)
-        self._abandoned.forget(ts)
-
-    def tick(self, now: float) -> None:
-        workers = {*self._ordered_at, *self._roster.held}
+    def tick(self) -> None:
         for run_id, order in list(self._orders.items()):
-            if attempt := self._abandoned.by_id.get(run_id):
-                workers.add(attempt.ws)
-            elif now - order.at > START_CROSSES_WITHIN:
+            if attempt := self._state.abandoned.get(run_id):
+                self._pursued.add(attempt.worker)
+            elif self._state.clock() - order.at > START_CROSSES_WITHIN:
                 del self._orders[run_id]
-        for ws in workers:
-            self._pursue(ws, now)
-        running = set(self._abandoned.of_live_tasks)
-        self._placement.end_waits(but_for=running.union(*map(self.keys_on, workers)))
-        self._ordered_at = {ws: at for ws, at in self._ordered_at.items() if now - at < AFTERMATH}
+        for worker in list(self._pursued):
+            self._pursue(worker)
+        doomed_keys = {key for worker in self._pursued for key in self.keys_on(worker)}
+        for task in self._state.tasks.held(Hold.LAST_ATTEMPT):
+            if not task.abandoned and task.key not in doomed_keys:
+                self._state.tasks.unhold(task, Hold.LAST_ATTEMPT)
 
     def stalls(self) -> Iterator[Stall]:
-        for attempt in self._abandoned:
-            if attempt.id in self._orders and not self.can_end(attempt.ws):
+        for attempt in self._state.abandoned:
+            if attempt.run_id in self._orders and not self.can_end(attempt.worker):
                 yield Stall(
                     "cannot end",
                     f"Task {attempt.key} cannot be ended, and keeps a thread of "
-                    f"{self._roster.name_of(attempt.ws)} busy. With --no-nanny a task runs in its "
+                    f"{attempt.worker.title} busy. With --no-nanny a task runs in its "
                     "rank's own process. Drain that section, or leave out --no-nanny.",
                 )
 
-    def _pursue(self, ws: WorkerState, now: float) -> None:
-        if (entry := self._roster.supervised.get(ws)) is None:
-            return
-        doomed = self._doomed_on(ws)
-        if (run_ids := tuple(attempt.id for attempt in doomed)) != entry.rank.end_runs:
-            self._sections.end_runs(entry.rank, run_ids)
-            if run_ids:
-                self._ordered_at[ws] = now
-        if not doomed:
-            self._replacements.let_go(ws, PURPOSE)
-        elif self.can_end(ws):
-            self._placement.await_ends(attempt.key for attempt in doomed)
-            self._replacements.hold(ws, PURPOSE)
-            self._replace_if_due(ws, doomed, now)
+    def _on_task_will_run(self, task: TaskRecord) -> None:
+        # Dask may release a running task and want it again, as when a shuffle starts anew.
+        endable = filter(self.can_end, self._pursued)
+        if task.abandoned or any(task.key in self.keys_on(worker) for worker in endable):
+            self._state.tasks.hold(task, Hold.LAST_ATTEMPT)
 
-    def _replace_if_due(self, ws: WorkerState, doomed: list[Abandoned], now: float) -> None:
-        orders = [self._orders[attempt.id] for attempt in doomed]
-        if (waited := now - min(order.at for order in orders)) < healing.SAVE_FROM:
+    def _doomed_on(self, worker: WorkerRecord) -> list[AbandonedAttempt]:
+        return [attempt for attempt in worker.abandoned if attempt.run_id in self._orders]
+
+    def _pursue(self, worker: WorkerRecord) -> None:
+        rank = worker.supervisor
+        doomed = self._doomed_on(worker)
+        run_ids = tuple(attempt.run_id for attempt in doomed)
+        if rank and run_ids != rank.end_runs:
+            self._state.sections.end_runs(rank, run_ids)
+            if run_ids:
+                worker.kill_ordered_at = self._state.clock()
+        if not doomed:
+            self._pursued.discard(worker)
+            self._replacements.spare(worker, Withhold.ENDING_ATTEMPT)
             return
-        running = self._assignments.running_on(ws)
-        neighbours = {a.ts.key for a in running if a.ts not in ws.long_running}
-        # Or a long task would never finish among short ones that keep timing out.
-        spares = bool(neighbours & self._interrupted) and not any(o.is_urgent for o in orders)
-        is_saved = self._replacements.save(ws)
+        self._pursued.add(worker)
+        if self.can_end(worker):
+            for task in self._state.tasks.find(attempt.key for attempt in doomed):
+                self._state.tasks.hold(task, Hold.LAST_ATTEMPT)
+            self._state.workers.withhold(worker, Withhold.ENDING_ATTEMPT)
+            self._replace_if_due(worker, doomed)
+
+    def _replace_if_due(self, worker: WorkerRecord, doomed: list[AbandonedAttempt]) -> None:
+        orders = [self._orders[attempt.run_id] for attempt in doomed]
+        waited = self._state.clock() - min(order.at for order in orders)
+        if waited < healing.SAVE_FROM:
+            return
+        running = self._state.assignments.running_on(worker)
+        neighbours = [assignment.task for assignment in running if not assignment.has_seceded]
+        # A long task would otherwise never finish among short ones that keep timing out.
+        is_urgent = any(order.is_urgent for order in orders)
+        spares = not is_urgent and any(task.was_interrupted for task in neighbours)
+        is_saved = self._replacements.save(worker)
         remedy = healing.to_end_a_task(waited, is_saved=is_saved, spares_a_neighbour=spares)
-        if remedy is healing.Remedy.REPLACE and not self._replacements.is_ordered(ws):
-            self._interrupted |= neighbours
-            self._replacements.replace(ws, f"to end task {doomed[0].key}")
+        if remedy is healing.Remedy.REPLACE and not self._replacements.is_ordered(worker):
+            for task in neighbours:
+                task.was_interrupted = True
+            self._replacements.replace(worker, f"to end task {doomed[0].key}")

@@ -1,158 +1,117 @@
-"""Takes the news that a task has returned or raised, and decides when Dask hears of it."""
+"""Hears that an attempt has begun or ended, and decides whether to believe its outcome.
+
+A cancellation's signal reaches a task's subprocesses too, and the task may then fail, or return a
+partial result. So an outcome that follows the end of a subprocess waits until its ranks have said
+that no such signal came.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
 from dask.typing import Key
-from distributed import Scheduler
 
 from elastic_mpi.core.failures.verdicts import HeldOutcome, judge_outcome
 from elastic_mpi.core.pool.membership import SETTLE
-from elastic_mpi.engine import wire
-from elastic_mpi.engine.scheduler.attempts.consistency import Consistency
+from elastic_mpi.engine.scheduler.attempts.acceptance import Acceptance, Outcome
 from elastic_mpi.engine.scheduler.attempts.failures import Failures
 from elastic_mpi.engine.scheduler.attempts.killer import AttemptKiller
-from elastic_mpi.engine.scheduler.attempts.progress import Progress
 from elastic_mpi.engine.scheduler.clients.taken_items import TakenItems
-from elastic_mpi.engine.scheduler.placement.queueing import Queueing
-from elastic_mpi.engine.scheduler.placement.wide_tasks import WideTasks
-from elastic_mpi.engine.scheduler.results.checkpoints import Checkpoints
-from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
-from elastic_mpi.engine.scheduler.shuffle.files import FileShuffles
-from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
-from elastic_mpi.engine.scheduler.state.abandoned import AbandonedAttempts
-from elastic_mpi.engine.scheduler.state.assignments import Assignment, Assignments, fail_attempt
-from elastic_mpi.engine.scheduler.state.sections import Clock, Sections
-from elastic_mpi.engine.scheduler.state.workers import Roster
-
-
-@dataclass(slots=True)
-class Outcome:
-    message: dict[str, Any]  # Dask's `task-finished` or `task-erred`
-    notes: wire.TaskReport
-    raised: bool
-    tell_dask: Callable[[], None]
-
-    @property
-    def seconds(self) -> float:
-        for span in reversed(self.message["startstops"]):
-            if span["action"] == "compute":
-                return max(0.0, float(span["stop"] - span["start"]))
-        return 0.0
+from elastic_mpi.engine.scheduler.placement import Placement
+from elastic_mpi.engine.scheduler.results import Results
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Assignment
 
 
 class Outcomes:
     def __init__(
         self,
-        scheduler: Scheduler,
-        sections: Sections,
-        roster: Roster,
-        assignments: Assignments,
-        abandoned: AbandonedAttempts,
-        wide: WideTasks,
-        endings: AttemptKiller,
-        queueing: Queueing,
+        state: PoolState,
+        results: Results,
+        placement: Placement,
+        taken_items: TakenItems,
+        killer: AttemptKiller,
         failures: Failures,
-        progress: Progress,
-        results: ResultTracker,
-        checkpoints: Checkpoints,
-        shuffles: PoolShuffles,
-        file_shuffles: FileShuffles,
-        consistency: Consistency,
-        taken: TakenItems,
-        clock: Clock,
+        acceptance: Acceptance,
     ) -> None:
-        self._scheduler, self._sections, self._roster = scheduler, sections, roster
-        self._assignments, self._queueing, self._wide = assignments, queueing, wide
-        self._failures, self._progress, self._clock = failures, progress, clock
-        self._results, self._checkpoints, self._shuffles = results, checkpoints, shuffles
-        self._file_shuffles, self._abandoned, self._endings = file_shuffles, abandoned, endings
-        self._consistency, self._taken = consistency, taken
-        self._held: dict[Assignment, tuple[HeldOutcome, Outcome]] = {}
+        self._state = state
+        self._results = results
+        self._placement = placement
+        self._taken_items = taken_items
+        self._killer = killer
+        self._failures = failures
+        self._acceptance = acceptance
+        self._doubted: dict[Assignment, tuple[HeldOutcome, Outcome]] = {}
 
-    def started(self, key: Key, run_id: int, worker: str) -> None:
-        if ws := self._scheduler.workers.get(worker):
-            self._roster.supervised[ws].last_begun = run_id
-        if assignment := self._assignments.current(key, run_id):
-            self._assignments.start(assignment)
-            self._results.began(assignment.ts)
-            self._roster.supervised[assignment.ws].has_worked = True
-        else:
-            self._abandoned.began_too_late(key, run_id, worker)
+    def on_started(self, key: Key, run_id: int, worker: str) -> None:
+        state = self._state
+        record = state.workers.get(worker)
+        if record is None:
+            return
+        record.last_begun = run_id
+        if assignment := state.assignments.current(key, run_id):
+            state.assignments.mark_running(assignment)
+            self._results.on_task_begun(assignment)
+        else:  # This news has crossed that of the task's release.
+            state.abandoned.add(key, state.tasks.get(key), record, run_id, state.clock())
+
+    def read_stock_heartbeats(self) -> None:
+        """Learn what stock workers have begun, of which only their heartbeats tell."""
+        for worker in self._state.workers:
+            if worker.supervisor:
+                continue
+            for ts, seconds in worker.ws.executing.items():
+                assignment = self._state.tasks[ts].assignment
+                if assignment and assignment.worker is worker:
+                    self._state.assignments.mark_running(assignment, seconds)
+            self._placement.choice.on_load_changed(worker)
 
     def receive(self, assignment: Assignment, outcome: Outcome) -> None:
-        assignment.has_returned = True
-        if "signalled" not in outcome.notes:
-            self._accept(assignment, outcome)
-        elif "interrupted" in outcome.notes or (
-            outcome.raised and self._endings.may_have_hit(assignment.ws, assignment.started_at)
-        ):
-            place = self._roster.place_of(assignment.ws)
-            self._failures.disbelieved(assignment.ts, place, outcome.seconds)
+        self._state.assignments.mark_returned(assignment)
+        self._placement.rebalancing.mark_tried(assignment.worker)
+        was_hit = outcome.raised and self._killer.may_have_hit(assignment)
+        if "signalled" not in outcome.report:
+            self._believe(assignment, outcome)
+        elif "interrupted" in outcome.report or was_hit:
+            self._failures.disbelieve(assignment, outcome.seconds)
         else:
-            self._hold(assignment, outcome)
+            self._doubt(assignment, outcome)
 
-    def tick(self, now: float) -> None:
-        for assignment, (held, outcome) in list(self._held.items()):
-            if not self._assignments.is_current(assignment):
-                del self._held[assignment]
-            elif (believed := judge_outcome(held, now)) is not None:
-                del self._held[assignment]
-                if believed:
-                    self._accept(assignment, outcome)
-                else:
-                    seconds = held.ended_at - held.started_at
-                    self._failures.disbelieved(assignment.ts, held.rank.place, seconds)
-            elif now >= held.ended_at + SETTLE:
-                for rank in held.unheard():
-                    self._sections.probe(rank)
+    def tick(self) -> None:
+        now = self._state.clock()
+        for assignment, (held, outcome) in list(self._doubted.items()):
+            if not assignment.is_current:
+                del self._doubted[assignment]
+                continue
+            is_believed = judge_outcome(held, now)
+            if is_believed is None:
+                for rank in held.unheard() if now >= held.ended_at + SETTLE else ():
+                    self._state.sections.probe(rank)
+                continue
+            del self._doubted[assignment]
+            if is_believed:
+                self._believe(assignment, outcome)
+            else:
+                self._failures.disbelieve(assignment, held.ended_at - held.started_at)
 
-    def _hold(self, assignment: Assignment, outcome: Outcome) -> None:
-        """A subprocess ended during the task. Wait to see that no cancellation was the cause."""
-        ts, ws, now = assignment.ts, assignment.ws, self._clock()
-        rank, signalled = self._roster.supervised[ws].rank, outcome.notes["signalled"]
-        if signalled:
-            self._sections.subprocess_signalled(rank)
-        if team := self._wide.team_of(ws, assignment.id):
-            team.is_done = "program_failed" not in outcome.notes
-        witnesses = team.ranks if team and not team.is_done else ()
-        shielded = outcome.notes.get("shielded", False)
-        held = HeldOutcome(rank, assignment.started_at or now, now, signalled, shielded, witnesses)
-        self._held[assignment] = held, outcome
-        if ts not in ws.long_running:
-            ws.add_to_long_running(ts)  # which frees its place
-            self._scheduler.check_idle_saturated(ws)
-            self._scheduler.stimulus_queue_slots_maybe_opened(stimulus_id="outcome-held")
+    def _believe(self, assignment: Assignment, outcome: Outcome) -> None:
+        self._taken_items.settle(assignment.task)
+        self._acceptance.accept(assignment, outcome)
 
-    def _accept(self, assignment: Assignment, outcome: Outcome) -> None:
-        self._taken.are_dealt_with(assignment.ts)
-        if outcome.raised:
-            self._accept_error(assignment, outcome)
-        elif error := self._consistency.check(assignment.ts, outcome.notes.get("checksum")):
-            assignment.ts.retries = 0
-            fail_attempt(self._scheduler, assignment, error, str(error), outcome.seconds)
-        elif self._assignments.is_current(assignment):
-            self._accept_result(assignment, outcome)
-
-    def _accept_result(self, assignment: Assignment, outcome: Outcome) -> None:
-        ts, ws, seconds = assignment.ts, assignment.ws, outcome.seconds
-        place, nbytes = self._roster.place_of(ws), outcome.message["nbytes"]
-        threads, is_repeat = self._wide.threads.get(ts.key, 1), self._results.is_repeat(ts)
-        self._progress.add(ts, place.section, seconds, threads, repeated=is_repeat)
-        self._results.finished(ts, ws, assignment.origin, nbytes, seconds, outcome.notes)
-        self._checkpoints.delete(ts)
-        outcome.tell_dask()
-        self._failures.succeeded(ts, place, seconds)
-        self._queueing.prefetch(assignment, seconds)
-
-    def _accept_error(self, assignment: Assignment, outcome: Outcome) -> None:
-        error, trace = outcome.message["exception_text"], outcome.message["traceback_text"]
-        self._shuffles.restart_if_excused(assignment.ts, error)
-        self._file_shuffles.raised(assignment.ts)
-        if self._assignments.is_current(assignment):
-            place = self._roster.place_of(assignment.ws)
-            self._failures.raised(assignment.ts, place, outcome.seconds, error, trace)
-            outcome.tell_dask()
+    def _doubt(self, assignment: Assignment, outcome: Outcome) -> None:
+        now = self._state.clock()
+        report = outcome.report
+        rank = assignment.worker.rank
+        assert rank is not None
+        if report["signalled"]:
+            self._state.sections.subprocess_signalled(rank)
+        group = self._placement.reservations.group_running(assignment)
+        if group and "program_failed" not in report:
+            self._placement.reservations.finish(group)
+        witnesses = group.ranks if group and not group.is_done else ()
+        shielded = report.get("shielded", False)
+        started_at = assignment.started_at or now
+        held = HeldOutcome(rank, started_at, now, report["signalled"], shielded, witnesses)
+        self._doubted[assignment] = held, outcome
+        if not assignment.has_seceded:
+            assignment.worker.ws.add_to_long_running(assignment.task.ts)  # This frees its thread.
+            self._state.scheduler.check_idle_saturated(assignment.worker.ws)
+            self._state.place_waiting_tasks("outcome-held")

@@ -5,41 +5,45 @@ from __future__ import annotations
 import asyncio
 import functools
 import shutil
+from collections import Counter
 from concurrent.futures import Future
 
-from distributed.scheduler import TaskState
-
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import TaskRecord
 from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within
 
 DELETE_TIMEOUT = 10.0
 
 
 class ScratchFolders:
-    def __init__(self) -> None:
-        self._folders: dict[TaskState, str] = {}
-        self._users: dict[str, set[TaskState]] = {}
+    def __init__(self, state: PoolState) -> None:
+        self._user_counts: Counter[str] = Counter()
         self._disk = DiskThreads(1)
-        self._last: Future[None] | None = None
+        self._last_deletion: Future[None] | None = None
+        state.events.task_forgotten.subscribe(self._on_task_forgotten)
 
-    def add(self, ts: TaskState, folder: str) -> None:
-        self._users.setdefault(self._folders.setdefault(ts, folder), set()).add(ts)
-
-    def forget(self, ts: TaskState) -> None:
-        if folder := self._folders.pop(ts, None):
-            self._users[folder].remove(ts)
-            if not self._users[folder]:
-                self._delete(folder)
+    def add(self, task: TaskRecord, folder: str) -> None:
+        if task.scratch_folder is None:
+            task.scratch_folder = folder
+            self._user_counts[folder] += 1
 
     async def close(self, *, for_good: bool) -> None:
-        """Unless the pool ends for good, a successor's tasks may need those that are in use."""
-        for folder in list(self._users) if for_good else ():
+        """Delete all folders if the pool ends for good. A successor's tasks may need them."""
+        for folder in list(self._user_counts) if for_good else ():
             self._delete(folder)
-        self._folders.clear()
-        if self._last:
-            await ends_within(asyncio.wrap_future(self._last), DELETE_TIMEOUT)
+        self._user_counts.clear()
+        if self._last_deletion:
+            await ends_within(asyncio.wrap_future(self._last_deletion), DELETE_TIMEOUT)
         self._disk.close()
 
+    def _on_task_forgotten(self, task: TaskRecord) -> None:
+        folder = task.scratch_folder
+        if folder and folder in self._user_counts:
+            self._user_counts[folder] -= 1
+            if not self._user_counts[folder]:
+                self._delete(folder)
+
     def _delete(self, folder: str) -> None:
-        del self._users[folder]
+        del self._user_counts[folder]
         delete = functools.partial(shutil.rmtree, folder, ignore_errors=True)
-        self._last = self._disk.submit(delete, DELETE_TIMEOUT)
+        self._last_deletion = self._disk.submit(delete, DELETE_TIMEOUT)

@@ -1,4 +1,4 @@
-"""Which worker is behind a connection to the scheduler, or behind a client. Dask does not know."""
+"""Knows which worker is behind a connection to the scheduler, or behind a client. Dask does not."""
 
 from __future__ import annotations
 
@@ -7,102 +7,110 @@ import time
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from distributed import Scheduler
 from distributed.comm import Comm
 from distributed.core import Status
-from distributed.scheduler import WorkerState
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.gone import Gone
+from elastic_mpi.engine.scheduler.state.handlers import Handler, wrap_handler
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import WorkerRecord
 
 HANG_UP_TIMEOUT = 5.0
 
 
 class Callers:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._gone = scheduler, Gone()
-        self._heartbeats: WeakKeyDictionary[Comm, str] = WeakKeyDictionary()
-        self._by_id: dict[str, WorkerState] = {}
-        self._homes: dict[str, set[WorkerState]] = {}  # workers of one process share a client
-        self._clients: dict[WorkerState, set[str]] = {}
-        self._take_heartbeat = scheduler.handlers["heartbeat_worker"]
-        self._log_event = scheduler.stream_handlers["log-event"]
-        self._add_client = scheduler.handlers["register-client"]
-        scheduler.handlers["register-client"] = self._client_came
+    def __init__(self, state: PoolState) -> None:
+        self._state = state
+        self._scheduler = scheduler = state.scheduler
+        self._gone = Gone()
+        self._by_id: dict[str, WorkerRecord] = {}
+        self._stock_ids: WeakKeyDictionary[Comm, str] = WeakKeyDictionary()
+        self._homes: dict[str, set[WorkerRecord]] = {}  # Workers of one process share a client.
+        self._stock_heartbeat = scheduler.handlers["heartbeat_worker"]
+        self._stock_log_event = scheduler.stream_handlers["log-event"]
+        wrap_handler(scheduler, "register-client", self._register_client)
         scheduler.handlers["heartbeat_worker"] = self._heartbeat
-        scheduler.stream_handlers["log-event"] = self._event
+        scheduler.stream_handlers["log-event"] = self._log_event
+        state.events.worker_joined.subscribe(self._on_worker_joined)
+        state.events.worker_rejoined.subscribe(self._on_worker_rejoined)
+        state.events.worker_leaving.subscribe(self._on_worker_leaving)
 
     def is_gone(self, comm: Comm) -> bool:
-        """Whether it belongs to a worker that has left. It may be open all the same."""
+        """Return whether a connection is that of a worker that has left. It may still be open."""
         return self._id_behind(comm) in self._gone
 
-    def worker_behind(self, comm: Comm) -> WorkerState | None:
-        if (id := self._id_behind(comm)) is None:
-            return None
-        if id not in self._by_id:
-            self._by_id = {ws.server_id: ws for ws in self._scheduler.workers.values()}
-        return self._by_id.get(id)
+    def worker_behind(self, comm: Comm) -> WorkerRecord | None:
+        return self._by_id.get(self._id_behind(comm) or "")
 
-    def homes_of(self, client: str) -> set[WorkerState]:
+    def homes_of(self, client: str) -> set[WorkerRecord]:
         return self._homes.get(client, set())
 
     def awaits_home(self, client: str) -> bool:
-        """A worker's news of its client travels apart from that client's first graphs."""
+        """Return whether a worker's client has come ahead of the news whose it is."""
         is_there = client in self._scheduler.clients
         return is_there and client.startswith(wire.WORKER_CLIENT) and client not in self._homes
 
     def is_leaving(self, client: str) -> bool:
-        return any(ws.status not in (Status.running, Status.paused) for ws in self.homes_of(client))
+        staying = Status.running, Status.paused
+        return any(worker.ws.status not in staying for worker in self.homes_of(client))
 
-    def add_client(self, client: str, ws: WorkerState) -> None:
-        self._homes.setdefault(client, set()).add(ws)
-        self._clients.setdefault(ws, set()).add(client)
+    def add_client(self, client: str, worker: WorkerRecord) -> None:
+        self._homes.setdefault(client, set()).add(worker)
+        worker.clients |= {client}
 
-    def worker_rejoined(self, ws: WorkerState, client: str | None) -> None:
-        self._gone.discard(ws.server_id)  # if this is its second try
-        if client:
-            self.add_client(client, ws)
+    def on_client_left(self, client: str) -> None:
+        for worker in self._homes.pop(client, ()):
+            worker.clients -= {client}
 
-    def client_left(self, client: str) -> None:
-        for ws in self._homes.pop(client, ()):
-            self._clients[ws].remove(client)
+    def _on_worker_joined(self, worker: WorkerRecord) -> None:
+        self._by_id[worker.ws.server_id] = worker
 
-    def worker_left(self, ws: WorkerState) -> None:
-        self._gone.add(ws.server_id)
-        self._by_id.pop(ws.server_id, None)
-        for client in self._clients.pop(ws, ()):
-            self._homes[client].remove(ws)
+    def _on_worker_rejoined(self, worker: WorkerRecord, holdings: wire.Holdings) -> None:
+        self._gone.discard(worker.ws.server_id)  # This may be its second try.
+        if holdings["client"]:
+            self.add_client(holdings["client"], worker)
+
+    def _on_worker_leaving(self, worker: WorkerRecord, _was_expected: bool) -> None:
+        self._gone.add(worker.ws.server_id)
+        self._by_id.pop(worker.ws.server_id, None)
+        for client in worker.clients:
+            self._homes[client].remove(worker)
             if not self._homes[client]:
                 del self._homes[client]
                 if stream := self._scheduler.client_comms.get(client):
-                    stream.abort()  # Dask then removes it, as it does any client that has died
+                    stream.abort()  # Dask then removes it, as it does any client that has died.
 
     def _id_behind(self, comm: Comm) -> str | None:
-        return comm.remote_info.get(wire.CALLER) or self._heartbeats.get(comm)
+        return comm.remote_info.get(wire.CALLER) or self._stock_ids.get(comm)
 
-    async def _client_came(self, comm: Comm, client: str, **rest: Any) -> Any:
-        """One that closes as it reconnects can come twice, and Dask mixes the two streams up."""
+    async def _register_client(
+        self, _: str, stock: Handler, comm: Comm, client: str, **message: Any
+    ) -> Any:
+        # A client that closes as it reconnects can come twice, and Dask mixes the two streams up.
         deadline = time.monotonic() + HANG_UP_TIMEOUT
         while (older := self._scheduler.client_comms.get(client)) and time.monotonic() < deadline:
             older.abort()
             await asyncio.sleep(0.01)
-        return await self._add_client(comm=comm, client=client, **rest)
+        return await stock(comm, client=client, **message)
 
     def _heartbeat(self, comm: Comm, address: str, **message: Any) -> Any:
-        """All that gives away a stock worker's connection, or one of an earlier release."""
         ws = self._scheduler.workers.get(address)
-        if wire.CALLER in comm.remote_info and ws is None:  # Dask's answer would close it
-            comm.abort()
+        if wire.CALLER in comm.remote_info and ws is None:
+            comm.abort()  # Dask's answer would close the worker.
             return Status.dont_reply
         if wire.CALLER not in comm.remote_info and ws:
-            self._heartbeats[comm] = ws.server_id
-        if by_span := message.get("extensions", {}).get("spans"):  # some may be a predecessor's
+            # Only its heartbeats give away the connection of a stock worker.
+            self._stock_ids[comm] = ws.server_id
+        if by_span := message.get("extensions", {}).get("spans"):
+            # Some of these spans may be those of the last coordinator.
             known = self._scheduler.extensions["spans"].spans
             message["extensions"]["spans"] = {k: v for k, v in by_span.items() if k[1] in known}
-        return self._take_heartbeat(address=address, **message)
+        return self._stock_heartbeat(address=address, **message)
 
-    def _event(self, worker: str, topic: Any, msg: Any, **rest: Any) -> None:
-        ws = self._scheduler.workers.get(worker)
-        if ws and topic == "worker-get-client" and msg["client"].startswith(wire.WORKER_CLIENT):
-            self.add_client(msg["client"], ws)
-        self._log_event(worker=worker, topic=topic, msg=msg, **rest)
+    def _log_event(self, worker: str, topic: Any, msg: Any, **rest: Any) -> None:
+        if topic == "worker-get-client" and msg["client"].startswith(wire.WORKER_CLIENT):
+            home = self._state.workers.get(worker)
+            if home:
+                self.add_client(msg["client"], home)
+        self._stock_log_event(worker=worker, topic=topic, msg=msg, **rest)

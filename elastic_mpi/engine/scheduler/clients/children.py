@@ -9,70 +9,60 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 
 from dask.typing import Key
-from distributed import Scheduler
-from distributed.scheduler import TaskState
 
 from elastic_mpi.engine.scheduler.clients.callers import Callers
-from elastic_mpi.engine.scheduler.failover.recovered import RecoveredWork
-from elastic_mpi.engine.scheduler.state.assignments import Assignments
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import TaskRecord
 
-HOLDER = "children-of-lost-tasks"  # a client in name only, as Dask has one for each queue
-UNFINISHED = ("waiting", "queued", "no-worker", "processing")
+HOLDER = "children-of-lost-tasks"  # This is a client in name only, as Dask has one for each queue.
 
 
 class Children:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        roster: Roster,
-        assignments: Assignments,
-        callers: Callers,
-        survivors: RecoveredWork,
-    ) -> None:
-        self._scheduler, self._roster, self._survivors = scheduler, roster, survivors
-        self._assignments, self._callers = assignments, callers
-        self._wanted: dict[str, dict[Key, set[Key]]] = {}  # by client, then by parent
-        self._held: dict[Key, set[Key]] = {}  # by parent
-        self._holds: Counter[Key] = Counter()  # for how many parents each child is held
-        self._early: dict[str, set[Key]] = {}  # by client, until its worker's tasks are known
+    def __init__(self, state: PoolState, callers: Callers) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._callers = callers
+        self._wanted: dict[str, dict[TaskRecord, set[Key]]] = {}  # A client wants these for each.
+        self._held: dict[TaskRecord, set[Key]] = {}  # `HOLDER` wants these for each parent.
+        self._parent_counts: Counter[Key] = Counter()
+        self._unassigned: dict[str, set[Key]] = {}  # The parents of these are not known yet.
 
     def before_graph(self, keys: Iterable[Key]) -> None:
-        """Let go of those that wait for a lost worker, so that they take the new `workers=`."""
-        tasks = self._scheduler.tasks
-        held = filter(None, map(tasks.get, self._holds.keys() & keys)) if self._holds else ()
-        stuck = {ts.key for ts in held if ts.state == "no-worker" and ts.worker_restrictions}
+        """Let go of children that wait for a lost worker, so that they take the new `workers=`."""
+        held = self._state.tasks.find(self._parent_counts.keys() & keys) if self._held else ()
+        stuck = {t.key for t in held if t.ts.state == "no-worker" and t.ts.worker_restrictions}
         if stuck:
             for parent in self._held:
                 self._let_go(parent, stuck)
 
     def after_graph(self, client: str, submitter: Key | None, keys: set[Key]) -> None:
-        if (submitter is None or not self._is_unfinished(submitter)) and self._is_early(client):
-            self._early.setdefault(client, set()).update(keys)
-        for parent in self._parents(client, submitter):
-            self._wanted.setdefault(client, {}).setdefault(parent, set()).update(keys - {parent})
+        named = None if submitter is None else self._state.tasks.get(submitter)
+        parents = (
+            self._tasks_behind(client) if submitter is None else self._as_parent(named, client)
+        )
+        if not (named and named.is_unfinished) and self._is_early(client):
+            self._unassigned.setdefault(client, set()).update(keys)
+        for parent in parents:
+            wanted = self._wanted.setdefault(client, {}).setdefault(parent, set())
+            wanted.update(keys - {parent.key})
             self._held.setdefault(parent, set())
-            self._let_go(parent, keys)  # the client wants them now
-            # Made here, as Dask releases keys from inside loops over its clients.
+            self._let_go(parent, keys)  # The client wants them now.
+            # The holder is made here, because Dask releases keys inside loops over its clients.
             self._scheduler.client_desires_keys([], HOLDER)
 
-    def before_release(self, client: str, keys: Collection[Key], *, died: bool) -> None:
-        """A worker that closes has its client give up every key, which no parent meant."""
-        if not (parents := self._wanted.get(client)):
-            return
-        involuntary = died or self._callers.is_leaving(client)
-        for parent, wanted in parents.items():
+    def before_release(self, client: str, keys: Collection[Key], *, is_involuntary: bool) -> None:
+        for parent, wanted in self._wanted.get(client, {}).items():
             released = wanted.intersection(keys)
             wanted -= released
-            if involuntary and self._is_unfinished(parent):
+            if is_involuntary and parent.is_unfinished:
                 self._hold(parent, released)
 
     def tick(self) -> None:
-        for client in list(self._early):
+        for client in list(self._unassigned):
             if not self._is_early(client):
-                self.after_graph(client, None, self._early.pop(client))
+                self.after_graph(client, None, self._unassigned.pop(client))
         for parent in list(self._held):
-            if not self._is_unfinished(parent):
+            if not parent.is_unfinished:
                 self._let_go(parent, set(self._held[parent]))
                 del self._held[parent]
         for client, parents in list(self._wanted.items()):
@@ -84,51 +74,44 @@ class Children:
             self._scheduler.clients.pop(HOLDER, None)
 
     def _is_early(self, client: str) -> bool:
-        """Its worker is not known yet, or runs tasks of the last coordinator that are not."""
+        """Return whether a client's worker is unknown, or runs tasks not yet replayed."""
         homes = self._callers.homes_of(client)
-        return self._callers.awaits_home(client) or any(map(self._survivors.runs_on, homes))
+        return self._callers.awaits_home(client) or any(home.runs_an_orphan for home in homes)
 
-    def _parents(self, client: str, submitter: Key | None) -> list[Key]:
-        if submitter is None:  # a coroutine or a task's own thread, so any task of that worker
-            workers = self._callers.homes_of(client)
-            return [
-                ts.key
-                for ws in workers
-                for ts in ws.processing
-                if ws not in self._roster.supervised or self._has_begun(ts)
-            ]
-        if not self._is_unfinished(submitter):
+    def _tasks_behind(self, client: str) -> list[TaskRecord]:
+        """Return all tasks that may have submitted a graph from a coroutine or their own thread."""
+        return [
+            assignment.task
+            for worker in self._callers.homes_of(client)
+            for assignment in self._state.assignments.on(worker)
+            if assignment.started_at is not None or not worker.supervisor
+        ]
+
+    def _as_parent(self, task: TaskRecord | None, client: str) -> list[TaskRecord]:
+        if task is None or not task.is_unfinished:
             return []
-        ws = self._scheduler.tasks[submitter].processing_on
-        if ws and ws in self._roster.supervised and not self._callers.homes_of(client):
-            self._callers.add_client(client, ws)  # the task may have made a `Client` of its own
-        return [submitter]
+        worker = task.assignment.worker if task.assignment else None
+        if worker and worker.supervisor and not self._callers.homes_of(client):
+            self._callers.add_client(client, worker)  # The task may have made its own `Client`.
+        return [task]
 
-    def _hold(self, parent: Key, keys: set[Key]) -> None:
-        children = filter(None, map(self._scheduler.tasks.get, keys - self._held[parent]))
-        if new := [ts.key for ts in children if _may_have_progress(ts)]:
+    def _hold(self, parent: TaskRecord, keys: set[Key]) -> None:
+        children = self._state.tasks.find(keys - self._held[parent])
+        if new := [child.key for child in children if _may_have_progress(child)]:
             self._held[parent].update(new)
-            self._holds.update(new)
+            self._parent_counts.update(new)
             self._scheduler.client_desires_keys(new, HOLDER)
 
-    def _let_go(self, parent: Key, keys: set[Key]) -> None:
+    def _let_go(self, parent: TaskRecord, keys: set[Key]) -> None:
         keys = self._held[parent] & keys
         self._held[parent] -= keys
-        self._holds.subtract(keys)
-        if unheld := [key for key in keys if not self._holds[key]]:
-            for key in unheld:
-                del self._holds[key]
-            self._scheduler.client_releases_keys(unheld, HOLDER)
-
-    def _is_unfinished(self, key: Key) -> bool:
-        ts = self._scheduler.tasks.get(key)
-        return ts is not None and ts.state in UNFINISHED
-
-    def _has_begun(self, ts: TaskState) -> bool:
-        assignment = self._assignments.by_key.get(ts.key)
-        return assignment is not None and assignment.started_at is not None
+        self._parent_counts.subtract(keys)
+        if unwanted := [key for key in keys if not self._parent_counts[key]]:
+            for key in unwanted:
+                del self._parent_counts[key]
+            self._scheduler.client_releases_keys(unwanted, HOLDER)
 
 
-def _may_have_progress(ts: TaskState) -> bool:
-    """One that no worker has seen is cheaper to submit again: it may never be asked for."""
-    return ts.state not in UNFINISHED or ts.run_id is not None or bool(ts.dependencies)
+def _may_have_progress(child: TaskRecord) -> bool:
+    # One that no worker has seen is cheaper to submit again, as it may never be asked for.
+    return not child.is_unfinished or child.ts.run_id is not None or bool(child.ts.dependencies)

@@ -1,7 +1,7 @@
-"""What callers wait for and hold in the scheduler, so that it ends with them.
+"""Tracks what callers wait for and hold in the scheduler, so that it ends with them.
 
-A closed connection ends a wait, as no answer could be sent. It ends nothing that is held: Dask
-closes idle connections of the living too.
+A closed connection ends a wait, as no answer could be sent. It ends nothing that is held, because
+Dask closes idle connections of the living too.
 """
 
 from __future__ import annotations
@@ -11,13 +11,12 @@ import logging
 from collections.abc import Awaitable, Callable, Hashable
 from typing import NamedTuple, TypeVar
 
-from distributed import Scheduler
 from distributed.comm import Comm
 
 from elastic_mpi.engine.scheduler.clients.callers import Callers
+from elastic_mpi.engine.scheduler.state.pool import PoolState
 
 logger = logging.getLogger(__name__)
-
 T = TypeVar("T")
 
 
@@ -26,19 +25,20 @@ class CallerGone(Exception):
 
 
 class Claim(NamedTuple):
-    comm: Comm  # over which it was granted
+    comm: Comm  # It was granted over this connection.
     is_held: Callable[[], bool]
     release: Callable[[], None]
 
 
 class Claims:
-    def __init__(self, scheduler: Scheduler, callers: Callers) -> None:
-        self._scheduler, self._callers = scheduler, callers
+    def __init__(self, state: PoolState, callers: Callers) -> None:
+        self._scheduler = state.scheduler
+        self._callers = callers
         self._waits: dict[asyncio.Timeout, Comm] = {}
         self._held: dict[Hashable, Claim] = {}
 
     async def wait(self, comm: Comm, call: Callable[[], Awaitable[T]]) -> T:
-        """Cancels the call and raises `CallerGone` if nobody waits for its answer any more."""
+        """Await a call. If its caller goes meanwhile, cancel it and raise `CallerGone`."""
         self.check(comm)
         wait = asyncio.timeout(None)
         self._waits[wait] = comm
@@ -57,18 +57,18 @@ class Claims:
             raise CallerGone
 
     async def check_awake(self, comm: Comm) -> None:
-        """A frozen worker looks well until it is given up, so wait for an answer or for that."""
-        if ws := self._callers.worker_behind(comm):
+        """Wait until a caller answers or is given up. A frozen worker looks well until then."""
+        if worker := self._callers.worker_behind(comm):
             try:
-                await self.wait(comm, self._scheduler.rpc(ws.address).echo)
-            except OSError as error:  # if it has left, the check below says so
-                logger.debug("The worker at %s did not answer: %s", ws.address, error)
+                await self.wait(comm, self._scheduler.rpc(worker.address).echo)
+            except OSError as error:  # If it has left, the check below says so.
+                logger.debug("The worker at %s did not answer: %s", worker.address, error)
         self.check(comm)
 
     def grant(self, name: Hashable, claim: Claim) -> None:
-        """Raises `CallerGone`, and takes it back, if the caller has gone since the last tick."""
+        """Note a claim. If its caller has just gone, release it and raise `CallerGone`."""
         if self._cannot_hear(claim.comm):
-            if name not in self._held:  # else the caller has asked again, on a new connection
+            if name not in self._held:  # Otherwise the caller has asked again on a new connection.
                 claim.release()
             raise CallerGone
         self._held[name] = claim
@@ -82,10 +82,7 @@ class Claims:
                 del self._held[name]
             elif self._callers.is_gone(claim.comm):
                 del self._held[name]
-                try:
-                    claim.release()
-                except Exception:  # the others must be released all the same
-                    logger.exception("Could not release %s, which a lost worker held.", name)
+                claim.release()
 
     def _cannot_hear(self, comm: Comm) -> bool:
         return comm.closed() or self._callers.is_gone(comm)

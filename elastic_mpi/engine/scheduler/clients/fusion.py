@@ -15,8 +15,7 @@ from distributed import scheduler
 from elastic_mpi.engine.compat import patches
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
-from elastic_mpi.engine.scheduler.placement.wide_tasks import RANKS, SAME_NODE
-from elastic_mpi.engine.scheduler.state.annotations import TIMEOUT, leniency
+from elastic_mpi.engine.scheduler.state.annotations import RANKS, SAME_NODE, TIMEOUT, leniency
 
 # A fused task takes the value, among those of its steps, for which this function is greatest.
 _WINNERS: dict[str, Callable[[Any], float]] = {

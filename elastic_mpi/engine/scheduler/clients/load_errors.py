@@ -14,11 +14,11 @@ class LoadErrors(SchedulerPlugin):
     name = "elastic-mpi-load-errors"
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """Dask logs this event while it handles the error, and before it tells the client."""
+        # Dask logs this event while it handles the error, and before it tells the client.
         if topic != "scheduler" or not isinstance(msg, dict) or msg.get("status") != "error":
             return
         error = sys.exception()
-        if isinstance(error, RuntimeError) and (
-            why := why_not_loaded(error.__cause__, "coordinator")
-        ):
-            error.args = (why,)
+        if isinstance(error, RuntimeError):
+            why = why_not_loaded(error.__cause__, "coordinator")
+            if why:
+                error.args = (why,)

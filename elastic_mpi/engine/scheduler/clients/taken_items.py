@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from dask.typing import Key
-from distributed import Scheduler
-from distributed.scheduler import TaskState
 
-from elastic_mpi.engine.scheduler.state.assignments import Assignments
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import TaskRecord
 
-# A task may serve a queue for weeks, so older items count as dealt with.
-MAX_ITEMS = 10_000
+MAX_ITEMS = 10_000  # A task may serve a queue for weeks, so older items count as dealt with.
 
 
 @dataclass(slots=True)
-class _Item:
-    queue: Any  # its name
+class _TakenItem:
+    queue_name: Any
     record: Any
     is_held: bool = False  # It is a future, and the queue holds it again.
 
@@ -28,52 +26,56 @@ class _Item:
     def key(self) -> Key | None:
         return self.record["value"] if self.record["type"] == "Future" else None
 
+    @property
+    def holder(self) -> str:
+        return f"queue-{self.queue_name}"
+
 
 class TakenItems:
-    def __init__(self, scheduler: Scheduler, assignments: Assignments) -> None:
-        self._scheduler, self._assignments = scheduler, assignments
-        self._queues = scheduler.extensions["queues"]
-        self._taken: dict[TaskState, deque[_Item]] = {}
+    def __init__(self, state: PoolState) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._queues = state.scheduler.extensions["queues"]
+        self._taken: dict[TaskRecord, deque[_TakenItem]] = {}
+        state.events.task_will_run.subscribe(self._put_all_back)
+        state.events.task_forgotten.subscribe(self.settle)
 
     def add(self, attempt: tuple[Key, int], name: Any, records: list[Any]) -> None:
-        if assignment := self._assignments.current(*attempt):
-            taken = self._taken.setdefault(assignment.ts, deque(maxlen=MAX_ITEMS))
-            taken.extend(_Item(name, record) for record in records)
+        if assignment := self._state.assignments.current(*attempt):
+            taken = self._taken.setdefault(assignment.task, deque(maxlen=MAX_ITEMS))
+            taken.extend(_TakenItem(name, record) for record in records)
 
-    def client_is_lost(self, keys: Collection[Key]) -> None:
-        """Call this before the futures that it held are released."""
-        held = set(keys) if self._taken else set()
-        for item in itertools.chain.from_iterable(self._taken.values()):
-            if item.key in held:
+    def hold_futures(self, keys: Collection[Key]) -> None:
+        """Hold the taken futures among these keys, which a lost client is about to release."""
+        released = set(keys) if self._taken else set()
+        for item in chain.from_iterable(self._taken.values()):
+            if item.key in released:
                 self._hold(item)
 
-    def are_dealt_with(self, ts: TaskState) -> None:
-        """The task has ended or saved a checkpoint, or nobody wants it any more."""
-        for item in self._taken.pop(ts, ()) if self._taken else ():
-            if item.is_held:  # Not at once, as Dask may be in the middle of a transition.
+    def settle(self, task: TaskRecord) -> None:
+        """Count a task's items as dealt with. It has ended, has saved them, or is not wanted."""
+        for item in self._taken.pop(task, ()):
+            if item.is_held:
+                # The release waits, since Dask may be in the middle of a transition.
                 release = self._queues.future_release
-                self._scheduler.loop.add_callback(release, item.queue, item.key, _owner(item))
+                self._scheduler.loop.add_callback(release, item.queue_name, item.key, item.holder)
 
-    def will_run(self, ts: TaskState) -> None:
-        """A future that the task had dropped is gone, and is left out."""
-        for item in reversed(self._taken.pop(ts, ())) if self._taken else ():
-            if item.queue in self._queues.queues and (item.key is None or self._hold(item)):
-                self.put_back(item.queue, [item.record])
-
-    def put_back(self, name: Any, items: list[Any]) -> None:
-        """At the front, and even if the queue has filled up, neither of which asyncio offers."""
+    def put_back(self, name: Any, records: list[Any]) -> None:
+        """Put items at the front of a queue, even if it is full. asyncio offers neither."""
         queue = self._queues.queues[name]
-        queue._queue.extendleft(reversed(items))
-        for _ in items:
+        queue._queue.extendleft(reversed(records))
+        for _ in records:
             queue._wakeup_next(queue._getters)
 
-    def _hold(self, item: _Item) -> bool:
+    def _put_all_back(self, task: TaskRecord) -> None:
+        for item in reversed(self._taken.pop(task, ())):
+            # A future that the task had dropped is gone, and is left out.
+            if item.queue_name in self._queues.queues and (item.key is None or self._hold(item)):
+                self.put_back(item.queue_name, [item.record])
+
+    def _hold(self, item: _TakenItem) -> bool:
         if not item.is_held and item.key in self._scheduler.tasks:
             item.is_held = True
-            self._queues.future_refcount[item.queue, item.key] += 1
-            self._scheduler.client_desires_keys([item.key], _owner(item))
+            self._queues.future_refcount[item.queue_name, item.key] += 1
+            self._scheduler.client_desires_keys([item.key], item.holder)
         return item.is_held
-
-
-def _owner(item: _Item) -> str:
-    return f"queue-{item.queue}"

@@ -1,44 +1,53 @@
-"""What the tasks ask for and what the sections offer, in the fleet's terms."""
+"""Says what the tasks ask for and what the sections offer, in the fleet's terms."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from itertools import chain
 
-from distributed import Scheduler
 from distributed.scheduler import TaskState
 
-from elastic_mpi.core.fleet.backlog import Need, Offer, Workers
-from elastic_mpi.engine.scheduler.placement.wide_tasks import SAME_NODE, width_of
-from elastic_mpi.engine.scheduler.state.assignments import Assignments
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.core.fleet.backlog import Backlog, Need, Offer
+from elastic_mpi.core.fleet.backlog import Workers as FleetWorkers
+from elastic_mpi.engine.scheduler.results import Results
+from elastic_mpi.engine.scheduler.state.annotations import needs_one_node, width_of
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Withhold
 
 _PLAIN = Need()
 
 
-def needs(scheduler: Scheduler, assignments: Assignments) -> Counter[Need]:
-    """Of the tasks that run or could. Dask queues only those that can run anywhere."""
-    assigned = (assignment.ts for assignment in assignments.by_key.values())
-    found = Counter(map(_need_of, chain(assigned, scheduler.unrunnable)))
-    return found + Counter({_PLAIN: len(scheduler.queued)})
+def backlog(state: PoolState, results: Results) -> Backlog:
+    return Backlog(
+        _needs(state),
+        _offers(state),
+        work_waits=state.ready_tasks > 0,
+        holds_unkept_results=results.tracker.has_unkept_results,
+    )
+
+
+def _needs(state: PoolState) -> Counter[Need]:
+    """Count the tasks that run or could. Dask queues only those that can run anywhere."""
+    assigned = (assignment.task.ts for assignment in state.assignments)
+    found = Counter(map(_need_of, chain(assigned, state.scheduler.unrunnable)))
+    return found + Counter({_PLAIN: len(state.scheduler.queued)})
 
 
 def _need_of(ts: TaskState) -> Need:
     if not (ts.resource_restrictions or ts.annotations):
         return _PLAIN
-    width, amounts = width_of(ts), {} if ts.loose_restrictions else ts.resource_restrictions or {}
-    same_node = bool(width and (ts.annotations or {}).get(SAME_NODE))
-    return Need(frozenset(amounts.items()), width, same_node)
+    width = width_of(ts)
+    amounts = {} if ts.loose_restrictions else ts.resource_restrictions or {}
+    return Need(frozenset(amounts.items()), width, bool(width) and needs_one_node(ts))
 
 
-def offers(scheduler: Scheduler, roster: Roster) -> dict[str, Offer]:
-    """Of the workers that are staying, by section."""
-    alike: dict[str, Counter[tuple[str, Workers]]] = defaultdict(Counter)
-    for ws in scheduler.workers.values():
-        if ws not in roster.draining:
-            place, resources = roster.place_of(ws), frozenset(ws.resources.items())
-            one = Workers(1, ws.nthreads, resources)
-            alike[place.section][place.host, one] += 1
+def _offers(state: PoolState) -> dict[str, Offer]:
+    """Describe the workers that are staying, by section."""
+    alike: dict[str, Counter[tuple[str, FleetWorkers]]] = defaultdict(Counter)
+    for worker in state.workers:
+        if Withhold.DRAINING not in worker.withheld:
+            one = FleetWorkers(1, worker.ws.nthreads, frozenset(worker.ws.resources.items()))
+            alike[worker.place.section][worker.place.host, one] += 1
     return {
         section: tuple(one._replace(number=number) for (_, one), number in groups.items())
         for section, groups in alike.items()

@@ -1,4 +1,4 @@
-"""Finds tasks for `tasks`, `explain` and `cancel`, without holding up the scheduler."""
+"""Finds tasks for `tasks` and `explain`, without holding up the scheduler."""
 
 from __future__ import annotations
 
@@ -7,14 +7,18 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from distributed import Scheduler
-
 from elastic_mpi.core.pool.sections import Rank
 from elastic_mpi.core.progress.present import Matches, TaskList, TaskRow
-from elastic_mpi.engine.scheduler.clients.children import UNFINISHED
-from elastic_mpi.engine.scheduler.commands.task_rows import Task, TaskRows, call_of
-from elastic_mpi.engine.scheduler.state.sections import Sections
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.engine.scheduler.commands.task_rows import (
+    WAITING,
+    Listed,
+    TaskRows,
+    call_of,
+    running_attempt_of,
+)
+from elastic_mpi.engine.scheduler.placement.lines import priority_of
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Stage
 
 BATCH = 1000
 MATCHES_LISTED = 30
@@ -22,85 +26,74 @@ MEMORY_TIMEOUT = 1.0
 
 
 class TaskSearch:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        sections: Sections,
-        roster: Roster,
-        rows: TaskRows,
-    ) -> None:
-        self._scheduler, self._sections, self._roster = scheduler, sections, roster
+    def __init__(self, state: PoolState, rows: TaskRows) -> None:
+        self._state = state
         self._rows = rows
 
     async def select(self, states: Sequence[str], text: str, limit: int) -> TaskList:
-        candidates = [task for state in states for task in self._in_state(state)]
-        found = await _matching(candidates, lambda task: _mentions(task, text), limit + 1)
+        candidates = [each for state in states for each in self._in_state(state)]
+        found = await _matching(candidates, lambda each: _mentions(each, text), limit + 1)
         rows: list[TaskRow] = []
         for start in range(0, min(limit, len(found)), BATCH):
             rows += map(self._rows.row, found[start : min(start + BATCH, limit)])
             await asyncio.sleep(0)
-        await self._measure(found, rows)
+        await self._measure_memory(found, rows)
         return TaskList([row for row in rows if row.state in states], len(found) > limit)
 
     async def explain(self, subject: str, *, exactly: bool) -> Matches:
-        """`subject` is a key, or else its start, or else a part of a key or call."""
-        everything = self.everything()
-        tests: list[Callable[[Task], bool]] = [
-            lambda task: str(task.key) == subject,
-            lambda task: str(task.key).startswith(subject),
-            lambda task: _mentions(task, subject),
+        """Find a task by its key, or else the start of one, or else a part of a key or call."""
+        running = self._rows.running()
+        everything = list(dict.fromkeys([*running, *self._state.tasks]))
+        tests: list[Callable[[Listed], bool]] = [
+            lambda each: str(each.key) == subject,
+            lambda each: str(each.key).startswith(subject),
+            lambda each: _mentions(each, subject),
         ]
-        found: list[Task] = []
+        found: list[Listed] = []
         for test in tests[: 1 if exactly else None]:
             found = found or await _matching(everything, test, MATCHES_LISTED + 1)
         rows = list(map(self._rows.row, found[:MATCHES_LISTED]))
-        is_one = len({task.key for task in found}) == 1
+        is_one = len({each.key for each in found}) == 1
         details = await asyncio.gather(*map(self._rows.details, found if is_one else ()))
         return Matches(TaskList(rows, len(found) > MATCHES_LISTED), list(details))
 
-    def everything(self) -> list[Task]:
-        """Running ones first."""
-        running = self._rows.running()
-        others = set(running)
-        return [*running, *(ts for ts in self._scheduler.tasks.values() if ts not in others)]
-
-    def _in_state(self, state: str) -> Iterable[Task]:
-        tasks = self._scheduler.tasks.values()
+    def _in_state(self, state: str) -> Iterable[Listed]:
         if state == "running":
             return self._rows.running()
         if state == "failed":
-            failed = [ts for ts in tasks if ts.state == "erred"]
-            return sorted(failed, key=lambda ts: ts.exception_blame is not ts)
-        running = set(self._rows.running())
-        waiting = [ts for ts in tasks if ts.state in UNFINISHED and ts not in running]
-        return sorted(waiting, key=lambda ts: (ts.state == "waiting", ts.priority or ()))
+            failed = [task for task in self._state.tasks if task.stage is Stage.FAILED]
+            return sorted(failed, key=lambda task: task.ts.exception_blame is not task.ts)
+        waiting = [task for task in self._state.tasks if task.stage in WAITING]
+        return sorted(waiting, key=lambda task: (task.ts.state == "waiting", priority_of(task)))
 
-    async def _measure(self, tasks: list[Task], rows: list[TaskRow]) -> None:
-        """A worker's own figure leaves out its subprocesses, and is old if a task has the GIL."""
+    async def _measure_memory(self, found: list[Listed], rows: list[TaskRow]) -> None:
+        """Ask ranks, as a worker leaves out subprocesses, and is mute if a task has the GIL."""
 
         async def measure(rank: Rank, its_rows: list[TaskRow]) -> None:
-            if sight := await self._sections.look(rank):
+            if reply := await self._state.sections.inspect(rank):
                 for row in its_rows:
-                    row.memory = sight.memory or row.memory
+                    row.memory = reply.memory or row.memory
 
         by_rank: defaultdict[Rank, list[TaskRow]] = defaultdict(list)
-        for task, row in zip(tasks, rows, strict=False):
-            attempt = self._rows.attempt_of(task)
-            if attempt and (entry := self._roster.supervised.get(attempt.ws)):
-                by_rank[entry.rank].append(row)
+        for listed, row in zip(found, rows, strict=False):
+            attempt = running_attempt_of(listed)
+            if attempt and (rank := attempt.worker.supervisor):
+                by_rank[rank].append(row)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(MEMORY_TIMEOUT):
                 await asyncio.gather(*(measure(*item) for item in by_rank.items()))
 
 
-def _mentions(task: Task, text: str) -> bool:
-    return text in str(task.key) or text in (call_of(task) or "")
+def _mentions(listed: Listed, text: str) -> bool:
+    return text in str(listed.key) or text in (call_of(listed) or "")
 
 
-async def _matching(tasks: list[Task], test: Callable[[Task], bool], limit: int) -> list[Task]:
-    found: list[Task] = []
-    for start in range(0, len(tasks), BATCH):
-        found += filter(test, tasks[start : start + BATCH])
+async def _matching(
+    candidates: list[Listed], test: Callable[[Listed], bool], limit: int
+) -> list[Listed]:
+    found: list[Listed] = []
+    for start in range(0, len(candidates), BATCH):
+        found += filter(test, candidates[start : start + BATCH])
         if len(found) >= limit:
             break
         await asyncio.sleep(0)

@@ -4,78 +4,91 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dask.typing import Key
-from distributed import Scheduler
-from distributed.scheduler import TaskState
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.clients.links import Links
 from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
-from elastic_mpi.engine.scheduler.state.graph_ids import GraphIds
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import TaskRecord
 
 CHECKS_AT_ONCE = 10_000
 _ENDED = ("memory", "erred", "forgotten")
 
 
-class _Graph(NamedTuple):
+class _OpenGraph(NamedTuple):
     client: str
     graph_id: str
-    unsettled: list[TaskState]
+    unsettled: list[TaskRecord]
 
 
 class GraphAcks:
-    def __init__(
-        self, scheduler: Scheduler, links: Links, graph_ids: GraphIds, results: ResultTracker
-    ) -> None:
-        self._scheduler, self._links, self._graph_ids = scheduler, links, graph_ids
-        self._results = results
-        self._graphs: deque[_Graph] = deque()
-        self._unattended: dict[str, set[Key]] = defaultdict(set)  # by client
+    def __init__(self, state: PoolState, links: Links, tracker: ResultTracker) -> None:
+        self._state = state
+        self._links = links
+        self._tracker = tracker
+        self._graphs: deque[_OpenGraph] = deque()
+        self._unattended: dict[str, set[Key]] = defaultdict(set)  # This is by client.
 
-    def graph_came(
-        self, client: str, graph_id: str, touched: list[TaskState], new: list[TaskState]
+    def on_graph(
+        self, client: str, graph_id: str, touched: list[TaskRecord], new: list[TaskRecord]
     ) -> None:
-        self._graph_ids.give(new, graph_id)
-        if len(touched) > len(new) and (
-            aliases := {*map(self._graph_ids.of, touched)} - {graph_id, None}
-        ):
-            self._links.tell(
-                client, {"op": wire.USES, "graph_id": graph_id, "aliases": list(aliases)}
-            )
+        """Give new tasks their graph's id, and tell the client which other graphs it builds on."""
+        self._state.tasks.set_graph_id(new, graph_id)
+        if len(touched) > len(new):
+            aliases = list({task.graph_id for task in touched} - {graph_id, None})
+            if aliases:
+                self._links.tell(
+                    client, {"op": wire.USES, "graph_id": graph_id, "aliases": aliases}
+                )
 
     def follow(self, client: str, graph_id: str, keys: Iterable[Key]) -> None:
-        """Also a graph that has failed to load, and has no task."""
-        tasks = list(filter(None, map(self._scheduler.tasks.get, keys)))
-        self._graphs.append(_Graph(client, graph_id, tasks))
+        """Follow a graph until it is settled. One that has failed to load has no task."""
+        self._graphs.append(_OpenGraph(client, graph_id, self._state.tasks.find(keys)))
 
     def follow_unattended(self, client: str, keys: Collection[Key]) -> None:
         self._unattended[client].update(keys)
 
-    def obtained(self, client: str, tasks: Iterable[TaskState]) -> None:
-        if keys := [ts.key for ts in tasks if ts.state not in ("memory", "released")]:
+    def on_obtained(self, client: str, tasks: Iterable[TaskRecord]) -> None:
+        """Tell a client of the unfinished futures that it has from another, and cannot replay."""
+        if keys := [task.key for task in tasks if task.ts.state not in ("memory", "released")]:
             self._links.tell(client, {"op": wire.OBTAINED, "keys": keys})
 
     def tick(self, replaying: Collection[str]) -> None:
-        news: dict[str, dict[str, Any]] = defaultdict(lambda: {"graph_ids": [], "unattended": []})
-        is_settled, checks = self._results.is_settled, 0
+        settled = self._take_settled(replaying)
+        ended = self._take_ended()
+        for client in settled.keys() | ended.keys():
+            news = {"graph_ids": settled.get(client, []), "unattended": ended.get(client, [])}
+            self._links.tell(client, {"op": wire.SETTLED, **news})
+
+    def _take_settled(self, replaying: Collection[str]) -> dict[str, list[str]]:
+        settled = defaultdict(list)
+        checks = 0
         for _ in range(len(self._graphs)):
-            client, graph_id, unsettled = graph = self._graphs.popleft()
-            while unsettled and client not in replaying and is_settled(unsettled[-1]):
+            graph = self._graphs.popleft()
+            unsettled = graph.unsettled
+            while unsettled and graph.client not in replaying:
+                if not self._tracker.is_settled(unsettled[-1]):
+                    break
                 unsettled.pop()
             if not unsettled:
-                news[client]["graph_ids"].append(graph_id)
-            elif client in self._links.by_client:
+                settled[graph.client].append(graph.graph_id)
+            elif graph.client in self._links.by_client:
                 self._graphs.append(graph)
-                if (checks := checks + 1) == CHECKS_AT_ONCE:
+                checks += 1
+                if checks == CHECKS_AT_ONCE:
                     break
-        tasks = self._scheduler.tasks
+        return settled
+
+    def _take_ended(self) -> dict[str, list[Key]]:
+        tasks = self._state.scheduler.tasks
+        by_client = {}
         for client, keys in list(self._unattended.items()):
             if ended := [key for key in keys if key not in tasks or tasks[key].state in _ENDED]:
-                news[client]["unattended"] = ended
+                by_client[client] = ended
                 keys.difference_update(ended)
             if not keys or client not in self._links.by_client:
                 del self._unattended[client]
-        for client, settled in news.items():
-            self._links.tell(client, {"op": wire.SETTLED, **settled})
+        return by_client

@@ -1,254 +1,281 @@
-"""Where a task goes when Dask's choice will not do: it failed, is moved, is long or wide.
+"""Chooses a worker for a task when Dask's choice would be wrong, or would take too long.
 
 In a large pool that holds for most tasks, as Dask would compare all workers for each.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import random
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from functools import partial
+from typing import Any
 
-from dask.typing import Key
-from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.failures.blame import FREE, Steering
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.carried import Carried
-from elastic_mpi.engine.scheduler.placement.durations import DURATION, Durations
-from elastic_mpi.engine.scheduler.placement.queueing import FEW_WORKERS
-from elastic_mpi.engine.scheduler.placement.resource_index import ResourceIndex
-from elastic_mpi.engine.scheduler.placement.resource_quotas import ResourceQuotas
-from elastic_mpi.engine.scheduler.placement.waiting import WaitingTasks
-from elastic_mpi.engine.scheduler.placement.wide_tasks import RANKS, WideTasks, width_of
-from elastic_mpi.engine.scheduler.shuffle.p2p import is_barrier
-from elastic_mpi.engine.scheduler.state.abandoned import AbandonedAttempts
-from elastic_mpi.engine.scheduler.state.loop_budget import LoopBudget
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.engine.scheduler.placement.durations import too_short
+from elastic_mpi.engine.scheduler.placement.lines import Lines, Shape
+from elastic_mpi.engine.scheduler.placement.resources import ResourceIndex, ResourceQuotas
+from elastic_mpi.engine.scheduler.state.annotations import DURATION, RANKS, needs_one_node, width_of
+from elastic_mpi.engine.scheduler.state.barriers import is_barrier
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import (
+    Assignment,
+    Hold,
+    Line,
+    Shortage,
+    TaskRecord,
+    Withhold,
+    WorkerRecord,
+)
 
+FEW_WORKERS = 64  # Up to so many, it is quick to compare them all.
 SHORTLIST = 8
 
 
 class WorkerChoice:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        roster: Roster,
-        durations: Durations,
-        abandoned: AbandonedAttempts,
-        wide: WideTasks,
-        rations: ResourceQuotas,
-        turns: LoopBudget,
-        destinations: Carried[Mapping[Key, WorkerState]],
-    ) -> None:
-        self._scheduler, self._roster, self._durations = scheduler, roster, durations
-        self._abandoned, self._wide, self._destinations = abandoned, wide, destinations
-        self._steering: dict[Key, Steering] = {}
-        self.awaiting_an_end: set[Key] = set()  # of an attempt that the pool has given up
-        self.on_offer: set[TaskState] = set()  # held back, as a kept result may make them needless
-        # Tasks that still run since the last coordinator, on this worker or on one yet to come.
-        self.pinned: dict[TaskState, WorkerState | None] = {}
-        self.unplaced = WaitingTasks(scheduler, turns)
-        self._suppliers, self._rations, self._turns = ResourceIndex(scheduler), rations, turns
+    def __init__(self, state: PoolState, lines: Lines) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._workers = state.workers
+        self._lines = lines
+        self._resources = ResourceIndex(state)
+        self._quotas = ResourceQuotas(state)
         self._with_a_free_thread: set[WorkerState] = set()
+        state.events.task_unheld.subscribe(self._place_again)
+        state.events.worker_leaving.subscribe(self._on_worker_leaving)
 
-    def is_special(self, ts: TaskState) -> bool:
-        return (
-            ts.key in self._steering
-            or ts.key in self.awaiting_an_end
-            or ts in self.on_offer
-            or ts in self.pinned
-            or ts.key in self._destinations.value
-            or bool(ts.annotations and (DURATION in ts.annotations or RANKS in ts.annotations))
-        )
+    # What is known of tasks
 
-    def kind_of(self, ts: TaskState) -> Hashable:
-        if ts.key in self._steering or (ts.processing_on and width_of(ts)):
-            return ts
-        duration = self._durations.declared_by(ts)
+    def is_special(self, task: TaskRecord) -> bool:
+        """Return whether Dask must neither queue a task nor choose its worker."""
+        if task.holds or task.orphan or task.destination or task.steering is not FREE:
+            return True
+        annotations = task.ts.annotations
+        return bool(annotations and (DURATION in annotations or RANKS in annotations))
+
+    def kind_of(self, task: TaskRecord) -> Hashable:
+        """Return a value that is equal for tasks that may run on the same workers."""
+        ts = task.ts
+        if task.steering is not FREE or (ts.processing_on and width_of(ts)):
+            return task
+        duration = self._state.limits.declared_duration(task)
         return restrictions_of(ts) if duration is None else (duration, restrictions_of(ts))
 
-    def steering_of(self, ts: TaskState) -> Steering:
-        return self._steering.get(ts.key, FREE)
+    def steer(self, task: TaskRecord, steering: Steering) -> None:
+        """Set how a task with failed attempts is to be placed."""
+        was_alone = task.steering.alone
+        task.steering = FREE if steering == FREE else steering
+        worker = task.assignment.worker if task.assignment else None
+        if was_alone and not steering.alone and worker and worker.supervisor:
+            self._scheduler.worker_send(worker.address, wire.allow_company(task.key))
+        if steering.held:
+            self._state.tasks.hold(task, Hold.VERDICT)
+        elif Hold.VERDICT in task.holds:
+            self._state.tasks.unhold(task, Hold.VERDICT)
+        elif not task.holds:
+            self._place_again(task)
 
-    def runs_alone(self, ts: TaskState) -> bool:
-        return self._steering.get(ts.key, FREE).alone
-
-    def is_held(self, ts: TaskState) -> bool:
-        return self._steering.get(ts.key, FREE).held or ts.key in self.awaiting_an_end
-
-    def await_ends(self, keys: Iterable[Key]) -> None:
-        self.awaiting_an_end.update(keys)
-
-    def end_waits(self, but_for: set[Key]) -> None:
-        for key in self.awaiting_an_end - but_for:
-            self.awaiting_an_end.remove(key)
-            if ts := self._scheduler.tasks.get(key):
-                self.place_again(ts)
-
-    def steer(self, key: Key, steering: Steering) -> None:
-        before = self._steering.pop(key, FREE)
-        if steering != FREE:
-            self._steering[key] = steering
-        scheduler, ts = self._scheduler, self._scheduler.tasks.get(key)
-        if ts is None:
-            return
-        if before.alone and not steering.alone and ts.processing_on in self._roster.supervised:
-            scheduler.worker_send(ts.processing_on.address, wire.allow_company(key))
-        if not steering.held:
-            self.place_again(ts)
-
-    def place_again(self, ts: TaskState) -> None:
+    def _place_again(self, task: TaskRecord) -> None:
+        ts = task.ts
         if ts.state == "no-worker":
-            # Only through "released" does a task get back into the scheduler's queue.
-            queues = self._scheduler.is_rootish(ts) and not is_barrier(ts)
-            self._scheduler.transitions({ts.key: "released" if queues else "processing"}, "steer")
+            # Only through "released" does a task get back into Dask's queue.
+            is_for_queue = self._scheduler.is_rootish(ts) and not is_barrier(ts)
+            finish: Any = "released" if is_for_queue else "processing"
+            self._scheduler.transitions({task.key: finish}, "steer")
 
-    def forget(self, ts: TaskState) -> None:
-        self._steering.pop(ts.key, None)
-        self._wide.forget(ts)
-        self.unplaced.discard(ts)
+    # What is known of workers
 
-    def worker_came(self, ws: WorkerState) -> None:
-        """Or is running again, or has new resources."""
-        self._suppliers.resources_changed(ws)
-        self.unplaced.worker_came()
+    def on_worker_available(self, ws: WorkerState) -> None:
+        """Hear that a worker has joined, is running again, or has new resources."""
+        self._resources.update(ws)
+        self._lines.note_supply(Shortage.WORKER, Shortage.QUOTA)
 
-    def worker_left(self, ws: WorkerState) -> None:
-        self._suppliers.worker_left(ws)
-        self._rations.worker_left(ws)
-        self._with_a_free_thread.discard(ws)
-
-    def worker_changed(self, ws: WorkerState) -> None:
-        """It has got, begun or finished a task."""
+    def on_load_changed(self, worker: WorkerRecord) -> None:
+        """Hear that a worker has got, begun or finished a task."""
+        ws = worker.ws
         has_room = ws in self._scheduler.idle_task_count
         if has_room and len(ws.processing) - len(ws.long_running) < ws.nthreads:
             self._with_a_free_thread.add(ws)
         else:
             self._with_a_free_thread.discard(ws)
-        if self._rations.runs_low(ws) or (has_room and ws.resources):
-            self.unplaced.ration_is_due()
+        if self._quotas.reopen_if_low(worker) or (has_room and ws.resources):
+            self._lines.note_supply(Shortage.QUOTA)
 
-    def suits_dask(self, ts: TaskState) -> bool:
-        """Whether Dask would choose well, and without a walk over many workers."""
+    def _on_worker_leaving(self, worker: WorkerRecord, _was_expected: bool) -> None:
+        self._resources.remove(worker.ws)
+        self._quotas.reopen(worker, list(worker.refill_at))
+        self._with_a_free_thread.discard(worker.ws)
+
+    # Choosing
+
+    def suits_dask(self, task: TaskRecord) -> bool:
+        """Return whether Dask would choose well, and without a walk over many workers."""
+        ts = task.ts
         running = self._scheduler.running
-        if self.is_special(ts) or self._turns.is_spent or self._rations.apply_to(ts):
+        if self.is_special(task) or self._state.budget.is_spent or self._quotas.applies_to(ts):
             return False
         if len(running) <= FEW_WORKERS or ts.worker_restrictions:
             return True
         holders = running & _holders_of_inputs(ts)
         return 0 < len(holders) <= FEW_WORKERS and not (ts.actor or ts.resource_restrictions)
 
-    def choose(self, ts: TaskState) -> WorkerState | None:
-        """Without a worker it waits: in a line, or for whoever holds it back to `place_again`."""
-        if ws := self.pinned.get(ts):
-            return None if self._waits_for_a_turn(ts) else ws
-        if ts in self.pinned or self.is_held(ts) or ts in self.on_offer:
-            self.unplaced.discard(ts)
-            self._wide.waiting.discard(ts)
-            return None
-        if width_of(ts):
-            self.unplaced.discard(ts)
-            return self._wide.leader_for(ts, self.kind_of(ts))
-        target = self._destinations.value.get(ts.key)
-        if target and target in self._scheduler.running and not self._roster.is_withheld(target):
-            return target
-        return None if self._waits_for_a_turn(ts) else self._best_for(ts)
+    def approves(self, task: TaskRecord, ws: WorkerState) -> bool:
+        """Return whether Dask's own choice of a worker can stand."""
+        worker = self._workers[ws]
+        return not (worker.is_reserved or worker.blocks(task.key))
 
-    def _waits_for_a_turn(self, ts: TaskState) -> bool:
-        if waits := self._turns.is_spent and not ts.actor:
-            self.unplaced.add(ts, self.unplaced.for_a_turn)
+    def choose(self, task: TaskRecord) -> WorkerState | None:
+        """Return a task's worker. Without one it is in a line, or held."""
+        if task.orphan:
+            return None if self._waits_for_a_turn(task) else task.orphan.worker.ws
+        if task.holds:
+            self._lines.discard(task)
+            return None
+        if width := width_of(task.ts):
+            return self._leader_for(task, width)
+        target = task.destination
+        if target and target.ws in self._scheduler.running and not target.is_reserved:
+            return target.ws
+        return None if self._waits_for_a_turn(task) else self._best_for(task)
+
+    def _leader_for(self, task: TaskRecord, width: int) -> WorkerState | None:
+        if task.destination:
+            self._lines.discard(task)
+            return task.destination.ws
+        shape = Shape(width, needs_one_node(task.ts), self.kind_of(task))
+        self._lines.add(task, Line(Shortage.RANKS, shape))
+        return None
+
+    def _waits_for_a_turn(self, task: TaskRecord) -> bool:
+        waits = self._state.budget.is_spent and not task.ts.actor
+        if waits:
+            self._lines.add(task, Line(Shortage.TURN, None))
         return waits
 
-    def _best_for(self, ts: TaskState) -> WorkerState | None:
-        scheduler, unplaced = self._scheduler, self.unplaced
-        self._turns.spend()
-        workers, line = self._valid_for(ts), unplaced.for_a_worker
-        if workers and self._rations.apply_to(ts) and not self.is_special(ts):
-            return self._ration_out(ts, workers)
-        if self._durations.declared_by(ts) is not None or self._roster.withholds_any(workers):
-            with_room, line = workers & scheduler.idle_task_count, unplaced.for_room
-            workers = with_room and with_room.difference(*self._durations.too_short(ts, workers))
-        if not workers:
-            unplaced.add(ts, line, self._line_for(ts))
-            return None
-        return self._best_of(ts, workers)
+    def _best_for(self, task: TaskRecord) -> WorkerState | None:
+        self._state.budget.spend()
+        workers = self._valid_for(task.ts)
+        if workers and self._quotas.applies_to(task.ts) and not self.is_special(task):
+            return self._best_within_quota(task, workers)
+        shortage = Shortage.WORKER
+        duration = self._state.limits.declared_duration(task)
+        if duration is not None or not workers.isdisjoint(self._reserved):
+            shortage = Shortage.ROOM
+            with_room = workers & self._scheduler.idle_task_count
+            workers = with_room and with_room.difference(*too_short(self._state, task, workers))
+        if workers:
+            return self._best_of(task, workers)
+        # Durations within a fifth of each other share a line, so that lines stay few.
+        kind = restrictions_of(task.ts), duration and round(4 * math.log2(duration))
+        self._lines.add(task, Line(shortage, kind))
+        return None
 
-    def _ration_out(self, ts: TaskState, workers: set[WorkerState]) -> WorkerState | None:
-        kind = self.kind_of(ts)
-        if not (takers := self._roster.not_withheld(self._rations.takers(ts, kind, workers))):
-            self.unplaced.add(ts, self.unplaced.for_a_ration, kind)
+    def _best_within_quota(self, task: TaskRecord, workers: set[WorkerState]) -> WorkerState | None:
+        kind = self.kind_of(task)
+        takers = self._quotas.takers(task.ts, kind, workers) - self._reserved
+        if not takers:
+            self._lines.add(task, Line(Shortage.QUOTA, kind))
             return None
-        self._rations.give(ts, kind, ws := self._best_of(ts, takers))
+        ws = self._best_of(task, takers)
+        self._quotas.charge(task.ts, kind, self._workers[ws])
         return ws
 
-    def _best_of(self, ts: TaskState, workers: set[WorkerState]) -> WorkerState:
-        shortlist = self._shortlist(ts, self._narrow(ts, workers))
-        return min(shortlist, key=partial(self._scheduler.worker_objective, ts))
+    def _best_of(self, task: TaskRecord, workers: set[WorkerState]) -> WorkerState:
+        shortlist = self._shortlist(task.ts, self._preferred(task, workers))
+        return min(shortlist, key=functools.partial(self._scheduler.worker_objective, task.ts))
 
-    def eligible(self, ts: TaskState) -> set[WorkerState]:
-        """The running workers that may have this task. The caller must not change the set."""
-        too_short = self._durations.too_short(ts, workers := self._valid_for(ts))
-        return workers.difference(*too_short) if too_short else workers
-
-    def _valid_for(self, ts: TaskState) -> set[WorkerState]:
-        workers = self._suppliers.valid_workers(ts)
-        if workers is None or (not workers and ts.loose_restrictions):
-            return self._scheduler.running
-        return workers
-
-    def lacking_time(self, ts: TaskState) -> set[WorkerState]:
-        """The running workers whose sections are too near their end for the declared duration."""
-        is_timed = bool(self._durations.declared_by(ts))
-        return self._scheduler.running - self.eligible(ts) if is_timed else set()
-
-    def welcomes(self, ts: TaskState, ws: WorkerState) -> bool:
-        """Whether moving a task to this eligible worker agrees with its past."""
-        steering, place_of = self._steering.get(ts.key, FREE), self._roster.place_of
-        if width_of(ts) or (steering.alone and ws.processing) or self._abandoned.blocks(ws, ts.key):
-            return False
-        if place_of(ws).host in steering.avoid_hosts:
-            here = ts.processing_on
-            if here and place_of(here).host not in steering.avoid_hosts:
-                return False
-        return not self._steering or not any(map(self.runs_alone, ws.processing))
-
-    def _narrow(self, ts: TaskState, workers: set[WorkerState]) -> set[WorkerState]:
-        """To those that nothing speaks against, if there are any."""
-        scheduler, roster, steering = self._scheduler, self._roster, self.steering_of(ts)
-        if blocked := {w for w in self._abandoned.by_worker if self._abandoned.blocks(w, ts.key)}:
+    def _preferred(self, task: TaskRecord, workers: set[WorkerState]) -> set[WorkerState]:
+        """Narrow the workers to those that nothing speaks against, if there are any."""
+        occupied = {attempt.worker for attempt in self._state.abandoned}
+        if blocked := {worker.ws for worker in occupied if worker.blocks(task.key)}:
             workers = workers - blocked or workers
-        if steering.avoid_hosts or steering.avoid_sections:
-            elsewhere = workers.difference(
-                *(roster.on_host.get(host, ()) for host in steering.avoid_hosts),
-                *(roster.in_section.get(section, ()) for section in steering.avoid_sections),
-            )
-            if steering.insist or not elsewhere.isdisjoint(scheduler.idle_task_count):
-                workers = elsewhere or workers
-        if steering.alone:
-            workers = {
-                ws for ws in workers & self._with_a_free_thread if not ws.processing
-            } or workers
+        for avoided in self._to_avoid(task):
+            elsewhere = workers - avoided
+            has_room = not elsewhere.isdisjoint(self._scheduler.idle_task_count)
+            if has_room or (elsewhere and task.steering.insist):
+                workers = elsewhere
+                break
+        if task.steering.alone:
+            empty = {ws for ws in workers & self._with_a_free_thread if not ws.processing}
+            workers = empty or workers
         return workers
+
+    def _to_avoid(self, task: TaskRecord) -> list[set[WorkerState]]:
+        """Return the workers near a task's failures, as ever smaller sets.
+
+        A fault may lie with a host, with a job on any host, or with one rank.
+        """
+        steering = task.steering
+        if not (steering.avoid_hosts or steering.avoid_sections):
+            return []
+        on_hosts = _union(self._workers.on_host, steering.avoid_hosts)
+        in_sections = _union(self._workers.in_section, steering.avoid_sections)
+        of_ranks = {
+            worker.ws
+            for worker in self._workers.of(in_sections)
+            if worker is task.last_worker
+            or (worker.place.section, worker.place.rank) in steering.avoid_ranks
+        }
+        return [on_hosts | in_sections, on_hosts, in_sections, of_ranks]
 
     def _shortlist(self, ts: TaskState, workers: set[WorkerState]) -> Collection[WorkerState]:
-        """Of many, a few that have its inputs and a few of the least busy."""
+        """Out of many workers, take a few that have the task's inputs and a few of the idlest."""
         if len(workers) <= FEW_WORKERS:
             return workers
         with_room = self._scheduler.idle_task_count
         least_busy = workers & self._with_a_free_thread or workers & with_room or workers
         return [*_sample(workers & _holders_of_inputs(ts)), *_sample(least_busy)]
 
-    def _line_for(self, ts: TaskState) -> Hashable:
-        """Durations within a fifth of each other share one, so that lines stay few."""
-        duration = self._durations.declared_by(ts)
-        return restrictions_of(ts), duration and round(4 * math.log2(duration))
+    @property
+    def _reserved(self) -> set[WorkerState]:
+        return self._workers.withheld[Withhold.RESERVED]
+
+    # Where a task could be moved
+
+    def eligible(self, task: TaskRecord) -> set[WorkerState]:
+        """Return the running workers that may have a task. The caller must not change the set."""
+        workers = self._valid_for(task.ts)
+        lacking_time = too_short(self._state, task, workers)
+        return workers.difference(*lacking_time) if lacking_time else workers
+
+    def _valid_for(self, ts: TaskState) -> set[WorkerState]:
+        workers = self._resources.valid_workers(ts)
+        if workers is None or (not workers and ts.loose_restrictions):
+            return self._scheduler.running
+        return workers
+
+    def welcoming(self, assignment: Assignment, free: list[WorkerRecord]) -> list[WorkerRecord]:
+        """Return those of these workers to which a move would agree with the task's past."""
+        task = assignment.task
+        if width_of(task.ts):
+            return []
+        eligible = self.eligible(task)
+        # It never goes nearer to where it has failed than it is now.
+        sets = self._to_avoid(task)
+        avoided = next((each for each in sets if assignment.worker.ws not in each), set())
+        return [
+            worker
+            for worker in free
+            if worker.ws in eligible
+            and worker.ws not in avoided
+            and not worker.blocks(task.key)
+            and self._may_share(task, worker)
+        ]
+
+    def _may_share(self, task: TaskRecord, worker: WorkerRecord) -> bool:
+        others = self._state.tasks.of(worker.ws.processing)
+        return not others or not any(each.steering.alone for each in (task, *others))
 
 
 def _holders_of_inputs(ts: TaskState) -> set[WorkerState]:
     return set[WorkerState]().union(*(dts.who_has or () for dts in ts.dependencies))
+
+
+def _union(index: Mapping[str, set[WorkerState]], names: Iterable[str]) -> set[WorkerState]:
+    return set[WorkerState]().union(*(index.get(name, ()) for name in names))
 
 
 def _sample(workers: set[WorkerState]) -> list[WorkerState]:

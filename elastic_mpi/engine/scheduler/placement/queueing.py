@@ -1,47 +1,47 @@
-"""Which worker gets the next task from the scheduler's queue."""
+"""Chooses the worker for the next task in Dask's queue, and sends quick tasks ahead."""
 
 from __future__ import annotations
 
-from distributed import Scheduler
-from distributed.scheduler import WorkerState
+from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.placement.pacing import prefetch_depth
-from elastic_mpi.engine.carried import Carried
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
-from elastic_mpi.engine.scheduler.state.assignments import Assignment, Assignments
-from elastic_mpi.engine.scheduler.state.loop_budget import LoopBudget
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.engine.scheduler.placement.choice import FEW_WORKERS
+from elastic_mpi.engine.scheduler.placement.lines import Lines, urgency_of
+from elastic_mpi.engine.scheduler.placement.retractions import Retractions
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Assignment
 
-FEW_WORKERS = 64
+# A prefetched task that has not begun by then is behind one that was not as quick as its kind.
+OVERDUE_AFTER = 0.1
 
 
 class Queueing:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        roster: Roster,
-        assignments: Assignments,
-        turns: LoopBudget,
-        prefetcher: Carried[WorkerState | None],
-    ) -> None:
-        self._scheduler, self._assignments, self._prefetcher = scheduler, assignments, prefetcher
-        self._roster, self._turns = roster, turns
-        self._prefetches, self._chooses = works(Patch.PREFETCH), works(Patch.QUEUE_CHOICE)
+    def __init__(self, state: PoolState, lines: Lines, retractions: Retractions) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._lines = lines
+        self._retractions = retractions
+        self._prefetches = works(Patch.PREFETCH)
+        self._chooses = works(Patch.QUEUE_CHOICE)
+        # While it is set, this worker gets the next task in the queue.
+        self.prefetcher: WorkerState | None = None
+        self._least_urgent_prefetched: tuple[float, ...] = ()
         self._emptiest: list[WorkerState] = []
         self._least_load = 0.0
 
     @property
     def must_wait(self) -> bool:
-        """Whether tasks stay in the queue until the next turn of the loop."""
-        return self._turns.is_spent and not self._prefetcher.value
+        """Return whether tasks stay in the queue until the next turn of the loop."""
+        return self._state.budget.is_spent and not self.prefetcher
 
     def choose(self) -> WorkerState | None:
-        """None leaves the choice to Dask."""
-        return self._prefetcher.value or (self._least_loaded() if self._chooses else None)
+        """Return the worker for the next task, or None to leave the choice to Dask."""
+        return self.prefetcher or (self._least_loaded() if self._chooses else None)
 
     def _least_loaded(self) -> WorkerState | None:
-        """As Dask chooses, but without a walk over all workers for each task."""
+        """Choose as Dask does, but without a walk over all workers for each task."""
         with_room = self._scheduler.idle_task_count
         while self._emptiest:
             ws = self._emptiest.pop()
@@ -54,24 +54,53 @@ class Queueing:
         return self._emptiest.pop()
 
     def prefetch(self, done: Assignment, seconds: float) -> None:
-        """A worker that has finished a quick task gets more of that kind than Dask would give."""
-        scheduler, ws, prefix = self._scheduler, done.ws, done.ts.prefix
-        if not ((queued := scheduler.queued) and self._prefetches):
+        """Give a worker that has finished a quick task more of that kind than Dask would."""
+        if not (self._scheduler.queued and self._prefetches):
             return
-        duration, nbytes = max(seconds, prefix.duration_average), done.ts.nbytes
-        depth = prefetch_depth(duration, nbytes + done.size) * ws.nthreads
-        if 2 * len(ws.processing) >= depth or ws not in scheduler.running:
+        ws = done.worker.ws
+        ts = done.task.ts
+        duration = max(seconds, ts.prefix.duration_average)
+        depth = prefetch_depth(duration, ts.nbytes + done.sent_bytes) * ws.nthreads
+        if 2 * len(ws.processing) >= depth or done.worker.withheld:
             return
-        if self._roster.is_withheld(ws):
+        if ws not in self._scheduler.running:
             return
-        with self._prefetcher.set_to(ws):
-            while queued and len(ws.processing) < depth and (ts := queued.peek()).prefix is prefix:
-                scheduler.transitions({ts.key: "processing"}, "prefetch")
-                if (sent := self._assignments.by_key.get(ts.key)) is None:  # Dask has not asked us
-                    break
-                if sent.size > done.size:
-                    depth = min(depth, prefetch_depth(duration, nbytes + sent.size) * ws.nthreads)
-        scheduler.check_idle_saturated(ws)
+        self.prefetcher = ws
+        try:
+            while len(ws.processing) < depth and (sent := self._send_next_like(ts)):
+                if sent.sent_bytes > done.sent_bytes:
+                    per_thread = prefetch_depth(duration, ts.nbytes + sent.sent_bytes)
+                    depth = min(depth, per_thread * ws.nthreads)
+        finally:
+            self.prefetcher = None
+        self._scheduler.check_idle_saturated(ws)
+
+    def _send_next_like(self, model: TaskState) -> Assignment | None:
+        queued = self._scheduler.queued
+        if not queued or queued.peek().prefix is not model.prefix:
+            return None
+        task = self._state.tasks[queued.peek()]
+        self._scheduler.transitions({task.key: "processing"}, "prefetch")
+        if task.assignment:
+            task.assignment.is_prefetched = True
+            self._least_urgent_prefetched = max(self._least_urgent_prefetched, urgency_of(task.ts))
+        return task.assignment
+
+    def retract_overtaken(self) -> None:
+        """Take back the prefetched tasks that keep a more urgent one waiting for a thread."""
+        if not self._least_urgent_prefetched:
+            return
+        most_urgent = min(map(urgency_of, self._lines.next_for_a_thread()), default=None)
+        if most_urgent is None or most_urgent >= self._least_urgent_prefetched:
+            return
+        overdue = self._state.clock() - OVERDUE_AFTER
+        self._least_urgent_prefetched = ()
+        for assignment in [each for each in self._state.assignments.unbegun if each.is_prefetched]:
+            urgency = urgency_of(assignment.task.ts)
+            if urgency > most_urgent and assignment.sent_at <= overdue:
+                self._retractions.ask(assignment, None, "a more urgent task came")
+            else:
+                self._least_urgent_prefetched = max(self._least_urgent_prefetched, urgency)
 
 
 def _load(ws: WorkerState) -> float:

@@ -6,141 +6,155 @@ resources, and cannot take anything from a worker whose task holds the GIL.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
+from itertools import islice
 
-from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.placement.pacing import free_slots, tasks_per_move, worth_moving
 from elastic_mpi.engine.scheduler.placement.choice import WorkerChoice
 from elastic_mpi.engine.scheduler.placement.retractions import Retractions
-from elastic_mpi.engine.scheduler.state.abandoned import AbandonedAttempts
-from elastic_mpi.engine.scheduler.state.assignments import Assignment, Assignments, Group
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.engine.scheduler.state.assignments import AssignmentGroup
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Assignment, WorkerRecord
 
-STUCK_AFTER = 0.2  # a task with a free thread and all its inputs would have begun by now
+STUCK_AFTER = 0.2  # A task with a free thread and all its inputs would have begun by then.
 TAKERS_COMPARED = 16
 
 
 class Rebalancing:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        roster: Roster,
-        assignments: Assignments,
-        abandoned: AbandonedAttempts,
-        placement: WorkerChoice,
-        recalls: Retractions,
-    ) -> None:
-        self._scheduler, self._roster, self._movable = scheduler, roster, assignments.movable
-        self._abandoned, self._placement, self._recalls = abandoned, placement, recalls
-        self.newcomers: set[WorkerState] = set()  # they have run nothing yet
+    def __init__(self, state: PoolState, choice: WorkerChoice, retractions: Retractions) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._movable = state.assignments.movable
+        self._choice = choice
+        self._retractions = retractions
+        state.events.worker_rejoined.subscribe(lambda worker, _: self.mark_tried(worker))
 
-    def recall_the_too_long(self) -> None:
-        """A section's time can run short while a task waits there."""
-        lacking: dict[Hashable, set[WorkerState]] = {}
-        for ws, kinds in list(self._movable.items()):
+    def mark_tried(self, worker: WorkerRecord) -> None:
+        """Note that a worker is no newcomer, which would get tasks whatever their inputs cost."""
+        worker.is_tried = True
+
+    def retract_too_long(self) -> None:
+        """Take back tasks whose section's time has run short while they waited there."""
+        eligible: dict[Hashable, set[WorkerState]] = {}
+        for worker, kinds in list(self._movable.items()):
             for kind, group in list(kinds.items()):
-                if kind not in lacking:
-                    lacking[kind] = self._placement.lacking_time(next(iter(group)).ts)
-                if ws in lacking[kind]:
+                task = next(iter(group)).task
+                if not self._state.limits.declared_duration(task):
+                    continue
+                if kind not in eligible:
+                    eligible[kind] = self._choice.eligible(task)
+                if worker.ws in self._scheduler.running and worker.ws not in eligible[kind]:
+                    why = "its section has too little time left"
                     for assignment in list(group):
-                        self._recalls.ask(assignment, None, "its section has too little time left")
+                        self._retractions.ask(assignment, None, why)
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
         if not self._movable:
             return
-        promised = {recall.target for recall in self._recalls.unanswered.values()}
-        with_room = self._scheduler.idle_task_count
-        free = [ws for ws in with_room if self._active(ws) < ws.nthreads and ws not in promised]
+        unanswered = self._retractions.unanswered
+        promised = {retraction.target for retraction in unanswered.values()}
+        with_room = self._state.workers.of(self._scheduler.idle_task_count)
+        free = [w for w in with_room if _busy_threads(w) < w.ws.nthreads and w not in promised]
         if not free:
             return
-        leaving = Counter(assignment.ws for assignment in self._recalls.unanswered)
-        takers: dict[Hashable, list[WorkerState]] = {}
-        taken: set[WorkerState] = set()
-        for ws in sorted(self._movable, key=self._active, reverse=True):
-            for kind, group in list(self._movable[ws].items()):
-                surplus = self._surplus(ws, group, leaving[ws], now)
+        leaving = Counter(assignment.worker for assignment in unanswered)
+        takers: dict[Hashable, list[WorkerRecord]] = {}
+        taken: set[WorkerRecord] = set()
+        for worker in sorted(self._movable, key=_busy_threads, reverse=True):
+            for kind, group in list(self._movable[worker].items()):
+                surplus = self._surplus(group, leaving[worker])
                 if surplus > 0:
                     if kind not in takers:
-                        takers[kind] = self._takers(next(iter(group)).ts, free)
-                    leaving[ws] += self._share_out(group, surplus, takers[kind], taken, now)
+                        takers[kind] = self._takers(next(iter(group)), free)
+                    leaving[worker] += self._share_out(group, surplus, takers[kind], taken)
             if len(taken) == len(free):
                 return
 
-    def _surplus(self, ws: WorkerState, group: Group, leaving: int, now: float) -> int:
-        """How many of these tasks cannot begin where they are."""
+    def _surplus(self, group: AssignmentGroup, leaving: int) -> int:
+        """Return how many of these tasks cannot begin where they are."""
         oldest = next(iter(group))
-        over = [self._active(ws) - ws.nthreads]
-        for name, need in (oldest.ts.resource_restrictions or {}).items():
+        ws = oldest.worker.ws
+        if ws not in self._scheduler.running or self._is_stuck(oldest):
+            return len(group)
+        over = [_busy_threads(oldest.worker) - ws.nthreads]
+        for name, need in (oldest.task.ts.resource_restrictions or {}).items():
             if need > 0:
                 over.append(math.ceil((ws.used_resources[name] - ws.resources.get(name, 0)) / need))
-        if ws not in self._scheduler.running or self._is_stuck(oldest, now):
-            return len(group)
         return min(len(group), max(over) - leaving)
 
-    def _is_stuck(self, assignment: Assignment, now: float) -> bool:
-        """Behind a task that holds the GIL, or one that must run alone."""
-        ws, inputs = assignment.ws, assignment.ts.dependencies
-        if now - assignment.sent_at < STUCK_AFTER or ws not in self._roster.supervised:
+    def _is_stuck(self, assignment: Assignment) -> bool:
+        """Return whether a task is behind one that holds the GIL, or that must run alone."""
+        worker = assignment.worker
+        if self._state.clock() - assignment.sent_at < STUCK_AFTER or not worker.supervisor:
             return False
-        unstarted = sum(map(len, self._movable[ws].values()))
-        has_inputs = not ws.needs_what or ws.needs_what.keys().isdisjoint(inputs)
-        return has_inputs and self._active(ws) > unstarted
+        unbegun = sum(map(len, self._movable[worker].values()))
+        needed = worker.ws.needs_what
+        has_inputs = not needed or needed.keys().isdisjoint(assignment.task.ts.dependencies)
+        return has_inputs and _busy_threads(worker) > unbegun
 
-    def _takers(self, ts: TaskState, free: list[WorkerState]) -> list[WorkerState]:
-        eligible, welcomes = self._placement.eligible(ts), self._placement.welcomes
-        return [ws for ws in free if ws in eligible and self._slots(ws, ts) and welcomes(ts, ws)]
+    def _takers(self, assignment: Assignment, free: list[WorkerRecord]) -> list[WorkerRecord]:
+        welcoming = self._choice.welcoming(assignment, free)
+        return [worker for worker in welcoming if _free_slots(worker, assignment.task.ts)]
 
     def _share_out(
         self,
-        group: Group,
+        group: AssignmentGroup,
         surplus: int,
-        takers: list[WorkerState],
-        taken: set[WorkerState],
-        now: float,
+        takers: list[WorkerRecord],
+        taken: set[WorkerRecord],
     ) -> int:
+        """Move up to `surplus` tasks to workers that are not `taken`, and return how many."""
         moved = 0
         while moved < surplus and group:
             newest = next(reversed(group))
-            ts, compared = newest.ts, itertools.islice(_untaken(takers, taken), TAKERS_COMPARED)
-            candidates = [ws for ws in compared if self._is_worth(newest, ws, now)]
+            ts = newest.task.ts
+            compared = islice(_untaken(takers, taken), TAKERS_COMPARED)
+            candidates = [worker for worker in compared if self._is_worth_moving(newest, worker)]
             if not candidates:
                 break
-            target = min(candidates, key=lambda ws: self._scheduler.get_comm_cost(ts, ws))
-            why = "a worker joined" if target in self.newcomers else "a worker was free"
+            target = min(candidates, key=lambda each: self._scheduler.get_comm_cost(ts, each.ws))
+            why = "a worker was free" if target.is_tried else "a worker joined"
             taken.add(target)
-            self.newcomers.discard(target)
-            slots, left = self._slots(target, ts), surplus - moved
-            each = 1 if ts.dependencies else tasks_per_move(ts.prefix.duration_average, newest.size)
-            count = max(min(slots, left), min(slots * each, left // 2))
-            for assignment in list(itertools.islice(reversed(group), count)):
-                self._recalls.ask(assignment, target, why)
+            self.mark_tried(target)
+            slots = _free_slots(target, ts)
+            left = surplus - moved
+            duration = ts.prefix.duration_average
+            per_slot = 1 if ts.dependencies else tasks_per_move(duration, newest.sent_bytes)
+            count = max(min(slots, left), min(slots * per_slot, left // 2))
+            for assignment in list(islice(reversed(group), count)):
+                self._retractions.ask(assignment, target, why)
             moved += count
         return moved
 
-    def _is_worth(self, assignment: Assignment, target: WorkerState, now: float) -> bool:
-        source = assignment.ws
-        if target is source:
+    def _is_worth_moving(self, assignment: Assignment, target: WorkerRecord) -> bool:
+        source = assignment.worker.ws
+        if target.ws is source:
             return False
-        if target in self.newcomers or source not in self._scheduler.running:
+        if not target.is_tried or source not in self._scheduler.running:
             return True
-        transfer = self._scheduler.get_comm_cost(assignment.ts, target)
-        return worth_moving(now - assignment.sent_at, source.occupancy / source.nthreads, transfer)
-
-    def _active(self, ws: WorkerState) -> int:
-        abandoned = self._abandoned.threads_on(ws) if self._abandoned.by_worker else 0
-        return len(ws.processing) - len(ws.long_running) + abandoned
-
-    def _slots(self, ws: WorkerState, ts: TaskState) -> int:
-        available = {name: total - ws.used_resources[name] for name, total in ws.resources.items()}
-        return free_slots(ws.nthreads - self._active(ws), ts.resource_restrictions or {}, available)
+        waited = self._state.clock() - assignment.sent_at
+        transfer = self._scheduler.get_comm_cost(assignment.task.ts, target.ws)
+        return worth_moving(waited, source.occupancy / source.nthreads, transfer)
 
 
-def _untaken(takers: list[WorkerState], taken: set[WorkerState]) -> Iterator[WorkerState]:
+def _busy_threads(worker: WorkerRecord) -> int:
+    """Count the threads that a worker's tasks would take, which may be more than it has."""
+    return len(worker.ws.processing) - len(worker.ws.long_running) + worker.abandoned_threads
+
+
+def _free_slots(worker: WorkerRecord, ts: TaskState) -> int:
+    ws = worker.ws
+    available = {name: total - ws.used_resources[name] for name, total in ws.resources.items()}
+    return free_slots(
+        ws.nthreads - _busy_threads(worker), ts.resource_restrictions or {}, available
+    )
+
+
+def _untaken(takers: list[WorkerRecord], taken: set[WorkerRecord]) -> Iterator[WorkerRecord]:
     while takers and takers[-1] in taken:
         takers.pop()
-    return (ws for ws in reversed(takers) if ws not in taken)
+    return (worker for worker in reversed(takers) if worker not in taken)

@@ -1,168 +1,191 @@
-"""Carries out the plans of `core.reservations`, and holds a team's ranks until its attempt ends."""
+"""Carries out the plans of `core/placement/reservations.py`.
+
+A wide task's ranks are withheld from other tasks from its claim on them until its attempt ends.
+"""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
+from itertools import chain, islice
+from typing import Any
 
-from distributed import Scheduler
-from distributed.scheduler import TaskState, WorkerState
+import msgspec
 
 from elastic_mpi.core.placement import reservations
-from elastic_mpi.core.placement.reservations import Ranks, RequestKind, Wish
+from elastic_mpi.core.placement.reservations import RankRequest, Ranks, RequestKind
 from elastic_mpi.core.pool.sections import Rank
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.scheduler.attempts.failures import Failures
-from elastic_mpi.engine.scheduler.attempts.killer import AttemptKiller
-from elastic_mpi.engine.scheduler.failover.recovered import RecoveredWork
-from elastic_mpi.engine.scheduler.placement.choice import WorkerChoice
+from elastic_mpi.engine.scheduler.placement.lines import Lines, priority_of
 from elastic_mpi.engine.scheduler.placement.rank_candidates import SHAPES_EXAMINED, RankCandidates
-from elastic_mpi.engine.scheduler.placement.retractions import Retractions
-from elastic_mpi.engine.scheduler.placement.wide_tasks import RankGroup, WideTasks, width_of
-from elastic_mpi.engine.scheduler.state.abandoned import AbandonedAttempts
-from elastic_mpi.engine.scheduler.state.assignments import Assignments
-from elastic_mpi.engine.scheduler.state.sections import Clock
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.engine.scheduler.state.annotations import width_of
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import (
+    Assignment,
+    RankGroup,
+    Shortage,
+    TaskRecord,
+    Withhold,
+    WorkerRecord,
+)
 
 STIMULUS = "reservations"
 RANKS_PLANNED_A_SECOND = 20_000
 
 
 class Reservations:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        roster: Roster,
-        wide: WideTasks,
-        teaming: RankCandidates,
-        placement: WorkerChoice,
-        assignments: Assignments,
-        abandoned: AbandonedAttempts,
-        survivors: RecoveredWork,
-        recalls: Retractions,
-        failures: Failures,
-        endings: AttemptKiller,
-        clock: Clock,
-    ) -> None:
-        self._scheduler, self._roster, self._wide, self._teaming = scheduler, roster, wide, teaming
-        self._placement, self._assignments, self._abandoned = placement, assignments, abandoned
-        self._survivors, self._recalls, self._failures = survivors, recalls, failures
-        self._clock = clock
-        self._endings = endings
-        self._absent: dict[
-            RankGroup, set[int]
-        ] = {}  # ranks that have yet to reach this coordinator
-        self._team_of: dict[Rank, RankGroup] = {}
-        self._first: tuple[TaskState | None, float] = None, 0.0  # in line, and since when
-        self._due = 0.0
+    def __init__(self, state: PoolState, lines: Lines, candidates: RankCandidates) -> None:
+        self._state = state
+        self._workers = state.workers
+        self._lines = lines
+        self._candidates = candidates
+        self._groups: list[RankGroup] = []
+        self._group_of: dict[Rank, RankGroup] = {}
+        self._reserved: set[Rank] = set()
+        self._first_in_line: TaskRecord | None = None
+        self._first_since = 0.0
+        self._plan_due = 0.0
+        state.events.worker_joined.subscribe(self._on_worker_joined)
+        state.events.worker_rejoined.subscribe(self._on_worker_rejoined)
 
-    def worker_came(self, ws: WorkerState, holdings: wire.Holdings) -> None:
-        """From the last coordinator, perhaps with a wide task that runs on."""
-        for key, run_id, numbers in holdings["teams"]:
-            team = self._wide.teams[ws] = RankGroup(key, ws, [], run_id=run_id)
-            self._absent[team] = set(numbers)
-            self._wide.threads[key] = len(numbers) * ws.nthreads
-            self._find_the_absent()
+    def group_of(self, rank: Rank) -> RankGroup | None:
+        return self._group_of.get(rank)
 
-    def worker_left(self, ws: WorkerState) -> None:
-        """Call this while the roster has it. Its own tasks are `Failures`' affair."""
-        entry = self._roster.supervised.get(ws)
-        if entry and (team := self._team_of.get(entry.rank)) and team.leader is not ws:
-            self._requeue(team, entry.rank)
+    def group_running(self, assignment: Assignment) -> RankGroup | None:
+        group = assignment.worker.rank_group
+        return group if group and group.attempt_id == assignment.run_id else None
 
-    def _requeue(self, team: RankGroup, lost: Rank) -> None:
-        if assignment := self._assignments.current(team.key, team.run_id):
-            self._endings.give_up(assignment)
-            self._failures.lost_a_rank(assignment, self._roster.place_of(team.leader), lost)
+    def bind(self, assignment: Assignment) -> dict[str, Any] | None:
+        """Tie a task that is being sent to its group. Describe a new group for the worker."""
+        group = assignment.worker.rank_group
+        if group is None or group.key != assignment.task.key:
+            return None
+        assignment.task.threads = group.total_threads
+        if group.attempt_id is not None:
+            return None
+        group.attempt_id = assignment.run_id
+        numbers = [rank.hello.rank for rank in group.ranks]
+        return {"ranks": numbers, "slots": msgspec.to_builtins(group.slots)}
 
-    def tick(self, now: float) -> None:
-        if not (self._wide.waiting or self._roster.withheld):
-            self._first = None, now
+    def finish(self, group: RankGroup) -> None:
+        """Free a group's ranks although its outcome has yet to be believed."""
+        group.is_done = True
+
+    def tick(self) -> None:
+        if not (self._reserved or self._groups or self._lines.has_any(Shortage.RANKS)):
+            self._first_in_line = None
             return
-        for leader, team in list(self._wide.teams.items()):
-            if not self._goes_on(team):
-                del self._wide.teams[leader]
-                self._absent.pop(team, None)
-                for rank in team.ranks:
-                    self._team_of.pop(rank, None)
-        self._find_the_absent()
-        if now >= self._due or len(self._scheduler.workers) < RANKS_PLANNED_A_SECOND / 100:
+        for group in [group for group in self._groups if not self._goes_on(group)]:
+            self._dissolve(group)
+        for group in self._groups:
+            self._add_late_ranks(group)
+        now = self._state.clock()
+        is_small = len(self._state.scheduler.workers) < RANKS_PLANNED_A_SECOND / 100
+        if now >= self._plan_due or is_small:
             self._plan(now)
 
+    def _on_worker_joined(self, worker: WorkerRecord) -> None:
+        if worker.supervisor in self._reserved:
+            self._workers.withhold(worker, Withhold.RESERVED)
+
+    def _on_worker_rejoined(self, worker: WorkerRecord, holdings: wire.Holdings) -> None:
+        for key, run_id, numbers in holdings["teams"]:
+            threads = len(numbers) * worker.ws.nthreads
+            group = RankGroup(key, worker, [], threads, attempt_id=run_id, absent=set(numbers))
+            self._add(group)
+            self._add_late_ranks(group)
+
     def _plan(self, now: float) -> None:
-        heads = dict(itertools.islice(self._kinds(), SHAPES_EXAMINED))
-        kinds = list(heads.values())
-        if (first := next(iter(heads), None)) is not self._first[0]:
-            self._first = first, now
-        self._due = now + len(kinds) * len(self._scheduler.workers) / RANKS_PLANNED_A_SECOND
-        reserved = {rank: team.priority for rank, team in self._team_of.items()}
-        ranks = Ranks(self._idle() if kinds else set(), self._roster.withheld, reserved)
-        plan = reservations.plan(kinds, ranks, self._first_narrow(), now - self._first[1])
-        teams = {ts: self._form_team(ts, team) for ts, team in plan.starts}
-        self._withhold(plan.withheld | self._team_of.keys())
-        for ts, team in teams.items():
-            self._wide.starting = {ts: team}
-            self._scheduler.transitions({ts.key: "processing"}, STIMULUS)
-        self._wide.starting = {}
+        requests = dict(islice(self._requests(), SHAPES_EXAMINED))
+        first = next(iter(requests), None)
+        if first is not self._first_in_line:
+            self._first_in_line = first
+            self._first_since = now
+        ranks_planned = len(requests) * len(self._state.scheduler.workers)
+        self._plan_due = now + ranks_planned / RANKS_PLANNED_A_SECOND
+
+        in_use = {rank: group.priority for rank, group in self._group_of.items()}
+        ranks = Ranks(self._idle_ranks() if requests else set(), self._reserved, in_use)
+        waited = now - self._first_since
+        plan = reservations.plan(requests.values(), ranks, self._first_narrow(), waited)
+        groups = {task: self._form_group(task, ranks) for task, ranks in plan.starts}
+        self._reserve(plan.withheld | self._group_of.keys())
+        for task, group in groups.items():
+            task.destination = group.leader
+            self._state.scheduler.transitions({task.key: "processing"}, STIMULUS)
+            task.destination = None
 
     def _first_narrow(self) -> tuple[float, ...] | None:
-        """Also of those that wait on a worker, or to recall them would overturn the plan."""
-        unbegun = (each.ts for each in self._assignments.by_key.values() if each.started_at is None)
-        waiting = itertools.chain(self._placement.unplaced.firsts(), unbegun)
+        """Return the earliest priority among narrow tasks that wait for a thread.
+
+        Those on a worker count too, or taking them back would overturn the plan.
+        """
+        unbegun = (assignment.task.ts for assignment in self._state.assignments.unbegun)
+        waiting = chain(self._lines.next_for_a_thread(), unbegun)
         return min(
             (ts.priority for ts in waiting if ts.priority and not width_of(ts)), default=None
         )
 
-    def _kinds(self) -> Iterator[tuple[TaskState, RequestKind[Rank, TaskState]]]:
-        """Those that fit somewhere, each with its first task."""
-        for shape, first, _ in self._wide.waiting.heads():
-            if sections := self._teaming.candidates(first, shape):
-                wishes = (Wish(ts, ts.priority) for ts in self._wide.waiting.in_order(shape))
-                yield first, RequestKind(shape.width, shape.same_node, sections, wishes)
+    def _requests(self) -> Iterator[tuple[TaskRecord, RequestKind[Rank, TaskRecord]]]:
+        """Yield each kind of wide task that fits somewhere, with its first task."""
+        for shape, head in self._candidates.waiting():
+            if sections := self._candidates.sections_for(head.task, shape):
+                tasks = self._lines.in_order(head.line)
+                requests = (RankRequest(task, task.ts.priority) for task in tasks)
+                yield head.task, RequestKind(shape.width, shape.same_node, sections, requests)
 
-    def _idle(self) -> set[Rank]:
-        """A task that has seceded uses no core."""
-        running, threads_on = self._scheduler.running, self._abandoned.threads_on
+    def _idle_ranks(self) -> set[Rank]:
+        # A task that has seceded uses no core.
         return {
-            entry.rank
-            for ws, entry in self._roster.supervised.items()
-            if ws in running
-            and len(ws.processing) == len(ws.long_running)
-            and not (threads_on(ws) or self._survivors.runs_on(ws))
+            rank
+            for worker in self._workers.of(self._state.scheduler.running)
+            if (rank := worker.supervisor)
+            and len(worker.ws.processing) == len(worker.ws.long_running)
+            and not (worker.abandoned_threads or worker.runs_an_orphan)
         }
 
-    def _form_team(self, ts: TaskState, ranks: list[Rank]) -> RankGroup:
-        workers = [ws for rank in ranks if (ws := self._roster.worker_of(rank))]
-        slots = (self._roster.supervised[ws].identity.slot for ws in workers)
-        team = RankGroup(ts.key, workers[0], ranks, ts.priority or (), tuple(filter(None, slots)))
-        self._wide.teams[team.leader] = team
-        self._team_of |= dict.fromkeys(ranks, team)
-        self._wide.threads[ts.key] = sum(ws.nthreads for ws in workers)
-        return team
+    def _form_group(self, task: TaskRecord, ranks: list[Rank]) -> RankGroup:
+        workers = list(filter(None, map(self._workers.supervised_by, ranks)))
+        slots = tuple(w.identity.slot for w in workers if w.identity and w.identity.slot)
+        threads = sum(worker.ws.nthreads for worker in workers)
+        group = RankGroup(task.key, workers[0], ranks, threads, priority_of(task), slots)
+        self._add(group)
+        return group
 
-    def _goes_on(self, team: RankGroup) -> bool:
-        is_sent = self._assignments.current(team.key, team.run_id) is not None
-        is_orphan = self._survivors.has(team.key, team.leader)
-        return not team.is_done and (is_sent or is_orphan or team.run_id in self._abandoned.by_id)
+    def _add(self, group: RankGroup) -> None:
+        self._groups.append(group)
+        group.leader.rank_group = group
+        self._group_of |= dict.fromkeys(group.ranks, group)
 
-    def _find_the_absent(self) -> None:
-        for team, numbers in list(self._absent.items()):
-            if entry := self._roster.supervised.get(team.leader):
-                come = [r for r in entry.rank.section.ranks.values() if r.hello.rank in numbers]
-                team.ranks += come
-                self._team_of |= dict.fromkeys(come, team)
-                self._withhold(self._roster.withheld.union(come))
-                numbers -= {rank.hello.rank for rank in come}
-            if not numbers:
-                del self._absent[team]
+    def _dissolve(self, group: RankGroup) -> None:
+        self._groups.remove(group)
+        group.leader.rank_group = None
+        for rank in group.ranks:
+            self._group_of.pop(rank, None)
 
-    def _withhold(self, ranks: set[Rank]) -> None:
-        scheduler, before = self._scheduler, self._roster.withheld
-        self._roster.withhold(ranks)
-        for rank in ranks ^ before:
-            if (ws := self._roster.worker_of(rank)) in scheduler.running and ws:
-                scheduler.check_idle_saturated(ws)
-                if rank in ranks:
-                    self._recalls.ask_for_all(ws, "its worker is reserved for a wide task")
+    def _goes_on(self, group: RankGroup) -> bool:
+        is_sent = self._state.assignments.current(group.key, group.attempt_id)
+        is_abandoned = self._state.abandoned.get(group.attempt_id)
+        return not group.is_done and bool(
+            is_sent or is_abandoned or group.leader.has_brought(group.key)
+        )
+
+    def _add_late_ranks(self, group: RankGroup) -> None:
+        """Reserve those ranks of a group from the last coordinator that have come by now."""
+        leader = group.leader.supervisor
+        if group.absent and leader:
+            come = [r for r in leader.section.ranks.values() if r.hello.rank in group.absent]
+            group.ranks += come
+            group.absent -= {rank.hello.rank for rank in come}
+            self._group_of |= dict.fromkeys(come, group)
+            self._reserve(self._reserved.union(come))
+
+    def _reserve(self, ranks: set[Rank]) -> None:
+        """Replace the set of reserved ranks."""
+        before = self._reserved
+        self._reserved = ranks
+        for worker in filter(None, map(self._workers.supervised_by, ranks - before)):
+            self._workers.withhold(worker, Withhold.RESERVED)
+        for worker in filter(None, map(self._workers.supervised_by, before - ranks)):
+            self._workers.restore(worker, Withhold.RESERVED)
         if before - ranks:
-            scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=STIMULUS)
+            self._state.place_waiting_tasks(STIMULUS)

@@ -2,119 +2,121 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-from distributed import Scheduler
-from distributed.scheduler import TaskState, WorkerState
-
 from elastic_mpi.config.units import format_size
 from elastic_mpi.core.results.cost import BIG, SMALL, timeout_for
-from elastic_mpi.core.results.ledger import Ledger, Save, Unkept, Way
+from elastic_mpi.core.results.ledger import Save, Unkept, Way
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.results.fetches import Fetches
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.results.mirrors import Mirrors
-from elastic_mpi.engine.scheduler.state.holders import Holders
-from elastic_mpi.store.journal.pool_log import PoolLog
-from elastic_mpi.store.results.copies import CopyStore
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import LEAVING, TaskRecord, Withhold, WorkerRecord
+
+FULL = "full"  # This is the topic of a warning.
 
 
 class Copier:
     def __init__(
-        self,
-        scheduler: Scheduler,
-        ledger: Ledger[TaskState],
-        holders: Holders,
-        store: CopyStore,
-        keeper: Keeper,
-        fetches: Fetches,
-        mirrors: Mirrors,
-        log: PoolLog,
-        clock: Callable[[], float],
+        self, state: PoolState, keeper: Keeper, fetches: Fetches, mirrors: Mirrors
     ) -> None:
-        self._scheduler, self._ledger, self._holders = scheduler, ledger, holders
-        self._store, self._keeper, self._log, self._clock = store, keeper, log, clock
-        self._fetches, self._mirrors = fetches, mirrors
-        self._held_back: dict[TaskState, WorkerState] = {}
+        self._state = state
+        self._keeper = keeper
+        self._ledger = keeper.ledger
+        self._fetches = fetches
+        self._mirrors = mirrors
+        # On each of these workers, the tasks that use that result wait for its copy.
+        self._awaited_on: dict[TaskRecord, WorkerRecord] = {}
         self._will_plan = False
+        state.events.worker_withheld.subscribe(self._reconsider)
+        state.events.worker_restored.subscribe(self._reconsider)
 
-    def protect(self, ts: TaskState, ws: WorkerState | None = None, *, blind: bool = False) -> None:
-        """The tasks that use it on `ws` wait meanwhile, as they might change it.
-
-        `blind` says that this worker cannot write to the state folder.
-        """
+    def protect(
+        self, task: TaskRecord, worker: WorkerRecord | None = None, *, cannot_write: bool = False
+    ) -> None:
+        """Get a result a copy. Its users on this worker wait meanwhile, as they might change it."""
         if not self._keeper.enabled:
             return
-        holder = ws or next(iter(ts.who_has or ()), None)
-        blind = blind or not (holder and self._holders.has_rank(holder))
-        self._ledger.protect(ts, peer_first=blind and ts.get_nbytes() > BIG)
-        self._mirrors.holders_changed(ts)
+        ts = task.ts
+        holder = worker or self._any_holder(task)
+        cannot_write = cannot_write or not (holder and holder.supervisor)
+        self._ledger.protect(task, peer_first=cannot_write and ts.get_nbytes() > BIG)
+        self._mirrors.on_holders_changed(task)
         # A small result that nothing waits for yet is not worth the two messages.
         may_be_used = ts.waiters or ts.get_nbytes() > SMALL or not ts.run_spec
-        if ws and may_be_used and self._holders.has_rank(ws) and self._ledger.is_being_saved(ts):
-            self._held_back[ts] = ws
-            self._scheduler.worker_send(ws.address, wire.saving(ts.key, timeout_for(ts.nbytes)))
+        if worker and worker.supervisor and may_be_used and self._ledger.is_being_saved(task):
+            self._awaited_on[task] = worker
+            order = wire.saving(task.key, timeout_for(ts.nbytes))
+            self._state.scheduler.worker_send(worker.address, order)
         self.plan_soon()
 
-    def reconsider(self, ws: WorkerState) -> None:
-        """It is about to leave, or no longer is."""
-        for ts in ws.has_what:
-            self._mirrors.holders_changed(ts)
-            self._ledger.try_again(ts)
+    def rescue(self, worker: WorkerRecord) -> bool:
+        """Save all that would leave with a worker, and return whether that is done."""
+        at_risk = self._leaving_with(worker)
+        for task in sorted(at_risk, key=lambda task: (not task.ts.who_wants, task.ts.nbytes)):
+            peer_first = task.ts.get_nbytes() > BIG and not worker.supervisor
+            self._ledger.protect(task, peer_first=peer_first, only_rescue=True)
+        return not any(map(self._ledger.is_being_saved, at_risk))
 
-    def rescue(self, ws: WorkerState) -> bool:
-        """Save all that would leave with a worker. Returns whether that is done."""
-        alone = self._leaving_with(ws)
-        for ts in sorted(alone, key=lambda ts: (not ts.who_wants, ts.nbytes)):
-            big = ts.get_nbytes() > BIG and not self._holders.has_rank(ws)
-            self._ledger.protect(ts, peer_first=big, only_rescue=True)
-        return not any(map(self._ledger.is_being_saved, alone))
-
-    def unsaved_on(self, ws: WorkerState) -> list[TaskState]:
-        return [ts for ts in self._leaving_with(ws) if ts not in self._keeper.copies]
-
-    def _leaving_with(self, ws: WorkerState) -> list[TaskState]:
-        return [ts for ts in ws.has_what if all(map(self._holders.is_leaving, ts.who_has or ()))]
+    def unsaved_on(self, worker: WorkerRecord) -> list[TaskRecord]:
+        return [task for task in self._leaving_with(worker) if not task.copy]
 
     def plan_soon(self) -> None:
-        """Not at once, as Dask may be in the middle of a transition."""
-        if not self._will_plan and (self._ledger.has_plans or self._held_back):
+        """Plan in the next turn of the loop, since Dask may be in the middle of a transition."""
+        if not self._will_plan and (self._ledger.has_plans or self._awaited_on):
             self._will_plan = True
-            self._scheduler.loop.add_callback(self._plan)
+            self._state.scheduler.loop.add_callback(self.plan)
 
-    def tick(self, now: float) -> None:
-        self._mirrors.tick(now)
-        self._plan()
-
-    def _plan(self) -> None:
+    def plan(self) -> None:
         self._will_plan = False
-        while plans := list(self._ledger.plan(self._clock(), self._keeper.room)):
+        while plans := list(self._ledger.plan(self._state.clock(), self._keeper.room)):
             for plan in plans:
                 self._carry_out(plan)
-        for ts in [ts for ts in self._held_back if not self._ledger.is_being_saved(ts)]:
-            if (ws := self._held_back.pop(ts)).address in self._scheduler.stream_comms:
-                self._scheduler.worker_send(ws.address, wire.saving(ts.key, 0))
+        for task in [task for task in self._awaited_on if not self._ledger.is_being_saved(task)]:
+            worker = self._awaited_on.pop(task)
+            if not worker.has_left:
+                self._state.scheduler.worker_send(worker.address, wire.saving(task.key, 0))
+        if not (self._ledger.leaves_unkept or self._keeper.count):
+            self._state.log.cleared(FULL)
 
-    def _carry_out(self, plan: Save[TaskState] | Unkept[TaskState]) -> None:
+    def _reconsider(self, worker: WorkerRecord, reason: Withhold) -> None:
+        """Plan anew for the results of a worker that is about to leave, or no longer is."""
+        if reason in LEAVING:
+            for task in self._state.tasks.of(worker.ws.has_what):
+                self._mirrors.on_holders_changed(task)
+                self._ledger.try_again(task)
+
+    def _leaving_with(self, worker: WorkerRecord) -> list[TaskRecord]:
+        workers = self._state.workers
+        return self._state.tasks.of(
+            ts
+            for ts in worker.ws.has_what
+            if all(workers[ws].is_leaving for ws in ts.who_has or ())
+        )
+
+    def _any_holder(self, task: TaskRecord) -> WorkerRecord | None:
+        ws = next(iter(task.ts.who_has or ()), None)
+        return self._state.workers[ws] if ws else None
+
+    def _carry_out(self, plan: Save[TaskRecord] | Unkept[TaskRecord]) -> None:
         if isinstance(plan, Unkept):
-            if plan.too_large and self._keeper.enabled and not self._store.broken:
+            if plan.too_large and self._keeper.enabled and not self._state.store.broken:
                 self._warn_of_room()
             return
-        ts = plan.key
-        maker = self._held_back.get(ts)  # which may be writing it already
-        source = maker if maker and ts in maker.has_what else next(iter(ts.who_has or ()), None)
+        task = plan.key
+        maker = self._awaited_on.get(task)  # It may be writing the result already.
+        source = maker if maker and task.ts in maker.ws.has_what else self._any_holder(task)
         if source is None:
-            self._ledger.failed(plan, self._clock())
+            self._ledger.failed(plan, self._state.clock())
         elif plan.way is Way.DISK:
-            self._fetches.start(plan, source, then=self.plan_soon)
+            self._fetches.start(plan, source, after_each_batch=self.plan_soon)
         else:
             self._mirrors.start(plan, source)
 
     def _warn_of_room(self) -> None:
-        self._log.warn(
-            "full",
+        self._state.log.warn(
+            FULL,
             f"Some results are not kept: they do not fit in --keep-limit "
-            f"({format_size(self._store.limit)}) or in another section's memory. If their "
+            f"({format_size(self._state.store.limit)}) or in another section's memory. If their "
             "section goes they are computed again. Raise the limit, with --state-dir on a "
             "larger disk.",
         )

@@ -6,73 +6,76 @@ it as that is released in turn. Whatever needs one of them again is cancelled.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Iterable
 
 from dask.typing import Key
-from distributed import Scheduler
-from distributed.scheduler import TaskState
 
+from elastic_mpi.engine.scheduler.results.adoption import Adoption, FindCopy
+from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
-from elastic_mpi.store.results.copies import Copy
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import TaskRecord
 
 
 class Irreplaceable:
-    def __init__(self, scheduler: Scheduler, results: ResultTracker) -> None:
-        self._scheduler, self._results = scheduler, results
-        self._postponed: set[TaskState] = set()
-        self._holders: dict[TaskState, str] = {}  # for each barrier, a client in name only
+    def __init__(
+        self, state: PoolState, keeper: Keeper, tracker: ResultTracker, adoption: Adoption
+    ) -> None:
+        self._state = state
+        self._keeper = keeper
+        self._tracker = tracker
+        self._adoption = adoption
+        self._postponed: set[TaskRecord] = set()
+        state.events.task_forgotten.subscribe(self._postponed.discard)
 
-    def postpones_forgetting(self, ts: TaskState) -> bool:
-        """A released task has a copy only while an unkept result leans on it."""
-        if not (self._results.has_copy(ts) and ts.dependents) or ts.who_wants or ts.waiters:
+    def postpone_forgetting(self, task: TaskRecord) -> bool:
+        """Keep Dask from forgetting a task that an unkept result leans on. Return whether so."""
+        ts = task.ts
+        if not (task.copy and ts.dependents) or ts.who_wants or ts.waiters:
             return False
-        self._postponed.add(ts)
+        self._postponed.add(task)
         return True
 
-    def make_way(self, keys: Iterable[Key]) -> None:
-        """These keys get a new meaning. Stock Dask would have forgotten the old one by now."""
+    def forget_now(self, keys: Iterable[Key]) -> None:
+        """Forget these keys before they get a new meaning, as stock Dask would have by now."""
         if self._postponed:
-            self._forget(self._postponed.intersection(map(self._scheduler.tasks.get, keys)))
+            self._forget(self._postponed.intersection(self._state.tasks.find(keys)))
 
-    def hold_for(
-        self, barrier: TaskState, left_for: Callable[[TaskState], Copy | None] = lambda _: None
-    ) -> None:
-        """Its shuffle may have to start again as P2P, even if no worker is ever lost.
+    def restore_inputs_of(
+        self, barrier: TaskRecord, find_copy: FindCopy | None = None
+    ) -> list[Key]:
+        """Put the irreplaceable inputs of a shuffle in memory, and return their keys.
 
-        `left_for` finds a copy that the last coordinator has left.
+        `find_copy` finds a copy that the last coordinator has left.
         """
-        self._forget_those_without_copies()
-        found, seen, stack = [], {barrier}, [barrier]
+        self.tick()
+        found = []
+        seen = {barrier.ts}
+        stack = [barrier.ts]
         while stack:
             ts = stack.pop()
             if ts.run_spec and not ts.has_lost_dependencies:
                 stack += ts.dependencies - seen
                 seen |= ts.dependencies
                 continue
-            if ts.state == "released" and not self._results.has_copy(ts) and (copy := left_for(ts)):
-                self._results.keep_released(ts, copy)
-            if ts.state == "released" and self._results.has_copy(ts):
-                self._results.restore(ts)
+            if ts.state == "released":
+                self._restore(self._state.tasks[ts], find_copy)
             if ts.state == "memory":
                 found.append(ts.key)
-        if found:
-            self._holders[barrier] = f"inputs-of-{barrier.key}"
-            self._scheduler.client_desires_keys(found, self._holders[barrier])
+        return found
 
-    def tick(self, unfinished_barriers: Collection[TaskState]) -> None:
-        scheduler = self._scheduler
-        for barrier in self._holders.keys() - unfinished_barriers:
-            if cs := scheduler.clients.get(self._holders.pop(barrier)):
-                scheduler.client_releases_keys([ts.key for ts in cs.wants_what], cs.client_key)
-                del scheduler.clients[cs.client_key]
-        self._forget_those_without_copies()
+    def tick(self) -> None:
+        self._forget([task for task in self._postponed if not task.copy])
 
-    def _forget_those_without_copies(self) -> None:
-        self._forget([ts for ts in self._postponed if not self._results.has_copy(ts)])
+    def _restore(self, task: TaskRecord, find_copy: FindCopy | None) -> None:
+        if not task.copy and find_copy and (copy := find_copy(task)):
+            self._adoption.adopt(task, copy)
+        if task.copy:
+            self._keeper.restore(task)
 
-    def _forget(self, tasks: Iterable[TaskState]) -> None:
-        for ts in tasks:
-            self._postponed.remove(ts)
-            if ts.state == "released":
-                self._results.forget(ts)
-                self._scheduler.transitions({ts.key: "forgotten"}, "copy-gone")
+    def _forget(self, tasks: Iterable[TaskRecord]) -> None:
+        for task in tasks:
+            self._postponed.discard(task)
+            if task.ts.state == "released":
+                self._tracker.forget(task)
+                self._state.scheduler.transitions({task.key: "forgotten"}, "copy-gone")

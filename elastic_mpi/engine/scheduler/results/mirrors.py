@@ -3,151 +3,163 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import random
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable
+from itertools import islice
 from typing import NamedTuple
 
-from distributed import Scheduler
 from distributed.comm import CommClosedError
 from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.results.cost import timeout_for
 from elastic_mpi.core.results.ledger import Ledger, Save
-from elastic_mpi.engine.scheduler.state.holders import Holders
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import TaskRecord, Withhold, WorkerRecord
 
-PEER_FILL = 0.5  # of its memory: below where it would spill
-SHUNNED_FOR = 60.0
+PEER_FILL = 0.5  # A peer is filled to this part of its memory, which is below where it would spill.
+AVOIDED_FOR = 60.0  # A route between two sections that was too slow is not used for so long.
 PEERS_COMPARED = 32
 
 
-class _Mirror(NamedTuple):
-    save: Save[TaskState]
-    peer: WorkerState
-    route: tuple[Hashable, Hashable]  # from one section to another
+class _Transfer(NamedTuple):
+    save: Save[TaskRecord]
+    peer: WorkerRecord
+    route: tuple[Hashable, Hashable]
     nbytes: int
     deadline: float
 
 
 class Mirrors:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        ledger: Ledger[TaskState],
-        holders: Holders,
-        clock: Callable[[], float],
-    ) -> None:
-        self._scheduler, self._ledger = scheduler, ledger
-        self._holders, self._clock = holders, clock
-        self._under_way: dict[TaskState, _Mirror] = {}
-        self._asked: dict[TaskState, dict[WorkerState, Save[TaskState]]] = {}
-        self._incoming: Counter[WorkerState] = Counter()
-        self._shunned: dict[tuple[Hashable, Hashable], float] = {}  # routes, and until when
-        self._peers: dict[Hashable, list[WorkerState]] = {}  # by the section to leave
+    def __init__(self, state: PoolState, ledger: Ledger[TaskRecord]) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._ledger = ledger
+        self._under_way: dict[TaskRecord, _Transfer] = {}
+        self._asked: dict[TaskRecord, dict[WorkerRecord, Save[TaskRecord]]] = {}
+        self._avoided_until: dict[tuple[Hashable, Hashable], float] = {}
+        self._peers_of_domain: dict[Hashable, list[WorkerRecord]] = {}
 
-    def start(self, save: Save[TaskState], source: WorkerState) -> None:
-        ts, group_of, now = save.key, self._group_of, self._clock()
-        self._end(ts)
-        if (peer := self._roomiest(group_of(source), ts)) is None:
-            return self._ledger.failed(save, now)
-        self._incoming[peer] += (nbytes := ts.get_nbytes())
-        route, deadline = (
-            (group_of(source), group_of(peer)),
-            now + timeout_for(self._incoming[peer]),
-        )
-        self._under_way[ts] = _Mirror(save, peer, route, nbytes, deadline)
-        self._asked.setdefault(ts, {})[peer] = save
-        with contextlib.suppress(CommClosedError):  # it is leaving, and `tick` finds another
-            self._scheduler.request_acquire_replicas(peer.address, [ts.key], stimulus_id="mirror")
+    def start(self, save: Save[TaskRecord], source: WorkerRecord) -> None:
+        task = save.key
+        now = self._state.clock()
+        self._end(task)
+        peer = self._roomiest_peer(_domain_of(source), task.ts)
+        if peer is None:
+            self._ledger.failed(save, now)
+            return
+        nbytes = task.ts.get_nbytes()
+        peer.incoming_bytes += nbytes
+        route = _domain_of(source), _domain_of(peer)
+        deadline = now + timeout_for(peer.incoming_bytes)
+        self._under_way[task] = _Transfer(save, peer, route, nbytes, deadline)
+        self._asked.setdefault(task, {})[peer] = save
+        with contextlib.suppress(CommClosedError):  # It is leaving, and `tick` finds another.
+            self._scheduler.request_acquire_replicas(peer.address, [task.key], stimulus_id="mirror")
 
-    def gained_holder(self, ts: TaskState, ws: WorkerState) -> None:
-        save = self._asked.get(ts, {}).pop(ws, None)
+    def on_holder_added(self, task: TaskRecord, worker: WorkerRecord) -> None:
+        save = self._asked.get(task, {}).pop(worker, None)
         if save and not self._ledger.is_unchanged_since(save):
-            self._scheduler.loop.add_callback(self._remove, ts, ws)
+            self._scheduler.loop.add_callback(self._remove_stale, task, worker)
         else:
-            self.holders_changed(ts)
+            self.on_holders_changed(task)
 
-    def holders_changed(self, ts: TaskState) -> None:
-        if self._ledger.wants_a_copy(ts):
-            self._ledger.spread(ts, self._is_spread(ts.who_has or ()))
+    def on_holders_changed(self, task: TaskRecord) -> None:
+        if self._ledger.wants_a_copy(task):
+            self._ledger.spread(task, self._is_spread(task.ts.who_has or ()))
 
-    def needs(self, ts: TaskState, ws: WorkerState, dropped: Collection[WorkerState]) -> bool:
-        """Whether dropping this replica as well would leave a result in one section."""
-        if not self._ledger.wants_a_copy(ts):
+    def is_needed(self, ts: TaskState, ws: WorkerState, dropped: Collection[WorkerState]) -> bool:
+        """Return whether dropping this replica as well would leave a result in one section."""
+        if not self._ledger.wants_a_copy(self._state.tasks[ts]):
             return False
         holders = ts.who_has or ()
-        others = (other for other in holders if other is not ws and other not in dropped)
-        return len(holders) <= 2 or not self._is_spread(list(others))
+        others = [other for other in holders if other is not ws and other not in dropped]
+        return len(holders) <= 2 or not self._is_spread(others)
 
-    def forget(self, ts: TaskState) -> None:
-        """A peer would go on trying to fetch it, and fail if told to compute it meanwhile."""
-        if (asked := self._asked.pop(ts, None)) is None:
+    def cancel(self, task: TaskRecord) -> None:
+        """Stop peers from fetching a result. They would fail if told to compute it meanwhile."""
+        asked = self._asked.pop(task, None)
+        if asked is None:
             return
-        self._end(ts)
-        for peer in asked.keys() - (ts.who_has or ()):
-            if peer.address in self._scheduler.stream_comms and not _is_input_on(ts, peer):
-                order = {"op": "free-keys", "keys": [ts.key], "stimulus_id": "no-mirror"}
-                self._scheduler.worker_send(peer.address, order)
+        self._end(task)
+        for peer in asked:
+            has_arrived = peer.ws in (task.ts.who_has or ())
+            if not (has_arrived or peer.has_left or _is_input_on(task.ts, peer.ws)):
+                self._state.free_keys(peer, [task.key], "no-mirror")
 
-    def tick(self, now: float) -> None:
-        self._peers.clear()
-        self._shunned = {route: until for route, until in self._shunned.items() if until > now}
-        for ts, mirror in list(self._under_way.items()):
-            if not self._ledger.stands(mirror.save):
-                self._end(ts)
-            elif now > mirror.deadline or mirror.peer not in self._scheduler.running:
-                if now > mirror.deadline:
-                    self._shunned[mirror.route] = now + SHUNNED_FOR
-                self._end(ts)
-                self._ledger.try_another(mirror.save)
+    def tick(self) -> None:
+        now = self._state.clock()
+        self._peers_of_domain.clear()
+        self._avoided_until = {route: at for route, at in self._avoided_until.items() if at > now}
+        for task, transfer in list(self._under_way.items()):
+            if not self._ledger.stands(transfer.save):
+                self._end(task)
+            elif now > transfer.deadline or transfer.peer.ws not in self._scheduler.running:
+                if now > transfer.deadline:
+                    self._avoided_until[transfer.route] = now + AVOIDED_FOR
+                self._end(task)
+                self._ledger.try_another(transfer.save)
 
-    def _group_of(self, ws: WorkerState) -> Hashable:
-        """A worker that is replaced goes alone, so one of its own section can take its results."""
-        is_alone = ws in self._holders.held and ws not in self._holders.draining
-        return ws if is_alone else self._holders.group_of(ws)
-
-    def _is_spread(self, workers: Collection[WorkerState]) -> bool:
-        groups, stays = set(), False
-        for ws in workers:
-            groups.add(self._group_of(ws))
-            stays = stays or not self._holders.is_leaving(ws)
-            if stays and len(groups) > 1:
+    def _is_spread(self, holders: Iterable[WorkerState]) -> bool:
+        domains = set()
+        one_stays = False
+        for ws in holders:
+            worker = self._state.workers[ws]
+            domains.add(_domain_of(worker))
+            one_stays = one_stays or not worker.is_leaving
+            if one_stays and len(domains) > 1:
                 return True
         return False
 
-    def _roomiest(self, group: Hashable, ts: TaskState) -> WorkerState | None:
-        def held(peer: WorkerState) -> int:
-            return peer.nbytes + self._incoming[peer]
+    def _roomiest_peer(self, domain: Hashable, ts: TaskState) -> WorkerRecord | None:
+        if domain not in self._peers_of_domain:
+            self._peers_of_domain[domain] = self._sample_peers(domain)
+        for peer in sorted(self._peers_of_domain[domain], key=_bytes_on):
+            is_able = peer.ws in self._scheduler.running and ts not in peer.ws.has_what
+            if is_able and _fits(peer, ts.get_nbytes()):
+                return peer
+        return None
 
-        def is_open(peer: WorkerState) -> bool:
-            other = self._group_of(peer)
-            return other != group and (group, other) not in self._shunned
+    def _sample_peers(self, domain: Hashable) -> list[WorkerRecord]:
+        """Choose some workers outside a failure domain, from anywhere among all, for one tick."""
 
-        def fits(peer: WorkerState, nbytes: int) -> bool:
-            return not peer.memory_limit or held(peer) + nbytes < PEER_FILL * peer.memory_limit
+        def is_open(peer: WorkerRecord) -> bool:
+            other = _domain_of(peer)
+            return other != domain and (domain, other) not in self._avoided_until and _fits(peer, 0)
 
-        running, nbytes = self._scheduler.running, ts.get_nbytes()
-        if group not in self._peers:  # chosen once for each tick, from anywhere among all
-            everyone = deque(running)
-            everyone.rotate(random.randrange(len(everyone) + 1))
-            with_room = (peer for peer in everyone if is_open(peer) and fits(peer, 0))
-            self._peers[group] = list(itertools.islice(with_room, PEERS_COMPARED))
-        peers = (p for p in sorted(self._peers[group], key=held) if p in running)
-        return next((p for p in peers if ts not in p.has_what and fits(p, nbytes)), None)
+        everyone = deque(self._scheduler.running)
+        everyone.rotate(random.randrange(len(everyone) + 1))
+        peers = (self._state.workers[ws] for ws in everyone)
+        return list(islice(filter(is_open, peers), PEERS_COMPARED))
 
-    def _end(self, ts: TaskState) -> None:
-        if mirror := self._under_way.pop(ts, None):
-            self._incoming[mirror.peer] -= mirror.nbytes
-            if self._incoming[mirror.peer] <= 0:
-                del self._incoming[mirror.peer]
+    def _end(self, task: TaskRecord) -> None:
+        if transfer := self._under_way.pop(task, None):
+            transfer.peer.incoming_bytes -= transfer.nbytes
 
-    def _remove(self, ts: TaskState, ws: WorkerState) -> None:
-        if _is_input_on(ts, ws):
-            self.holders_changed(ts)
-        elif ts in ws.has_what and len(ts.who_has or ()) > 1:
-            with contextlib.suppress(CommClosedError):  # it is leaving
-                self._scheduler.request_remove_replicas(ws.address, [ts.key], stimulus_id="void")
+    def _remove_stale(self, task: TaskRecord, worker: WorkerRecord) -> None:
+        ts = task.ts
+        if _is_input_on(ts, worker.ws):
+            self.on_holders_changed(task)
+        elif ts in worker.ws.has_what and len(ts.who_has or ()) > 1:
+            with contextlib.suppress(CommClosedError):  # It is leaving.
+                self._scheduler.request_remove_replicas(
+                    worker.address, [ts.key], stimulus_id="void"
+                )
+
+
+def _domain_of(worker: WorkerRecord) -> Hashable:
+    """A worker that is replaced goes alone, so another of its section can take its results."""
+    goes_alone = worker.is_leaving and Withhold.DRAINING not in worker.withheld
+    return worker if goes_alone else worker.failure_domain
+
+
+def _bytes_on(peer: WorkerRecord) -> int:
+    return peer.ws.nbytes + peer.incoming_bytes
+
+
+def _fits(peer: WorkerRecord, nbytes: int) -> bool:
+    limit = peer.ws.memory_limit
+    return not limit or _bytes_on(peer) + nbytes < PEER_FILL * limit
 
 
 def _is_input_on(ts: TaskState, ws: WorkerState) -> bool:

@@ -6,96 +6,111 @@ import os
 from typing import Any
 
 from dask.typing import Key
-from distributed import Scheduler
-from distributed.scheduler import TaskState, WorkerState
 
-from elastic_mpi.core.results.ledger import Ledger
+from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.results.space import SpaceReservations
-from elastic_mpi.engine.wire import TaskReport
-from elastic_mpi.store.journal.pool_log import PoolLog
-from elastic_mpi.store.results.copies import CopyStore
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
+
+UNWRITTEN = "unwritten"  # This is the topic of a warning.
 
 
 class CopyReceiver:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        ledger: Ledger[TaskState],
-        store: CopyStore,
-        keeper: Keeper,
-        grants: SpaceReservations,
-        log: PoolLog,
-    ) -> None:
-        self._scheduler, self._ledger, self._store = scheduler, ledger, store
-        self._keeper, self._grants, self._log = keeper, grants, log
-        self.refused: set[TaskState] = set()  # results that no copy could stand in for
-        self._ties: dict[TaskState, set[WorkerState]] = {}  # the workers that each one goes with
-        self.local_paths: dict[TaskState, bytes] = {}
+    def __init__(self, state: PoolState, keeper: Keeper, space: SpaceReservations) -> None:
+        self._state = state
+        self._keeper = keeper
+        self._ledger = keeper.ledger
+        self._space = space
+        self._refused: set[TaskRecord] = set()  # No copy could stand in for these results.
+        self._hosts_that_cannot_write: set[str] = set()
+
+    @property
+    def has_refused_any(self) -> bool:
+        return bool(self._refused)
+
+    def has_refused(self, task: TaskRecord) -> bool:
+        return task in self._refused
+
+    def tied_to(self, worker: WorkerRecord) -> list[TaskRecord]:
+        return [task for task in self._refused if worker in task.tied_to]
+
+    def local_paths_in_inputs(self, task: TaskRecord) -> list[bytes]:
+        inputs = self._state.tasks.of(task.ts.dependencies) if self._refused else ()
+        return list({each.local_path for each in inputs if each.local_path})
 
     def reserve(self, key: Key, worker: str, size: int) -> dict[str, Any] | None:
-        ts, ws = self._scheduler.tasks.get(key), self._scheduler.workers.get(worker)
-        return self._grants.give(ts, ws, size) if ts and ws and size <= self._keeper.room else None
+        task = self._state.tasks.get(key)
+        writer = self._state.workers.get(worker)
+        if task and writer and size <= self._keeper.room:
+            return self._space.give(task, writer, size)
+        return None
 
-    def take(self, ts: TaskState, ws: WorkerState, notes: TaskReport) -> bool:
-        """Returns whether that settles it."""
-        if frames := notes.get("copy"):
-            if taken := self._keeper.takes(frames):
-                self._keeper.keep(ts, frames)
-            return taken
-        if "unpicklable" in notes:
-            return self._refuse(ts, "unpicklable", f"cannot be pickled ({notes['unpicklable']})")
-        if "bound" in notes or "local" in notes:
-            return self._tie(ts, ws, notes)
-        if "written" in notes and (space := self._grants.take(ts, notes["file"])):
-            self._ledger.measured(space.size, notes["written"])
-            self._keeper.keep_file(ts, space)
-            return True
-        self.discard(ts, notes)
-        return False
+    def take(self, task: TaskRecord, worker: WorkerRecord, report: wire.TaskReport) -> bool:
+        """Take a worker's report, and return whether nothing more is to be done for a copy."""
+        if frames := report.get("copy"):
+            has_room = self._keeper.has_room_for(frames)
+            if has_room:
+                self._keeper.keep(task, frames)
+            return has_room
+        if "unpicklable" in report:
+            self._refuse(task, "unpicklable", f"cannot be pickled ({report['unpicklable']})")
+        elif "bound" in report or "local" in report:
+            self._tie(task, worker, report)
+        elif "written" in report and (space := self._space.take(task, report["file"])):
+            self._on_written(worker, space.size, report["written"])
+            self._keeper.keep_file(task, space)
+        else:
+            self.discard(task, worker, report)
+            return False
+        return True
 
-    def discard(self, ts: TaskState, notes: TaskReport) -> None:
-        if "file" in notes:
-            self._grants.withdraw(ts, notes["file"])
-        if "written" in notes:
-            self._ledger.measured(notes["size"], notes["written"])
-        if notes.get("stalled"):
-            self._store.report_stall()
-        if "unwritten" in notes:
-            self._log.warn(
-                "unwritten",
-                f"A worker cannot write to the state folder ({notes['unwritten']}). Its large "
+    def discard(self, task: TaskRecord, worker: WorkerRecord, report: wire.TaskReport) -> None:
+        """Take a report that brings no copy which is of use."""
+        if "file" in report:
+            self._space.withdraw(task, report["file"])
+        if "written" in report:
+            self._on_written(worker, report["size"], report["written"])
+        if report.get("stalled"):
+            self._state.store.report_stall()
+        if "unwritten" in report:
+            self._hosts_that_cannot_write.add(worker.place.host)
+            self._state.log.warn(
+                UNWRITTEN,
+                f"A worker cannot write to the state folder ({report['unwritten']}). Its large "
                 "results go to another section or through the coordinator, which is slower. Give "
                 "--state-dir a folder that all hosts share.",
             )
 
-    def forget(self, ts: TaskState) -> None:
-        self.refused.discard(ts)
-        self._ties.pop(ts, None)
-        self.local_paths.pop(ts, None)
-        self._grants.withdraw_all(ts)
+    def forget_value(self, task: TaskRecord) -> None:
+        if task in self._refused:
+            self._refused.remove(task)
+            task.tied_to = frozenset()
+            task.local_path = None
+        self._space.withdraw_all(task)
 
-    def is_tied(self, ts: TaskState) -> bool:
-        return ts in self._ties
+    def _on_written(self, worker: WorkerRecord, nbytes: int, seconds: float) -> None:
+        self._ledger.measured(nbytes, seconds)
+        self._hosts_that_cannot_write.discard(worker.place.host)
+        if not self._hosts_that_cannot_write:
+            self._state.log.cleared(UNWRITTEN)
 
-    def tied_to(self, ws: WorkerState) -> list[TaskState]:
-        return [ts for ts, workers in self._ties.items() if ws in workers]
+    def _tie(self, task: TaskRecord, worker: WorkerRecord, report: wire.TaskReport) -> None:
+        # A path that the task has only passed on goes with the worker that made it.
+        inputs = self._state.tasks.of(task.ts.dependencies)
+        task.tied_to = frozenset({worker}).union(*(each.tied_to for each in inputs))
+        if "bound" in report:
+            self._refuse(task, "bound", f"refers to {report['bound']}")
+        else:
+            task.local_path = report["local"]
+            path = os.fsdecode(report["local"])
+            self._refuse(task, "bound", f"refers to {path}, which is local to its job")
 
-    def _tie(self, ts: TaskState, ws: WorkerState, notes: TaskReport) -> bool:
-        """A path that it has only passed on goes with the worker that made it."""
-        self._ties[ts] = {ws}.union(*(self._ties.get(dts, ()) for dts in ts.dependencies))
-        if "bound" in notes:
-            return self._refuse(ts, "bound", f"refers to {notes['bound']}")
-        self.local_paths[ts] = notes["local"]
-        where = f"{os.fsdecode(notes['local'])}, which is local to its job"
-        return self._refuse(ts, "bound", f"refers to {where}")
-
-    def _refuse(self, ts: TaskState, topic: str, why: str) -> bool:
-        self.refused.add(ts)
-        self._ledger.cannot_be_copied(ts)
-        self._log.warn(
+    def _refuse(self, task: TaskRecord, topic: str, why: str) -> None:
+        self._refused.add(task)
+        self._ledger.cannot_be_copied(task)
+        self._state.log.warn(
             topic,
-            f"The result of {ts.key!r} {why}, so it is not kept. If its section goes it is "
+            f"The result of {task.key!r} {why}, so it is not kept. If its section goes it is "
             "computed again, and so are others like it.",
         )
-        return True

@@ -1,170 +1,159 @@
-"""Scattered data, which no task can compute again."""
+"""Keeps a copy of scattered data, which no task can compute again."""
 
 from __future__ import annotations
 
 import asyncio
 import hashlib
 import secrets
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from dask.typing import Key
-from distributed import Scheduler
 from distributed.protocol import Serialized
-from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.results.cost import BIG
-from elastic_mpi.core.results.ledger import Ledger
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.carried import CarriedArguments, Scattered
 from elastic_mpi.engine.packing import pack_value, size_of
 from elastic_mpi.engine.scheduler.results.copier import Copier
 from elastic_mpi.engine.scheduler.results.irreplaceable import Irreplaceable
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
-from elastic_mpi.engine.scheduler.results.loss_reports import report_of_loss
 from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
-from elastic_mpi.engine.scheduler.resume.fingerprints import of_scattered
-from elastic_mpi.engine.scheduler.resume.origins import Origin
-from elastic_mpi.engine.scheduler.resume.retention import Retention
-from elastic_mpi.engine.scheduler.state.holders import Holders
-from elastic_mpi.store.results.copies import CopyStore
+from elastic_mpi.engine.scheduler.resume import Resume
+from elastic_mpi.engine.scheduler.resume.origins import content_of, origin_of_scattered
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
 from elastic_mpi.store.results.records import Frame
 
 TRIES = 3
 WRITE_TIMEOUT = 1.0
+ToWorkers = Callable[[], Awaitable[list[Key]]]
+
+
+class _Arriving(NamedTuple):
+    frames: Sequence[Frame]
+    content: str  # This is their hash.
 
 
 class Scattering:
     def __init__(
         self,
-        scheduler: Scheduler,
-        ledger: Ledger[TaskState],
-        holders: Holders,
-        store: CopyStore,
-        resume: Retention,
+        state: PoolState,
+        resume: Resume,
         keeper: Keeper,
         copier: Copier,
-        results: ResultTracker,
+        tracker: ResultTracker,
         irreplaceable: Irreplaceable,
-        carried: CarriedArguments,
     ) -> None:
-        self._scheduler, self._ledger, self._carried = scheduler, ledger, carried
-        self._holders, self._store, self._resume, self._keeper = holders, store, resume, keeper
-        self._copier, self._results, self._irreplaceable = copier, results, irreplaceable
+        self._state = state
+        self._scheduler = state.scheduler
+        self._store = state.store
+        self._resume = resume
+        self._keeper = keeper
+        self._copier = copier
+        self._tracker = tracker
+        self._irreplaceable = irreplaceable
+        # Dask's `scatter` does not pass the data on to `update_data`, so it waits here.
+        self._arriving: dict[Key, _Arriving] = {}
 
     async def scatter(
-        self,
-        data: dict[Key, Serialized],
-        client: str,
-        to_workers: Callable[[], Awaitable[list[Key]]],
-        anywhere: bool,
+        self, data: dict[Key, Serialized], client: str, to_workers: ToWorkers, *, anywhere: bool
     ) -> list[Key]:
-        """The client lets go of the data on return, so it should be on disk by then."""
-        keys = await self._spread(data, client, to_workers, anywhere)
+        """Scatter data and write it, since the client lets go of it on return."""
+        if self._store.is_behind:
+            await self._store.flush()
+        packed = {key: pack_value(value) for key, value in data.items()}
+        hashes = await asyncio.to_thread(lambda: list(map(_hash_of, packed.values())))
+        self._arriving.update(zip(packed, map(_Arriving, packed.values(), hashes), strict=True))
+        try:
+            keys = await self._spread(packed, client, to_workers, anywhere=anywhere)
+        finally:
+            for key in packed:
+                self._arriving.pop(key, None)
         await self._store.flush_within(WRITE_TIMEOUT)
         return keys
 
     async def _spread(
         self,
-        data: dict[Key, Serialized],
+        packed: Mapping[Key, Sequence[Frame]],
         client: str,
-        to_workers: Callable[[], Awaitable[list[Key]]],
+        to_workers: ToWorkers,
+        *,
         anywhere: bool,
     ) -> list[Key]:
-        scheduler = self._scheduler
-        if self._store.is_behind:
-            await self._store.flush()
-        packed = {key: pack_value(value) for key, value in data.items()}
-        hashes = await asyncio.to_thread(lambda: list(map(_hash_of, packed.values())))
-        arriving = dict(zip(packed, map(Scattered, packed.values(), hashes), strict=True))
-        alone = anywhere and self._fits(sum(map(size_of, packed.values())) + 256 * len(packed))
+        sizes = {key: size_of(frames) for key, frames in packed.items()}
+        needs_no_worker = anywhere and self._fits(sum(sizes.values()) + 256 * len(sizes))
         for tries_left in reversed(range(TRIES)):
-            if alone and not scheduler.running:
+            if needs_no_worker and not self._scheduler.running:
                 break
             try:
-                with self._carried.scattering(arriving):
-                    return await to_workers()
-            except (OSError, KeyError):  # a worker has left meanwhile
-                if not alone and not (anywhere and tries_left and scheduler.running):
+                return await to_workers()
+            except (OSError, KeyError):  # A worker has left meanwhile.
+                if not needs_no_worker and not (
+                    anywhere and tries_left and self._scheduler.running
+                ):
                     raise
-        sizes = {key: size_of(frames) for key, frames in packed.items()}
-        with self._carried.scattering(arriving):
-            scheduler.update_data(who_has={key: [] for key in data}, nbytes=sizes, client=client)
-        return list(data)
+        self._scheduler.update_data(
+            who_has={key: [] for key in packed}, nbytes=sizes, client=client
+        )
+        return list(packed)
 
-    def without_the_departed(self, who_has: dict[Key, list[str]]) -> dict[Key, list[str]]:
-        """Dask would take the data for present, and only then stumble over its worker."""
-        scheduler, present = self._scheduler, {}
+    def before_update(self, who_has: dict[Key, list[str]]) -> dict[Key, list[str]]:
+        """Prepare for Dask's `update_data`, and return its holders less those that have left.
+
+        Dask would take the data for present, and only then stumble over its worker.
+        """
+        present = {}
         for key, holders in who_has.items():
-            addresses = map(scheduler.coerce_address, holders)
-            present[key] = [address for address in addresses if address in scheduler.workers]
+            addresses = map(self._scheduler.coerce_address, holders)
+            present[key] = [address for address in addresses if address in self._scheduler.workers]
             if holders and not present[key]:
                 raise ConnectionError(f"The worker that took {key!r} has left. Scatter it again.")
+        existing = self._state.tasks.find(who_has)
+        self._irreplaceable.forget_now(task.key for task in existing if not self._is_same(task))
         return present
 
-    def make_way(self, keys: Iterable[Key]) -> None:
-        """Data is arriving under these names."""
-        tasks, arriving = self._scheduler.tasks, self._carried.scattered
-        self._irreplaceable.make_way(
-            key for key in keys if key in tasks and not self._is_same(tasks[key], arriving.get(key))
-        )
+    def after_update(self, who_has: dict[Key, list[str]]) -> None:
+        for task in self._state.tasks.find(who_has):
+            holders = (self._scheduler.workers[address] for address in who_has[task.key])
+            self._on_arrived(task, self._state.workers.of(holders))
 
-    def arrived(self, ts: TaskState, holders: Sequence[str], data: Scattered | None) -> None:
-        """Data has been put on these workers. It replaces whatever had its name.
-
-        `data` is None if it went from the client straight to the workers.
-        """
-        scheduler = self._scheduler
-        frames, content = data or (None, None)
-        if self._is_same(ts, data):
-            stale = []
-        else:
-            stale = [ws for ws in ts.who_has or () if ws.address not in holders]
-            self._results.forget(ts)
-            self._resume.graph_ids.give([ts], secrets.token_hex(6))
-            fingerprint = of_scattered(ts.key, content)
-            self._resume.origins.set(
-                ts, Origin(fingerprint, content=content) if fingerprint else None
-            )
-        self._ledger.scattered(ts, ts.get_nbytes())
-        if ts not in self._keeper.copies:
-            if frames is not None and (not holders or self._takes(frames)):
-                self._keeper.keep(ts, frames)
+    def _on_arrived(self, task: TaskRecord, holders: list[WorkerRecord]) -> None:
+        """Take data that has been put on these workers. It replaces whatever had its name."""
+        ts = task.ts
+        # There are no frames if the data went from the client straight to the workers.
+        frames, content = self._arriving.get(task.key) or (None, None)
+        stale = set()
+        if not self._is_same(task):
+            stale = (ts.who_has or set()) - {worker.ws for worker in holders}
+            self._tracker.forget(task)
+            self._state.tasks.set_graph_id([task], secrets.token_hex(6))
+            self._resume.origins.set(task, origin_of_scattered(task.key, content))
+        self._keeper.ledger.scattered(task, ts.get_nbytes())
+        if not task.copy:
+            if frames is not None and (not holders or self._has_room_for(frames)):
+                self._keeper.keep(task, frames)
             else:
-                self._copier.protect(ts, scheduler.workers[holders[0]])
-        graph_id = self._resume.graph_ids.of(ts)
-        for address in holders:
-            if graph_id and self._holders.has_rank(scheduler.workers[address]):
-                scheduler.worker_send(address, wire.graph_id(ts.key, graph_id))
+                self._copier.protect(task, holders[0])
+        for worker in holders:
+            if task.graph_id and worker.supervisor:
+                self._scheduler.worker_send(worker.address, wire.graph_id(task.key, task.graph_id))
         if not ts.who_has:
-            self._keeper.take_over(ts)
-        for ws in stale:
-            if ws is not self._keeper.stand_in:
-                scheduler.remove_replica(ts, ws)
-                order = {
-                    "op": "remove-replicas",
-                    "keys": [ts.key],
-                    "stimulus_id": "scattered-again",
-                }
-                scheduler.worker_send(ws.address, order)
+            self._keeper.step_in(task)
+        for ws in stale - {self._keeper.stand_in}:
+            self._scheduler.remove_replica(ts, ws)
+            order = {"op": "remove-replicas", "keys": [task.key], "stimulus_id": "scattered-again"}
+            self._scheduler.worker_send(ws.address, order)
 
-    def _is_same(self, ts: TaskState, data: Scattered | None) -> bool:
-        return data is not None and data.content == self._resume.origins.content_of(ts)
+    def _is_same(self, task: TaskRecord) -> bool:
+        arriving = self._arriving.get(task.key)
+        return arriving is not None and arriving.content == content_of(task)
 
-    def _takes(self, frames: Sequence[Frame]) -> bool:
+    def _has_room_for(self, frames: Sequence[Frame]) -> bool:
         return self._fits(size_of(frames)) and not (self._store.is_behind and self._store.stalled)
 
     def _fits(self, nbytes: int) -> bool:
         in_memory = self._store.broken and self._store.used + nbytes <= 8 * BIG
         return self._keeper.enabled and (nbytes <= self._keeper.room or in_memory)
-
-    def reports_of_loss(self, ws: WorkerState, section: str) -> list[dict[str, Any]]:
-        """What clients must be told of the scattered data that only this worker has."""
-        return [
-            report_of_loss(ts, f"was lost with section {section}, and had not been kept")
-            for ts in ws.has_what
-            if not ts.run_spec and ts not in self._keeper.copies and ts.who_has == {ws}
-        ]
 
 
 def _hash_of(frames: Sequence[Frame]) -> str:

@@ -1,46 +1,45 @@
-"""The room that workers have been given for files that they are still writing."""
+"""Tracks the room that workers have been given for files that they are still writing."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from distributed.core import Status
-from distributed.scheduler import TaskState, WorkerState
-
-from elastic_mpi.store.results.copies import CopyStore, Space
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
+from elastic_mpi.store.results.copies import Space
 
 
 class SpaceReservations:
-    def __init__(self, store: CopyStore) -> None:
-        self._store = store
-        self._open: dict[TaskState, dict[str, tuple[Space, WorkerState]]] = {}
+    def __init__(self, state: PoolState) -> None:
+        self._store = state.store
+        self._open: dict[TaskRecord, dict[str, tuple[Space, WorkerRecord]]] = {}
 
-    def give(self, ts: TaskState, ws: WorkerState, size: int) -> dict[str, Any] | None:
-        """The answer for the worker, or None if there is no room."""
-        if (space := self._store.reserve(size)) is None:
+    def give(self, task: TaskRecord, worker: WorkerRecord, size: int) -> dict[str, Any] | None:
+        """Return the answer for the worker, or None if there is no room."""
+        space = self._store.reserve(size)
+        if space is None:
             return None
-        self._open.setdefault(ts, {})[space.name] = space, ws
+        self._open.setdefault(task, {})[space.name] = space, worker
         return {"name": space.name, "path": str(self._store.path_of(space))}
 
-    def take(self, ts: TaskState, name: str) -> Space | None:
-        """None if it has been withdrawn."""
-        grant = self._open.get(ts, {}).pop(name, None)
-        return grant[0] if grant else None
+    def take(self, task: TaskRecord, name: str) -> Space | None:
+        """Close a reservation and return its space, unless it has been withdrawn."""
+        reservation = self._open.get(task, {}).pop(name, None)
+        return reservation[0] if reservation else None
 
-    def withdraw(self, ts: TaskState, name: str) -> None:
-        if space := self.take(ts, name):
+    def withdraw(self, task: TaskRecord, name: str) -> None:
+        if space := self.take(task, name):
             self._store.give_back(space)
 
-    def withdraw_all(self, ts: TaskState) -> None:
-        for space, _ in self._open.pop(ts, {}).values():
+    def withdraw_all(self, task: TaskRecord) -> None:
+        for space, _ in self._open.pop(task, {}).values():
             self._store.give_back(space)
 
     def tick(self) -> None:
-        for ts, grants in list(self._open.items()):
-            for name, (_, ws) in list(grants.items()):
-                if ws.status is Status.closed or (
-                    ts not in ws.processing and ts not in ws.has_what
-                ):
-                    self.withdraw(ts, name)
-            if not grants:
-                del self._open[ts]
+        for task, reservations in list(self._open.items()):
+            for name, (_, worker) in list(reservations.items()):
+                has_it = task.ts in worker.ws.processing or task.ts in worker.ws.has_what
+                if worker.has_left or not has_it:
+                    self.withdraw(task, name)
+            if not reservations:
+                del self._open[task]

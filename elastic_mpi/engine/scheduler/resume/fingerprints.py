@@ -30,7 +30,7 @@ from distributed.scheduler import TaskState
 from elastic_mpi.core.resume.misses import PART, may_be_random, without_token
 from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, pickled_function
 from elastic_mpi.engine.scheduler.resume import canonical, writers
-from elastic_mpi.engine.scheduler.shuffle.p2p import is_barrier
+from elastic_mpi.engine.scheduler.state.barriers import is_barrier
 
 MAX_FUNCTIONS = 1024
 FINAL = "finalizecompute-"  # in the key of the task that puts a computed collection together
@@ -57,7 +57,7 @@ class Fingerprints:
         self._functions = weakref.WeakKeyDictionary[types.FunctionType, _Function]()
         self._by_pickle: dict[bytes, _Function] = {}
 
-    def were_mapped(self, keys: Collection[Key]) -> None:
+    def note_mapped(self, keys: Collection[Key]) -> None:
         if len(keys) > 1 and isinstance(key := next(iter(keys)), str) and without_token(key) != key:
             self._mapped.add(without_token(key))
 

@@ -12,7 +12,7 @@ from distributed.scheduler import TaskState
 from elastic_mpi.engine import named_files
 from elastic_mpi.engine.packing import pack_task
 from elastic_mpi.engine.scheduler.resume import canonical, writers
-from elastic_mpi.engine.scheduler.shuffle.p2p import is_barrier
+from elastic_mpi.engine.scheduler.state.barriers import is_barrier
 
 LENGTH = 32
 MAX_NAMES = 10_000

@@ -1,189 +1,164 @@
-"""What each result was computed from, as its label will say."""
+"""Works out what each result was computed from, and writes that in the label of its copy."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from distributed.scheduler import TaskState, WorkerState
+from dask.typing import Key
+from distributed.scheduler import TaskState
 
 from elastic_mpi.code import sources
-from elastic_mpi.engine.scheduler.resume.dependencies import (
-    Dependencies,
-    DependencyList,
-    DependencyStore,
-)
+from elastic_mpi.core.resume.origins import Dependencies, Origin
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
 from elastic_mpi.engine.scheduler.resume.file_histories import FileHistories
 from elastic_mpi.engine.scheduler.resume.fingerprints import Fingerprints, of_scattered
-from elastic_mpi.engine.scheduler.state.graph_ids import GraphIds
-from elastic_mpi.engine.scheduler.state.scripts import Scripts
-from elastic_mpi.engine.wire import TaskReport
+from elastic_mpi.engine.scheduler.resume.scripts import Scripts
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Assignment, TaskRecord, WorkerRecord
 from elastic_mpi.store.results.kept import Label
 
-CHECKSUM = "checksum"  # a detail in a label, and the kind of a record that has only that
-
-
-class Origin(NamedTuple):
-    fingerprint: str
-    basis: Dependencies = frozenset()
-    content: str | None = None  # of scattered data: the hash of its pickle
-
-
-@dataclass
-class _Loaded:
-    """By one worker."""
-
-    sources: sources.Sources = field(default_factory=dict)
-    record: DependencyList | None = None
+CHECKSUM = "checksum"  # This is a detail in a label, and the kind of a copy that has only that.
 
 
 class Origins:
     def __init__(
-        self,
-        bases: DependencyStore,
-        histories: FileHistories,
-        scripts: Scripts,
-        graph_ids: GraphIds,
+        self, state: PoolState, lists: DependencyStore, histories: FileHistories, scripts: Scripts
     ) -> None:
-        self._graph_ids = graph_ids
-        self._bases, self._histories, self._scripts = bases, histories, scripts
+        self._tasks = state.tasks
+        self._lists = lists
+        self._histories = histories
+        self._scripts = scripts
         self.fingerprints = Fingerprints()
-        self.checksums: dict[TaskState, int] = {}  # of values, which `Checksums` keeps up
-        self._known: dict[TaskState, Origin] = {}  # of what is in memory or has a copy
-        self._foreseen: dict[TaskState, str | None] = {}
-        self._loaded: dict[str, _Loaded] = {}  # by address
-        # A task's result is also made from the tasks that it submits, on whichever workers.
-        self._parents: dict[TaskState, list[TaskState]] = {}
-        self._of_children: dict[TaskState, Dependencies] = {}
+        self._foreseen: dict[TaskRecord, str | None] = {}
+        state.events.task_forgotten.subscribe(self.clear)
 
-    def of(self, ts: TaskState) -> Origin | None:
-        return self._known.get(ts)
-
-    def fingerprint_of(self, ts: TaskState) -> str | None:
-        origin = self._known.get(ts)
-        return origin.fingerprint if origin else None
-
-    def content_of(self, ts: TaskState) -> str | None:
-        origin = self._known.get(ts)
-        return origin.content if origin else None
-
-    def set(self, ts: TaskState, origin: Origin | None) -> None:
+    def set(self, task: TaskRecord, origin: Origin | None) -> None:
+        task.origin = origin
         if origin:
-            self._known[ts] = origin
-            self._pass_up(ts, origin.basis)
-        else:
-            self._known.pop(ts, None)
-        if ts.run_spec is None and ts.dependents:  # data has been scattered under an old name
-            self._foreseen.clear()
+            self._pass_to_parents(task, origin.dependencies)
+        if task.ts.run_spec is None and task.ts.dependents:
+            self._foreseen.clear()  # Data has been scattered under a name that tasks already use.
 
-    def forget_value(self, ts: TaskState) -> None:
-        self._known.pop(ts, None)
-        self._foreseen.pop(ts, None)
+    def clear(self, task: TaskRecord) -> None:
+        task.origin = None
+        self._foreseen.pop(task, None)
 
-    def submitted(self, parent: TaskState, children: Iterable[TaskState]) -> None:
-        self._of_children.setdefault(parent, frozenset())
-        for ts in children:
-            self._parents.setdefault(ts, []).append(parent)
-            if origin := self._known.get(ts):
-                self._pass_up(ts, origin.basis)
+    def on_submitted(self, parent: TaskRecord, children: Iterable[TaskRecord]) -> None:
+        """Make a task depend on all that the tasks which it submits do, on whichever workers."""
+        for child in children:
+            child.parents += (parent,)
+            if child.origin:
+                self._pass_to_parents(child, child.origin.dependencies)
 
-    def task_forgotten(self, ts: TaskState) -> None:
-        self._parents.pop(ts, None)
-        self._of_children.pop(ts, None)
+    def _pass_to_parents(self, child: TaskRecord, depends_on: Dependencies) -> None:
+        for parent in child.parents:
+            parent.child_dependencies = self._lists.join([parent.child_dependencies, depends_on])
+        child.parents = ()
 
-    def _pass_up(self, ts: TaskState, basis: Dependencies) -> None:
-        for parent in self._parents.pop(ts, ()):
-            if parent in self._of_children:
-                self._of_children[parent] = self._bases.join([self._of_children[parent], basis])
+    def foresee(self, wanted: TaskRecord) -> str | None:
+        """Return the fingerprint that a task would have if it were computed now."""
 
-    def foresee(self, wanted: TaskState) -> str | None:
-        """The fingerprint that a task would have if it were computed now."""
-
-        def is_settled(ts: TaskState) -> bool:
+        def has_value(ts: TaskState) -> bool:
             return ts.state == "memory" or ts.run_spec is None
 
-        def known(ts: TaskState) -> str | None:
-            return self.fingerprint_of(ts) if is_settled(ts) else self._foreseen[ts]
+        def is_known(ts: TaskState) -> bool:
+            return has_value(ts) or self._tasks[ts] in self._foreseen
 
-        for ts in inputs_first(wanted, lambda ts: ts in self._foreseen or is_settled(ts)):
-            self._foreseen[ts] = self.fingerprints.of(ts, known)
-        return known(wanted)
+        def known(ts: TaskState) -> str | None:
+            return self._fingerprint_of(ts) if has_value(ts) else self._foreseen[self._tasks[ts]]
+
+        for ts in inputs_first(wanted.ts, is_known):
+            self._foreseen[self._tasks[ts]] = self.fingerprints.of(ts, known)
+        return known(wanted.ts)
+
+    def _fingerprint_of(self, ts: TaskState) -> str | None:
+        origin = self._tasks[ts].origin
+        return origin.fingerprint if origin else None
 
     # A task runs
 
-    def before_running(self, ts: TaskState) -> Origin | None:
-        """For a task whose inputs are in memory."""
-        if (fingerprint := self.fingerprints.of(ts, self.fingerprint_of)) is None:
+    def before_running(self, task: TaskRecord) -> Origin | None:
+        """Return the origin of a task whose inputs are in memory, and of its checkpoint."""
+        fingerprint = self.fingerprints.of(task.ts, self._fingerprint_of)
+        if fingerprint is None or (task.checkpoint and not task.checkpoint_origin):
             return None
-        if not ts.dependencies:
+        sources = [each.origin for each in self._tasks.of(task.ts.dependencies)]
+        sources.append(task.checkpoint_origin)
+        if not any(sources):
             return Origin(fingerprint)
-        return Origin(fingerprint, self._bases.join(self._known[d].basis for d in ts.dependencies))
+        return Origin(fingerprint, self._lists.join(each.dependencies for each in sources if each))
 
-    def after_running(
-        self,
-        ts: TaskState,
-        origin: Origin | None,
-        ws: WorkerState,
-        section: Hashable,
-        notes: TaskReport,
-    ) -> Origin | None:
-        """With what its worker has loaded and read, up to its end or a checkpoint."""
-        files = self._histories.read_by(self._scripts.owner_of(ts).name, notes, section)
-        if (loaded := self._loaded.get(ws.address)) is None:
+    def after_running(self, assignment: Assignment, report: wire.TaskReport) -> Origin | None:
+        """Add what the worker has loaded and read, up to the task's end or its checkpoint."""
+        task = assignment.task
+        worker = assignment.worker
+        origin = assignment.input_origin
+        script = self._scripts.owner_of(task)
+        files = self._histories.read_by(script.name, report, worker.failure_domain)
+        if worker.sources is None:
             return None
-        if loaded.record is None or loaded.record.is_void:
-            loaded.record = self._bases.of_sources(loaded.sources)
-        earlier = origin.basis if origin else ()
-        basis = self._bases.join([earlier, [loaded.record], files, self._of_children.get(ts, ())])
+        if worker.source_list is None or worker.source_list.is_void:
+            worker.source_list = self._lists.of_sources(worker.sources)
+        of_inputs = origin.dependencies if origin else ()
+        joined = self._lists.join([of_inputs, [worker.source_list], files, task.child_dependencies])
         if origin is None:
-            self._pass_up(ts, basis)
-        return origin and Origin(origin.fingerprint, basis)
+            self._pass_to_parents(task, joined)
+            return None
+        return Origin(origin.fingerprint, joined)
 
-    def with_more(self, origin: Origin | None, basis: Dependencies) -> Origin | None:
-        return origin and Origin(origin.fingerprint, self._bases.join([origin.basis, basis]))
-
-    def loaded(self, ws: WorkerState, news: Mapping[str, Sequence[str]]) -> None:
-        loaded = self._loaded.setdefault(ws.address, _Loaded())
-        if sources.merge(loaded.sources, news):
-            loaded.record = None
-
-    def worker_left(self, address: str) -> None:
-        self._loaded.pop(address, None)
+    def on_sources(self, worker: WorkerRecord, news: Mapping[str, Sequence[str]]) -> None:
+        """Note the modules that a worker has imported since it last said."""
+        if worker.sources is None:
+            worker.sources = {}
+        if sources.merge(worker.sources, news):
+            worker.source_list = None
 
     # Labels
 
-    def label_result(self, ts: TaskState) -> Label:
-        # A client scatters its data again in any case.
-        label = self.label("result", ts, self._known.get(ts) if ts.run_spec else None)
-        if not ts.who_wants:
+    def label(self, kind: str, task: TaskRecord, origin: Origin | None) -> Label:
+        meta: dict[str, Any] = {"n": task.ts.nbytes}
+        if task.graph_id:
+            meta["mark"] = task.graph_id
+        if kind != "checkpoint" and task.checksum is not None:
+            meta[CHECKSUM] = task.checksum
+        if origin:
+            meta["basis"] = self._lists.for_label(origin.dependencies)
+        return Label(kind, repr(task.key), origin.fingerprint if origin else None, meta)
+
+    def label_result(self, task: TaskRecord) -> Label:
+        # Scattered data is never offered, because a client scatters it again in any case.
+        label = self.label("result", task, task.origin if task.ts.run_spec else None)
+        if not task.ts.who_wants:
             label.meta["inner"] = True
-        if content := self.content_of(ts):
+        if content := content_of(task):
             label.meta["content"] = content
         return label
 
-    def on_label(self, ts: TaskState, label: Label) -> Origin | None:
-        if (content := label.meta.get("content")) and (of_data := of_scattered(ts.key, content)):
-            return Origin(of_data, content=content)
-        basis = self._bases.of_label(label) if "basis" in label.meta else None
-        return Origin(label.fingerprint, basis) if label.fingerprint and basis else None
+    def read_label(self, task: TaskRecord, label: Label) -> Origin | None:
+        content = label.meta.get("content")
+        if content and (origin := origin_of_scattered(task.key, content)):
+            return origin
+        depends_on = self._lists.of_label(label) if "basis" in label.meta else None
+        return Origin(label.fingerprint, depends_on) if label.fingerprint and depends_on else None
 
-    def label(self, kind: str, ts: TaskState, origin: Origin | None) -> Label:
-        meta: dict[str, Any] = {"code": None, "n": ts.nbytes}  # earlier releases look for "code"
-        if graph_id := self._graph_ids.of(ts):
-            meta["mark"] = graph_id
-        if kind != "checkpoint" and ts in self.checksums:
-            meta[CHECKSUM] = self.checksums[ts]
-        if origin:
-            meta["basis"] = self._bases.for_label(origin.basis)
-        return Label(kind, repr(ts.key), origin.fingerprint if origin else None, meta)
+
+def origin_of_scattered(key: Key, content: str | None) -> Origin | None:
+    fingerprint = of_scattered(key, content)
+    return Origin(fingerprint, content=content) if fingerprint else None
+
+
+def content_of(task: TaskRecord) -> str | None:
+    return task.origin.content if task.origin else None
 
 
 def inputs_first(wanted: TaskState, is_done: Callable[[TaskState], bool]) -> Iterator[TaskState]:
-    """What is left to do for a task, in order. The caller must make each one done."""
+    """Yield what is left to do for a task, inputs first. The caller must make each one done."""
     stack = [wanted]
     while stack:
-        if is_done(ts := stack[-1]):
+        ts = stack[-1]
+        if is_done(ts):
             stack.pop()
         elif left := [dts for dts in ts.dependencies if not is_done(dts)]:
             stack += left

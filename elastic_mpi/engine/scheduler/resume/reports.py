@@ -1,7 +1,8 @@
-"""Tells how many kept results a script has reused, and why not the others."""
+"""Tells how many kept results a script has reused, and why it has not reused the others."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterable, Iterator
 
@@ -9,29 +10,31 @@ from dask.utils import key_split
 
 from elastic_mpi.core.resume.misses import Miss, in_words
 from elastic_mpi.core.text import counted
-from elastic_mpi.engine.scheduler.resume.offers import Offers, is_old
+from elastic_mpi.engine.scheduler.resume.index import CopyIndex, is_old
+from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.scripts import ScriptRecord
-from elastic_mpi.store.journal.pool_log import PoolLog
 from elastic_mpi.store.results.copies import Copy
 
-REPORT_AFTER = 1.0  # without a new graph, so that a loop of submits gets one line
-REST = 50  # times as long as a report took to make, before the next
+REPORT_AFTER = 1.0  # A report waits so long for another graph, so that a loop of submits gets one.
+REST_FACTOR = 50  # Reports are apart by so many times as long as one takes to make.
 
 
 class ReuseReports:
-    def __init__(self, offers: Offers, log: PoolLog) -> None:
-        self._offers, self._log = offers, log
+    def __init__(self, state: PoolState, index: CopyIndex) -> None:
+        self._index = index
+        self._log = state.log
+        self._clock = state.clock
         self._due: dict[ScriptRecord, float] = {}
         self._rest_until = 0.0
 
-    def changed(self, script: ScriptRecord, now: float) -> None:
-        self._due[script] = now + REPORT_AFTER
+    def schedule(self, script: ScriptRecord) -> None:
+        self._due[script] = self._clock() + REPORT_AFTER
 
     def postpone(self, script: ScriptRecord) -> None:
-        """Workers have yet to answer, so there is nothing true to say."""
-        self._due[script] = float("inf")
+        """Say nothing until workers have answered, since nothing true could be said."""
+        self._due[script] = math.inf
 
-    def overlooked(self, script: ScriptRecord, file: bytes) -> None:
+    def note_busy_file(self, script: ScriptRecord, file: bytes) -> None:
         if not script.has_overlooked:
             script.has_overlooked = True
             self._log.note(
@@ -39,17 +42,18 @@ class ReuseReports:
                 "file counts as a log or an output, and does not keep results from being reused."
             )
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
+        now = self._clock()
         for script, due in list(self._due.items()):
             if now >= max(due, self._rest_until):
                 began = time.monotonic()
-                self.conclude(script)
-                self._rest_until = now + REST * (time.monotonic() - began)
+                self.report_now(script)
+                self._rest_until = now + REST_FACTOR * (time.monotonic() - began)
 
-    def conclude(self, script: ScriptRecord) -> None:
+    def report_now(self, script: ScriptRecord) -> None:
         if self._due.pop(script, None) is None:
             return
-        misses = [miss for _, miss in self._misses(script, self._offers.values())]
+        misses = [miss for _, miss in self._misses(script, self._index.offered_values())]
         why = in_words(miss.text for miss in misses)
         if script.reused:
             text = f"Reused {counted(script.reused, 'kept result')}."
@@ -64,19 +68,20 @@ class ReuseReports:
             else:
                 self._log.note(text)
 
-    def never_for(self, script: ScriptRecord) -> set[Copy]:
-        """The offers that are of this script's tasks, and that no run of it can take."""
+    def useless_to(self, script: ScriptRecord) -> set[Copy]:
+        """Return the offers that are of this script's tasks, and that no run of it can take."""
         if not script.asked.names:
             return set()
-        return {copy for copy, miss in self._misses(script, self._offers) if miss.is_final}
+        return {copy for copy, miss in self._misses(script, self._index.offers()) if miss.is_final}
 
     def _misses(self, script: ScriptRecord, offers: Iterable[Copy]) -> Iterator[tuple[Copy, Miss]]:
-        own = script.lent if script.clients else script.lent | script.orphaned
+        own = script.lent if script.connected else script.lent | script.orphaned
         for copy in offers:
             if objection := script.objections.get(copy):
                 yield copy, Miss(objection, True)
-            elif copy not in script.matched and copy not in own:  # else it was not needed
-                key, fingerprint = copy.label.key, copy.label.fingerprint or ""
+            elif copy not in script.matched and copy not in own:  # The others were not needed.
+                key = copy.label.key
                 name = key_split(key.strip("'"))
+                fingerprint = copy.label.fingerprint or ""
                 miss = script.asked.miss(key, name, fingerprint, is_old=is_old(copy))
-                yield copy, Miss(miss.text.format(name=repr(name)), *miss[1:])
+                yield copy, miss._replace(text=miss.text.format(name=repr(name)))

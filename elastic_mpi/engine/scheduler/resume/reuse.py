@@ -1,173 +1,169 @@
 """Gives the tasks of a new graph the results that earlier runs have left for them.
 
 Only a worker knows what it would import and which files it sees. So a task that has a match, and
-all that it is computed from, waits until some workers have examined the match's basis.
+all that it is computed from, is held until some workers have checked the match's dependencies.
 """
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 
-from distributed import Scheduler
-from distributed.scheduler import TaskState
-
-from elastic_mpi.engine.carried import Graph
-from elastic_mpi.engine.scheduler.placement.choice import WorkerChoice
-from elastic_mpi.engine.scheduler.results.checkpoints import Checkpoints
-from elastic_mpi.engine.scheduler.results.checksums import Checksums
-from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
-from elastic_mpi.engine.scheduler.resume.offers import Match
-from elastic_mpi.engine.scheduler.resume.old_fingerprints import OldPrint
+from elastic_mpi.engine.scheduler.resume.matching import Matcher
 from elastic_mpi.engine.scheduler.resume.origins import CHECKSUM
+from elastic_mpi.engine.scheduler.resume.reports import ReuseReports
 from elastic_mpi.engine.scheduler.resume.retention import Retention
+from elastic_mpi.engine.scheduler.resume.scripts import Scripts
 from elastic_mpi.engine.scheduler.resume.validator import CacheValidator, Validation
-from elastic_mpi.engine.scheduler.shuffle.p2p import can_keep
-from elastic_mpi.engine.scheduler.state.scripts import ScriptRecord
-from elastic_mpi.engine.scheduler.state.sections import Clock
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Hold, Stage, TaskRecord
+from elastic_mpi.engine.scheduler.state.scripts import Match, ScriptRecord
 
 logger = logging.getLogger(__name__)
-
-_UNSTARTED = ("waiting", "no-worker", "queued")
+_UNSENT = (Stage.BLOCKED, Stage.HELD, Stage.QUEUED)
 
 
 @dataclass
 class _Batch:
-    matches: dict[TaskState, list[Match]] = field(default_factory=dict)  # earlier stages first
-    held: set[TaskState] = field(default_factory=set)
+    """The matches of one script that are checked together, with earlier stages first."""
+
+    matches: dict[TaskRecord, list[Match]] = field(default_factory=dict)
+    held: set[TaskRecord] = field(default_factory=set)
 
 
 class Reuse:
     def __init__(
         self,
-        scheduler: Scheduler,
-        resume: Retention,
-        results: ResultTracker,
-        checkpoints: Checkpoints,
-        checksums: Checksums,
-        placement: WorkerChoice,
-        examinations: CacheValidator,
-        clock: Clock,
+        state: PoolState,
+        scripts: Scripts,
+        retention: Retention,
+        matcher: Matcher,
+        validator: CacheValidator,
+        reports: ReuseReports,
     ) -> None:
-        self._scheduler, self._resume, self._results = scheduler, resume, results
-        self._checkpoints, self._checksums, self._placement = checkpoints, checksums, placement
-        self._examinations, self._clock = examinations, clock
+        self._state = state
+        self._scripts = scripts
+        self._retention = retention
+        self._matcher = matcher
+        self._validator = validator
+        self._reports = reports
         self._batches: dict[ScriptRecord, _Batch] = {}
-        self._examined: ScriptRecord | None = None
+        self._being_checked: tuple[ScriptRecord, _Batch] | None = None
         self._work: asyncio.Task[None] | None = None
-        self.accepted: dict[TaskState, Match] = {}  # on their way through "released" to memory
+        state.events.task_forgotten.subscribe(self._on_task_forgotten)
 
-    def graph_came(
-        self, graph: Graph, wanted: list[TaskState], tasks: list[TaskState], *, is_replayed: bool
-    ) -> None:
-        """Before any of its tasks is placed. A replayed one first takes what was its own."""
-        resume = self._resume
-        resume.scripts.own(script := resume.scripts.submitter(graph.client, graph.parent), tasks)
-        if graph.parent:
-            resume.origins.submitted(graph.parent, tasks)
-        if resume.enabled and not (graph.has_actors or is_replayed):
-            self._look_for_offers(script, wanted)
+    def on_client_returned(self, client: str, wanted: list[TaskRecord]) -> None:
+        self.look_for_copies(self._scripts.submitter(client, None), wanted)
 
-    def client_returned(self, client: str, wanted: list[TaskState]) -> None:
-        if self._resume.enabled:
-            self._look_for_offers(self._resume.scripts.submitter(client, None), wanted)
-
-    def _look_for_offers(self, script: ScriptRecord, wanted: list[TaskState]) -> None:
-        resume = self._resume
-        resume.scripts.asked_for.update(wanted)
-        resume.lend_to(script)
-        if not resume.offers:
+    def look_for_copies(self, script: ScriptRecord, wanted: list[TaskRecord]) -> None:
+        if not self._state.settings.resume:
             return
-        old: dict[TaskState, OldPrint | None] = {}
-        found = {}
-        for ts in self._to_compute(wanted):
-            if can_keep(ts) and (matches := resume.offers.matches(ts, script, old)):
-                found[ts] = matches
-        if found:
-            batch = self._batches.setdefault(script, _Batch())
-            batch.matches.update(reversed(found.items()))
-            held = self._to_compute(found)
-            batch.held.update(held)
-            self._placement.on_offer.update(held)
-            resume.reports.postpone(script)
-            if self._work is None or self._work.done():
-                self._work = asyncio.create_task(self._work_off())
-        elif script not in self._batches and script is not self._examined:
-            resume.reports.changed(script, self._clock())
+        for task in wanted:
+            task.was_asked_for = True
+        self._retention.lend_to(script)
+        if not self._matcher.has_offers:
+            return
+        if found := self._matcher.match_all(script, self._to_compute(wanted)):
+            self._check_soon(script, found)
+        elif all(script is not other for other, _ in self._unsettled()):
+            self._reports.schedule(script)
 
     def close(self) -> None:
         if self._work:
             self._work.cancel()
 
-    def _to_compute(self, wanted: Iterable[TaskState]) -> list[TaskState]:
-        def lacks_a_value(ts: TaskState) -> bool:
-            return ts.state == "released" and not self._results.has_copy(ts)
+    def _unsettled(self) -> list[tuple[ScriptRecord, _Batch]]:
+        return [*self._batches.items(), *filter(None, [self._being_checked])]
+
+    def _on_task_forgotten(self, task: TaskRecord) -> None:
+        if Hold.VALIDATION in task.holds:
+            for _, batch in self._unsettled():
+                batch.matches.pop(task, None)
+                batch.held.discard(task)
+
+    def _to_compute(self, wanted: Iterable[TaskRecord]) -> list[TaskRecord]:
+        def lacks_a_value(task: TaskRecord) -> bool:
+            return task.ts.state == "released" and task.copy is None
 
         tasks = list(filter(lacks_a_value, wanted))
         seen = set(tasks)
-        for ts in tasks:
-            inputs = list(filter(lacks_a_value, ts.dependencies - seen))
-            seen.update(inputs)
-            tasks += inputs
+        for task in tasks:
+            inputs = self._state.tasks.of(task.ts.dependencies)
+            unseen = [each for each in inputs if each not in seen and lacks_a_value(each)]
+            seen.update(unseen)
+            tasks += unseen
         return tasks
 
-    async def _work_off(self) -> None:
+    def _check_soon(self, script: ScriptRecord, found: dict[TaskRecord, list[Match]]) -> None:
+        batch = self._batches.setdefault(script, _Batch())
+        batch.matches.update(reversed(found.items()))
+        for task in self._to_compute(found):
+            batch.held.add(task)
+            self._state.tasks.hold(task, Hold.VALIDATION)
+        self._reports.postpone(script)
+        if self._work is None or self._work.done():
+            self._work = asyncio.create_task(self._check_all())
+
+    async def _check_all(self) -> None:
         while self._batches:
-            script = self._examined = next(iter(self._batches))
+            script = next(iter(self._batches))
             batch = self._batches.pop(script)
-            bases = {match.origin.basis for found in batch.matches.values() for match in found}
+            self._being_checked = script, batch
+            matches = chain.from_iterable(batch.matches.values())
+            needed = {match.origin.dependencies for match in matches}
             try:
-                self._settle(script, batch, await self._examinations.examine(script, bases))
+                self._settle(script, batch, await self._validator.validate(script, needed))
             except Exception:
                 logger.exception("The coordinator met an internal error, and reuses nothing.")
-            self._examined = None
-            self._let_go(batch)
+            self._being_checked = None
+            self._unhold(batch)
             if script not in self._batches:
-                self._resume.reports.changed(script, self._clock())
+                self._reports.schedule(script)
 
-    def _settle(self, script: ScriptRecord, batch: _Batch, verdicts: Validation) -> None:
-        for ts, matches in reversed(batch.matches.items()):
-            good = []
+    def _settle(self, script: ScriptRecord, batch: _Batch, validation: Validation) -> None:
+        """Accept later stages first, since they may make the earlier ones needless."""
+        for task, matches in list(reversed(batch.matches.items())):
+            valid = []
             for match in matches:
-                if objection := verdicts.objection(match.origin.basis):
+                if objection := validation.objection(match.origin.dependencies):
                     script.objections[match.copy] = objection
-                elif match.copy in self._resume.offers:
-                    good.append(match)
-            records = [match for match in good if match.copy.label.kind == CHECKSUM]
-            if records and ts.state in _UNSTARTED:
-                self._checksums.inherit(ts, records[0].copy)
-            good = [match for match in good if match.copy.label.kind != CHECKSUM]
-            if good and ts.state in _UNSTARTED:
-                match = _best(ts, good, verdicts)
-                if self._resume.origins.foresee(ts) == match.origin.fingerprint:
-                    self._accept(script, ts, match)
-                    if name := verdicts.busy_file(match.origin.basis):
-                        self._resume.reports.overlooked(script, name)
+                elif self._matcher.is_offered(match):
+                    valid.append(match)
+            if task.stage in _UNSENT:
+                self._accept(script, task, valid, validation)
 
-    def _accept(self, script: ScriptRecord, ts: TaskState, match: Match) -> None:
-        if match.copy.label.kind == "checkpoint":
-            return self._checkpoints.inherit(ts, *match)
-        self.accepted[ts] = match
-        self._scheduler.transitions({ts.key: "released"}, "reuse")
-        if self.accepted.pop(ts, None) is None:
-            script.reused += 1
+    def _accept(
+        self, script: ScriptRecord, task: TaskRecord, matches: list[Match], validation: Validation
+    ) -> None:
+        checksums = [match for match in matches if match.copy.label.kind == CHECKSUM]
+        values = [match for match in matches if match.copy.label.kind != CHECKSUM]
+        if checksums:
+            self._state.events.match_accepted(task, checksums[0])
+        best = _best(task, values, validation)
+        if best and self._matcher.still_fits(task, best):
+            self._state.events.match_accepted(task, best)
+            script.reused += best.copy.label.kind == "result" and not self._matcher.is_offered(best)
+            if name := validation.busy_file(best.origin.dependencies):
+                self._reports.note_busy_file(script, name)
 
-    def _let_go(self, batch: _Batch) -> None:
+    def _unhold(self, batch: _Batch) -> None:
         free = batch.held.difference(*(other.held for other in self._batches.values()))
-        self._placement.on_offer -= free
-        waiting = [ts for ts in free if ts.state == "no-worker"]
-        for ts in sorted(waiting, key=operator.attrgetter("priority")):
-            self._placement.place_again(ts)
+        for task in sorted(free, key=lambda task: task.ts.priority or ()):
+            self._state.tasks.unhold(task, Hold.VALIDATION)
 
 
-def _best(ts: TaskState, matches: list[Match], verdicts: Validation) -> Match:
-    """The oldest result, so that a repeated call gets its values in turn. Else a checkpoint."""
+def _best(task: TaskRecord, matches: list[Match], validation: Validation) -> Match | None:
+    """Choose the oldest result, or else the newest checkpoint.
+
+    A call that is repeated so gets its values in their first order.
+    """
 
     def doubts(match: Match) -> tuple[bool, bool]:
-        return bool(verdicts.busy_file(match.origin.basis)), match.copy.label.key != repr(ts.key)
+        has_busy_file = bool(validation.busy_file(match.origin.dependencies))
+        return has_busy_file, match.copy.label.key != repr(task.key)
 
     results = [match for match in matches if match.copy.label.kind == "result"]
-    return min(results or matches[::-1], key=doubts)
+    return min(results or matches[::-1], key=doubts, default=None)

@@ -6,74 +6,68 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection, Iterable
+from itertools import chain
 from typing import Any
 
-from distributed import Scheduler
 from distributed.scheduler import WorkerState
 
+from elastic_mpi.core.resume.origins import Dependencies, DependencyList, lists_in
 from elastic_mpi.core.resume.validation import File, FileNow, Freshness, Module, objection
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.scheduler.resume.dependencies import (
-    Dependencies,
-    DependencyList,
-    records_in,
-)
 from elastic_mpi.engine.scheduler.resume.file_histories import FileHistories
+from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.scripts import ScriptRecord
-from elastic_mpi.engine.scheduler.state.workers import Roster
-from elastic_mpi.store.journal.pool_log import PoolLog
 
 logger = logging.getLogger(__name__)
-
-ASKED_AT_ONCE = 8  # each in another section
-TIMEOUT = 1.0  # for the others, and before more are asked: a task may be holding the GIL
+ASKED_AT_ONCE = 8  # Each is in another section.
+# A task may be holding a worker's GIL. After this long, the answers so far do, or more are asked.
+ANSWER_TIMEOUT = 1.0
 QUIET_WAIT = 5.0
 POLL_INTERVAL = 0.05
-
 _NONE_CAN = "stock Dask workers cannot check what they were computed with"
-
 Findings = dict[Module | File, list[tuple[Freshness, str]]]
+Answer = dict[str, Any]
 
 
 class Validation:
-    def __init__(self, records: Iterable[DependencyList], findings: Findings | None) -> None:
-        """`records` come after their parts."""
-        self._is_blind = findings is None
+    """What workers have found. Without findings, no worker could check."""
+
+    def __init__(self, lists: Iterable[DependencyList], findings: Findings | None) -> None:
+        """Judge each list from the findings. A list must come after its parts."""
+        self._is_unchecked = findings is None
         self._objections: dict[object, str | None] = {}
         self._busy: dict[object, bytes | None] = {}
         for item, found in (findings or {}).items():
             self._objections[item] = objection(item, found)
             if isinstance(item, File) and max(found)[0] is Freshness.BUSY:
                 self._busy[item] = item.name
-        for record in records:
-            own = "they were discarded" if record.is_void else self._first(record.modules)
-            self._objections[record] = own or self._first(record.parts)
-            self._busy[record] = self.busy_file(record.parts)
+        for each in lists:
+            own = "they were discarded" if each.is_void else self._first_objection(each.modules)
+            self._objections[each] = own or self._first_objection(each.parts)
+            self._busy[each] = self.busy_file(each.parts)
 
-    def objection(self, basis: Dependencies) -> str | None:
-        return _NONE_CAN if self._is_blind else self._first(basis)
+    def objection(self, depends_on: Dependencies) -> str | None:
+        return _NONE_CAN if self._is_unchecked else self._first_objection(depends_on)
 
     def busy_file(self, items: Iterable[object]) -> bytes | None:
-        """One that has changed, and is not held against the basis."""
+        """Return a file among these that has changed, and is not held against them."""
         return next(filter(None, map(self._busy.get, items)), None)
 
-    def _first(self, items: Iterable[object]) -> str | None:
+    def _first_objection(self, items: Iterable[object]) -> str | None:
         return min(filter(None, map(self._objections.get, items)), default=None)
 
 
 class CacheValidator:
-    def __init__(
-        self, scheduler: Scheduler, roster: Roster, histories: FileHistories, log: PoolLog
-    ) -> None:
-        self._scheduler, self._roster = scheduler, roster
-        self._histories, self._log = histories, log
+    def __init__(self, state: PoolState, histories: FileHistories) -> None:
+        self._state = state
+        self._histories = histories
 
-    async def examine(self, script: ScriptRecord, bases: Collection[Dependencies]) -> Validation:
-        """It waits for a worker, as the tasks would."""
-        records = list(records_in(bases))
-        modules = list({module for record in records for module in record.modules})
-        lists = (*bases, *(record.parts for record in records))
-        files = {item for items in lists for item in items if isinstance(item, File)}
+    async def validate(self, script: ScriptRecord, needed: Collection[Dependencies]) -> Validation:
+        """Have workers check these dependencies. It waits for a worker, as the tasks would."""
+        lists = list(lists_in(needed))
+        modules = list({module for each in lists for module in each.modules})
+        items = chain(*needed, *(each.parts for each in lists))
+        files = {item for item in items if isinstance(item, File)}
         names = list({file.name for file in files})
         answers = await self._ask(
             script=script.name,
@@ -85,38 +79,39 @@ class CacheValidator:
         for answer in answers:
             for module, (finding, what) in zip(modules, answer["modules"], strict=True):
                 findings.setdefault(module, []).append((Freshness(finding), what))
-            now = {n: FileNow(*s) for n, s in zip(names, answer["files"], strict=True) if s}
+            stamps = zip(names, answer["files"], strict=True)
+            now = {name: FileNow(*stamp) for name, stamp in stamps if stamp}
             for file in files:
                 finding = self._histories.judge(file, now.get(file.name))
                 findings.setdefault(file, []).append((finding, ""))
-        return Validation(records, findings if answers else None)
+        return Validation(lists, findings if answers else None)
 
-    async def _ask(self, **question: Any) -> list[dict[str, Any]]:
-        """Empty if there are workers, and none can answer."""
-        calls: dict[WorkerState, asyncio.Task[dict[str, Any] | None]] = {}
+    async def _ask(self, **question: Any) -> list[Answer]:
+        """Return some workers' answers, or none if there are workers and none of them can say."""
+        running = self._state.scheduler.running
+        calls: dict[WorkerState, asyncio.Task[Answer | None]] = {}
         began = due = time.monotonic()
         has_spoken = False
         try:
             while True:
-                now, present = time.monotonic(), self._scheduler.running
-                open_calls = [
-                    call for ws, call in calls.items() if not call.done() and ws in present
-                ]
+                now = time.monotonic()
+                pending = [call for ws, call in calls.items() if not call.done() and ws in running]
                 answers = [found for c in calls.values() if c.done() and (found := c.result())]
-                if answers and (now >= due or not open_calls):
-                    return answers
-                if now >= due or not open_calls:
+                if now >= due or not pending:
+                    if answers:
+                        return answers
                     for ws in self._choose(calls):
                         calls[ws] = asyncio.create_task(self._call(ws, question))
-                        open_calls.append(calls[ws])
-                    due = now + TIMEOUT
-                if present and not open_calls:
+                        pending.append(calls[ws])
+                    due = now + ANSWER_TIMEOUT
+                if running and not pending:
                     return []
                 if now - began > QUIET_WAIT and not has_spoken:
                     has_spoken = True
-                    self._log.note("Kept results wait for a worker to check that they still hold.")
-                if open_calls:
-                    await asyncio.wait(open_calls, timeout=POLL_INTERVAL)
+                    text = "Kept results wait for a worker to check that they still hold."
+                    self._state.log.note(text)
+                if pending:
+                    await asyncio.wait(pending, timeout=POLL_INTERVAL)
                 else:
                     await asyncio.sleep(POLL_INTERVAL)
         finally:
@@ -124,20 +119,20 @@ class CacheValidator:
                 call.cancel()
 
     def _choose(self, asked: Collection[WorkerState]) -> list[WorkerState]:
-        able = [
-            ws for ws in self._scheduler.running if ws not in asked and self._roster.has_rank(ws)
-        ]
-        able.sort(key=lambda ws: len(ws.processing), reverse=True)
-        idlest = {self._roster.group_of(ws): ws for ws in able}
+        """Choose the idlest worker of each of some sections."""
+        running = self._state.workers.of(self._state.scheduler.running)
+        able = [worker for worker in running if worker.supervisor and worker.ws not in asked]
+        able.sort(key=lambda worker: len(worker.ws.processing), reverse=True)
+        idlest = {worker.failure_domain: worker.ws for worker in able}
         return list(idlest.values())[-ASKED_AT_ONCE:]
 
-    async def _call(self, ws: WorkerState, question: dict[str, Any]) -> dict[str, Any] | None:
+    async def _call(self, ws: WorkerState, question: dict[str, Any]) -> Answer | None:
+        call = getattr(self._state.scheduler.rpc(ws.address), wire.EXAMINE)
         try:
-            answer: dict[str, Any] = await getattr(self._scheduler.rpc(ws.address), wire.EXAMINE)(
-                **question
-            )
-        except OSError:  # it is leaving, which the scheduler must hear before it is given up on
-            await asyncio.sleep(TIMEOUT)
+            answer: Answer = await call(**question)
+        except OSError:
+            # It is leaving. Until the scheduler has heard that, it would seem unable to check.
+            await asyncio.sleep(ANSWER_TIMEOUT)
             return None
         except Exception as error:
             logger.warning("Worker %s could not check kept results: %r", ws.name, error)

@@ -1,4 +1,4 @@
-"""Shuffles whose shards are in the state folder, so that no worker's loss starts them again.
+"""Manages shuffles whose shards are in the state folder, so that no loss starts them again.
 
 `engine/worker/shuffling.py` does the work. Here each is given room, or handed to Dask's own P2P.
 """
@@ -7,93 +7,94 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from distributed import Scheduler
 from distributed.protocol.serialize import ToPickle
-from distributed.scheduler import TaskState
 from distributed.shuffle._core import ShuffleId, barrier_key
 
 from elastic_mpi.config.units import format_size
-from elastic_mpi.engine.scheduler.results.irreplaceable import Irreplaceable
-from elastic_mpi.engine.scheduler.results.keeper import Keeper
-from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
-from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles, is_barrier, transfers_of
-from elastic_mpi.engine.scheduler.state.graph_ids import GraphIds
-from elastic_mpi.engine.scheduler.state.holders import Holders
-from elastic_mpi.store.journal.pool_log import PoolLog
-from elastic_mpi.store.results.copies import Copy, CopyStore
+from elastic_mpi.engine.scheduler.results import Results
+from elastic_mpi.engine.scheduler.results.adoption import FindCopy
+from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
+from elastic_mpi.engine.scheduler.state.barriers import transfers_of
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Assignment, TaskRecord
+from elastic_mpi.store.results.copies import Copy
 from elastic_mpi.store.results.kept import Label
 
-RESTARTS = 2  # for lost shards, before P2P takes over
-FORECAST_FROM = 0.05  # of the inputs
+RESTARTS = 2  # A shuffle starts again so often for lost shards, before P2P takes over.
+FORECAST_FROM = 0.05  # Its size is forecast once this part of its inputs is written.
 FORECAST_MARGIN = 1.5
 _OVER = frozenset({"released", "erred"})
 
 
 @dataclass(eq=False)
-class _ActiveShuffle:
-    token: int  # tells it from an earlier start
-    files: dict[str, Copy] = field(default_factory=dict)  # one for each worker
+class _Start:
+    """One start of a shuffle through files."""
+
+    token: int  # This tells it from an earlier start.
+    files: dict[str, Copy] = field(default_factory=dict)  # There is one for each worker.
     was_inherited: bool = False
     blocks: int = 0
     size: int = 0
 
 
+@dataclass(eq=False)
+class _FileShuffle:
+    start: _Start | None = None
+    restarts: int = 0
+    is_left_to_p2p: bool = False
+    input_holder: str | None = None  # This client in name only wants its irreplaceable inputs.
+
+
 class FileShuffles:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        p2p: PoolShuffles,
-        holders: Holders,
-        store: CopyStore,
-        keeper: Keeper,
-        results: ResultTracker,
-        irreplaceable: Irreplaceable,
-        graph_ids: GraphIds,
-        log: PoolLog,
-        *,
-        enabled: bool,
-    ) -> None:
-        self._scheduler, self._p2p, self._holders, self._log = scheduler, p2p, holders, log
-        self._store, self._keeper, self._results = store, keeper, results
-        self._irreplaceable, self._enabled = irreplaceable, enabled
-        self._active: dict[TaskState, _ActiveShuffle] = {}  # by barrier, as are the next two
-        self._left_to_p2p: set[TaskState] = set()
-        self._restarts: Counter[TaskState] = Counter()
-        self._graph_ids = graph_ids
+    def __init__(self, state: PoolState, results: Results, p2p: PoolShuffles) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._store = state.store
+        self._results = results
+        self._p2p = p2p
+        self._by_barrier: dict[TaskRecord, _FileShuffle] = {}
+        state.events.task_forgotten.subscribe(self._end)
+
+    # Workers call these
 
     def open(self, shuffle_id: ShuffleId) -> dict[str, Any] | None:
-        """None if it is for P2P."""
-        barrier = self._scheduler.tasks.get(barrier_key(shuffle_id))
-        if barrier is None or barrier in self._left_to_p2p:
+        """Return the token and the spec of a shuffle, or None if it is for P2P."""
+        barrier = self._barrier_of(shuffle_id)
+        if barrier is None or self._shuffle_of(barrier).is_left_to_p2p:
             return None
+        shuffle = self._shuffle_of(barrier)
         spec = self._p2p._retrieve_spec(shuffle_id)
-        if barrier not in self._active:
-            possible = self._enabled and spec.disk and not self._store.broken
-            if not possible or shuffle_id in self._p2p.active_shuffles:
-                self._left_to_p2p.add(barrier)
+        if shuffle.start is None:
+            is_wanted = self._state.settings.shuffle == "files" and spec.disk
+            if not is_wanted or self._store.broken or self._p2p.is_active(barrier.ts):
+                shuffle.is_left_to_p2p = True
                 return None
-            self._active[barrier] = _ActiveShuffle(secrets.randbits(60))
-            self._irreplaceable.hold_for(barrier)
-        return {"token": self._active[barrier].token, "spec": ToPickle(spec)}
+            shuffle.start = _Start(secrets.randbits(60))
+            self.hold_inputs(barrier)
+        return {"token": shuffle.start.token, "spec": ToPickle(spec)}
 
     def reserve(
         self, shuffle_id: ShuffleId, token: int, worker: str, size: int
     ) -> tuple[str, int] | None:
-        """The file and offset for an input's shards. None if that start of the shuffle is over."""
-        if (barrier := self._current(shuffle_id, token)) is None:
+        """Return the file and offset for an input's shards, or None if that start is over."""
+        barrier = self._barrier_of(shuffle_id)
+        start = self._start_of(barrier)
+        if barrier is None or start is None or start.token != token:
             return None
-        shuffle, inputs, room = self._active[barrier], len(barrier.dependencies), self._keeper.room
-        shuffle.blocks, shuffle.size = shuffle.blocks + 1, shuffle.size + size
-        forecast = shuffle.size * max(inputs, shuffle.blocks) // shuffle.blocks
-        # Against the limit, not the room: copies of its inputs go as their shards come.
-        too_large = forecast > FORECAST_MARGIN * self._store.limit
-        fits = size <= room and not (too_large and shuffle.blocks > 1 + FORECAST_FROM * inputs)
-        file = shuffle.files.get(worker)
-        if not (fits and (space := self._store.reserve(size, file.space if file else None))):
+        start.blocks += 1
+        start.size += size
+        inputs = len(barrier.ts.dependencies)
+        forecast = start.size * max(inputs, start.blocks) // start.blocks
+        # The limit counts and not the room, because copies of its inputs go as their shards come.
+        is_too_large = forecast > FORECAST_MARGIN * self._store.limit
+        is_sure = start.blocks > 1 + FORECAST_FROM * inputs
+        fits = size <= self._results.keeper.room and not (is_too_large and is_sure)
+        file = start.files.get(worker)
+        space = self._store.reserve(size, file.space if file else None) if fits else None
+        if space is None:
             self._fall_back(
                 barrier,
                 f"its shards (about {format_size(forecast)}) do not fit in "
@@ -103,99 +104,123 @@ class FileShuffles:
             return None
         if file:
             self._store.relabel(file, size=space.size)
-        else:  # so that a successor knows the file
-            meta = {"token": token, "mark": self._graph_ids.of(barrier)}
+        else:
+            meta = {"token": token, "mark": barrier.graph_id}  # A successor finds it by these.
             label = Label("shards", repr(barrier.key), None, meta)
-            shuffle.files[worker] = self._store.add_file(label, space)
+            start.files[worker] = self._store.add_file(label, space)
         return str(self._store.path_of(space)), space.size - size
 
-    def inherit(self, barrier: TaskState, files: list[Copy]) -> None:
-        """The last coordinator had begun this shuffle."""
-        if files:
-            token = files[0].label.meta["token"]
-            own = {
-                str(n): file for n, file in enumerate(files) if file.label.meta["token"] == token
-            }
-            self._active[barrier] = _ActiveShuffle(token, own, was_inherited=True)
-            self._graph_ids.give([barrier], files[0].label.meta["mark"])
-        for file in files:
-            self._store.take_back(file)
-            if file.label.meta["token"] != token:
-                self._store.drop(file)
-
-    def was_inherited(self, barrier: TaskState) -> bool:
-        return barrier in self._active and self._active[barrier].was_inherited
-
-    def trouble(self, shuffle_id: ShuffleId, token: int, why: str, lost: bool) -> None:
-        """A worker finds shards `lost` or damaged, or cannot use the folder at all."""
-        barrier = self._scheduler.tasks.get(barrier_key(shuffle_id))
-        if barrier is None or barrier.state in _OVER:
+    def on_trouble(self, shuffle_id: ShuffleId, token: int, why: str, lost: bool) -> None:
+        """Hear that shards are `lost` or damaged, or that a worker cannot use the folder at all."""
+        barrier = self._barrier_of(shuffle_id)
+        if barrier is None or barrier.ts.state in _OVER:
             return
-        if barrier in self._active and self._active[barrier].token != token and token >= 0:
+        shuffle = self._shuffle_of(barrier)
+        if shuffle.start and shuffle.start.token != token and token >= 0:
             return
-        self._restarts[barrier] += 1
-        if barrier in self._active and (not lost or self._restarts[barrier] > RESTARTS):
+        shuffle.restarts += 1
+        if shuffle.start and (not lost or shuffle.restarts > RESTARTS):
             self._fall_back(barrier, why, "Give --state-dir a folder that all hosts share")
-        elif barrier in self._active or token < 0:
-            self._log.warn("shards", f"A shuffle starts again, because {why}.")
+        elif shuffle.start or token < 0:
+            self._state.log.warn("shards", f"A shuffle starts again, because {why}.")
             self._restart(barrier)
 
-    def p2p_begins(self, shuffle_id: ShuffleId, *args: Any, **kwargs: Any) -> Any:
-        """Dask's `shuffle_get_or_create`, which a worker that is not ours calls in any case."""
-        if barrier := self._scheduler.tasks.get(barrier_key(shuffle_id)):
+    def get_or_create_p2p(self, shuffle_id: ShuffleId, *args: Any, **kwargs: Any) -> Any:
+        """Serve Dask's `shuffle_get_or_create`, which a stock worker calls in any case."""
+        if barrier := self._barrier_of(shuffle_id):
             self._leave_to_stock_worker(barrier)
         return self._p2p.get_or_create(shuffle_id, *args, **kwargs)
 
-    def raised(self, ts: TaskState) -> None:
-        if self._active and ts.processing_on and not self._holders.has_rank(ts.processing_on):
-            for barrier in (ts, *ts.dependencies):
+    # Other subjects call these
+
+    def on_task_raised(self, assignment: Assignment) -> None:
+        if self._by_barrier and not assignment.worker.supervisor:
+            ts = assignment.task.ts
+            for barrier in self._state.tasks.of([ts, *ts.dependencies]):
                 self._leave_to_stock_worker(barrier)
 
-    def forget(self, ts: TaskState) -> None:
-        """At once, as a later task with its key would pass for it."""
-        if is_barrier(ts):
-            self._end(ts)
-            self._left_to_p2p.discard(ts)
-            del self._restarts[ts]
+    def inherit(self, barrier: TaskRecord, files: list[Copy]) -> None:
+        """Go on with the newest start of a shuffle that the last coordinator had begun."""
+        if not files:
+            return
+        meta = files[0].label.meta
+        start = _Start(meta["token"], was_inherited=True)
+        self._shuffle_of(barrier).start = start
+        self._state.tasks.set_graph_id([barrier], meta["mark"])
+        for number, file in enumerate(files):
+            self._store.take_back(file)
+            if file.label.meta["token"] == start.token:
+                start.files[str(number)] = file
+            else:
+                self._store.drop(file)
+
+    def was_inherited(self, barrier: TaskRecord) -> bool:
+        start = self._start_of(barrier)
+        return start is not None and start.was_inherited
+
+    def is_under_way(self, barrier: TaskRecord) -> bool:
+        return self._start_of(barrier) is not None and barrier.ts.state not in _OVER
+
+    def hold_inputs(self, barrier: TaskRecord, find_copy: FindCopy | None = None) -> None:
+        """Hold a shuffle's scattered inputs, since it may have to start again as P2P."""
+        if keys := self._results.irreplaceable.restore_inputs_of(barrier, find_copy):
+            holder = f"inputs-of-{barrier.key}"
+            self._shuffle_of(barrier).input_holder = holder
+            self._scheduler.client_desires_keys(keys, holder)
 
     def tick(self) -> None:
-        for barrier in list(self._active):
-            if barrier.state in _OVER and not self._results.has_copy(barrier):
+        for barrier, shuffle in list(self._by_barrier.items()):
+            if barrier.ts.state in _OVER and not barrier.copy:
                 self._end(barrier)
+            if shuffle.input_holder and not self.is_under_way(barrier):
+                self._release_inputs(shuffle.input_holder)
+                shuffle.input_holder = None
+            if barrier.ts.state == "forgotten":
+                del self._by_barrier[barrier]
 
-    @property
-    def unfinished(self) -> set[TaskState]:
-        """Their barriers."""
-        return {barrier for barrier in self._active if barrier.state not in _OVER}
+    def _release_inputs(self, holder: str) -> None:
+        # A later shuffle with the same key has the same holder.
+        is_shared = sum(each.input_holder == holder for each in self._by_barrier.values()) > 1
+        client = self._scheduler.clients.get(holder)
+        if client and not is_shared:
+            self._scheduler.client_releases_keys([ts.key for ts in client.wants_what], holder)
+            del self._scheduler.clients[holder]
 
-    def _current(self, shuffle_id: ShuffleId, token: int) -> TaskState | None:
-        barrier = self._scheduler.tasks.get(barrier_key(shuffle_id))
-        return barrier if barrier in self._active and self._active[barrier].token == token else None
+    def _barrier_of(self, shuffle_id: ShuffleId) -> TaskRecord | None:
+        return self._state.tasks.get(barrier_key(shuffle_id))
 
-    def _leave_to_stock_worker(self, barrier: TaskState) -> None:
-        if barrier in self._active:
+    def _shuffle_of(self, barrier: TaskRecord) -> _FileShuffle:
+        return self._by_barrier.setdefault(barrier, _FileShuffle())
+
+    def _start_of(self, barrier: TaskRecord | None) -> _Start | None:
+        return self._by_barrier[barrier].start if barrier in self._by_barrier else None
+
+    def _leave_to_stock_worker(self, barrier: TaskRecord) -> None:
+        if self._start_of(barrier):
             why = "a stock worker takes part in it"
             self._fall_back(barrier, why, "Start all workers with elastic-mpi")
 
-    def _fall_back(self, barrier: TaskState, why: str, fix: str) -> None:
-        self._log.warn(
+    def _fall_back(self, barrier: TaskRecord, why: str, fix: str) -> None:
+        self._state.log.warn(
             f"shuffle: {fix}",
             f"A shuffle falls back to Dask's P2P, which starts again whenever a section leaves: "
             f"{why}. {fix}, or choose P2P from the start with --shuffle p2p.",
         )
-        self._left_to_p2p.add(barrier)
+        self._shuffle_of(barrier).is_left_to_p2p = True
         self._restart(barrier)
 
-    def _restart(self, barrier: TaskState) -> None:
+    def _restart(self, barrier: TaskRecord) -> None:
         self._end(barrier)
-        stimulus_id, transfers = f"shards-{time.time()}", transfers_of(barrier)
-        for ts in (barrier, *transfers):  # no copy of a receipt may come back
-            self._results.discard_copy(ts)
+        stimulus_id = f"shards-{time.time()}"
+        transfers = transfers_of(barrier.ts)
+        for task in (barrier, *self._state.tasks.of(transfers)):
+            self._results.tracker.discard_copy(task)  # No receipt for old shards may come back.
         begun = [ts for ts in transfers if ts.state in ("processing", "memory")]
         self._scheduler.transitions({ts.key: "released" for ts in begun}, stimulus_id)
-        self._p2p.start_again(barrier, stimulus_id)
+        self._p2p.start_again(barrier.ts, stimulus_id)
 
-    def _end(self, barrier: TaskState) -> None:
-        if shuffle := self._active.pop(barrier, None):
-            for file in shuffle.files.values():
+    def _end(self, barrier: TaskRecord) -> None:
+        if start := self._start_of(barrier):
+            self._by_barrier[barrier].start = None
+            for file in start.files.values():
                 self._store.drop(file)

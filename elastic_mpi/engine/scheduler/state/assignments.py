@@ -1,115 +1,90 @@
-"""Which tasks are on which worker, and whether they have begun. Dask knows only the first."""
+"""Follows each task from its sending to its outcome. Dask knows only which worker has it."""
 
 from __future__ import annotations
 
-import pickle
-import time
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from itertools import chain
 
 from dask.typing import Key
-from distributed import Scheduler
-from distributed.scheduler import TaskState, WorkerState
 
-from elastic_mpi.engine.scheduler.resume.origins import Origin
-from elastic_mpi.engine.scheduler.shuffle.p2p import is_barrier
+from elastic_mpi.engine.scheduler.state.barriers import is_barrier
+from elastic_mpi.engine.scheduler.state.records import Assignment, Stage, TaskRecord, WorkerRecord
 from elastic_mpi.engine.scheduler.state.sections import Clock
+from elastic_mpi.engine.scheduler.state.tasks import TaskTable
+
+# These are the assignments of one worker and one kind, oldest first.
+AssignmentGroup = dict[Assignment, None]
 
 
-@dataclass(eq=False, slots=True)
-class Assignment:
-    """A task that was sent to a worker. It becomes an attempt if the worker begins it."""
+class AssignmentTable:
+    """Moves an assignment through its stages: sent, perhaps retracting, running and returned."""
 
-    ts: TaskState
-    ws: WorkerState
-    id: int  # Dask's `run_id`
-    sent_at: float
-    kind: Hashable  # tasks of one kind may run on the same workers
-    size: int = 0  # of the task as it was sent, if that is known
-    origin: Origin | None = None
-    started_at: float | None = None
-    has_returned: bool = False  # its outcome has come, and may be held for a moment
-
-
-def fail_attempt(
-    scheduler: Scheduler, assignment: Assignment, error: Exception, summary: str, seconds: float
-) -> None:
-    """Take a task off its worker, and tell Dask that it has raised this error there."""
-    key, worker, now = assignment.ts.key, assignment.ws.address, time.time()
-    scheduler.worker_send(worker, {"op": "free-keys", "keys": [key], "stimulus_id": "failed"})
-    scheduler.handle_task_erred(
-        key,
-        stimulus_id="failed",
-        worker=worker,
-        run_id=assignment.id,
-        exception=pickle.dumps(error),
-        traceback=None,
-        exception_text=f"{type(error).__name__}: {summary}",
-        traceback_text=f"{error}\n\n",
-        # For Dask's task stream.
-        startstops=[{"action": "compute", "start": now - seconds, "stop": now}],
-        status="error",
-        thread=0,
-    )
-
-
-Group = dict[Assignment, None]  # of one worker and kind, oldest first
-
-
-class Assignments:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, tasks: TaskTable, clock: Clock) -> None:
+        self._tasks = tasks
         self._clock = clock
-        self.by_key: dict[Key, Assignment] = {}
+        self.unbegun: dict[Assignment, None] = {}
         self.begun: dict[Assignment, None] = {}
-        # Those that have not begun and could go elsewhere.
-        self.movable: dict[WorkerState, dict[Hashable, Group]] = {}
+        # These have been sent, and could still go to another worker.
+        self.movable: dict[WorkerRecord, dict[Hashable, AssignmentGroup]] = {}
 
-    def add(self, ts: TaskState, ws: WorkerState, kind: Hashable) -> Assignment:
-        assert ts.run_id is not None
-        assignment = self.by_key[ts.key] = Assignment(ts, ws, ts.run_id, self._clock(), kind)
-        if not ts.actor and not is_barrier(ts):
-            self.movable.setdefault(ws, {}).setdefault(kind, {})[assignment] = None
-        return assignment
+    def __iter__(self) -> Iterator[Assignment]:
+        return chain(self.begun, self.unbegun)
 
     def current(self, key: Key, run_id: int | None) -> Assignment | None:
-        """None for news of an earlier one."""
-        assignment = self.by_key.get(key)
-        return assignment if assignment and assignment.id == run_id else None
+        """Return the assignment that a message is about, or None if that is an earlier one."""
+        task = self._tasks.get(key)
+        assignment = task.assignment if task else None
+        return assignment if assignment and assignment.run_id == run_id else None
 
-    def is_current(self, assignment: Assignment) -> bool:
-        return self.by_key.get(assignment.ts.key) is assignment
+    def on(self, worker: WorkerRecord) -> list[Assignment]:
+        return [task.assignment for task in self._tasks.of(worker.ws.processing) if task.assignment]
 
-    def start(self, assignment: Assignment, ago: float = 0.0) -> None:
-        if assignment.started_at is None:
-            assignment.started_at = self._clock() - ago
-            self.begun[assignment] = None
-            self.pin(assignment)
-
-    def read_heartbeat(self, ws: WorkerState) -> None:
-        """All that tells what a stock worker has begun."""
-        for ts, seconds in ws.executing.items():
-            if (assignment := self.by_key.get(ts.key)) and assignment.ws is ws:
-                self.start(assignment, seconds)
+    def running_on(self, worker: WorkerRecord) -> list[Assignment]:
+        return [assignment for assignment in self.on(worker) if assignment in self.begun]
 
     def age_of(self, assignment: Assignment) -> float:
         return 0.0 if assignment.started_at is None else self._clock() - assignment.started_at
 
-    def running_on(self, ws: WorkerState) -> list[Assignment]:
-        assigned = (self.by_key[ts.key] for ts in ws.processing)
-        return [assignment for assignment in assigned if assignment in self.begun]
-
-    def end(self, ts: TaskState) -> Assignment | None:
-        if assignment := self.by_key.pop(ts.key, None):
-            self.begun.pop(assignment, None)
-            self.pin(assignment)
+    def add(self, task: TaskRecord, worker: WorkerRecord, kind: Hashable) -> Assignment:
+        ts = task.ts
+        assert ts.run_id is not None
+        assignment = Assignment(task, worker, ts.run_id, self._clock(), kind)
+        task.assignment = assignment
+        self.unbegun[assignment] = None
+        if not ts.actor and not is_barrier(ts):
+            self.movable.setdefault(worker, {}).setdefault(kind, {})[assignment] = None
         return assignment
 
-    def pin(self, assignment: Assignment) -> None:
-        """It is no longer one to move."""
-        kinds = self.movable.get(assignment.ws)
-        if kinds and assignment in (group := kinds.get(assignment.kind, {})):
+    def mark_retracting(self, assignment: Assignment) -> None:
+        self._move(assignment, Stage.RETRACTING)
+
+    def mark_running(self, assignment: Assignment, seconds_ago: float = 0.0) -> None:
+        if assignment.started_at is None:
+            assignment.started_at = self._clock() - seconds_ago
+            del self.unbegun[assignment]
+            self.begun[assignment] = None
+            if assignment.stage is not Stage.RETURNED:
+                self._move(assignment, Stage.RUNNING)
+
+    def mark_returned(self, assignment: Assignment) -> None:
+        self._move(assignment, Stage.RETURNED)
+
+    def remove(self, assignment: Assignment) -> None:
+        assignment.task.assignment = None
+        self.unbegun.pop(assignment, None)
+        self.begun.pop(assignment, None)
+        self._unlist_movable(assignment)
+
+    def _move(self, assignment: Assignment, stage: Stage) -> None:
+        self._unlist_movable(assignment)
+        assignment.stage = stage
+
+    def _unlist_movable(self, assignment: Assignment) -> None:
+        kinds = self.movable.get(assignment.worker)
+        group = kinds.get(assignment.kind) if kinds else None
+        if kinds and group and assignment in group:
             del group[assignment]
             if not group:
                 del kinds[assignment.kind]
-                if not kinds:
-                    del self.movable[assignment.ws]
+            if not kinds:
+                del self.movable[assignment.worker]

@@ -6,14 +6,15 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-STEPS_A_TURN = 250  # a step is about the work of sending one task
+STEPS_A_TURN = 250  # A step is about the work of sending one task.
 
 
 class LoopBudget:
     def __init__(self, go_on: Callable[[], None]) -> None:
-        """`go_on` is called in the turn after one that has run out."""
+        """Make a budget that calls `go_on` in the turn after one that has run out."""
         self._go_on = go_on
-        self._steps, self._is_paused = 0, False
+        self._steps = 0
+        self._is_paused = False
         self._waiting: deque[tuple[int, asyncio.Future[None]]] = deque()
 
     @property
@@ -21,7 +22,7 @@ class LoopBudget:
         return self._is_paused or self._steps >= STEPS_A_TURN
 
     def pause(self) -> None:
-        """Every turn counts as spent, until `resume`."""
+        """Count every turn as spent, until `resume`."""
         self._is_paused = True
 
     def resume(self) -> None:
@@ -31,18 +32,20 @@ class LoopBudget:
 
     def spend(self, steps: int = 1) -> None:
         if not self._steps:
-            asyncio.get_running_loop().call_soon(self._begin_the_next)
+            asyncio.get_running_loop().call_soon(self._begin_next_turn)
         self._steps += steps
 
     async def wait_for(self, steps: int) -> None:
         if self.is_spent:
-            self._waiting.append((steps, turn := asyncio.get_running_loop().create_future()))
+            turn = asyncio.get_running_loop().create_future()
+            self._waiting.append((steps, turn))
             await turn
         else:
             self.spend(steps)
 
-    def _begin_the_next(self) -> None:
-        was_spent, self._steps = self.is_spent, 0
+    def _begin_next_turn(self) -> None:
+        was_spent = self.is_spent
+        self._steps = 0
         while self._waiting and not self.is_spent:
             steps, turn = self._waiting.popleft()
             if not turn.done():

@@ -1,141 +1,146 @@
-"""Which rank each of Dask's workers belongs to, and what its section's state means for it."""
+"""The table of workers, and the one way to withhold a worker from new tasks."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from elastic_mpi.core.pool.attempts import Place
 from elastic_mpi.core.pool.sections import PoolSection, Rank, SectionState
-from elastic_mpi.engine.wire import Identity
+from elastic_mpi.engine import wire
+from elastic_mpi.engine.scheduler.state.events import Events
+from elastic_mpi.engine.scheduler.state.records import (
+    STOCK_WORKERS,
+    TO_BE_REPLACED,
+    Withhold,
+    WorkerRecord,
+)
 
-STOCK_WORKERS = "other workers"  # the name under which workers without a rank are shown
-
-
-@dataclass(eq=False, slots=True)
-class Supervised:
-    """A worker that has a rank."""
-
-    rank: Rank
-    identity: Identity
-    place: Place
-    own_status: Status  # what the worker says of itself
-    has_worked: bool = False
-    last_begun: int | None = None  # a run id
+_PAUSING = TO_BE_REPLACED | {Withhold.SECTION_ON_HOLD}
 
 
-class Roster:
-    def __init__(self) -> None:
-        self.supervised: dict[WorkerState, Supervised] = {}
-        self.guests: dict[WorkerState, Rank] = {}  # stock workers, which a rank's Nanny started
-        self.draining: set[WorkerState] = set()
-        self.held: dict[WorkerState, set[str]] = {}  # they may be replaced, for these purposes
-        self.withheld: set[Rank] = set()  # from narrow tasks, for wide ones
-        self.in_section: dict[str, set[WorkerState]] = {}  # these two have all workers
+class WorkerTable:
+    """Has a record for exactly those workers that Dask has and is not removing.
+
+    Its indexes hold Dask's `WorkerState`, so that they combine with Dask's own sets.
+    """
+
+    def __init__(self, scheduler: Scheduler, events: Events) -> None:
+        self._scheduler = scheduler
+        self._events = events
+        self._records: dict[int, WorkerRecord] = {}
+        self._by_rank: dict[Rank, list[WorkerRecord]] = {}
+        self.in_section: dict[str, set[WorkerState]] = {}
         self.on_host: dict[str, set[WorkerState]] = {}
-        self._withheld_workers: set[WorkerState] = set()
-        self._by_rank: dict[Rank, WorkerState] = {}
-        self._guests_by_rank: dict[Rank, list[WorkerState]] = {}
+        self.withheld: dict[Withhold, set[WorkerState]] = {reason: set() for reason in Withhold}
 
-    def add(self, ws: WorkerState, rank: Rank, identity: Identity) -> None:
-        self.supervised[ws] = Supervised(rank, identity, rank.place, ws.status)
-        self._by_rank[rank] = ws
-        if rank in self.withheld:
-            self._withheld_workers.add(ws)
-        self._index(ws)
+    def __iter__(self) -> Iterator[WorkerRecord]:
+        return iter(self._records.values())
 
-    def add_guest(self, ws: WorkerState, rank: Rank) -> None:
-        self.guests[ws] = rank
-        self._guests_by_rank.setdefault(rank, []).append(ws)
-        self._index(ws)
+    def __getitem__(self, ws: WorkerState) -> WorkerRecord:
+        """Return the record of this very worker. One that is not in the pool gets a blank one."""
+        return self._records.get(id(ws)) or WorkerRecord(ws, _stock_place(ws), has_left=True)
 
-    def add_stock(self, ws: WorkerState) -> None:
-        self._index(ws)
+    def get(self, address: str) -> WorkerRecord | None:
+        ws = self._scheduler.workers.get(address)
+        return None if ws is None else self._records.get(id(ws))
 
-    def _index(self, ws: WorkerState) -> None:
-        place = self.place_of(ws)
+    def of(self, workers: Iterable[WorkerState] | None) -> list[WorkerRecord]:
+        return [self[ws] for ws in workers] if workers else []
+
+    def of_rank(self, rank: Rank) -> list[WorkerRecord]:
+        """Return the rank's supervised worker, or its guests."""
+        return list(self._by_rank.get(rank, ()))
+
+    def of_section(self, section: PoolSection) -> list[WorkerRecord]:
+        return [worker for rank in section.ranks.values() for worker in self.of_rank(rank)]
+
+    def supervised_by(self, rank: Rank) -> WorkerRecord | None:
+        workers = self._by_rank.get(rank)
+        return workers[0] if workers and workers[0].identity else None
+
+    def add(
+        self, ws: WorkerState, rank: Rank | None, identity: wire.Identity | None
+    ) -> WorkerRecord:
+        place = rank.place if rank else _stock_place(ws)
+        worker = WorkerRecord(ws, place, rank, identity, own_status=ws.status)
+        self._records[id(ws)] = worker
         self.in_section.setdefault(place.section, set()).add(ws)
         self.on_host.setdefault(place.host, set()).add(ws)
+        if rank:
+            self._by_rank.setdefault(rank, []).append(worker)
+        self._events.worker_joined(worker)
+        return worker
 
-    def remove(self, ws: WorkerState) -> Supervised | None:
-        place = self.place_of(ws)
-        for index, name in (self.in_section, place.section), (self.on_host, place.host):
-            index.get(name, set()).discard(ws)
-            if not index.get(name):
-                index.pop(name, None)
-        self.draining.discard(ws)
-        self._withheld_workers.discard(ws)
-        self.held.pop(ws, None)
-        if rank := self.guests.pop(ws, None):
-            self._guests_by_rank[rank].remove(ws)
-            if not self._guests_by_rank[rank]:
-                del self._guests_by_rank[rank]
-        if entry := self.supervised.pop(ws, None):
-            del self._by_rank[entry.rank]
-        return entry
+    def remove(self, worker: WorkerRecord) -> None:
+        """Drop a worker's record. Whoever still has it can read what the worker had."""
+        del self._records[id(worker.ws)]
+        worker.has_left = True
+        _unindex(self.in_section, worker.place.section, worker.ws)
+        _unindex(self.on_host, worker.place.host, worker.ws)
+        if worker.rank:
+            _unindex(self._by_rank, worker.rank, worker)
+        for reason in worker.withheld:
+            self.withheld[reason].remove(worker.ws)
+        worker.withheld = frozenset()
+        self._scheduler.running.discard(worker.ws)
+        self._scheduler.idle_task_count.discard(worker.ws)
 
-    def worker_of(self, rank: Rank) -> WorkerState | None:
-        return self._by_rank.get(rank)
+    def withhold(self, worker: WorkerRecord, reason: Withhold) -> None:
+        """Send a worker no more tasks. Those that it has not begun are taken back."""
+        if not worker.has_left and reason not in worker.withheld:
+            self._set(worker, reason, True)
+            self.refresh(worker)
+            self._events.worker_withheld(worker, reason)
 
-    def workers_of(self, section: PoolSection) -> list[WorkerState]:
-        return [ws for rank in section.ranks.values() if (ws := self._by_rank.get(rank))]
+    def restore(self, worker: WorkerRecord, reason: Withhold) -> None:
+        """Drop one reason to withhold a worker, if it has that one."""
+        if reason in worker.withheld:
+            self._set(worker, reason, False)
+            self.refresh(worker)
+            self._events.worker_restored(worker, reason)
 
-    def rank_of(self, ws: WorkerState) -> Rank | None:
-        """Of a guest too."""
-        return entry.rank if (entry := self.supervised.get(ws)) else self.guests.get(ws)
+    def refresh(self, worker: WorkerRecord) -> None:
+        """Have Dask take the worker's status anew, by way of `status_for`."""
+        self._scheduler.handle_worker_status_change(worker.own_status, worker.ws, "withholding")
+        if worker.ws in self._scheduler.running:
+            self._scheduler.check_idle_saturated(worker.ws)
 
-    def guests_of(self, rank: Rank) -> list[WorkerState]:
-        return self._guests_by_rank.get(rank, [])
+    def status_for(self, worker: WorkerRecord, own: Status) -> Status:
+        """Note a worker's own status, and return the one that Dask is to see.
 
-    def all_of(self, section: PoolSection) -> list[WorkerState]:
-        """Its workers and its guests."""
-        guests = (ws for rank in section.ranks.values() for ws in self.guests_of(rank))
-        return [*self.workers_of(section), *guests] if self.guests else self.workers_of(section)
-
-    def place_of(self, ws: WorkerState) -> Place:
-        if entry := self.supervised.get(ws):
-            return entry.place
-        return self.guests[ws].place if ws in self.guests else Place(STOCK_WORKERS, None, ws.host)
-
-    def name_of(self, ws: WorkerState) -> str:
-        """For people."""
-        return f"worker {ws.name} on {self.place_of(ws).host}"
-
-    def is_leaving(self, ws: WorkerState) -> bool:
-        return ws in self.draining or ws in self.held
-
-    def is_withheld(self, ws: WorkerState) -> bool:
-        return bool(self._withheld_workers) and ws in self._withheld_workers
-
-    def withholds_any(self, workers: set[WorkerState]) -> bool:
-        return bool(workers & self._withheld_workers)
-
-    def not_withheld(self, workers: set[WorkerState]) -> set[WorkerState]:
-        return workers - self._withheld_workers
-
-    def withhold(self, ranks: set[Rank]) -> None:
-        """These, and no others."""
-        changed = filter(None, map(self._by_rank.get, ranks ^ self.withheld))
-        self._withheld_workers.symmetric_difference_update(changed)
-        self.withheld = ranks
-
-    def group_of(self, ws: WorkerState) -> Hashable:
-        """Equal for workers that one cancellation takes together."""
-        return rank.section if (rank := self.rank_of(ws)) else ws.host
-
-    def has_rank(self, ws: WorkerState) -> bool:
-        return ws in self.supervised
-
-    def status_for(self, ws: WorkerState, own: Status) -> Status:
-        """The worker's `own` status, unless its section gives a reason to send it nothing."""
-        if entry := self.supervised.get(ws):
-            entry.own_status = own
-        if (rank := self.rank_of(ws)) is None or own not in (Status.running, Status.paused):
+        A reserved worker stays "running", because it may be sent the wide task. It is only kept out
+        of the workers that have room.
+        """
+        worker.own_status = own
+        rank = worker.rank
+        if rank is None or own not in (Status.running, Status.paused):
             return own
         if rank.section.state is SectionState.DRAINING or rank.leave or rank.gone:
-            self.draining.add(ws)
+            self._set(worker, Withhold.DRAINING, True)
+        self._set(worker, Withhold.SECTION_ON_HOLD, bool(worker.identity and rank.section.on_hold))
+        if Withhold.DRAINING in worker.withheld:
             return Status.closing_gracefully
-        return Status.paused if entry and (rank.section.on_hold or ws in self.held) else own
+        return own if _PAUSING.isdisjoint(worker.withheld) else Status.paused
+
+    def _set(self, worker: WorkerRecord, reason: Withhold, applies: bool) -> None:
+        if applies:
+            worker.withheld |= {reason}
+            self.withheld[reason].add(worker.ws)
+        elif reason in worker.withheld:
+            worker.withheld -= {reason}
+            self.withheld[reason].remove(worker.ws)
+
+
+def _stock_place(ws: WorkerState) -> Place:
+    return Place(STOCK_WORKERS, None, ws.host)
+
+
+def _unindex(index: dict[Any, Any], name: object, member: object) -> None:
+    index[name].remove(member)
+    if not index[name]:
+        del index[name]

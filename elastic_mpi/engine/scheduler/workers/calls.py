@@ -8,10 +8,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mappin
 from typing import Any
 
 from dask.typing import Key
-from distributed import Scheduler
 from distributed.core import Status
 
 from elastic_mpi.engine.comm.gone import Gone, hang_up, refuse_to_dial
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import WorkerRecord
 
 # A killed worker's connections close in any order, so a call may fail just before its removal.
 REMOVAL_TIMEOUT = 1.0
@@ -22,17 +23,12 @@ class WorkerLeft(Exception):
 
 
 class WorkerCalls:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler, self._gone = scheduler, Gone()
+    def __init__(self, state: PoolState) -> None:
+        self._scheduler = state.scheduler
+        self._gone = Gone()
         self._watches: dict[asyncio.Timeout, set[str]] = {}
-        refuse_to_dial(scheduler.rpc, self._is_gone)
-
-    def worker_left(self, address: str) -> None:
-        self._gone.add(address)
-        hang_up(self._scheduler.rpc, address)
-        for watch in [watch for watch, needed in self._watches.items() if address in needed]:
-            del self._watches[watch]
-            watch.reschedule(0)
+        refuse_to_dial(state.scheduler.rpc, self._is_gone)
+        state.events.worker_leaving.subscribe(self._on_worker_leaving)
 
     async def replicate(
         self,
@@ -40,22 +36,22 @@ class WorkerCalls:
         workers: Iterable[str] | None,
         replicate: Callable[[list[Key], list[str]], Awaitable[dict[str, Any] | None]],
     ) -> dict[str, Any] | None:
-        """Dask chooses its workers once, and would ask one that has left again and again."""
-        scheduler = self._scheduler
-        targets = scheduler.workers_list(workers)
+        """Call Dask's `replicate` anew whenever a worker leaves. It would ask that one for ever."""
+        tasks = self._scheduler.tasks
+        targets = self._scheduler.workers_list(workers)
         while targets := list(filter(self._is_running, targets)):
-            holders = {ws.address for key in keys for ws in scheduler.tasks[key].who_has or ()}
+            holders = {ws.address for key in keys for ws in tasks[key].who_has or ()}
             try:
                 async with self._while_present({*targets, *holders}):
                     return await replicate(keys, targets)
-            except WorkerLeft:  # the copies that were made so far count in the next round
-                keys = [key for key in keys if key in scheduler.tasks]
+            except WorkerLeft:  # The copies that were made so far count in the next round.
+                keys = [key for key in keys if key in tasks]
         return {"status": "partial-fail", "keys": keys}
 
     async def fetch(
         self, who_has: Mapping[Key, list[str]], fetch: Callable[[], Awaitable[set[Key]]]
     ) -> set[Key]:
-        """Returns the keys that failed. A stock worker may wait for a frozen holder for good."""
+        """Return the keys that failed. A stock worker would wait for a frozen holder for good."""
         try:
             async with self._while_present(set().union(*who_has.values())):
                 return await fetch()
@@ -63,7 +59,7 @@ class WorkerCalls:
             return set(who_has)
 
     async def without_the_departed(self, answers: dict[str, Any]) -> dict[str, Any]:
-        """Raises the error of a worker that stays, or any error if no worker has answered."""
+        """Drop the errors of workers that leave. Raise any other, or any if none has answered."""
         errors = {address: e for address, e in answers.items() if isinstance(e, Exception)}
         deadline = asyncio.get_running_loop().time() + REMOVAL_TIMEOUT
         for address, error in errors.items():
@@ -75,9 +71,16 @@ class WorkerCalls:
                 raise error
         return {address: answer for address, answer in answers.items() if address not in errors}
 
+    def _on_worker_leaving(self, worker: WorkerRecord, _was_expected: bool) -> None:
+        self._gone.add(worker.address)
+        hang_up(self._scheduler.rpc, worker.address)
+        for watch in [watch for watch, needed in self._watches.items() if worker.address in needed]:
+            del self._watches[watch]
+            watch.reschedule(0)
+
     @contextlib.asynccontextmanager
     async def _while_present(self, needed: set[str]) -> AsyncIterator[None]:
-        """Stops its block with `WorkerLeft` as soon as one of these workers is gone."""
+        """Stop this block with `WorkerLeft` as soon as one of these workers is gone."""
         if any(map(self._has_left, needed)):
             raise WorkerLeft
         watch = asyncio.timeout(None)
@@ -88,7 +91,7 @@ class WorkerCalls:
         except Exception as error:
             if watch in self._watches:
                 raise
-            raise WorkerLeft from error  # also if Dask tripped over the departure first
+            raise WorkerLeft from error  # Dask may have tripped over the departure first.
         finally:
             self._watches.pop(watch, None)
 

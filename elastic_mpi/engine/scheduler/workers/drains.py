@@ -2,53 +2,41 @@
 
 from __future__ import annotations
 
-from distributed import Scheduler
-from distributed.scheduler import WorkerState
-
 from elastic_mpi.core.pool.sections import PoolSection, SectionState
-from elastic_mpi.engine.scheduler.failover.recovered import RecoveredWork
-from elastic_mpi.engine.scheduler.placement.retractions import Retractions
 from elastic_mpi.engine.scheduler.results.copier import Copier
 from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
-from elastic_mpi.engine.scheduler.state.sections import Sections
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Withhold, WorkerRecord
 
 
 class Drains:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        sections: Sections,
-        roster: Roster,
-        recalls: Retractions,
-        copier: Copier,
-        shuffles: PoolShuffles,
-        survivors: RecoveredWork,
-    ) -> None:
-        self._survivors = survivors
-        self._scheduler, self._sections, self._roster = scheduler, sections, roster
-        self._recalls, self._copier, self._shuffles = recalls, copier, shuffles
+    def __init__(self, state: PoolState, copier: Copier, p2p: PoolShuffles) -> None:
+        self._state = state
+        self._workers = state.workers
+        self._copier = copier
+        self._p2p = p2p
 
-    def section_changed(self, section: PoolSection) -> None:
-        workers = self._roster.all_of(section)
-        new = [ws for ws in workers if ws not in self._roster.draining]
-        for ws in workers:  # each is given its status anew, in the light of its section's
-            own = entry.own_status if (entry := self._roster.supervised.get(ws)) else ws.status
-            self._scheduler.handle_worker_status_change(own, ws, "section-changed")
-        if section.state is SectionState.DRAINING:
-            self._shuffles.restart_without(new)
-            for ws in new:
-                self._copier.reconsider(ws)
-                self._copier.rescue(ws)
-                self._recalls.ask_for_all(ws, "its section drains")
+    def on_section_changed(self, section: PoolSection) -> None:
+        workers = self._workers.of_section(section)
+        if section.state is not SectionState.DRAINING:
+            for worker in workers:
+                self._workers.refresh(worker)
+            return
+        new = [worker for worker in workers if Withhold.DRAINING not in worker.withheld]
+        for worker in new:
+            self._workers.withhold(worker, Withhold.DRAINING)
+        self._p2p.restart_without(new)
+        for worker in new:
+            self._copier.rescue(worker)
 
     def tick(self) -> None:
-        for ws in list(self._roster.draining):
-            rank = self._roster.rank_of(ws)
-            if rank is None or rank.leave or rank.gone or rank in self._roster.withheld:
+        for worker in self._workers.of(self._workers.withheld[Withhold.DRAINING]):
+            rank = worker.rank
+            if rank is None or rank.leave or rank.gone or worker.is_reserved:
                 continue
-            if all(map(self._may_go, self._roster.guests_of(rank) or [ws])):
-                self._sections.dismiss(rank, rank.section.reason or "it has drained")
+            if all(map(self._may_go, self._workers.of_rank(rank))):
+                self._state.sections.dismiss(rank, rank.section.reason or "it has drained")
 
-    def _may_go(self, ws: WorkerState) -> bool:
-        return not (ws.processing or self._survivors.holds_back(ws)) and self._copier.rescue(ws)
+    def _may_go(self, worker: WorkerRecord) -> bool:
+        has_work = worker.ws.processing or worker.orphans or worker.recovered_values
+        return not has_work and self._copier.rescue(worker)

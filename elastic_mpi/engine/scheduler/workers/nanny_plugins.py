@@ -8,22 +8,22 @@ from __future__ import annotations
 import secrets
 from typing import Any
 
-from distributed import Scheduler
-
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.scheduler.state.pool import PoolState
 
 
 class NannyPlugins:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._serials: dict[str, int] = {}  # a name can be registered again with another plugin
+    def __init__(self, state: PoolState) -> None:
+        self._state = state
+        self._scheduler = state.scheduler
+        self._serials: dict[str, int] = {}  # A name can be registered again with another plugin.
 
     def add(self, name: str, plugin: bytes, idempotent: bool) -> bool:
-        """False if the one of that name stays."""
+        """Register a plugin. Return False if an earlier one of that name stays instead."""
         if idempotent and name in self._serials:
             return False
         self._scheduler.nanny_plugins[name] = plugin
-        self._serials[name] = secrets.randbits(60)  # which no successor will repeat
+        self._serials[name] = secrets.randbits(60)  # No successor will repeat this number.
         return True
 
     def remove(self, name: str) -> None:
@@ -35,27 +35,26 @@ class NannyPlugins:
 
     def restore(self, plugins: dict[str, tuple[int, bytes]]) -> None:
         for name, (serial, pickled) in plugins.items():
-            self._serials[name], self._scheduler.nanny_plugins[name] = serial, pickled
+            self._serials[name] = serial
+            self._scheduler.nanny_plugins[name] = pickled
 
     def fetch(self, have: dict[str, int]) -> dict[str, tuple[int, bytes | None]]:
-        """Every plugin's serial number, with its pickle unless the asker has that one."""
-        pickles = self._scheduler.nanny_plugins
+        """Return every plugin's serial number, with its pickle unless the asker has that one."""
         return {
-            name: (serial, None if have.get(name) == serial else pickles[name])
-            for name, serial in self._serials.items()
+            name: (serial, None if have.get(name) == serial else pickled)
+            for name, (serial, pickled) in self.all().items()
         }
 
-    async def refresh_workers(self, name: str, theirs: dict[str, Any]) -> dict[str, Any]:
-        """Returns the workers' answers, along with `theirs`, those of real Nannies."""
-        workers = self._scheduler.workers
+    async def refresh_workers(self, name: str, of_nannies: dict[str, Any]) -> dict[str, Any]:
+        """Have the pool's workers fetch again. Return their answers with those of real Nannies."""
         ours = await self._scheduler.broadcast(
             msg={"op": wire.REFRESH_NANNY_PLUGINS, "about": name},
-            workers=[ws.address for ws in workers.values() if wire.TAKES_NANNY_PLUGINS in ws.extra],
-            on_error="ignore",  # a worker that is lost meanwhile needs no plugin
+            workers=[worker.address for worker in self._state.workers if worker.supervisor],
+            on_error="ignore",  # A worker that is lost meanwhile needs no plugin.
         )
         if stale := [address for address, response in ours.items() if response.get("restart")]:
             await self._scheduler.restart_workers(
                 stale, on_error="return", stimulus_id=f"nanny-plugin-{name}"
             )
         # Dask files a Nanny's answer under the wrong worker when only some workers have one.
-        return ours | {f"nanny {index}": answer for index, answer in enumerate(theirs.values())}
+        return ours | {f"nanny {n}": answer for n, answer in enumerate(of_nannies.values())}

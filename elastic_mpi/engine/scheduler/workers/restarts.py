@@ -4,52 +4,59 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
-
-from distributed import Scheduler
-from distributed.scheduler import WorkerState
+from enum import StrEnum
 
 from elastic_mpi.core.pool.sections import Rank
-from elastic_mpi.engine.scheduler.state.sections import Clock, Sections
-from elastic_mpi.engine.scheduler.state.workers import Roster
+from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import WorkerRecord
 
-LATE = "timed out"  # Dask's word
+POLL_INTERVAL = 0.05
+
+
+class RestartOutcome(StrEnum):
+    """The values are Dask's."""
+
+    DONE = "OK"
+    REMOVED = "removed"
+    LATE = "timed out"
 
 
 class Restarts:
-    def __init__(
-        self, scheduler: Scheduler, sections: Sections, roster: Roster, clock: Clock
-    ) -> None:
-        self._scheduler, self._sections = scheduler, sections
-        self._roster, self._clock = roster, clock
+    def __init__(self, state: PoolState) -> None:
+        self._state = state
 
     async def restart(
         self,
-        workers: Iterable[WorkerState],
+        workers: Iterable[WorkerRecord],
         *,
         timeout: float = 30,
         wait_for_workers: bool = True,
         on_error: str = "raise",
         **_: object,
     ) -> dict[str, str]:
-        """The arguments and the result are those of Dask's `restart_workers`."""
-        old = {ws: self._roster.supervised[ws].rank for ws in workers}
-        for rank in old.values():
-            self._sections.replace_worker(rank)
-        deadline = self._clock() + timeout
+        """Restart supervised workers, with the arguments and result of Dask's `restart_workers`."""
+        ranks = {worker: worker.rank for worker in workers if worker.rank}
+        for rank in ranks.values():
+            self._state.sections.replace_worker(rank)
+        deadline = self._state.clock() + timeout
         while True:
-            outcomes = {ws.address: self._outcome(ws, old[ws], wait_for_workers) for ws in old}
-            late = [address for address, outcome in outcomes.items() if outcome == LATE]
-            if not late or self._clock() > deadline:
+            outcomes = {
+                old.address: self._outcome(old, rank, wait_for_workers)
+                for old, rank in ranks.items()
+            }
+            late = [address for address in outcomes if outcomes[address] is RestartOutcome.LATE]
+            if not late or self._state.clock() > deadline:
                 break
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(POLL_INTERVAL)
         if late and on_error == "raise":
             raise TimeoutError(f"These workers were not replaced within {timeout} s: {late}")
-        return outcomes
+        return {address: outcome.value for address, outcome in outcomes.items()}
 
-    def _outcome(self, old: WorkerState, rank: Rank, wait: bool) -> str:
-        new = self._roster.worker_of(rank)
-        if new is old:
-            return LATE
+    def _outcome(self, old: WorkerRecord, rank: Rank, wait: bool) -> RestartOutcome:
+        if not old.has_left:
+            return RestartOutcome.LATE
         if rank.gone:
-            return "removed"
-        return "OK" if not wait or new in self._scheduler.running else LATE
+            return RestartOutcome.REMOVED
+        new = self._state.workers.supervised_by(rank)
+        is_running = new is not None and new.ws in self._state.scheduler.running
+        return RestartOutcome.DONE if is_running or not wait else RestartOutcome.LATE

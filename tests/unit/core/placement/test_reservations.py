@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_mpi.core.placement import reservations
-from elastic_mpi.core.placement.reservations import Ranks, RequestKind, Wish
+from elastic_mpi.core.placement.reservations import RankRequest, Ranks, RequestKind
 
 LONGEST = 5
 
@@ -22,7 +22,10 @@ def plan(sections, waiting, idle, withheld=(), reserved=None, first_narrow=None,
     """`waiting` maps priorities to widths."""
     kinds = [
         RequestKind(
-            width, False, sections, [Wish(p, p) for p in sorted(waiting) if waiting[p] == width]
+            width,
+            False,
+            sections,
+            [RankRequest(p, p) for p in sorted(waiting) if waiting[p] == width],
         )
         for width in dict.fromkeys(waiting[p] for p in sorted(waiting))
     ]
