@@ -1,4 +1,4 @@
-"""The state folder: its format version, its privacy, and one subfolder for each coordinator."""
+"""Opens the state folder, checks its format and privacy, and makes a run for each coordinator."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ class StateFolder:
 
     @classmethod
     def open(cls, path: Path) -> StateFolder:
-        """Open the folder for writing, making it if need be."""
+        """Open the folder for writing, and make it if it is missing."""
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         _check_format(path)
-        # An existing folder may be the user's for other things too, so only ours is closed.
+        # The user may keep other things in the folder, so only our subfolder is made private.
         runs = path / "runs"
         runs.mkdir(mode=0o700, exist_ok=True)
         status = runs.stat()
@@ -41,17 +41,17 @@ class StateFolder:
         if status.st_mode & 0o077:
             runs.chmod(0o700)
         (path / f"format-{FORMAT}").touch(mode=0o600)
-        for earlier in range(1, FORMAT):  # each is a part of this one
+        for earlier in range(1, FORMAT):  # This format includes the earlier ones.
             (path / f"format-{earlier}").unlink(missing_ok=True)
         return cls(path)
 
     def new_run(self, pool_id: str) -> Path:
         """Make the one folder in which this coordinator writes.
 
-        On a full disk it only gets its name, and whoever first writes there makes it. The results
-        of earlier runs can be read all the same.
+        On a full disk this only chooses the name, and the first writer makes the folder. The
+        results of earlier runs can still be read.
         """
-        # Counted, not only dated: a successor may run on a host whose clock is behind.
+        # Runs are numbered, because a successor may run on a host whose clock is behind.
         number = max(map(run_number, self.runs(self.path)), default=0) + 1
         date = time.strftime(_DATE, time.gmtime())
         pool = re.sub(r"[^A-Za-z0-9_-]", "_", pool_id)[:64]
@@ -61,7 +61,7 @@ class StateFolder:
 
     @staticmethod
     def runs(path: Path) -> list[Path]:
-        """The folder of each coordinator that has used `path`, oldest first. Writes nothing."""
+        """List the runs in a state folder, oldest first, without writing anything."""
         try:
             _check_format(path)
             found = [run for run in (path / "runs").iterdir() if _RUN_NAME.fullmatch(run.name)]
@@ -71,7 +71,7 @@ class StateFolder:
 
 
 def make_unless_full(folder: Path) -> OSError | None:
-    """Returns the error if there is no room for it."""
+    """Make a folder. If the disk has no room for it, return the error instead of raising it."""
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
@@ -86,7 +86,7 @@ def run_number(run: Path) -> int:
 
 
 def run_began_at(run: Path) -> float:
-    """The end of the second in its name, or zero if it has none."""
+    """Return the end of the second in the run's name, or zero if the name has no date."""
     try:
         return calendar.timegm(time.strptime(run.name.split("-")[1], _DATE)) + 1.0
     except ValueError:

@@ -1,11 +1,11 @@
-"""The notes that a coordinator leaves for its successor: one small file for each subject."""
+"""The notes that a coordinator leaves for its successor, in one small file for each subject."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import os
-from collections.abc import Callable
+import functools
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,33 +13,46 @@ import msgpack
 import msgspec
 
 from elastic_mpi.core.results.cost import timeout_for
-from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within
+from elastic_mpi.runtime.atomic import remove_drafts, replace_bytes
+from elastic_mpi.runtime.periodic import ErrorReporter
+from elastic_mpi.runtime.recurring import Cleared, RecurringWarning, Warn
+from elastic_mpi.runtime.writer import BackgroundWriter, Step, Write
 
 T = TypeVar("T")
 
 FOLDER_NAME = "handover"
 SUFFIX = ".msgpack"
-TIMEOUT = 2.0
+FLUSH_TIMEOUT = 4.0
+RETRY_AFTER = 5.0
 
 
 class Handover:
+    """Reads the predecessor's notes, and writes this coordinator's in the background."""
+
     def __init__(
         self,
         folder: Path | None,
         campaign: str,
-        warn: Callable[[str, str], None],
+        warn: Warn,
         in_charge: Callable[[], bool] = lambda: True,
+        cleared: Cleared | None = None,
     ) -> None:
-        """Without a folder or a campaign, nothing is written."""
+        """Nothing is written without a folder and a campaign, or while `in_charge` says no."""
         self._folder = folder if campaign else None
-        self._campaign, self._warn, self._in_charge = campaign, warn, in_charge
+        self._campaign = campaign
+        self._warn = warn
+        self._in_charge = in_charge
         self._found: dict[str, Any] = {}
         self._changed: dict[str, Callable[[], object]] = {}
-        self._disk = DiskThreads(1)
-        self._writing: asyncio.Future[None] | None = None
+        self._unwritten: dict[str, bytes] = {}
+        self._retry_at = 0.0
+        self._to_remove: Path | None = None
+        self._errors = ErrorReporter()
+        self._cannot_write = RecurringWarning("handover", warn, cleared)
+        self._writer = BackgroundWriter(self._collect)
 
     def load(self) -> None:
-        """It blocks. Notes of another campaign are removed."""
+        """Read the predecessor's notes, and remove those of other campaigns. This blocks."""
         for path in self._folder.glob(f"*{SUFFIX}") if self._folder else ():
             try:
                 campaign, value = msgspec.msgpack.decode(path.read_bytes())
@@ -48,84 +61,90 @@ class Handover:
                 else:
                     path.unlink()
             except (OSError, ValueError, TypeError, msgspec.DecodeError) as error:
-                self._is_unreadable(path.stem, error)
+                self._warn_of_loss(path.stem, error)
 
     def take(self, subject: str, kind: Any, default: T) -> T:
-        """What the predecessor has noted."""
+        """Return the predecessor's note on a subject as a `kind`, and forget it."""
         try:
             found = self._found.pop(subject, None)
             return default if found is None else msgspec.convert(found, kind)
         except msgspec.ValidationError as error:
-            self._is_unreadable(subject, error)
+            self._warn_of_loss(subject, error)
             return default
 
     def note(self, subject: str, describe: Callable[[], object]) -> None:
-        """`describe` is called when the disk is ready for it."""
+        """Mark a subject as changed. `describe` gives its value once the disk is ready for it."""
         if self._folder:
             self._changed[subject] = describe
 
     def tick(self) -> None:
-        if self._changed and (self._writing is None or self._writing.done()):
-            changed, self._changed = self._changed, {}
-            files = {subject: self._encode(describe()) for subject, describe in changed.items()}
-            self._submit(lambda: self._write(files), sum(map(len, files.values())))
+        self._writer.tick()
 
     async def flush(self) -> None:
-        """Returns when all is written, or the disk is slow."""
-        for _ in range(2):  # a write may be under way that began before the last note
-            self.tick()
-            if self._writing and not self._disk.overdue:
-                await ends_within(self._writing, TIMEOUT)
+        """Wait until all notes are written, unless the disk is slow."""
+        self._retry_at = 0.0
+        await self._writer.flush(FLUSH_TIMEOUT)
 
     def discard(self) -> None:
-        """There will be no successor."""
-        if folder := self._folder:
-            self._submit(lambda: _remove(folder), 0)
-        self._folder = None
-        self._changed.clear()
+        """Remove the notes and write no more, because there will be no successor."""
+        if self._folder:
+            self._to_remove = self._folder
+            self._folder = None
+            self._writer.tick()
 
     async def close(self) -> None:
         await self.flush()
         self._folder = None
-        self._disk.close()
+        self._writer.close()
 
-    def _submit(self, work: Callable[[], None], size: int) -> None:
-        def if_in_charge() -> None:
-            if self._in_charge():
-                work()
-
-        self._writing = asyncio.wrap_future(self._disk.submit(if_in_charge, timeout_for(size)))
-        self._writing.add_done_callback(self._was_written)
-
-    def _was_written(self, writing: asyncio.Future[None]) -> None:
-        if not writing.cancelled() and (error := writing.exception()):
-            self._warn(
-                "handover",
-                f"Cannot write the notes for a successor ({error}). If this coordinator ends, "
-                "plugins and crash counts may be lost. Free some space, or use --state-dir.",
-            )
-
-    def _is_unreadable(self, subject: str, error: Exception) -> None:
-        self._warn(subject, f"The last coordinator's notes on {subject} are lost: {error}.")
+    def _collect(self) -> Write | None:
+        if folder := self._to_remove:
+            self._to_remove = None
+            return Write([lambda: self._remove(folder)], self._on_written, timeout_for(0))
+        is_retry_due = self._unwritten and time.monotonic() >= self._retry_at
+        if self._folder is None or not (self._changed or is_retry_due):
+            return None
+        changed = self._changed
+        self._changed = {}
+        for subject, describe in changed.items():
+            with self._errors.catching(subject):
+                self._unwritten[subject] = self._encode(describe())
+        size = sum(map(len, self._unwritten.values()))
+        steps = self._steps(self._folder, dict(self._unwritten))
+        return Write(steps, self._on_written, timeout_for(size))
 
     def _encode(self, value: object) -> bytes:
         plain = msgspec.to_builtins(value, builtin_types=[bytes])
         packed: bytes = msgpack.packb([self._campaign, plain], unicode_errors="backslashreplace")
         return packed
 
-    def _write(self, files: dict[str, bytes]) -> None:
-        if (folder := self._folder) is None or not folder.parent.exists():  # the user discarded it
+    def _steps(self, folder: Path, files: dict[str, bytes]) -> Iterator[Step]:
+        # If the parent is gone, the user has discarded the state.
+        if self._in_charge() and folder.parent.exists():
+            folder.mkdir(mode=0o700, exist_ok=True)
+            for subject, data in files.items():
+                path = folder / f"{subject}{SUFFIX}"
+                yield functools.partial(replace_bytes, path, data, sync=False)
+
+    def _remove(self, folder: Path) -> None:
+        if self._in_charge():
+            for path in folder.glob(f"*{SUFFIX}"):
+                path.unlink(missing_ok=True)
+            remove_drafts(folder, f"*{SUFFIX}")
+            with contextlib.suppress(OSError):  # It was never made.
+                folder.rmdir()
+
+    def _on_written(self, error: Exception | None) -> None:
+        if error is None:
+            self._unwritten.clear()
+            self._cannot_write.clear()
             return
-        folder.mkdir(mode=0o700, exist_ok=True)
-        for subject, data in files.items():
-            draft = folder / f"{subject}.new"
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(data)
-            draft.replace(folder / f"{subject}{SUFFIX}")
+        self._retry_at = time.monotonic() + RETRY_AFTER
+        if isinstance(error, OSError):
+            self._cannot_write.give(
+                f"Cannot write the notes for a successor ({error}). If this coordinator ends, "
+                "plugins and crash counts may be lost. Free some space, or use --state-dir."
+            )
 
-
-def _remove(folder: Path) -> None:
-    for path in folder.glob(f"*{SUFFIX}"):
-        path.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # it was never made
-        folder.rmdir()
+    def _warn_of_loss(self, subject: str, error: Exception) -> None:
+        self._warn(subject, f"The last coordinator's notes on {subject} are lost: {error}.")

@@ -1,4 +1,4 @@
-"""The journal: what happened in one run of a coordinator, as JSON Lines.
+"""Writes and reads the journal, which records one coordinator's run as JSON Lines.
 
 The first line gives the format. The second may be a snapshot of the history. Each further line
 is one event. When the events outgrow `EVENT_BYTES`, a new file with a fresh snapshot is renamed
@@ -8,6 +8,7 @@ over the old one. So the size is bounded, and a kill at any point tears at most 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
 import os
@@ -24,6 +25,9 @@ from elastic_mpi.core.history.bill import Bill, bill_of
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.text import plain, shorten
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.atomic import remove_drafts, replace_bytes
+from elastic_mpi.runtime.recurring import RecurringWarning
+from elastic_mpi.runtime.writer import BackgroundWriter, Step, Write
 from elastic_mpi.store.journal.old_bills import add_old_bill
 from elastic_mpi.store.journal.output_log import remove_output
 
@@ -32,13 +36,12 @@ logger = logging.getLogger(__name__)
 FORMAT = 1
 FILE_NAME = "journal.jsonl"
 EVENT_BYTES = 1_000_000
-JOURNALS_KEPT = 20  # in one state folder
+JOURNALS_KEPT = 20  # A state folder holds at most this many.
 FLUSH_EVERY = 0.25
-ALIVE_EVERY = 15.0  # dates a crash, even of a pool in which nothing happened
-RETRY_EVERY = 30.0  # after a failed write
-CLOSE_WITHIN = 5.0
+ALIVE_EVERY = 15.0  # An "alive" event dates a crash, even of a pool in which nothing happened.
+RETRY_EVERY = 30.0  # A write that the disk has refused is tried again this often.
+CLOSE_TIMEOUT = 5.0
 
-_DRAFT_NAME = FILE_NAME + ".new"
 _TEXT_LIMITS = {"text": 12_000, "stack": 4_000, "stderr": 4_000}
 _TEXT_LIMIT = 2_000
 _MALFORMED = (MsgspecError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
@@ -48,93 +51,94 @@ class Journal:
     """Folds events into `history` at once, and writes them on a thread of its own."""
 
     def __init__(self, run: Path | None, history: History | None = None) -> None:
-        """It goes on from the `history` of the last coordinator, if that is given."""
+        """`history` is that of the last coordinator, if this one continues its campaign."""
         self.history = history or History()
-        self._has_begun = history is None  # else it would pass for a second copy of that one's
+        # Until it has its own start, an inherited history would look like a copy of the last run.
+        self._has_begun = history is None
         self._run = run
         self._lock = threading.Lock()
-        self._closing = threading.Event()
         self._lines: list[bytes] = []
         self._event_bytes = 0
-        self._rewrite = True  # the file does not lead up to `_lines`, so only a snapshot will do
-        self._warned: set[str] = set()
-        self._writer = threading.Thread(target=self._keep_writing, name="journal", daemon=True)
+        # While this is set, the file does not lead up to `_lines`, and only a snapshot mends it.
+        self._needs_snapshot = True
+        self._is_first_write = True
+        self._malformed_kinds: set[str] = set()
+        self._cannot_write = RecurringWarning("journal")
+        self._writer = BackgroundWriter(self._collect)
         if run is not None:
-            self._writer.start()
+            self._writer.run_every(FLUSH_EVERY, retry_after=RETRY_EVERY)
 
     def record(self, kind: str, **fields: Any) -> None:
-        """Add an event. It never waits for the disk and never raises."""
+        """Add an event. This never waits for the disk and never raises."""
         try:
             event = _as_data({"t": round(time.time(), 3), "kind": kind, **fields})
             with self._lock:
                 self.history.apply(event)
                 self._has_begun |= kind == "pool-started"
-                if not self._rewrite:
+                if not self._needs_snapshot:
                     self._queue(_encode(event))
         except Exception as error:
-            self._warn_once(kind, f"The journal dropped a malformed {kind!r} event: {error!r}")
+            if kind not in self._malformed_kinds:
+                self._malformed_kinds.add(kind)
+                logger.warning("The journal dropped a malformed %r event: %r", kind, error)
 
     def snapshot(self) -> dict[str, Any]:
         with self._lock:
             return self.history.to_dict()
 
     def close(self) -> None:
-        self._closing.set()
-        if self._writer.is_alive():
-            self._writer.join(CLOSE_WITHIN)
-        if self._writer.is_alive():
+        """Write what is left. This blocks, for at most `CLOSE_TIMEOUT` seconds."""
+        if not self._writer.close(CLOSE_TIMEOUT):
             logger.warning("The journal in %s is incomplete: the disk does not answer.", self._run)
 
     def _queue(self, line: bytes) -> None:
         self._lines.append(line)
         self._event_bytes += len(line)
         if self._event_bytes > EVENT_BYTES:
-            self._rewrite = True
+            self._needs_snapshot = True
 
-    def _keep_writing(self) -> None:
+    def _collect(self) -> Write | None:
         assert self._run is not None
-        written = self._flush(self._run)
-        _remove_old_journals(self._run)
-        while not self._closing.wait(FLUSH_EVERY if written else RETRY_EVERY):
-            if self._has_begun and time.time() - self.history.pool.updated_at > ALIVE_EVERY:
-                self.record("alive")
-            written = self._flush(self._run)
-        self._flush(self._run)
+        steps: list[Step] = []
+        is_quiet = time.time() - self.history.pool.updated_at > ALIVE_EVERY
+        if self._is_first_write:
+            self._is_first_write = False
+            steps.append(functools.partial(_remove_old_journals, self._run))
+        elif self._has_begun and is_quiet and not self._writer.closed:
+            self.record("alive")
+        steps += self._take_changes(self._run)
+        return Write(steps, self._on_written) if steps else None
 
-    def _flush(self, run: Path) -> bool:
+    def _take_changes(self, run: Path) -> list[Step]:
         with self._lock:
             if not self._has_begun:
-                return True
-            lines, self._lines = self._lines, []
-            snapshot = None
-            if self._rewrite:
-                snapshot, self._rewrite, self._event_bytes = self.history.to_dict(), False, 0
-        try:
-            if snapshot is not None:
-                _replace(run, _encode({"format": FORMAT}) + _encode({"snapshot": snapshot}))
-            elif lines:
-                _write(run / FILE_NAME, os.O_APPEND, b"".join(lines))
-        except OSError as error:
-            with self._lock:
-                self._rewrite = True
-            self._warn_once(
-                "disk",
-                f"Cannot write the journal in {run}: {error.strerror}. The pool goes on, but its "
-                "history may not outlive it. Free some space, or move it with --state-dir.",
-            )
-            return False
-        return True
+                return []
+            lines = self._lines
+            self._lines = []
+            if not self._needs_snapshot:
+                return [functools.partial(_append, run, lines)] if lines else []
+            snapshot = self.history.to_dict()
+            self._needs_snapshot = False
+            self._event_bytes = 0
+        return [functools.partial(_write_snapshot, run, snapshot)]
 
-    def _warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            logger.warning("%s", text)
+    def _on_written(self, error: Exception | None) -> None:
+        if error is None:
+            self._cannot_write.clear()
+            return
+        with self._lock:
+            self._needs_snapshot = True
+        if isinstance(error, OSError):
+            self._cannot_write.give(
+                f"Cannot write the journal in {self._run}: {error.strerror}. The pool goes on, but "
+                "its history may not outlive it. Free some space, or move it with --state-dir."
+            )
 
 
 def read_journal(path: Path) -> History:
-    """Fold a journal, counting the records that are damaged. It may still be being written."""
+    """Fold a journal into a history, and count its damaged records. It may be in use."""
     try:
-        lines = path.read_bytes().split(b"\n")[:-1]  # the rest is a record that is not whole
+        lines = path.read_bytes().split(b"\n")[:-1]  # The last piece is no whole record.
     except OSError as error:
         raise ElasticMPIError(f"Cannot read the journal {path}: {error.strerror}.") from None
     history = History()
@@ -156,13 +160,13 @@ def read_journal(path: Path) -> History:
 
 
 def read_bill(path: Path) -> Bill:
-    """Of a run that is over."""
+    """Work out the cost of a run that has ended, from its journal."""
     history = read_journal(path)
     return bill_of(history, history.pool.ended_at or history.pool.updated_at)
 
 
 def _as_data(value: Any, name: str = "") -> Any:
-    """The value as JSON would give it back, so that the live fold equals the one read later."""
+    """Convert a value as JSON would, so that the live history equals the one read later."""
     if isinstance(value, str):
         limit = _TEXT_LIMITS.get(name, _TEXT_LIMIT)
         return shorten(plain(shorten(str(value), limit)), limit)
@@ -181,19 +185,15 @@ def _encode(record: dict[str, Any]) -> bytes:
     return msgspec.json.encode(record) + b"\n"
 
 
-def _write(path: Path, flags: int, data: bytes, *, sync: bool = False) -> None:
-    # Closing after each write is what lets other hosts of a network file system see it.
-    with open(os.open(path, os.O_WRONLY | flags, 0o600), "wb") as file:
-        file.write(data)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
+def _append(run: Path, lines: list[bytes]) -> None:
+    # Other hosts of a network file system see the lines only once the file is closed.
+    with open(os.open(run / FILE_NAME, os.O_WRONLY | os.O_APPEND), "wb") as file:
+        file.write(b"".join(lines))
 
 
-def _replace(run: Path, data: bytes) -> None:
-    run.mkdir(mode=0o700, exist_ok=True)  # the disk may have been full when this run began
-    _write(run / _DRAFT_NAME, os.O_CREAT | os.O_TRUNC, data, sync=True)
-    os.replace(run / _DRAFT_NAME, run / FILE_NAME)
+def _write_snapshot(run: Path, snapshot: dict[str, Any]) -> None:
+    run.mkdir(mode=0o700, exist_ok=True)  # The disk may have been full when this run began.
+    replace_bytes(run / FILE_NAME, _encode({"format": FORMAT}) + _encode({"snapshot": snapshot}))
 
 
 def _remove_old_journals(run: Path) -> None:
@@ -202,10 +202,10 @@ def _remove_old_journals(run: Path) -> None:
         try:
             add_old_bill(old, read_bill(old / FILE_NAME))
             remove_output(old)
-            (old / _DRAFT_NAME).unlink(missing_ok=True)
+            remove_drafts(old, FILE_NAME)
             (old / FILE_NAME).unlink(missing_ok=True)
         except (OSError, ElasticMPIError) as error:
             logger.warning("Cannot remove the old journal in %s: %s", old, error)
             return
-        with contextlib.suppress(OSError):  # it stays while it holds kept results
+        with contextlib.suppress(OSError):  # The folder stays while it holds kept results.
             old.rmdir()

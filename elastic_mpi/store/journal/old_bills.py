@@ -1,21 +1,21 @@
-"""What the runs have cost whose journals were removed."""
+"""Keeps the total cost of the runs whose journals have been removed."""
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 import msgspec
 
 from elastic_mpi.core.history.bill import Bill, add_up
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.atomic import replace_bytes
 from elastic_mpi.store.folder import run_number
 
 FILE_NAME = "earlier-runs.json"
 
 
 class OldBills(msgspec.Struct):
-    through: int = 0  # the number of the last run that is in it
+    through: int = 0  # This is the number of the last run that the bill includes.
     bill: Bill = msgspec.field(default_factory=Bill)
 
 
@@ -32,14 +32,12 @@ def read_old_bills(runs: Path) -> OldBills:
 
 
 def add_old_bill(run: Path, bill: Bill) -> None:
-    """Oldest first. A second call for a run does nothing, so a kill at any point does no harm."""
+    """Add a run to the total. Runs must be added oldest first.
+
+    A second call for a run does nothing, so a kill at any point does no harm.
+    """
     old = read_old_bills(run.parent)
     if run_number(run) > old.through:
         total = add_up([old.bill, bill])
-        total.settle_all_but(bill.allocations)  # which may go on in the next run
-        draft = run.parent / f"{FILE_NAME}.new"
-        with draft.open("wb") as file:
-            file.write(msgspec.json.encode(OldBills(run_number(run), total)))
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(run.parent / FILE_NAME)
+        total.settle_all_but(bill.allocations)  # These may continue in the next run.
+        replace_bytes(run.parent / FILE_NAME, msgspec.json.encode(OldBills(run_number(run), total)))

@@ -1,13 +1,13 @@
-"""What the tasks of one run have printed, as JSON Lines in two files of bounded size."""
+"""Stores what the tasks of one run print, as JSON Lines in two files of bounded size."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
+import functools
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,11 +15,15 @@ import msgspec
 
 from elastic_mpi.core.pool.attempts import Place
 from elastic_mpi.core.pool.messages import Excerpt, Printed
-from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within
+from elastic_mpi.runtime.recurring import Cleared, RecurringWarning, Warn
+from elastic_mpi.runtime.writer import BackgroundWriter, Step, Write
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-OLDER, NEWER = "output-older.jsonl", "output.jsonl"
+OLDER = "output-older.jsonl"
+NEWER = "output.jsonl"
 FILE_BYTES = 16_000_000
 BACKLOG_BYTES = 8_000_000
 RUNS_WITH_OUTPUT = 3
@@ -35,72 +39,78 @@ class OutputEntry(msgspec.Struct, omit_defaults=True):
 
 
 class OutputLog:
-    def __init__(self, run: Path | None, warn: Callable[[str, str], None]) -> None:
-        self.run, self._warn = run, warn
-        self._thread = DiskThreads(1)
-        self._writing: Future[None] | None = None
+    def __init__(self, run: Path | None, warn: Warn, cleared: Cleared | None = None) -> None:
+        self.run = run
         self._lines: list[bytes] = []
-        self._size = self._written = 0
-        self._is_torn = False
-        if run:
-            self._thread.submit(lambda: _remove_that_of_old_runs(run), TIMEOUT)
+        self._backlog_bytes = 0
+        self._file_bytes = 0
+        self._is_first_write = True
+        self._is_torn = False  # The last write may have ended in the middle of a line.
+        self._incomplete = RecurringWarning("output", warn, cleared)
+        self._writer = BackgroundWriter(self._collect)
 
     def add(self, place: Place, printed: Printed) -> None:
-        if self._size > BACKLOG_BYTES:
-            self._cannot_write("the disk is too slow")
+        if self._backlog_bytes > BACKLOG_BYTES:
+            self._warn_of_loss("the disk is too slow")
         elif self.run:
             where = round(time.time(), 3), place.section, place.rank, place.host
             lines = [msgspec.json.encode(OutputEntry(*where, each)) for each in printed.excerpts]
             self._lines += lines
-            self._size += sum(map(len, lines))
+            self._backlog_bytes += sum(map(len, lines))
 
     def tick(self) -> None:
-        if self._writing and self._writing.done():
-            if error := self._writing.exception():
-                self._cannot_write(getattr(error, "strerror", None) or repr(error))
-            self._writing = None
-        if self._writing is None:
-            self._write_soon()
+        self._writer.tick()
 
     async def after_writing(self, call: Callable[[], T]) -> T:
-        """Make a call on the thread that writes, once all that has come is in the files."""
-        self._write_soon()
-        return await asyncio.wrap_future(self._thread.submit(call, TIMEOUT))
+        """Make a call on the writer's thread, once all output so far is in the files."""
+        await self._writer.flush()
+        return await self._writer.disk.run(call, TIMEOUT)
 
     async def close(self) -> None:
-        self._write_soon()
-        if self._writing:
-            await ends_within(asyncio.ensure_future(self.after_writing(lambda: None)), TIMEOUT)
-        self._thread.close()
+        await self._writer.flush(TIMEOUT)
+        self._writer.close()
 
-    def _write_soon(self) -> None:
-        if self._lines:
-            data, self._lines, self._size = b"\n".join([*self._lines, b""]), [], 0
-            self._writing = self._thread.submit(lambda: self._write(data), TIMEOUT)
+    def _collect(self) -> Write | None:
+        steps: list[Step] = []
+        if self.run and self._is_first_write:
+            self._is_first_write = False
+            steps.append(functools.partial(_remove_old_output, self.run))
+        if self.run and self._lines:
+            steps.append(functools.partial(self._append, self.run, self._lines))
+            self._lines = []
+            self._backlog_bytes = 0
+        return Write(steps, self._on_written, TIMEOUT) if steps else None
 
-    def _write(self, data: bytes) -> None:
-        assert self.run is not None
-        if self._written + len(data) > FILE_BYTES:
+    def _append(self, run: Path, lines: list[bytes]) -> None:
+        data = b"\n".join([*lines, b""])
+        if self._file_bytes + len(data) > FILE_BYTES:
             with contextlib.suppress(FileNotFoundError):
-                os.replace(self.run / NEWER, self.run / OLDER)
-            self._written = 0
-        data, self._is_torn = b"\n" * self._is_torn + data, True
-        self._written += len(data)
+                os.replace(run / NEWER, run / OLDER)
+            self._file_bytes = 0
+        if self._is_torn:
+            data = b"\n" + data
+        self._is_torn = True
+        self._file_bytes += len(data)
         flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        with open(os.open(self.run / NEWER, flags, 0o600), "wb") as file:
+        with open(os.open(run / NEWER, flags, 0o600), "wb") as file:
             file.write(data)
         self._is_torn = False
 
-    def _cannot_write(self, why: str) -> None:
-        self._warn(
-            "output",
+    def _on_written(self, error: Exception | None) -> None:
+        if error is None:
+            self._incomplete.clear()
+        else:
+            self._warn_of_loss(getattr(error, "strerror", None) or repr(error))
+
+    def _warn_of_loss(self, why: str) -> None:
+        self._incomplete.give(
             f"'elastic-mpi logs' will lack some output, which cannot be written to {self.run}: "
-            f"{why}. The jobs' own logs have all of it.",
+            f"{why}. The jobs' own logs have all of it."
         )
 
 
 def read_output(run: Path) -> Iterator[OutputEntry]:
-    """Oldest first. A line that a kill or a full disk has torn is skipped."""
+    """Yield a run's output, oldest first. Skip a line that a kill or a full disk has torn."""
     decoder = msgspec.json.Decoder(OutputEntry)
     for name in (OLDER, NEWER):
         with contextlib.suppress(FileNotFoundError), open(run / name, "rb") as file:
@@ -111,10 +121,13 @@ def read_output(run: Path) -> Iterator[OutputEntry]:
                     continue
 
 
-def _remove_that_of_old_runs(run: Path) -> None:
+def _remove_old_output(run: Path) -> None:
     earlier = sorted({path.parent for path in run.parent.glob("*/output*.jsonl")} - {run})
     for old in earlier[: -(RUNS_WITH_OUTPUT - 1)]:
-        remove_output(old)
+        try:
+            remove_output(old)
+        except OSError as error:
+            logger.warning("Cannot remove the old output in %s: %s", old, error)
 
 
 def remove_output(run: Path) -> None:

@@ -1,4 +1,4 @@
-"""Picks the output of one task or section."""
+"""Finds the stored output of one task or of some sections."""
 
 from __future__ import annotations
 
@@ -17,13 +17,15 @@ KEYS_LISTED = 30
 
 
 class FoundOutput(Struct):
+    """The result of a search. If several keys match, it has those keys and no entries."""
+
     entries: list[OutputEntry]
-    keys: list[str] = []  # that match. With several there are no entries
-    more: bool = False  # older entries, or further keys, are left out
+    keys: list[str] = []
+    more: bool = False  # Older entries or further keys were left out.
 
 
 def find_output(run: Path, subject: str, sections: Collection[str]) -> FoundOutput:
-    """That of the `sections`, or if there are none, of the task whose key is or has `subject`."""
+    """Find the output of the `sections`, or else of the task whose key contains `subject`."""
     try:
         if sections:
             return _newest(entry for entry in read_output(run) if entry.section in sections)
@@ -44,10 +46,12 @@ def find_output(run: Path, subject: str, sections: Collection[str]) -> FoundOutp
 
 def _newest(entries: Iterable[OutputEntry]) -> FoundOutput:
     kept: deque[OutputEntry] = deque()
-    size, more = 0, False
+    size = 0
+    more = False
     for entry in entries:
         kept.append(entry)
         size += len(entry.excerpt.text)
         while size > MAX_CHARACTERS:
-            size, more = size - len(kept.popleft().excerpt.text), True
+            size -= len(kept.popleft().excerpt.text)
+            more = True
     return FoundOutput(list(kept), more=more)

@@ -1,4 +1,4 @@
-"""What the coordinator tells people, in its log and in the journal."""
+"""Writes the coordinator's notes and warnings both to its log and to the journal."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ class PoolLog:
         self._listeners: list[Callable[[str], None]] = []
 
     def also_warn(self, listener: Callable[[str], None]) -> None:
+        """Pass the text of each new warning to a listener too."""
         self._listeners.append(listener)
 
     def note(self, text: str) -> None:
@@ -25,13 +26,13 @@ class PoolLog:
         self._journal.record("note", level="info", text=text)
 
     def warn(self, topic: str, text: str) -> None:
-        """Once for each topic."""
+        """Give a warning, unless one on this topic has been given and not cleared since."""
         if self._record_once(topic, text):
             for listener in self._listeners:
                 listener(text)
 
     def stalled(self, topic: str, text: str) -> None:
-        """A warning that holds only while its cause lasts. The caller tells the clients."""
+        """Record a warning that holds only while its cause lasts. The caller tells the clients."""
         self._record_once(topic, text, stall=True)
 
     def cleared(self, topic: str) -> None:
@@ -39,8 +40,9 @@ class PoolLog:
         self._warned.discard(topic)
 
     def _record_once(self, topic: str, text: str, **details: bool) -> bool:
-        if is_new := topic not in self._warned:
-            self._warned.add(topic)
-            logger.warning("%s", plain(text))
-            self._journal.record("note", level="warning", text=text, **details)
-        return is_new
+        if topic in self._warned:
+            return False
+        self._warned.add(topic)
+        logger.warning("%s", plain(text))
+        self._journal.record("note", level="warning", text=text, **details)
+        return True

@@ -1,4 +1,4 @@
-"""Kept bytes for an event loop: taken at once, written in batches on a thread, within a limit."""
+"""Takes copies on an event loop at once, and writes them in the background, within a limit."""
 
 from __future__ import annotations
 
@@ -9,29 +9,32 @@ import functools
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from elastic_mpi.config.units import format_size
 from elastic_mpi.core.results.cost import timeout_for
-from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within
+from elastic_mpi.runtime.disk_threads import ends_within
+from elastic_mpi.runtime.periodic import ErrorReporter, Jobs
+from elastic_mpi.runtime.recurring import Cleared, RecurringWarning, Warn
+from elastic_mpi.runtime.writer import BackgroundWriter, Step, Write
 from elastic_mpi.store.results import files
 from elastic_mpi.store.results.kept import Damaged, Entry, KeptStore, Label
 from elastic_mpi.store.results.records import Frame
 
-WRITE_EVERY = 0.1  # a result that is released sooner never touches the disk
+WRITE_EVERY = 0.1  # A result that is released sooner never touches the disk.
 SYNC_EVERY = 30.0
 RETRY_AFTER = 30.0
 MAX_BACKLOG = 64 * 2**20
-MAX_SPARES = 500_000  # each has its label in the coordinator's memory
+MAX_SPARES = 500_000  # The label of each spare copy takes memory in the coordinator.
 _RECORD_OVERHEAD = 200
-_STAYS_IN_MEMORY = 512  # bytes: about what its bookkeeping takes anyway
+_STAYS_IN_MEMORY = 512  # A copy's bookkeeping takes about as many bytes anyway.
 
 
 @dataclass(eq=False, slots=True)
 class Space:
-    """Room for a file that a worker writes."""
+    """A reservation of disk space for a file that a worker writes."""
 
     name: str
     size: int
@@ -39,43 +42,71 @@ class Space:
 
 @dataclass(eq=False, slots=True)
 class Copy:
+    """One kept value, which is in memory as `frames`, on disk as an `entry`, or both."""
+
     label: Label
-    size: int  # in the coordinator's own files
+    size: int  # This counts only the bytes in the coordinator's own files.
     frames: Sequence[Frame] | None
-    pinned: bool = False  # it cannot be recomputed, so without a disk it stays in memory
+    pinned: bool = False  # It cannot be recomputed, so it stays in memory if the disk fails.
     entry: Entry | None = None
-    space: Space | None = None  # a worker's file has the value, and the entry only names that
-    replaces: Copy | None = None  # which stays until this one is on disk
+    space: Space | None = None  # A worker's file has the value, and the entry only names that.
+    replaces: Copy | None = None  # That copy stays until this one is on disk.
 
     @property
     def whole_size(self) -> int:
         return self.size + (self.space.size if self.space else 0)
 
 
+@dataclass
+class _Changes:
+    """What the disk does not show yet."""
+
+    unwritten: dict[Copy, None] = dataclasses.field(default_factory=dict)
+    relabelled: dict[Copy, None] = dataclasses.field(default_factory=dict)
+    to_delete: list[Entry] = dataclasses.field(default_factory=list)
+    to_unlink: list[str] = dataclasses.field(default_factory=list)
+    sync: bool = False
+    close: bool = False
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+
 class CopyStore:
+    """Holds the copies of this run and of earlier ones. No method blocks its event loop."""
+
     def __init__(
         self,
         store: KeptStore | None,
         limit: int,
-        warn: Callable[[str, str], None],
+        warn: Warn,
         in_charge: Callable[[], bool] = lambda: True,
+        cleared: Cleared | None = None,
     ) -> None:
-        """`in_charge` is asked on the disk's thread, before anything there is changed."""
-        self.limit, self._in_charge = limit, in_charge
-        self.backlog = 0  # bytes that wait to be written
+        """`in_charge` is called on the writer's thread, before anything on disk is changed."""
+        self.limit = limit
+        self.backlog = 0  # So many bytes are waiting to be written.
         self.on_lost: Callable[[Copy], None] = lambda _: None
-        self._store, self._warn = store, warn
-        # For a later run, oldest first. Of the two, those in the first go first.
+        self._store = store
+        self._in_charge = in_charge
+        self._is_deposed = False
+        # Spare copies are kept for a later run. Eviction empties the first queue first.
         self._spares: tuple[OrderedDict[Copy, None], ...] = OrderedDict(), OrderedDict()
-        self._spare_bytes = self._waste = self._space_bytes = 0
+        self._spare_bytes = 0
+        self._waste = 0  # These bytes of deleted entries are still on disk.
         self._spaces: set[Space] = set()
-        self._unwritten: dict[Copy, None] = {}
-        self._relabelled: dict[Copy, None] = {}
-        self._to_delete: list[Entry] = []
-        self._to_unlink: list[str] = []
+        self._space_bytes = 0
+        self._changes = _Changes()
+        self._writer = BackgroundWriter(self._collect)
+        self._wake = asyncio.Event()
+        self._is_urgent = False
+        self._synced_at = time.monotonic()
         self._broken_until = 0.0 if store else math.inf
-        self._writing, self._urgent = asyncio.Lock(), asyncio.Event()
-        self._disk, self._is_deposed = DiskThreads(1), False
+        self._errors = ErrorReporter()
+        self._warn = warn
+        self._cannot_write = RecurringWarning("disk", warn, cleared)
+        self._slow_disk = RecurringWarning("stall", warn, cleared)
+        self._damage = RecurringWarning("damaged", warn, cleared)
         entries = store.earlier if store else []
         self.earlier = [Copy(entry.label, entry.size, None, entry=entry) for entry in entries]
         self.copies = set(self.earlier)
@@ -89,6 +120,7 @@ class CopyStore:
 
     @property
     def broken(self) -> bool:
+        """Whether there is no disk, or it has lately refused a write."""
         return time.monotonic() < self._broken_until
 
     @property
@@ -97,21 +129,21 @@ class CopyStore:
 
     @property
     def stalled(self) -> bool:
-        return self._disk.overdue
+        return self._writer.stalled
 
     @property
     def free(self) -> int:
-        """How much the limit leaves, once the results of earlier runs have gone."""
+        """The bytes that the limit leaves, counting those of spare copies as free."""
         return self.limit - self.used - self._waste + self._spare_bytes - _RECORD_OVERHEAD
 
     @property
     def room(self) -> int:
-        """How large a copy the disk would take now."""
+        """The size of the largest copy that the disk would take now."""
         return -1 if self.broken else self.free
 
     @property
     def is_behind(self) -> bool:
-        """Whether so much waits in memory that no more should."""
+        """Whether so much is waiting to be written that no more should be added."""
         return self.backlog > MAX_BACKLOG
 
     def add(
@@ -123,21 +155,21 @@ class CopyStore:
         pinned: bool = False,
         replaces: Copy | None = None,
     ) -> Copy:
-        """Only a pinned copy may be larger than `room`."""
+        """Keep a value. Only a pinned copy may be larger than `room`."""
         copy = Copy(label, size + _RECORD_OVERHEAD, frames, pinned)
         return self._add(copy, replaces, to_disk=size <= self.room)
 
     def add_file(self, label: Label, space: Space, *, replaces: Copy | None = None) -> Copy:
-        """The worker has written it."""
+        """Keep the value that a worker has written to its reserved space."""
         meta = {**label.meta, "file": space.name, "size": space.size}
         copy = Copy(dataclasses.replace(label, meta=meta), _RECORD_OVERHEAD, (), True, space=space)
-        self._urgent.set()
+        self.write_soon()
         return self._add(copy, replaces, to_disk=True)
 
     def relabel(self, copy: Copy, **details: object) -> None:
         copy.label = dataclasses.replace(copy.label, meta={**copy.label.meta, **details})
-        if copy not in self._unwritten:
-            self._relabelled[copy] = None
+        if copy not in self._changes.unwritten:
+            self._changes.relabelled[copy] = None
 
     def is_on_disk(self, copy: Copy) -> bool:
         return copy.entry is not None and copy.entry.label is copy.label
@@ -147,19 +179,19 @@ class CopyStore:
             return
         self.take_back(copy)
         self.copies.remove(copy)
-        self._relabelled.pop(copy, None)
+        self._changes.relabelled.pop(copy, None)
         self.used -= copy.size
-        if copy in self._unwritten:
-            del self._unwritten[copy]
+        if copy in self._changes.unwritten:
+            del self._changes.unwritten[copy]
             self.backlog -= copy.size
         if copy.entry:
-            self._to_delete.append(copy.entry)
+            self._changes.to_delete.append(copy.entry)
         if copy.space:
             self.give_back(copy.space)
         self._drop_replaced(copy)
 
     def lose(self, copy: Copy) -> None:
-        """Drop it, and tell whoever was using it."""
+        """Drop a copy, and tell whoever was using it."""
         if copy in self.copies:
             self.drop(copy)
             self.on_lost(copy)
@@ -173,6 +205,7 @@ class CopyStore:
                 self._evict_one(f"their number within {MAX_SPARES:,}")
 
     def take_back(self, copy: Copy) -> None:
+        """Undo `set_aside`, because the copy is needed again."""
         for spares in self._spares:
             if copy in spares:
                 del spares[copy]
@@ -182,18 +215,18 @@ class CopyStore:
         return copy in self._spares[0] or copy in self._spares[1]
 
     def has_failed(self, copy: Copy) -> bool:
-        """Whether it is not on disk nor on its way there, though the disk would take it now."""
-        is_idle = copy not in self._unwritten and not self._writing.locked()
+        """Return whether a copy's write has failed, though the disk would take it now."""
+        is_idle = copy not in self._changes.unwritten and not self._writer.busy
         return copy.entry is None and is_idle and self.room > copy.size
 
     def run_began_at(self, copy: Copy) -> float:
-        """When the earlier coordinator that wrote it had begun, or zero if that is not known."""
+        """Return when the earlier run that wrote a copy began, or zero if that is not known."""
         return self._store.run_began_at(copy.entry) if self._store and copy.entry else 0.0
 
     # Files that workers write
 
     def reserve(self, size: int, more_of: Space | None = None) -> Space | None:
-        """None if there is no room."""
+        """Reserve space for a new file, or enlarge `more_of`. Return None if there is no room."""
         if size > self.room or not self._store:
             return None
         space = self._occupy(more_of or Space(self._store.files.new_name(), 0), size)
@@ -201,132 +234,155 @@ class CopyStore:
         return space
 
     def give_back(self, space: Space) -> None:
+        """Release a reservation, and delete its file."""
         if space in self._spaces:
             self._spaces.remove(space)
             self.used -= space.size
             self._space_bytes -= space.size
-            self._to_unlink.append(space.name)
-            self._urgent.set()
+            self._changes.to_unlink.append(space.name)
+            self.write_soon()
 
     def path_of(self, space: Space) -> Path | None:
-        """None while the coordinator ends."""
+        """Return the path of a reserved file, or None if the store has been closed."""
         return self._store.files.path_of(space.name) if self._store else None
 
     # The disk
 
-    async def read(self, copies: Sequence[Copy], patience: float) -> dict[Copy, Sequence[Frame]]:
-        """Those that the disk does not give in time are left out. Damaged ones are also lost."""
+    async def read(self, copies: Sequence[Copy], timeout: float) -> dict[Copy, Sequence[Frame]]:
+        """Read the copies that the disk gives in time. A damaged one is left out, and lost."""
         found = {c: c.frames for c in copies if c.frames is not None and c.space is None}
         on_disk = [copy for copy in copies if copy not in found]
-        if not on_disk or not self._store:  # which is gone while the coordinator ends
+        if not on_disk or not self._store:  # The store is gone once it has been closed.
             return found
         call = functools.partial(_read, self._store, on_disk)
         allowed = timeout_for(sum(copy.whole_size for copy in on_disk))
-        reading = asyncio.wrap_future(self._disk.submit(call, allowed))
-        if not await ends_within(reading, patience):
+        reading = self._writer.disk.run(call, allowed)
+        if not await ends_within(reading, timeout):
             reading.cancel()
             return found
         for copy, read in zip(on_disk, reading.result(), strict=True):
             if not isinstance(read, Exception):
                 found[copy] = read
+                self._damage.clear()
             elif copy in self.copies:
-                self._warn("damaged", f"A kept {copy.label.kind} cannot be used: {read}.")
+                self._damage.give(f"A kept {copy.label.kind} cannot be used: {read}.")
                 self.lose(copy)
         return found
 
     def write_soon(self) -> None:
-        self._urgent.set()
+        """Have `keep_writing` begin the next write as soon as the disk is free."""
+        self._is_urgent = True
+        self._wake.set()
 
     async def keep_writing(self) -> None:
-        synced_at = time.monotonic()
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._urgent.wait(), WRITE_EVERY)
-            self._urgent.clear()
-            if sync := time.monotonic() - synced_at > SYNC_EVERY:
-                synced_at = time.monotonic()
-            await self.flush(sync=sync)
+        """Write all changes as they come, until cancelled."""
+        await Jobs(self._tick).repeat(WRITE_EVERY, self._wake)
 
     async def flush(self, *, sync: bool = False) -> None:
-        """Returns when all is written, or the disk has stalled."""
-        if self.stalled:
+        """Wait until all changes are written or have failed, unless the disk stalls."""
+        self._changes.sync |= sync
+        if not await self._writer.flush():
             self.report_stall()
-        else:
-            await self._unless_stalled(asyncio.ensure_future(self._flush(sync)))
 
     async def flush_within(self, seconds: float) -> None:
-        if not self.stalled:
-            await ends_within(asyncio.ensure_future(self._flush(False)), seconds)
+        await self._writer.flush(seconds)
 
     async def close(self) -> None:
         for space in self._spaces - {copy.space for copy in self.copies}:
             self.give_back(space)
         await self.flush()
-        await self.flush(sync=True)  # what was dropped while the first one wrote it
-        if (store := self._store) and not self.stalled and not self._is_deposed:
-            closing = asyncio.wrap_future(self._disk.submit(store.close, timeout_for(0)))
-            try:
-                await self._unless_stalled(closing)
-            except OSError as error:
-                self._break(error)
-        self._store, self._broken_until = None, math.inf
-        self._disk.close()
+        await self.flush(sync=True)  # This deletes what was dropped while it was being written.
+        self._changes.close = True
+        await self.flush()
+        self._store = None
+        self._broken_until = math.inf
+        self._writer.close()
 
     def report_stall(self) -> None:
-        self._warn(
-            "stall",
+        self._slow_disk.give(
             "The state folder is slow or does not answer. The run goes on, but results may not be "
-            "kept meanwhile. Check its file system, or give --state-dir a folder on another.",
+            "kept meanwhile. Check its file system, or give --state-dir a folder on another."
         )
 
-    async def _unless_stalled(self, work: asyncio.Future[None]) -> None:
-        while not await ends_within(work, WRITE_EVERY):
-            if self.stalled:
-                return self.report_stall()
-        work.result()
+    def _tick(self) -> None:
+        if self.stalled:
+            self.report_stall()
+        else:
+            self._slow_disk.clear()
+        if time.monotonic() - self._synced_at > SYNC_EVERY:
+            self._synced_at = time.monotonic()
+            self._changes.sync = True
+        self._writer.tick()
 
-    async def _flush(self, sync: bool) -> None:
-        async with self._writing:
-            store, changes = self._store, self._unwritten or self._relabelled
-            if not store or not (changes or self._to_delete or self._to_unlink or sync):
-                return
-            relabelled, self._relabelled = list(self._relabelled), {}
-            batch, self._unwritten = list(self._unwritten), {}
-            to_delete, self._to_delete = self._to_delete, []
-            to_unlink, self._to_unlink = self._to_unlink, []
-            known = {space.name for space in self._spaces} if sync else None
-            named, size = store.files.named, sum(copy.size for copy in batch)
+    def _collect(self) -> Write | None:
+        self._is_urgent = False
+        if not (self._store and self._changes):
+            return None
+        changes = self._changes
+        self._changes = _Changes()
+        size = sum(copy.size for copy in changes.unwritten)
+        # Spaces are reserved on the loop, so the writer's thread gets a list of them as of now.
+        known = {space.name for space in self._spaces} if changes.sync else set()
+        steps = self._steps(self._store, changes, known, self._store.files.named)
+        finish = functools.partial(self._on_written, self._store, changes, size)
+        return Write(steps, finish, timeout_for(size))
 
-            def write() -> None:
-                if not self._in_charge():
-                    self._is_deposed = True
-                    return
-                _exchange(store, batch, to_delete, to_unlink)
-                for copy in relabelled:
-                    _rewrite(store, copy)
-                if known is not None:
-                    store.remove_orphans(known, named)
-                    store.sync()
+    def _steps(
+        self, store: KeptStore, changes: _Changes, known: set[str], named: int
+    ) -> Iterator[Step]:
+        """Yield the steps of one write. This runs on the writer's thread.
 
-            try:
-                await asyncio.wrap_future(self._disk.submit(write, timeout_for(size)))
-            except OSError as error:
-                self._break(error)
-            self.backlog -= size
-            for copy in (*batch, *relabelled) if not self._is_deposed else ():
-                self._settle(copy)
-            self._waste = max(0, store.disk_bytes - (self.used - self._space_bytes - self.backlog))
+        New copies are written before old ones are deleted. An old one is often needless only
+        because of a new one, and a kill must not take both.
+        """
+        if not self._in_charge():
+            self._is_deposed = True
+            return
+        yield functools.partial(_put_making_room, store, changes)
+        for copy in changes.unwritten:
+            if copy.entry is None:  # One copy that cannot be stored has failed the whole batch.
+                yield functools.partial(_put, store, [copy])
+        yield functools.partial(_delete, store, changes)
+        for copy in changes.relabelled:
+            yield functools.partial(_rewrite, store, copy)
+        if changes.sync:
+            yield functools.partial(store.remove_orphans, known, named)
+            yield store.sync
+        if changes.close:
+            yield store.close
+
+    def _on_written(
+        self, store: KeptStore, changes: _Changes, size: int, error: Exception | None
+    ) -> None:
+        self.backlog -= size
+        if isinstance(error, OSError):
+            self._break(error)
+        elif error:  # The deletions may not have been made, and it is harmless to repeat them.
+            self._changes.to_delete += changes.to_delete
+            self._changes.to_unlink += changes.to_unlink
+        elif changes.unwritten:  # A full disk allows deletions, so only new copies prove anything.
+            self._cannot_write.clear()
+        if not self._is_deposed:
+            for copy in (*changes.unwritten, *changes.relabelled):
+                try:
+                    self._settle(copy)
+                except Exception as bug:  # It came from `on_lost`, which the others need too.
+                    self._errors.report("settle", bug)
+        self._waste = max(0, store.disk_bytes - (self.used - self._space_bytes - self.backlog))
+        if self._is_urgent:
+            self._wake.set()
 
     def _add(self, copy: Copy, replaces: Copy | None, *, to_disk: bool) -> Copy:
-        if replaces and replaces.entry is None:  # the last one on disk is the one before it
+        if replaces and replaces.entry is None:  # The last copy on disk is the one before that.
             unwritten = replaces
-            replaces, unwritten.replaces = unwritten.replaces, None
+            replaces = unwritten.replaces
+            unwritten.replaces = None
             self.drop(unwritten)
         copy.replaces = replaces
         self.copies.add(copy)
         self.used += copy.size
         if to_disk:
-            self._unwritten[copy] = None
+            self._changes.unwritten[copy] = None
             self.backlog += copy.size
             self._evict()
         return copy
@@ -349,52 +405,56 @@ class CopyStore:
         self.lose(next(iter(self._spares[0] or self._spares[1])))
 
     def _settle(self, copy: Copy) -> None:
+        """Act on the outcome of a copy's write."""
         if copy.entry is None:
             if not copy.pinned:
                 self.lose(copy)
         elif copy not in self.copies:
-            self._to_delete.append(copy.entry)
+            self._changes.to_delete.append(copy.entry)
         else:
             self._drop_replaced(copy)
             if copy.size > _STAYS_IN_MEMORY + _RECORD_OVERHEAD:
                 copy.frames = None
 
     def _drop_replaced(self, copy: Copy) -> None:
-        replaced, copy.replaces = copy.replaces, None
+        replaced = copy.replaces
+        copy.replaces = None
         if replaced:
             self.drop(replaced)
 
     def _break(self, error: OSError) -> None:
         self._broken_until = time.monotonic() + RETRY_AFTER
-        self._warn(
-            "disk",
+        self._cannot_write.give(
             f"Cannot keep results on disk: {error.strerror or error}. The run goes on, and what a "
-            "section takes with it is computed again. Free some space, or use --state-dir.",
+            "section takes with it is computed again. Free some space, or use --state-dir."
         )
 
 
-def _exchange(store: KeptStore, new: list[Copy], entries: list[Entry], names: list[str]) -> None:
-    """What goes is often needless only because of what comes, and a kill must not take both."""
+def _put(store: KeptStore, copies: list[Copy]) -> None:
+    entries = store.put([(copy.label, copy.frames or ()) for copy in copies])
+    for copy, entry in zip(copies, entries, strict=True):
+        copy.entry = entry
 
-    def put() -> None:
-        written = store.put([(copy.label, copy.frames or ()) for copy in new])
-        for copy, entry in zip(new, written, strict=True):
-            copy.entry = entry
 
+def _put_making_room(store: KeptStore, changes: _Changes) -> None:
     try:
-        put()
-    except OSError:  # a full disk needs the room first
-        store.files.remove(names)
-        store.delete(entries)
-        return put()
+        _put(store, list(changes.unwritten))
+    except OSError:  # A full disk needs the room first.
+        store.files.remove(changes.to_unlink)
+        store.delete(changes.to_delete)
+        _put(store, list(changes.unwritten))
+
+
+def _delete(store: KeptStore, changes: _Changes) -> None:
     try:
-        store.delete(entries)
+        store.delete(changes.to_delete)
     finally:
-        store.files.remove(names)  # last, so that no record names a file that is gone
+        # The files go last, so that no record names a file that is gone.
+        store.files.remove(changes.to_unlink)
 
 
 def _rewrite(store: KeptStore, copy: Copy) -> None:
-    with contextlib.suppress(Damaged):  # whoever reads it next is told
+    with contextlib.suppress(Damaged):  # Its next reader is told.
         if old := copy.entry:
             (copy.entry,) = store.put([(copy.label, () if copy.space else store.read(old))])
             store.delete([old])

@@ -1,4 +1,4 @@
-"""Deleting kept results where no coordinator runs, and saying how much that was."""
+"""Deletes kept results while no coordinator is running, and says how much they were."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.results.copies import Copy, CopyStore
 from elastic_mpi.store.results.kept import Entry, KeptStore, Label
 
-VALUES = ("result", "checkpoint")  # the other kinds of record only describe these
+VALUES = ("result", "checkpoint")  # The other kinds of record only describe these.
 _CLAIM = "claim"
 _CLAIMED_CHARACTERS = 16
 
@@ -39,7 +39,7 @@ def left_behind(counts: Mapping[str, int]) -> str:
 
 
 def discard_all(state: Path) -> dict[str, int]:
-    """The caller holds the pool's lock. Journals stay."""
+    """Delete all results and checkpoints, but no journal. The caller holds the pool's lock."""
     with _opened(state) as store:
         return _delete(store, store.earlier) if store else tally(())
 
@@ -53,7 +53,10 @@ def claim(store: CopyStore, process: str, copies: Collection[Copy]) -> None:
 
 
 def settle_claims(state: Path, process: str, *, succeeded: bool) -> dict[str, int]:
-    """Returns how much the script had claimed. The caller holds the pool's lock."""
+    """Count what a script has claimed, and delete it if the script has succeeded.
+
+    The caller holds the pool's lock.
+    """
     with _opened(state) as store:
         entries = store.earlier if store else []
         claims = [e for e in entries if (e.label.kind, e.label.key) == (_CLAIM, process)]
@@ -71,7 +74,7 @@ def _short(label: Label) -> str:
 
 @contextlib.contextmanager
 def _opened(state: Path) -> Iterator[KeptStore | None]:
-    """Its tombstones need a run's folder, which goes again if it stays empty."""
+    """Open the store with a new run for its tombstones, and remove that run if it stays empty."""
     if not any(any(run.glob("kept/*")) for run in StateFolder.runs(state)):
         yield None
         return

@@ -1,4 +1,4 @@
-"""The files that workers write: each has one large record, or shards of one shuffle.
+"""Handles the files that workers write. Each holds one large record, or shards of one shuffle.
 
 The coordinator names them, and alone deletes them. A name is relative to the folder of all runs.
 """
@@ -14,7 +14,8 @@ from pathlib import Path
 from elastic_mpi.store.results import records
 from elastic_mpi.store.results.records import Damaged, Frame, Label
 
-READ_RETRIES = (0.2, 1.0)  # pauses after an error that may pass, such as ESTALE or EMFILE
+# A reader pauses for these times after an error that may pass, such as ESTALE or EMFILE.
+READ_RETRIES = (0.2, 1.0)
 _NAME = re.compile(r"[0-9]+-[^/]+/kept/[0-9]+\.dat")
 
 
@@ -36,11 +37,14 @@ class WorkerFiles:
             path.unlink(missing_ok=True)
             if path.parents[1] != self._run:
                 for folder in path.parents[:2]:
-                    with contextlib.suppress(OSError):  # it is not empty
+                    with contextlib.suppress(OSError):  # It is not empty.
                         folder.rmdir()
 
     def remove_orphans(self, run: Path, known: Collection[str], named: int | None = None) -> None:
-        """A worker that was given up can still write. Files after the first `named` are spared."""
+        """Remove a run's files that are not `known`, such as those of a worker that was given up.
+
+        Files after the first `named` stay, because they are newer than the list.
+        """
         found = {f"{run.name}/kept/{path.name}": path.stem for path in run.glob("kept/*.dat")}
         self.remove(
             name
@@ -53,7 +57,7 @@ class WorkerFiles:
 
 
 def write_at(path: str, offset: int, pieces: Iterable[Frame], *, sync: bool = False) -> None:
-    """It makes no folder: a worker that does not find the coordinator's must not use another."""
+    """Write into a file, but make no folder: only the coordinator's own folder will do."""
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
         file.seek(offset)
         file.writelines(pieces)
@@ -68,7 +72,7 @@ def write_record(path: str, label: Label, frames: Sequence[Frame]) -> None:
 
 
 def record_size(label: Label, frames: Sequence[Frame]) -> int:
-    """At least the size of its file."""
+    """Return an upper bound for the size of a record's file."""
     return sum(memoryview(frame).nbytes + 9 for frame in frames) + 4 * len(label.key) + 64
 
 

@@ -1,4 +1,4 @@
-"""Kept results on disk, as opaque bytes. Synchronous, and for one thread.
+"""Stores kept results on disk as opaque bytes. All calls block, and must come from one thread.
 
 A segment is a file of records that is only ever appended to. Deleting a record writes its offset
 to a tombstone file. A segment goes when nothing in it is alive, or when so little is that the
@@ -27,18 +27,19 @@ __all__ = ["Damaged", "Entry", "KeptStore", "Label"]
 
 logger = logging.getLogger(__name__)
 
-LARGE_BYTES = 2**20  # an entry this big gets a segment to itself
-SEGMENT_BYTES = 2**23  # a shared segment takes no more once it is this big
-MIN_WASTE_BYTES = 2**14  # less than this is not worth a compaction
+LARGE_BYTES = 2**20  # An entry this big gets a segment to itself.
+SEGMENT_BYTES = 2**23  # A shared segment takes no more once it is this big.
+MIN_WASTE_BYTES = 2**14  # Less waste than this is not worth a compaction.
 
-_SERIAL_BITS = 40  # of a serial number count entries; the rest hold the run's number
+# The low bits of a serial number count entries, and the others hold the run's number.
+_SERIAL_BITS = 40
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
     label: Label
-    size: int  # bytes on disk
-    _serial: int  # orders entries by age, and stays the same when one is moved
+    size: int  # This counts the bytes on disk.
+    _serial: int  # This orders entries by age, and stays the same when one is moved.
     _segment: _Segment | None = field(default=None, repr=False)
     _offset: int = 0
 
@@ -47,10 +48,10 @@ class Entry:
 class _Segment:
     path: Path
     size: int = 0
-    live: dict[int, Entry] = field(default_factory=dict)  # by offset
+    live: dict[int, Entry] = field(default_factory=dict)  # The keys are offsets.
     live_bytes: int = 0
-    unburied: list[int] = field(default_factory=list)  # dead, but with no tombstone yet
-    tombstones: dict[Path, int] = field(default_factory=dict)  # each file's size
+    unmarked: list[int] = field(default_factory=list)  # These are dead but lack a tombstone.
+    tombstones: dict[Path, int] = field(default_factory=dict)  # The values are file sizes.
 
     @property
     def tombstone_name(self) -> str:
@@ -61,7 +62,8 @@ class _Segment:
         return self.size - self.live_bytes > max(self.live_bytes, MIN_WASTE_BYTES)
 
     def hold(self, entry: Entry, offset: int) -> None:
-        entry._segment, entry._offset = self, offset
+        entry._segment = self
+        entry._offset = offset
         self.live[offset] = entry
         self.live_bytes += entry.size
 
@@ -71,13 +73,14 @@ _Record = tuple[Entry, list[Frame]]
 
 class KeptStore:
     def __init__(self, folder: StateFolder, run: Path) -> None:
-        self.disk_bytes = 0  # of all runs
+        self.disk_bytes = 0  # This includes the files of earlier runs.
         self._folder = run / "kept"
-        self.lack_of_room = self._make_folders()  # for those
+        # On a full disk this holds the error, and each write tries to make the folders again.
+        self.lack_of_room = self._make_folders()
         self._serials = itertools.count(run_number(run) << _SERIAL_BITS)
         self._segment_numbers = itertools.count(1)
-        self._shared: _Segment | None = None  # where small entries go now
-        self._changed: set[_Segment] = set()  # with deaths that the disk does not show yet
+        self._shared: _Segment | None = None  # Small entries go into this segment.
+        self._changed: set[_Segment] = set()  # The disk does not show their deletions yet.
         self._unsynced: set[Path] = set()
         self.files = WorkerFiles(run)
         order = run_number(run), run.name
@@ -98,8 +101,8 @@ class KeptStore:
         try:
             self._require_folders()
             self._write(batch)
-        except OSError:
-            with contextlib.suppress(OSError):  # the first error is the one to report
+        except Exception:
+            with contextlib.suppress(OSError):  # The first error is the one to report.
                 self.delete(entries)
             raise
         return entries
@@ -117,14 +120,14 @@ class KeptStore:
             raise Damaged(f"{entry.label.key} in {path} is damaged: {error}") from None
 
     def delete(self, entries: Iterable[Entry]) -> None:
-        """Once this returns no kill brings them back. If it raises, the next call finishes it."""
+        """Delete entries so that no kill brings them back. The next call finishes a failed one."""
         for entry in entries:
             self._release(entry)
-        self._remove_empty()  # first, as a full disk needs the room for what follows
+        self._remove_empty()  # This comes first, as a full disk needs the room for what follows.
         self._require_folders()
         sparse = [segment for segment in self._changed if segment.sparse]
         for segment in list(self._changed):
-            self._bury(segment)
+            self._write_tombstones(segment)
         for segment in sparse:
             self._compact(segment)
 
@@ -137,14 +140,14 @@ class KeptStore:
     def sync(self) -> None:
         """Make what is written outlast a crash of the host, not only of the process."""
         for path in list(self._unsynced):
-            with contextlib.suppress(FileNotFoundError):  # a user may discard state at any time
+            with contextlib.suppress(FileNotFoundError):  # The user may have discarded it.
                 _fsync(path)
             self._unsynced.discard(path)
 
     def close(self) -> None:
         self.delete(())
         self.sync()
-        with contextlib.suppress(OSError):  # it is not empty
+        with contextlib.suppress(OSError):  # It is not empty.
             self._folder.rmdir()
 
     # Opening
@@ -172,7 +175,7 @@ class KeptStore:
                     logger.warning("Cannot read the results kept in %s: %s", path, error.strerror)
                     continue
                 for entry in list(segment.live.values()):
-                    if entry._serial in entries:  # a compaction was killed half way
+                    if entry._serial in entries:  # A compaction was killed half way.
                         self._release(entries[entry._serial])
                     entries[entry._serial] = entry
         self._remove_empty()
@@ -214,12 +217,12 @@ class KeptStore:
             joined = b"".join([piece for _, pieces in small for piece in pieces])
             try:
                 self._append(self._shared, small, [joined])
-            except FileNotFoundError:  # the user has discarded it
+            except FileNotFoundError:  # The user has discarded the segment.
                 self._shared = self._new_segment()
                 self._append(self._shared, small, [joined])
 
     def _new_segment(self) -> _Segment:
-        # Made again each time, in case the user has discarded it.
+        # The folder is made each time, in case the user has discarded it.
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._unsynced.add(self._folder)
         return _Segment(self._folder / f"{next(self._segment_numbers):08}.seg")
@@ -233,7 +236,7 @@ class KeptStore:
             raise
         self._unsynced.add(segment.path)
         for entry, _ in batch:
-            self._release(entry)  # from its old place, if it is being moved
+            self._release(entry)  # An entry that is being moved leaves its old place.
             segment.hold(entry, segment.size)
             segment.size += entry.size
             self.disk_bytes += entry.size
@@ -245,43 +248,44 @@ class KeptStore:
     # Deleting
 
     def _release(self, entry: Entry) -> None:
-        if (segment := entry._segment) is not None:
+        segment = entry._segment
+        if segment is not None:
             entry._segment = None
             del segment.live[entry._offset]
             segment.live_bytes -= entry.size
-            segment.unburied.append(entry._offset)
+            segment.unmarked.append(entry._offset)
             self._changed.add(segment)
 
-    def _bury(self, segment: _Segment) -> None:
-        if segment.unburied:
+    def _write_tombstones(self, segment: _Segment) -> None:
+        if segment.unmarked:
             path = self._folder / segment.tombstone_name
             size = segment.tombstones.setdefault(path, 0)
-            data = records.encode_tombstones(segment.unburied)
+            data = records.encode_tombstones(segment.unmarked)
             try:
                 _write_at(path, size, [data], create=True)
             except FileNotFoundError:
-                if segment.path.exists():  # else the user has discarded the state
+                if segment.path.exists():  # Otherwise the user has discarded the state.
                     raise
             else:
                 segment.tombstones[path] += len(data)
                 self.disk_bytes += len(data)
                 self._unsynced.update((path, self._folder))
-            segment.unburied.clear()
+            segment.unmarked.clear()
         self._changed.discard(segment)
 
     def _compact(self, segment: _Segment) -> None:
-        if not segment.sparse:  # an earlier compaction has just filled it
+        if not segment.sparse:  # An earlier compaction has just filled it.
             return
         self._seal(segment)
         moving: list[_Record] = []
         with contextlib.suppress(FileNotFoundError), segment.path.open("rb") as file:
             for entry in segment.live.values():
-                with contextlib.suppress(Damaged):  # whoever reads it next is told
+                with contextlib.suppress(Damaged):  # Its next reader is told.
                     frames = _read(file, entry)
                     moving.append((entry, records.encode(entry._serial, entry.label, frames)))
         self._write(moving)
         for path in {entry._segment.path for entry, _ in moving if entry._segment}:
-            _fsync(path)  # the copies must be safe before the originals go
+            _fsync(path)  # The copies must be safe before the originals go.
         self._changed.add(segment)
         for entry in list(segment.live.values()):
             self._release(entry)
@@ -305,7 +309,7 @@ class KeptStore:
         """Remove an earlier run's folders if nothing is left in them."""
         if folder != self._folder:
             for empty in (folder, folder.parent):
-                with contextlib.suppress(OSError):  # it is not empty, or is gone already
+                with contextlib.suppress(OSError):  # It is not empty, or is gone already.
                     empty.rmdir()
 
 
@@ -325,7 +329,8 @@ def _in_chunks(batch: Iterable[_Record]) -> Iterator[list[_Record]]:
         size += record[0].size
         if size >= LARGE_BYTES:
             yield chunk
-            chunk, size = [], 0
+            chunk = []
+            size = 0
     if chunk:
         yield chunk
 
@@ -333,7 +338,7 @@ def _in_chunks(batch: Iterable[_Record]) -> Iterator[list[_Record]]:
 def _write_at(path: Path, offset: int, data: Iterable[Frame], *, create: bool) -> None:
     """Extend a file of `offset` bytes, or leave it at that size and raise.
 
-    It is closed each time, which is what makes NFS show the bytes to a successor on another host.
+    The file is closed each time, which makes NFS show the bytes to a successor on another host.
     """
     descriptor = os.open(path, os.O_WRONLY | (os.O_CREAT if create else 0), 0o600)
     try:

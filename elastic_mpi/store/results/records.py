@@ -1,4 +1,4 @@
-"""The bytes of kept entries and of tombstones. docs/state.md describes the format."""
+"""Encodes and decodes kept entries and tombstones. docs/state.md describes the format."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ import msgpack
 Frame = bytes | bytearray | memoryview
 
 _MAGIC = b"EMK1"
-_HEAD = struct.Struct("<4sIQIQI")  # magic, check; then serial, label size, body size, body check
-_CHECKED = struct.Struct("<QIQI")  # what the first check covers, with the label
-_TOMBSTONE = struct.Struct("<QI")  # a record's offset, and a check of that
+# A head has the magic, a checksum, the serial, the label's size, and the body's size and checksum.
+_HEAD = struct.Struct("<4sIQIQI")
+_CHECKED = struct.Struct("<QIQI")  # The first checksum covers these fields and the label.
+_TOMBSTONE = struct.Struct("<QI")  # A tombstone has a record's offset and a checksum of that.
 MAX_LABEL_BYTES = 2**24
 
 
@@ -25,12 +26,13 @@ class Damaged(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Label:
-    """What is known of an entry without reading its body."""
+    """The description of an entry, which can be read without its body."""
 
-    kind: str  # "result" or "checkpoint", or "code", "script" or "claim", which describe those
+    # A "result" or a "checkpoint" has a value. A "code", "script" or "claim" describes those.
+    kind: str
     key: str
     fingerprint: str | None
-    meta: dict[str, Any]  # small msgpack data; tuples come back as lists
+    meta: dict[str, Any]  # This is small msgpack data, so tuples come back as lists.
 
 
 class Head(NamedTuple):
@@ -38,11 +40,11 @@ class Head(NamedTuple):
     label: Label
     frame_sizes: list[int]
     body_check: int
-    size: int  # of the whole record
+    size: int  # This is the size of the whole record.
 
 
 def encode(serial: int, label: Label, frames: Sequence[Frame]) -> list[Frame]:
-    """A record, in pieces so that large frames are not copied."""
+    """Encode a record in pieces, so that large frames are not copied."""
     body = [frame if type(frame) is bytes else _flat(frame) for frame in frames]
     sizes = [len(frame) for frame in body]
     body_check = 0
@@ -87,7 +89,7 @@ def read_head(file: BinaryIO) -> Head:
 
 
 def read_body(file: BinaryIO, head: Head) -> list[bytearray | memoryview]:
-    """Each frame gets a buffer of its own, so that arrays are aligned and can be freed singly."""
+    """Read each frame into its own buffer, so that arrays are aligned and can be freed singly."""
     frames: list[bytearray | memoryview] = []
     check = 0
     for size in head.frame_sizes:
@@ -102,9 +104,9 @@ def read_body(file: BinaryIO, head: Head) -> list[bytearray | memoryview]:
 
 
 def scan(file: BinaryIO, file_size: int) -> Iterator[tuple[int, Head]]:
-    """The offset and head of each whole record, without reading bodies.
+    """Yield the offset and head of each whole record, without reading bodies.
 
-    It stops at the first bad head rather than search on: a body may itself look like a record.
+    The scan stops at the first bad head, because a search could take a body for a record.
     """
     offset = 0
     while offset < file_size:
@@ -124,7 +126,7 @@ def encode_tombstones(offsets: Iterable[int]) -> bytes:
 
 
 def decode_tombstones(data: bytes) -> set[int]:
-    """A torn last tombstone is ignored, as the deletion that wrote it never finished."""
+    """Return the dead offsets. Ignore a torn last tombstone, whose deletion never finished."""
     whole = data[: len(data) - len(data) % _TOMBSTONE.size]
     offsets = set()
     for offset, check in _TOMBSTONE.iter_unpack(whole):

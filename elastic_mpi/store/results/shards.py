@@ -1,4 +1,4 @@
-"""The bytes of one input of a shuffle, cut into shards. docs/state.md describes the format."""
+"""Encodes and reads the shards of one input of a shuffle. docs/state.md describes the format."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from zlib import crc32
 
 from elastic_mpi.store.results.records import Damaged, Frame
 
-_SLOT = struct.Struct("<QQI")  # a shard's offset in the block, its size and its checksum
+_SLOT = struct.Struct("<QQI")  # A slot has a shard's offset in the block, size and checksum.
 FILES_KEPT_OPEN = 128
 
 
 class Block(NamedTuple):
-    """Where an input's shards are: their head, a table of slots, and the shards themselves."""
+    """The place of one input in a file, where a head and a table of slots precede its shards."""
 
     path: str
     offset: int
@@ -27,12 +27,16 @@ class Block(NamedTuple):
 
 
 def encode(head: bytes, shards: Sequence[Sequence[Frame]]) -> tuple[list[Frame], int]:
-    """The pieces of a block, and their size. `head` is what all shards have in common."""
-    position, table, body = len(head) + _SLOT.size * len(shards), [], []
+    """Return the pieces of a block and their size. `head` is what all shards have in common."""
+    position = len(head) + _SLOT.size * len(shards)
+    table = []
+    body = []
     for slot, frames in enumerate(shards):
-        size, check = 0, _seed(slot)
+        size = 0
+        check = _seed(slot)
         for frame in frames:
-            size, check = size + memoryview(frame).nbytes, crc32(frame, check)
+            size += memoryview(frame).nbytes
+            check = crc32(frame, check)
             body.append(frame)
         table.append(_SLOT.pack(position, size, check))
         position += size
@@ -40,7 +44,7 @@ def encode(head: bytes, shards: Sequence[Sequence[Frame]]) -> tuple[list[Frame],
 
 
 def checksum_of(pieces: Sequence[Frame]) -> int:
-    """Sum up a block by its table, which has the checksums of its shards."""
+    """Compute a block's checksum from its table, which has the checksums of its shards."""
     return crc32(pieces[1])
 
 
@@ -49,7 +53,7 @@ def digest_of(head: bytes) -> bytes:
 
 
 class ShardReader:
-    """For any thread. It keeps files open until it is dropped, as each output reads them all."""
+    """Reads shards on any thread. It keeps files open, because each output reads them all."""
 
     def __init__(self) -> None:
         self._files: dict[str, _OpenFile] = {}
@@ -61,7 +65,8 @@ class ShardReader:
         return head
 
     def shard(self, block: Block, slot: int) -> bytearray:
-        file, slot_at = self._open(block.path), block.offset + block.head_size + slot * _SLOT.size
+        file = self._open(block.path)
+        slot_at = block.offset + block.head_size + slot * _SLOT.size
         start, size, check = _SLOT.unpack(file.read(slot_at, _SLOT.size))
         if start + size <= block.size:
             shard = file.read(block.offset + start, size)
@@ -70,7 +75,8 @@ class ShardReader:
         raise Damaged(f"{block.path} fails its checksum")
 
     def _open(self, path: str) -> _OpenFile:
-        if (file := self._files.get(path)) is None:
+        file = self._files.get(path)
+        if file is None:
             file = _OpenFile(path)
             if len(self._files) < FILES_KEPT_OPEN:
                 self._files[path] = file
@@ -79,18 +85,21 @@ class ShardReader:
 
 class _OpenFile:
     def __init__(self, path: str) -> None:
-        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
 
     def read(self, offset: int, size: int) -> bytearray:
-        data, done = bytearray(size), 0
+        data = bytearray(size)
+        done = 0
         while done < size:
-            if not (count := os.preadv(self._descriptor, [memoryview(data)[done:]], offset + done)):
+            count = os.preadv(self._descriptor, [memoryview(data)[done:]], offset + done)
+            if not count:
                 raise Damaged(f"{self._path} ends early")
             done += count
         return data
 
 
 def _seed(slot: int) -> int:
-    """Never zero, or a slot that was wiped would pass for an empty shard."""
+    """Seed a checksum. With zero, a slot that was wiped would pass for an empty shard."""
     return slot + 1

@@ -29,7 +29,7 @@ class Folder:
         )
 
     def write(self, key):
-        """As a worker does."""
+        """Write a large result to a file of its own, as a worker does."""
         label, frames = Label("result", key, "print", {}), [key.encode() * SIZE]
         space = self.store.reserve(files.record_size(label, frames))
         files.write_record(self.store.path_of(space), label, frames)
@@ -46,25 +46,25 @@ def play(tmp_path):
 
 
 def test_a_copy_reads_the_same_before_and_after_it_is_written_and_in_the_next_run(play):
-    async def story(open_shelf):
-        folder = open_shelf()
+    async def story(open_folder):
+        folder = open_folder()
         kept, brief = folder.add("a"), folder.add("b")
         assert await folder.value(kept) == b"a"
         writing = asyncio.create_task(folder.store.flush())
         await asyncio.sleep(0)
-        folder.store.drop(brief)  # while it is being written
+        folder.store.drop(brief)  # It is being written.
         await writing
         assert kept.frames is None and await folder.value(kept) == b"a"
         await folder.store.close()
-        later = open_shelf()
+        later = open_folder()
         assert [await later.value(copy) for copy in later.store.earlier] == [b"a"]
 
     play(story)
 
 
 def test_what_is_set_aside_makes_room_oldest_first_with_a_warning(play):
-    async def story(open_shelf):
-        folder = open_shelf(limit=int(3.5 * SIZE))
+    async def story(open_folder):
+        folder = open_folder(limit=int(3.5 * SIZE))
         old = [folder.add(key) for key in "abc"]
         assert folder.store.room < SIZE
         for copy in old:
@@ -77,8 +77,8 @@ def test_what_is_set_aside_makes_room_oldest_first_with_a_warning(play):
 
 
 def test_a_failed_write_loses_only_what_can_be_recomputed(play, tmp_path):
-    async def story(open_shelf):
-        folder = open_shelf()
+    async def story(open_folder):
+        folder = open_folder()
         result, scattered = folder.add("a"), folder.add("b", pinned=True)
         shutil.rmtree(tmp_path / "state")
         await folder.store.flush()
@@ -91,13 +91,13 @@ def test_a_failed_write_loses_only_what_can_be_recomputed(play, tmp_path):
 def test_a_workers_file_counts_from_its_grant_and_only_an_accepted_one_is_found_again(
     play, tmp_path
 ):
-    async def story(open_shelf):
-        killed = open_shelf(limit=int(2.5 * SIZE))
+    async def story(open_folder):
+        killed = open_folder(limit=int(2.5 * SIZE))
         killed.store.add_file(*killed.write("a"))
         killed.write("b")
         assert killed.store.reserve(SIZE) is None
         await killed.store.flush()
-        later = open_shelf()
+        later = open_folder()
         assert [await later.value(copy) for copy in later.store.earlier] == [b"a"]
         assert SIZE < later.store.used < 2 * SIZE and len(list(tmp_path.rglob("*.dat"))) == 1
         later.store.drop(*later.store.earlier)
@@ -108,8 +108,8 @@ def test_a_workers_file_counts_from_its_grant_and_only_an_accepted_one_is_found_
 
 
 def test_what_a_thawed_worker_writes_is_collected(play, tmp_path):
-    async def story(open_shelf):
-        folder = open_shelf()
+    async def story(open_folder):
+        folder = open_folder()
         (_, void), (_, granted) = folder.write("a"), folder.write("b")
         folder.store.give_back(void)
         await folder.store.flush()
@@ -124,8 +124,8 @@ def test_a_copy_stays_on_disk_until_the_one_that_replaces_it_is_there(play, monk
     def full(*_):
         raise OSError(errno.ENOSPC, "full")
 
-    async def story(open_shelf):
-        folder = open_shelf()
+    async def story(open_folder):
+        folder = open_folder()
         copy = folder.add("a", pinned=True)
         await folder.store.flush()
         with monkeypatch.context() as patch:
@@ -135,34 +135,39 @@ def test_a_copy_stays_on_disk_until_the_one_that_replaces_it_is_there(play, monk
                 await folder.store.flush()
         await folder.store.flush()
         assert await folder.value(copy) == b"c"
-        later = open_shelf()
+        later = open_folder()
         assert [await later.value(copy) for copy in later.store.earlier] == [b"a"]
 
     play(story)
 
 
-@pytest.mark.parametrize(
-    "step", [(KeptStore, "put"), (KeptStore, "delete"), (files.WorkerFiles, "remove")]
-)
-def test_a_kill_at_any_step_leaves_a_copy_or_the_one_that_made_it_needless(play, monkeypatch, step):
+STEPS = [(KeptStore, "put"), (KeptStore, "delete"), (files.WorkerFiles, "remove")]
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_kill_at_any_step_leaves_a_copy_or_the_one_that_made_it_needless(
+    play, monkeypatch, step, internal_errors, caplog
+):
     class Killed(Exception):
         pass
 
     def kill(*_):
-        patch.setattr(files.WorkerFiles, "remove", lambda *_: None)  # nothing runs after a kill
+        for later_step in STEPS:  # Nothing runs after a kill.
+            patch.setattr(*later_step, kill)
         raise Killed
 
-    async def story(open_shelf):
-        folder = open_shelf()
+    async def story(open_folder):
+        folder = open_folder()
         checkpoint = folder.store.add_file(*folder.write("a"))
         await folder.store.flush()
         folder.store.add_file(*folder.write("b"))
         folder.store.drop(checkpoint)
         patch.setattr(*step, kill)
-        with pytest.raises(Killed):
-            await folder.store.flush()
+        await folder.store.flush()
+        assert "Killed" in caplog.text
+        assert internal_errors.expected()
         patch.undo()
-        later = open_shelf()
+        later = open_folder()
         assert {await later.value(copy) for copy in later.store.earlier} & {b"a", b"b"}
 
     with monkeypatch.context() as patch:
@@ -175,8 +180,8 @@ def test_a_full_disk_gets_its_room_before_the_write(play, monkeypatch, tmp_path)
             raise OSError(errno.ENOSPC, "full")
         return put(*arguments)
 
-    async def story(open_shelf):
-        folder = open_shelf()
+    async def story(open_folder):
+        folder = open_folder()
         folder.store.give_back(folder.write("a")[1])
         monkeypatch.setattr(KeptStore, "put", put_if_empty)
         copy = folder.add("b")
@@ -190,13 +195,13 @@ def test_a_run_that_starts_on_a_full_disk_reads_earlier_copies_and_writes_later(
     def no_room(path, *_):
         raise OSError(errno.EEXIST if os.path.exists(path) else errno.ENOSPC, "full")
 
-    async def story(open_shelf):
-        first = open_shelf()
+    async def story(open_folder):
+        first = open_folder()
         first.add("a")
         await first.store.close()
         with monkeypatch.context() as patch:
             patch.setattr(os, "mkdir", no_room)
-            second = open_shelf()
+            second = open_folder()
             assert [await second.value(copy) for copy in second.store.earlier] == [b"a"]
             assert second.warnings == ["disk"] and second.store.reserve(SIZE) is None
         later = time.monotonic() + RETRY_AFTER
@@ -205,7 +210,7 @@ def test_a_run_that_starts_on_a_full_disk_reads_earlier_copies_and_writes_later(
         )
         second.add("b")
         await second.store.close()
-        third = open_shelf()
+        third = open_folder()
         assert [await third.value(copy) for copy in third.store.earlier] == [b"a", b"b"]
 
     play(story)
@@ -219,8 +224,8 @@ def test_an_error_that_passes_is_no_damage(play, monkeypatch):
             raise errors.pop()
         return read(*arguments)
 
-    async def story(open_shelf):
-        folder = open_shelf()
+    async def story(open_folder):
+        folder = open_folder()
         copy = folder.add("a")
         await folder.store.flush()
         monkeypatch.setattr(KeptStore, "read", read_at_second_try)

@@ -126,8 +126,8 @@ def test_a_failing_disk_warns_once_and_catches_up_later(tmp_path, caplog, monkey
 
 def test_a_hung_disk_holds_up_neither_events_nor_the_end(tmp_path, monkeypatch, caplog):
     answer = threading.Event()
-    monkeypatch.setattr(module, "_write", lambda *args, **kwargs: answer.wait(60))
-    monkeypatch.setattr(module, "CLOSE_WITHIN", 0.05)
+    monkeypatch.setattr(module, "replace_bytes", lambda *args, **kwargs: answer.wait(60))
+    monkeypatch.setattr(module, "CLOSE_TIMEOUT", 0.05)
     journal = Journal(tmp_path)
     crash(journal, "k")
     journal.close()
