@@ -1,4 +1,4 @@
-"""Control messages as bytes: a protocol version, then msgpack. Nothing is ever unpickled."""
+"""Encodes a control message as a protocol version and then msgpack. Nothing is ever unpickled."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ import msgspec
 
 from elastic_mpi.core.pool.messages import Message
 
-# Raise this with any change to core/pool/messages.py that an earlier release would misread.
-VERSION = 2
+# Raise this in each release that changes a message, a request or a reply in any way. Nothing falls
+# back on an earlier form. The version must stay in the first two bytes, for all releases to read.
+VERSION = 3
 
 _KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in typing.get_args(Message)}
 
@@ -21,6 +22,8 @@ class Malformed(ValueError):
 
 
 class WrongVersion(Malformed):
+    """The message comes from another release."""
+
     def __init__(self, version: int) -> None:
         super().__init__(f"control protocol {version}, where this release has {VERSION}")
 
@@ -33,10 +36,11 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes) -> Message:
-    """Raises `Malformed`, whatever is wrong with the bytes."""
+    """Decode a message, or raise `Malformed` whatever is wrong with the bytes."""
     if len(data) < 2:
         raise Malformed("too short for a message")
-    if (version := int.from_bytes(data[:2], "big")) != VERSION:
+    version = int.from_bytes(data[:2], "big")
+    if version != VERSION:
         raise WrongVersion(version)
     try:
         name, fields = msgspec.msgpack.decode(data[2:], type=tuple[str, msgspec.Raw])

@@ -1,4 +1,4 @@
-"""The control plane: ranks and commands talk to the coordinator over ZeroMQ.
+"""The control plane, over which ranks and commands talk to the coordinator with ZeroMQ.
 
 Both CURVE key pairs come from the user's key, and neither public half is published. The
 handshake proves the coordinator to a peer and encrypts the connection. The peer proves itself
@@ -30,12 +30,13 @@ from elastic_mpi.transport.keys import derive
 from elastic_mpi.transport.refusals import Refusals
 from elastic_mpi.transport.scheduler_file import Contact, key_for, knock
 
-MAX_MESSAGE_BYTES = 2**20  # to the coordinator
-MAX_REPLY_BYTES = 2**28  # from it: a status reply holds the pool's history
-MAX_QUEUED_MESSAGES = 1000  # for each peer and direction
-HANDSHAKE_SECONDS = 30
+MAX_MESSAGE_BYTES = 2**20  # This limits a message to the coordinator.
+MAX_REPLY_BYTES = 2**28  # A status reply holds the pool's whole history.
+MAX_QUEUED_MESSAGES = 1000  # This holds for each peer and direction.
+HANDSHAKE_TIMEOUT = 30
 
 _CURVE_OVERHEAD = 64
+_SAME_RELEASE = "Use the same release of elastic-mpi for the whole pool."
 
 
 class Unreachable(ElasticMPIError):
@@ -43,7 +44,7 @@ class Unreachable(ElasticMPIError):
 
 
 class ControlServer:
-    """The coordinator's end. No method but `close` blocks."""
+    """The coordinator's end of the control plane. No method but `close` blocks."""
 
     def __init__(self, host: str, key: bytes, ports: str | None = None) -> None:
         self._password = _password(key)
@@ -76,11 +77,14 @@ class ControlServer:
                     raise
 
     def fileno(self) -> int:
-        """Edge-triggered: `receive` until nothing is left when it fires, and after any `send`."""
+        """Return an edge-triggered descriptor.
+
+        Call `receive` until nothing is left, both when it fires and after any `send`.
+        """
         return self._socket.fileno()
 
     def receive(self, limit: int = 1000) -> list[tuple[str, Message]]:
-        """Waiting messages and their senders. Fewer than `limit` means that none is left."""
+        """Return the waiting messages with their senders. Fewer than `limit` means that is all."""
         received: list[tuple[str, Message]] = []
         while len(received) < limit:
             try:
@@ -90,11 +94,12 @@ class ControlServer:
             peer = sender.decode("latin-1")
             try:
                 received.append((peer, self._unwrap(frames)))
+            except codec.WrongVersion as error:
+                self._refusals.report(f"Refused a process that speaks {error}. {_SAME_RELEASE}")
+                # The peer cannot read this, but learns our version from it and gives up.
+                self.send(peer, Reply(error=str(error)))
             except Malformed as error:
                 self._refusals.report(f"Ignored a control message: {error}")
-                if isinstance(error, codec.WrongVersion):
-                    # The peer cannot read this, but learns our version from it and gives up.
-                    self.send(peer, Reply(error=str(error)))
         return received
 
     def _unwrap(self, frames: list[bytes]) -> Message:
@@ -104,7 +109,7 @@ class ControlServer:
         return codec.decode(frames[0][size:])
 
     def send(self, peer: str, message: Message) -> bool:
-        """False if that peer is not connected. One that has stopped reading misses messages."""
+        """Return False if the peer is not connected. One that has stopped reading misses out."""
         try:
             self._socket.send(peer.encode("latin-1"), zmq.NOBLOCK | zmq.SNDMORE)
         except zmq.Again:
@@ -113,7 +118,7 @@ class ControlServer:
             if error.errno != zmq.EHOSTUNREACH:
                 raise
             return False
-        body = b""  # a message that has begun must be ended, or the next one would join it
+        body = b""  # A message that has begun must be ended, or the next one would join it.
         try:
             body = codec.encode(message)
         finally:
@@ -125,7 +130,7 @@ class ControlServer:
 
 
 class ControlClient:
-    """A rank's or a command's end. It connects, and reconnects, in the background."""
+    """A peer's end of the control plane. It connects, and reconnects, in the background."""
 
     def __init__(
         self,
@@ -176,14 +181,13 @@ class ControlClient:
                 return received
             except codec.WrongVersion as error:
                 raise ElasticMPIError(
-                    f"The coordinator at {self.address} speaks {error}. "
-                    "Use the same release of elastic-mpi for the whole pool."
+                    f"The coordinator at {self.address} speaks {error}. {_SAME_RELEASE}"
                 ) from None
             except Malformed as error:
                 self._refusals.report(f"Ignored a message from the coordinator: {error}")
 
     def was_cut(self) -> bool:
-        """Whether its connection has closed since the last call, if it is `watched`."""
+        """Return whether the connection of a `watched` client has closed since the last call."""
         was_cut = False
         while self._cuts and self._cuts.poll(0):
             was_cut = bool(self._cuts.recv_multipart())
@@ -209,7 +213,7 @@ def request(contact: Contact, verb: str, *, timeout: float = 10, **args: Any) ->
         )
     key = key_for(contact)
     deadline = time.monotonic() + timeout
-    # ZeroMQ would redial in silence until the deadline; a plain socket says why it fails.
+    # ZeroMQ would redial in silence until the deadline, but a plain socket says why it fails.
     if error := knock(contact.control, timeout):
         raise Unreachable(
             f"No coordinator answers at {contact.control} ({error.strerror or error}). "
@@ -249,7 +253,7 @@ def _open(context: zmq.Context[Any], kind: int, max_bytes: int) -> zmq.Socket[by
     opened.linger = 0
     opened.maxmsgsize = max_bytes
     opened.hwm = MAX_QUEUED_MESSAGES
-    opened.handshake_ivl = HANDSHAKE_SECONDS * 1000
+    opened.handshake_ivl = HANDSHAKE_TIMEOUT * 1000
     # A host that vanishes closes nothing, so let the kernel find its connections.
     opened.tcp_keepalive = 1
     opened.tcp_keepalive_idle = 60

@@ -1,4 +1,6 @@
-"""Who is in charge of a scheduler file: whoever has made the highest number in a folder beside it.
+"""Decides who is in charge of a scheduler file: the maker of the highest number in a folder.
+
+The folder is beside the scheduler file, and each number in it is called an epoch.
 
 Making a name with `link` succeeds for exactly one caller, also on NFS, and needs no lock that a
 frozen process could keep. Listing the folder makes NFS look past its caches.
@@ -17,21 +19,21 @@ from elastic_mpi.core.failover.standby import Lease
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.atomic import drafted
 
-LEASE_BYTES = 256  # padded, so that it is rewritten in place by one write
+LEASE_BYTES = 256  # A lease is padded to this size, so that one write replaces it in place.
 
 
 class EpochClaim(Struct, frozen=True):
-    """The field names are part of a stored format."""
+    """A coordinator's claim to an epoch. The field names are part of a stored format."""
 
     epoch: int
     pool: str = ""
-    campaign: str = ""  # the same for all coordinators, from a pool's start to its stop
-    generation: int = 0  # how many came before it in that campaign
+    campaign: str = ""  # All coordinators share it, from a pool's start to its stop.
+    generation: int = 0  # So many coordinators came before this one in the campaign.
     host: str = ""
     pid: int = 0
-    settings: dict[str, str] = {}  # for a standby to go on with
-    several: dict[str, list[str]] = {}  # all values of those that have more than one
-    worker_settings: dict[str, str | list[str]] = {}  # for the jobs of its fleet
+    settings: dict[str, str] = {}  # A standby inherits these. Of a list, this has the first value.
+    several: dict[str, list[str]] = {}  # This has the whole lists.
+    worker_settings: dict[str, str | list[str]] = {}  # These are for the jobs of the fleet.
 
 
 class Epochs:
@@ -54,14 +56,15 @@ class Epochs:
             return EpochClaim(epoch)
 
     def take(self, claim: EpochClaim) -> bool:
-        """False if another was quicker."""
+        """Claim an epoch. Return False if another process was quicker."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._check_owner()
-        path, text = self.folder / str(claim.epoch), msgspec.json.encode(claim).decode() + "\n"
+        path = self.folder / str(claim.epoch)
+        text = msgspec.json.encode(claim).decode() + "\n"
         with drafted(path, text, mode=0o600) as draft, contextlib.suppress(FileExistsError):
             try:
                 os.link(draft, path)
-            except PermissionError:  # the file system has no hard links
+            except PermissionError:  # The file system has no hard links.
                 with path.open("x") as file:
                     file.write(text)
         # NFS can report a link that it has made as existing, and old numbers are removed.
@@ -69,7 +72,8 @@ class Epochs:
 
     def forget_before(self, epoch: int) -> None:
         for name in os.listdir(self.folder):
-            if _is_number(number := name.removesuffix(".lease")) and int(number) < epoch:
+            number = name.removesuffix(".lease")
+            if _is_number(number) and int(number) < epoch:
                 (self.folder / name).unlink(missing_ok=True)
 
     def renew(self, epoch: int, lease: Lease) -> None:

@@ -1,4 +1,4 @@
-"""How the two ends of a Dask connection prove that they have the same key. Bytes only, no I/O.
+"""Lets the two ends of a Dask connection prove that they have the same key. It does no I/O.
 
     caller   -> listener   greeting   protocol, challenge
     listener -> caller     answer     protocol, challenge, the listener's own address, its proof
@@ -42,7 +42,7 @@ class WrongHandshakeVersion(Refused):
 
 
 def protocol() -> bytes:
-    """What both ends start with. Every release must keep this form."""
+    """Return the bytes that both ends start with. Every release must keep this form."""
     return _NAME + bytes([VERSION])
 
 
@@ -65,7 +65,8 @@ def make_answer(key: bytes, greeting: bytes, listening_at: Address) -> bytes:
 
 
 def answer_is_genuine(key: bytes, greeting: bytes, answer: bytes) -> bool:
-    said, proof = answer[:-PROOF_BYTES], answer[-PROOF_BYTES:]
+    said = answer[:-PROOF_BYTES]
+    proof = answer[-PROOF_BYTES:]
     return hmac.compare_digest(proof, _sign(key, "listener", greeting + said))
 
 
@@ -88,6 +89,6 @@ def _sign(key: bytes, role: str, transcript: bytes) -> bytes:
 def _pack_address(address: Address) -> bytes:
     host, port = address
     ip = ipaddress.ip_address(host).packed
-    if len(ip) == 4:  # as a dual-stack socket reports it
+    if len(ip) == 4:  # Map it to IPv6, as a dual-stack socket reports it.
         ip = bytes(10) + b"\xff\xff" + ip
     return ip + port.to_bytes(2, "big")

@@ -1,4 +1,4 @@
-"""The user's key: one secret file that every process of a pool can read and nobody else can."""
+"""Manages the user's key, a secret file that all processes of a pool, and no others, can read."""
 
 from __future__ import annotations
 
@@ -84,22 +84,22 @@ def _create(path: Path) -> None:
             # A link never replaces, so coordinators that start together agree on one key.
             os.link(draft, path)
         except OSError:
-            if not path.exists():  # the file system has no hard links
+            if not path.exists():  # The file system has no hard links.
                 draft.rename(path)
 
 
 def derive(key: bytes, purpose: str) -> bytes:
-    """A secret for one purpose, which gives away neither the key nor any other such secret."""
+    """Derive a secret for one purpose. It gives away neither the key nor any other such secret."""
     return hmac.digest(key, f"elastic-mpi {purpose}".encode(), "sha256")
 
 
 def key_id(key: bytes) -> str:
-    """A public tag that tells two keys apart."""
+    """Derive a public tag that tells two keys apart."""
     return derive(key, "key id")[:8].hex()
 
 
 def wrong_key(holder: str) -> str:
-    """What to tell a user whose key is not the one that `holder` has."""
+    """Word the error for a user whose key is not the one that `holder` has."""
     return (
         f"The key at {key_path()} is not the one that {holder} uses. If the pool is yours, "
         f"copy its coordinator's key there or point {KEY_VARIABLE} at it."

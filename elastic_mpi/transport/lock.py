@@ -42,7 +42,7 @@ def refuse_if_live(path: Path) -> None:
         )
 
 
-def is_taken(path: Path) -> ElasticMPIError:
+def already_taken(path: Path) -> ElasticMPIError:
     return ElasticMPIError(
         f"Another coordinator is already running or starting on {path}. {_ADVICE}"
     )
@@ -52,7 +52,7 @@ def is_taken(path: Path) -> ElasticMPIError:
 def hold_lock(path: Path, *, by_force: bool = False) -> Iterator[None]:
     """Keep others from starting on `path` until the block, or the process, ends.
 
-    A standby takes it `by_force`, from a coordinator that may be frozen.
+    A standby takes the lock `by_force`, from a coordinator that may be frozen.
     """
     lock = Path(f"{os.path.realpath(path)}.lock")
     try:
@@ -60,8 +60,8 @@ def hold_lock(path: Path, *, by_force: bool = False) -> Iterator[None]:
             lock.unlink(missing_ok=True)
         descriptor = _take(lock)
     except BlockingIOError:
-        refuse_if_live(path)  # names the holder, if it has got as far as writing the file
-        raise is_taken(path) from None
+        refuse_if_live(path)  # This names the holder, if that has already written the file.
+        raise already_taken(path) from None
     except OSError as error:
         raise unwritable(path, error) from None
     try:
@@ -87,7 +87,7 @@ def _take(lock: Path) -> int:
             return descriptor
         if _is_at(descriptor, lock):
             return descriptor
-        os.close(descriptor)  # its last holder removed it between our open and our lock
+        os.close(descriptor)  # Its last holder removed it between our open and our lock.
 
 
 def _is_at(descriptor: int, path: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Report peers that were turned away, without letting them fill the log."""
+"""Reports peers that were turned away, without letting them fill the log."""
 
 from __future__ import annotations
 

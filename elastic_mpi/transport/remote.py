@@ -1,4 +1,4 @@
-"""Waiting for a pool and stopping it, from a process that is not its coordinator."""
+"""Waits for a pool and stops it, from a process that is not its coordinator."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ from elastic_mpi.transport.scheduler_file import (
     read_stop_marker,
 )
 
-PING_SECONDS = 2.0  # short, so that a stale file is soon read again
-STOP_SECONDS = 60.0
+PING_TIMEOUT = 2.0  # It is short, so that a stale file is soon read again.
+STOP_TIMEOUT = 60.0
 
 
 def our_contact(path: Path) -> Contact:
+    """Read a scheduler file, which must name a pool and not a stock Dask scheduler."""
     contact = read_contact(path)
     if contact.control is None:
         raise NotReady(f"{path} was written by a stock Dask scheduler, not by elastic-mpi")
@@ -49,7 +50,7 @@ def wait_for_pool(
         left = math.inf if timeout is None else began + timeout - time.monotonic()
         try:
             contact = our_contact(path)
-            present = request(contact, "ping", timeout=min(max(left, 0.5), PING_SECONDS))["workers"]
+            present = request(contact, "ping", timeout=min(max(left, 0.5), PING_TIMEOUT))["workers"]
         except (NotReady, KeyMissing, Unreachable) as error:
             awaited = f"the pool: {str(error).rstrip('.')}"
         else:
@@ -72,13 +73,13 @@ def wait_for_pool(
 
 
 def stop_pool(contact: Contact, path: Path | None) -> None:
-    """Return only when it has gone: a job's end would kill a coordinator that is still saving."""
+    """Stop a pool and wait until it has gone, or the job's end could kill it while it saves."""
     request(contact, "stop")
-    deadline = time.monotonic() + STOP_SECONDS
+    deadline = time.monotonic() + STOP_TIMEOUT
     while is_listening(contact) or (path and _is_published(contact, path)):
         if time.monotonic() > deadline:
             raise ElasticMPIError(
-                f"The pool began to stop, but has not finished after {STOP_SECONDS:.0f}s. "
+                f"The pool began to stop, but has not finished after {STOP_TIMEOUT:.0f}s. "
                 f"See the log of its coordinator, process {contact.pid} on {contact.host}."
             )
         time.sleep(0.05)

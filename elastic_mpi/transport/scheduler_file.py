@@ -1,4 +1,4 @@
-"""The scheduler file, through which everything finds a pool, and the stop marker beside it."""
+"""Reads and writes the scheduler file, which leads to a pool, and the stop marker beside it."""
 
 from __future__ import annotations
 
@@ -32,21 +32,21 @@ class NotReady(ElasticMPIError):
 
 @dataclass(frozen=True)
 class Contact:
-    """Where a pool is. Nothing here is secret."""
+    """The addresses and the identity of a pool's coordinator. Nothing here is secret."""
 
     address: str
-    control: str | None = None  # None for a stock Dask scheduler
+    control: str | None = None  # A stock Dask scheduler has none.
     pool: str | None = None
     host: str = ""
     pid: int = 0
     started: float = 0.0
     state_dir: str | None = None
     key_id: str | None = None
-    campaign: str = ""  # empty if workers and clients cannot outlive this coordinator
+    campaign: str = ""  # It is empty if workers and clients cannot outlive this coordinator.
     epoch: int = 0
 
     def succeeds(self, other: Contact) -> bool:
-        """Whether the other's workers can go on with this one."""
+        """Return whether the workers of the other coordinator can go on with this one."""
         is_later = (
             bool(self.campaign) and self.campaign == other.campaign and self.epoch > other.epoch
         )
@@ -58,7 +58,7 @@ class Contact:
 
     @classmethod
     def from_json(cls, data: Any) -> Contact:
-        """Raises `Malformed`, or `ElasticMPIError` for a newer format."""
+        """Parse a scheduler file. Raise `Malformed`, or `ElasticMPIError` for a newer format."""
         if not isinstance(data, dict) or not isinstance(data.get("address"), str):
             raise Malformed("it has no address")
         address = data["address"]
@@ -83,22 +83,23 @@ class Contact:
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    """Split `scheme://host:port` or `host:port`. Raises `Malformed`."""
+    """Split `scheme://host:port` or `host:port`, or raise `Malformed`."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
-        host, port = parts.hostname, parts.port
+        host = parts.hostname
+        port = parts.port
         if host and port and address.isprintable():
-            host.encode("idna")  # as the socket module will
+            host.encode("idna")  # The socket module will do this too.
             return host, port
     except ValueError as error:
         raise Malformed(f"{address[:80]!r} is not an address") from error
     raise Malformed(f"{address[:80]!r} is not an address")
 
 
-def knock(address: str, seconds: float = 3.0) -> OSError | None:
-    """Why nothing accepts a connection at this address, or None if something does."""
+def knock(address: str, timeout: float = 3.0) -> OSError | None:
+    """Try to connect to an address. Return the error, or None if something accepts."""
     try:
-        socket.create_connection(host_and_port(address), seconds).close()
+        socket.create_connection(host_and_port(address), timeout).close()
     except OSError as error:
         return error
     return None
@@ -111,10 +112,11 @@ def is_listening(contact: Contact) -> bool:
 def read_contact(path: Path) -> Contact:
     try:
         with open_afresh(path) as file:
-            owner, content = os.fstat(file.fileno()).st_uid, file.read(MAX_FILE_BYTES)
+            owner = os.fstat(file.fileno()).st_uid
+            content = file.read(MAX_FILE_BYTES)
     except FileNotFoundError:
         raise NotReady(f"the scheduler file {path} does not exist") from None
-    except OSError as error:  # a shared file system's errors can pass
+    except OSError as error:  # A shared file system's errors can pass.
         raise NotReady(f"the scheduler file {path} cannot be read: {error.strerror}") from None
     if owner != os.geteuid():
         raise ElasticMPIError(
@@ -132,7 +134,7 @@ def read_contact(path: Path) -> Contact:
 
 
 def find_contact(path: Path) -> Contact | None:
-    """For callers that need not say why there is none."""
+    """Read the scheduler file, or return None if it names no pool now."""
     try:
         return read_contact(path)
     except NotReady:
@@ -165,7 +167,7 @@ def remove_contact(path: Path, pool: str) -> None:
 
 
 def key_for(contact: Contact) -> bytes:
-    """The user's key, having checked that it is the pool's."""
+    """Read the user's key, and check that it is the pool's."""
     key = keys.read_key()
     if contact.key_id not in (None, keys.key_id(key)):
         raise ElasticMPIError(keys.wrong_key(f"the pool at {contact.address}"))
@@ -183,7 +185,7 @@ def write_stop_marker(path: Path, reason: str) -> None:
 
 
 def read_stop_marker(path: Path) -> float | None:
-    """When the last pool on this scheduler file was stopped, or None if no marker says so."""
+    """Return when the last pool on this scheduler file was stopped, if a marker says so."""
     try:
         with open_afresh(_stop_marker(path)) as file:
             stopped = float(json.load(file)["stopped"])

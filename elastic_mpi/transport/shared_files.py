@@ -9,11 +9,14 @@ from typing import BinaryIO
 
 
 def open_afresh(path: Path) -> BinaryIO:
-    """NFS remembers for up to a minute that a name was missing, unless its folder is opened."""
+    """Open a file for reading, past the cache of missing names.
+
+    NFS remembers for up to a minute that a name was missing, unless its folder is opened.
+    """
     try:
         return path.open("rb")
     except FileNotFoundError:
-        for folder in path.parents:  # the missing name may be a folder's
+        for folder in path.parents:  # The missing name may be a folder's.
             with contextlib.suppress(OSError):
                 os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
                 break

@@ -75,12 +75,12 @@ def test_a_few_bytes_cannot_ask_for_much_memory(body):
         codec.decode(codec.VERSION.to_bytes(2, "big") + body)
 
 
-def test_a_field_from_a_later_release_is_ignored():
+def test_an_unknown_field_is_ignored():
     assert codec.decode(framed(["Beat", {"probe": 2, "epoch": 7}])) == m.Beat(2)
 
 
 def test_another_version_is_named_whatever_follows():
-    with pytest.raises(codec.WrongVersion, match="protocol 258, where this release has 2"):
+    with pytest.raises(codec.WrongVersion, match="protocol 258, where this release has 3"):
         codec.decode(b"\x01\x02anything")
 
 

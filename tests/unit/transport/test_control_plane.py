@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,7 +125,9 @@ def test_garbage_costs_one_line_of_log(server, rank, key, caplog):
             stranger.sendall(
                 rng.choice([b"", b"\xff" + bytes(8) + b"\x7f\x03"]) + rng.randbytes(99)
             )
-        rank.socket.send(control._password(key) + b"\x00\x02" + rng.randbytes(40))
+        rank.socket.send(
+            control._password(key) + codec.VERSION.to_bytes(2, "big") + rng.randbytes(40)
+        )
         rank.socket.send_multipart([b"", b"two frames"])
     assert_served(server, rank)
     assert len(caplog.records) == 1
@@ -149,7 +152,7 @@ def test_the_largest_message_that_a_rank_may_send_arrives(server, rank, key):
 
 
 def test_a_silent_stranger_is_hung_up_on(key, closing, monkeypatch):
-    monkeypatch.setattr(control, "HANDSHAKE_SECONDS", 1)
+    monkeypatch.setattr(control, "HANDSHAKE_TIMEOUT", 1)
     server = closing(ControlServer("127.0.0.1", key))
     with dial(server) as silent:
         assert_served(server, closing(ControlClient(server.address, key)))
@@ -168,14 +171,18 @@ def test_a_message_that_cannot_be_encoded_does_not_spoil_the_next(server, rank):
     assert_served(server, rank)
 
 
-def test_another_release_is_told_so(server, rank, key, closing, monkeypatch):
-    newer = closing(ControlClient(server.address, key))
-    newer.socket.send(control._password(key) + b"\x00\x03")
-    wait_until(lambda: server.receive() or newer.socket.poll(0), "the refusal")
+@pytest.mark.parametrize("version", [codec.VERSION - 1, codec.VERSION + 1])
+def test_another_release_is_told_so(server, rank, key, closing, monkeypatch, caplog, version):
+    other, ours = closing(ControlClient(server.address, key)), codec.VERSION
+    for _ in range(3):
+        other.socket.send(control._password(key) + version.to_bytes(2, "big"))
+    wait_until(lambda: server.receive() or other.socket.poll(0), "the refusal")
     assert_served(server, rank)
-    monkeypatch.setattr(codec, "VERSION", 3)
-    with pytest.raises(ElasticMPIError, match=r"protocol 2, .* same release"):
-        newer.receive()
+    [logged] = caplog.messages
+    assert re.search(rf"protocol {version}, .* has {ours}\. Use the same release", logged)
+    monkeypatch.setattr(codec, "VERSION", version)
+    with pytest.raises(ElasticMPIError, match=rf"protocol {ours}, .* has {version}.* same release"):
+        other.receive()
 
 
 def test_a_request_gets_its_result_or_its_error(server):
