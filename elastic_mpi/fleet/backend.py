@@ -1,4 +1,4 @@
-"""What the fleet asks of a place that runs jobs."""
+"""Defines what the fleet needs from a place that runs jobs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ TICKET_VARIABLE = "ELASTIC_MPI_TICKET"
 
 
 class BackendError(Exception):
-    """A request failed. For a submission: it was refused, and would be again."""
+    """A request failed. If it was a submission, it was refused and would be again."""
+
+
+class NotInstalled(BackendError):
+    """A command of the batch system cannot be run on this host."""
 
 
 class TryLater(BackendError):
@@ -26,7 +30,7 @@ class NoAnswer(BackendError):
 
 @dataclass(frozen=True)
 class Tempo:
-    """In seconds. A shared controller must be treated more gently than this machine."""
+    """A back end's intervals, in seconds. A shared controller needs longer ones than this host."""
 
     query_fastest: float
     query_sustained: float
@@ -45,7 +49,7 @@ class Backend(Protocol):
         """Start one section, and return its job's id."""
 
     async def query(self, expected: Collection[str]) -> list[Listing]:
-        """All of the user's jobs. An `expected` id is listed as ended if it is surely gone."""
+        """List all of the user's jobs. An `expected` id is listed as ended if it is surely gone."""
 
     async def cancel(self, ids: Collection[str]) -> None:
-        """Cancelling a job that has ended is no error."""
+        """Cancel jobs. It is no error if one has already ended."""

@@ -1,4 +1,4 @@
-"""What a new section inherits from the coordinator that starts it, and what it must not."""
+"""Chooses the environment variables that a coordinator passes to its sections and scripts."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ OUR_VARIABLES = ("ELASTIC_MPI_", "DASK_ELASTIC_MPI__")
 
 
 def without_own_job(environment: Mapping[str, str]) -> dict[str, str]:
-    """Inherited, a job's memory, binding and task counts break the srun of another job."""
+    """Remove the variables that describe this process's own job and launcher.
+
+    One job's memory, binding and task counts would break the srun of another.
+    """
     of_a_job = _JOB_VARIABLES if "SLURM_JOB_ID" in environment else ()
     dropped = ("ELASTIC_MPI_LAUNCHED", LOCAL_RANK, *LOCAL_RANKS, *of_a_job)
     of_a_rank = of_an_outer_launcher(environment)
@@ -34,18 +37,19 @@ def without_own_job(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def section_variables(settings: Settings) -> dict[str, str]:
-    """The settings as defaults for a job script, over which its own flags win."""
+    """Turn the settings into defaults for a job script. The script's own flags override them."""
     variables = {"DASK_ELASTIC_MPI__SCHEDULER": "False"}
     for name in settings_for(For.WORKER):
-        value, definition = getattr(settings, name), DEFINITIONS[name]
+        value = getattr(settings, name)
+        definition = DEFINITIONS[name]
         if value != definition.default:
             written = as_text(definition.kind, value)
-            variables[f"DASK_ELASTIC_MPI__{name.upper()}"] = repr(written)  # Dask evaluates it
+            variables[f"DASK_ELASTIC_MPI__{name.upper()}"] = repr(written)  # Dask evaluates it.
     return variables
 
 
 def client_variables(settings: Settings, address: str) -> dict[str, str]:
-    """With these a bare `Client()`, and any elastic-mpi command, finds the pool."""
+    """Return the variables that lead a bare `Client()` or an elastic-mpi command to the pool."""
     values = {
         "DASK_SCHEDULER_ADDRESS": address,
         "DASK_ELASTIC_MPI__SCHEDULER_FILE": settings.scheduler_file,

@@ -1,4 +1,4 @@
-"""The few `#SBATCH` lines of a user's script that the fleet must take into account."""
+"""Reads the few `#SBATCH` lines of a user's script that the fleet must take into account."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from elastic_mpi.fleet.backend import BackendError
 
 @dataclass(frozen=True)
 class Directives:
-    """A flag on sbatch's command line would replace these, so the fleet adds to them instead."""
+    """The script's options that the fleet extends, since its own flags would replace them."""
 
     comment: str | None = None
     exclude: str | None = None
@@ -21,7 +21,7 @@ class Directives:
 
 
 def read_directives(script: Path) -> Directives:
-    """Raises `BackendError` for a script whose jobs the fleet could not follow."""
+    """Read a script's options. Raise `BackendError` if the fleet could not follow its jobs."""
     words = _words(script)
     if _value(words, "--array", "-a") or os.environ.get("SBATCH_ARRAY_INX"):
         raise BackendError(
@@ -53,7 +53,7 @@ def _words(script: Path) -> list[str]:
             except ValueError as error:
                 raise BackendError(f"{script} has a bad line, {line!r}: {error}.") from None
         elif line.strip() and not line.lstrip().startswith("#"):
-            break  # as sbatch does, at the first command
+            break  # sbatch also stops at the first command.
     return words
 
 

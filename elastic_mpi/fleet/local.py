@@ -1,4 +1,4 @@
-"""The local back end: each job is an mpirun on this machine, on loopback."""
+"""The local back end, in which each job is an mpirun on this machine, on loopback."""
 
 from __future__ import annotations
 
@@ -23,12 +23,13 @@ from elastic_mpi.core.fleet.jobs import Listing, Phase
 from elastic_mpi.core.pool.sections import Cause
 from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, Tempo
 from elastic_mpi.fleet.inheritance import without_own_job
+from elastic_mpi.runtime.disk_threads import in_thread
 from elastic_mpi.site.jobs import gpus
 from elastic_mpi.site.mpi.launchers import Launcher, find_mpirun, identify
 
 DEFAULT_SECTIONS = 2
-DEATH_TIMEOUT = 30.0  # nobody resumes a local pool, so its sections need not wait long
-KILL_WITHIN = 10.0
+DEATH_TIMEOUT = 30.0  # Nobody resumes a local pool, so its sections need not wait long.
+KILL_TIMEOUT = 10.0
 
 _OPEN_MPI_FLAGS = (
     *("--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
@@ -44,16 +45,16 @@ _BATCH_VARIABLES = ("SLURM_", "SLURMD_", "PBS_", "LSB_", "SGE_", "PE_HOSTFILE", 
 
 
 @dataclass
-class _Job:
+class _LocalJob:
     process: subprocess.Popen[bytes]
     scratch: str
     log: Path
-    place: int  # among those that run, which decides its GPUs
+    place: int  # Its place among the running jobs decides its GPUs.
     cause: Cause | None = None
 
 
 class Local:
-    """A job's id is its ticket."""
+    """Runs sections on this machine. A job's id is its ticket."""
 
     tempo = Tempo(
         query_fastest=0.2,
@@ -65,18 +66,25 @@ class Local:
     )
 
     def __init__(self, settings: Settings, logs: Path | None) -> None:
-        self._settings, self._logs = _for_local_sections(settings), logs
+        self._settings = _for_local_sections(settings)
+        self._logs = logs
         self._mpirun = find_mpirun()
         self._gpus = gpus.visible_gpus() if settings.gpus_per_worker else None
         self._launcher: Launcher | None = None
-        self._jobs: dict[str, _Job] = {}
+        self._jobs: dict[str, _LocalJob] = {}
 
     async def submit(
         self, script: Path | None, ticket: str, excluded_hosts: Collection[str]
     ) -> str:
         if os.uname().nodename in excluded_hosts:
             raise BackendError("this machine is banned, as tasks keep failing on it")
-        self._launcher = self._launcher or await asyncio.to_thread(identify, self._mpirun)
+        taken = {job.place for job in self._jobs.values() if job.process.poll() is None}
+        place = min(set(range(len(taken) + 1)) - taken)
+        self._jobs[ticket] = await in_thread(lambda: self._launch(ticket, place))
+        return ticket
+
+    def _launch(self, ticket: str, place: int) -> _LocalJob:
+        self._launcher = self._launcher or identify(self._mpirun)
         name = f"local-{ticket.rpartition('.')[2]}"
         argv = [
             self._mpirun,
@@ -89,8 +97,6 @@ class Local:
         # A killed Open MPI leaves files behind that stop a later one with the same pid.
         scratch = tempfile.mkdtemp(prefix="elastic-mpi-")
         log = Path(self._logs or scratch, f"{name}.log")
-        taken = {job.place for job in self._jobs.values() if job.process.poll() is None}
-        place = min(set(range(len(taken) + 1)) - taken)
         try:
             log.parent.mkdir(mode=0o700, exist_ok=True)
             with log.open("ab") as output:
@@ -100,13 +106,12 @@ class Local:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,
-                    start_new_session=True,  # Ctrl-C is for the user's script
+                    start_new_session=True,  # Ctrl-C is for the user's script.
                 )
         except OSError as error:
             shutil.rmtree(scratch, ignore_errors=True)
             raise BackendError(f"{self._mpirun} cannot be started: {error}") from None
-        self._jobs[ticket] = _Job(process, scratch, log, place)
-        return ticket
+        return _LocalJob(process, scratch, log, place)
 
     async def query(self, expected: Collection[str]) -> list[Listing]:
         listings = []
@@ -116,7 +121,7 @@ class Local:
             if code is not None:
                 how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
                 listing = dataclasses.replace(listing, phase=Phase.ENDED, detail=how)
-                if ticket not in expected:  # the fleet has heard of its end, and read its log
+                if ticket not in expected:  # The fleet has heard of its end, and read its log.
                     await self._remove(ticket)
             listings.append(listing)
         return listings
@@ -127,14 +132,14 @@ class Local:
                 await asyncio.to_thread(_kill_all, ticket, job)
 
     def preempt(self, ticket: str) -> None:
-        """Kill a section without warning, as the least kind of batch systems would."""
+        """Kill a section without warning, as the harshest batch system would."""
         if job := self._jobs.get(ticket):
             job.cause = Cause.PREEMPTED
             _kill(_descendants(job))
 
-    async def close(self, patience: float, leaving: Collection[str]) -> None:
+    async def close(self, timeout: float, leaving: Collection[str]) -> None:
         """End everything. The jobs in `leaving` get some time to do that themselves."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         awaited = [job.process for ticket, job in self._jobs.items() if ticket in leaving]
         while time.monotonic() < deadline and any(process.poll() is None for process in awaited):
             await asyncio.sleep(0.02)
@@ -142,7 +147,8 @@ class Local:
             await self._remove(ticket)
 
     def _gpus_at(self, place: int) -> dict[str, str]:
-        ranks, each = self._settings.ranks, self._settings.gpus_per_worker
+        ranks = self._settings.ranks
+        each = self._settings.gpus_per_worker
         if not (each and self._gpus and self._gpus.ids):
             return {}
         return self._gpus.of_workers(range(place * ranks, (place + 1) * ranks), each).variables()
@@ -150,19 +156,19 @@ class Local:
     async def _remove(self, ticket: str) -> None:
         job = self._jobs[ticket]
         await asyncio.to_thread(_kill_all, ticket, job)
-        await asyncio.to_thread(shutil.rmtree, job.scratch, ignore_errors=True)
+        await in_thread(lambda: shutil.rmtree(job.scratch, ignore_errors=True))
         del self._jobs[ticket]
 
 
 def _for_local_sections(settings: Settings) -> Settings:
-    """Each section believes that it has the machine to itself, so share the cores out here."""
+    """Share out the cores, since each section believes that it has the machine to itself."""
     sections = max(settings.bounds_of(0, 0)[1], DEFAULT_SECTIONS)
     threads = max(1, len(os.sched_getaffinity(0)) // (sections * settings.ranks))
-    patient = settings.death_timeout != DEFINITIONS["death_timeout"].default
+    has_own_timeout = settings.death_timeout != DEFINITIONS["death_timeout"].default
     return dataclasses.replace(
         settings,
         nthreads=settings.nthreads or threads,
-        death_timeout=settings.death_timeout if patient else DEATH_TIMEOUT,
+        death_timeout=settings.death_timeout if has_own_timeout else DEATH_TIMEOUT,
     )
 
 
@@ -176,13 +182,13 @@ def _environment(ticket: str, scratch: str) -> dict[str, str]:
 
 
 def _import_path() -> str:
-    """Workers can import what this process can, as they could in a `LocalCluster`."""
+    """Build a path from which workers import what this process can, as in a `LocalCluster`."""
     standard = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())
     folders = (os.path.abspath(entry) for entry in sys.path)
     return os.pathsep.join(f for f in folders if os.path.isdir(f) and not f.startswith(standard))
 
 
-def _descendants(job: _Job) -> list[psutil.Process]:
+def _descendants(job: _LocalJob) -> list[psutil.Process]:
     if job.process.poll() is None:
         with contextlib.suppress(psutil.Error):
             launcher = psutil.Process(job.process.pid)
@@ -191,7 +197,7 @@ def _descendants(job: _Job) -> list[psutil.Process]:
 
 
 def _orphans(ticket: str) -> list[psutil.Process]:
-    """A launcher's death cuts the family tree, but all its members inherited the ticket."""
+    """Find a job's processes by the ticket that they inherited, even if the launcher has died."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
@@ -206,8 +212,8 @@ def _kill(processes: list[psutil.Process]) -> None:
             process.kill()
 
 
-def _kill_all(ticket: str, job: _Job) -> None:
-    deadline = time.monotonic() + KILL_WITHIN
+def _kill_all(ticket: str, job: _LocalJob) -> None:
+    deadline = time.monotonic() + KILL_TIMEOUT
     while family := _descendants(job) + _orphans(ticket):
         if time.monotonic() > deadline:
             pids = ", ".join(str(process.pid) for process in family)

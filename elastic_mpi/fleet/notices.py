@@ -1,4 +1,4 @@
-"""What the fleet tells the user. Fifty jobs with one fault make one message."""
+"""Words the fleet's messages to the user. Fifty jobs with one fault make one message."""
 
 from __future__ import annotations
 
@@ -22,19 +22,23 @@ class Notices:
         """`script` is named in messages, where a fleet has several."""
         self._of = f" of {script}" if script else ""
         self.last_failure: str | None = None
-        self._said: dict[str, str] = {}  # the last message on each topic, without its numbers
-        self._troubles: dict[str, str] = {}  # they last, and the pool announces them
+        # This has the last warning on each topic, without its numbers.
+        self._said: dict[str, str] = {}
+        # A trouble lasts until its cause has gone, and the pool announces it as a stall.
+        self._troubles: dict[str, str] = {}
 
     @property
     def trouble(self) -> str | None:
         return next(iter(self._troubles.values()), None)
 
     def forget(self) -> None:
+        """Let every warning come again."""
         self._said.clear()
 
-    def start_failed(self, job: FleetJob, reason: str, paused: bool) -> None:
+    def start_failed(self, job: FleetJob, reason: str, quote: str, *, paused: bool) -> None:
+        """Report a failed start, with a `quote` from its log."""
         subject = "A job" if job.id in (None, job.ticket) else f"Job {job.id}"
-        self.last_failure = f"{subject}{self._of} {reason.rstrip('.')}.{evidence(job.log)}"
+        self.last_failure = f"{subject}{self._of} {reason.rstrip('.')}.{quote}"
         self._warn("start", self.last_failure)
         if paused:
             self._warn(
@@ -45,7 +49,7 @@ class Notices:
         else:
             self._said.pop("pause", None)
 
-    def came_without_variables(self, job: FleetJob) -> None:
+    def variables_missing(self, job: FleetJob) -> None:
         self._warn(
             "variables",
             f"Job {job.id}{self._of} has joined without the fleet's variables, so flags such as "
@@ -78,6 +82,9 @@ class Notices:
         self._troubles.clear()
         self._said.pop("query", None)
 
+    def cancelled(self) -> None:
+        self._said.pop("cancel", None)
+
     def cannot_cancel(self, ids: Sequence[str], error: Exception) -> None:
         self._warn("cancel", f"Cannot cancel jobs ({error}). If they stay: scancel {' '.join(ids)}")
 
@@ -89,20 +96,18 @@ class Notices:
                 " ".join(ids),
             )
 
-    def internal_error(self, error: BaseException) -> None:
-        self._warn("internal", f"The fleet met an unexpected {error!r}, and goes on.", error)
-
-    def _warn(self, topic: str, text: str, error: BaseException | None = None) -> None:
+    def _warn(self, topic: str, text: str) -> None:
         gist = re.sub(r"\d+", "", text)
         if self._said.get(topic) != gist:
             self._said[topic] = gist
-            logger.warning("%s", text, exc_info=error)
+            logger.warning("%s", text)
 
 
 _RETRY = f"The fleet tries again every {REFUSAL_RETRY:g} s."
 
 
 def evidence(log: str | None) -> str:
+    """Quote the end of a job's log, as sentences that follow another. This reads the disk."""
     if log is None:
         return ""
     try:

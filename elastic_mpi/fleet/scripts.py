@@ -1,4 +1,4 @@
-"""A fleet's job scripts, each with its own policy, and what their first jobs have shown."""
+"""Gives each of a fleet's job scripts its own policy, and shares the backlog out among them."""
 
 from __future__ import annotations
 
@@ -25,16 +25,20 @@ ALL_JOIN_WITHIN = 30.0
 
 @dataclass
 class JobScript:
-    path: Path | None  # None for the sections on this machine
+    """One job script, with its jobs and what their sections have been seen to offer."""
+
+    path: Path | None  # The sections on this machine have no script.
     name: str | None
     policy: Policy
     notices: Notices
+    real_path: str | None = None
     offer: Offer | None = None
+    unread_logs: int = 0  # So many failed starts will be reported once their logs have been read.
 
     @property
     def paused(self) -> str | None:
-        """The error that made it stop submitting, if it has."""
-        return self.notices.last_failure if self.policy.paused else None
+        """The error that made this script stop submitting, if it has."""
+        return self.notices.last_failure if self.policy.paused and not self.unread_logs else None
 
     @property
     def sections(self) -> list[PoolSection]:
@@ -46,8 +50,8 @@ class JobScript:
         bounds = {"minimum": demand.minimum, "maximum": demand.maximum, "wanted": demand.wanted}
         return {"name": self.name, "path": str(self.path), **bounds, "paused": self.paused}
 
-    def learn(self, backlog: Backlog, now: float) -> None:
-        """From its newest whole section, as the script may have been edited."""
+    def update_offer(self, backlog: Backlog, now: float) -> None:
+        """Take the offer from the newest whole section, as the script may have been edited."""
         for section in sorted(self.sections, key=lambda section: section.joined_at):
             offer = backlog.offers.get(section.id, ())
             is_whole = sum(group.number for group in offer) >= section.spec.size
@@ -57,12 +61,17 @@ class JobScript:
 
 
 def scripts_of(settings: Settings, tempo: Tempo, *, submits: bool) -> list[JobScript]:
-    """There is always one, as a fleet that submits nothing still follows the sections' jobs."""
+    """Set up the fleet's scripts. This resolves their paths, and so uses the disk.
+
+    There is always one, as a fleet that submits nothing still follows the sections' jobs.
+    """
     paths: Sequence[Path | None] = settings.sbatch or [None]
-    # The same for every coordinator of one scheduler file, as its jobs would join any of them.
+    # All coordinators of one scheduler file share the family, as its jobs would join any of them.
     family = _digest(settings.scheduler_file or secrets.token_hex(), 10) if submits else "none"
-    tags, own = [_digest(path, 4) if path else "0" for path in paths], batch.current_job()
-    incarnation, scripts = secrets.token_hex(3), []
+    tags = [_digest(path, 4) if path else "0" for path in paths]
+    own = batch.current_job()
+    incarnation = secrets.token_hex(3)
+    scripts = []
     for path, tag in zip(paths, tags, strict=True):
         demand = Demand(tempo.rise_after, tempo.fall_after)
         policy = Policy(
@@ -71,7 +80,9 @@ def scripts_of(settings: Settings, tempo: Tempo, *, submits: bool) -> list[JobSc
         policy.own_job = own.id if own else None
         has_a_namesake = path and sum(other.name == path.name for other in settings.scripts) > 1
         name = (str(path) if has_a_namesake else path.name) if path else None
-        scripts.append(JobScript(path, name, policy, Notices(name if len(paths) > 1 else None)))
+        notices = Notices(name if len(paths) > 1 else None)
+        real_path = os.path.realpath(path) if path else None
+        scripts.append(JobScript(path, name, policy, notices, real_path))
     return scripts
 
 
@@ -79,23 +90,29 @@ def _digest(path: Path | str, length: int) -> str:
     return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:length]
 
 
-def script_called(scripts: Sequence[JobScript], name: str, path: str | None) -> JobScript:
-    """`path` is what the name stands for in the caller's folder."""
-    real = os.path.realpath(path) if path else None
-    by_path = (s for s in scripts if s.path and os.path.realpath(s.path) == real)
-    if found := next(by_path, None) or next((s for s in scripts if s.name == name), None):
-        return found
+def find_script(scripts: Sequence[JobScript], name: str, path: str | None) -> JobScript:
+    """Find a script by its real or its given path, or else by its name, without using the disk."""
+    for script in scripts:
+        if path and path in (script.real_path, str(script.path)):
+            return script
+    for script in scripts:
+        if script.name == name:
+            return script
     known = ", ".join(script.name for script in scripts if script.name) or "none, as it is local"
     raise ElasticMPIError(f"The fleet has no script {name}. It has: {known}.")
 
 
-def follow(scripts: Sequence[JobScript], backlog: Backlog, patience: float, now: float) -> None:
+def follow_backlog(
+    scripts: Sequence[JobScript], backlog: Backlog, fallback_after: float, now: float
+) -> None:
+    """Tell each script's demand how many sections the backlog needs from it."""
     sources = []
     for script in scripts:
-        policy, demand = script.policy, script.policy.demand
-        script.learn(backlog, now)
+        policy = script.policy
+        demand = policy.demand
+        script.update_offer(backlog, now)
         working = sum(job.working for job in policy.counted(now))
-        overdue = policy.overdue(now, patience)
+        overdue = policy.overdue(now, fallback_after)
         sources.append(
             SectionSource(demand.minimum, demand.maximum, script.offer, working, overdue)
         )
@@ -106,4 +123,4 @@ def follow(scripts: Sequence[JobScript], backlog: Backlog, patience: float, now:
         needed[next((n for n, source in enumerate(sources) if source.working), 0)] = 1
     for script, sections in zip(scripts, needed, strict=True):
         script.policy.demand.follow(sections, now)
-        script.policy.gives_way = backlog.work_waits and script is not scripts[0]
+        script.policy.yields_to_earlier = backlog.work_waits and script is not scripts[0]

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import shutil
 import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,18 +30,28 @@ from elastic_mpi.core.fleet.policy import (
 from elastic_mpi.core.pool.sections import Cause, PoolSection
 from elastic_mpi.core.text import counted
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.fleet.backend import Backend, BackendError, NoAnswer, TryLater
+from elastic_mpi.fleet.backend import Backend, BackendError, NoAnswer, NotInstalled, TryLater
 from elastic_mpi.fleet.local import DEFAULT_SECTIONS, Local
-from elastic_mpi.fleet.notices import Notices
-from elastic_mpi.fleet.scripts import JobScript, follow, script_called, scripts_of
+from elastic_mpi.fleet.notices import Notices, evidence
+from elastic_mpi.fleet.scripts import JobScript, find_script, follow_backlog, scripts_of
 from elastic_mpi.fleet.slurm import Slurm
+from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within
+from elastic_mpi.runtime.periodic import ErrorReporter, Jobs
 
 logger = logging.getLogger(__name__)
 
 TICK = 0.1
 SLOW_ANSWER = 10.0
-BACKLOG_REST = 50  # times as long as it took to count, before it is counted again
-EXIT_TIMEOUT = 5.0  # for jobs whose sections were told to leave to end by themselves
+BACKLOG_REST = 50  # The backlog is counted again after so many times as long as counting took.
+EXIT_TIMEOUT = 5.0  # Jobs whose sections were told to leave get this long to end by themselves.
+LOG_TIMEOUT = 2.0  # After this, a failed start is reported without a quote from its log.
+
+
+class _RequestKind(Enum):
+    SUBMIT = auto()
+    CANCEL = auto()
+    QUERY = auto()
+    READ_LOG = auto()
 
 
 class FleetPool(Protocol):
@@ -59,7 +69,10 @@ class FleetJournal(Protocol):
 
 
 class FleetService:
-    """Without `--sbatch` or `local` it submits nothing, and only asks Slurm about sections."""
+    """Keeps the fleet's jobs submitted, and finds out why the jobs of sections end.
+
+    Without `--sbatch` or `local` it submits nothing, and only asks Slurm about sections.
+    """
 
     def __init__(
         self,
@@ -71,16 +84,25 @@ class FleetService:
         local: bool,
         in_charge: Callable[[], Awaitable[bool]],
     ) -> None:
-        """`run` is the coordinator's folder, for the logs of local sections."""
-        self._settings, self._pool, self._journal = settings, pool, journal
-        self._submits, self._in_charge = local or bool(settings.sbatch), in_charge
+        """`run` is the coordinator's folder, for the logs of local sections.
+
+        This looks for commands and scripts on disk, so an event loop must call it on a thread.
+        """
+        self._settings = settings
+        self._pool = pool
+        self._journal = journal
+        self._submits = local or bool(settings.sbatch)
+        self._in_charge = in_charge
         self._backend = _choose_backend(settings, run, local)
         tempo = self._backend.tempo
         self._scripts = scripts_of(settings, tempo, submits=self._submits)
         self._pace = Pace(tempo.query_fastest, tempo.query_sustained, tempo.query_slowest)
         self._inquiry = Inquiry()
         self._notices = Notices()
-        self._requests: dict[asyncio.Task[None], tuple[str, float]] = {}  # of what kind, and when
+        self._errors = ErrorReporter()
+        self._log_reader = DiskThreads(1)
+        # Each request under way has its kind and the time at which it began.
+        self._requests: dict[asyncio.Task[None], tuple[_RequestKind, float]] = {}
         self._seen: set[tuple[str, str]] = set()
         self._recorded: dict[str, Any] | None = None
         self._preempt_at: float | None = None
@@ -104,9 +126,11 @@ class FleetService:
 
     @property
     def expects_more(self) -> bool:
+        """Whether a section may yet come from the fleet."""
         if self._closed:
             return False
-        coming, now = (JobState.PENDING, JobState.STARTING), time.monotonic()
+        coming = (JobState.PENDING, JobState.STARTING)
+        now = time.monotonic()
         return any(
             (policy.demand.maximum > 0 and not policy.paused)
             or any(job.state in coming for job in policy.counted(now))
@@ -115,7 +139,7 @@ class FleetService:
 
     @property
     def trouble(self) -> str | None:
-        """What is wrong with the batch system."""
+        """A description of what is wrong with the batch system, if anything is."""
         waited = max((time.monotonic() - at for _, at in self._requests.values()), default=0)
         if waited > SLOW_ANSWER and not isinstance(self._backend, Local):
             return (
@@ -131,14 +155,18 @@ class FleetService:
         script: str | None = None,
         path: str | None = None,
     ) -> dict[str, Any]:
-        """Resume one script, or each, and set its bounds if they are given."""
+        """Resume one script, or each, and set its bounds if they are given.
+
+        `path` is the real path of the file that the user means by `script`.
+        """
         if not self._submits:
             raise ElasticMPIError(
                 "This pool submits no sections, so it cannot be scaled. Start its coordinator "
                 "with --sbatch SCRIPT, or add sections yourself with --no-scheduler."
             )
-        chosen = [script_called(self._scripts, script, path)] if script else self._scripts
-        now, resumed = time.monotonic(), [each.name for each in chosen if each.policy.paused]
+        chosen = [find_script(self._scripts, script, path)] if script else self._scripts
+        now = time.monotonic()
+        resumed = [each.name for each in chosen if each.policy.paused]
         match minimum, maximum:
             case None, None:
                 pass
@@ -153,28 +181,34 @@ class FleetService:
         for each in chosen:
             each.policy.resume(now)
             each.notices.forget()
-            each.offer = None  # the user may have edited it
+            each.offer = None  # The user may have edited the script.
         self._notices.forget()
-        self._pace.stir(now)
+        self._pace.note_activity(now)
         return self._record_target() | {"resumed": bool(resumed), "resumed_scripts": resumed}
 
     async def run(self) -> None:
-        while not self._closed:
-            try:
-                self._step(time.monotonic())
-            except Exception as error:
-                self._notices.internal_error(error)
-            await asyncio.sleep(TICK)
+        """Run the fleet until cancelled, which must happen before `close`."""
+        await Jobs(self._step, self._follow_backlog, self._rehearse_preemption).repeat(TICK)
 
     async def close(self, cancel_jobs: bool) -> None:
-        """Without `cancel_jobs`, jobs that can outlive the coordinator are left to a successor."""
+        """End the fleet. Without `cancel_jobs`, Slurm's jobs are left to a successor."""
         if self._closed:
             return
         self._closed = True
         for request, (kind, _) in self._requests.items():
-            if kind == "query":  # but a submission's answer is needed to cancel its job
+            if kind is _RequestKind.QUERY:  # But a submission's answer is needed to cancel its job.
                 request.cancel()
+        try:
+            await self._wait_for_requests()
+            await self._end_jobs(cancel_jobs)
+            await self._wait_for_requests()
+        finally:
+            self._log_reader.close()
+
+    async def _wait_for_requests(self) -> None:
         await asyncio.gather(*self._requests, return_exceptions=True)
+
+    async def _end_jobs(self, cancel_jobs: bool) -> None:
         if isinstance(self._backend, Local):
             await self._backend.close(EXIT_TIMEOUT, self._job_ids(joined=True))
         elif not self._submits:
@@ -187,39 +221,50 @@ class FleetService:
         for script in self._scripts:
             self._carry_out(script, script.policy.close("the pool stopped"))
 
-    def _step(self, now: float) -> None:
-        sections, bad_hosts = self._pool.sections(), frozenset(self._pool.banned_hosts())
+    def _step(self) -> None:
+        # This is one job, because a decision on stale observations could cancel working jobs.
+        now = time.monotonic()
+        sections = self._pool.sections()
+        bad_hosts = frozenset(self._pool.banned_hosts())
         for script in self._scripts:
             script.policy.bad_hosts = bad_hosts
             script.policy.observe(sections, now)
-        if now >= self._backlog_due and any(low < high for low, high in self.bounds):
-            follow(self._scripts, self._pool.backlog(), self._settings.fallback_after, now)
-            self._backlog_due = now + min(1.0, BACKLOG_REST * (time.monotonic() - now))
-        self._rehearse_preemption(now)
         for script in self._scripts:
             self._carry_out(script, script.policy.decide(now))
         self._record_target()
+        self._query_if_due(sections, now)
 
+    def _query_if_due(self, sections: list[PoolSection], now: float) -> None:
         cases = [section for section in self._inquiry.open_cases(sections) if self._job_of(section)]
         seen = {(section.id, str(section.state)) for section in cases}
         if seen - self._seen:
-            self._pace.stir(now)
+            self._pace.note_activity(now)
         self._seen = seen
-        is_blind = self._submits and any(each.policy.needs_listing for each in self._scripts)
-        curious = cases or any(self._jobs()) or is_blind
-        is_asking = any(kind == "query" for kind, _ in self._requests.values())
-        if not curious:
-            self._notices.queried()  # no answer is lacking
-        elif not is_asking and self._pace.take_turn(now):
-            self._request("query", self._query(now))
+        needs_listing = self._submits and any(each.policy.needs_listing for each in self._scripts)
+        # A query removes the folder of an ended local job, so that job's log must be read first.
+        awaited = (_RequestKind.QUERY, _RequestKind.READ_LOG)
+        must_wait = any(kind in awaited for kind, _ in self._requests.values())
+        if not (cases or any(self._jobs()) or needs_listing):
+            self._notices.queried()  # There is nothing to ask, so no answer is missing.
+        elif not must_wait and self._pace.take_turn(now):
+            self._request(_RequestKind.QUERY, self._query(now))
 
-    def _rehearse_preemption(self, now: float) -> None:
-        period, backend = self._settings.preempt_every, self._backend
+    def _follow_backlog(self) -> None:
+        now = time.monotonic()
+        if now >= self._backlog_due and any(low < high for low, high in self.bounds):
+            follow_backlog(self._scripts, self._pool.backlog(), self._settings.fallback_after, now)
+            self._backlog_due = now + min(1.0, BACKLOG_REST * (time.monotonic() - now))
+
+    def _rehearse_preemption(self) -> None:
+        """Kill the oldest local section after each period of `--preempt-every`."""
+        now = time.monotonic()
+        period = self._settings.preempt_every
+        backend = self._backend
         if period is None or not isinstance(backend, Local):
             return
         active = [job for job in self._jobs() if job.state is JobState.ACTIVE]
         if not active:
-            self._preempt_at = None  # so a section that starts slowly still gets to work
+            self._preempt_at = None  # A section that starts slowly must still get to work.
         elif self._preempt_at is None:
             self._preempt_at = now + period
         elif now >= self._preempt_at:
@@ -233,31 +278,49 @@ class FleetService:
         for instruction in instructions:
             match instruction:
                 case Submit(ticket):
-                    self._request("submit", self._submit(script, ticket))
+                    self._request(_RequestKind.SUBMIT, self._submit(script, ticket))
                 case Cancel(ids):
-                    self._request("cancel", self._cancel(ids))
+                    self._request(_RequestKind.CANCEL, self._cancel(ids))
                 case Drain(section, reason):
                     self._pool.drain(section, reason)
                 case StartFailed(job, reason):
-                    script.notices.start_failed(job, reason, script.policy.paused)
+                    script.unread_logs += 1
+                    self._request(_RequestKind.READ_LOG, self._report_failure(script, job, reason))
                 case JobChanged(job):
                     self._record_job(script, job)
 
-    def _request(self, kind: str, work: Coroutine[Any, Any, None]) -> None:
+    def _request(self, kind: _RequestKind, work: Coroutine[Any, Any, None]) -> None:
         def finished(task: asyncio.Task[None]) -> None:
             del self._requests[task]
             if not task.cancelled() and (error := task.exception()):
-                self._notices.internal_error(error)
+                self._errors.report(kind, error)
 
         task = asyncio.create_task(work)
         self._requests[task] = kind, time.monotonic()
         task.add_done_callback(finished)
 
+    async def _report_failure(self, script: JobScript, job: FleetJob, reason: str) -> None:
+        quote = ""
+        try:
+            quote = await self._quote_log(job.log)
+        finally:
+            script.unread_logs -= 1
+            script.notices.start_failed(job, reason, quote, paused=script.policy.paused)
+
+    async def _quote_log(self, log: str | None) -> str:
+        if log is None:
+            return ""
+        reading = self._log_reader.run(lambda: evidence(log))
+        if await ends_within(reading, LOG_TIMEOUT):
+            return reading.result()
+        reading.cancel()
+        return f" Its log {log} cannot be read: the disk does not answer."
+
     async def _submit(self, script: JobScript, ticket: str) -> None:
-        if not await self._may_act():
-            return
         policy = script.policy
         try:
+            if not await self._may_act():
+                return
             job_id = await self._backend.submit(script.path, ticket, policy.bad_hosts)
         except TryLater as error:
             script.notices.deferred(error)
@@ -276,11 +339,12 @@ class FleetService:
         try:
             if await self._may_act():
                 await self._backend.cancel(ids)
+                self._notices.cancelled()
         except BackendError as error:
             self._notices.cannot_cancel(ids, error)
 
     async def _may_act(self) -> bool:
-        """The jobs of Slurm pass to a successor, which may have come while this one was frozen."""
+        """Check that Slurm's jobs have not passed to a successor while this process was frozen."""
         return isinstance(self._backend, Local) or await self._in_charge()
 
     async def _query(self, asked_at: float) -> None:
@@ -288,7 +352,7 @@ class FleetService:
             listings = await self._backend.query(self._job_ids())
         except BackendError as error:
             # Where the pool submits nothing, a missing squeue holds nothing up.
-            matters = self._submits or shutil.which("squeue") is not None
+            matters = self._submits or not isinstance(error, NotInstalled)
             self._notices.cannot_query(error, matters=matters)
             return
         self._notices.queried()
@@ -301,14 +365,14 @@ class FleetService:
 
     def _explain_sections(self, listings: list[Listing], asked_at: float) -> None:
         for job in self._jobs():
-            if job.outcome and job.allocation.section:  # the fleet's own scancel excuses no loss
+            if job.outcome and job.allocation.section:  # The fleet's own scancel excuses no loss.
                 self._inquiry.close(job.allocation.section)
         by_id = {listing.id: listing for listing in listings}
         for section in self._inquiry.open_cases(self._pool.sections()):
             listing = by_id.get(self._job_of(section) or "")
             if listing is None:
                 continue
-            if listing.log and not section.spec.log:  # a job step's ranks cannot see it
+            if listing.log and not section.spec.log:  # A job step's ranks cannot find this out.
                 self._pool.job_logs_to(section, listing.log)
             for finding in self._inquiry.read(section, listing, asked_at):
                 match finding:
@@ -318,7 +382,7 @@ class FleetService:
                         self._pool.job_explained(section, cause, cancellation)
 
     def _job_of(self, section: PoolSection) -> str | None:
-        """The id under which the back end knows a section, if it does."""
+        """Return the id under which the back end knows a section, if it does."""
         spec = section.spec
         if isinstance(self._backend, Local):
             return spec.ticket if spec.ticket in self._scripts[0].policy.jobs else None
@@ -339,7 +403,7 @@ class FleetService:
         ]
 
     async def _cancel_all(self) -> None:
-        """Jobs with a section get a moment to end by themselves, and so to count as completed."""
+        """Cancel all jobs. Those with a section get a moment to end, and so count as completed."""
         deadline = time.monotonic() + EXIT_TIMEOUT
         self._leave_own_job()
         if waiting := self._job_ids(joined=False):
@@ -347,7 +411,7 @@ class FleetService:
         pause = 1.0 if self._job_ids(joined=True) else 0.0
         while True:
             await asyncio.sleep(pause)
-            await self._query(time.monotonic())  # it also finds jobs whose sbatch did not answer
+            await self._query(time.monotonic())  # This also finds jobs whose sbatch did not answer.
             self._leave_own_job()
             pause = pause * 2
             if not self._job_ids(joined=True) or time.monotonic() + pause > deadline:
@@ -356,10 +420,11 @@ class FleetService:
             await self._cancel(tuple(remaining))
 
     def _record_job(self, script: JobScript, job: FleetJob) -> None:
-        (state, reason), section = job.standing, job.allocation.section
-        self._pace.stir(time.monotonic())
+        state, reason = job.standing
+        section = job.allocation.section
+        self._pace.note_activity(time.monotonic())
         if section and section.spec.ticket is None:
-            script.notices.came_without_variables(job)
+            script.notices.variables_missing(job)
         job_id = None if isinstance(self._backend, Local) else job.id
         news = {"job": job_id, "state": state, "reason": reason, "log": job.log}
         self._journal.record("job", ticket=job.ticket, script=script.name, **news)

@@ -1,34 +1,43 @@
-"""The Slurm back end: sbatch, squeue and scancel, each with a timeout."""
+"""The Slurm back end, which runs sbatch, squeue and scancel, each with a timeout."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import logging
 import os
 import re
 import shutil
 import signal
+import subprocess
+import threading
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.fleet.jobs import Listing, Phase
 from elastic_mpi.core.text import one_line
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet import squeue
-from elastic_mpi.fleet.backend import TICKET_VARIABLE, BackendError, NoAnswer, Tempo, TryLater
+from elastic_mpi.fleet.backend import (
+    TICKET_VARIABLE,
+    BackendError,
+    NoAnswer,
+    NotInstalled,
+    Tempo,
+    TryLater,
+)
 from elastic_mpi.fleet.inheritance import OUR_VARIABLES, section_variables, without_own_job
 from elastic_mpi.fleet.job_script import read_directives
+from elastic_mpi.runtime.disk_threads import POLL_INTERVAL, ends_within, in_thread
 from elastic_mpi.site.jobs.batch import query_environment
 
 logger = logging.getLogger(__name__)
 
 TIMEOUT = 30.0
 SUBMIT_TIMEOUT = 60.0
-SECOND_OPINIONS = 5  # with each query
+KILL_TIMEOUT = 5.0
+LOOKUPS_PER_QUERY = 5  # So many of the jobs that squeue leaves out are looked up with scontrol.
 
 # Slurm's refusal says "job submit limit" whatever the cause. Only the name of the limit, on the
 # line before, tells whether it is one on the number of jobs, which waiting will lift.
@@ -54,10 +63,11 @@ class Slurm:
     )
 
     def __init__(self, settings: Settings, variables: Mapping[str, str] | None = None) -> None:
-        """Its jobs get these variables besides the settings."""
-        self._settings, self._variables = settings, dict(variables or {})
-        self._nodes: dict[str, list[str]] = {}  # Slurm's names for each excluded host
-        self._doubted_at: dict[str, float] = {}
+        """Each job gets the `variables` besides the settings."""
+        self._settings = settings
+        self._variables = dict(variables or {})
+        self._nodes: dict[str, list[str]] = {}  # This has Slurm's names for each excluded host.
+        self._looked_up_at: dict[str, float] = {}
 
     def check(self) -> None:
         """Refuse at once a fleet that could never be filled."""
@@ -76,7 +86,8 @@ class Slurm:
         self, script: Path | None, ticket: str, excluded_hosts: Collection[str]
     ) -> str:
         assert script is not None
-        own = await asyncio.to_thread(read_directives, script)  # anew, as the user may mend it
+        # The script is read each time, as the user may have mended it.
+        own = await in_thread(lambda: read_directives(script))
         comment = " ".join(filter(None, [own.comment, squeue.TAG + ticket]))
         flags = ["--parsable", f"--comment={comment}"]
         if nodes := await self._node_names(excluded_hosts):
@@ -87,7 +98,7 @@ class Slurm:
         flags += _export_flag(own.export, environment)
         try:
             answer = await _call(
-                "sbatch", *flags, str(script), env=environment, limit=SUBMIT_TIMEOUT
+                "sbatch", *flags, str(script), env=environment, timeout=SUBMIT_TIMEOUT
             )
         except BackendError as error:
             raise _classified(error) from None
@@ -100,9 +111,9 @@ class Slurm:
     async def query(self, expected: Collection[str]) -> list[Listing]:
         listings = squeue.parse(await _call(*squeue.command()), time.time())
         missing = set(expected) - {listing.id for listing in listings}
-        self._doubted_at = {job: self._doubted_at.get(job, 0.0) for job in missing}
-        for job in sorted(missing, key=self._doubted_at.__getitem__)[:SECOND_OPINIONS]:
-            self._doubted_at[job] = time.monotonic()
+        self._looked_up_at = {job: self._looked_up_at.get(job, 0.0) for job in missing}
+        for job in sorted(missing, key=self._looked_up_at.__getitem__)[:LOOKUPS_PER_QUERY]:
+            self._looked_up_at[job] = time.monotonic()
             if await _is_purged(job):
                 listings.append(Listing(job, Phase.ENDED, detail="left Slurm's records"))
         return listings
@@ -111,11 +122,11 @@ class Slurm:
         await _call("scancel", "--quiet", *ids)
 
     async def signal(self, job: str, name: str, *, shell: bool) -> None:
-        """The job's steps, or else its batch shell."""
+        """Send a signal to the job's steps, or with `shell` to its batch shell."""
         await _call("scancel", f"--signal={name}", *["--batch"] * shell, job)
 
     async def _node_names(self, hosts: Collection[str]) -> list[str]:
-        """sbatch refuses a name that is no node's, and a host's own name need not be one."""
+        """Translate host names to node names. They can differ, and sbatch needs the latter."""
         if unknown := set(hosts) - self._nodes.keys():
             try:
                 table = await _call("sinfo", "--noheader", "--all", "--Node", "--format=%N %n")
@@ -131,7 +142,7 @@ class Slurm:
 
 
 def _export_flag(chosen: str | None, environment: Mapping[str, str]) -> list[str]:
-    """A job that is to have few of our variables, or none, still needs the fleet's."""
+    """Add the fleet's variables to a script's `--export`, if that would leave them out."""
     words = chosen.split(",") if chosen else ["ALL"]
     if "ALL" in map(str.upper, words):
         return []
@@ -148,7 +159,7 @@ def _classified(error: BackendError) -> BackendError:
 
 
 async def _is_purged(job: str) -> bool:
-    """A job's absence from squeue's list proves nothing, but a denial of its id does."""
+    """Ask whether Slurm has forgotten a job. Its absence from squeue's list proves nothing."""
     try:
         await _call("scontrol", "show", "job", job)
     except BackendError as error:
@@ -156,31 +167,49 @@ async def _is_purged(job: str) -> bool:
     return False
 
 
-async def _call(*argv: str, env: Mapping[str, str] | None = None, limit: float = TIMEOUT) -> str:
+async def _call(*argv: str, env: Mapping[str, str] | None = None, timeout: float = TIMEOUT) -> str:
+    """Run a command, and return its output. It is killed on a timeout or a cancellation."""
+    abandoned = threading.Event()
+    running = in_thread(lambda: _run(argv, env or query_environment(), abandoned))
     try:
-        process = await asyncio.create_subprocess_exec(
-            *argv,
-            env=env or query_environment(),
-            stdin=DEVNULL,
-            stdout=PIPE,
-            stderr=PIPE,
-            start_new_session=True,  # so that Ctrl-C cannot cut off sbatch's answer
+        answered = await ends_within(running, timeout)
+    finally:
+        abandoned.set()
+        await ends_within(running, KILL_TIMEOUT)
+    if not answered:
+        raise NoAnswer(f"{argv[0]} did not answer within {timeout:g} s")
+    result = running.result()
+    if isinstance(result, OSError):
+        is_missing = isinstance(result, FileNotFoundError | PermissionError)
+        failure = NotInstalled if is_missing else BackendError
+        raise failure(f"{argv[0]} cannot be run: {result.strerror}")
+    if result.returncode == 0:
+        return result.stdout.decode(errors="replace")
+    said = one_line((result.stderr or result.stdout).decode(errors="replace"))[-1000:]
+    failure = NoAnswer if result.returncode < 0 else BackendError
+    raise failure(said or f"{argv[0]} exited with code {result.returncode}")
+
+
+def _run(
+    argv: Sequence[str], env: Mapping[str, str], abandoned: threading.Event
+) -> subprocess.CompletedProcess[bytes] | OSError:
+    """Run a command to its end. Even starting it blocks, if a folder on the PATH hangs."""
+    try:
+        process = subprocess.Popen(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C must not cut off sbatch's answer.
         )
     except OSError as error:
-        raise BackendError(f"{argv[0]} cannot be run: {error.strerror}") from None
-    try:
-        output, errors = await asyncio.wait_for(process.communicate(), limit)
-    except TimeoutError:
-        raise NoAnswer(f"{argv[0]} did not answer within {limit:g} s") from None
-    finally:
-        if process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
-    if process.returncode == 0:
-        return output.decode(errors="replace")
-    said = one_line((errors or output).decode(errors="replace"))[-1000:]
-    failure = (
-        NoAnswer if process.returncode is not None and process.returncode < 0 else BackendError
-    )
-    raise failure(said or f"{argv[0]} exited with code {process.returncode}")
+        return error
+    with process:
+        while not abandoned.is_set():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                output, errors = process.communicate(timeout=POLL_INTERVAL)
+                return subprocess.CompletedProcess(argv, process.returncode, output, errors)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    return subprocess.CompletedProcess(argv, process.returncode, b"", b"")

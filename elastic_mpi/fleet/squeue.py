@@ -1,4 +1,4 @@
-"""The one squeue command that serves all jobs, and the reading of its answer."""
+"""Builds the one squeue command that lists all jobs, and parses its answer."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import re
 from elastic_mpi.core.fleet.jobs import Listing, Phase
 from elastic_mpi.core.pool.sections import Cause
 
-TAG = "elastic-mpi:"  # in a job's comment, before its ticket
+TAG = "elastic-mpi:"  # This precedes the ticket in a job's comment.
 
-NO_LIMIT = 180 * 86400  # Slurm gives a job without a time limit one year
+NO_LIMIT = 180 * 86400  # Slurm gives a job without a time limit one year.
 
 FIELDS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "State", "Reason", "RestartCnt", "exit_code"),
@@ -18,7 +18,8 @@ FIELDS = (
     "Comment",
 )
 # Names, reasons and comments can hold any printable character, and newlines.
-UNIT, RECORD = "\x1f", "\x1e"
+UNIT = "\x1f"
+RECORD = "\x1e"
 
 _QUEUED = "PENDING CONFIGURING POWER_UP_NODE EXPEDITING REQUEUED REQUEUE_FED REQUEUE_HOLD"
 _PHASES = {
@@ -51,7 +52,10 @@ def command() -> list[str]:
 
 
 def parse(output: str, now: float) -> list[Listing]:
-    """`now` is in epoch seconds. What is no whole record, such as a site's banner, is skipped."""
+    """Parse squeue's output, and skip what is no whole record, such as a site's banner.
+
+    `now` is in epoch seconds.
+    """
     listings = []
     for record in output.split(RECORD)[:-1]:
         values = record.split(UNIT)
@@ -64,8 +68,9 @@ def parse(output: str, now: float) -> list[Listing]:
 
 
 def _listing(row: dict[str, str], now: float) -> Listing | None:
-    if (phase := _PHASES.get(row["State"])) is None:
-        return None  # a state of a later Slurm says nothing, so the job keeps its place
+    phase = _PHASES.get(row["State"])
+    if phase is None:
+        return None  # A state of a later Slurm tells us nothing, so the job keeps its place.
     if phase is Phase.QUEUED and re.search(r"failed.requeued.held", row["Reason"]):
         phase = Phase.STUCK
     in_array = row["ArrayTaskID"].isdecimal()
@@ -95,8 +100,8 @@ def _how_it_ended(row: dict[str, str]) -> str:
     if row["State"] not in ("COMPLETED", "FAILED"):
         return f"ended as {row['State']}"
     if match := re.fullmatch(r"(\d+):(\d+)", row["exit_code"]):
-        code, signal = int(match[1]), int(match[2])
-    elif row["exit_code"].isdecimal():  # older releases print the raw wait status
+        code, signal = map(int, match.groups())
+    elif row["exit_code"].isdecimal():  # Older releases of Slurm print the raw wait status.
         code, signal = divmod(int(row["exit_code"]), 256)
     else:
         return f"ended as {row['State']}"
@@ -104,11 +109,12 @@ def _how_it_ended(row: dict[str, str]) -> str:
 
 
 def _log(row: dict[str, str]) -> str:
-    """Where the batch script's errors go. squeue leaves the file name's pattern unexpanded."""
+    """Find the file for the batch script's errors. squeue leaves its pattern unexpanded."""
     named = [
         row[field] for field in ("STDERR", "STDOUT") if row[field] not in ("", "(null)", "N/A")
     ]
-    job, index = row["JobID"], row["ArrayTaskID"]
+    job = row["JobID"]
+    index = row["ArrayTaskID"]
     symbols = {"j": job, "J": job, "x": row["Name"], "u": row["UserName"], "%": "%"}
     symbols |= {"A": row["ArrayJobID"], "a": index} if index.isdecimal() else {"A": job}
     symbols |= {"n": "0", "t": "0", "s": "batch"}
@@ -118,6 +124,6 @@ def _log(row: dict[str, str]) -> str:
         return value.zfill(min(int(match[1] or 0), 10)) if value.isdecimal() else value
 
     pattern = named[0] if named else f"slurm-{job}.out"
-    if index.isdecimal():  # it gives an array's job the default name of a plain one
+    if index.isdecimal():  # squeue shows an array's job with the default name of a plain one.
         pattern = pattern.replace(f"slurm-{job}.out", "slurm-%A_%a.out")
     return os.path.join(row["WorkDir"], re.sub(r"%(\d*)(.)", expand, pattern))

@@ -1,4 +1,4 @@
-"""How many sections a script keeps, steadied so that the fleet does not flap."""
+"""Steadies the number of sections that a script keeps, so that the fleet does not flap."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ class Demand:
     minimum: int = 0
     maximum: int = 0
     wanted: int = 0
-    _seen: dict[int, float] = field(default_factory=dict)  # when each level was last needed
+    _seen: dict[int, float] = field(default_factory=dict)  # Each level was last needed then.
 
     def bound(self, minimum: int, maximum: int, now: float) -> None:
-        self.minimum, self.maximum = minimum, maximum
+        self.minimum = minimum
+        self.maximum = maximum
         self.wanted = self._clamp(self.wanted)
         self._seen = {self.wanted: now}
 

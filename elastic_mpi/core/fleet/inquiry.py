@@ -1,4 +1,4 @@
-"""When to ask the batch system, and what its answer says about the pool's sections."""
+"""Decides when to ask the batch system, and what its answer says about the pool's sections."""
 
 from __future__ import annotations
 
@@ -9,25 +9,26 @@ from dataclasses import dataclass, field
 from elastic_mpi.core.fleet.jobs import Listing, Phase
 from elastic_mpi.core.pool.sections import Cause, PoolSection
 
-BURST = 15  # queries that may come at the fastest rate
+BURST = 15  # So many queries may come at the fastest rate.
 
 
 @dataclass
 class Pace:
-    """Asks soon after something has happened, then ever more rarely, all within a budget."""
+    """Allows a query soon after something has happened, then ever more rarely, within a budget."""
 
     fastest: float
-    sustained: float  # the mean interval, however much happens
+    sustained: float  # The mean interval is at least this, however much happens.
     slowest: float
     _asked_at: float = -math.inf
-    _stirred_at: float = -math.inf
+    _active_at: float = -math.inf
     _paid_until: float = -math.inf
 
-    def stir(self, now: float) -> None:
-        self._stirred_at = now
+    def note_activity(self, now: float) -> None:
+        self._active_at = now
 
     def take_turn(self, now: float) -> bool:
-        interval = min(max((now - self._stirred_at) / 3, self.fastest), self.slowest)
+        """Return whether a query may be sent now, and if so, count it."""
+        interval = min(max((now - self._active_at) / 3, self.fastest), self.slowest)
         if now - self._asked_at < interval or self._paid_until - now > (BURST - 1) * self.sustained:
             return False
         self._asked_at = now
@@ -37,12 +38,16 @@ class Pace:
 
 @dataclass(frozen=True)
 class EndsIn:
+    """The section's job reaches its time limit in so many seconds."""
+
     section: PoolSection
     seconds: float
 
 
 @dataclass(frozen=True)
 class Explain:
+    """The batch system has said why the section ends."""
+
     section: PoolSection
     cause: str
     cancellation: bool
@@ -50,7 +55,7 @@ class Explain:
 
 @dataclass
 class _Case:
-    restarts: int | None = None  # of its job, while the section was in it
+    restarts: int | None = None  # The job had this count while the section was in it.
     cause: Cause | None = None
     closed: bool = False
 
@@ -62,16 +67,18 @@ class Inquiry:
     _cases: dict[str, _Case] = field(default_factory=dict)
 
     def open_cases(self, sections: Sequence[PoolSection]) -> list[PoolSection]:
+        """Return the sections that are still followed, and forget any that are not listed."""
         self._cases = {section.id: self._cases.get(section.id) or _Case() for section in sections}
         return [section for section in sections if not self._cases[section.id].closed]
 
     def close(self, section: PoolSection) -> None:
-        """What happens to its job from now on does not explain it."""
+        """Stop following a section, because nothing that happens to its job now explains it."""
         self._cases.setdefault(section.id, _Case()).closed = True
 
     def read(
         self, section: PoolSection, listing: Listing, asked_at: float
     ) -> list[EndsIn | Explain]:
+        """Return what the listing of a section's job says about the section."""
         case = self._cases.setdefault(section.id, _Case())
         if case.closed or section.joined_at >= asked_at:
             return []
@@ -84,7 +91,7 @@ class Inquiry:
             case.cause = case.cause or Cause.REQUEUED
         elif listing.phase is not Phase.SUSPENDED:
             case.cause = listing.cause or case.cause
-        elif not section.live:  # a short suspension ends no section, and should drain none
+        elif not section.live:  # A short suspension ends no section, and should drain none.
             case.cause = Cause.SUSPENDED
 
         found: list[EndsIn | Explain] = []

@@ -1,4 +1,4 @@
-"""What a back end says about a job, and what the fleet remembers of one."""
+"""Describes a job, both as a back end lists it and as the fleet remembers it."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from elastic_mpi.core.pool.sections import Cause, PoolSection, SectionState
 
 class Phase(Enum):
     QUEUED = auto()
-    STUCK = auto()  # held in the queue for good, because it could not be started
+    STUCK = auto()  # The job is held in the queue for good, because it could not be started.
     RUNNING = auto()
     SUSPENDED = auto()
-    ENDING = auto()  # it may yet turn out to have been requeued
+    ENDING = auto()  # The job may yet turn out to have been requeued.
     ENDED = auto()
 
 
@@ -26,7 +26,7 @@ class Listing:
     phase: Phase
     ticket: str | None = None
     cause: Cause | None = None
-    detail: str | None = None  # why it waits, or how it exited
+    detail: str | None = None  # This says why the job waits, or how it exited.
     restarts: int = 0
     ends_in: float | None = None
     log: str | None = None
@@ -48,13 +48,13 @@ Standing = tuple[JobState, str | None]
 
 @dataclass
 class JobStart:
-    """A job's time from one start. A requeue begins a new one."""
+    """One allocation of a job. A requeue begins a new one."""
 
-    after: float = -math.inf  # sections that joined earlier belong to an earlier one
+    after: float = -math.inf  # Sections that joined before this belong to an earlier start.
     section: PoolSection | None = None
     worked: bool = False
     cause: Cause | None = None
-    idle_since: float | None = None  # since when it has run without a working section
+    idle_since: float | None = None  # The job has run without a working section since then.
     ending_since: float | None = None
 
     @property
@@ -63,7 +63,7 @@ class JobStart:
 
     @property
     def excused(self) -> bool:
-        """Its end would be no failed start."""
+        """Whether the job could end now without counting as a failed start."""
         warned = self.section is not None and self.section.warned
         return self.worked or warned or (self.cause is not None and self.cause.excuses_start)
 
@@ -81,13 +81,14 @@ class FleetJob:
     listed_at: float = -math.inf
     worked_at: float = -math.inf
     allocation: JobStart = field(default_factory=JobStart)
-    retired: str | None = None  # why the fleet no longer wants it
+    retired: str | None = None  # This says why the fleet no longer wants the job.
     outcome: Standing | None = None
-    cancel_at: float | None = None  # when to cancel it, or to try that again
+    cancel_at: float | None = None  # The job is then cancelled, or cancelled again.
     reported: tuple[Standing, str | None, str | None] | None = None
 
     @property
     def standing(self) -> Standing:
+        """The job's state, and the reason for it."""
         section = self.allocation.section
         if self.outcome:
             return self.outcome

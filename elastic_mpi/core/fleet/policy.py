@@ -1,4 +1,4 @@
-"""The fleet's policy: which jobs to submit, drain and cancel.
+"""Decides which jobs to submit, drain and cancel.
 
 Events only record facts. `decide` compares the facts with what is wanted, so an instruction that
 was lost or failed is simply given again. A job's place is freed by the back end's word that it
@@ -17,11 +17,11 @@ from elastic_mpi.core.pool.sections import PoolSection, SectionState
 
 FAILED_ROUNDS_TO_PAUSE = 3
 BACKOFF_GROWTH = 4
-REFUSAL_RETRY = 60.0  # after a submit limit, or a controller that is down
-UNCONFIRMED_TIMEOUT = 120.0  # for a submission that got no answer to appear in the queue
-ENDING_TIMEOUT = 300.0  # a node that hangs in its epilog holds a job's place no longer
+REFUSAL_RETRY = 60.0  # This is the pause after a submit limit, or while the controller is down.
+UNCONFIRMED_TIMEOUT = 120.0  # An unanswered submission has this long to appear in the queue.
+ENDING_TIMEOUT = 300.0  # A node that hangs in its epilog holds a job's place no longer than this.
 CANCEL_RETRY = 30.0
-IDLE = 1.0  # a section without a task for this long can go at no cost
+IDLE = 1.0  # A section that has had no task for this long can go at no cost.
 
 SURPLUS = "the fleet scaled down"
 _RETIRE_FIRST = (JobState.DRAINING, JobState.PENDING, JobState.STARTING, JobState.ACTIVE)
@@ -59,10 +59,10 @@ Instruction = Submit | Cancel | Drain | JobChanged | StartFailed
 
 @dataclass
 class Policy:
-    """Of one job script.
+    """The policy for one job script.
 
-    Tickets are `family.incarnation.script.number`. A successor shares the family, and so adopts.
-    The first script's policy also adopts the jobs of a script that the fleet no longer has.
+    Tickets are `family.incarnation.script.number`. A successor has the same family, and so adopts
+    the jobs. The first script's policy also adopts those of a script that the fleet no longer has.
     """
 
     family: str
@@ -71,11 +71,11 @@ class Policy:
     join_timeout: float
     first_backoff: float
     script: str = "0"
-    scripts: Sequence[str] = ("0",)  # all of the fleet's, in order
-    jobs: dict[str, FleetJob] = field(default_factory=dict)  # by ticket, until they have ended
-    own_job: str | None = None  # which holds the coordinator, and is never retired or cancelled
+    scripts: Sequence[str] = ("0",)  # These are all of the fleet's scripts, in order.
+    jobs: dict[str, FleetJob] = field(default_factory=dict)  # Live jobs are here, by ticket.
+    own_job: str | None = None  # This job holds the coordinator, and is never retired or cancelled.
     bad_hosts: frozenset[str] = frozenset()
-    gives_way: bool = False  # its surplus would be kept busy with an earlier script's tasks
+    yields_to_earlier: bool = False  # Its surplus would stay busy with an earlier script's tasks.
     adopted: int = 0
     failed_rounds: int = 0
     _failed_at: float = -math.inf
@@ -83,7 +83,7 @@ class Policy:
     _submitting: str | None = None
     _submissions: int = 0
     _listed_at: float = -math.inf
-    _blind_since: float = -math.inf  # nothing is submitted until the queue has been seen since
+    _uncertain_since: float = -math.inf  # Submissions wait for a listing that is later than this.
     _deferred_until: float = -math.inf
     _known_sections: set[str] = field(default_factory=set)
     _news: list[Instruction] = field(default_factory=list)
@@ -94,10 +94,10 @@ class Policy:
 
     @property
     def needs_listing(self) -> bool:
-        return self._listed_at <= self._blind_since
+        return self._listed_at <= self._uncertain_since
 
     def counted(self, now: float) -> list[FleetJob]:
-        """The jobs that fill one of the wanted places."""
+        """List the jobs that fill one of the wanted places."""
         return [
             job
             for job in self.jobs.values()
@@ -108,31 +108,38 @@ class Policy:
             )
         ]
 
-    def overdue(self, now: float, patience: float) -> float:
-        """How many of the wanted places it is not about to fill."""
+    def overdue(self, now: float, timeout: float) -> float:
+        """Count the wanted places that this script is not about to fill."""
         if self.paused or now < self._deferred_until:
             return math.inf
         waiting = (job for job in self.counted(now) if not job.working)
-        return sum(now - max(job.submitted_at, job.worked_at) > patience for job in waiting)
+        return sum(now - max(job.submitted_at, job.worked_at) > timeout for job in waiting)
 
     def resume(self, now: float) -> None:
-        self.failed_rounds, self._failed_at, self._submit_at = 0, now, now
+        self.failed_rounds = 0
+        self._failed_at = now
+        self._submit_at = now
 
     def submitted(self, ticket: str, job_id: str) -> None:
-        self._submitting, self._deferred_until = None, -math.inf
-        if job := self.jobs.get(ticket):  # an answer to a query may have overtaken this one
+        self._submitting = None
+        self._deferred_until = -math.inf
+        if job := self.jobs.get(ticket):  # The answer to a query may have overtaken this one.
             job.id = job_id
 
     def unanswered(self, ticket: str, error: str, now: float) -> None:
-        """The submission may or may not have been accepted. Only the queue can tell."""
-        self._submitting, self._blind_since = None, now
-        if (job := self.jobs.get(ticket)) and job.id is None:
-            job.waits_for, job.submitted_at = error, now
+        """Note a submission that may or may not have been accepted. Only the queue can tell."""
+        self._submitting = None
+        self._uncertain_since = now
+        job = self.jobs.get(ticket)
+        if job and job.id is None:
+            job.waits_for = error
+            job.submitted_at = now
 
     def deferred(self, ticket: str, error: str, now: float) -> None:
-        """The submission was refused for a reason that will pass."""
-        self._submitting, self._submit_at = None, now + REFUSAL_RETRY
-        self._deferred_until = now + 2 * REFUSAL_RETRY  # beyond the next try
+        """Note a submission that was refused for a reason that will pass."""
+        self._submitting = None
+        self._submit_at = now + REFUSAL_RETRY
+        self._deferred_until = now + 2 * REFUSAL_RETRY  # This lasts beyond the next try.
         if job := self.jobs.get(ticket):
             self._forget(job, JobState.FAILED, error)
 
@@ -160,7 +167,7 @@ class Policy:
             self._follow_section(job, now)
 
     def listed(self, listings: Iterable[Listing], asked_at: float, now: float) -> None:
-        """The back end answered a query that was sent at `asked_at`."""
+        """Take in the back end's answer to a query that was sent at `asked_at`."""
         by_id = {job.id: job for job in self.jobs.values() if job.id}
         for listing in listings:
             job = by_id.get(listing.id) or self.jobs.get(listing.ticket or "")
@@ -172,33 +179,37 @@ class Policy:
         self._give_up_unconfirmed(asked_at)
 
     def decide(self, now: float) -> list[Instruction]:
-        todo = [*self._fill(now), *self._shed(now)]
+        todo = [*self._submit_missing(now), *self._end_retired(now)]
         for job in self.jobs.values():
             self._report(job)
-        news, self._news = self._news, []
-        return news + todo
+        return self._take_news() + todo
 
     def close(self, reason: str) -> list[Instruction]:
-        """The pool has stopped, and its jobs were cancelled."""
+        """Forget all jobs, after the pool has stopped and they were cancelled."""
         for job in list(self.jobs.values()):
             self._forget(
                 job, JobState.LEFT if job.allocation.section else JobState.CANCELLED, reason
             )
-        news, self._news = self._news, []
-        return news
+        return self._take_news()
 
     def leave_own_job(self) -> None:
-        """The pool has stopped, and that job ends by itself."""
+        """Forget the coordinator's own job, which ends by itself once the pool has stopped."""
         for job in list(filter(self._is_own, self.jobs.values())):
             self._forget(job, JobState.LEFT, "the pool stopped")
+
+    def _take_news(self) -> list[Instruction]:
+        news = self._news
+        self._news = []
+        return news
 
     def _is_own(self, job: FleetJob) -> bool:
         return job.id is not None and job.id == self.own_job
 
     def _may_adopt(self, ticket: str) -> bool:
-        named = ticket.split(".")[2:-1]  # an earlier release's names no script
-        script = named[0] if named and named[0] in self.scripts else self.scripts[0]
-        return ticket.startswith(f"{self.family}.") and script == self.script
+        match ticket.split("."):
+            case [self.family, _, script, _]:
+                return self.script == (script if script in self.scripts else self.scripts[0])
+        return False
 
     def _adopt(self, ticket: str | None, job_id: str, now: float) -> FleetJob | None:
         if ticket is None or not self._may_adopt(ticket):
@@ -210,16 +221,18 @@ class Policy:
         return job
 
     def _follow_section(self, job: FleetJob, now: float) -> None:
-        allocation, section = job.allocation, job.allocation.section
+        allocation = job.allocation
+        section = allocation.section
         if section is None or job.outcome:
             return
         if job.working:
-            allocation.idle_since, job.worked_at = None, now
+            allocation.idle_since = None
+            job.worked_at = now
         elif allocation.idle_since is None:
             allocation.idle_since = now
         if section.state is SectionState.ACTIVE and not allocation.worked:
             allocation.worked = True
-            if self.failed_rounds:  # the script works, so the failures were not in a row
+            if self.failed_rounds:  # The script works, so the failures were not in a row.
                 self.resume(now)
         if section.state is SectionState.FAILED:
             self._fail(job, f"could not start its workers: {section.reason}", now)
@@ -227,24 +240,22 @@ class Policy:
             job.retired = job.retired or f"host {bad[0]} is excluded"
 
     def _follow_listing(self, job: FleetJob, listing: Listing, asked_at: float, now: float) -> None:
-        job.id, job.log = listing.id, listing.log or job.log
+        job.id = listing.id
+        job.log = listing.log or job.log
         if listing.restarts > job.restarts:
-            job.restarts, job.allocation = (
-                listing.restarts,
-                _next_allocation(job.allocation, job.listed_at),
-            )
+            job.restarts = listing.restarts
+            job.allocation = _next_allocation(job.allocation, job.listed_at)
         job.listed_at = asked_at
         allocation = job.allocation
         if listing.phase is Phase.SUSPENDED:
-            job.waits_for, allocation.idle_since = "suspended", None
+            job.waits_for = "suspended"
+            allocation.idle_since = None
             return
         allocation.cause = listing.cause or allocation.cause
         match listing.phase:
             case Phase.QUEUED:
-                job.waits_for, job.allocation = (
-                    listing.detail,
-                    _next_allocation(allocation, asked_at),
-                )
+                job.waits_for = listing.detail
+                job.allocation = _next_allocation(allocation, asked_at)
             case Phase.STUCK:
                 self._fail(job, f"is held in the queue: {listing.detail}", now)
             case Phase.RUNNING:
@@ -284,7 +295,7 @@ class Policy:
     def _give_up_unconfirmed(self, asked_at: float) -> None:
         jobs = list(self.jobs.values())
         if any(job.id and job.listed_at < asked_at for job in jobs):
-            return  # an answer that leaves out jobs known to exist proves no absence
+            return  # An answer that leaves out jobs known to exist proves no absence.
         for job in jobs:
             overdue = asked_at - job.submitted_at > UNCONFIRMED_TIMEOUT
             if job.id is None and overdue and job.ticket != self._submitting:
@@ -303,7 +314,9 @@ class Policy:
 
     def _cancel(self, job: FleetJob, state: JobState, reason: str, now: float) -> None:
         if job.outcome is None:
-            job.retired, job.outcome, job.cancel_at = job.retired or reason, (state, reason), now
+            job.retired = job.retired or reason
+            job.outcome = state, reason
+            job.cancel_at = now
 
     def _forget(self, job: FleetJob, state: JobState, reason: str | None) -> None:
         job.outcome = job.outcome or (state, reason)
@@ -311,11 +324,12 @@ class Policy:
         del self.jobs[job.ticket]
 
     def _report(self, job: FleetJob) -> None:
-        if job.reported != (report := (job.standing, job.id, job.log)):
+        report = job.standing, job.id, job.log
+        if job.reported != report:
             job.reported = report
             self._news.append(JobChanged(job))
 
-    def _fill(self, now: float) -> list[Instruction]:
+    def _submit_missing(self, now: float) -> list[Instruction]:
         if self.paused or self._submitting or self.needs_listing or now < self._submit_at:
             return []
         if len(self.counted(now)) >= self.demand.wanted:
@@ -326,7 +340,7 @@ class Policy:
         self.jobs[ticket] = FleetJob(ticket, now)
         return [Submit(ticket)]
 
-    def _shed(self, now: float) -> list[Instruction]:
+    def _end_retired(self, now: float) -> list[Instruction]:
         self._retire_surplus(now)
         todo: list[Instruction] = []
         due = []
@@ -351,13 +365,13 @@ class Policy:
             section = job.allocation.section
             busy = section and job.state is JobState.ACTIVE and now - section.busy_at < IDLE
             # A shrinking backlog is no reason to put running tasks on a deadline.
-            must_go = self.gives_way or len(counted) - rank > self.demand.maximum
+            must_go = self.yields_to_earlier or len(counted) - rank > self.demand.maximum
             if not self._is_own(job) and (must_go or not busy):
                 job.retired = SURPLUS
 
 
 def _next_allocation(allocation: JobStart, after: float) -> JobStart:
-    """The job was not yet in its present allocation at `after`."""
+    """Begin the allocation that follows a requeue. The job was not yet in it at `after`."""
     if allocation.section and allocation.section.joined_at > after:
         return JobStart(after, allocation.section, worked=allocation.worked and allocation.joined)
     return JobStart(after)

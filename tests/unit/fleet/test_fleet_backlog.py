@@ -20,7 +20,7 @@ from elastic_mpi.core.fleet.jobs import Listing, Phase
 from elastic_mpi.core.fleet.policy import Drain, Submit
 from elastic_mpi.core.pool.messages import SectionSpec
 from elastic_mpi.core.pool.sections import PoolSection, SectionState
-from elastic_mpi.fleet.scripts import follow, scripts_of
+from elastic_mpi.fleet.scripts import follow_backlog, scripts_of
 from elastic_mpi.fleet.slurm import Slurm
 
 PLAIN, ON_A_GPU = Need(), Need(frozenset({("GPU", 1)}))
@@ -109,7 +109,7 @@ class Queues:
         for _ in range(seconds):
             self.now += 1
             offers = {section.id: CPUS for section in self.sections}
-            follow(self.scripts, Backlog({PLAIN: tasks}, offers, **backlog), 120, self.now)
+            follow_backlog(self.scripts, Backlog({PLAIN: tasks}, offers, **backlog), 120, self.now)
             for policy in (script.policy for script in self.scripts):
                 policy.observe(self.sections, self.now)
                 policy.listed(self.listings.values(), self.now, self.now)
@@ -161,8 +161,6 @@ def test_a_successor_gives_each_job_to_its_script_and_any_other_to_the_first():
     for script in queues.scripts:
         script.policy.demand.bound(1, 1, 0)
     queues.run(3, tasks=0)
-    family = queues.scripts[0].policy.family
-    of_an_earlier_release = Listing("3", Phase.QUEUED, f"{family}.abcdef.1")
-    successor.listings = {**queues.listings, "3": of_an_earlier_release}
+    successor.listings = queues.listings
     successor.run(1, tasks=0)
-    assert successor.jobs() == [["1", "2", "3"], ["0"]]
+    assert successor.jobs() == [["1", "2"], ["0"]]

@@ -71,6 +71,6 @@ def test_slurm_is_asked_at_a_polite_rate_however_much_happens(restless, an_hour)
     queries = 0
     for tick in range(36000):
         if restless or not tick:
-            pace.stir(tick / 10)
+            pace.note_activity(tick / 10)
         queries += pace.take_turn(tick / 10)
     assert an_hour - 1 <= queries <= an_hour + BURST
