@@ -1,4 +1,4 @@
-"""The coordinator's end of the control plane, on its event loop."""
+"""Serves the coordinator's end of the control plane on its event loop."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from elastic_mpi.core.pool.messages import Message, Reply, Request
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.periodic import INTERNAL_ERROR, ErrorReporter
 from elastic_mpi.transport.control import ControlServer
 
 logger = logging.getLogger(__name__)
@@ -25,16 +26,20 @@ class Listener(Protocol):
 
 
 class ControlPlane:
-    """What ranks say goes to a listener, and the requests of commands are answered."""
+    """Passes the messages of ranks to a listener, and answers the requests of commands."""
 
     def __init__(self) -> None:
         self._server: ControlServer | None = None
         self._receive_is_due = False
         self._unreachable: set[str] = set()
         self._answering: set[asyncio.Task[None]] = set()
+        self._errors = ErrorReporter()
 
     def open(self, server: ControlServer, listener: Listener, answer: Answer) -> str:
-        self._server, self._listener, self._answer = server, listener, answer
+        """Begin to serve, and return the address."""
+        self._server = server
+        self._listener = listener
+        self._answer = answer
         asyncio.get_running_loop().add_reader(self._server.fileno(), self.receive)
         return self._server.address
 
@@ -49,7 +54,7 @@ class ControlPlane:
     def send(self, peer: str, message: Message) -> None:
         if self._server and not self._server.send(peer, message):
             self._unreachable.add(peer)
-        if not self._receive_is_due:  # a send can swallow the socket's signal that more has come
+        if not self._receive_is_due:  # A send can swallow the socket's signal that more has come.
             self._receive_is_due = True
             asyncio.get_running_loop().call_soon(self.receive)
 
@@ -57,15 +62,15 @@ class ControlPlane:
         self._receive_is_due = False
         if self._server is None:
             return
-        # Those found unreachable so far cannot have a goodbye behind what is read now.
-        unreachable, self._unreachable = self._unreachable, set()
+        # A peer that is already unreachable has sent all that it will, so any goodbye is read now.
+        unreachable = self._unreachable
+        self._unreachable = set()
         received = self._server.receive(BATCH)
         for peer, message in received:
-            if isinstance(message, Request):
-                self._answering.add(answering := asyncio.create_task(self._reply(peer, message)))
-                answering.add_done_callback(self._answering.discard)
-            else:
-                self._listener.heard(peer, message)
+            try:
+                self._deliver(peer, message)
+            except Exception as error:  # The messages of other ranks must still be delivered.
+                self._errors.report(type(message), error)
         if len(received) == BATCH:
             self._unreachable |= unreachable
             asyncio.get_running_loop().call_soon(self.receive)
@@ -73,12 +78,20 @@ class ControlPlane:
         for peer in unreachable - {peer for peer, _ in received}:
             self._listener.unreachable(peer)
 
+    def _deliver(self, peer: str, message: Message) -> None:
+        if isinstance(message, Request):
+            answering = asyncio.create_task(self._reply(peer, message))
+            self._answering.add(answering)
+            answering.add_done_callback(self._answering.discard)
+        else:
+            self._listener.heard(peer, message)
+
     async def _reply(self, peer: str, request: Request) -> None:
         try:
             reply = Reply(await self._answer(request))
         except ElasticMPIError as error:
             reply = Reply(error=str(error))
         except Exception as error:
-            logger.exception("The coordinator met an internal error, and goes on.")
+            logger.exception(INTERNAL_ERROR)
             reply = Reply(error=f"The coordinator met an internal error, {error!r}. See its log.")
         self.send(peer, reply)

@@ -1,4 +1,4 @@
-"""Python's collector stops the coordinator while it walks through its tasks and connections."""
+"""Makes garbage collections rare, since each stops the coordinator to walk through its tasks."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from typing import Any
 
 # Python's own 700 has the collector walk through all tasks again and again as a graph arrives.
 COLLECT_AFTER_OBJECTS = 20_000
-OLDEST, LONG = 2, 0.2
-USUAL_GAP, LONG_GAP = 3, 300  # collections of younger objects between two of all
+OLDEST_GENERATION = 2
+LONG_COLLECTION = 0.2
+# So many collections of younger objects come between two full ones, usually and after a long one.
+USUAL_GAP = 3
+LONG_GAP = 300
 
 _began = 0.0
 
@@ -20,10 +23,10 @@ def collect_garbage_rarely() -> None:
         gc.callbacks.append(_space_out_long_collections)
 
 
-def _space_out_long_collections(phase: str, about: dict[str, Any]) -> None:
+def _space_out_long_collections(phase: str, info: dict[str, Any]) -> None:
     global _began
-    if about["generation"] == OLDEST and phase == "start":
+    if info["generation"] == OLDEST_GENERATION and phase == "start":
         _began = time.thread_time()
-    elif about["generation"] == OLDEST:
-        was_long = time.thread_time() - _began > LONG
+    elif info["generation"] == OLDEST_GENERATION:
+        was_long = time.thread_time() - _began > LONG_COLLECTION
         gc.set_threshold(*gc.get_threshold()[:2], LONG_GAP if was_long else USUAL_GAP)

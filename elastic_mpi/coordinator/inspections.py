@@ -19,6 +19,7 @@ class Inspections:
         self._awaited: dict[int, asyncio.Future[InspectReply]] = {}
 
     async def look(self, rank: Rank, run_id: int | None) -> InspectReply | None:
+        """Ask a rank about its worker. Return None if it has gone or does not reply in time."""
         if rank.gone:
             return None
         number = next(self._numbers)
@@ -30,6 +31,7 @@ class Inspections:
         finally:
             del self._awaited[number]
 
-    def heard(self, sight: InspectReply) -> None:
-        if (answer := self._awaited.get(sight.number)) and not answer.done():
-            answer.set_result(sight)
+    def heard(self, reply: InspectReply) -> None:
+        answer = self._awaited.get(reply.number)
+        if answer and not answer.done():
+            answer.set_result(reply)

@@ -1,4 +1,4 @@
-"""The packages that a coordinator has loaded, which its heir loads while it has time.
+"""Lets the preferred standby import the coordinator's packages while it has time.
 
 To read a graph of dataframes, a successor would otherwise spend a second or more on imports, with
 every worker waiting. The user's own modules are left out, as they may yet be edited.
@@ -26,7 +26,10 @@ def loaded() -> list[str]:
 
 @functools.lru_cache(1)
 def _loaded(_count: int) -> list[str]:
-    """Each package's top, and Dask's collections, which its top does not import."""
+    """List the top-level packages, and Dask's collections, which `dask` does not import.
+
+    The number of modules serves as the key of the cache.
+    """
     return [
         name
         for name, module in sys.modules.copy().items()
@@ -36,12 +39,12 @@ def _loaded(_count: int) -> list[str]:
 
 
 def load_some(names: Iterable[str], seconds: float) -> None:
-    """It begins no import after `seconds`."""
+    """Import those of the packages that are new, but begin no import after `seconds`."""
     deadline = time.monotonic() + seconds
     for name in names:
         if name not in _tried and time.monotonic() < deadline:
             _tried.add(name)
             try:
                 importlib.import_module(name)
-            except Exception as error:  # a graph that needs it will say so
+            except Exception as error:  # A graph that needs the package will report this.
                 logger.debug("This standby cannot import %s: %r", name, error)

@@ -1,4 +1,4 @@
-"""A section's changes, for the journal and for people."""
+"""Records the changes of sections in the journal and in the log."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from elastic_mpi.store.journal.events import Journal
 
 logger = logging.getLogger(__name__)
 
-_HAS = {
+_STATE_IN_WORDS = {
     SectionState.DRAINING: "is draining",
     SectionState.LEFT: "has left",
     SectionState.CANCELLED: "was cancelled",
@@ -26,7 +26,7 @@ class SectionLog:
         self._logged: dict[PoolSection, tuple[SectionState, str | None]] = {}
 
     def record(self, section: PoolSection, threads: list[int], now: float) -> None:
-        """`threads` are those of each of its workers."""
+        """Write a section to the journal. `threads` has the count for each of its workers."""
         spec = section.spec
         self._journal.record(
             "section",
@@ -49,6 +49,7 @@ class SectionLog:
         )
 
     def log(self, section: PoolSection) -> None:
+        """Log a section's state, if that has changed."""
         news = section.state, section.reason
         if self._logged.pop(section, None) != news:
             job = f" (job {section.spec.job})" if section.spec.job else ""
@@ -57,7 +58,7 @@ class SectionLog:
                 logger.info("Section %s joins with %s.", name, counted(section.spec.size, "rank"))
             elif section.state is not SectionState.ACTIVE:
                 level = logging.WARNING if section.state is SectionState.FAILED else logging.INFO
-                what = _HAS[section.state]
+                what = _STATE_IN_WORDS[section.state]
                 logger.log(level, "Section %s %s: %s.", name, what, one_line(section.reason or ""))
         if section.live:
             self._logged[section] = news

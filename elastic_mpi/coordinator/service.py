@@ -1,10 +1,11 @@
-"""A coordinator's life on an event loop. It owns no signal and no process, so any can hold one."""
+"""Runs a coordinator on an event loop. It handles no signals, so any process can hold one."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import logging
+import os
 import secrets
 import time
 from collections.abc import Callable, Coroutine
@@ -19,11 +20,12 @@ from elastic_mpi.coordinator.control_plane import ControlPlane
 from elastic_mpi.coordinator.leader_lease import LeaderLease, TakeoverRequest
 from elastic_mpi.coordinator.pool import LivePool
 from elastic_mpi.coordinator.state import (
-    including,
+    OpenState,
     open_state,
     own_allocation,
-    start_of,
+    start_fields,
     why_it_ended,
+    with_predecessor,
 )
 from elastic_mpi.coordinator.task_requests import TaskRequests
 from elastic_mpi.core.failover.standby import Standbys
@@ -36,7 +38,8 @@ from elastic_mpi.engine.scheduler.start import has_dashboard, http_address
 from elastic_mpi.engine.scheduler.state.pool import Predecessor
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.service import FleetService
-from elastic_mpi.runtime.periodic import Jobs
+from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within, in_thread
+from elastic_mpi.runtime.periodic import INTERNAL_ERROR, Jobs
 from elastic_mpi.store import handover
 from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal.events import Journal
@@ -53,14 +56,17 @@ TICK = 0.05
 SLOW_TICK = 0.5
 REBALANCE_TICK = 0.02
 GOODBYE_TIMEOUT = 5.0
-CLOSING_TIMEOUT = 35.0  # more, for ranks that say that their workers are still closing
+CLOSING_TIMEOUT = 35.0  # Ranks get this much more while they say that their workers are closing.
 CLOSING_SILENCE = 2.0
 LATECOMER_TIMEOUT = 60.0
 SAVE_TIMEOUT = 10.0
-SAME_BREATH = 0.2
+DISK_TIMEOUT = 10.0  # An ending coordinator waits this long for a step beside the scheduler file.
+WARNING_SPREAD = 0.2  # Jobs that are warned together get their signals within this time.
 
 
 class Coordinator:
+    """Starts the parts of a pool, runs their periodic jobs, answers commands, and ends them."""
+
     contact: Contact
     scheduler: PoolScheduler
     fleet: FleetService
@@ -71,11 +77,13 @@ class Coordinator:
     ) -> None:
         """`own` is the section that this coordinator is a rank of."""
         self.settings = settings
-        self._local_fleet, self._own = local_fleet, own
+        self._local_fleet = local_fleet
+        self._own = own
         self._resources = contextlib.AsyncExitStack()
-        self._chores: list[asyncio.Task[None]] = []
+        self._periodic_tasks: list[asyncio.Task[None]] = []
         self._winding_up: asyncio.Task[None] | None = None
         self._standbys = Standbys()
+        self._publishing = asyncio.Lock()
         self._started = False
 
     async def start(self, takeover: TakeoverRequest | None = None) -> None:
@@ -106,33 +114,34 @@ class Coordinator:
     def was_deposed(self) -> bool:
         return self._leader_lease.deposed_by is not None
 
-    def has_heir(self, outlasting: float) -> bool:
+    def has_standby(self, outlasting: float) -> bool:
+        """Return whether there is a standby whose job lasts beyond this time."""
         return self._standbys.heir(time.monotonic(), outlasting) is not None
 
     @property
     def why_its_section_leaves(self) -> str | None:
-        own = self._pool.section_of(self._own.id) if self._own else None
+        own = self._own_section()
         return own.reason if own and own.state is not SectionState.ACTIVE else None
 
     async def step_down(self, reason: str, deadline: float) -> None:
-        """Hand over to a standby. With none, outlast the own section, save, and end."""
+        """Hand over to a standby. If there is none, wait for the own section, save, and end."""
         warned_at = time.monotonic()
-        self._pool.retention.coordinator_ends()  # its clients are likely to be signalled too
+        self._pool.retention.coordinator_ends()  # Its clients are likely to be signalled too.
         await self._store.flush()
-        own = self._pool.section_of(self._own.id) if self._own else None
+        own = self._own_section()
         if own:
             self._pool.drain(own, reason)
 
         def may_go() -> bool:
-            # A standby whose job is warned in the same breath withdraws with its next report.
+            # A standby whose job is warned at the same time withdraws with its next report.
             now = time.monotonic()
-            is_known = self._standbys.all_heard_since(warned_at + SAME_BREATH, now)
+            is_known = self._standbys.all_heard_since(warned_at + WARNING_SPREAD, now)
             return is_known and (self.has_standbys or not (own and own.live))
 
-        await _until(may_go, deadline - time.monotonic())
+        await _wait_until(may_go, deadline - time.monotonic())
         if not self.has_standbys:
             self._pool.ledger.coordinator_ends()
-            await _until(lambda: not self._pool.ledger.is_busy, SAVE_TIMEOUT)
+            await _wait_until(lambda: not self._pool.ledger.is_busy, SAVE_TIMEOUT)
         await self.hand_over(reason)
 
     async def hand_over(self, reason: str) -> None:
@@ -141,72 +150,133 @@ class Coordinator:
         await self.stop(reason)
 
     async def _start(self, takeover: TakeoverRequest | None) -> None:
-        settings, path, pool_id = self.settings, self.settings.scheduler_file, secrets.token_hex(6)
-        leader_lease = self._leader_lease = LeaderLease(settings, pool_id)
-        self._resources.enter_context(leader_lease.held(takeover))
-        key, claim = keys.ensure_key(), leader_lease.claim
-        campaign = claim.campaign if leader_lease.predecessor else None
-        state = await asyncio.to_thread(open_state, settings, pool_id, campaign)
-        history = including(leader_lease.predecessor_contact, state.history)
-        run, self.journal = state.run, Journal(state.run, history)
-        self._resources.callback(self.journal.close)
-        self._log, self._control = PoolLog(self.journal), ControlPlane()
+        settings = self.settings
+        pool_id = secrets.token_hex(6)
+        await self._take_charge(pool_id, takeover)
+        leader_lease = self._leader_lease
+        key = await in_thread(keys.ensure_key)
+        state = await self._open_state(pool_id)
+        self._control = ControlPlane()
         self._resources.callback(self._control.close)
-        self._store = CopyStore(state.kept, settings.keep_limit, self._log.warn, leader_lease.holds)
-        self._resources.push_async_callback(self._store.close)
-        notes = run and run.parent / handover.FOLDER_NAME
-        self._handover = Handover(notes, claim.campaign, self._log.warn, leader_lease.holds)
-        self._resources.push_async_callback(self._handover.close)
-        await asyncio.to_thread(self._handover.load)
+        await self._open_stores(state)
+
         pool = self._pool = LivePool(settings, self.journal, self._log, self._control.send)
-        predecessor = self._predecessor()
-        await pool.start(self._store, self._wind_up, self._handover, predecessor)
+        self.fleet = pool.fleet = await in_thread(
+            lambda: FleetService(
+                settings,
+                pool,
+                self.journal,
+                state.run,
+                local=self._local_fleet,
+                in_charge=leader_lease.still_holds,
+            )
+        )
+        await pool.start(self._store, self._wind_up, self._handover, self._predecessor())
         self.scheduler = pool.scheduler
-        output = OutputLog(run, self._log.warn)
-        self._resources.push_async_callback(output.close)
-        pool.on_output, self._task_requests = output.add, TaskRequests(pool, output)
+        pool.on_output = self._output.add
+        self._task_requests = TaskRequests(pool, self._output)
         pool.membership.published(leader_lease.listened_on_disk)
         if self._own:
             pool.greeted[self._own.id] = set()
 
         host, _ = host_and_port(self.scheduler.address)
+        server = ControlServer(host, key, settings.control_port)
         self.contact = Contact(
             address=self.scheduler.address,
-            control=self._control.open(
-                ControlServer(host, key, settings.control_port), pool, self._answer
-            ),
+            control=self._control.open(server, pool, self._answer),
             pool=pool_id,
-            host=claim.host,
-            pid=claim.pid,
+            host=leader_lease.claim.host,
+            pid=leader_lease.claim.pid,
             started=time.time(),
-            state_dir=str(settings.state_folder) if run else None,
+            state_dir=str(settings.state_folder) if state.run else None,
             key_id=keys.key_id(key),
-            campaign=claim.campaign,
-            epoch=claim.epoch,
+            campaign=leader_lease.claim.campaign,
+            epoch=leader_lease.claim.epoch,
         )
-        self.scheduler.publish(self.contact, path, settings.death_timeout)
+        self.scheduler.publish(self.contact, settings.scheduler_file, settings.death_timeout)
         self._record_start(takeover)
         self._introduce(state.error)
-        self.fleet = pool.fleet = FleetService(
-            settings,
-            pool,
-            self.journal,
-            run,
-            local=self._local_fleet,
-            in_charge=leader_lease.still_holds,
+        await self._begin_serving()
+
+    async def _begin_serving(self) -> None:
+        path = self.settings.scheduler_file
+        identity = self.scheduler.identity()
+
+        def publish() -> bool:
+            self._leader_lease.publish(self.contact, identity)
+            return bool(path and scheduler_file.read_stop_marker(path))
+
+        # Whoever reads the new file may stop the pool at once, and `_wind_up` then waits for this.
+        async with self._publishing:
+            was_stopped = await in_thread(publish)
+            self._start_jobs()
+            self._started = True
+        if was_stopped:  # `elastic-mpi stop` has just found nobody to tell.
+            self._stop_soon()
+
+    async def _take_charge(self, pool_id: str, takeover: TakeoverRequest | None) -> None:
+        # One thread takes the lease and releases it, so a cancelled start releases it too.
+        thread = DiskThreads(1)
+        holding = contextlib.ExitStack()
+
+        def take() -> LeaderLease:
+            leader_lease = LeaderLease(self.settings, pool_id)
+            holding.enter_context(leader_lease.held(takeover))
+            return leader_lease
+
+        async def release() -> None:
+            await _finish_on_disk(
+                thread.run(holding.close), "The scheduler file may be left behind"
+            )
+
+        self._resources.callback(thread.close)
+        self._resources.push_async_callback(release)
+        self._leader_lease = await thread.run(take)
+
+    async def _open_state(self, pool_id: str) -> OpenState:
+        """Open the state folder, and begin this run's journal."""
+        leader_lease = self._leader_lease
+        campaign = leader_lease.claim.campaign if leader_lease.predecessor else None
+        state = await in_thread(lambda: open_state(self.settings, pool_id, campaign))
+        history = with_predecessor(leader_lease.predecessor_contact, state.history)
+        self.journal = Journal(state.run, history)
+        self._resources.push_async_callback(in_thread, self.journal.close)
+        self._log = PoolLog(self.journal)
+        return state
+
+    async def _open_stores(self, state: OpenState) -> None:
+        log = self._log
+        holds = self._leader_lease.holds
+        self._store = CopyStore(state.kept, self.settings.keep_limit, log.warn, holds, log.cleared)
+        self._resources.push_async_callback(self._store.close)
+        notes = state.run and state.run.parent / handover.FOLDER_NAME
+        campaign = self._leader_lease.claim.campaign
+        self._handover = Handover(notes, campaign, log.warn, holds, log.cleared)
+        self._resources.push_async_callback(self._handover.close)
+        await in_thread(self._handover.load)
+        self._output = OutputLog(state.run, log.warn, log.cleared)
+        self._resources.push_async_callback(self._output.close)
+
+    def _start_jobs(self) -> None:
+        pool = self._pool
+        self._serving = Jobs(
+            self._limit_listening, self._control.receive, pool.tick, self._note_listening
         )
-        leader_lease.publish(self.contact, self.scheduler.identity())
-        self._fleet_chore = asyncio.create_task(_reported(self.fleet.run()))
-        chores = (
+        self._fleet_task = asyncio.create_task(self.fleet.run())
+        repeating = (
             Jobs(self._tick).repeat(TICK),
-            Jobs(pool.tick_slowly, output.tick, self._update_lease).repeat(SLOW_TICK),
+            Jobs(pool.tick_slowly, self._output.tick, self._update_lease).repeat(SLOW_TICK),
             Jobs(pool.rebalance).repeat(REBALANCE_TICK),
             self._store.keep_writing(),
         )
-        self._chores = [asyncio.create_task(_reported(chore)) for chore in chores]
-        self._started = True
-        if path and scheduler_file.read_stop_marker(path):  # `stop` has just found nobody to tell
-            self._stop_soon()
+        self._periodic_tasks = [asyncio.create_task(jobs) for jobs in repeating]
+
+    def _stop_jobs(self) -> None:
+        for task in self._periodic_tasks:
+            task.cancel()
+
+    def _own_section(self) -> PoolSection | None:
+        return self._pool.section_of(self._own.id) if self._own else None
 
     def _stop_soon(self) -> None:
         self._stopping = asyncio.create_task(self.stop("it was stopped (elastic-mpi stop)"))
@@ -221,11 +291,12 @@ class Coordinator:
         )
 
     def _record_start(self, takeover: TakeoverRequest | None) -> None:
-        history, last = self.journal.history, self._leader_lease.predecessor
+        history = self.journal.history
+        last = self._leader_lease.predecessor
         why = why_it_ended(history, takeover.why if takeover else None)
         self.journal.record(
             "pool-started",
-            **start_of(self.contact, history, why, self._leader_lease.predecessor_seen_at),
+            **start_fields(self.contact, history, why, self._leader_lease.predecessor_seen_at),
             dashboard=self._url() if has_dashboard(self.settings) else None,
             resume=self.settings.resume,
             **own_allocation(),
@@ -238,7 +309,9 @@ class Coordinator:
         return f"http://{host}:{port}/{'status' if has_dashboard(self.settings) else 'metrics'}"
 
     def _introduce(self, disk_error: OSError | None) -> None:
-        settings, contact = self.settings, self.contact
+        """Tell the user where the pool is, and what to beware of."""
+        settings = self.settings
+        contact = self.contact
         host, port = http_address(self.scheduler)
         through = f", through {settings.scheduler_file}" if settings.scheduler_file else ""
         logger.info("The pool is at %s%s.", contact.address, through)
@@ -274,25 +347,31 @@ class Coordinator:
         if self._leader_lease.deposed_by:
             self._stopping = asyncio.create_task(self.hand_over("it was deposed"))
         else:
-            membership, lost_after = self._pool.membership, self.settings.lost_after
-            if self._standbys.may_be_taking_over(time.monotonic(), membership.heard_at, lost_after):
-                membership.stop_listening()  # so that the workers live to see the successor
-            else:
-                membership.published(self._leader_lease.listened_on_disk)
-            self._control.receive()
-            self._pool.tick()
-            self._leader_lease.note(listened=round(self._pool.listened, 2))
+            self._serving.run()
+
+    def _limit_listening(self) -> None:
+        """Let the membership count as much listening time as the lease on disk shows."""
+        membership = self._pool.membership
+        now = time.monotonic()
+        if self._standbys.may_be_taking_over(now, membership.heard_at, self.settings.lost_after):
+            membership.stop_listening()  # This lets the workers live to see the successor.
+        else:
+            membership.published(self._leader_lease.listened_on_disk)
+
+    def _note_listening(self) -> None:
+        self._leader_lease.note(listened=round(self._pool.listened, 2))
 
     def _update_lease(self) -> None:
         hears_others = self._pool.hears_other_hosts(self._own.id if self._own else None)
-        heir = self._standbys.heir(time.monotonic())
-        own = self._pool.section_of(self._own.id) if self._own else None
-        patience = round(own.patience) if own else 0
-        self._leader_lease.note(hears_others=hears_others, heir=heir, patience=patience)
+        preferred = self._standbys.heir(time.monotonic())
+        own = self._own_section()
+        timeout = round(own.patience) if own else 0
+        self._leader_lease.note(hears_others=hears_others, heir=preferred, patience=timeout)
         self._leader_lease.note_bounds(self.fleet.bounds)
 
-    def _hear_standby(self, name: str, section: str | None, left: float, leaves: bool) -> None:
-        now, its = time.monotonic(), self._pool.section_of(section) if section else None
+    def _on_standby_report(self, name: str, section: str | None, left: float, leaves: bool) -> None:
+        now = time.monotonic()
+        its = self._pool.section_of(section) if section else None
         if leaves or (its and its.state not in (SectionState.STARTING, SectionState.ACTIVE)):
             self._standbys.withdrew(name)
         else:
@@ -301,7 +380,8 @@ class Coordinator:
     async def _answer(self, request: Request) -> dict[str, Any]:
         match request.verb, request.args:
             case "ping", _:
-                versions, workers = self._pool.membership.versions, len(self.scheduler.running)
+                versions = self._pool.membership.versions
+                workers = len(self.scheduler.running)
                 return {"pool": self.contact.pool, "workers": workers, "versions": versions}
             case "status", _:
                 self._pool.tick_slowly()
@@ -309,18 +389,18 @@ class Coordinator:
                 present["standbys"] = self._standbys.count(time.monotonic())
                 return {"history": self.journal.snapshot(), "present": present}
             case "standby", {"name": name, "section": section, "left": left, "leaves": leaves}:
-                self._hear_standby(name, section, left, leaves)
-                is_heir = name == self._standbys.heir(time.monotonic())
-                return {"packages": packages.loaded()} if is_heir else {}
+                self._on_standby_report(name, section, left, leaves)
+                is_preferred = name == self._standbys.heir(time.monotonic())
+                return {"packages": packages.loaded()} if is_preferred else {}
             case "drain", {"section": str(name)}:
-                sections = self._find(name)
+                sections = self._find_sections(name)
                 for section in sections:
                     self._pool.drain(section, "it was asked to (elastic-mpi drain)")
                 return {"sections": [section.id for section in sections]}
             case "unban", {"hosts": list(hosts)}:
                 return {"hosts": self._pool.unban(hosts)}
             case "scale", arguments:
-                return self.fleet.scale(**arguments)
+                return await self._scale(**arguments)
             case "discard", _:
                 return self._pool.retention.discard()
             case "stop", _:
@@ -328,8 +408,12 @@ class Coordinator:
                 return {}
         return await self._task_requests.answer(request)
 
-    def _find(self, name: str) -> list[PoolSection]:
-        """The live sections with this id, name or job id."""
+    async def _scale(self, path: str | None = None, **arguments: Any) -> dict[str, Any]:
+        real_path = await in_thread(lambda: os.path.realpath(path)) if path else None
+        return self.fleet.scale(path=real_path, **arguments)
+
+    def _find_sections(self, name: str) -> list[PoolSection]:
+        """Find the live sections with this id, name or job id."""
         live = [section for section in self._pool.sections() if section.live]
         found = [s for s in live if name in (s.id, s.spec.name, s.spec.job)]
         if not found:
@@ -338,7 +422,9 @@ class Coordinator:
         return found
 
     async def _wind_up(self, reason: str, *, for_good: bool = True) -> None:
-        """The first call decides. Not `for_good`, a successor may take over the sections."""
+        """End this coordinator, and the whole pool if `for_good`. The first call decides."""
+        async with self._publishing:
+            pass
         if self._started:
             self._winding_up = self._winding_up or asyncio.create_task(self._end(reason, for_good))
             await asyncio.shield(self._winding_up)
@@ -346,10 +432,10 @@ class Coordinator:
     async def _end(self, reason: str, for_good: bool) -> None:
         leader_lease = self._leader_lease
         self._pool.retention.coordinator_ends()
-        self._fleet_chore.cancel()
+        self._fleet_task.cancel()
         async with self._resources:
             if not await leader_lease.still_holds():
-                return await self._give_way()
+                return await self._end_as_deposed()
             logger.info("The %s ends: %s.", "pool" if for_good else "coordinator", reason)
             clients_go_on = not for_good and self._pool.expects_clients()
             if for_good:
@@ -361,20 +447,18 @@ class Coordinator:
                 self._pool.leave_notes()
                 self._hang_up()
             await _reported(self.fleet.close(cancel_jobs=for_good))
-            for chore in self._chores:
-                chore.cancel()
+            self._stop_jobs()
             self._pool.retention.close(clients_go_on=clients_go_on)
             self._pool.record_all()
             self.journal.record("pool-ended", reason=reason)
 
     def _hang_up(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
+        self._stop_jobs()
         self.scheduler.hang_up()
         self._control.close()
 
-    async def _give_way(self) -> None:
-        """All belongs to the successor now: jobs, files and the stop marker."""
+    async def _end_as_deposed(self) -> None:
+        """End, and touch no job, file or stop marker, since all are the successor's now."""
         successor = self._leader_lease.deposed_by
         assert successor is not None
         logger.warning(
@@ -386,18 +470,20 @@ class Coordinator:
         await _reported(self.fleet.close(cancel_jobs=False))
 
     async def _dismiss_all(self, reason: str) -> None:
-        pool, path = self._pool, self.settings.scheduler_file
+        """Tell all ranks that the pool has ended, and give them time to leave."""
+        pool = self._pool
+        path = self.settings.scheduler_file
         pool.stop(f"the pool has ended: {reason}")
         if path:
-            try:
-                scheduler_file.write_stop_marker(path, reason)
-            except OSError as error:
-                logger.warning("Jobs still queued will not know that the pool has ended: %s", error)
-        elif own := self._own:  # with no marker to read, its late ranks must be told in person
-            await _until(lambda: len(pool.greeted[own.id]) >= own.size, LATECOMER_TIMEOUT)
+            await _finish_on_disk(
+                in_thread(lambda: scheduler_file.write_stop_marker(path, reason)),
+                "Jobs still queued will not know that the pool has ended",
+            )
+        elif own := self._own:  # With no marker to read, its late ranks must be told directly.
+            await _wait_until(lambda: len(pool.greeted[own.id]) >= own.size, LATECOMER_TIMEOUT)
         ranks = pool.membership.ranks
-        await _until(lambda: not ranks, GOODBYE_TIMEOUT)
-        await _until(
+        await _wait_until(lambda: not ranks, GOODBYE_TIMEOUT)
+        await _wait_until(
             lambda: all(time.monotonic() - r.heard_at > CLOSING_SILENCE for r in ranks.values()),
             CLOSING_TIMEOUT,
         )
@@ -407,10 +493,21 @@ async def _reported(work: Coroutine[Any, Any, None]) -> None:
     try:
         await work
     except Exception:
-        logger.exception("The coordinator met an internal error, and goes on.")
+        logger.exception(INTERNAL_ERROR)
 
 
-async def _until(condition: Callable[[], bool], patience: float) -> None:
-    deadline = time.monotonic() + patience
+async def _finish_on_disk(work: asyncio.Future[None], consequence: str) -> None:
+    """Wait for a last step on disk. If it fails or hangs, warn, and let the coordinator end."""
+    try:
+        if await ends_within(work, DISK_TIMEOUT):
+            work.result()
+        else:
+            logger.warning("%s: the disk does not answer.", consequence)
+    except OSError as error:
+        logger.warning("%s: %s", consequence, error)
+
+
+async def _wait_until(condition: Callable[[], bool], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
     while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.02)

@@ -1,4 +1,4 @@
-"""Stands by until the pool needs a coordinator, or this process is of no more use to it."""
+"""Watches the coordinator, and decides when this process should take over from it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from elastic_mpi.transport.scheduler_file import (
 
 logger = logging.getLogger(__name__)
 
-STEP = 0.1
+POLL_INTERVAL = 0.1
 CONNECT_TIMEOUT = 0.5
 
 
@@ -38,47 +38,59 @@ class Standby:
     def __init__(
         self, settings: Settings, section: str | None, ends_at: float, queued_at: float
     ) -> None:
-        """`section` is the id of its section's spec."""
+        """`section` is the id of the spec of the section that this standby is a rank of."""
         assert settings.scheduler_file is not None
-        self._settings, self._path = settings, settings.scheduler_file
-        self._section, self._ends_at, self._queued_at = section, ends_at, queued_at
-        self._epochs, self._name = Epochs(self._path), secrets.token_hex(6)
+        self._settings = settings
+        self._path = settings.scheduler_file
+        self._section = section
+        self._ends_at = ends_at
+        self._queued_at = queued_at
+        self._epochs = Epochs(self._path)
+        self._name = secrets.token_hex(6)
         self._contact: Contact | None = None
         self._client: ControlClient | None = None
-        self._claim, self._monitor = EpochClaim(-1), LeaderMonitor(self._name, settings.lost_after)
-        self._report_due, self._answered_at = 0.0, -math.inf
+        self._claim = EpochClaim(-1)
+        self._monitor = LeaderMonitor(self._name, settings.lost_after)
+        self._report_due = 0.0
+        self._answered_at = -math.inf
         self._has_stood_by = False
-        # What the coordinator has had to import for its graphs, and a successor would need too.
+        # The coordinator has imported these for its graphs, and a successor would need them too.
         self._to_import: list[str] = []
 
     def wait(
         self, wake: int, must_leave: Callable[[], bool]
     ) -> tuple[Settings, TakeoverRequest] | None:
-        """The settings to take over with, or None if it is to end."""
+        """Block until it is time to take over, and return the settings and the reason for that.
+
+        Return None if this process should end instead. `wake` is a descriptor that ends each pause.
+        A coordinator of another release makes this raise `ElasticMPIError`.
+        """
         try:
             while not must_leave():
                 now = time.monotonic()
                 if self._is_answered(now):
-                    packages.load_some(self._to_import, STEP)
+                    packages.load_some(self._to_import, POLL_INTERVAL)
                 elif self._pool_was_stopped():
                     if self._section is None:
                         logger.info("This standby ends: its pool was stopped.")
                     return None
-                elif why := self._look(now):
+                elif why := self._reason_to_take_over(now):
                     return self._settings_to_follow(), TakeoverRequest(self._claim.epoch, why)
-                select.select([wake], [], [], STEP)
+                select.select([wake], [], [], POLL_INTERVAL)
             self._report(leaves=True)
             return None
         finally:
-            self._hang_up()
+            self._disconnect()
 
     def _is_answered(self, now: float) -> bool:
-        if self._client and (replies := self._client.receive()):  # an earlier release's refusal too
-            if isinstance(last := replies[-1], Reply):
-                self._to_import = last.result.get("packages", [])
+        replies = self._client.receive() if self._client else []
+        if replies:
+            if isinstance(replies[-1], Reply):
+                self._to_import = replies[-1].result.get("packages", [])
             if not self._has_stood_by and self._contact:
                 logger.info("Standing by for the coordinator on %s.", self._contact.host)
-            self._answered_at, self._has_stood_by = now, True
+            self._answered_at = now
+            self._has_stood_by = True
             self._monitor.answered(now)
         if now >= self._report_due:
             self._report_due = now + REPORT_EVERY
@@ -95,27 +107,30 @@ class Standby:
             self._client.send(Request("standby", news))
 
     def _pool_was_stopped(self) -> bool:
-        if (stopped_at := read_stop_marker(self._path)) is None:
+        stopped_at = read_stop_marker(self._path)
+        if stopped_at is None:
             return False
         return self._has_stood_by or stopped_at >= self._queued_at
 
-    def _look(self, now: float) -> str | None:
+    def _reason_to_take_over(self, now: float) -> str | None:
         try:
             epoch = self._epochs.highest()
-        except OSError:  # a shared file system's errors can pass
+        except OSError:  # A shared file system's errors can pass.
             return None
         if epoch != self._claim.epoch:
             self._claim = self._epochs.read(epoch)
             lost_after = bequeathed(self._settings, self._claim, Lease()).lost_after
             self._monitor = LeaderMonitor(self._name, lost_after)
-        lease, port = self._epochs.lease(epoch), self._knock()
-        if (not epoch or lease.ended) and port is Port.OPEN:  # it takes no epoch, or is closing
-            return None
+        lease = self._epochs.lease(epoch)
+        port = self._probe()
+        if (not epoch or lease.ended) and port is Port.OPEN:
+            return None  # The coordinator is closing, or its epochs have been deleted.
         if not epoch and port is not Port.SILENT:
             return "there was none"
         return self._monitor.look(lease, port, now)
 
-    def _knock(self) -> Port:
+    def _probe(self) -> Port:
+        """Try the published port, and connect to a coordinator that is new there."""
         try:
             contact = read_contact(self._path)
         except NotReady:
@@ -130,10 +145,11 @@ class Standby:
                 "or give this pool another --scheduler-file."
             )
         if contact != self._contact:
-            self._hang_up()
+            self._disconnect()
             try:
                 self._client = ControlClient(contact.control, key_for(contact), watched=True)
-                self._contact, self._report_due = contact, 0.0
+                self._contact = contact
+                self._report_due = 0.0
             except KeyMissing as error:
                 logger.debug("The key has not appeared yet: %s", error)
         return Port.OPEN
@@ -143,12 +159,12 @@ class Standby:
         if lease.ended == "stopped" or read_stop_marker(self._path):
             return self._settings
         settings = self._settings
-        if self._section:  # its own workers' flags are not meant for the fleet's other jobs
+        if self._section:  # The flags for its own workers are not meant for the fleet's jobs.
             usual = {name: DEFINITIONS[name].default for name in FOR_WORKERS_ALONE}
             settings = dataclasses.replace(settings, **usual)
         return bequeathed(settings, self._claim, lease)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._client:
             self._client.close(linger=0.1)
         self._client = self._contact = None

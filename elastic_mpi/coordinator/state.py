@@ -26,12 +26,12 @@ logger = logging.getLogger(__name__)
 class OpenState(NamedTuple):
     run: Path | None = None
     kept: KeptStore | None = None
-    history: History | None = None  # of the campaign so far
+    history: History | None = None  # This covers the campaign so far.
     error: OSError | None = None
 
 
 def open_state(settings: Settings, pool: str, campaign: str | None) -> OpenState:
-    """It blocks. `campaign` is the one to go on with, if any."""
+    """Make a new run, and read the history of the `campaign` that it continues. This blocks."""
     if settings.state_folder is None:
         return OpenState()
     try:
@@ -43,9 +43,12 @@ def open_state(settings: Settings, pool: str, campaign: str | None) -> OpenState
         return OpenState(error=error)
 
 
-def start_of(contact: Contact, history: History, why: str, seen_at: float = 0.0) -> dict[str, Any]:
-    """The fields of a `pool-started` event. `why` and `seen_at` are about the one before."""
-    names, last = ("pool", "address", "host", "pid", "campaign"), history.pool
+def start_fields(
+    contact: Contact, history: History, why: str, seen_at: float = 0.0
+) -> dict[str, Any]:
+    """Make the fields of a `pool-started` event. `why` and `seen_at` describe the predecessor."""
+    last = history.pool
+    names = ("pool", "address", "host", "pid", "campaign")
     start = {name: getattr(contact, name) for name in names}
     if not last.pool:
         return start
@@ -58,17 +61,22 @@ def why_it_ended(history: History, presumed: str | None = None) -> str:
     return history.pool.reason or presumed or "it was killed or cut off"
 
 
-def including(last: Contact | None, history: History | None) -> History | None:
-    """A coordinator serves before its journal is written, and may have been killed in between."""
+def with_predecessor(last: Contact | None, history: History | None) -> History | None:
+    """Add the start of the last coordinator to the history, if that lacks it.
+
+    A coordinator serves before its journal is written, and may have been killed in between.
+    """
     if last is not None and not (history and history.pool.pool == last.pool):
         history = history or History()
-        start = start_of(last, history, why_it_ended(history))
+        start = start_fields(last, history, why_it_ended(history))
         history.apply({"t": round(last.started, 3), "kind": "pool-started", **start})
     return history
 
 
 def own_allocation() -> dict[str, Any]:
-    job, own = batch.current_job(), batch.current_allocation()
+    """Describe this process's batch job, for the `pool-started` event."""
+    job = batch.current_job()
+    own = batch.current_allocation()
     if job is None or own is None or not own.cores:
         return {"job": job and job.id}
     began_at = own.began_at or time.time() - linux.process_age()
@@ -76,7 +84,7 @@ def own_allocation() -> dict[str, Any]:
 
 
 def _history_of(folder: StateFolder, campaign: str) -> History | None:
-    """The last coordinator may have ended before it had a journal."""
+    """Read the campaign's newest journal. The last coordinator may have ended without one."""
     journals = (run / FILE_NAME for run in reversed(folder.runs(folder.path)))
     for journal in filter(Path.exists, journals):
         try:
