@@ -18,7 +18,7 @@ from harness.slurm import (
 
 @pytest.fixture
 def slurm(request, pool, monkeypatch):
-    """Its parameter, if it has one, is the seconds from SIGTERM to SIGKILL."""
+    """Start a Slurm. The parameter, if there is one, is the seconds from SIGTERM to SIGKILL."""
     if reason := why_no_slurm():
         required = os.environ.get("ELASTIC_MPI_REQUIRE_SLURM") == "1"
         (pytest.fail if required else pytest.skip)(reason)
@@ -26,7 +26,7 @@ def slurm(request, pool, monkeypatch):
         pytest.skip("Open MPI in a job needs an interface besides lo, and making one needs root")
 
     for name, value in {
-        "DASK_ELASTIC_MPI__INTERFACE": "lo",  # the shipped scripts name none
+        "DASK_ELASTIC_MPI__INTERFACE": "lo",  # The shipped scripts name no interface.
         "DASK_ELASTIC_MPI__DASHBOARD": "False",
         "DASK_ELASTIC_MPI__DASHBOARD_ADDRESS": "127.0.0.1:0",
         "DASK_ELASTIC_MPI__NTHREADS": "1",

@@ -44,7 +44,7 @@ def test_so_do_those_of_a_tasks_program_whatever_started_its_section(slurm, pool
     pool.coordinator()
     slurm.sbatch(*SPREAD, JOBS / "section-srun.sh")
     client = pool.client(workers=2)
-    client.run(lambda: os.environ.pop("SLURM_PMIX_FENCE", None))  # as under a plain srun
+    client.run(lambda: os.environ.pop("SLURM_PMIX_FENCE", None))  # A plain srun does not set it.
     with dask.annotate(ranks=2):
         task = client.submit(programs.run, PROGRAM, cwd=pool.folder)
     assert task.result(TIMEOUT) == (0, "waited")

@@ -1,4 +1,4 @@
-"""The coordinator's job ends, under a real Slurm."""
+"""A campaign outlives its coordinator's job, under a real Slurm."""
 
 import signal
 
@@ -64,7 +64,7 @@ def test_the_fleet_moves_with_the_coordinator_and_never_retires_its_job(slurm, p
 
     coordinator.signal(signal.SIGSTOP)
     pool.contact(after=first)
-    coordinator.signal(signal.SIGINT)  # which would have stopped the pool and cancelled its jobs
+    coordinator.signal(signal.SIGINT)  # This would have stopped the pool and its jobs.
     coordinator.signal(signal.SIGCONT)
     assert coordinator.wait() == 0
     assert len(slurm.jobs("RUNNING")) == 2

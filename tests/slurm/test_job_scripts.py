@@ -1,4 +1,4 @@
-"""The shipped job scripts, unchanged, through real preemption."""
+"""The shipped job scripts survive a real preemption, unchanged."""
 
 import time
 from datetime import datetime
@@ -42,8 +42,8 @@ def test_preemption_and_scancel_give_the_ranks_their_time_on_one_node_and_two(sl
         assert (section.state, section.log) == ("left", f"{pool.folder}/slurm-{job}.out")
         assert "so the section drains" in slurm.log(job) or "it got SIGTERM" in slurm.log(job)
         assert NO_LAUNCH not in slurm.log(job)
-    for job in jobs[2:]:  # they have --no-requeue, and did not wait to be killed
-        ended = slurm.wait_for(job, "COMPLETED", "PREEMPTED")  # by the release of Slurm
+    for job in jobs[2:]:  # These have --no-requeue, and did not wait to be killed.
+        ended = slurm.wait_for(job, "COMPLETED", "PREEMPTED")  # Releases of Slurm differ.
         began, end = (datetime.fromisoformat(ended[name]) for name in ("PreemptTime", "EndTime"))
         assert ended["ExitCode"] == "0:0" and (end - began).total_seconds() < GRACE
     billed = [(section.allocation, section.cores) for section in pool.history().sections.values()]
@@ -88,7 +88,7 @@ def test_a_coordinators_job_runs_the_example_on_an_array_and_ends_it(slurm, pool
 
     assert slurm.wait_for(job, "COMPLETED", "FAILED")["JobState"] == "COMPLETED"
     assert "All 40 results are right" in slurm.log(job)
-    for index in (1, 2, 3):  # the third was still queued when the pool stopped
+    for index in (1, 2, 3):  # The third was still queued when the pool stopped.
         ended = slurm.wait_for(f"{array}_{index}", "COMPLETED", "FAILED")
         assert ended["JobState"] == "COMPLETED"
     logs = {section["log"] for section in read_history(pool.scheduler_file)["sections"]}

@@ -1,4 +1,4 @@
-"""What real sites do to jobs, on a real Slurm."""
+"""Tests on a real Slurm what sites do to jobs."""
 
 import os
 import re
@@ -38,7 +38,8 @@ def test_a_fleet_from_a_pmix_step_reaches_jobs_that_export_nothing(slurm, pool):
     bare = variant(pool.folder, "bare.sh", ("\nexec", f"#SBATCH --export=NONE\n{own}exec"))
     step = ["srun", "--mpi=pmix", "--partition=priority", "--ntasks=1", "--nodelist=n1"]
     fleet = [ELASTIC_MPI, "coordinator", *pool.flags, "--nthreads", "3"]
-    usual = variant(pool.folder, "usual.sh", ("\nexec", "SLURM_MPI_TYPE=pmix exec"))  # MpiDefault
+    # The variable stands in for a site's MpiDefault.
+    usual = variant(pool.folder, "usual.sh", ("\nexec", "SLURM_MPI_TYPE=pmix exec"))
     pool.processes.start("step", [*step, *fleet, "--sbatch", bare, "--sbatch", usual])
     pool.contact()
     client = pool.client(workers=4)
@@ -100,7 +101,7 @@ def test_a_step_that_a_task_has_started_ends_with_the_task(slurm, pool, programs
     if ending == "cancel":
         future.cancel()
     elif ending == "crash":
-        assert pool.cli("tasks").code == 0  # by now its rank has seen the srun
+        assert pool.cli("tasks").code == 0  # By now its rank has seen the srun.
         for pid in client.run(os.getpid).values():
             os.kill(pid, signal.SIGKILL)
     programs.wait_for_end(starts)

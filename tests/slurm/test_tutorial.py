@@ -1,4 +1,4 @@
-"""The tutorial's own scripts and commands, under a real Slurm."""
+"""The tutorial's own scripts and commands work under a real Slurm."""
 
 import csv
 import math
@@ -24,7 +24,7 @@ def check_results(folder):
 
 
 def wait_for_work(pool, sections):
-    """Returns the sections, once each has finished a task."""
+    """Return the sections once each has finished a task."""
 
     def working():
         found = [s for s in pool.history().sections.values() if s.tasks_done]

@@ -1,4 +1,4 @@
-"""MPI programs across the two nodes of a job, through a real preemption."""
+"""MPI programs run across the two nodes of a job, and survive a real preemption."""
 
 import subprocess
 from collections import Counter
@@ -30,7 +30,7 @@ def test_a_program_spans_nodes_finishes_in_the_grace_time_or_runs_again(
     gate.open("bad")
     bad = programs.submit(client, "bad", "mpi", "aborts", "daemon", ranks=4, check=True)
     error = bad.exception(TIMEOUT)
-    codes = (7, 137) if "srun" in script else (7,)  # Slurm may kill the step before it exits
+    codes = (7, 137) if "srun" in script else (7,)  # Slurm may kill the step before it exits.
     assert isinstance(error, subprocess.CalledProcessError) and error.returncode in codes
     assert programs.living(programs.starts()) == []
 
@@ -44,7 +44,7 @@ def test_a_program_spans_nodes_finishes_in_the_grace_time_or_runs_again(
     urgent = slurm.preempt_all()
     pool.wait_for_state(f"job{job}", "draining")
     gate.open("graceful")
-    if tracks_by_cgroup():  # else the warning reaches the task's own srun, which ends its step
+    if tracks_by_cgroup():  # Otherwise the warning reaches the task's own srun, and ends it.
         assert graceful.result(TIMEOUT) == (0, "graceful on 4")
         assert len(programs.starts("graceful")) == 4 and programs.living(first_try)
 

@@ -122,7 +122,7 @@ def test_of_standbys_that_race_without_locks_one_wins_and_a_frozen_one_does_no_h
     pool.wait_for_standbys(2)
     assert (first.epoch, second.epoch) == (1, 2)
     kept = first_run_has_kept()
-    frozen.signal(signal.SIGINT)  # which would have stopped the pool
+    frozen.signal(signal.SIGINT)  # This would have stopped the pool.
     frozen.signal(signal.SIGCONT)
     assert frozen.wait() == 0
     assert f"process {second.pid} on {second.host} took over" in frozen.output
@@ -222,10 +222,10 @@ def test_the_heir_imports_the_packages_that_graphs_need_but_no_module_of_the_use
         (folder / f"{name}.py").write_text(f"import os\nos.mkdir(f'{name}-{{os.getpid()}}')\n")
     env = {"PYTHONPATH": os.pathsep.join(map(str, folders.values()))}
     pool.coordinator(env=env)
-    heir = pool.lone_standby(env=env)
+    preferred = pool.lone_standby(env=env)
     pool.client().run_on_scheduler(exec, "import own, installed")
-    wait_until((pool.folder / f"installed-{heir.pid}").exists, "the heir's import")
-    assert not (pool.folder / f"own-{heir.pid}").exists()
+    wait_until((pool.folder / f"installed-{preferred.pid}").exists, "the standby's import")
+    assert not (pool.folder / f"own-{preferred.pid}").exists()
 
 
 def test_a_section_whose_coordinator_was_deposed_stands_by_again(pool, gate):

@@ -149,7 +149,7 @@ def test_a_coordinator_that_is_killed_before_it_has_a_journal_is_in_the_history(
         coordinator, contact = pool.coordinator(), pool.contact()
         wait_until(partial(journal_says, pool, contact.pool), "the journal to be written")
         coordinator.kill_all()
-        if number == unwritten:  # no signal can be timed to come before the first write
+        if number == unwritten:  # No signal can be timed to come before the first write.
             latest_journal(pool).unlink()
     pool.coordinator()
     status = pool.json("status")

@@ -1,4 +1,4 @@
-"""How the backlog is shared out among a fleet's scripts."""
+"""Tests how the backlog is shared out among a fleet's scripts."""
 
 import math
 from dataclasses import replace

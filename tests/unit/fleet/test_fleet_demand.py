@@ -9,7 +9,7 @@ RISE, FALL = 2, 30
 
 
 def wanted_over(needs, minimum=0, maximum=8):
-    """One need a second."""
+    """Feed the demand one need each second."""
     demand, wanted = Demand(RISE, FALL), []
     demand.bound(minimum, maximum, 0)
     for now, needed in enumerate(needs):

@@ -1,4 +1,4 @@
-"""The fleet's policy against a model of a queue, first by example and then by property."""
+"""Tests the fleet's policy against a model of a queue, first by example and then by property."""
 
 from dataclasses import dataclass, replace
 
@@ -20,7 +20,7 @@ JOIN_TIMEOUT = 300
 class QueuedJob:
     listing: Listing
     section: PoolSection | None = None
-    next: Listing | None = None  # what it becomes after COMPLETING
+    next: Listing | None = None  # The job becomes this after COMPLETING.
 
     def set(self, **changes):
         self.listing = replace(self.listing, **changes)
@@ -31,7 +31,7 @@ class World:
 
     def __init__(self, wanted):
         self.now, self.jobs, self.sections = 0.0, [], []
-        self.answer = "ok"  # to a submission
+        self.answer = "ok"  # A submission gets this answer.
         self.cancelled, self.failures, self.states = [], [], {}
         self.succeed(wanted, "first")
 
@@ -406,7 +406,7 @@ def live_through(history):
                 asked = None
         listings = {"query": True, "empty": []}.get(action)
         if listings is not None:
-            asked = None  # queries do not overtake each other
+            asked = None  # Queries do not overtake each other.
         world.passes(1, listings)
     return world
 

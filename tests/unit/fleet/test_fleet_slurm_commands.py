@@ -1,4 +1,4 @@
-"""The Slurm back end against stand-in commands, for answers that real Slurm will not give."""
+"""Tests the Slurm back end with stand-in commands, for answers that real Slurm will not give."""
 
 import asyncio
 import re

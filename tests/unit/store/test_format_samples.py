@@ -1,4 +1,4 @@
-"""What earlier releases wrote. Never regenerate these samples: add new ones beside them."""
+"""What earlier releases wrote still opens. Never regenerate a sample, but add one beside it."""
 
 import asyncio
 import secrets

@@ -18,7 +18,7 @@ from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.results import kept, records
 from elastic_mpi.store.results.kept import Damaged, KeptStore, Label
 
-# So that a short workload starts segments, fills them and compacts them.
+# With these sizes a short workload starts segments, fills them and compacts them.
 SMALL_LIMITS = {"LARGE_BYTES": 500, "SEGMENT_BYTES": 1500, "MIN_WASTE_BYTES": 200}
 
 
@@ -157,7 +157,7 @@ def test_a_label_with_a_good_checksum_and_any_content_is_read_or_damaged():
             assert "makes no sense" in str(error)
 
 
-if __name__ == "__main__":  # the writer that is killed
+if __name__ == "__main__":  # This is the writer that is killed.
     vars(kept).update(SMALL_LIMITS)
     workload(
         Path(sys.argv[1]),

@@ -1,4 +1,4 @@
-"""The ZeroMQ control plane, against servers that these tests start on loopback."""
+"""Tests the ZeroMQ control plane against servers that it starts on loopback."""
 
 import contextlib
 import random
@@ -41,7 +41,7 @@ def rank(server, key, closing):
 
 
 def assert_served(server, rank):
-    """The rank talks both ways, and nobody else's message has got through."""
+    """Check that the rank talks both ways, and that nobody else's message has got through."""
     rank.send(Beat(7))
     assert wait_until(server.receive, "the rank's message") == [(rank.peer, Beat(7))]
     assert server.send(rank.peer, Stale())

@@ -20,7 +20,7 @@ def path(tmp_path):
 
 @pytest.fixture
 def addresses():
-    """One that accepts connections, and one that is ours but refuses them."""
+    """Give an address that accepts connections, and one of ours that refuses them."""
     with socket.create_server(("127.0.0.1", 0)) as live, socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
         yield [f"tcp://127.0.0.1:{each.getsockname()[1]}" for each in (live, dead)]

@@ -1,4 +1,4 @@
-"""Files that NFS is slow to show. No NFS server can run here, so its cache is played."""
+"""Files are found though NFS is slow to show them. A stand-in plays the part of its cache."""
 
 import errno
 import io
