@@ -127,8 +127,8 @@ class CoordinatorProcess:
         margin = walltime_margin(self._ends_at - self._began_at)
         is_late = now >= self._ends_at - margin
         reason = "its walltime is nearly over" if is_late else coordinator.why_its_section_leaves
-        outlasting = self._ends_at + margin if is_late else now
-        if reason and coordinator.has_standby(outlasting):
+        needed_until = self._ends_at + margin if is_late else now
+        if reason and coordinator.has_standby_outlasting(needed_until):
             self._leaving = asyncio.create_task(coordinator.hand_over(reason))
 
     def _warning(self) -> str | None:

@@ -83,6 +83,8 @@ class Coordinator:
         self._periodic_tasks: list[asyncio.Task[None]] = []
         self._winding_up: asyncio.Task[None] | None = None
         self._standbys = Standbys()
+        # One thread takes the lease, publishes and releases, in that order even if cancelled.
+        self._lease_thread = DiskThreads(1)
         self._publishing = asyncio.Lock()
         self._started = False
 
@@ -114,9 +116,9 @@ class Coordinator:
     def was_deposed(self) -> bool:
         return self._leader_lease.deposed_by is not None
 
-    def has_standby(self, outlasting: float) -> bool:
-        """Return whether there is a standby whose job lasts beyond this time."""
-        return self._standbys.heir(time.monotonic(), outlasting) is not None
+    def has_standby_outlasting(self, moment: float) -> bool:
+        """Return whether there is a standby whose job lasts beyond this moment."""
+        return self._standbys.heir(time.monotonic(), moment) is not None
 
     @property
     def why_its_section_leaves(self) -> str | None:
@@ -208,15 +210,14 @@ class Coordinator:
 
         # Whoever reads the new file may stop the pool at once, and `_wind_up` then waits for this.
         async with self._publishing:
-            was_stopped = await in_thread(publish)
+            was_stopped = await self._lease_thread.run(publish)
             self._start_jobs()
             self._started = True
         if was_stopped:  # `elastic-mpi stop` has just found nobody to tell.
             self._stop_soon()
 
     async def _take_charge(self, pool_id: str, takeover: TakeoverRequest | None) -> None:
-        # One thread takes the lease and releases it, so a cancelled start releases it too.
-        thread = DiskThreads(1)
+        thread = self._lease_thread
         holding = contextlib.ExitStack()
 
         def take() -> LeaderLease:
