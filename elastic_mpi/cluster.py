@@ -108,7 +108,7 @@ class ElasticCluster(ClusterBase):
         return self._set_bounds(least, most, sbatch)
 
     def _set_bounds(self, minimum: int, maximum: int, sbatch: str | Path | None) -> Any:
-        script = (str(sbatch), os.path.abspath(sbatch)) if sbatch else ()
+        script = (str(sbatch), os.path.realpath(sbatch)) if sbatch else ()
         if self._starting is None and sbatch:
             raise ElasticMPIError("Await the cluster before you scale one of its scripts.")
         if self._starting is None:  # An asynchronous cluster has not been awaited yet.

@@ -11,7 +11,7 @@ from elastic_mpi.config import values
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.transport.control import request
-from elastic_mpi.transport.remote import our_contact, stop_pool, wait_for_pool
+from elastic_mpi.transport.remote import read_pool_contact, stop_pool, wait_for_pool
 from elastic_mpi.transport.scheduler_file import (
     Contact,
     NotReady,
@@ -104,7 +104,7 @@ def unban(settings: Settings, hosts: tuple[str, ...]) -> None:
 
 def _live_pool(settings: Settings) -> Contact:
     try:
-        return our_contact(_scheduler_file(settings))
+        return read_pool_contact(_scheduler_file(settings))
     except NotReady as error:
         raise ElasticMPIError(f"No pool is running: {error}. Check --scheduler-file.") from None
 

@@ -14,7 +14,7 @@ from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.results import discarding
 from elastic_mpi.transport.control import request
 from elastic_mpi.transport.lock import hold_lock
-from elastic_mpi.transport.remote import our_contact
+from elastic_mpi.transport.remote import read_pool_contact
 from elastic_mpi.transport.scheduler_file import NotReady, is_listening
 
 TIMEOUT = 120.0
@@ -32,7 +32,7 @@ def command(settings: Settings) -> None:
     state = settings.state_folder
     assert file is not None and state is not None  # The flag has a default.
     try:
-        contact = our_contact(file)
+        contact = read_pool_contact(file)
     except NotReady:
         contact = None
     pools_state = Path(contact.state_dir) if contact and contact.state_dir else None

@@ -31,8 +31,8 @@ class UserModules:
         self.changes = 0  # This counts the changes to `loaded` and `versions`.
         self.pinned: Snapshot | None = None
         self.uploads: str | None = None  # `Client.upload_file` writes to this folder.
-        self.is_a_worker = False
-        self.is_a_script = False  # A script manages its own modules, so nothing is pinned in it.
+        self.is_worker = False
+        self.is_script = False  # A script manages its own modules, so nothing is pinned in it.
         self._modules: dict[str, ModuleType] = {}
         self._preexisting: set[str] = set()  # These were imported without this finder.
         self._count = 0  # `sys.modules` had this length when `watch` last went through it.
@@ -54,9 +54,9 @@ class UserModules:
             retired.retire(self._modules[name], name)
         self.loaded[name] = source
         self._modules[name] = module
-        self.note_versions({name: source.digest})
+        self.record_versions({name: source.digest})
 
-    def note_versions(self, digests: dict[str, str]) -> None:
+    def record_versions(self, digests: dict[str, str]) -> None:
         for name, digest in digests.items():
             self.versions[name].add(digest)
         self.changes += 1
@@ -67,7 +67,7 @@ class UserModules:
 
     def outdated_by(self, snapshot: Snapshot) -> list[str]:
         """Name the modules of which this process has executed another version."""
-        digests = {} if self.is_a_script else snapshot.digests
+        digests = {} if self.is_script else snapshot.digests
         loaded = self.loaded.copy().items()
         return [
             name for name, source in loaded if digests.get(name, source.digest) != source.digest
@@ -75,7 +75,7 @@ class UserModules:
 
     def pin(self, snapshot: Snapshot) -> None:
         """Import from this snapshot from now on. Modules that are already loaded stay."""
-        if not self.is_a_script:
+        if not self.is_script:
             self.pinned = snapshot
 
     def switch_to(self, snapshot: Snapshot) -> None:

@@ -39,7 +39,7 @@ def _is_pickled_by_name(value: object) -> bool:
     return issubclass(kind, type | FunctionType) or kind.__name__ == "_lru_cache_wrapper"
 
 
-def are_any() -> bool:
+def has_retired_modules() -> bool:
     """Return whether any module has been retired in this process."""
     return bool(_names)
 

@@ -74,7 +74,7 @@ class SourceWatcher:
         self._seen.discard(name)  # This may be a reload.
         self._count = -1
 
-    def look(self) -> None:
+    def stamp_new_modules(self) -> None:
         """Stamp the modules that are new. This reads the disk, so call it on a task's thread."""
         with self._lock:
             if len(sys.modules) == self._count:
@@ -93,7 +93,7 @@ class SourceWatcher:
     def all(self) -> Sources:
         return self._sources.copy()
 
-    def news(self) -> Sources:
+    def take_unsent(self) -> Sources:
         """Take the stamps that have been made since the last call."""
         return dict(self._unsent.popitem() for _ in range(len(self._unsent)))
 
@@ -116,7 +116,7 @@ class SourceWatcher:
 
         `pinned` has the digests of the modules that the script's tasks get from the script.
         """
-        self.look()
+        self.stamp_new_modules()
         importlib.invalidate_caches()
         return [self._compare(module, script, pinned) for module in modules]
 

@@ -18,7 +18,7 @@ class Inspections:
         self._numbers = itertools.count()
         self._awaited: dict[int, asyncio.Future[InspectReply]] = {}
 
-    async def look(self, rank: Rank, run_id: int | None) -> InspectReply | None:
+    async def inspect(self, rank: Rank, run_id: int | None) -> InspectReply | None:
         """Ask a rank about its worker. Return None if it has gone or does not reply in time."""
         if rank.gone:
             return None
@@ -31,7 +31,7 @@ class Inspections:
         finally:
             del self._awaited[number]
 
-    def heard(self, reply: InspectReply) -> None:
+    def on_reply(self, reply: InspectReply) -> None:
         answer = self._awaited.get(reply.number)
         if answer and not answer.done():
             answer.set_result(reply)

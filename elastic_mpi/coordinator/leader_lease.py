@@ -41,7 +41,7 @@ DISK_TIMEOUT = 5.0
 _NOT_INHERITED = {"scheduler_file", "scheduler_port", "control_port", "dashboard_address"}
 
 
-class Outrun(ElasticMPIError):
+class TakeoverLost(ElasticMPIError):
     """Another process has taken over first."""
 
 
@@ -139,7 +139,7 @@ class LeaderLease:
         if takeover is None and published != last.epoch and _is_renewed(epochs, last.epoch):
             raise already_taken(path)
         seen_at = epochs.renewed_at(last.epoch)
-        death_timeout = bequeathed(Settings(), last, Lease()).death_timeout
+        death_timeout = inherit_settings(Settings(), last, Lease()).death_timeout
         is_awaited = self._settings.standby or time.time() - seen_at < death_timeout
         is_over = epochs.lease(last.epoch).ended == "stopped" or read_stop_marker(path)
         if last.campaign and is_awaited and not is_over:
@@ -154,7 +154,7 @@ class LeaderLease:
             **_settings_to_pass_on(self._settings),
         )
         if not epochs.take(self.claim):
-            raise Outrun(str(already_taken(path)))
+            raise TakeoverLost(str(already_taken(path)))
         epochs.renew(self.claim.epoch, self._lease)
         epochs.forget_before(last.epoch)
 
@@ -190,7 +190,7 @@ class LeaderLease:
             self._cannot_renew.give(f"Standbys may take this coordinator for dead: {error}")
 
 
-def bequeathed(settings: Settings, claim: EpochClaim, lease: Lease) -> Settings:
+def inherit_settings(settings: Settings, claim: EpochClaim, lease: Lease) -> Settings:
     """Fill in the settings that a standby was not given, from the coordinator that it follows."""
     of_the_fleet = claim.worker_settings if not settings.sbatch else {}
     written = {**claim.settings, **of_the_fleet, **claim.several}

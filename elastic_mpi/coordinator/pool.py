@@ -94,7 +94,7 @@ class LivePool:
     ) -> None:
         members = handover.take("members", Members, Members(are_known=False))
         ids = {spec: known.id for spec, known in members.sections.items()}
-        self.membership.succeeded(self._journal.history.sections, ids)
+        self.membership.inherit_ids(self._journal.history.sections, ids)
         given = Surroundings(
             settings=self._settings,
             sections=self,
@@ -159,7 +159,7 @@ class LivePool:
                 if rank.worker == message.serial:  # A process that it forked may hold its socket.
                     self._parts.workers.departures.evict(rank)
             case InspectReply():
-                self._inspections.heard(message)
+                self._inspections.on_reply(message)
             case Printed() if self.on_output:
                 self.on_output(rank.place, message)
 
@@ -202,7 +202,7 @@ class LivePool:
         self._carry_out(self.membership.probe(rank, self._clock()))
 
     async def inspect(self, rank: Rank, run_id: int | None = None) -> InspectReply | None:
-        return await self._inspections.look(rank, run_id)
+        return await self._inspections.inspect(rank, run_id)
 
     def end_runs(self, rank: Rank, run_ids: tuple[int, ...]) -> None:
         self._carry_out(self.membership.end_runs(rank, run_ids, self._clock()))

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.coordinator import loop
 from elastic_mpi.coordinator.garbage import collect_garbage_rarely
-from elastic_mpi.coordinator.leader_lease import Outrun, TakeoverRequest
+from elastic_mpi.coordinator.leader_lease import TakeoverLost, TakeoverRequest
 from elastic_mpi.coordinator.service import Coordinator
 from elastic_mpi.coordinator.standby import Standby
 from elastic_mpi.core.pool.membership import walltime_margin
+from elastic_mpi.core.pool.reasons import Preemption
 from elastic_mpi.engine.scheduler.start import import_for_scheduler
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.periodic import Jobs
@@ -67,7 +68,7 @@ class CoordinatorProcess:
         import_for_scheduler(self._settings)
         try:
             while decision := standby.wait(signals.fileno(), must_leave):
-                with contextlib.suppress(Outrun):
+                with contextlib.suppress(TakeoverLost):
                     was_deposed = loop.run(self._serve(*decision, None))
                     if not (was_deposed and world):
                         break
@@ -135,7 +136,7 @@ class CoordinatorProcess:
         if reason := self._signals.reason:
             return reason
         if self._launcher and linux.has_ended(self._launcher):
-            return "its launcher was killed"
+            return Preemption.LAUNCHER_KILLED
         return None
 
     def _look_up_job_end(self) -> None:

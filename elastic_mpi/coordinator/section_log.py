@@ -34,6 +34,7 @@ class SectionLog:
             name=spec.name,
             state=section.state,
             reason=section.reason,
+            preempted=section.is_preempted,
             job=spec.job,
             ticket=spec.ticket,
             log=spec.log,

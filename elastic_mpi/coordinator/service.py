@@ -118,7 +118,7 @@ class Coordinator:
 
     def has_standby_outlasting(self, moment: float) -> bool:
         """Return whether there is a standby whose job lasts beyond this moment."""
-        return self._standbys.heir(time.monotonic(), moment) is not None
+        return self._standbys.preferred(time.monotonic(), moment) is not None
 
     @property
     def why_its_section_leaves(self) -> str | None:
@@ -364,9 +364,9 @@ class Coordinator:
 
     def _update_lease(self) -> None:
         hears_others = self._pool.hears_other_hosts(self._own.id if self._own else None)
-        preferred = self._standbys.heir(time.monotonic())
+        preferred = self._standbys.preferred(time.monotonic())
         own = self._own_section()
-        timeout = round(own.patience) if own else 0
+        timeout = round(own.least_timeout) if own else 0
         self._leader_lease.note(hears_others=hears_others, heir=preferred, patience=timeout)
         self._leader_lease.note_bounds(self.fleet.bounds)
 
@@ -391,7 +391,7 @@ class Coordinator:
                 return {"history": self.journal.snapshot(), "present": present}
             case "standby", {"name": name, "section": section, "left": left, "leaves": leaves}:
                 self._on_standby_report(name, section, left, leaves)
-                is_preferred = name == self._standbys.heir(time.monotonic())
+                is_preferred = name == self._standbys.preferred(time.monotonic())
                 return {"packages": packages.loaded()} if is_preferred else {}
             case "drain", {"section": str(name)}:
                 sections = self._find_sections(name)

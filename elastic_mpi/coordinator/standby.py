@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from elastic_mpi.config.settings import DEFINITIONS, FOR_WORKERS_ALONE, Settings
 from elastic_mpi.coordinator import packages
-from elastic_mpi.coordinator.leader_lease import TakeoverRequest, bequeathed
+from elastic_mpi.coordinator.leader_lease import TakeoverRequest, inherit_settings
 from elastic_mpi.core.failover.standby import REPORT_EVERY, LeaderMonitor, Lease, Port
 from elastic_mpi.core.pool.messages import Reply, Request
 from elastic_mpi.errors import ElasticMPIError
@@ -23,7 +23,7 @@ from elastic_mpi.transport.scheduler_file import (
     Contact,
     NotReady,
     key_for,
-    knock,
+    probe_port,
     read_contact,
     read_stop_marker,
 )
@@ -119,7 +119,7 @@ class Standby:
             return None
         if epoch != self._claim.epoch:
             self._claim = self._epochs.read(epoch)
-            lost_after = bequeathed(self._settings, self._claim, Lease()).lost_after
+            lost_after = inherit_settings(self._settings, self._claim, Lease()).lost_after
             self._monitor = LeaderMonitor(self._name, lost_after)
         lease = self._epochs.lease(epoch)
         port = self._probe()
@@ -127,7 +127,7 @@ class Standby:
             return None  # The coordinator is closing, or its epochs have been deleted.
         if not epoch and port is not Port.SILENT:
             return "there was none"
-        return self._monitor.look(lease, port, now)
+        return self._monitor.check(lease, port, now)
 
     def _probe(self) -> Port:
         """Try the published port, and connect to a coordinator that is new there."""
@@ -137,7 +137,7 @@ class Standby:
             return Port.UNPUBLISHED
         if 0 < contact.epoch < self._claim.epoch:
             return Port.UNPUBLISHED
-        if error := knock(contact.control or contact.address, CONNECT_TIMEOUT):
+        if error := probe_port(contact.control or contact.address, CONNECT_TIMEOUT):
             return Port.REFUSES if isinstance(error, ConnectionRefusedError) else Port.SILENT
         if contact.control is None:
             raise ElasticMPIError(
@@ -162,7 +162,7 @@ class Standby:
         if self._section:  # The flags for its own workers are not meant for the fleet's jobs.
             usual = {name: DEFINITIONS[name].default for name in FOR_WORKERS_ALONE}
             settings = dataclasses.replace(settings, **usual)
-        return bequeathed(settings, self._claim, lease)
+        return inherit_settings(settings, self._claim, lease)
 
     def _disconnect(self) -> None:
         if self._client:

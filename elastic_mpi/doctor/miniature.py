@@ -168,8 +168,9 @@ class Miniature:
         self._coordinator, self._is_hung_up = contextlib.AsyncExitStack(), False
         log, state = PoolLog(self.journal), StateFolder.open(self._folder / "state")
         on_disk = KeptStore(state, state.new_run("miniature"))
-        self.store = CopyStore(on_disk, self._settings.keep_limit, log.warn)
-        self._handover = Handover(state.path / "runs" / "handover", "miniature", log.warn)
+        self.store = CopyStore(on_disk, self._settings.keep_limit, log.warn, cleared=log.cleared)
+        notes = state.path / "runs" / "handover"
+        self._handover = Handover(notes, "miniature", log.warn, cleared=log.cleared)
         self._handover.load()
         for part in (self.store, self._handover):
             self._coordinator.push_async_callback(part.close)

@@ -18,7 +18,7 @@ from elastic_mpi.transport.scheduler_file import (
     NotReady,
     host_and_port,
     key_for,
-    knock,
+    probe_port,
     read_contact,
 )
 
@@ -103,7 +103,7 @@ def _check_key(contact: Contact | None) -> Finding:
 
 def _check_coordinator(contact: Contact, *, has_key: bool) -> Iterator[Finding]:
     for address in filter(None, (contact.control, contact.address)):
-        if error := knock(address, CONNECT_SECONDS):
+        if error := probe_port(address, CONNECT_SECONDS):
             text = f"Cannot reach {address} on {contact.host}: {error.strerror or error}."
             yield Finding("coordinator", Level.PROBLEM, text, _why_unreachable(contact, error))
             return

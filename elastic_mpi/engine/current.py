@@ -24,10 +24,10 @@ class CurrentTask(Protocol):
     graph_id: str | None
 
     @property
-    def guards_may_run_for(self) -> float:
+    def guard_lease_seconds(self) -> float:
         """The seconds for which the ranks of its MPI program may run on without hearing from it."""
 
-    def void_the_outcome(self) -> None:
+    def void_outcome(self) -> None:
         """Have the task run again, whatever comes of this attempt."""
 
     def program_failed(self, *, signalled: bool) -> None:

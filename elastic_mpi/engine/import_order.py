@@ -24,7 +24,7 @@ def lock_packages_first() -> None:
         _machinery._ModuleLockManager = _locks_for
 
 
-def import_packages_first() -> None:
+def register_loop_thread() -> None:
     """Count the calling thread, which runs an event loop, among Dask's threads."""
     _this_thread.runs_the_loop = True
 

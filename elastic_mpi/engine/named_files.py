@@ -21,7 +21,7 @@ MAX_NAME = 1024
 MAX_VALUES = 10_000
 MAX_DEPTH = 8
 # A sequence with this many values in a row that name no file is data. Each check costs a call.
-GIVE_UP_AFTER = 32
+MAX_MISSES_IN_A_ROW = 32
 MAX_MISSES = 256
 
 _PLAIN = frozenset({int, float, bool, bytes, types.NoneType})
@@ -76,7 +76,7 @@ class _Search:
         if not depth or isinstance(value, _CODE):
             return False
         if type(value) in (list, tuple, set, frozenset):
-            return self.visit_all(value, depth - 1, GIVE_UP_AFTER)
+            return self.visit_all(value, depth - 1, MAX_MISSES_IN_A_ROW)
         if isinstance(value, dict):
             return self.visit_all(dict.values(value), depth - 1, MAX_MISSES)
         return self.visit_all(_parts_of(value), depth - 1, MAX_MISSES)

@@ -112,7 +112,7 @@ def _pickled(dumps: Callable[..., bytes], value: object, with_buffers: bool) -> 
 
 
 def _pickled_as_by_dask(value: object, with_buffers: bool) -> Pickled:
-    if retired.are_any():
+    if retired.has_retired_modules():
         with contextlib.suppress(Exception):  # Dask has more ways, and says why they fail.
             return _pickled(retired.dumps, value, with_buffers)
     return _pickled(dask_pickle.dumps, value, with_buffers)

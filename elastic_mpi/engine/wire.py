@@ -19,7 +19,6 @@ VERSION = 3
 # These are entries of a worker's start-up information, which the scheduler has as
 # `WorkerState.extra`.
 IDENTITY = "elastic-mpi"
-TAKES_NANNY_PLUGINS = IDENTITY
 GUEST_OF = "elastic-mpi-guest-of"  # A stock worker under a rank's Nanny gives `guest_of`.
 
 # These are entries of Dask's handshake. A worker gives its `id` on each connection it opens.
@@ -98,16 +97,16 @@ class Holdings(TypedDict):
     client: str | None
     locks: HeldLocks
     # Each multi-rank task has its key, run id and ranks.
-    teams: Sequence[tuple[Key, int, Sequence[int]]]
+    rank_groups: Sequence[tuple[Key, int, Sequence[int]]]
 
 
 # The scheduler sends these to a worker.
 
 COMPUTE = "compute-parcel"
-RECALL = "steal-request"
+RETRACT = "steal-request"
 BARRIER = "barrier"  # It has the `number` of a `core.pool.messages.Barrier`.
-ALLOW_COMPANY = "allow-company"
-TELL_OF_END = "tell-of-end"
+END_ISOLATION = "end-isolation"
+REPORT_END = "report-end"
 PEERS_LEFT = "remove-workers"
 SAVING = "saving"
 GRAPH_ID = "graph_id"
@@ -115,7 +114,7 @@ GRAPH_ID = "graph_id"
 CAUGHT_UP = "caught-up"
 REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
 SAVE_RESULTS = "save_results"
-EXAMINE = "examine_basis"
+VALIDATE = "validate_dependencies"
 
 
 class RunOptions(NamedTuple):
@@ -125,22 +124,22 @@ class RunOptions(NamedTuple):
     alone: bool
     has_checkpoint: bool
     # These are the fields of its `RecomputeCost`, or None if its result is never kept.
-    stakes: Sequence[Any] | None
+    cost: Sequence[Any] | None
     room: int  # The disk has this many bytes free for a copy of its result.
     code: str | None  # This is the id of a snapshot of the user's modules, which was sent ahead.
     was_sent_before: bool
     needs_checksum: bool
     is_final: bool  # No other task uses its result.
     local_paths: Sequence[bytes]  # Its inputs name these paths in the local folders of any job.
-    vouch: bool  # The worker must report which files the task has read.
+    report_files: bool  # The worker must report which files the task has read.
     graph_id: str | None
     # A multi-rank task has the numbers of its `ranks`, and their `slots`.
-    team: Mapping[str, Any] | None
+    rank_group: Mapping[str, Any] | None
 
 
 def compute(stock: Message, packed: Any, options: RunOptions) -> Message:
     """Turn Dask's `compute-task` into our message, which has the task as bytes."""
-    stock.update(op=COMPUTE, run_spec=packed, terms=tuple(options))
+    stock.update(op=COMPUTE, run_spec=packed, option_values=tuple(options))
     return stock
 
 
@@ -148,19 +147,19 @@ def code(packed: bytes) -> Message:
     return {"op": CODE, "packed": packed}
 
 
-def recall(key: Key, stimulus_id: str) -> Message:
+def retract(key: Key, stimulus_id: str) -> Message:
     """Ask for a task back, unless it has begun. A stock worker understands this too."""
-    return {"op": RECALL, "key": key, "stimulus_id": stimulus_id}
+    return {"op": RETRACT, "key": key, "stimulus_id": stimulus_id}
 
 
-def allow_company(key: Key) -> Message:
+def end_isolation(key: Key) -> Message:
     """Say that a task need no longer run alone."""
-    return {"op": ALLOW_COMPANY, "key": key}
+    return {"op": END_ISOLATION, "key": key}
 
 
-def tell_of_end(key: Key, run_id: int) -> Message:
+def report_end(key: Key, run_id: int) -> Message:
     """Ask to hear when an attempt has left its thread. Dask reports nothing of a released task."""
-    return {"op": TELL_OF_END, "key": key, "run_id": run_id}
+    return {"op": REPORT_END, "key": key, "run_id": run_id}
 
 
 def saving(key: Key, seconds: float) -> Message:
@@ -181,11 +180,11 @@ def peers_left(addresses: list[str], stimulus_id: str) -> Message:
 
 STARTED = "task-started"
 ATTEMPT_ENDED = "attempt-ended"
-RECALL_ANSWER = "steal-response"
+RETRACT_REPLY = "steal-response"
 SOURCES = "sources"
 OUTDATED = "outdated"
 REACH = "elastic-mpi-reach"  # This topic of Dask's events says whether a `peer` was `reached`.
-NOTES = "notes"  # This field of Dask's `task-finished` and `task-erred` has a `TaskReport`.
+REPORT = "report"  # This field of Dask's `task-finished` and `task-erred` has a `TaskReport`.
 
 
 class TaskReport(TypedDict, total=False):
@@ -234,8 +233,8 @@ def attempt_ended(run_id: int) -> Message:
     return {"op": ATTEMPT_ENDED, "run_id": run_id}
 
 
-def given_back(key: Key, stimulus_id: str) -> Message:
-    return {"op": RECALL_ANSWER, "key": key, "state": "ready", "stimulus_id": stimulus_id}
+def retracted(key: Key, stimulus_id: str) -> Message:
+    return {"op": RETRACT_REPLY, "key": key, "state": "ready", "stimulus_id": stimulus_id}
 
 
 def sources_loaded(sources: Mapping[str, Sequence[str]]) -> Message:
@@ -249,7 +248,7 @@ def sources_loaded(sources: Mapping[str, Sequence[str]]) -> Message:
 LINK = "link"  # This call takes the place of Dask's `register-client`.
 REPLAY = "replay"
 REPLAYED = "replayed"
-OF_A_REPLAY = REPLAY, REPLAYED
+REPLAY_OPS = REPLAY, REPLAYED
 # It has a `graph_id`, and as `aliases` the graph ids of the earlier tasks that the graph uses.
 USES = "uses"
 # It has the `graph_ids` of settled graphs, and the keys of `unattended` tasks that have ended.
@@ -269,7 +268,7 @@ class LinkOptions(Struct, frozen=True):
     epoch: int
     address: str
     scheduler_file: str | None
-    patience: float  # Both ends wait this long for each other (--death-timeout).
+    death_timeout: float  # Both ends wait this long for each other (--death-timeout).
 
 
 def make_graph_id(process: str, number: object) -> str:

@@ -10,7 +10,7 @@ from elastic_mpi.site.processes.environment import (
     LOCAL_RANK,
     LOCAL_RANKS,
     SLURM_SETTINGS,
-    of_an_outer_launcher,
+    outer_launcher_variables,
 )
 
 _JOB_VARIABLES = ("SLURM_", "SLURMD_", "SRUN_CPUS_PER_TASK", "TMPDIR")
@@ -24,7 +24,7 @@ def without_own_job(environment: Mapping[str, str]) -> dict[str, str]:
     """
     of_a_job = _JOB_VARIABLES if "SLURM_JOB_ID" in environment else ()
     dropped = ("ELASTIC_MPI_LAUNCHED", LOCAL_RANK, *LOCAL_RANKS, *of_a_job)
-    of_a_rank = of_an_outer_launcher(environment)
+    of_a_rank = outer_launcher_variables(environment)
     # srun exports a step's MPI plugin. That suits new sections only if the step is a section.
     is_a_guess = "SLURM_STEP_ID" in environment and "ELASTIC_MPI_LAUNCHED" not in environment
     keeps_plugin = not is_a_guess and environment.get("SLURM_MPI_TYPE") != "none"

@@ -272,7 +272,7 @@ class FleetService:
             job = min(active, key=lambda job: job.submitted_at)
             assert job.allocation.section is not None
             backend.preempt(job.ticket)
-            self._pool.job_explained(job.allocation.section, f"its job {Cause.PREEMPTED}", True)
+            self._pool.job_explained(job.allocation.section, Cause.PREEMPTED.reason, True)
 
     def _carry_out(self, script: JobScript, instructions: list[Instruction]) -> None:
         for instruction in instructions:

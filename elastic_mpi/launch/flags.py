@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from elastic_mpi.site.mpi.launchers import SRUN_DEFAULTS, Launcher, shielded_daemons
-from elastic_mpi.site.processes.environment import of_an_outer_launcher
+from elastic_mpi.site.processes.environment import outer_launcher_variables
 
 Additions = tuple[list[str], dict[str, str]]
 
@@ -27,7 +27,7 @@ def adapt(
     if kind is not Launcher.SRUN and "SLURM_JOB_ID" in environment:
         defaults["SLURM_OVERLAP"] = "1"  # The launcher's own srun must not wait for the sentinel.
     adapted = {**defaults, **environment, "ELASTIC_MPI_LAUNCHED": "1"}
-    for name in of_an_outer_launcher(environment):
+    for name in outer_launcher_variables(environment):
         del adapted[name]
     if kind is Launcher.HYDRA and "SLURM_JOB_ID" in environment:
         adapted["SLURM_MPI_TYPE"] = "none"  # Its own srun must not give the ranks a second PMI.

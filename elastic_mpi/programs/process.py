@@ -127,7 +127,7 @@ class Program(subprocess.Popen[Any]):
         if self.has_timed_out or task.is_abandoned:
             self._cut_at = min(self._cut_at, age)
         if connections:
-            connections.listen(task.guards_may_run_for)
+            connections.listen(task.guard_lease_seconds)
             if connections.has_failed:
                 self._cut_at = min(self._cut_at, age + SIBLINGS_TIMEOUT)
             if age >= self._cut_at:

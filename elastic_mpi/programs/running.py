@@ -68,7 +68,7 @@ def run(
         raise subprocess.TimeoutExpired(args, timeout or 0, stdout, stderr)
     code = connections.exit_code(program.returncode) if connections else program.returncode
     if program.was_warned or (connections and connections.has_expired):
-        task.void_the_outcome()
+        task.void_outcome()
     elif code:
         # An MPI job's own ranks end each other by signals.
         was_killed = connections is None and code in subprocesses.SIGNALLED

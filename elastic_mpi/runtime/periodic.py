@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 logger = logging.getLogger(__name__)
 
-INTERNAL_ERROR = "The coordinator met an internal error, and goes on."
+INTERNAL_ERROR = "elastic-mpi met an internal error, and goes on."
 REPORT_INTERVAL = 60.0  # A source that keeps failing is reported this often.
 
 Job = Callable[[], object]

@@ -30,7 +30,7 @@ from elastic_mpi.section.finder import Finder
 from elastic_mpi.section.world import World
 from elastic_mpi.transport.control import ControlClient
 from elastic_mpi.transport.epochs import Epochs
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock, read_stop_marker
+from elastic_mpi.transport.scheduler_file import Contact, NotReady, probe_port, read_stop_marker
 
 logger = logging.getLogger(__name__)
 
@@ -214,7 +214,7 @@ class RankLink:
                     self.lease.observe(epoch, listened, now, is_cut=self._is_cut)
         elif self.contact and self.contact.control:
             # With no file there is no successor, and beats that have arrived will be heard.
-            self._was_unreachable |= knock(self.contact.control, CONNECT_TIMEOUT) is not None
+            self._was_unreachable |= probe_port(self.contact.control, CONNECT_TIMEOUT) is not None
             if not self._was_unreachable:
                 self.lease.extend(now)
 

@@ -99,7 +99,7 @@ class SharedState:
         """Note that the worker has read its scheduler's messages up to this barrier."""
         self._cells[_PASSED] = number
 
-    def forget_the_scheduler(self) -> None:
+    def reset_for_new_scheduler(self) -> None:
         """Reset barriers and claims before joining a new coordinator, which numbers them anew."""
         self._cells[_PASSED] = 0
         self._cells[_CLAIMED] = 0

@@ -57,7 +57,7 @@ def run_rank(
 ) -> int:
     """Run one rank of a script, which has met the other ranks over its own MPI."""
     prepare_process()
-    if world.works and settings.nanny and (threads := forking.threads_that_a_fork_would_lack()):
+    if world.works and settings.nanny and (threads := forking.threads_lost_in_fork()):
         settings = dataclasses.replace(settings, nanny=False)
         if world.speaks:
             logger.info(

@@ -16,14 +16,14 @@ from distributed.comm import CommClosedError
 
 from elastic_mpi.cluster import ElasticCluster
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, settings_for
-from elastic_mpi.coordinator.leader_lease import bequeathed
+from elastic_mpi.coordinator.leader_lease import inherit_settings
 from elastic_mpi.core.failover.standby import RENEW_EVERY, successor_is_due_within
 from elastic_mpi.engine.comm.network import security_for
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site.jobs import gpus
 from elastic_mpi.site.jobs.shares import read_allowance
 from elastic_mpi.transport.epochs import Epochs
-from elastic_mpi.transport.remote import our_contact
+from elastic_mpi.transport.remote import read_pool_contact
 from elastic_mpi.transport.scheduler_file import NotReady, is_listening
 
 logger = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def pool_for(settings: Settings, task_ranks: int | None) -> Iterator[SweepPool]:
 def _is_live(settings: Settings) -> bool:
     assert settings.scheduler_file is not None
     try:
-        return is_listening(our_contact(settings.scheduler_file))
+        return is_listening(read_pool_contact(settings.scheduler_file))
     except NotReady:
         return False
 
@@ -118,7 +118,7 @@ def _successor_is_due(epochs: Epochs, first: int) -> bool:
     epoch = epochs.highest()
     claim = epochs.read(epoch)
     lease = epochs.lease(epoch)
-    lost_after = bequeathed(Settings(), claim, lease).lost_after
+    lost_after = inherit_settings(Settings(), claim, lease).lost_after
     is_starting = epoch > first or claim.generation > 0
     within = successor_is_due_within(lease, is_starting=is_starting, lost_after=lost_after)
     renewed_at = epochs.renewed_at(epoch) or (time.time() if epoch > first else 0.0)

@@ -28,7 +28,7 @@ from elastic_mpi.transport import codec
 from elastic_mpi.transport.codec import Malformed
 from elastic_mpi.transport.keys import derive
 from elastic_mpi.transport.refusals import Refusals
-from elastic_mpi.transport.scheduler_file import Contact, key_for, knock
+from elastic_mpi.transport.scheduler_file import Contact, key_for, probe_port
 
 MAX_MESSAGE_BYTES = 2**20  # This limits a message to the coordinator.
 MAX_REPLY_BYTES = 2**28  # A status reply holds the pool's whole history.
@@ -214,7 +214,7 @@ def request(contact: Contact, verb: str, *, timeout: float = 10, **args: Any) ->
     key = key_for(contact)
     deadline = time.monotonic() + timeout
     # ZeroMQ would redial in silence until the deadline, but a plain socket says why it fails.
-    if error := knock(contact.control, timeout):
+    if error := probe_port(contact.control, timeout):
         raise Unreachable(
             f"No coordinator answers at {contact.control} ({error.strerror or error}). "
             "The pool has ended, or this host cannot reach it."

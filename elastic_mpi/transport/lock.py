@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.transport.scheduler_file import NotReady, knock, read_contact, unwritable
+from elastic_mpi.transport.scheduler_file import NotReady, probe_port, read_contact, unwritable
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def refuse_if_live(path: Path) -> None:
         contact = read_contact(path)
     except NotReady:
         return
-    if knock(contact.address) is not None:
+    if probe_port(contact.address) is not None:
         return
     if contact.control is None:
         raise ElasticMPIError(
@@ -35,7 +35,7 @@ def refuse_if_live(path: Path) -> None:
             "Stop it, or give this pool another --scheduler-file."
         )
     # Any program may since have taken a well-known scheduler port, but hardly both ports.
-    if knock(contact.control) is None:
+    if probe_port(contact.control) is None:
         raise ElasticMPIError(
             f"A pool is already running on {path}: its coordinator is process {contact.pid} on "
             f"{contact.host}. {_ADVICE}"

@@ -24,7 +24,7 @@ PING_TIMEOUT = 2.0  # It is short, so that a stale file is soon read again.
 STOP_TIMEOUT = 60.0
 
 
-def our_contact(path: Path) -> Contact:
+def read_pool_contact(path: Path) -> Contact:
     """Read a scheduler file, which must name a pool and not a stock Dask scheduler."""
     contact = read_contact(path)
     if contact.control is None:
@@ -49,7 +49,7 @@ def wait_for_pool(
     while True:
         left = math.inf if timeout is None else began + timeout - time.monotonic()
         try:
-            contact = our_contact(path)
+            contact = read_pool_contact(path)
             present = request(contact, "ping", timeout=min(max(left, 0.5), PING_TIMEOUT))["workers"]
         except (NotReady, KeyMissing, Unreachable) as error:
             awaited = f"the pool: {str(error).rstrip('.')}"

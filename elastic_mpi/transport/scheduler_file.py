@@ -96,7 +96,7 @@ def host_and_port(address: str) -> tuple[str, int]:
     raise Malformed(f"{address[:80]!r} is not an address")
 
 
-def knock(address: str, timeout: float = 3.0) -> OSError | None:
+def probe_port(address: str, timeout: float = 3.0) -> OSError | None:
     """Try to connect to an address. Return the error, or None if something accepts."""
     try:
         socket.create_connection(host_and_port(address), timeout).close()
@@ -106,7 +106,7 @@ def knock(address: str, timeout: float = 3.0) -> OSError | None:
 
 
 def is_listening(contact: Contact) -> bool:
-    return knock(contact.control or contact.address) is None
+    return probe_port(contact.control or contact.address) is None
 
 
 def read_contact(path: Path) -> Contact:

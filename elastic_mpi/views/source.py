@@ -19,7 +19,7 @@ from elastic_mpi.store.folder import StateFolder, run_number
 from elastic_mpi.store.journal.events import ALIVE_EVERY, FILE_NAME, read_bill, read_journal
 from elastic_mpi.store.journal.old_bills import read_old_bills
 from elastic_mpi.transport.control import Unreachable, request
-from elastic_mpi.transport.scheduler_file import Contact, find_contact, knock
+from elastic_mpi.transport.scheduler_file import Contact, find_contact, probe_port
 
 T = TypeVar("T")
 PoolState = Literal["running", "ended", "crashed", "unreachable"]
@@ -104,7 +104,7 @@ def _contact(path: Path | None) -> Contact | None:
 
 
 def _probe_port(address: str) -> Literal["open", "closed", "silent"]:
-    error = knock(address, CONNECT_SECONDS)
+    error = probe_port(address, CONNECT_SECONDS)
     if error is None:
         return "open"
     return "closed" if isinstance(error, ConnectionRefusedError) else "silent"

@@ -8,6 +8,7 @@ import uuid
 from dask.utils import key_split
 
 from elastic_mpi.engine.comm import gone
+from elastic_mpi.engine.scheduler.state.records import Hold
 
 LOG = "BENCHMARK_STALLS"  # the variable that names it
 STEP, WORTH_NOTING = 0.01, 0.05
@@ -29,12 +30,12 @@ async def _note_stalls(path):
 
 def census(dask_scheduler):
     """A rank that is reserved for a wide task is at work too."""
-    parts, workers = dask_scheduler.parts, dask_scheduler.workers.values()
+    state = dask_scheduler.parts.state
     return {
-        "workers": len(workers),
-        "at work": sum(bool(ws.processing) or parts.roster.is_withheld(ws) for ws in workers),
-        "held": sum(steering.held for steering in parts.placement._steering.values()),
-        "waiting": parts.progress.ready(),
+        "workers": len(dask_scheduler.workers),
+        "at work": sum(bool(each.ws.processing) or each.is_reserved for each in state.workers),
+        "held": len(state.tasks.held(Hold.VERDICT)),
+        "waiting": state.ready_tasks,
     }
 
 
@@ -43,6 +44,6 @@ def fill_caches(dask_scheduler):
     for number in range(key_split.cache_info().maxsize):
         key_split(f"nap-{number:032x}")
     parts = dask_scheduler.parts
-    for number in range(gone.REMEMBERED):
-        parts.callers._gone.add(f"Worker-{uuid.uuid4()}")
-        parts.worker_calls._gone.add(f"elastic-mpi://127.0.0.2:{10_000 + number}")
+    for number in range(gone.MAX_DEPARTED):
+        parts.clients.callers._gone.add(f"Worker-{uuid.uuid4()}")
+        parts.workers.calls._gone.add(f"elastic-mpi://127.0.0.2:{10_000 + number}")

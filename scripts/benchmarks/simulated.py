@@ -160,7 +160,7 @@ class Rank:
 class Attempt:
     key: str
     run_id: int
-    terms: wire.RunOptions
+    options: wire.RunOptions
     began: float
     ended: float | None = None
     is_claimed: bool = True  # by the present coordinator
@@ -234,13 +234,13 @@ class Worker:
             "values": [(key, graph_id, self._nbytes) for key, graph_id in self._values.items()],
             "used": [],
             "attempts": [
-                (a.key, a.terms.graph_id, a.run_id, (a.ended or now) - a.began, bool(a.ended))
+                (a.key, a.options.graph_id, a.run_id, (a.ended or now) - a.began, bool(a.ended))
                 for a in attempts
             ],
-            "teams": [
-                (a.key, a.run_id, a.terms.team["ranks"])
+            "rank_groups": [
+                (a.key, a.run_id, a.options.rank_group["ranks"])
                 for a in attempts
-                if a.terms.team and not a.ended
+                if a.options.rank_group and not a.ended
             ],
             "client": None,
             "locks": {"semaphores": [], "leases": [], "multi_locks": []},
@@ -276,9 +276,9 @@ class Worker:
                 for key in released:
                     for table in self._waiting, self._attempts, self._values:
                         table.pop(key, None)
-            case {"op": wire.RECALL, "key": key, "stimulus_id": ticket}:
+            case {"op": wire.RETRACT, "key": key, "stimulus_id": ticket}:
                 state = "ready" if self._waiting.pop(key, None) else "executing"
-                await self._say(wire.RECALL_ANSWER, key=key, state=state, stimulus_id=ticket)
+                await self._say(wire.RETRACT_REPLY, key=key, state=state, stimulus_id=ticket)
                 await asyncio.sleep(0)  # thousands of these must not silence the section's ranks
             case {"op": "acquire-replicas", "who_has": wanted}:
                 self._values |= dict.fromkeys(wanted)
@@ -289,8 +289,11 @@ class Worker:
     async def _work(self):
         while await self._may_begin():
             order = self._waiting.pop(key := next(iter(self._waiting)))
-            task, terms = unpack_task(key, *order["run_spec"]), wire.RunOptions(*order["terms"])
-            attempt = self._attempts[key] = Attempt(key, order["run_id"], terms, time.time())
+            task, options = (
+                unpack_task(key, *order["run_spec"]),
+                wire.RunOptions(*order["option_values"]),
+            )
+            attempt = self._attempts[key] = Attempt(key, order["run_id"], options, time.time())
             await self._say(wire.STARTED, key=key, run_id=attempt.run_id)
             number, seconds = task.args
             with open(task.kwargs["starts"], "a") as log:
@@ -298,7 +301,7 @@ class Worker:
             await asyncio.sleep(seconds)
             attempt.ended = time.time()
             if self._attempts.get(key) is attempt:
-                self._values[key] = terms.graph_id
+                self._values[key] = options.graph_id
                 await self._tell_of_end(attempt)
 
     async def _may_begin(self):
@@ -321,7 +324,7 @@ class Worker:
                 thread=1,
                 startstops=[{"action": "compute", "start": attempt.began, "stop": attempt.ended}],
                 stimulus_id="finished",
-                notes={"copy": [bytes(frame) for frame in copy]},
+                report={"copy": [bytes(frame) for frame in copy]},
             )
 
     async def _say(self, op, **fields):

@@ -145,7 +145,7 @@ class _Planner:
 
     def _strike_disk(self, fault, at):
         if at >= self._disk_free_from:
-            mended_at = at + self.random.choice((1.0, 3.0, 7.0))  # a pool's patience is 5 s
+            mended_at = at + self.random.choice((1.0, 3.0, 7.0))  # a pool's timeout is 5 s
             self._do(at, fault, DISK)
             self._do(mended_at, "mend_disk", DISK)
             self._disk_free_from = mended_at + 0.1

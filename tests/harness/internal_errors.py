@@ -4,7 +4,7 @@ import logging
 import re
 
 _OWN_WORDS = re.compile(
-    r"met an internal error|The fleet met an unexpected|The journal dropped a malformed"
+    r"met an internal error|The journal dropped a malformed"
     r"|Error transitioning|Plugin failed with exception"
 )
 _TRACEBACK = re.compile(r"^Traceback .*\n((?: .*\n)+)(.*)", re.MULTILINE)

@@ -40,7 +40,7 @@ def add_jitter(monkeypatch, longest):
     monkeypatch.setattr(TaskWrapper, "_begin", late(TaskWrapper._begin))
     monkeypatch.setattr(TaskWrapper, "_end", late(TaskWrapper._end))
     monkeypatch.setattr(
-        DiskThreads, "submit", lambda self, call, patience: submit(self, late(call), patience)
+        DiskThreads, "submit", lambda self, call, timeout: submit(self, late(call), timeout)
     )
     monkeypatch.setattr(ConnectionPool, "_connect", connect_late)
     monkeypatch.setattr(BatchedSend, "__init__", batch_slowly)

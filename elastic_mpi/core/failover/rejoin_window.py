@@ -28,7 +28,7 @@ class RejoinWindow:
     _arrival_at: float = 0.0
     _awake: AwakeClock = field(default_factory=lambda: AwakeClock(suspended_after=LULL / 2))
 
-    def someone_came(self, now: float) -> None:
+    def note_arrival(self, now: float) -> None:
         self._arrival_at = now
 
     def review(self, now: float, listened: float, workers_due: int = 0) -> None:

@@ -78,7 +78,7 @@ class LeaderMonitor:
         self._beat = None
         self._has_outlived_its_port = False
 
-    def look(self, lease: Lease, port: Port, now: float) -> str | None:
+    def check(self, lease: Lease, port: Port, now: float) -> str | None:
         """Take in a check of a silent coordinator. Return why to take over now, or None."""
         awake = self._awake.read(now)
         if lease.beat != self._beat:
@@ -129,7 +129,7 @@ class Standbys:
     def count(self, now: float) -> int:
         return len(self._fresh(now))
 
-    def heir(self, now: float, outlasting: float = -math.inf) -> str | None:
+    def preferred(self, now: float, outlasting: float = -math.inf) -> str | None:
         """Return the preferred standby, if its job ends later than `outlasting`.
 
         It is the one with the most time left, and among equals the first to have come.

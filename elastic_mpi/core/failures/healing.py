@@ -19,7 +19,7 @@ class Remedy(Enum):
     NONE = auto()  # A new worker would not help, or would cost more than it gives.
 
 
-def to_end_a_task(waited: float, *, is_saved: bool, spares_a_neighbour: bool) -> Remedy:
+def remedy_for_task(waited: float, *, is_saved: bool, spares_a_neighbour: bool) -> Remedy:
     """Choose the remedy for a task whose thread is still busy after its subprocesses were ended."""
     is_due = waited >= (REPLACE_FROM if is_saved else REPLACE_BY)
     return Remedy.REPLACE if is_due and not spares_a_neighbour else Remedy.WAIT
@@ -33,7 +33,7 @@ def is_idle(*, tasks: int, seceded: int, others_work: bool) -> bool:
     return tasks == (0 if others_work else seceded)
 
 
-def to_end_a_pause(*, unsaved: int, irreplaceable: int, others_work: bool) -> Remedy:
+def remedy_for_pause(*, unsaved: int, irreplaceable: int, others_work: bool) -> Remedy:
     """Choose the remedy for a paused worker, once all results that can be saved have been.
 
     A paused worker still serves the rest to the others, and a new worker would not have them.

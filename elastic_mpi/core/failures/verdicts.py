@@ -73,11 +73,11 @@ class HeldOutcome:
     signalled: bool  # One of them is known to have died of a signal that a cancellation sends.
     shielded: bool = False  # No warning can have reached them, only a kill.
     # These are the ranks of its MPI program if that failed, as it would for the loss of any.
-    team: Sequence[Rank] = ()
+    rank_group: Sequence[Rank] = ()
 
-    def unheard(self) -> list[Rank]:
+    def silent_ranks(self) -> list[Rank]:
         """Return the ranks of the group that have not yet shown that they outlived the task."""
-        return [rank for rank in self.team if rank.answered_at < self.ended_at + SETTLE]
+        return [rank for rank in self.rank_group if rank.answered_at < self.ended_at + SETTLE]
 
 
 def judge_outcome(held: HeldOutcome, now: float) -> bool | None:
@@ -89,9 +89,9 @@ def judge_outcome(held: HeldOutcome, now: float) -> bool | None:
     vanished = section.vanished_at is not None and section.vanished_at >= held.started_at
     if (section.warned and (worker_signalled or held.signalled)) or (vanished and held.signalled):
         return False
-    if (held.team and section.warned) or any(rank.gone for rank in held.team):
+    if (held.rank_group and section.warned) or any(rank.gone for rank in held.rank_group):
         return False
-    if held.unheard():  # They will answer, or be given up.
+    if held.silent_ranks():  # They will answer, or be given up.
         return None
     calm_since = max(held.ended_at, section.disturbed_at)
     if now >= min(calm_since + SETTLE, held.ended_at + MAX_OUTCOME_SETTLE):

@@ -25,7 +25,7 @@ class Need(NamedTuple):
     same_node: bool = False
 
 
-class Workers(NamedTuple):
+class WorkerGroup(NamedTuple):
     """A group of workers on one node that are alike."""
 
     number: int
@@ -39,7 +39,7 @@ class Workers(NamedTuple):
         return int(min([self.threads, *fitting]) + _ROUNDING)
 
 
-Offer = tuple[Workers, ...]  # An offer lists the workers of one section.
+Offer = tuple[WorkerGroup, ...]  # An offer lists the workers of one section.
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class Inquiry:
         if section.live and running and listing.ends_in is not None:
             found.append(EndsIn(section, listing.ends_in))
         if case.cause:
-            found.append(Explain(section, f"its job {case.cause}", case.cause.is_cancellation))
+            found.append(Explain(section, case.cause.reason, case.cause.is_cancellation))
         elif listing.phase is Phase.ENDED and listing.detail and not section.live:
             found.append(Explain(section, f"{section.reason}; its job {listing.detail}", False))
         case.closed = not section.live and (bool(case.cause) or listing.phase is Phase.ENDED)

@@ -119,7 +119,7 @@ class History:
         if handler := _HANDLERS.get(event["kind"]):
             handler(self, event)
 
-    def record_was_damaged(self) -> None:
+    def count_damaged_record(self) -> None:
         self.totals.damaged_records += 1
 
     def _pool_started(self, event: Event) -> None:

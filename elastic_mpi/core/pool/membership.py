@@ -97,7 +97,7 @@ class Membership:
     _listens_until: float = math.inf
     _counted_at: float = float("-inf")
 
-    def succeeded(self, earlier_ids: Iterable[str], returning: Mapping[str, str]) -> None:
+    def inherit_ids(self, earlier_ids: Iterable[str], returning: Mapping[str, str]) -> None:
         """Take over the ids of the last coordinator, so that a returning section keeps its id."""
         self._returning = dict(returning)
         self._earlier_ids = frozenset({*earlier_ids, *returning.values()})
@@ -283,7 +283,7 @@ class Membership:
 
     def _timeout_for(self, rank: Rank) -> float:
         gil_timeout = GIL_TIMEOUT if rank.hello.shares_gil else 0.0
-        return max(self.lost_after, gil_timeout, rank.section.patience)
+        return max(self.lost_after, gil_timeout, rank.section.least_timeout)
 
     def _hello(self, peer: str, hello: Hello, now: float) -> list[Instruction]:
         todo: list[Instruction] = []
@@ -300,7 +300,7 @@ class Membership:
             rank.awaits_worker = hello.brings is not None
             section.warned |= self.stopping is not None
             section.hosts.add(hello.host)
-            rank.patience = self._timeout_for(rank)
+            rank.timeout = self._timeout_for(rank)
             if hello.was_suspended:
                 todo += self._excuse_last_stay(section, now)
             if hello.host in self._banned_hosts:
@@ -356,8 +356,8 @@ class Membership:
     def _beat(self, rank: Rank, beat: Beat, now: float) -> list[Instruction]:
         section = rank.section
         section.usual_suspension = max(section.usual_suspension, beat.usual_suspension)
-        rank.patience = self._timeout_for(rank)
-        rank.receipt = Receipt(beat.sent_at, rank.heard_on, rank.patience)
+        rank.timeout = self._timeout_for(rank)
+        rank.receipt = Receipt(beat.sent_at, rank.heard_on, rank.timeout)
         rank.scratch_trouble = beat.scratch_trouble
         rank.barred = beat.barred
         if beat.probe == rank.probe:
@@ -444,8 +444,8 @@ class Membership:
     def _remove_silent_ranks(self, now: float) -> list[Instruction]:
         todo: list[Instruction] = []
         for rank in list(self.ranks.values()):
-            if self.listened - rank.heard_on > rank.patience:
-                todo += self._vanish(rank, f"silent for {rank.patience:.4g} s (--lost-after)", now)
+            if self.listened - rank.heard_on > rank.timeout:
+                todo += self._vanish(rank, f"silent for {rank.timeout:.4g} s (--lost-after)", now)
         return list(dict.fromkeys(todo))  # A section may go on hold and end in one step.
 
     def _forget_old_sections(self, now: float) -> None:

@@ -112,7 +112,7 @@ class PoolSection:
         return isinstance(self.reason, Preemption)
 
     @property
-    def patience(self) -> float:
+    def least_timeout(self) -> float:
         """The least time to wait for it, so that it is not given up between two of its turns."""
         return 2 * self.usual_suspension
 
@@ -135,7 +135,7 @@ class Rank:
     hello: Hello
     heard_at: float
     heard_on: float = 0.0  # This is `heard_at` in the coordinator's listening time.
-    patience: float = 0.0  # It is given up after so much listening time in silence.
+    timeout: float = 0.0  # It is given up after so much listening time in silence.
     receipt: Receipt | None = None
     gone: bool = False
     said_goodbye: bool = False

@@ -18,7 +18,7 @@ STRAGGLER_SIBLINGS = 3
 
 
 @dataclass
-class Finished:
+class DurationStats:
     """Duration statistics of finished tasks."""
 
     count: int = 0
@@ -34,7 +34,7 @@ class Finished:
     def mean(self) -> float:
         return self.seconds / max(self.count, 1)
 
-    def is_outlasted_by(self, age: float) -> bool:
+    def is_straggler(self, age: float) -> bool:
         """Return whether a task of this age is a straggler. A known long tail raises the limit."""
         limit = max(STRAGGLER_FROM, STRAGGLER_FACTOR * self.mean, 2 * self.longest)
         return self.count >= STRAGGLER_SIBLINGS and age >= limit
@@ -51,7 +51,7 @@ class Throughput:
     """Measures the speed over the recent part of the time since the pool last had no work."""
 
     def __init__(self) -> None:
-        self.finished = Finished()
+        self.finished = DurationStats()
         self._samples: deque[tuple[float, int, float]] = deque(maxlen=SAMPLES)
 
     def sample(self, now: float, *, busy: bool) -> None:
@@ -76,7 +76,7 @@ class TaskKind(NamedTuple):
 
     unfinished: int
     ages: Sequence[float]  # These are the ages of those that run.
-    finished: Finished
+    finished: DurationStats
 
 
 def time_left(kinds: Sequence[TaskKind], speed: Speed | None) -> float | None:
@@ -90,7 +90,7 @@ def time_left(kinds: Sequence[TaskKind], speed: Speed | None) -> float | None:
     ages = [(age, kind.finished) for kind in known for age in kind.ages]
     if not (count and speed) or unknown > max(1, UNKNOWN_SHARE * count):
         return None
-    if any(finished.is_outlasted_by(age) for age, finished in ages):
+    if any(finished.is_straggler(age) for age, finished in ages):
         return None
     work = sum(kind.unfinished * kind.finished.mean for kind in known)
     if work < QUICK * count:

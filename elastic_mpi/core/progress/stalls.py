@@ -18,7 +18,7 @@ class Stall:
 
     topic: str  # A stall is announced once for each topic.
     text: str
-    patience: float = TIMEOUT  # It is reported when it has lasted this long.
+    delay: float = TIMEOUT  # It is reported when it has lasted this long.
     is_too_wide: bool = False  # A task asks for more ranks than any section has.
 
 
@@ -33,7 +33,7 @@ class Stalls:
         """Replace the set of obstacles with those that exist now."""
         by_topic = {stall.topic: stall for stall in stalls}
         self._since = {topic: self._since.get(topic, now) for topic in by_topic}
-        self.standing = [s for s in by_topic.values() if now - self._since[s.topic] >= s.patience]
+        self.standing = [s for s in by_topic.values() if now - self._since[s.topic] >= s.delay]
 
 
 def progress_timeout(*, any_running: bool, longest_task: float) -> float:

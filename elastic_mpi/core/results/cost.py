@@ -10,7 +10,7 @@ SMALL = 256 * 1024
 BIG = 16 * 1024**2
 
 # A copy must save so many times its own time. Copies then add at most a tenth to a run.
-MUCH_MORE = 10.0
+MIN_SAVING_FACTOR = 10.0
 # This is in bytes a second, and holds until workers have measured the state folder.
 FIRST_SPEED = 500e6
 _OVERHEAD = 0.002  # Each copy takes so many seconds, whatever its size.
@@ -22,16 +22,16 @@ class RecomputeCost(NamedTuple):
 
     cost: float  # It takes so many seconds to compute its inputs again. Infinity forces a copy.
     frees: float = 0.0  # So many bytes of copies are held only so that it can be computed again.
-    multiple: float = MUCH_MORE
+    multiple: float = MIN_SAVING_FACTOR
     speed: float = FIRST_SPEED
     # If it has several users, and is lost and then differs, so many seconds of work are redone.
-    of_users: float | None = None
+    dependents_cost: float | None = None
 
     def worth_a_copy(self, seconds: float, nbytes: int) -> bool:
         """Return whether to copy a result of `nbytes` that took `seconds` to compute."""
-        if self.of_users is not None and nbytes <= SMALL:
+        if self.dependents_cost is not None and nbytes <= SMALL:
             return True
-        saved = self.cost + seconds + (self.of_users or 0)
+        saved = self.cost + seconds + (self.dependents_cost or 0)
         if saved > self.multiple * copy_seconds(nbytes, self.speed):
             return True
         return self.frees > max(SMALL, _MUCH_SMALLER * nbytes)

@@ -5,8 +5,8 @@ an input's copy is held, even after Dask has released the input, for as long as 
 it. The seconds of work that lie between a result and those copies add up along the graph, and
 once they are worth a copy the result gets its own, and leans on nothing.
 
-That is the invariant: a loss undoes at most `MUCH_MORE` times what it would have taken to copy
-the lost results, and those of their inputs that other tasks share.
+That is the invariant: a loss undoes at most `MIN_SAVING_FACTOR` times what it would have taken to
+copy the lost results, and those of their inputs that other tasks share.
 
 Events that can end the need for copies return the keys whose copies are to be deleted.
 """
@@ -19,12 +19,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
-from elastic_mpi.core.results.cost import FIRST_SPEED, MUCH_MORE, SMALL, RecomputeCost
+from elastic_mpi.core.results.cost import FIRST_SPEED, MIN_SAVING_FACTOR, SMALL, RecomputeCost
 from elastic_mpi.core.results.repeats import Repeats
 
 K = TypeVar("K", bound=Hashable)
 
-EAGER_MULTIPLE = 2.0  # in place of MUCH_MORE, while losses make the run repeat work
+EAGER_MULTIPLE = 2.0  # in place of MIN_SAVING_FACTOR, while losses make the run repeat work
 REVIEW_EVERY = 1.0
 _REVIEWS_AT_ONCE = 10_000
 LONGEST_PAUSE = 30.0  # between tries to save one result
@@ -105,7 +105,7 @@ class Ledger(Generic[K]):
 
     def recompute_cost(self, inputs: Iterable[tuple[K, int]], *, wanted: bool) -> RecomputeCost:
         """Each input comes with the number of tasks that use it, which share its cost."""
-        cost, frees, eager = 0.0, 0.0, self.repeats.are_costly
+        cost, frees, eager = 0.0, 0.0, self.repeats.is_costly
         for key, users in inputs:
             if (entry := self._entries.get(key)) is None:
                 continue
@@ -350,7 +350,7 @@ class Ledger(Generic[K]):
 
     @property
     def _multiple(self) -> float:
-        return EAGER_MULTIPLE if self.repeats.are_costly else MUCH_MORE
+        return EAGER_MULTIPLE if self.repeats.is_costly else MIN_SAVING_FACTOR
 
     def _enter(self, key: K, nbytes: int) -> _Entry[K]:
         entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(key))

@@ -29,11 +29,11 @@ class Repeats:
                 self._runs = 0
 
     @property
-    def are_costly(self) -> bool:
+    def is_costly(self) -> bool:
         """Whether more copies would pay."""
         return self._debt > _NOTICED_FROM
 
     @property
-    def are_alarming(self) -> bool:
+    def is_alarming(self) -> bool:
         """Whether so much is redone that the user should be warned."""
         return self._alarming_debt > _ALARM_FROM and self._runs >= _ALARM_RUNS

@@ -29,11 +29,11 @@ BREAK_NOTICE_DELAY = 0.2
 MAX_SEMAPHORES = 10_000
 
 
-class PatientCalls(PooledRPCCall):
+class RetryingCalls(PooledRPCCall):
     """Replaces Dask's `scheduler` proxy. Its owner suspends, redirects and resumes it."""
 
     def __init__(
-        self, plain: PooledRPCCall, epoch: int, leader: PatientCalls | None = None
+        self, plain: PooledRPCCall, epoch: int, leader: RetryingCalls | None = None
     ) -> None:
         """Wrap Dask's proxy. For a worker's client, `leader` is the proxy of that worker."""
         super().__init__(plain.addr, plain.pool, plain.serializers, plain.deserializers)  # type: ignore[no-untyped-call]

@@ -13,10 +13,10 @@ from typing import Any
 from distributed.comm import Comm
 from distributed.core import ConnectionPool
 
-REMEMBERED = 10_000
+MAX_DEPARTED = 10_000
 
 
-class Gone:
+class DepartedPeers:
     """A bounded set of recently departed peers. Nothing still refers to those that it forgets."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Gone:
     def add(self, name: str) -> None:
         self.discard(name)
         self._names[name] = None
-        if len(self._names) > REMEMBERED:
+        if len(self._names) > MAX_DEPARTED:
             self._names.popitem(last=False)
 
     def discard(self, name: str) -> None:

@@ -24,7 +24,7 @@ FLUSH_TIMEOUT = 1.0
 _LARGE = 10**6
 
 
-class LastingStream:
+class ResumableStream:
     """One end of such a stream."""
 
     def __init__(self, first: Comm) -> None:
@@ -116,7 +116,7 @@ class LastingStream:
         self._comm = comm
         return self._received
 
-    async def carry(self, comm: Comm, has_arrived: int) -> None:
+    async def serve(self, comm: Comm, has_arrived: int) -> None:
         """Serve the connection given to `move_to` until it breaks or is replaced.
 
         `has_arrived` is the number of batches that the other end has received.

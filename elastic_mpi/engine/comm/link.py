@@ -22,15 +22,15 @@ from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm import script_end
-from elastic_mpi.engine.comm.calls import PatientCalls
-from elastic_mpi.engine.comm.lasting import Batch, LastingStream
+from elastic_mpi.engine.comm.calls import RetryingCalls
+from elastic_mpi.engine.comm.lasting import Batch, ResumableStream
 from elastic_mpi.engine.comm.new_clients import every_client
 from elastic_mpi.engine.comm.replay import Replay
 from elastic_mpi.engine.comm.script_code import ScriptCode
 from elastic_mpi.engine.comm.successor import PoolIsGone, SuccessorFinder
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site.processes import linux
-from elastic_mpi.transport.scheduler_file import knock
+from elastic_mpi.transport.scheduler_file import probe_port
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ GREETING_TIMEOUT = 60.0
 RECOVERY_GRACE = 1.0
 
 
-class ClientLink(LastingStream):
+class ClientLink(ResumableStream):
     """The client's end of the stream, with a task that keeps it connected."""
 
     def __init__(self, first: Comm, client: Client, registration: wire.Message) -> None:
@@ -55,9 +55,9 @@ class ClientLink(LastingStream):
         options = _options_of(first)
         self._options = options
         plain: Any = client.scheduler
-        is_in_worker = client.id.startswith(wire.WORKER_CLIENT) and isinstance(plain, PatientCalls)
-        self._worker_calls: PatientCalls | None = plain if is_in_worker else None
-        self._calls = PatientCalls(plain, options.epoch, self._worker_calls)
+        is_in_worker = client.id.startswith(wire.WORKER_CLIENT) and isinstance(plain, RetryingCalls)
+        self._worker_calls: RetryingCalls | None = plain if is_in_worker else None
+        self._calls = RetryingCalls(plain, options.epoch, self._worker_calls)
         client.scheduler = self._calls
         path = client.scheduler_file or options.scheduler_file
         self._finder = SuccessorFinder(Path(path) if path else None, options.campaign)
@@ -204,8 +204,8 @@ class ClientLink(LastingStream):
         """Warn of a long wait, and give up after --death-timeout."""
         if self._worker_calls:  # A worker's rank decides how long to wait.
             return
-        limit = format_duration(self._options.patience)
-        if waited > self._options.patience:
+        limit = format_duration(self._options.death_timeout)
+        if waited > self._options.death_timeout:
             raise PoolIsGone(f"no coordinator has answered for {limit} (--death-timeout)")
         warn_after = WARN_OF_SILENCE_AFTER if self.is_connected else WARN_AFTER
         if waited > warn_after and not self._has_warned:
@@ -278,7 +278,7 @@ class ClientLink(LastingStream):
             self._unconfirmed += self._replay.batches_for_successor(
                 self._client, self._reset(), locks
             )
-        self._carrying = asyncio.create_task(self.carry(comm, has_arrived))
+        self._carrying = asyncio.create_task(self.serve(comm, has_arrived))
         self._resume()
 
     def _resume(self) -> None:
@@ -317,7 +317,7 @@ def _is_of_another_release(comm: Comm) -> bool:
 
 
 async def _is_refused(address: str) -> bool:
-    return isinstance(await asyncio.to_thread(knock, address), ConnectionRefusedError)
+    return isinstance(await asyncio.to_thread(probe_port, address), ConnectionRefusedError)
 
 
 def _options_of(comm: Comm) -> wire.LinkOptions:

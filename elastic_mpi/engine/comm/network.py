@@ -16,7 +16,7 @@ from distributed.utils import get_ip
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine import wire
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, knock
+from elastic_mpi.transport.scheduler_file import Contact, NotReady, probe_port
 
 ASK_TIMEOUT = 10.0
 
@@ -43,7 +43,7 @@ def listening(settings: Settings, scheduler: str | None = None) -> dict[str, Any
 
 def ask_contact(address: str, settings: Settings) -> Contact:
     """Find a pool by its scheduler's address alone. Raise `NotReady` if nothing answers."""
-    if failure := knock(address, ASK_TIMEOUT):
+    if failure := probe_port(address, ASK_TIMEOUT):
         raise NotReady(f"nothing answers at {address} ({failure.strerror or failure})")
     candidates = [address]
     if "://" not in address:
@@ -91,7 +91,7 @@ def is_caught_up(comm: Comm | None) -> bool:
     return bool(stream.reading()) and not has_unread(comm)
 
 
-class Ending:
+class CloseWatcher:
     """Watches an open connection, so as to say afterwards how it has ended."""
 
     def __init__(self, comm: Comm) -> None:
@@ -103,6 +103,6 @@ class Ending:
         self._is_direct = comm.remote_info.get(wire.DIALS_FROM) == comm.peer_address
 
     @property
-    def was_a_hang_up(self) -> bool:
+    def was_closed_by_peer(self) -> bool:
         """Whether the caller's own kernel closed the connection, as when its process has ended."""
         return self._is_direct and self._stream is not None and self._stream.error is None

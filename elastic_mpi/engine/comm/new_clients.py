@@ -17,7 +17,7 @@ from distributed.comm import CommClosedError
 from distributed.comm.core import FatalCommClosedError
 from distributed.core import ConnectionPool
 
-from elastic_mpi.engine.comm.calls import PatientCalls
+from elastic_mpi.engine.comm.calls import RetryingCalls
 from elastic_mpi.engine.comm.disk import disk_call
 from elastic_mpi.transport.scheduler_file import NotReady, read_contact
 
@@ -47,7 +47,7 @@ def client_starting_at(address: str) -> Client | None:
         if getattr(client.scheduler, "addr", None) == address
         and client.loop.asyncio_loop is asyncio.get_running_loop()  # type: ignore[union-attr]
     ]
-    if len(callers) != 1 or isinstance(callers[0].scheduler, PatientCalls):
+    if len(callers) != 1 or isinstance(callers[0].scheduler, RetryingCalls):
         return None
     return callers[0] if callers[0].scheduler_file and callers[0].status == "connecting" else None
 

@@ -15,7 +15,7 @@ from elastic_mpi.transport.local_peers import user_of_peer
 from elastic_mpi.transport.refusals import Refusals
 
 
-def admit_only_the_owner(server: Any) -> None:
+def restrict_to_owner(server: Any) -> None:
     """Guard the HTTP server of a scheduler or worker, unless it was opened to the network."""
     http = server.http_server
     refusals = Refusals()
@@ -23,8 +23,10 @@ def admit_only_the_owner(server: Any) -> None:
 
     def serve_owner(stream: IOStream, address: Any) -> None:
         try:
-            user = user_of_peer(stream.socket)
-            if user == os.geteuid():
+            # The server may have further addresses, which the user has opened to the network.
+            is_open = not ipaddress.ip_address(stream.socket.getsockname()[0]).is_loopback
+            user = None if is_open else user_of_peer(stream.socket)
+            if is_open or user == os.geteuid():
                 serve(stream, address)
                 return
             caller = "an unknown user" if user is None else f"user {user}"
@@ -38,4 +40,4 @@ def admit_only_the_owner(server: Any) -> None:
 
 
 # A worker that a Nanny starts has this module as a preload.
-dask_setup = admit_only_the_owner
+dask_setup = restrict_to_owner

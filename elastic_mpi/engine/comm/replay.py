@@ -84,7 +84,7 @@ class Replay:
             case wire.OBTAINED:
                 self.submissions.obtained(message["keys"])
             case wire.VERSIONS:
-                modules.note_versions(message["digests"])
+                modules.record_versions(message["digests"])
             case op:
                 if op == "restart":
                     self.submissions.restarted()
@@ -99,7 +99,7 @@ class Replay:
         submissions = self.submissions
         settled = [graph_id for graph_id, each in submissions.graphs.items() if each.is_settled]
         submissions.coordinator_changed()
-        batches = [[m for m in batch if m["op"] not in wire.OF_A_REPLAY] for batch in unconfirmed]
+        batches = [[m for m in batch if m["op"] not in wire.REPLAY_OPS] for batch in unconfirmed]
         states: dict[str, list[Key]] = defaultdict(list)
         for key, state in list(client.futures.items()):
             states[state.status].append(key)

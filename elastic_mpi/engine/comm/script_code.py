@@ -27,7 +27,7 @@ class ScriptCode:
     """The source of one client's snapshots. A task's client passes on the task's own snapshot."""
 
     def __init__(self, client: Client, scheduler_address: str) -> None:
-        self._is_in_task = client.id.startswith(wire.WORKER_CLIENT) or modules.is_a_worker
+        self._is_in_task = client.id.startswith(wire.WORKER_CLIENT) or modules.is_worker
         self._scan: Future[dict[str, Source]] | None = None
         self._snapshot = Snapshot({}, frozenset())
         self._taken_at: object = None  # It stays valid until another scan or import.
@@ -49,7 +49,7 @@ class ScriptCode:
     def rescan(self) -> None:
         """Start reading the modules that the script has not imported, but its tasks could."""
         if not self._is_in_task:
-            modules.is_a_script = True
+            modules.is_script = True
             modules.pinned = None
             self._scan = start_disk_call(_read_unimported)
 

@@ -22,7 +22,7 @@ from elastic_mpi.engine import wire
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.store.results import discarding
 from elastic_mpi.transport.lock import hold_lock
-from elastic_mpi.transport.scheduler_file import knock
+from elastic_mpi.transport.scheduler_file import probe_port
 
 TIMEOUT = 20.0
 
@@ -62,7 +62,7 @@ def report(*, succeeded: bool) -> None:
         try:
             text = (
                 _tell_pool(address, succeeded)
-                if knock(address) is None
+                if probe_port(address) is None
                 else _settle_on_disk(pool, succeeded)
             )
         except (OSError, ElasticMPIError) as error:

@@ -23,7 +23,7 @@ from distributed.scheduler import DEFAULT_EXTENSIONS, TaskState, WorkerState
 
 from elastic_mpi.engine import carried, wire
 from elastic_mpi.engine.carried import Carried
-from elastic_mpi.engine.comm.private_http import admit_only_the_owner
+from elastic_mpi.engine.comm.private_http import restrict_to_owner
 from elastic_mpi.engine.compat.patches import clean_up_events_early
 from elastic_mpi.engine.compat.versions import compare_distinct_versions, shared
 from elastic_mpi.engine.packing import sealed_values
@@ -63,7 +63,7 @@ class PoolScheduler(Scheduler):
         compare_distinct_versions()
         carry_annotations_through_fusion()
         super().__init__(extensions=extensions, **options)
-        admit_only_the_owner(self)
+        restrict_to_owner(self)
         # The extension stays for the dashboard's sake. Without its plugin it never runs.
         for name, plugin in list(self.plugins.items()):
             if plugin is self.extensions.get("stealing"):
@@ -335,12 +335,12 @@ class PoolScheduler(Scheduler):
         return super()._exit_processing_common(ts, *args, **kwargs)
 
     def handle_task_finished(self, key: Key, *args: Any, **msg: Any) -> None:
-        report = msg.pop(wire.NOTES, {})
+        report = msg.pop(wire.REPORT, {})
         tell_dask = functools.partial(super().handle_task_finished, key, *args, **msg)
         self.parts.attempts.on_report(key, Outcome(msg, report, raised=False, tell_dask=tell_dask))
 
     def handle_task_erred(self, key: Key, *args: Any, **msg: Any) -> None:
-        report = msg.pop(wire.NOTES, {})
+        report = msg.pop(wire.REPORT, {})
         tell_dask = functools.partial(super().handle_task_erred, key, *args, **msg)
         self.parts.attempts.on_report(key, Outcome(msg, report, raised=True, tell_dask=tell_dask))
 

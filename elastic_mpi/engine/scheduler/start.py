@@ -17,7 +17,7 @@ from dask.utils import parse_timedelta
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.config.values import http_endpoints
 from elastic_mpi.engine.comm.network import listening, security_for
-from elastic_mpi.engine.import_order import import_packages_first
+from elastic_mpi.engine.import_order import register_loop_thread
 from elastic_mpi.engine.scheduler.commands.metrics import add_metrics
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.state.pool import Surroundings
@@ -49,7 +49,7 @@ def chosen_worker_ttl() -> float | None:
 async def start_scheduler(
     given: Surroundings, before_closing: Callable[[str], Awaitable[None]]
 ) -> PoolScheduler:
-    import_packages_first()
+    register_loop_thread()
     try:
         scheduler = _make_scheduler(given, before_closing)
         await scheduler

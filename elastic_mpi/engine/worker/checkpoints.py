@@ -17,7 +17,7 @@ from distributed.protocol import to_serialize
 from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.core.results.cost import SMALL
-from elastic_mpi.engine.comm.calls import PatientCalls
+from elastic_mpi.engine.comm.calls import RetryingCalls
 from elastic_mpi.engine.packing import pack_value
 from elastic_mpi.engine.wire import TaskReport
 from elastic_mpi.engine.worker.folder import FolderAccess
@@ -27,7 +27,7 @@ POLL_INTERVAL = 0.2
 
 class Checkpointer:
     def __init__(
-        self, worker: Worker, calls: PatientCalls, folder: FolderAccess, sources: SourceWatcher
+        self, worker: Worker, calls: RetryingCalls, folder: FolderAccess, sources: SourceWatcher
     ) -> None:
         self._worker = worker
         self._calls = calls
@@ -85,7 +85,7 @@ class Checkpointer:
             return
         # The run id may have changed, as a task that is cancelled and submitted again runs on.
         attempt = {"key": key, "run_id": ts.run_id}
-        evidence = {"sources": self._sources.all(), "notes": report}
+        evidence = {"sources": self._sources.all(), "report": report}
         put = functools.partial(scheduler.put_checkpoint, **attempt, **evidence, durably=durably)
         if len(state) > SMALL:
 

@@ -44,7 +44,7 @@ def validate_dependencies(
     modules: Sequence[Sequence[Any]],
     files: Sequence[bytes],
 ) -> dict[str, Any]:
-    """Answer `wire.EXAMINE` with how these modules and files look on this worker now."""
+    """Answer `wire.VALIDATE` with how these modules and files look on this worker now."""
     findings = sources.compare((Module(*module) for module in modules), script, pinned)
     return {
         "modules": [(int(finding), what) for finding, what in findings],

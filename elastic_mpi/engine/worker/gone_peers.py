@@ -7,7 +7,7 @@ from weakref import WeakSet
 from distributed import Worker
 from distributed.core import ConnectionPool
 
-from elastic_mpi.engine.comm.gone import Gone, hang_up, refuse_to_dial
+from elastic_mpi.engine.comm.gone import DepartedPeers, hang_up, refuse_to_dial
 
 
 class GonePeers:
@@ -15,7 +15,7 @@ class GonePeers:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._gone = Gone()
+        self._gone = DepartedPeers()
         self._stock_handler = worker.stream_handlers["remove-worker"]
         self._guarded: WeakSet[ConnectionPool] = WeakSet()
 

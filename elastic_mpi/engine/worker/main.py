@@ -29,7 +29,7 @@ from elastic_mpi.engine.comm.network import listening, security_for
 from elastic_mpi.engine.compat.imports import lasting_imports
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
-from elastic_mpi.engine.import_order import import_packages_first, lock_packages_first
+from elastic_mpi.engine.import_order import lock_packages_first, register_loop_thread
 from elastic_mpi.engine.worker import health
 from elastic_mpi.engine.worker.options import adapt_arguments, worker_class_and_options
 from elastic_mpi.engine.worker.server import PoolWorker
@@ -82,7 +82,7 @@ def run_worker(
 ) -> str:
     """Run the worker, and return why it closed. The rank closes it by shutting its socket."""
     lock_packages_first()
-    import_packages_first()
+    register_loop_thread()
     sources = SourceWatcher(_BEGAN_AT, order.set_by_script, modules.digest_of)
     if slot := order.identity.slot:
         os.environ.update({LOCAL_RANK: str(slot.local_rank), **slot.gpus.variables()})
@@ -180,7 +180,7 @@ async def _serve(
 
 async def _fetch_script_code(settings: Settings, order: WorkerOrder) -> None:
     """Load the version of the user's modules that the coordinator wants this worker to have."""
-    modules.is_a_worker = settings.nanny
+    modules.is_worker = settings.nanny
     modules.watch()
     arguments = security_for(settings).get_connection_args("worker")
     async with rpc(order.home.address, connection_args=arguments) as scheduler:

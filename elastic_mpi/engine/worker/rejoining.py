@@ -24,7 +24,7 @@ from distributed.versions import get_versions
 from distributed.worker_state_machine import FreeKeysEvent, TaskState
 
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.comm.calls import PatientCalls
+from elastic_mpi.engine.comm.calls import RetryingCalls
 from elastic_mpi.engine.worker.task_wrapper import RankMemory, TaskWrapper
 from elastic_mpi.transport.scheduler_file import BLOCK
 
@@ -35,7 +35,7 @@ T = TypeVar("T")
 # The scheduler has processed an outcome that is this much older than a call that it has answered.
 OUTCOME_MARGIN = 1.5
 POLL_INTERVAL = 1.0
-CONNECT_SECONDS = 5.0
+CONNECT_TIMEOUT = 5.0
 MAX_DIALS = 24
 _CLOSING = (Status.closing, Status.closed, Status.failed)
 _OUTCOMES = ("memory", "error")
@@ -49,7 +49,7 @@ class Rejoining:
         worker: Worker,
         home: wire.Home,
         begun: Mapping[Key, TaskWrapper],
-        calls: PatientCalls,
+        calls: RetryingCalls,
         shared: RankMemory,
     ) -> None:
         self._shared = shared
@@ -256,7 +256,7 @@ class Rejoining:
             "attempts": [tuple(attempt) for attempt in attempts.values()],
             "client": client.id if client and client.id.startswith(wire.WORKER_CLIENT) else None,
             "locks": self._calls.locks.held(),
-            "teams": [(key, t.run_id, t.ranks) for key, t in self._begun.items() if t.ranks],
+            "rank_groups": [(key, t.run_id, t.ranks) for key, t in self._begun.items() if t.ranks],
         }
 
     def _running_attempt(self, ts: TaskState, task: TaskWrapper) -> wire.RunningAttempt:
@@ -281,11 +281,11 @@ async def dial_until_answered(address: str, **arguments: Any) -> Any:
     """
     for _ in range(MAX_DIALS - 1):
         try:
-            return await connect(address, CONNECT_SECONDS, **arguments)
+            return await connect(address, CONNECT_TIMEOUT, **arguments)
         except OSError as error:
             if not isinstance(error.__cause__, TimeoutError):
                 raise
-    return await connect(address, CONNECT_SECONDS, **arguments)
+    return await connect(address, CONNECT_TIMEOUT, **arguments)
 
 
 def _has_value(ts: TaskState) -> bool:

@@ -14,7 +14,7 @@ from distributed.sizeof import safe_sizeof
 
 from elastic_mpi.core.results.cost import SMALL, RecomputeCost, timeout_for
 from elastic_mpi.engine.carried import dask_log_muted
-from elastic_mpi.engine.comm.calls import PatientCalls
+from elastic_mpi.engine.comm.calls import RetryingCalls
 from elastic_mpi.engine.packing import pack_value, size_of
 from elastic_mpi.engine.wire import RunOptions, TaskReport
 from elastic_mpi.engine.worker.folder import FolderAccess
@@ -24,7 +24,7 @@ from elastic_mpi.site.jobs.local_folders import LocalFolders
 from elastic_mpi.store.results.records import Frame
 
 # A task's end waits this long for its file, or for this share of its own time if that is more.
-BRIEF = 1.0
+MIN_WRITE_WAIT = 1.0
 WAIT_SHARE = 0.1
 
 Write = concurrent.futures.Future[TaskReport]
@@ -34,7 +34,7 @@ class Saver:
     """Makes the copies of one worker's results."""
 
     def __init__(
-        self, worker: Worker, calls: PatientCalls, folder: FolderAccess, local: LocalFolders
+        self, worker: Worker, calls: RetryingCalls, folder: FolderAccess, local: LocalFolders
     ) -> None:
         self._calls = calls
         self._local = local
@@ -83,7 +83,7 @@ class Saver:
             return {"size": size}
         if self._may_write():
             write = self._write(key, frames)
-            if concurrent.futures.wait([write], max(BRIEF, WAIT_SHARE * seconds)).done:
+            if concurrent.futures.wait([write], max(MIN_WRITE_WAIT, WAIT_SHARE * seconds)).done:
                 return {**write.result(), "unsaved": True}
             self._writes[key] = write
         return {"size": size, "unsaved": True}

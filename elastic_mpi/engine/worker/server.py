@@ -33,9 +33,9 @@ from tornado.ioloop import PeriodicCallback
 from elastic_mpi.code.loading import modules
 from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.comm.calls import MAX_TRIES, PatientCalls
+from elastic_mpi.engine.comm.calls import MAX_TRIES, RetryingCalls
 from elastic_mpi.engine.comm.disk import disk_call
-from elastic_mpi.engine.comm.private_http import admit_only_the_owner
+from elastic_mpi.engine.comm.private_http import restrict_to_owner
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.current import current_task
@@ -70,7 +70,7 @@ class PoolWorker(Worker):
         self._shared = shared
         self._sources = sources
         self._may_rejoin = bool(home.pool)
-        self._calls = PatientCalls(self.scheduler, home.epoch)
+        self._calls = RetryingCalls(self.scheduler, home.epoch)
         self.scheduler = self._calls
         self._folder = FolderAccess(self.state.nthreads + 1)
         local = LocalFolders(self.local_directory, map(Path, home.shared_folders))
@@ -111,18 +111,18 @@ class PoolWorker(Worker):
     def _add_handlers(self) -> None:
         self.handlers[wire.REFRESH_NANNY_PLUGINS] = self._stand_in_nanny.refresh
         self.handlers[wire.SAVE_RESULTS] = self._saver.save_results
-        self.handlers[wire.EXAMINE] = self._validate_dependencies
+        self.handlers[wire.VALIDATE] = self._validate_dependencies
         for name in ("run", "plugin-add", "plugin-remove", wire.REFRESH_NANNY_PLUGINS):
             self.handlers[name] = count_calls(self.handlers[name], self._shared)
-        self._stock_retract = self.stream_handlers[wire.RECALL]
+        self._stock_retract = self.stream_handlers[wire.RETRACT]
         self.stream_handlers.update(
             {
                 wire.COMPUTE: self._on_compute,
                 wire.CODE: self._code.add,
-                wire.RECALL: self._on_retract,
+                wire.RETRACT: self._on_retract,
                 wire.BARRIER: self._shared.pass_barrier,
-                wire.ALLOW_COMPANY: self._on_allow_company,
-                wire.TELL_OF_END: self._on_end_request,
+                wire.END_ISOLATION: self._on_end_isolation,
+                wire.REPORT_END: self._on_end_request,
                 wire.PEERS_LEFT: self._on_peers_left,
                 wire.SAVING: self._saver.hold_users,
                 wire.GRAPH_ID: self._rejoining.set_graph_id,
@@ -137,7 +137,7 @@ class PoolWorker(Worker):
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         super().start_http_server(*args, **kwargs)  # type: ignore[no-untyped-call]
-        admit_only_the_owner(self)
+        restrict_to_owner(self)
 
     async def _register_with_scheduler(self, *args: Any, **kwargs: Any) -> None:
         await self._stand_in_nanny.refresh()
@@ -197,7 +197,7 @@ class PoolWorker(Worker):
         """Serve one coordinator after another. Dask closes the worker when this returns."""
         await super().handle_stream(comm, *args, **kwargs)
         while self._may_rejoin and (home := await self._rejoining.wait_for_successor()):
-            self._shared.forget_the_scheduler()
+            self._shared.reset_for_new_scheduler()
             if registered := await self._rejoining.register(home):
                 comm, plugins = registered
                 await self._adopt_scheduler(plugins)
@@ -254,8 +254,8 @@ class PoolWorker(Worker):
 
     # These methods handle messages from the scheduler.
 
-    def _on_compute(self, run_spec: Any, terms: tuple[Any, ...], **task: Any) -> None:
-        options = wire.RunOptions(*terms)
+    def _on_compute(self, run_spec: Any, option_values: tuple[Any, ...], **task: Any) -> None:
+        options = wire.RunOptions(*option_values)
         if self._rejoining.claim(task["key"], task["run_id"], self.batched_send):
             return
         code = self._code.find(options.code)
@@ -267,7 +267,7 @@ class PoolWorker(Worker):
     def _on_retract(self, key: Key, stimulus_id: str) -> None:
         if key in self._held or self._is_about_to_be_held(key):
             self.handle_stimulus(FreeKeysEvent(keys=[key], stimulus_id=stimulus_id))
-            self.batched_send(wire.given_back(key, stimulus_id))
+            self.batched_send(wire.retracted(key, stimulus_id))
         else:
             self._stock_retract(key=key, stimulus_id=stimulus_id)
 
@@ -278,7 +278,7 @@ class PoolWorker(Worker):
             return False
         return isinstance(ts.run_spec, TaskWrapper) and not ts.run_spec.has_begun
 
-    def _on_allow_company(self, key: Key) -> None:
+    def _on_end_isolation(self, key: Key) -> None:
         self._exclusive.pop(key, None)
         ts = self.state.tasks.get(key)
         if ts and isinstance(ts.run_spec, TaskWrapper):
@@ -316,9 +316,9 @@ class PoolWorker(Worker):
             wrapper.unpack()
             event = await super().execute(key, *args, **kwargs)
             if not wrapper.was_called:  # Its executor has run it in another process.
-                await disk_call(self._sources.look)
+                await disk_call(self._sources.stamp_new_modules)
             if not self._code.fits(wrapper.code):  # A task beside it has imported another version.
-                wrapper.void_the_outcome()
+                wrapper.void_outcome()
             if wrapper.report and ts.state in ("executing", "long-running"):
                 self._reports[key] = wrapper.report
                 wrapper.report = {}
@@ -385,12 +385,12 @@ class PoolWorker(Worker):
         op = msg["op"]
         if op in ("task-finished", "task-erred"):
             if report := self._reports.pop(msg["key"], None):
-                msg[wire.NOTES] = report
+                msg[wire.REPORT] = report
             if self._shared.closing:  # The closing may be what has ended the task.
                 return
             if self._may_rejoin and not self._rejoining.record_outcome(msg):
                 return
-            if sources := self._sources.news():
+            if sources := self._sources.take_unsent():
                 super().batched_send(wire.sources_loaded(sources))
         elif op == "reschedule":
             self._reports.pop(msg["key"], None)

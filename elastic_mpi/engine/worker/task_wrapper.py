@@ -54,7 +54,7 @@ class RankMemory(Protocol):
 
     def pass_barrier(self, number: int) -> None: ...
 
-    def forget_the_scheduler(self) -> None: ...
+    def reset_for_new_scheduler(self) -> None: ...
 
     def secede(self, slot: int) -> None: ...
 
@@ -89,10 +89,10 @@ class TaskWrapper:
         self.graph_id = options.graph_id
         self.code = code
         self.awaits_checkpoint = options.has_checkpoint
-        self.ranks: Sequence[int] = options.team["ranks"] if options.team else ()
+        self.ranks: Sequence[int] = options.rank_group["ranks"] if options.rank_group else ()
         self.slots: Sequence[Slot] = ()
-        if options.team:
-            self.slots = msgspec.convert(options.team["slots"], tuple[Slot, ...])
+        if options.rank_group:
+            self.slots = msgspec.convert(options.rank_group["slots"], tuple[Slot, ...])
         self.is_abandoned = False
         self.run_id = -1  # It gets its run id when it begins.
         self.began_at = 0.0
@@ -101,7 +101,7 @@ class TaskWrapper:
         self.report: TaskReport = {}  # This goes to the scheduler along with the outcome.
         self._packed = packed
         self.options = options
-        self._cost = RecomputeCost(*options.stakes) if options.stakes else None
+        self._cost = RecomputeCost(*options.cost) if options.cost else None
         self._shared = services.shared
         self._saver = services.saver
         self._checkpointer = services.checkpointer
@@ -174,14 +174,14 @@ class TaskWrapper:
         self._inputs = data
         if self.slots:
             self._shared.borrowed = sum(slot.node == self.slots[0].node for slot in self.slots[1:])
-        if self.options.vouch:
+        if self.options.report_files:
             self._files = InputFiles([self._task, *data.values()])
         current_task.set(self)  # Dask gives each task a context of its own.
         printing.on_task_start(self, self.run_id, self.key)
         return subprocesses.count()
 
     def _evidence(self) -> TaskReport:
-        self._sources.look()
+        self._sources.stamp_new_modules()
         return self._files.report() if self._files else {}
 
     def _finish(self, result: Any, began: float) -> None:
@@ -253,11 +253,11 @@ class TaskWrapper:
             logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
 
     @property
-    def guards_may_run_for(self) -> float:
+    def guard_lease_seconds(self) -> float:
         until = self._shared.guards_ms
         return until / 1000 - time.monotonic() if until else math.inf
 
-    def void_the_outcome(self) -> None:
+    def void_outcome(self) -> None:
         self._on_subprocess_end(signalled=False, shielded=False)
         self.report["interrupted"] = True
 

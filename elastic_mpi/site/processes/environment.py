@@ -51,7 +51,7 @@ def launcher_variables(environ: Mapping[str, str]) -> list[str]:
     return _named(environ, (*_STEP_PREFIXES, *_MPIRUN_PREFIXES, "SLURM_"))
 
 
-def of_an_outer_launcher(environ: Mapping[str, str]) -> list[str]:
+def outer_launcher_variables(environ: Mapping[str, str]) -> list[str]:
     """Return the variables that would stop a new mpirun. Even a shell's job step may have some."""
     if is_under_mpirun(environ):
         return _named(environ, (*_STEP_PREFIXES, *_MPIRUN_PREFIXES))

@@ -23,7 +23,7 @@ _STARTS_AGAIN_IN_A_FORK = "jemalloc_bg_thd"
 _UCX_THREAD = "async"
 
 
-def threads_that_a_fork_would_lack() -> list[str]:
+def threads_lost_in_fork() -> list[str]:
     """Name the threads that a task could wait for in vain, such as those of OpenMP or CUDA."""
     own = threading.current_thread()
     if others := [thread.name for thread in threading.enumerate() if thread is not own]:

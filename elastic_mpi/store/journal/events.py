@@ -155,7 +155,7 @@ def read_journal(path: Path) -> History:
                     f"up to {FORMAT}. Upgrade elastic-mpi to read it."
                 )
         except _MALFORMED:
-            history.record_was_damaged()
+            history.count_damaged_record()
     return history
 
 

@@ -177,7 +177,7 @@ class CopyStore:
     def drop(self, copy: Copy) -> None:
         if copy not in self.copies:
             return
-        self.take_back(copy)
+        self.unmark_spare(copy)
         self.copies.remove(copy)
         self._changes.relabelled.pop(copy, None)
         self.used -= copy.size
@@ -187,7 +187,7 @@ class CopyStore:
         if copy.entry:
             self._changes.to_delete.append(copy.entry)
         if copy.space:
-            self.give_back(copy.space)
+            self.release_space(copy.space)
         self._drop_replaced(copy)
 
     def lose(self, copy: Copy) -> None:
@@ -196,7 +196,7 @@ class CopyStore:
             self.drop(copy)
             self.on_lost(copy)
 
-    def set_aside(self, copy: Copy, *, goes_first: bool = False) -> None:
+    def mark_spare(self, copy: Copy, *, goes_first: bool = False) -> None:
         """Keep a copy that nobody needs now, until its room is needed."""
         if copy in self.copies and not self.is_spare(copy):
             self._spares[not goes_first][copy] = None
@@ -204,7 +204,7 @@ class CopyStore:
             if sum(map(len, self._spares)) > MAX_SPARES:
                 self._evict_one(f"their number within {MAX_SPARES:,}")
 
-    def take_back(self, copy: Copy) -> None:
+    def unmark_spare(self, copy: Copy) -> None:
         """Undo `set_aside`, because the copy is needed again."""
         for spares in self._spares:
             if copy in spares:
@@ -233,7 +233,7 @@ class CopyStore:
         self._evict()
         return space
 
-    def give_back(self, space: Space) -> None:
+    def release_space(self, space: Space) -> None:
         """Release a reservation, and delete its file."""
         if space in self._spaces:
             self._spaces.remove(space)
@@ -289,7 +289,7 @@ class CopyStore:
 
     async def close(self) -> None:
         for space in self._spaces - {copy.space for copy in self.copies}:
-            self.give_back(space)
+            self.release_space(space)
         await self.flush()
         await self.flush(sync=True)  # This deletes what was dropped while it was being written.
         self._changes.close = True

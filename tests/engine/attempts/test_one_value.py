@@ -114,7 +114,7 @@ async def test_a_finished_future_keeps_its_value_or_fails(pool, gate):
 
 
 async def test_a_result_is_handed_out_only_once_its_slow_copy_is_made(pool, gate, monkeypatch):
-    monkeypatch.setattr("elastic_mpi.engine.worker.saving.BRIEF", 0.01)
+    monkeypatch.setattr("elastic_mpi.engine.worker.saving.MIN_WRITE_WAIT", 0.01)
     ranks = await pool.section("first")
     writing, write = threading.Event(), files.write_record
     monkeypatch.setattr(files, "write_record", lambda *a: writing.wait(TIMEOUT) and write(*a))

@@ -243,7 +243,7 @@ async def test_a_worker_dials_again_if_its_new_coordinator_is_swamped(pool, gate
     future = pool.client.submit(gate.hold, 0)
     await pool.started(gate, 1)
     await pool.end_coordinator()
-    monkeypatch.setattr(rejoining, "CONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(rejoining, "CONNECT_TIMEOUT", 0.05)
     dials, connect = Counter(), rejoining.connect
 
     async def swamped(address, *args, **kwargs):

@@ -34,12 +34,12 @@ class Deafness:
 
     def __init__(self, worker):
         self.missed, self._handlers = [], worker.stream_handlers
-        orders = {wire.RECALL, wire.BARRIER, wire.COMPUTE, "compute-task", "free-keys"}
+        orders = {wire.RETRACT, wire.BARRIER, wire.COMPUTE, "compute-task", "free-keys"}
         self._own = {op: handler for op, handler in self._handlers.items() if op in orders}
         self._handlers.update({op: partial(self._arrive, op) for op in self._own})
 
     def _arrive(self, op, **message):
-        if self.missed or op == wire.RECALL:
+        if self.missed or op == wire.RETRACT:
             self.missed.append((op, message))
         else:
             self._own[op](**message)
@@ -60,7 +60,7 @@ async def moves_only_on_an_answer(pool, rank, waiting):
     await pool.placed(waiting, "late-0")
 
 
-@pytest.mark.parametrize("pool", [{}, {"without": "silent-recall"}], indirect=True, ids=str)
+@pytest.mark.parametrize("pool", [{}, {"without": "silent-retraction"}], indirect=True, ids=str)
 async def test_a_waiting_task_moves_to_a_worker_that_joins(pool, gate):
     _, *futures = await two_on_one_worker(pool, gate)
     await pool.section("late")
@@ -229,7 +229,7 @@ async def test_silence_moves_no_task_away_from_the_only_holder_of_its_input(pool
     await moves_only_on_an_answer(pool, rank, waiting)
 
 
-@pytest.mark.pool(without="silent-recall")
+@pytest.mark.pool(without="silent-retraction")
 async def test_without_that_patch_a_recall_waits_for_its_answer(pool, gate):
     rank, _running, waiting = await two_on_one_worker(pool, gate)
     await moves_only_on_an_answer(pool, rank, waiting)
@@ -293,7 +293,7 @@ async def test_a_costly_move_waits_until_the_task_has_waited_as_long(pool, gate)
 async def test_a_task_that_arrives_together_with_its_recall_is_given_back(pool, gate):
     [rank] = await pool.section("warned")
     handlers, batch = rank.worker.stream_handlers, []
-    own = {op: handlers[op] for op in (wire.COMPUTE, wire.RECALL)}
+    own = {op: handlers[op] for op in (wire.COMPUTE, wire.RETRACT)}
     for op in own:
         handlers[op] = lambda op=op, **message: batch.append((op, message))
     future = pool.client.submit(gate.note, 0)

@@ -143,7 +143,7 @@ async def test_a_worker_that_leaves_while_it_checks_is_not_the_last_word(pool, g
         asked.set()
         await asyncio.Event().wait()
 
-    rank.worker.handlers[wire.EXAMINE] = never_answer
+    rank.worker.handlers[wire.VALIDATE] = never_answer
     async with connect(pool) as client:
         futures = chain(gate)(client)
         await pool.result(asked.wait())

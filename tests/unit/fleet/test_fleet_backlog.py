@@ -12,7 +12,7 @@ from elastic_mpi.core.fleet.backlog import (
     Backlog,
     Need,
     SectionSource,
-    Workers,
+    WorkerGroup,
     places,
     sections_needed,
 )
@@ -24,7 +24,7 @@ from elastic_mpi.fleet.scripts import follow_backlog, scripts_of
 from elastic_mpi.fleet.slurm import Slurm
 
 PLAIN, ON_A_GPU = Need(), Need(frozenset({("GPU", 1)}))
-CPUS, GPUS = (Workers(2, 2),), (Workers(2, 2, frozenset({("GPU", 1)})),)
+CPUS, GPUS = (WorkerGroup(2, 2),), (WorkerGroup(2, 2, frozenset({("GPU", 1)})),)
 CPU, GPU = SectionSource(0, 8, CPUS), SectionSource(0, 8, GPUS)
 
 
@@ -36,10 +36,10 @@ CPU, GPU = SectionSource(0, 8, CPUS), SectionSource(0, 8, GPUS)
         (GPUS, Need(frozenset({("GPU", 0.1)})), 4),
         (GPUS, Need(frozenset({("GPU", 2)})), 0),
         (CPUS, ON_A_GPU, 0),
-        ((Workers(1, 8, frozenset({("GPU", 0.3)})),), Need(frozenset({("GPU", 0.1)})), 3),
-        ((Workers(3, 1), Workers(3, 1)), Need(ranks=2), 2),
-        ((Workers(3, 1), Workers(3, 1)), Need(ranks=4), 1),
-        ((Workers(3, 1), Workers(3, 1)), Need(ranks=4, same_node=True), 0),
+        ((WorkerGroup(1, 8, frozenset({("GPU", 0.3)})),), Need(frozenset({("GPU", 0.1)})), 3),
+        ((WorkerGroup(3, 1), WorkerGroup(3, 1)), Need(ranks=2), 2),
+        ((WorkerGroup(3, 1), WorkerGroup(3, 1)), Need(ranks=4), 1),
+        ((WorkerGroup(3, 1), WorkerGroup(3, 1)), Need(ranks=4, same_node=True), 0),
     ],
 )
 def test_places(offer, need, expected):
@@ -82,7 +82,7 @@ def test_sharing(tasks, sources, expected):
 
 
 def test_sections_that_the_fleet_did_not_submit_take_their_part_of_the_backlog():
-    assert sections_needed({PLAIN: 20}, [(Workers(6, 2),)], [CPU]) == [2]
+    assert sections_needed({PLAIN: 20}, [(WorkerGroup(6, 2),)], [CPU]) == [2]
     assert sections_needed({PLAIN: 4, ON_A_GPU: 2}, [GPUS], [CPU, GPU]) == [1, 0]
 
 

@@ -68,8 +68,8 @@ def test_what_is_set_aside_makes_room_oldest_first_with_a_warning(play):
         old = [folder.add(key) for key in "abc"]
         assert folder.store.room < SIZE
         for copy in old:
-            folder.store.set_aside(copy)
-        folder.store.take_back(old[0])
+            folder.store.mark_spare(copy)
+        folder.store.unmark_spare(old[0])
         folder.add("d")
         assert (folder.lost, folder.warnings) == ([old[1]], ["evict"])
 
@@ -111,7 +111,7 @@ def test_what_a_thawed_worker_writes_is_collected(play, tmp_path):
     async def story(open_folder):
         folder = open_folder()
         (_, void), (_, granted) = folder.write("a"), folder.write("b")
-        folder.store.give_back(void)
+        folder.store.release_space(void)
         await folder.store.flush()
         folder.store.path_of(void).touch()
         await folder.store.flush(sync=True)

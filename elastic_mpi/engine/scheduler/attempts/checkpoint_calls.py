@@ -43,7 +43,7 @@ class CheckpointCalls:
         key: Key,
         run_id: int,
         sources: Mapping[str, Sequence[str]],
-        notes: wire.TaskReport,
+        report: wire.TaskReport,
         durably: bool,
         state: Serialized | None = None,
         file: str | None = None,
@@ -53,10 +53,10 @@ class CheckpointCalls:
             return
         task = assignment.task
         self._origins.on_sources(assignment.worker, sources)
-        origin = self._origins.after_running(assignment, notes)
+        origin = self._origins.after_running(assignment, report)
         if durably:
             self._consistency.mark_irreversible(task)
-        self._consistency.note_checkpoint_inputs(task, dict(notes.get("inputs", ())))
+        self._consistency.note_checkpoint_inputs(task, dict(report.get("inputs", ())))
         if self._checkpoints.put(task, origin, state, file):
             self._taken_items.settle(task)
             self._failures.on_checkpoint(assignment)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from elastic_mpi.core.progress.forecast import Finished, TaskKind, Throughput, time_left
+from elastic_mpi.core.progress.forecast import DurationStats, TaskKind, Throughput, time_left
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import UNFINISHED, TaskRecord
 
@@ -13,7 +13,7 @@ class Forecasts:
     def __init__(self, state: PoolState) -> None:
         self._state = state
         self._throughput = Throughput()
-        self._by_group: defaultdict[str, Finished] = defaultdict(Finished)
+        self._by_group: defaultdict[str, DurationStats] = defaultdict(DurationStats)
 
     @property
     def longest_task(self) -> float:
@@ -23,8 +23,8 @@ class Forecasts:
         self._throughput.finished.add(seconds)
         self._by_group[task.ts.group.name].add(seconds)
 
-    def siblings_of(self, task: TaskRecord) -> Finished:
-        return self._by_group.get(task.ts.group.name) or Finished()
+    def siblings_of(self, task: TaskRecord) -> DurationStats:
+        return self._by_group.get(task.ts.group.name) or DurationStats()
 
     def tick(self) -> None:
         assignments = self._state.assignments
@@ -45,5 +45,7 @@ class Forecasts:
         kinds = []
         for name, group in self._state.scheduler.task_groups.items():
             if count := sum(n for state, n in group.states.items() if state in UNFINISHED):
-                kinds.append(TaskKind(count, ages[name], self._by_group.get(name) or Finished()))
+                kinds.append(
+                    TaskKind(count, ages[name], self._by_group.get(name) or DurationStats())
+                )
         return time_left(kinds, self._throughput.speed(self._state.clock()))

@@ -130,7 +130,7 @@ class AttemptKiller:
         is_urgent = any(order.is_urgent for order in orders)
         spares = not is_urgent and any(task.was_interrupted for task in neighbours)
         is_saved = self._replacements.save(worker)
-        remedy = healing.to_end_a_task(waited, is_saved=is_saved, spares_a_neighbour=spares)
+        remedy = healing.remedy_for_task(waited, is_saved=is_saved, spares_a_neighbour=spares)
         if remedy is healing.Remedy.REPLACE and not self._replacements.is_ordered(worker):
             for task in neighbours:
                 task.was_interrupted = True

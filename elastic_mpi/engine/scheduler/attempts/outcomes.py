@@ -83,7 +83,7 @@ class Outcomes:
                 continue
             is_believed = judge_outcome(held, now)
             if is_believed is None:
-                for rank in held.unheard() if now >= held.ended_at + SETTLE else ():
+                for rank in held.silent_ranks() if now >= held.ended_at + SETTLE else ():
                     self._state.sections.probe(rank)
                 continue
             del self._doubted[assignment]

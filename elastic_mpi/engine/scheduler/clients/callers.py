@@ -11,7 +11,7 @@ from distributed.comm import Comm
 from distributed.core import Status
 
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.comm.gone import Gone
+from elastic_mpi.engine.comm.gone import DepartedPeers
 from elastic_mpi.engine.scheduler.state.handlers import Handler, wrap_handler
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import WorkerRecord
@@ -23,7 +23,7 @@ class Callers:
     def __init__(self, state: PoolState) -> None:
         self._state = state
         self._scheduler = scheduler = state.scheduler
-        self._gone = Gone()
+        self._gone = DepartedPeers()
         self._by_id: dict[str, WorkerRecord] = {}
         self._stock_ids: WeakKeyDictionary[Comm, str] = WeakKeyDictionary()
         self._homes: dict[str, set[WorkerRecord]] = {}  # Workers of one process share a client.

@@ -18,7 +18,7 @@ from distributed.comm import Comm
 from distributed.core import Status
 
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.comm.gone import Gone
+from elastic_mpi.engine.comm.gone import DepartedPeers
 from elastic_mpi.engine.scheduler.clients.claims import CallerGone, Claim, Claims
 from elastic_mpi.engine.scheduler.clients.taken_items import TakenItems
 from elastic_mpi.engine.scheduler.state.handlers import Handler
@@ -36,7 +36,7 @@ class Coordination:
         self._queues = scheduler.extensions["queues"]
         self._variables = scheduler.extensions["variables"]
         self._events = scheduler.extensions["events"]
-        self._revoked = Gone()
+        self._revoked = DepartedPeers()
         self._may_grant = asyncio.Event()
         self.grant_locks()
         scheduler.handlers["semaphore_refresh_leases"] = self._refresh_leases

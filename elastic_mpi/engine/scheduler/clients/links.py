@@ -16,8 +16,8 @@ from distributed.core import Status
 from elastic_mpi.core.failover.handover import Process
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.keyed import KeyedListener
-from elastic_mpi.engine.comm.lasting import LastingStream
-from elastic_mpi.engine.comm.network import Ending
+from elastic_mpi.engine.comm.lasting import ResumableStream
+from elastic_mpi.engine.comm.network import CloseWatcher
 from elastic_mpi.engine.scheduler.state.events import Hook
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.site.processes import linux
@@ -26,7 +26,7 @@ PULSE_EVERY = 1.0
 REDIALS_WITHIN = 5.0  # A live client does so, on a network that has just carried its hang-up.
 
 
-class Session(LastingStream):
+class Session(ResumableStream):
     """The scheduler's end of one link."""
 
     def __init__(self, first: Comm, client: str, process: Process) -> None:
@@ -111,15 +111,15 @@ class Links:
             session = Session(comm, client["client"], msgspec.convert(client["process"], Process))
             self._by_name[link] = session
             self._state.run_in_background(self._serve, link, session, client["versions"])
-        ending = Ending(comm)
+        watcher = CloseWatcher(comm)
         has_arrived = session.move_to(comm)
-        session.is_on_another_host = ending.is_elsewhere
+        session.is_on_another_host = watcher.is_elsewhere
         session.give_up_at = None
-        with contextlib.suppress(OSError):  # `carry` meets the same error.
+        with contextlib.suppress(OSError):  # `serve` meets the same error.
             await comm.write(has_arrived)
-        await session.carry(comm, received if was_here else 0)
+        await session.serve(comm, received if was_here else 0)
         if not (session.is_connected or session.closed()):
-            self._on_cut(session, hung_up=ending.was_a_hang_up)
+            self._on_cut(session, hung_up=watcher.was_closed_by_peer)
         return Status.dont_reply
 
     async def _serve(self, link: str, session: Session, versions: Any) -> None:
@@ -139,7 +139,7 @@ class Links:
 
     def _on_cut(self, session: Session, *, hung_up: bool) -> None:
         lives = linux.lives(session.process)
-        timeout = REDIALS_WITHIN if hung_up and not lives else self._options.patience
+        timeout = REDIALS_WITHIN if hung_up and not lives else self._options.death_timeout
         session.give_up_at = self._state.clock() + timeout
         if lives is False:
             session.abort()

@@ -48,7 +48,7 @@ class Snapshots:
         """Switch to a graph's snapshot, as Dask imports the user's modules to unpickle it."""
         snapshot = self._by_id[snapshot_id] if snapshot_id else None
         _of_the_graph.set(snapshot)
-        if snapshot and snapshot is not modules.pinned and not modules.is_a_script:
+        if snapshot and snapshot is not modules.pinned and not modules.is_script:
             modules.uploads = self._scheduler.local_directory
             modules.watch()
             modules.switch_to(snapshot)

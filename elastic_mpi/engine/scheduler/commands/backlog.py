@@ -7,8 +7,7 @@ from itertools import chain
 
 from distributed.scheduler import TaskState
 
-from elastic_mpi.core.fleet.backlog import Backlog, Need, Offer
-from elastic_mpi.core.fleet.backlog import Workers as FleetWorkers
+from elastic_mpi.core.fleet.backlog import Backlog, Need, Offer, WorkerGroup
 from elastic_mpi.engine.scheduler.results import Results
 from elastic_mpi.engine.scheduler.state.annotations import needs_one_node, width_of
 from elastic_mpi.engine.scheduler.state.pool import PoolState
@@ -43,10 +42,10 @@ def _need_of(ts: TaskState) -> Need:
 
 def _offers(state: PoolState) -> dict[str, Offer]:
     """Describe the workers that are staying, by section."""
-    alike: dict[str, Counter[tuple[str, FleetWorkers]]] = defaultdict(Counter)
+    alike: dict[str, Counter[tuple[str, WorkerGroup]]] = defaultdict(Counter)
     for worker in state.workers:
         if Withhold.DRAINING not in worker.withheld:
-            one = FleetWorkers(1, worker.ws.nthreads, frozenset(worker.ws.resources.items()))
+            one = WorkerGroup(1, worker.ws.nthreads, frozenset(worker.ws.resources.items()))
             alike[worker.place.section][worker.place.host, one] += 1
     return {
         section: tuple(one._replace(number=number) for (_, one), number in groups.items())

@@ -80,7 +80,7 @@ class StallWatch:
 
     def _supply(self) -> Iterator[Stall]:
         if trouble := self._state.sections.supply_trouble:
-            yield Stall("batch system", trouble, patience=0)
+            yield Stall("batch system", trouble, delay=0)
 
     def _scratch(self) -> Iterator[Stall]:
         sections = self._state.sections.by_id.values()
@@ -92,7 +92,7 @@ class StallWatch:
                 f"Scratch is full or cannot be written on {host}{others}: {one_line(trouble)}. "
                 "Free some space there, or point --local-directory at a larger disk."
             )
-            yield Stall("scratch", text, patience=0)
+            yield Stall("scratch", text, delay=0)
 
     def _needs(self) -> Iterator[Stall]:
         if not self._scheduler.workers:  # Then the lack of any worker is the news.
@@ -117,7 +117,7 @@ class StallWatch:
             siblings = self._forecasts.siblings_of(assignment.task)
             declared = self._state.limits.declared_duration(assignment.task)
             is_excused = assignment.has_seceded or age < (declared or 0)
-            if ts.prefix not in reported and not is_excused and siblings.is_outlasted_by(age):
+            if ts.prefix not in reported and not is_excused and siblings.is_straggler(age):
                 reported.add(ts.prefix)
                 yield Stall(
                     f"straggler {ts.prefix.name}",
@@ -126,7 +126,7 @@ class StallWatch:
                     f"{siblings.count:,} finished siblings took {format_duration(siblings.mean)} "
                     "on average. 'elastic-mpi explain KEY' shows where it is, and 'elastic-mpi "
                     "cancel KEY' ends it.",
-                    patience=0,
+                    delay=0,
                 )
 
     def _lack_of_progress(self, awake: float, *, is_explained: bool) -> Iterator[Stall]:
@@ -147,7 +147,7 @@ class StallWatch:
             "slow" if running else "idle",
             f"No task has finished for {format_duration(seconds)}, while {waiting:,} "
             f"wait{'s' * (waiting == 1)}. {self._what_goes_on()}. See 'elastic-mpi tasks'.",
-            patience=0,
+            delay=0,
         )
 
     def _what_goes_on(self) -> str:

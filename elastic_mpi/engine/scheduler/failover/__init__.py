@@ -18,7 +18,7 @@ from elastic_mpi.engine.scheduler.clients import Clients
 from elastic_mpi.engine.scheduler.failover.graph_acks import GraphAcks
 from elastic_mpi.engine.scheduler.failover.interruptions import Interruptions
 from elastic_mpi.engine.scheduler.failover.lost_state import LostState
-from elastic_mpi.engine.scheduler.failover.plugins import LastingPlugins
+from elastic_mpi.engine.scheduler.failover.plugins import PluginHandover
 from elastic_mpi.engine.scheduler.failover.predecessor_notes import PredecessorNotes
 from elastic_mpi.engine.scheduler.failover.reconciler import Reconciler
 from elastic_mpi.engine.scheduler.failover.recovered import RecoveredWork
@@ -45,7 +45,7 @@ class Failover:
     ) -> None:
         earlier = PredecessorNotes(state)
         self.notes = SuccessorNotes(state, earlier, clients.links, attempts.failures)
-        self.plugins = LastingPlugins(state, workers.nanny_plugins)
+        self.plugins = PluginHandover(state, workers.nanny_plugins)
         LostState(state, earlier, clients.links)
         self.graph_acks = GraphAcks(state, clients.links, results.tracker)
         self.replays = Replays(state, resume.index, clients, self.graph_acks)

@@ -14,7 +14,7 @@ from elastic_mpi.engine.scheduler.workers.nanny_plugins import NannyPlugins
 _DASKS_OWN = "shuffle"
 
 
-class LastingPlugins:
+class PluginHandover:
     def __init__(self, state: PoolState, nanny_plugins: NannyPlugins) -> None:
         self._state = state
         self._scheduler = state.scheduler

@@ -83,7 +83,7 @@ class RollCall:
         return absent
 
     def _on_worker_rejoined(self, _: WorkerRecord, holdings: wire.Holdings) -> None:
-        self._window.someone_came(self._state.clock())
+        self._window.note_arrival(self._state.clock())
         client = holdings["client"]
         if client and client not in self._earlier.returned_clients:
             self._window.clients.add(client)

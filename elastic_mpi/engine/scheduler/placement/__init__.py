@@ -40,7 +40,7 @@ class Placement:
         self.rank_candidates = RankCandidates(state, self.lines, self.choice)
         self.reservations = Reservations(state, self.lines, self.rank_candidates)
 
-        state.scheduler.stream_handlers[wire.RECALL_ANSWER] = self.retractions.on_answer
+        state.scheduler.stream_handlers[wire.RETRACT_REPLY] = self.retractions.on_answer
         state.quick_jobs.add(self.retractions.tick)
         state.quick_jobs.add(self.queueing.retract_overtaken)
         state.quick_jobs.add(self.reservations.tick)

@@ -70,7 +70,7 @@ class WorkerChoice:
         task.steering = FREE if steering == FREE else steering
         worker = task.assignment.worker if task.assignment else None
         if was_alone and not steering.alone and worker and worker.supervisor:
-            self._scheduler.worker_send(worker.address, wire.allow_company(task.key))
+            self._scheduler.worker_send(worker.address, wire.end_isolation(task.key))
         if steering.held:
             self._state.tasks.hold(task, Hold.VERDICT)
         elif Hold.VERDICT in task.holds:

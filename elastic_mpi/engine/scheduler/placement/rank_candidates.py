@@ -74,7 +74,7 @@ class RankCandidates:
                 advice = "Start a section with more ranks, or ask for fewer"
                 text = f"A task is wider than any section: {task.key} waits for {need}.{alike}"
                 topic = f"ranks {shape.width}"
-                yield Stall(topic, f"{text} {advice}.", patience=0, is_too_wide=True)
+                yield Stall(topic, f"{text} {advice}.", delay=0, is_too_wide=True)
 
     def _drain_a_shrunken_section(self, shape: Shape) -> bool:
         """Make way for a new job. One of the fleet's that has lost a rank would stay for ever."""

@@ -88,7 +88,7 @@ class Reservations:
             self._workers.withhold(worker, Withhold.RESERVED)
 
     def _on_worker_rejoined(self, worker: WorkerRecord, holdings: wire.Holdings) -> None:
-        for key, run_id, numbers in holdings["teams"]:
+        for key, run_id, numbers in holdings["rank_groups"]:
             threads = len(numbers) * worker.ws.nthreads
             group = RankGroup(key, worker, [], threads, attempt_id=run_id, absent=set(numbers))
             self._add(group)

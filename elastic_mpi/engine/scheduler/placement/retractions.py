@@ -46,7 +46,7 @@ class Retractions:
         self._scheduler = state.scheduler
         self._p2p = p2p
         self._barriers = itertools.count(1)
-        self._moves_unanswered = works(Patch.SILENT_RECALL)
+        self._moves_unanswered = works(Patch.SILENT_RETRACTION)
         self.unanswered: dict[Assignment, Retraction] = {}
         state.events.worker_withheld.subscribe(self._ask_for_all)
 
@@ -55,7 +55,7 @@ class Retractions:
         if assignment.stage is Stage.SENT:
             self._state.assignments.mark_retracting(assignment)
             self.unanswered[assignment] = Retraction(self._state.clock(), target, why)
-            request = wire.recall(assignment.task.key, _stimulus_of(assignment))
+            request = wire.retract(assignment.task.key, _stimulus_of(assignment))
             self._scheduler.worker_send(assignment.worker.address, request)
 
     def _ask_for_all(self, worker: WorkerRecord, reason: Withhold) -> None:

@@ -29,11 +29,11 @@ class SpaceReservations:
 
     def withdraw(self, task: TaskRecord, name: str) -> None:
         if space := self.take(task, name):
-            self._store.give_back(space)
+            self._store.release_space(space)
 
     def withdraw_all(self, task: TaskRecord) -> None:
         for space, _ in self._open.pop(task, {}).values():
-            self._store.give_back(space)
+            self._store.release_space(space)
 
     def tick(self) -> None:
         for task, reservations in list(self._open.items()):

@@ -70,7 +70,7 @@ class ResultTracker:
             return None
         inputs = inputs_with_users(self._state, task)
         cost = self._ledger.recompute_cost(inputs, wanted=self._must_be_kept(task))
-        return cost._replace(of_users=_work_of_users(ts)) if len(ts.dependents) > 1 else cost
+        return cost._replace(dependents_cost=_work_of_users(ts)) if len(ts.dependents) > 1 else cost
 
     def needs_checksum(self, task: TaskRecord) -> bool:
         has_users = len(task.ts.dependents) > 1 or bool(task.ts.who_wants)
@@ -209,7 +209,7 @@ class ResultTracker:
 
     def advice(self) -> str | None:
         """Say what would help, if the run keeps repeating work."""
-        if not self._ledger.repeats.are_alarming:
+        if not self._ledger.repeats.is_alarming:
             return None
         if not self._keeper.enabled:
             return "Leave out --no-keep, so that results outlive their sections."

@@ -97,7 +97,7 @@ class Retention:
         """Hand a stored copy to a task, and relabel it so that a successor finds it there."""
         self.withdraw(copy)
         self._index.remove(copy)
-        self._store.take_back(copy)
+        self._store.unmark_spare(copy)
         key = repr(task.key)
         if task.graph_id and (graph_id_on(copy), key_on(copy)) != (task.graph_id, key):
             self._store.relabel(copy, **{"mark": task.graph_id, "for": key})
@@ -137,7 +137,7 @@ class Retention:
         is_reusable = self._is_reusable(copy)
         if not (is_reusable or self._index.is_awaited(copy)):
             self._store.drop(copy)
-        self._store.set_aside(copy, goes_first="inner" in copy.label.meta)
+        self._store.mark_spare(copy, goes_first="inner" in copy.label.meta)
         return is_reusable and copy in self._store.copies
 
     def _is_reusable(self, copy: Copy) -> bool:

@@ -127,7 +127,7 @@ class CacheValidator:
         return list(idlest.values())[-ASKED_AT_ONCE:]
 
     async def _call(self, ws: WorkerState, question: dict[str, Any]) -> Answer | None:
-        call = getattr(self._state.scheduler.rpc(ws.address), wire.EXAMINE)
+        call = getattr(self._state.scheduler.rpc(ws.address), wire.VALIDATE)
         try:
             answer: Answer = await call(**question)
         except OSError:

@@ -148,7 +148,7 @@ class FileShuffles:
         self._shuffle_of(barrier).start = start
         self._state.tasks.set_graph_id([barrier], meta["mark"])
         for number, file in enumerate(files):
-            self._store.take_back(file)
+            self._store.unmark_spare(file)
             if file.label.meta["token"] == start.token:
                 start.files[str(number)] = file
             else:

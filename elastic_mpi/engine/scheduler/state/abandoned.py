@@ -74,7 +74,7 @@ class AbandonedTable:
         worker.abandoned.append(attempt)
         if task:
             task.abandoned = attempt
-        self._scheduler.worker_send(worker.address, wire.tell_of_end(key, run_id))
+        self._scheduler.worker_send(worker.address, wire.report_end(key, run_id))
         self._scheduler.check_idle_saturated(worker.ws)
 
     def on_ended(self, run_id: int, **_: object) -> None:

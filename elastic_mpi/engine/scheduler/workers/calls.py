@@ -10,7 +10,7 @@ from typing import Any
 from dask.typing import Key
 from distributed.core import Status
 
-from elastic_mpi.engine.comm.gone import Gone, hang_up, refuse_to_dial
+from elastic_mpi.engine.comm.gone import DepartedPeers, hang_up, refuse_to_dial
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import WorkerRecord
 
@@ -25,7 +25,7 @@ class WorkerLeft(Exception):
 class WorkerCalls:
     def __init__(self, state: PoolState) -> None:
         self._scheduler = state.scheduler
-        self._gone = Gone()
+        self._gone = DepartedPeers()
         self._watches: dict[asyncio.Timeout, set[str]] = {}
         refuse_to_dial(state.scheduler.rpc, self._is_gone)
         state.events.worker_leaving.subscribe(self._on_worker_leaving)

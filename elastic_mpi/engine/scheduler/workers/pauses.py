@@ -45,7 +45,7 @@ class Pauses:
                 f"Work waits, but {worker.title} is paused{_memory_of(worker.ws)}"
                 f"{f', like {others:,} more' if others else ''}. It is not replaced, because "
                 f"{why}.",
-                patience=0,
+                delay=0,
             )
 
     def _is_stuck(self, worker: WorkerRecord) -> bool:
@@ -79,7 +79,7 @@ class Pauses:
         if not self._replacements.save(worker):
             return None
         unsaved = self._replacements.unsaved_on(worker)
-        remedy = healing.to_end_a_pause(
+        remedy = healing.remedy_for_pause(
             unsaved=len(unsaved),
             irreplaceable=sum(bool(task.ts.actor or not task.ts.run_spec) for task in unsaved),
             others_work=bool(self._state.scheduler.running),

@@ -8,7 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.coordinator.leader_lease import LeaderLease, Outrun, TakeoverRequest, bequeathed
+from elastic_mpi.coordinator.leader_lease import (
+    LeaderLease,
+    TakeoverLost,
+    TakeoverRequest,
+    inherit_settings,
+)
 from elastic_mpi.core.failover.rejoin_window import RejoinWindow
 from elastic_mpi.core.failover.standby import LeaderMonitor, Lease, Port, Standbys
 from elastic_mpi.transport.epochs import EpochClaim, Epochs
@@ -18,7 +23,7 @@ from elastic_mpi.transport.scheduler_file import write_stop_marker
 def takes_over_after(port, *, renewed=False, **lease):
     monitor = LeaderMonitor("me", lost_after=20)
     for step in range(1000):
-        if monitor.look(Lease(beat=step * renewed, **lease), port, step / 10):
+        if monitor.check(Lease(beat=step * renewed, **lease), port, step / 10):
             return step / 10
     return math.inf
 
@@ -49,10 +54,10 @@ def test_the_network_and_the_lease_decide_together(port, lease, seconds):
 @pytest.mark.parametrize(("last_renewal", "seconds"), [(0, 0.5), (2, 1.4)])
 def test_it_is_quicker_if_the_port_and_the_lease_stop_together(last_renewal, seconds):
     monitor = LeaderMonitor("me", lost_after=20)
-    monitor.look(Lease(beat=-9), Port.OPEN, -9)
+    monitor.check(Lease(beat=-9), Port.OPEN, -9)
     monitor.answered(0)
     looks = ((Lease(beat=min(step, last_renewal)), Port.REFUSES, step / 10) for step in range(99))
-    assert next(look[2] for look in looks if monitor.look(*look)) == pytest.approx(
+    assert next(look[2] for look in looks if monitor.check(*look)) == pytest.approx(
         seconds, abs=0.15
     )
 
@@ -60,23 +65,23 @@ def test_it_is_quicker_if_the_port_and_the_lease_stop_together(last_renewal, sec
 def test_a_standbys_own_freeze_is_not_the_coordinators_silence():
     monitor = LeaderMonitor("me", lost_after=20)
     monitor.answered(0)
-    assert [monitor.look(Lease(), Port.OPEN, now) for now in (1, 3600)] == [None, None]
+    assert [monitor.check(Lease(), Port.OPEN, now) for now in (1, 3600)] == [None, None]
 
 
 def test_the_preferred_standby_has_the_most_time_left_and_has_been_heard_lately():
     standbys = Standbys()
     for name, left, now in ("silent", 900, 0), ("long", 500, 10), ("short", 100, 10):
         standbys.heard(name, left, now)
-    assert (standbys.heir(10), standbys.heir(10, outlasting=600)) == ("long", None)
+    assert (standbys.preferred(10), standbys.preferred(10, outlasting=600)) == ("long", None)
     standbys.withdrew("long")
-    assert (standbys.heir(10), standbys.heir(60)) == ("short", None)
+    assert (standbys.preferred(10), standbys.preferred(60)) == ("short", None)
 
 
 def window_ends_at(arrivals, due=0, busy=(0, 0), **who):
     window = RejoinWindow(0, lost_after=20, death_timeout=600, **who)
     for now in (step / 10 for step in itertools.count()):
         if now in arrivals:
-            window.someone_came(now)
+            window.note_arrival(now)
         if not busy[0] < now < busy[1]:
             window.review(now, now, due)
         if window.is_over:
@@ -117,12 +122,12 @@ def test_a_campaign_goes_on_until_it_is_stopped_and_a_standby_inherits_its_setti
     first, second, late, fresh = (LeaderLease(settings, name) for name in "abcd")
     with first.held(None), second.held(TakeoverRequest(1, "it was silent")):
         assert (first.holds(), second.holds()) == (False, True)
-        with pytest.raises(Outrun), late.held(TakeoverRequest(1, "it was silent")):
+        with pytest.raises(TakeoverLost), late.held(TakeoverRequest(1, "it was silent")):
             pass
     assert (second.claim.campaign, second.claim.generation) == (first.claim.campaign, 1)
 
     own = Settings.load(scheduler_file=path, lost_after="9s")
-    taken = bequeathed(own, second.claim, Lease(sections=(2, 5)))
+    taken = inherit_settings(own, second.claim, Lease(sections=(2, 5)))
     assert (taken.resume, taken.lost_after, taken.sections) == (True, 9, ((2, 5),))
     assert taken.sbatch == settings.sbatch
 
@@ -136,7 +141,7 @@ def test_a_standby_inherits_all_scripts_and_the_flags_for_their_workers(tmp_path
     settings = Settings.load(scheduler_file=path, nthreads=3, preload=["x", "y"], **fleet)
     with (first := LeaderLease(settings, "a")).held(None):
         claim = Epochs(path).read(first.claim.epoch)
-    assert bequeathed(Settings.load(scheduler_file=path), claim, Lease()) == settings
-    scaled = bequeathed(Settings(), claim, Lease(sections=(5, 5), later_sections=((0, 0),)))
+    assert inherit_settings(Settings.load(scheduler_file=path), claim, Lease()) == settings
+    scaled = inherit_settings(Settings(), claim, Lease(sections=(5, 5), later_sections=((0, 0),)))
     assert scaled.sections == ((5, 5), (0, 0))
     assert claim.settings["sbatch"] == str(settings.sbatch[0])  # This is the stored form.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from elastic_mpi.core.failures.healing import Remedy, to_end_a_pause, to_end_a_task
+from elastic_mpi.core.failures.healing import Remedy, remedy_for_pause, remedy_for_task
 
 HOUR = 3600
 
@@ -18,7 +18,7 @@ HOUR = 3600
     ],
 )
 def test_a_task_is_ended_with_its_worker_last(waited, is_saved, spares, remedy):
-    assert to_end_a_task(waited, is_saved=is_saved, spares_a_neighbour=spares) is remedy
+    assert remedy_for_task(waited, is_saved=is_saved, spares_a_neighbour=spares) is remedy
 
 
 @pytest.mark.parametrize(
@@ -33,5 +33,5 @@ def test_a_task_is_ended_with_its_worker_last(waited, is_saved, spares, remedy):
 def test_a_pause_costs_results_only_if_nothing_else_goes_on(
     unsaved, irreplaceable, others_work, remedy
 ):
-    found = to_end_a_pause(unsaved=unsaved, irreplaceable=irreplaceable, others_work=others_work)
+    found = remedy_for_pause(unsaved=unsaved, irreplaceable=irreplaceable, others_work=others_work)
     assert found is remedy

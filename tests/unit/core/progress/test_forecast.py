@@ -2,14 +2,14 @@
 
 import pytest
 
-from elastic_mpi.core.progress.forecast import Finished, Speed, TaskKind, Throughput, time_left
+from elastic_mpi.core.progress.forecast import DurationStats, Speed, TaskKind, Throughput, time_left
 from elastic_mpi.core.progress.stalls import TIMEOUT, Stall, Stalls
 
 ANY = Speed(1, 1)
 
 
 def finished(*durations):
-    found = Finished()
+    found = DurationStats()
     for seconds in durations:
         found.add(seconds)
     return found
@@ -65,9 +65,9 @@ def test_the_time_left_is_given_only_where_it_is_no_guess(kinds, speed, seconds)
     ("siblings", "limit"), [([0.01] * 3, 20), ([5] * 3, 50), ([1] * 99 + [60], 120)]
 )
 def test_a_straggler_outlasts_the_mean_and_the_known_tail(siblings, limit):
-    assert not finished(*siblings).is_outlasted_by(limit - 1)
-    assert finished(*siblings).is_outlasted_by(limit)
-    assert not finished(*siblings[:2]).is_outlasted_by(100 * limit)
+    assert not finished(*siblings).is_straggler(limit - 1)
+    assert finished(*siblings).is_straggler(limit)
+    assert not finished(*siblings[:2]).is_straggler(100 * limit)
 
 
 def test_a_stall_stands_once_it_has_lasted_without_a_break():

@@ -6,7 +6,13 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from elastic_mpi.core.results.cost import BIG, FIRST_SPEED, MUCH_MORE, RecomputeCost, copy_seconds
+from elastic_mpi.core.results.cost import (
+    BIG,
+    FIRST_SPEED,
+    MIN_SAVING_FACTOR,
+    RecomputeCost,
+    copy_seconds,
+)
 from elastic_mpi.core.results.ledger import Ledger, Save, Unkept, Way
 from elastic_mpi.core.results.repeats import Repeats
 
@@ -85,7 +91,7 @@ class Run(RuleBasedStateMachine):
         undone = self.waiting - before
         at_stake = [key for key in undone if key in lost or len(self.users[key]) > 1]
         to_copy = sum(copy_seconds(self.tasks[key][2], FIRST_SPEED) for key in at_stake)
-        assert sum(self.tasks[key][1] for key in undone) <= MUCH_MORE * to_copy + 1e-9
+        assert sum(self.tasks[key][1] for key in undone) <= MIN_SAVING_FACTOR * to_copy + 1e-9
         assert undone.isdisjoint(self.wanted)
 
     def compute_again(self, key):
@@ -217,7 +223,7 @@ def test_repeats_alarm_only_when_they_go_on_and_are_a_large_share():
         for _ in range(times):
             repeats.add(useful, repeated=False)
             repeats.add(repeated, repeated=True)
-        return repeats.are_alarming
+        return repeats.is_alarming
 
     assert alarms(1, 1, times=20)
     assert not alarms(10, 1, times=1000) and not alarms(1, 3600, times=1)

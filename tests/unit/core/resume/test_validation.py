@@ -167,4 +167,4 @@ def test_many_file_names_are_all_found_and_much_text_is_soon_given_up():
     names, words = [Path(f"{n}.csv") for n in range(2000)], ["word"] * 100_000
     task = Task("key", functools.partial(max, "a.csv"), words, {"files": names})
     named_files.search([task], lambda name: asked.append(name) or name.endswith(b".csv"))
-    assert len(asked) == 2001 + named_files.GIVE_UP_AFTER
+    assert len(asked) == 2001 + named_files.MAX_MISSES_IN_A_ROW
