@@ -148,7 +148,7 @@ class LockRecord:
 
     def record(self, op: str, arguments: dict[str, Any], answer: Any) -> None:
         """Update the record from a call that has been answered."""
-        name = arguments.get("name")
+        name = _as_received(arguments.get("name"))
         match op:
             case "semaphore_register":
                 self._semaphores[name] = arguments["max_leases"], arguments["lease_timeout"]
@@ -179,3 +179,8 @@ def _unknown_outcome(op: str) -> CommClosedError:
         f"The connection to the coordinator broke during the call {op!r}, which may or may not "
         "have been carried out. Futures are not affected."
     )
+
+
+def _as_received(name: Any) -> Any:
+    """Return a name as the scheduler gets it, where every list in a message is a tuple."""
+    return tuple(map(_as_received, name)) if isinstance(name, list | tuple) else name

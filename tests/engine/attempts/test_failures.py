@@ -28,6 +28,56 @@ async def test_a_task_fails_when_it_has_crashed_more_workers_than_it_may(pool, g
     assert pool.attempts == {"crashed": 2}
 
 
+def fail_on(gate, task, broken, *inputs):
+    gate.note(task)
+    if get_worker().name in broken:
+        raise RuntimeError("no licence here")
+    return task
+
+
+BROKEN = {
+    "host": ({"bad": (2, "a"), "near": (1, "a"), "good": (1, "b")}, {"bad-0", "bad-1", "near-0"}),
+    "job": ({"bad": (3, "a"), "good": (1, "a")}, {"bad-0", "bad-1", "bad-2"}),
+    "rank": ({"all": (2, "a")}, {"all-0"}),
+}
+
+
+@pytest.mark.parametrize("what", BROKEN)
+@pytest.mark.parametrize("retries", [1, 2])
+async def test_a_retry_goes_as_far_as_it_can_from_what_has_failed_it(pool, gate, what, retries):
+    sections, broken = BROKEN[what]
+    for name, (ranks, host) in sections.items():
+        await pool.section(name, ranks, host=host)
+    # Its input draws the task to a broken worker, at every attempt.
+    data = pool.client.submit(bytes, 10**6, workers=[min(broken)])
+    future = pool.client.submit(fail_on, gate, "retried", broken, data, retries=retries)
+    assert await pool.result(future) == "retried"
+    assert [start.worker in broken for start in gate.starts()] == [True, False]
+
+
+@pytest.mark.parametrize("what", ["job", "rank"])
+async def test_the_last_retry_waits_for_a_busy_worker_elsewhere(pool, gate, what):
+    sections, broken = BROKEN[what]
+    for name, (ranks, host) in sections.items():
+        [*_, good] = await pool.section(name, ranks, host=host)
+    busy = pool.client.map(gate.hold, "abc", workers=[good.name])
+    await pool.started(gate, 1)
+    future = pool.client.submit(fail_on, gate, "retried", broken, retries=2)
+    await pool.placed(future, good.name)
+    await pool.advance(2)
+    assert pool.where(future) == good.name
+    gate.open()
+    assert await pool.result(pool.client.gather([future, *busy])) == ["retried", *"abc"]
+
+
+async def test_a_retry_beside_stock_workers_goes_to_another(pool, gate):
+    async with pool.stock_worker(name="bad"), pool.stock_worker(name="good"):
+        data = pool.client.submit(bytes, 10**6, workers=["bad"])
+        future = pool.client.submit(fail_on, gate, "retried", {"bad"}, data, retries=1)
+        assert await pool.result(future) == "retried"
+    assert [start.worker for start in gate.starts()] == ["bad", "good"]
+
+
 @pytest.mark.pool(allowed_failures=0)
 async def test_tasks_that_shared_a_crash_are_not_charged_and_then_run_alone(pool, gate):
     [rank] = await pool.section("one", nthreads=2)

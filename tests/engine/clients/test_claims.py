@@ -6,6 +6,7 @@ The tests make the calls that `Lock` and its kin make, over a worker's or a clie
 import asyncio
 
 import pytest
+from distributed import Lock, Semaphore
 from harness.freezing import frozen
 
 pytestmark = pytest.mark.core
@@ -234,3 +235,21 @@ async def test_a_variable_can_be_deleted_though_a_reader_died_with_its_future(po
     pool.client._send_to_scheduler({"op": "variable_delete", "name": "v"})
     future.release()
     await pool.until(lambda: not pool.scheduler.tasks, "the future's release")
+
+
+@pytest.mark.parametrize("kind", [Lock, Semaphore])
+async def test_a_lock_may_be_named_by_a_list(pool, gate, kind):
+    def hold(task):
+        with kind(name=["run", [1, 2]]):
+            return gate.hold(task)
+
+    [first], _ = await pool.section("first"), await pool.section("second")
+    holder = pool.client.submit(hold, "holder", workers=[first.name], allow_other_workers=True)
+    await pool.started(gate, 1)
+    await pool.end_coordinator()
+    await pool.start_successor()
+    waiter = pool.client.submit(hold, "waiter")
+    await pool.placed(waiter, "second-0")
+    assert len(gate.starts()) == 1
+    gate.open()
+    assert await pool.result(pool.client.gather([holder, waiter])) == ["holder", "waiter"]

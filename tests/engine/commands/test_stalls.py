@@ -198,3 +198,15 @@ async def test_workers_that_pause_as_they_start_are_not_replaced_for_ever(pool, 
     await pool.advance(2 * PAUSE_TIMEOUT)
     assert any("new workers pause before their first task" in text for text in standing(pool))
     assert (rank.serial, future.done()) == (1, False)
+
+
+async def test_a_stall_is_said_again_if_it_comes_back(pool, gate):
+    await pool.section("plain")
+    for times in (1, 2):
+        future = await submit(pool, gate.note, times, resources={"GPU": 1})
+        await pool.advance(stalls.TIMEOUT + 2)
+        assert sum("GPU=1" in warning for warning in pool.warnings) == times
+        future.release()
+        await pool.until(lambda: not pool.scheduler.tasks, "its release")
+        await pool.advance(2)
+        assert not standing(pool)

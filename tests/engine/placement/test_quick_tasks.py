@@ -1,5 +1,7 @@
 """Quick tasks, which workers prefetch, behave as they do in stock Dask."""
 
+import functools
+
 import pytest
 from distributed import get_worker, worker_client
 
@@ -43,3 +45,28 @@ async def test_a_task_can_secede_and_use_its_workers_loop_and_threads(pool):
     await pool.section("only")
     await pool.result(pool.client.submit(abs, 1))
     assert await pool.result(pool.client.submit(_use_the_loop_and_the_threads)) == (2, 3)
+
+
+def quick_until(gate, first_slow, number):
+    return gate.hold(number) if first_slow <= number < 1000 else number
+
+
+@pytest.mark.parametrize("urgent_tasks", [10, 150])
+async def test_prefetched_tasks_make_way_for_urgent_ones(pool, gate, urgent_tasks):
+    [rank] = await pool.section("only")
+    ws = pool.scheduler.workers[rank.worker.address]
+    step = functools.partial(quick_until, gate, 100)
+    ordinary = pool.client.map(step, range(300))
+    await pool.started(gate, 1)
+    await pool.until(lambda: len(ws.processing) > 5, "slow tasks to be prefetched")
+    urgent = pool.client.map(step, range(1000, 1000 + urgent_tasks), priority=100)
+    await pool.placed(urgent[-1], "queued")
+    await pool.advance(0.25)
+    await pool.until(lambda: len(ws.processing) <= 2, "the prefetched tasks to be taken back")
+    for ts in ws.processing:  # Stock Dask would have sent these too.
+        gate.open(ts.run_spec.args[0])
+    await pool.result(pool.client.gather(urgent))
+    assert len(gate.starts()) <= 3
+    gate.open()
+    assert await pool.result(pool.client.gather(ordinary)) == list(range(300))
+    assert len(gate.starts()) == 200

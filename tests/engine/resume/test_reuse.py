@@ -10,6 +10,7 @@ import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pytest
+from dask import delayed
 from distributed import Client
 
 from elastic_mpi.engine import wire
@@ -265,3 +266,30 @@ async def test_a_collection_is_written_again_to_a_store_that_was_emptied(pool, t
 @pytest.mark.parametrize(("module", "name"), WRITERS.items())
 def test_dask_has_the_writers_that_are_never_reused(module, name):
     assert getattr(import_module(module), name).__module__ == module
+
+
+@pytest.mark.parametrize("which", ["result", "input"])
+async def test_a_task_that_is_dropped_and_submitted_again_while_it_is_held(pool, gate, which):
+    def submit(client):
+        first = delayed(add)(gate, 1, dask_key_name="first")
+        second = delayed(add)(gate, 2, first, dask_key_name="second")
+        return client.compute([second, first][: 1 + (which == "input")], optimize_graph=False)
+
+    ranks = await pool.section("one")
+    other = pool.client.submit(add, gate, 5)
+    values = await leave(pool, lambda client: [other, *submit(client)])
+    await pool.kill(*ranks)
+    async with connect(pool) as client:
+        # While this one waits for a worker to check it, the next ones gather in a second batch.
+        other = client.submit(add, gate, 5)
+        await pool.placed(other, "no-worker")
+        dropped = submit(client)
+        await pool.until(lambda: "second" in pool.scheduler.tasks, "the first submission")
+        for future in dropped:
+            future.release()
+        await pool.until(lambda: "second" not in pool.scheduler.tasks, "its release")
+        futures = [other, *submit(client)]
+        await pool.until(lambda: "second" in pool.scheduler.tasks, "the second submission")
+        await pool.section("two")
+        assert await pool.result(client.gather(futures)) == values
+    assert len(gate.starts()) == 3

@@ -4,7 +4,8 @@ import asyncio
 import socket
 
 import pytest
-from distributed import WorkerPlugin
+from dask.utils import has_keyword
+from distributed import Client, Scheduler, WorkerPlugin
 from distributed.core import ConnectionPool
 from harness.freezing import frozen
 
@@ -127,3 +128,22 @@ async def test_a_new_worker_at_the_address_of_an_old_one_is_dialled(pool):
         assert new.address == old.address
         assert await pool.result(pool.client.run(int, workers=[new.address])) == {new.address: 0}
         assert await pool.result(rank.worker.rpc(new.address).echo(data=1)) == 1
+
+
+async def test_run_for_a_client_that_does_without_pickle(pool):
+    await pool.section("one", 2)
+    options = {"asynchronous": True, "set_as_default": False, "serializers": ["dask", "msgpack"]}
+    async with Client(pool.scheduler.address, **options) as client:
+        assert list((await pool.result(client.run(lambda: 1))).values()) == [1, 1]
+
+
+async def test_every_handler_is_given_the_serializers_that_dasks_own_is(pool):
+    stock = Scheduler(dashboard_address="127.0.0.1:0", host="127.0.0.1")
+    try:
+        takers = {op for op, each in stock.handlers.items() if has_keyword(each, "serializers")}
+    finally:
+        await stock.close()
+    assert "broadcast" in takers
+    assert [
+        op for op in takers if not has_keyword(pool.scheduler.handlers[op], "serializers")
+    ] == []

@@ -3,6 +3,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,40 @@ def test_no_public_name_starts_mpi_or_takes_a_signal():
         "assert 'mpi4py.MPI' not in sys.modules\n"
         "assert handlers() == before\n"
     )
+
+
+def trees(folder=""):
+    return {path: ast.parse(path.read_text()) for path in sorted((PACKAGE / folder).rglob("*.py"))}
+
+
+def classes(tree):
+    return [node for node in tree.body if isinstance(node, ast.ClassDef)]
+
+
+def test_no_two_classes_have_one_name():
+    names = Counter(node.name for tree in trees().values() for node in classes(tree))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_every_package_says_how_it_works():
+    packages = {path: tree for path, tree in trees().items() if path.name == "__init__.py"}
+    assert [path for path, tree in packages.items() if not ast.get_docstring(tree)] == []
+
+
+def test_each_field_of_a_record_is_written_by_one_subject():
+    scheduler = PACKAGE / "engine" / "scheduler"
+    sources = trees("engine/scheduler")
+    fields = {
+        field.target.id
+        for record in classes(sources[scheduler / "state" / "records.py"])
+        for field in record.body
+        if isinstance(field, ast.AnnAssign) and field.value
+    }
+    writers = defaultdict(set)
+    for path, tree in sources.items():
+        for node in ast.walk(tree):
+            is_write = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_write and ast.unparse(node.value).rpartition(".")[2] not in ("self", "ts"):
+                writers[node.attr].add(path.relative_to(scheduler).parts[0])
+    assert len(fields & writers.keys()) > 40
+    assert {field: writers[field] for field in fields if len(writers[field]) > 1} == {}

@@ -57,11 +57,11 @@ class Callers:
 
     def add_client(self, client: str, worker: WorkerRecord) -> None:
         self._homes.setdefault(client, set()).add(worker)
-        worker.clients |= {client}
+        worker.client_ids |= {client}
 
     def on_client_left(self, client: str) -> None:
         for worker in self._homes.pop(client, ()):
-            worker.clients -= {client}
+            worker.client_ids -= {client}
 
     def _on_worker_joined(self, worker: WorkerRecord) -> None:
         self._by_id[worker.ws.server_id] = worker
@@ -74,7 +74,7 @@ class Callers:
     def _on_worker_leaving(self, worker: WorkerRecord, _was_expected: bool) -> None:
         self._gone.add(worker.ws.server_id)
         self._by_id.pop(worker.ws.server_id, None)
-        for client in worker.clients:
+        for client in worker.client_ids:
             self._homes[client].remove(worker)
             if not self._homes[client]:
                 del self._homes[client]

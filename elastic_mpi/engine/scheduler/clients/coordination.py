@@ -64,13 +64,10 @@ class Coordination:
         locks = self._multi_locks
         has_all = True
         for name, max_leases, lease_timeout in held["semaphores"]:
-            if _hashable(name) not in semaphores.max_leases:
-                semaphores.create(
-                    name=_hashable(name), max_leases=max_leases, lease_timeout=lease_timeout
-                )
+            if name not in semaphores.max_leases:
+                semaphores.create(name=name, max_leases=max_leases, lease_timeout=lease_timeout)
         with contextlib.suppress(CallerGone):
-            for lease_id, given_name in held["leases"]:
-                name = _hashable(given_name)
+            for lease_id, name in held["leases"]:
                 semaphores.leases[name][lease_id] = time.time()
                 self._grant_lease(comm, name, lease_id)
                 has_all &= len(semaphores.leases[name]) <= semaphores.max_leases[name]
@@ -86,7 +83,6 @@ class Coordination:
 
     async def _acquire_lease(self, comm: Comm, name: Any, lease_id: str, **rest: Any) -> Any:
         semaphores = self._semaphores
-        name = _hashable(name)
         await self._may_grant.wait()
         self._claims.check(comm)  # Dask is about to count it as pending.
         try:
@@ -213,11 +209,6 @@ class Coordination:
         # Dask's decorator would log the cancellation as an error. Its server logs the real ones.
         bare = inspect.unwrap(method.__func__)
         return await self._claims.wait(comm, lambda: bare(method.__self__, **arguments))
-
-
-def _hashable(name: Any) -> Any:
-    """Return the name under which Dask files a semaphore, which may be named by a list."""
-    return tuple(name) if isinstance(name, list) else name
 
 
 def _hanging_up(serve: Handler) -> Handler:

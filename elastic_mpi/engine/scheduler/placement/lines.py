@@ -10,7 +10,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distributed.collections import HeapSet
 from distributed.scheduler import TaskState
@@ -36,6 +36,7 @@ class LineHead(NamedTuple):
 class Lines:
     def __init__(self, state: PoolState) -> None:
         self._scheduler = state.scheduler
+        self._tasks = state.tasks
         self._budget = state.budget
         self._lines: dict[Shortage, dict[Line, HeapSet[TaskRecord]]] = {s: {} for s in Shortage}
         self._supplied: set[Shortage] = set()
@@ -97,6 +98,11 @@ class Lines:
         if self._scheduler.idle_task_count:
             self._fill_free_threads(stimulus_id)
 
+    def take_from_queue(self, ts: TaskState, stimulus_id: str) -> None:
+        """Have Dask send a queued task. One that has been held meanwhile only leaves the queue."""
+        finish: Any = "released" if self._tasks[ts].holds else "processing"
+        self._scheduler.transitions({ts.key: finish}, stimulus_id)
+
     def _first(self, line: Line) -> TaskRecord | None:
         # In the middle of Dask's transitions this would drop a task that is not yet "no-worker".
         while tasks := self._lines[line.shortage].get(line):
@@ -128,7 +134,7 @@ class Lines:
         while scheduler.idle_task_count and not self._budget.is_spent:
             queued = scheduler.queued.peek() if scheduler.queued else None
             if queued and not (heap and heap[0][0] < (queued.priority or ())):
-                scheduler.transitions({queued.key: "processing"}, stimulus_id)
+                self.take_from_queue(queued, stimulus_id)
                 if queued.state == "queued":
                     return
             elif not heap:

@@ -80,7 +80,7 @@ class Queueing:
         if not queued or queued.peek().prefix is not model.prefix:
             return None
         task = self._state.tasks[queued.peek()]
-        self._scheduler.transitions({task.key: "processing"}, "prefetch")
+        self._lines.take_from_queue(task.ts, "prefetch")
         if task.assignment:
             task.assignment.is_prefetched = True
             self._least_urgent_prefetched = max(self._least_urgent_prefetched, urgency_of(task.ts))

@@ -162,10 +162,10 @@ class TaskRecord:
         """Derive the stage from Dask's state and this record, so that they cannot disagree."""
         if self.assignment:
             return self.assignment.stage
-        if self.holds and self.ts.state in ("no-worker", "released"):
-            is_needed = self.ts.state == "no-worker" or Hold.REPLAY in self.holds
-            return Stage.HELD if is_needed else Stage.RELEASED
-        return _STAGES[self.ts.state]
+        stage = _STAGES[self.ts.state]
+        # A replayed task is released in Dask's eyes, although its client wants it.
+        is_replayed = stage is Stage.RELEASED and Hold.REPLAY in self.holds
+        return Stage.HELD if is_replayed or (stage is Stage.QUEUED and self.holds) else stage
 
     @property
     def is_unfinished(self) -> bool:
@@ -210,7 +210,7 @@ class WorkerRecord:
     incoming_bytes: int = 0  # Mirrors of this size are on their way to it.
 
     # This is written by `clients`.
-    clients: frozenset[str] = frozenset()  # Its tasks use these clients.
+    client_ids: frozenset[str] = frozenset()  # Its tasks use these clients.
 
     # These are written by `placement`.
     is_tried: bool = False  # It has returned a task, or has been given some from another worker.
