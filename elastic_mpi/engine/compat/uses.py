@@ -346,7 +346,7 @@ class Patch(StrEnum):
     EVENT_CLEANUP = "event-cleanup"
     PREFETCH = "prefetch"
     QUEUE_CHOICE = "queue-choice"
-    SILENT_RETRACTION = "silent-retraction"
+    SILENT_RECALL = "silent-recall"
     FILE_SHUFFLES = "file-shuffles"
     FUSED_TIMEOUTS = "fused-timeouts"
 
@@ -366,7 +366,7 @@ PATCHES: Mapping[Patch, Uses] = {
     },
     Patch.PREFETCH: {**_QUEUE, "distributed.collections:HeapSet": Used(calls=["peek()"])},
     Patch.QUEUE_CHOICE: _QUEUE,
-    Patch.SILENT_RETRACTION: {
+    Patch.SILENT_RECALL: {
         _BATCHED_SEND: Used(attributes="buffer comm serializers"),
         "distributed.comm.core:Comm": Used(attributes="allow_offload"),
         "tornado.iostream:BaseIOStream": Used(calls=["reading()"], attributes="_read_buffer_size"),

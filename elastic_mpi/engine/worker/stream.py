@@ -33,12 +33,12 @@ async def catch_up_on(comm: Comm | None) -> None:
 
 
 class SchedulerStream:
-    """A stream to one scheduler. Without `silent-retraction` it leaves the timing to Dask."""
+    """A stream to one scheduler. Without `silent-recall` it leaves the timing to Dask."""
 
     def __init__(self, stream: BatchedSend, send_later: Callable[[wire.Message], None]) -> None:
         self._stream = stream
         self._send_later = send_later
-        self._sends_at_once = works(Patch.SILENT_RETRACTION)
+        self._sends_at_once = works(Patch.SILENT_RECALL)
         self._caught_up_at = 0.0
 
     def on_connected(self) -> None:

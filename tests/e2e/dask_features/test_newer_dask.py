@@ -66,7 +66,7 @@ def test_a_pool_runs_without_the_optimisations_that_no_longer_fit(pool, gate, ne
         [warning] = [line for line in section.output.splitlines() if "doctor --dask" in line]
         assert "distributed 2031.1.0" in warning
         assert "late-numpy (distributed.protocol.utils.host_array is missing)" in warning
-        assert "silent-retraction" not in warning
+        assert "silent-recall" not in warning
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import functools
 
+import dask
 import pytest
 from distributed import get_worker, worker_client
 
@@ -70,3 +71,19 @@ async def test_prefetched_tasks_make_way_for_urgent_ones(pool, gate, urgent_task
     gate.open()
     assert await pool.result(pool.client.gather(ordinary)) == list(range(300))
     assert len(gate.starts()) == 200
+
+
+async def test_prefetched_tasks_stay_for_an_urgent_one_that_cannot_use_their_worker(pool, gate):
+    [rank] = await pool.section("short", ends_in=3600)
+    await pool.section("long")
+    ws = pool.scheduler.workers[rank.worker.address]
+    _busy = pool.client.map(gate.hold, "abc", workers=["long-0"])
+    _ordinary = pool.client.map(functools.partial(quick_until, gate, 100), range(300))
+    await pool.started(gate, 2)
+    await pool.until(lambda: len(ws.processing) > 5, "slow tasks to be prefetched")
+    with dask.annotate(duration="2h"):
+        urgent = pool.client.submit(abs, -1, priority=100)
+    await pool.placed(urgent, "no-worker")
+    await pool.advance(1)
+    assert not pool.scheduler.parts.placement.retractions.unanswered
+    assert len(ws.processing) > 5

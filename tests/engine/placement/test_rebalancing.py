@@ -60,7 +60,7 @@ async def moves_only_on_an_answer(pool, rank, waiting):
     await pool.placed(waiting, "late-0")
 
 
-@pytest.mark.parametrize("pool", [{}, {"without": "silent-retraction"}], indirect=True, ids=str)
+@pytest.mark.parametrize("pool", [{}, {"without": "silent-recall"}], indirect=True, ids=str)
 async def test_a_waiting_task_moves_to_a_worker_that_joins(pool, gate):
     _, *futures = await two_on_one_worker(pool, gate)
     await pool.section("late")
@@ -229,7 +229,7 @@ async def test_silence_moves_no_task_away_from_the_only_holder_of_its_input(pool
     await moves_only_on_an_answer(pool, rank, waiting)
 
 
-@pytest.mark.pool(without="silent-retraction")
+@pytest.mark.pool(without="silent-recall")
 async def test_without_that_patch_a_recall_waits_for_its_answer(pool, gate):
     rank, _running, waiting = await two_on_one_worker(pool, gate)
     await moves_only_on_an_answer(pool, rank, waiting)

@@ -136,3 +136,14 @@ async def test_a_periodic_job_that_raises_stops_no_other(pool, gate, internal_er
     rank.warning = "it got SIGTERM"
     await pool.until(lambda: rank.gone, "the drain")
     assert any("met an internal error" in error for error in internal_errors.expected())
+
+
+async def test_a_handler_that_raises_keeps_no_worker_from_leaving(pool, gate, internal_errors):
+    ranks = await pool.section("one")
+    future = pool.client.submit(gate.hold, 0)
+    await pool.started(gate, 1)
+    pool.scheduler.parts.state.events.worker_leaving._handlers.insert(0, lambda *_: 1 / 0)
+    await pool.replace(ranks, "two")
+    gate.open()
+    assert await pool.result(future) == 0
+    assert any("met an internal error" in error for error in internal_errors.expected())

@@ -38,6 +38,7 @@ class AttemptKiller:
         self._replacements = replacements
         self._orders: dict[int, _KillOrder] = {}  # This is by run id.
         self._pursued: set[WorkerRecord] = set()
+        self._keys_being_ended: set[Key] = set()
         state.events.task_will_run.subscribe(self._on_task_will_run)
 
     def end(self, run_id: int, *, is_urgent: bool) -> None:
@@ -74,6 +75,7 @@ class AttemptKiller:
                 self._pursued.add(attempt.worker)
             elif self._state.clock() - order.at > START_CROSSES_WITHIN:
                 del self._orders[run_id]
+        self._keys_being_ended = set()
         for worker in list(self._pursued):
             self._pursue(worker)
         doomed_keys = {key for worker in self._pursued for key in self.keys_on(worker)}
@@ -93,8 +95,7 @@ class AttemptKiller:
 
     def _on_task_will_run(self, task: TaskRecord) -> None:
         # Dask may release a running task and want it again, as when a shuffle starts anew.
-        endable = filter(self.can_end, self._pursued)
-        if task.abandoned or any(task.key in self.keys_on(worker) for worker in endable):
+        if task.abandoned or task.key in self._keys_being_ended:
             self._state.tasks.hold(task, Hold.LAST_ATTEMPT)
 
     def _doomed_on(self, worker: WorkerRecord) -> list[AbandonedAttempt]:
@@ -114,7 +115,9 @@ class AttemptKiller:
             return
         self._pursued.add(worker)
         if self.can_end(worker):
-            for task in self._state.tasks.find(attempt.key for attempt in doomed):
+            keys = [attempt.key for attempt in doomed]
+            self._keys_being_ended.update(keys)
+            for task in self._state.tasks.find(keys):
                 self._state.tasks.hold(task, Hold.LAST_ATTEMPT)
             self._state.workers.withhold(worker, Withhold.ENDING_ATTEMPT)
             self._replace_if_due(worker, doomed)

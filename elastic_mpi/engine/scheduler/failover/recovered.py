@@ -29,6 +29,7 @@ class RecoveredWork:
     def __init__(self, state: PoolState) -> None:
         self._state = state
         self._bringers: dict[Key, dict[WorkerRecord, None]] = {}
+        self._orphans: dict[Orphan, None] = {}
         self._not_caught_up: set[WorkerRecord] = set()
         # A task that holds the GIL keeps its worker from coming, but its rank has named it.
         self._named_by: dict[str, Rank] = {}
@@ -42,12 +43,7 @@ class RecoveredWork:
         return bool(self._bringers or self._named_by)
 
     def orphans(self) -> list[Orphan]:
-        return [
-            worker.orphans[key]
-            for key, workers in self._bringers.items()
-            for worker in workers
-            if key in worker.orphans
-        ]
+        return list(self._orphans)
 
     def has_a_value(self, key: Key) -> bool:
         return any(key in worker.recovered_values for worker in self._bringers.get(key, ()))
@@ -66,6 +62,7 @@ class RecoveredWork:
             worker.orphans[key] = Orphan(key, worker, graph_id, run_id, now - seconds, has_ended)
         for key in chain(worker.recovered_values, worker.orphans):
             self._bringers.setdefault(key, {})[worker] = None
+        self._orphans |= dict.fromkeys(worker.orphans.values())
         self._not_caught_up.add(worker)
 
     def _on_worker_leaving(self, worker: WorkerRecord, _was_expected: bool) -> None:
@@ -164,8 +161,10 @@ class RecoveredWork:
         workers.pop(worker, None)
         if not workers:
             self._bringers.pop(key, None)
-        if orphan and orphan.claimed_by and orphan.claimed_by.orphan is orphan:
-            orphan.claimed_by.orphan = None
+        if orphan:
+            del self._orphans[orphan]
+            if orphan.claimed_by and orphan.claimed_by.orphan is orphan:
+                orphan.claimed_by.orphan = None
         return orphan
 
 

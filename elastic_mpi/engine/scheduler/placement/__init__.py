@@ -35,7 +35,7 @@ class Placement:
         self.lines = Lines(state)
         self.choice = WorkerChoice(state, self.lines)
         self.retractions = Retractions(state, shuffles.p2p)
-        self.queueing = Queueing(state, self.lines, self.retractions)
+        self.queueing = Queueing(state, self.lines, self.choice, self.retractions)
         self.rebalancing = Rebalancing(state, self.choice, self.retractions)
         self.rank_candidates = RankCandidates(state, self.lines, self.choice)
         self.reservations = Reservations(state, self.lines, self.rank_candidates)

@@ -5,10 +5,11 @@ In a large pool that holds for most tasks, as Dask would compare all workers for
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import random
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from distributed.scheduler import TaskState, WorkerState
@@ -203,23 +204,23 @@ class WorkerChoice:
             workers = empty or workers
         return workers
 
-    def _to_avoid(self, task: TaskRecord) -> list[set[WorkerState]]:
-        """Return the workers near a task's failures, as ever smaller sets.
+    def _to_avoid(self, task: TaskRecord) -> Iterator[set[WorkerState]]:
+        """Yield the workers near a task's failures, as ever smaller sets.
 
         A fault may lie with a host, with a job on any host, or with one rank.
         """
         steering = task.steering
         if not (steering.avoid_hosts or steering.avoid_sections):
-            return []
+            return
         on_hosts = _union(self._workers.on_host, steering.avoid_hosts)
         in_sections = _union(self._workers.in_section, steering.avoid_sections)
-        of_ranks = {
+        yield from (on_hosts | in_sections, on_hosts, in_sections)
+        yield {
             worker.ws
             for worker in self._workers.of(in_sections)
             if worker is task.last_worker
             or (worker.place.section, worker.place.rank) in steering.avoid_ranks
         }
-        return [on_hosts | in_sections, on_hosts, in_sections, of_ranks]
 
     def _shortlist(self, ts: TaskState, workers: set[WorkerState]) -> Collection[WorkerState]:
         """Out of many workers, take a few that have the task's inputs and a few of the idlest."""
@@ -268,6 +269,16 @@ class WorkerChoice:
     def _may_share(self, task: TaskRecord, worker: WorkerRecord) -> bool:
         others = self._state.tasks.of(worker.ws.processing)
         return not others or not any(each.steering.alone for each in (task, *others))
+
+
+@contextlib.contextmanager
+def bound_for(task: TaskRecord, worker: WorkerRecord | None) -> Iterator[None]:
+    """Have a task go to this worker, if Dask places it within the block."""
+    task.destination = worker
+    try:
+        yield
+    finally:
+        task.destination = None
 
 
 def _holders_of_inputs(ts: TaskState) -> set[WorkerState]:

@@ -7,9 +7,10 @@ from distributed.scheduler import TaskState, WorkerState
 from elastic_mpi.core.placement.pacing import prefetch_depth
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
-from elastic_mpi.engine.scheduler.placement.choice import FEW_WORKERS
+from elastic_mpi.engine.scheduler.placement.choice import FEW_WORKERS, WorkerChoice
 from elastic_mpi.engine.scheduler.placement.lines import Lines, urgency_of
 from elastic_mpi.engine.scheduler.placement.retractions import Retractions
+from elastic_mpi.engine.scheduler.state.assignments import AssignmentGroup
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import Assignment
 
@@ -18,16 +19,18 @@ OVERDUE_AFTER = 0.1
 
 
 class Queueing:
-    def __init__(self, state: PoolState, lines: Lines, retractions: Retractions) -> None:
+    def __init__(
+        self, state: PoolState, lines: Lines, choice: WorkerChoice, retractions: Retractions
+    ) -> None:
         self._state = state
         self._scheduler = state.scheduler
         self._lines = lines
+        self._choice = choice
         self._retractions = retractions
         self._prefetches = works(Patch.PREFETCH)
         self._chooses = works(Patch.QUEUE_CHOICE)
         # While it is set, this worker gets the next task in the queue.
         self.prefetcher: WorkerState | None = None
-        self._least_urgent_prefetched: tuple[float, ...] = ()
         self._emptiest: list[WorkerState] = []
         self._least_load = 0.0
 
@@ -83,24 +86,35 @@ class Queueing:
         self._lines.take_from_queue(task.ts, "prefetch")
         if task.assignment:
             task.assignment.is_prefetched = True
-            self._least_urgent_prefetched = max(self._least_urgent_prefetched, urgency_of(task.ts))
         return task.assignment
 
     def retract_overtaken(self) -> None:
-        """Take back the prefetched tasks that keep a more urgent one waiting for a thread."""
-        if not self._least_urgent_prefetched:
-            return
-        most_urgent = min(map(urgency_of, self._lines.next_for_a_thread()), default=None)
-        if most_urgent is None or most_urgent >= self._least_urgent_prefetched:
-            return
+        """Take back the prefetched tasks that keep a more urgent one waiting for their threads."""
+        movable = self._state.assignments.movable
+        for ts in self._lines.next_for_a_thread() if movable and self._prefetches else ():
+            urgency = urgency_of(ts)
+            # Only tasks without restrictions are queued, so only they are prefetched.
+            groups = {worker: kinds[None] for worker, kinds in movable.items() if None in kinds}
+            behind = [w for w, group in groups.items() if _least_urgent_end(group) > urgency]
+            eligible = self._choice.eligible(self._state.tasks[ts]) if behind else set()
+            for worker in behind:
+                if worker.ws in eligible:
+                    self._retract_less_urgent(groups[worker], urgency)
+
+    def _retract_less_urgent(self, group: AssignmentGroup, urgency: tuple[float, ...]) -> None:
         overdue = self._state.clock() - OVERDUE_AFTER
-        self._least_urgent_prefetched = ()
-        for assignment in [each for each in self._state.assignments.unbegun if each.is_prefetched]:
-            urgency = urgency_of(assignment.task.ts)
-            if urgency > most_urgent and assignment.sent_at <= overdue:
-                self._retractions.ask(assignment, None, "a more urgent task came")
-            else:
-                self._least_urgent_prefetched = max(self._least_urgent_prefetched, urgency)
+        for each in list(group):
+            if (
+                each.is_prefetched
+                and each.sent_at <= overdue
+                and urgency_of(each.task.ts) > urgency
+            ):
+                self._retractions.ask(each, None, "a more urgent task came")
+
+
+def _least_urgent_end(group: AssignmentGroup) -> tuple[float, ...]:
+    """Judge a worker's tasks by the oldest and the newest, since they were sent in order."""
+    return max(urgency_of(next(each).task.ts) for each in (iter(group), reversed(group)))
 
 
 def _load(ws: WorkerState) -> float:

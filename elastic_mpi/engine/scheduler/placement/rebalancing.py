@@ -31,7 +31,6 @@ class Rebalancing:
         self._movable = state.assignments.movable
         self._choice = choice
         self._retractions = retractions
-        state.events.worker_rejoined.subscribe(lambda worker, _: self.mark_tried(worker))
 
     def mark_tried(self, worker: WorkerRecord) -> None:
         """Note that a worker is no newcomer, which would get tasks whatever their inputs cost."""

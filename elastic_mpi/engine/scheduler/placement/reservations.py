@@ -15,6 +15,7 @@ from elastic_mpi.core.placement import reservations
 from elastic_mpi.core.placement.reservations import RankRequest, Ranks, RequestKind
 from elastic_mpi.core.pool.sections import Rank
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.scheduler.placement.choice import bound_for
 from elastic_mpi.engine.scheduler.placement.lines import Lines, priority_of
 from elastic_mpi.engine.scheduler.placement.rank_candidates import SHAPES_EXAMINED, RankCandidates
 from elastic_mpi.engine.scheduler.state.annotations import width_of
@@ -110,9 +111,8 @@ class Reservations:
         groups = {task: self._form_group(task, ranks) for task, ranks in plan.starts}
         self._reserve(plan.withheld | self._group_of.keys())
         for task, group in groups.items():
-            task.destination = group.leader
-            self._state.scheduler.transitions({task.key: "processing"}, STIMULUS)
-            task.destination = None
+            with bound_for(task, group.leader):
+                self._state.scheduler.transitions({task.key: "processing"}, STIMULUS)
 
     def _first_narrow(self) -> tuple[float, ...] | None:
         """Return the earliest priority among narrow tasks that wait for a thread.

@@ -12,6 +12,7 @@ from elastic_mpi.core.pool.messages import Barrier
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
+from elastic_mpi.engine.scheduler.placement.choice import bound_for
 from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import (
@@ -46,7 +47,7 @@ class Retractions:
         self._scheduler = state.scheduler
         self._p2p = p2p
         self._barriers = itertools.count(1)
-        self._moves_unanswered = works(Patch.SILENT_RETRACTION)
+        self._moves_unanswered = works(Patch.SILENT_RECALL)
         self.unanswered: dict[Assignment, Retraction] = {}
         state.events.worker_withheld.subscribe(self._ask_for_all)
 
@@ -110,11 +111,8 @@ class Retractions:
     def _move(self, assignment: Assignment, retraction: Retraction) -> None:
         task = assignment.task
         stimulus_id = _stimulus_of(assignment)
-        task.destination = retraction.target
-        try:
+        with bound_for(task, retraction.target):
             self._p2p.requeue(task.ts, stimulus_id)
-        finally:
-            task.destination = None
         if task.assignment and retraction.target:
             task.assignment.is_prefetched = assignment.is_prefetched
         self._state.place_waiting_tasks(stimulus_id)

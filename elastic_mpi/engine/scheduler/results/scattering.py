@@ -6,6 +6,7 @@ import asyncio
 import hashlib
 import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from dask.typing import Key
@@ -34,6 +35,10 @@ class _Arriving(NamedTuple):
     content: str  # This is their hash.
 
 
+# Dask's `scatter` does not pass its data on to `update_data`. Each call has a context of its own.
+_arriving: ContextVar[dict[Key, _Arriving] | None] = ContextVar("arriving", default=None)
+
+
 class Scattering:
     def __init__(
         self,
@@ -52,8 +57,6 @@ class Scattering:
         self._copier = copier
         self._tracker = tracker
         self._irreplaceable = irreplaceable
-        # Dask's `scatter` does not pass the data on to `update_data`, so it waits here.
-        self._arriving: dict[Key, _Arriving] = {}
 
     async def scatter(
         self, data: dict[Key, Serialized], client: str, to_workers: ToWorkers, *, anywhere: bool
@@ -63,12 +66,12 @@ class Scattering:
             await self._store.flush()
         packed = {key: pack_value(value) for key, value in data.items()}
         hashes = await asyncio.to_thread(lambda: list(map(_hash_of, packed.values())))
-        self._arriving.update(zip(packed, map(_Arriving, packed.values(), hashes), strict=True))
+        arriving = dict(zip(packed, map(_Arriving, packed.values(), hashes), strict=True))
+        token = _arriving.set(arriving)
         try:
             keys = await self._spread(packed, client, to_workers, anywhere=anywhere)
         finally:
-            for key in packed:
-                self._arriving.pop(key, None)
+            _arriving.reset(token)
         await self._store.flush_within(WRITE_TIMEOUT)
         return keys
 
@@ -121,7 +124,7 @@ class Scattering:
         """Take data that has been put on these workers. It replaces whatever had its name."""
         ts = task.ts
         # There are no frames if the data went from the client straight to the workers.
-        frames, content = self._arriving.get(task.key) or (None, None)
+        frames, content = _arriving_for(task) or (None, None)
         stale = set()
         if not self._is_same(task):
             stale = (ts.who_has or set()) - {worker.ws for worker in holders}
@@ -145,7 +148,7 @@ class Scattering:
             self._scheduler.worker_send(ws.address, order)
 
     def _is_same(self, task: TaskRecord) -> bool:
-        arriving = self._arriving.get(task.key)
+        arriving = _arriving_for(task)
         return arriving is not None and arriving.content == content_of(task)
 
     def _has_room_for(self, frames: Sequence[Frame]) -> bool:
@@ -154,6 +157,10 @@ class Scattering:
     def _fits(self, nbytes: int) -> bool:
         in_memory = self._store.broken and self._store.used + nbytes <= 8 * BIG
         return self._keeper.enabled and (nbytes <= self._keeper.room or in_memory)
+
+
+def _arriving_for(task: TaskRecord) -> _Arriving | None:
+    return (_arriving.get() or {}).get(task.key)
 
 
 def _hash_of(frames: Sequence[Frame]) -> str:

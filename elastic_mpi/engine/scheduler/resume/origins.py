@@ -48,14 +48,15 @@ class Origins:
     def on_submitted(self, parent: TaskRecord, children: Iterable[TaskRecord]) -> None:
         """Make a task depend on all that the tasks which it submits do, on whichever workers."""
         for child in children:
-            child.parents += (parent,)
+            child.parents = child.parents or set()
+            child.parents.add(parent)
             if child.origin:
                 self._pass_to_parents(child, child.origin.dependencies)
 
     def _pass_to_parents(self, child: TaskRecord, depends_on: Dependencies) -> None:
-        for parent in child.parents:
+        for parent in child.parents or ():
             parent.child_dependencies = self._lists.join([parent.child_dependencies, depends_on])
-        child.parents = ()
+        child.parents = None
 
     def foresee(self, wanted: TaskRecord) -> str | None:
         """Return the fingerprint that a task would have if it were computed now."""

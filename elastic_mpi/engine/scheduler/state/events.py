@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Generic, ParamSpec
 
@@ -13,6 +14,9 @@ from elastic_mpi.engine.scheduler.state.records import (
     WorkerRecord,
 )
 from elastic_mpi.engine.scheduler.state.scripts import Match
+from elastic_mpi.runtime.periodic import INTERNAL_ERROR
+
+logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 
@@ -31,6 +35,17 @@ class Hook(Generic[P]):
             handler(*args, **kwargs)
 
 
+class IsolatingHook(Hook[P]):
+    """Reports a handler that raises and calls the others, so that the event still takes place."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        for handler in self._handlers:
+            try:
+                handler(*args, **kwargs)
+            except Exception:
+                logger.exception(INTERNAL_ERROR)
+
+
 class Events:
     def __init__(self) -> None:
         # Dask is about to look at the task's inputs, and then to place it.
@@ -45,12 +60,12 @@ class Events:
         self.match_accepted = Hook[[TaskRecord, Match]]()
 
         # The worker has a record, and no task yet.
-        self.worker_joined = Hook[[WorkerRecord]]()
+        self.worker_joined = IsolatingHook[[WorkerRecord]]()
         # The worker has come from the last coordinator. This follows `worker_joined`.
-        self.worker_rejoined = Hook[[WorkerRecord, wire.Holdings]]()
+        self.worker_rejoined = IsolatingHook[[WorkerRecord, wire.Holdings]]()
         self.worker_withheld = Hook[[WorkerRecord, Withhold]]()
         self.worker_restored = Hook[[WorkerRecord, Withhold]]()
         # Dask is about to requeue the worker's tasks. The flag is whether its leaving was expected.
-        self.worker_leaving = Hook[[WorkerRecord, bool]]()
+        self.worker_leaving = IsolatingHook[[WorkerRecord, bool]]()
         # Dask has requeued its tasks and forgotten it.
-        self.worker_left = Hook[[WorkerRecord]]()
+        self.worker_left = IsolatingHook[[WorkerRecord]]()

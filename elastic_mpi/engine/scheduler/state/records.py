@@ -88,6 +88,7 @@ class Withhold(Enum):
     RESERVED = auto()  # Its rank is reserved for a wide task.
 
 
+NO_HOLDS = frozenset[Hold]()
 TO_BE_REPLACED = frozenset({Withhold.ENDING_ATTEMPT, Withhold.PAUSED, Withhold.OUTDATED})
 LEAVING = TO_BE_REPLACED | {Withhold.DRAINING}
 UNFINISHED = frozenset({"waiting", "queued", "no-worker", "processing"})  # These are Dask's states.
@@ -110,17 +111,17 @@ class TaskRecord:
     key: Key
 
     # These are written by `state`.
-    holds: frozenset[Hold] = frozenset()
+    holds: frozenset[Hold] = NO_HOLDS
     assignment: Assignment | None = None
     abandoned: AbandonedAttempt | None = None  # This is an attempt of its own that still runs.
     graph_id: str | None = None
-    former_graph_ids: tuple[frozenset[str], ...] = ()  # It may have had any of these before.
+    former_graph_ids: list[frozenset[str]] | None = None  # It may have had any of these before.
 
     # These are written by `resume`.
     script: ScriptRecord | None = None
     was_asked_for: bool = False  # A script has wanted it for its own sake, if only for a moment.
     origin: Origin | None = None  # It has one while its value is in memory or has a copy.
-    parents: tuple[TaskRecord, ...] = ()  # These tasks have submitted it.
+    parents: set[TaskRecord] | None = None  # These tasks have submitted it.
     child_dependencies: Dependencies = frozenset()  # The tasks that it has submitted have these.
 
     # These are written by `results`.
@@ -177,10 +178,10 @@ class TaskRecord:
             return False
         if graph_id == self.graph_id:
             return True
-        return any(graph_id in ids or ANY_GRAPH in ids for ids in self.former_graph_ids)
+        return any(graph_id in ids or ANY_GRAPH in ids for ids in self.former_graph_ids or ())
 
     def may_come_from(self, graph_ids: frozenset[str]) -> bool:
-        return any(not graph_ids.isdisjoint(ids) for ids in self.former_graph_ids)
+        return any(not graph_ids.isdisjoint(ids) for ids in self.former_graph_ids or ())
 
 
 @dataclass(eq=False, slots=True)

@@ -10,7 +10,7 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from elastic_mpi.engine.scheduler.state.events import Events
-from elastic_mpi.engine.scheduler.state.records import Hold, TaskRecord
+from elastic_mpi.engine.scheduler.state.records import NO_HOLDS, Hold, TaskRecord
 
 
 class TaskTable:
@@ -50,7 +50,7 @@ class TaskTable:
         self._events.task_forgotten(task)
         for reason in task.holds:
             del self._held[reason][task]
-        task.holds = frozenset()
+        task.holds = NO_HOLDS
         del self._records[id(task.ts)]
 
     def hold(self, task: TaskRecord, reason: Hold) -> None:
@@ -62,7 +62,7 @@ class TaskTable:
     def unhold(self, task: TaskRecord, reason: Hold) -> None:
         """Lift one hold, if the task has it. With the last, the task is placed again."""
         if reason in task.holds:
-            task.holds -= {reason}
+            task.holds = task.holds - {reason} or NO_HOLDS  # Each empty set would take 216 bytes.
             del self._held[reason][task]
             if not task.holds:
                 self._events.task_unheld(task)
@@ -78,8 +78,9 @@ class TaskTable:
 
     def add_former_graph_ids(self, tasks: Iterable[TaskRecord], graph_ids: frozenset[str]) -> None:
         for task in tasks:
-            task.former_graph_ids += (graph_ids,)
+            task.former_graph_ids = task.former_graph_ids or []
+            task.former_graph_ids.append(graph_ids)
 
     def clear_former_graph_ids(self) -> None:
         for task in self:
-            task.former_graph_ids = ()
+            task.former_graph_ids = None

@@ -64,6 +64,7 @@ class Arrivals(SchedulerPlugin):
             self._sections.worker_joined(rank, serial)
         if worker in self._rejoining:
             self._rejoin(record, *self._rejoining.pop(worker))
+        scheduler.check_idle_saturated(ws)  # Dask has done so before the worker had a record.
 
     def _rejoin(self, worker: WorkerRecord, comm: Comm, holdings: wire.Holdings) -> None:
         self._state.events.worker_rejoined(worker, holdings)
