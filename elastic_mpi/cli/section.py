@@ -82,7 +82,7 @@ def command(settings: Settings) -> int:
     Dask's scheduler. A section finds it through the scheduler file, or at ADDRESS.
     """
     settings = _redirect_to_trial(choose_pool(settings))
-    from elastic_mpi.section.preflight import WrongLauncher
+    from elastic_mpi.section.startup.preflight import WrongLauncher
     from elastic_mpi.startup.process import run_section
 
     try:

@@ -21,7 +21,7 @@ from elastic_mpi.engine.scheduler.start import import_for_scheduler
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.periodic import Jobs
 from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
-from elastic_mpi.section.world import World, time_of_queueing
+from elastic_mpi.section.startup.world import World, time_of_queueing
 from elastic_mpi.site.checks.refusal import refuse
 from elastic_mpi.site.jobs import batch
 from elastic_mpi.site.processes import linux

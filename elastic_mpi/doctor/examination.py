@@ -19,7 +19,7 @@ from elastic_mpi.doctor import mpi
 from elastic_mpi.doctor.dask import check_dask, dask_findings
 from elastic_mpi.doctor.network import network_findings
 from elastic_mpi.doctor.speed import measure_imports, measure_scratch
-from elastic_mpi.section import preflight
+from elastic_mpi.section.startup import preflight
 from elastic_mpi.site.checks import surroundings
 from elastic_mpi.site.checks.refusal import rank_and_size
 from elastic_mpi.site.checks.surroundings import Finding, Level

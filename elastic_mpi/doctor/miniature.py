@@ -41,7 +41,7 @@ from elastic_mpi.engine.scheduler.state.pool import Predecessor
 from elastic_mpi.engine.scheduler.state.sections import Clock
 from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker.main import WorkerOrder, make_worker
-from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.section.worker.shared_state import SharedState
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal.events import Journal

@@ -33,17 +33,17 @@ from elastic_mpi.core.text import counted
 from elastic_mpi.engine.wire import Home, Identity
 from elastic_mpi.engine.worker import main as worker_main
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section.closing import Closing
 from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
-from elastic_mpi.section.link import PoolStopped, RankLink
-from elastic_mpi.section.memory import MemoryWatch
-from elastic_mpi.section.reporter import TaskReporter
-from elastic_mpi.section.scratch import ScratchWatch
-from elastic_mpi.section.task_processes import Terminations
-from elastic_mpi.section.worker_handle import WorkerHandle, WorkerThread
-from elastic_mpi.section.worker_process import WorkerProcess
-from elastic_mpi.section.worker_watch import WorkerWatch
-from elastic_mpi.section.world import World
+from elastic_mpi.section.link.rank_link import PoolStopped, RankLink
+from elastic_mpi.section.link.reporter import TaskReporter
+from elastic_mpi.section.startup.world import World
+from elastic_mpi.section.watch.memory import MemoryWatch
+from elastic_mpi.section.watch.worker_watch import WorkerWatch
+from elastic_mpi.section.worker.closing import Closing
+from elastic_mpi.section.worker.handle import WorkerHandle, WorkerThread
+from elastic_mpi.section.worker.process import WorkerProcess
+from elastic_mpi.section.worker.scratch import ScratchWatch
+from elastic_mpi.section.worker.task_processes import Terminations
 from elastic_mpi.site.checks import surroundings
 from elastic_mpi.site.processes import linux
 from elastic_mpi.site.processes.forking import Inheritance

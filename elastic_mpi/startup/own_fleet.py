@@ -8,7 +8,7 @@ import logging
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, settings_for
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.fleet.local import DEFAULT_SECTIONS
-from elastic_mpi.section import preflight
+from elastic_mpi.section.startup import preflight
 from elastic_mpi.site.checks.obstacles import coordinator_problems
 from elastic_mpi.site.jobs import gpus
 

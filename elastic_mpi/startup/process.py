@@ -17,7 +17,7 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine.compat.imports import import_dask, lasting_imports
 from elastic_mpi.engine.compat.probe import dask_warning, require_dask
 from elastic_mpi.engine.import_order import lock_packages_first
-from elastic_mpi.section.world import ChildMeeting, World, meet
+from elastic_mpi.section.startup.world import ChildMeeting, World, meet
 from elastic_mpi.site.checks import surroundings
 from elastic_mpi.site.checks.refusal import BAD_INPUT
 from elastic_mpi.site.mpi.child import start_mpi

@@ -19,7 +19,7 @@ from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.engine.client.clients import close_clients
 from elastic_mpi.engine.compat.probe import require_dask
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section.world import World, meet
+from elastic_mpi.section.startup.world import World, meet
 from elastic_mpi.site.checks import refusal
 from elastic_mpi.startup.process import run_rank
 from elastic_mpi.transport.control import request

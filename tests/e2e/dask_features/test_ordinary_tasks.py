@@ -133,7 +133,7 @@ def signal_a_fork_of_compiled_code():
 
 
 def test_a_tasks_processes_and_their_signals_are_its_own(pool):
-    from elastic_mpi.section.worker_watch import LONE_SIGTERM_TIMEOUT
+    from elastic_mpi.section.watch.worker_watch import LONE_SIGTERM_TIMEOUT
 
     section, client = start(pool)
     worker = client.submit(os.getpid, pure=False).result(60)

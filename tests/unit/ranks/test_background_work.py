@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from harness.waiting import wait_until
 
 from elastic_mpi.programs.process import Program
-from elastic_mpi.section.scratch import MEASURE_EVERY, ScratchWatch, remove_scratch
+from elastic_mpi.section.worker.scratch import MEASURE_EVERY, ScratchWatch, remove_scratch
 
 
 def test_a_failed_measurement_is_reported_once_and_again_after_it_has_worked(monkeypatch, caplog):

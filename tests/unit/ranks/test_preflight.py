@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.section import preflight
+from elastic_mpi.section.startup import preflight
 from elastic_mpi.site.checks.refusal import rank_and_size
 
 

@@ -7,7 +7,7 @@ from harness.waiting import wait_until
 
 from elastic_mpi.core.pool.reasons import EndReason
 from elastic_mpi.core.pool.worker_lease import WorkerLease
-from elastic_mpi.section.worker_handle import WorkerThread
+from elastic_mpi.section.worker.handle import WorkerThread
 
 
 @pytest.mark.parametrize(

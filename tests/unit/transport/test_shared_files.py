@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from elastic_mpi.config.settings import Settings
-from elastic_mpi.section import finder
+from elastic_mpi.section.link import finder
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.scheduler_file import Contact, NotReady, read_contact, write_contact
 

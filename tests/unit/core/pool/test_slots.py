@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.pool.slots import GPU_VARIABLES, gpus_in, own_cpus
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section.slots import find_slot, own_usable_devices
+from elastic_mpi.section.startup.slots import find_slot, own_usable_devices
 
 CUDA, ROCR, HIP, ORDINAL = GPU_VARIABLES
 

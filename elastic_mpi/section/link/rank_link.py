@@ -26,8 +26,8 @@ from elastic_mpi.core.pool.messages import (
 )
 from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section.finder import Finder
-from elastic_mpi.section.world import World
+from elastic_mpi.section.link.finder import Finder
+from elastic_mpi.section.startup.world import World
 from elastic_mpi.transport.control import ControlClient
 from elastic_mpi.transport.epochs import Epochs
 from elastic_mpi.transport.scheduler_file import Contact, NotReady, probe_port, read_stop_marker

@@ -13,7 +13,7 @@ import msgspec
 
 from elastic_mpi.core.supervision.excerpts import Excerpts, Writers
 from elastic_mpi.engine.worker.printing import Announcement
-from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.section.worker.shared_state import SharedState
 from elastic_mpi.site.processes import linux, stderr
 
 TAIL_BYTES = 4000

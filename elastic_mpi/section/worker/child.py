@@ -20,9 +20,9 @@ from types import FrameType
 from typing import NamedTuple, NoReturn
 
 from elastic_mpi.engine.worker import printing
-from elastic_mpi.section.shared_state import SharedState
-from elastic_mpi.section.stacks import serve_stacks
-from elastic_mpi.section.worker_handle import WorkerMain, serve, tell
+from elastic_mpi.section.worker.handle import WorkerMain, serve, tell
+from elastic_mpi.section.worker.shared_state import SharedState
+from elastic_mpi.section.worker.stacks import serve_stacks
 from elastic_mpi.site.processes import environment, interpreter, linux
 from elastic_mpi.site.processes.forking import Inheritance
 from elastic_mpi.site.processes.signals import JOB_WIDE_SIGNALS, WARNINGS

@@ -21,8 +21,8 @@ from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.core.text import one_line, shorten
 from elastic_mpi.engine.wire import Home
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section.shared_state import SharedState
-from elastic_mpi.section.stacks import own_stacks
+from elastic_mpi.section.worker.shared_state import SharedState
+from elastic_mpi.section.worker.stacks import own_stacks
 from elastic_mpi.site.jobs import job_steps
 from elastic_mpi.site.processes import process_tree
 from elastic_mpi.site.processes.fence import Fence

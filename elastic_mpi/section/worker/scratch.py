@@ -10,7 +10,7 @@ from concurrent.futures import Future
 
 from elastic_mpi.config.units import format_size
 from elastic_mpi.runtime.disk_threads import DiskThreads
-from elastic_mpi.section.worker_handle import WorkerHandle
+from elastic_mpi.section.worker.handle import WorkerHandle
 
 logger = logging.getLogger(__name__)
 

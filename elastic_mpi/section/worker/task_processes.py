@@ -11,8 +11,8 @@ import psutil
 
 from elastic_mpi.core.pool.messages import Subprocess
 from elastic_mpi.core.text import shorten
-from elastic_mpi.section.shared_state import Attempt
-from elastic_mpi.section.worker_handle import WorkerHandle
+from elastic_mpi.section.worker.handle import WorkerHandle
+from elastic_mpi.section.worker.shared_state import Attempt
 from elastic_mpi.site.jobs import job_steps
 from elastic_mpi.site.processes import linux, process_tree
 

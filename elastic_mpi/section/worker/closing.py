@@ -6,14 +6,22 @@ import logging
 
 from elastic_mpi.config.units import format_duration
 from elastic_mpi.core.failures.diagnosis import busy_frames
-from elastic_mpi.section.deadlines import close_deadline
-from elastic_mpi.section.worker_handle import WorkerHandle
-from elastic_mpi.section.worker_process import WorkerProcess
+from elastic_mpi.section.worker.handle import WorkerHandle
+from elastic_mpi.section.worker.process import WorkerProcess
 
 logger = logging.getLogger(__name__)
 
 QUIET_WAIT = 2.0  # A shorter wait is not worth a line in the log.
+CLOSE_TIMEOUT = 30.0
+UNRESPONSIVE_TIMEOUT = 5.0  # This is for a worker that does not even begin to close.
+LEAST_TIMEOUT = 1.0
 KILLED_TIMEOUT = 30.0
+
+
+def close_deadline(began_at: float, must_end_by: float, *, responds: bool) -> float:
+    """Return when a closing worker is cut off. That leaves a moment to report it in the log."""
+    timeout = CLOSE_TIMEOUT if responds else UNRESPONSIVE_TIMEOUT
+    return max(began_at + LEAST_TIMEOUT, min(began_at + timeout, must_end_by - 0.5))
 
 
 class Closing:

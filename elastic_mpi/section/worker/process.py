@@ -16,11 +16,11 @@ from elastic_mpi.core.pool.messages import WorkerEnded
 from elastic_mpi.core.pool.reasons import Death, EndReason
 from elastic_mpi.core.pool.worker_lease import WorkerLease
 from elastic_mpi.core.supervision.excerpts import Excerpts
-from elastic_mpi.section.output import Output
-from elastic_mpi.section.scratch import REMOVAL_TIMEOUT, remove_scratch
-from elastic_mpi.section.stacks import Stacks
-from elastic_mpi.section.worker_child import DUMP_STACK, ChildEnds, WorkerChild
-from elastic_mpi.section.worker_handle import LEASE_EXPIRED, WorkerHandle, WorkerMain
+from elastic_mpi.section.worker.child import DUMP_STACK, ChildEnds, WorkerChild
+from elastic_mpi.section.worker.handle import LEASE_EXPIRED, WorkerHandle, WorkerMain
+from elastic_mpi.section.worker.output import Output
+from elastic_mpi.section.worker.scratch import REMOVAL_TIMEOUT, remove_scratch
+from elastic_mpi.section.worker.stacks import Stacks
 from elastic_mpi.site.jobs import job_steps
 from elastic_mpi.site.processes import linux, process_tree, stderr
 from elastic_mpi.site.processes.fence import Killer

@@ -8,8 +8,8 @@ from elastic_mpi.core.failures.diagnosis import frames_of_thread
 from elastic_mpi.core.pool.messages import InspectReply, InspectRequest, Message, Printed, Running
 from elastic_mpi.core.supervision.excerpts import Excerpts
 from elastic_mpi.core.text import shorten
-from elastic_mpi.section.task_processes import describe, subprocesses_of
-from elastic_mpi.section.worker_handle import WorkerHandle
+from elastic_mpi.section.worker.handle import WorkerHandle
+from elastic_mpi.section.worker.task_processes import describe, subprocesses_of
 from elastic_mpi.site.processes import linux
 
 MAX_STACK = 40_000

@@ -18,8 +18,8 @@ from elastic_mpi.core.failover.handover import Process
 from elastic_mpi.core.pool.messages import SectionSpec
 from elastic_mpi.core.pool.slots import Slot
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.section import preflight
-from elastic_mpi.section.slots import UsableDevices, find_slot, own_usable_devices
+from elastic_mpi.section.startup import preflight
+from elastic_mpi.section.startup.slots import UsableDevices, find_slot, own_usable_devices
 from elastic_mpi.site.checks.refusal import refuse
 from elastic_mpi.site.jobs import batch
 from elastic_mpi.site.jobs.node_grants import Grants, grant_on, read_grants

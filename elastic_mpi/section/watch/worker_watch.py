@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from elastic_mpi.core.pool.reasons import Death, EndReason
 from elastic_mpi.core.supervision.vitals import Signs, Vitals
-from elastic_mpi.section.memory import MemoryWatch
-from elastic_mpi.section.worker_process import WorkerProcess
+from elastic_mpi.section.watch.memory import MemoryWatch
+from elastic_mpi.section.worker.process import WorkerProcess
 from elastic_mpi.site.processes import linux
 
 VITALS_EVERY = 0.5

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from elastic_mpi.config.units import format_size
-from elastic_mpi.section.shared_state import SharedState
+from elastic_mpi.section.worker.shared_state import SharedState
 from elastic_mpi.site.checks.surroundings import MEMORY_FILE_SYSTEMS, file_system_of
 from elastic_mpi.site.jobs.shares import Share, job_memory_in_use
 from elastic_mpi.site.processes import linux, process_tree
