@@ -1,7 +1,7 @@
-"""A pool on one event loop, on loopback: the real scheduler and workers, with pretended ranks.
+"""Runs a pool on one event loop, on loopback: a real scheduler and workers, with simulated ranks.
 
-There is no MPI, ZeroMQ or child process, and nothing happens on a timer: `step` is one turn of
-the coordinator and of every rank.
+There is no MPI, ZeroMQ or child process, and nothing happens on a timer: `step` is one turn of the
+coordinator and of every rank. `doctor` tries the installed Dask with it, and so do the tests.
 """
 
 from __future__ import annotations
@@ -55,12 +55,15 @@ TIMEOUT = 10.0
 
 
 class MiniatureRank:
-    """Does as a rank's supervisor does, with a worker in this process."""
+    """Stands in for a rank's supervisor, with a worker in this process."""
 
     def __init__(
         self, pool: LivePool, home: Home, settings: Settings, sources: SourceWatcher, hello: Hello
     ) -> None:
-        self._pool, self._home, self._settings, self._sources = pool, home, settings, sources
+        self._pool = pool
+        self._home = home
+        self._settings = settings
+        self._sources = sources
         self._serials = itertools.count()
         self.hello = hello
         self.name = f"{hello.spec.name}-{hello.rank}"
@@ -68,19 +71,21 @@ class MiniatureRank:
         self.orders = Orders()
         self.warning: str | None = None
         self.scratch_trouble: str | None = None
-        self.frozen = self.gone = False
+        self.frozen = False
+        self.gone = False
         self._stepped_at: float | None = None
 
     def say(self, message: Message) -> None:
         self._pool.heard(self.peer, message)
 
-    def answer(self, look: InspectRequest) -> None:
+    def answer(self, request: InspectRequest) -> None:
         if not self.frozen:
             running = (Running(a.run_id, a.awake_seconds) for a in self.shared.attempts())
-            self.say(InspectReply(look.number, running=tuple(running)))
+            self.say(InspectReply(request.number, running=tuple(running)))
 
     async def start_worker(self) -> None:
-        self.serial, self.shared = next(self._serials), SharedState()
+        self.serial = next(self._serials)
+        self.shared = SharedState()
         slot = Slot(self.hello.host, self.hello.host, 0, tuple(os.sched_getaffinity(0)), 1)
         identity = Identity(self.peer, self.serial, None, slot=slot)
         order = WorkerOrder(self._home, self.name, self._settings.nthreads or 1, 0, identity)
@@ -88,27 +93,31 @@ class MiniatureRank:
         await self.worker
 
     def follow(self, pool: LivePool, home: Home) -> None:
-        """To a new coordinator, unless it is frozen."""
+        """Move to a new coordinator, unless the rank is frozen or gone."""
         if not (self.gone or self.frozen):
-            self._pool, self._home, self.orders = pool, home, Orders()
+            self._pool = pool
+            self._home = home
+            self.orders = Orders()
             running = tuple(attempt.key for attempt in self.shared.attempts())
             self.shared.epoch = home.epoch
             self.say(msgspec.structs.replace(self.hello, brings=running))
             self.worker.move_to(home, self.peer)
 
     async def vanish(self) -> None:
-        """As if it were killed along with its worker."""
+        """Disappear, as if the rank were killed along with its worker."""
         self.gone = True
         self.worker.batched_stream.abort()
         await self.worker.close()
 
     async def step(self, now: float) -> None:
-        elapsed, self._stepped_at = now - (self._stepped_at or now), now
+        elapsed = now - (self._stepped_at or now)
+        self._stepped_at = now
         if self.gone or self.frozen:
             return
         self.shared.awake_ms += round(1000 * elapsed)
         self.shared.draining = bool(self.warning or self.orders.drain)
-        barred, trouble = self.shared.bar(self.orders.barrier, self.serial), self.scratch_trouble
+        barred = self.shared.bar(self.orders.barrier, self.serial)
+        trouble = self.scratch_trouble
         self.say(Beat(self.orders.probe, self.warning, scratch_trouble=trouble, barred=barred))
         if reason := self.orders.leave:
             await self.worker.close()
@@ -122,7 +131,7 @@ class MiniatureRank:
 
 
 class Miniature:
-    """An asynchronous context manager. Its `client` is a stock, asynchronous one."""
+    """A whole pool, which runs inside `async with`. Its `client` is a stock, asynchronous one."""
 
     scheduler: PoolScheduler
     _handover: Handover
@@ -130,10 +139,12 @@ class Miniature:
     def __init__(self, folder: Path, clock: Clock = time.monotonic, **settings: Any) -> None:
         local = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
         self._settings = Settings(**{**local, "local_directory": folder, **settings})
-        self._folder, self._clock = folder, clock
+        self._folder = folder
+        self._clock = clock
         self._ranks: dict[str, MiniatureRank] = {}
         self._unreachable: set[str] = set()
-        self._spec_ids, self._epochs = itertools.count(), itertools.count(1)
+        self._spec_ids = itertools.count()
+        self._epochs = itertools.count(1)
         self.journal = Journal(None)
 
     async def __aenter__(self) -> Self:
@@ -151,7 +162,7 @@ class Miniature:
         await self._resources.aclose()
 
     async def end_coordinator(self) -> None:
-        """As if it were killed, just after it had written all that it had."""
+        """End the coordinator as if it were killed just after it had written all that it had."""
         await self.step()
         await self._handover.flush()
         self.scheduler.hang_up()
@@ -165,12 +176,14 @@ class Miniature:
 
     async def _start_coordinator(self) -> None:
         epoch = next(self._epochs)
-        self._coordinator, self._is_hung_up = contextlib.AsyncExitStack(), False
-        log, state = PoolLog(self.journal), StateFolder.open(self._folder / "state")
+        self._coordinator = contextlib.AsyncExitStack()
+        self._is_hung_up = False
+        log = PoolLog(self.journal)
+        state = StateFolder.open(self._folder / "state")
         on_disk = KeptStore(state, state.new_run("miniature"))
         self.store = CopyStore(on_disk, self._settings.keep_limit, log.warn, cleared=log.cleared)
-        notes = state.path / "runs" / "handover"
-        self._handover = Handover(notes, "miniature", log.warn, cleared=log.cleared)
+        handover_path = state.path / "runs" / "handover"
+        self._handover = Handover(handover_path, "miniature", log.warn, cleared=log.cleared)
         self._handover.load()
         for part in (self.store, self._handover):
             self._coordinator.push_async_callback(part.close)
@@ -179,9 +192,10 @@ class Miniature:
         await self.pool.start(self.store, self._close_workers, self._handover, predecessor)
         self.scheduler = await self._coordinator.enter_async_context(self.pool.scheduler)
         shared = (str(self._folder),)
-        self.home = home = Home(self.scheduler.address, f"miniature-{epoch}", epoch, shared)
-        contact = Contact(home.address, pool=home.pool, campaign="miniature", epoch=epoch)
-        self.scheduler.publish(contact, path := self._folder / "miniature.json", TIMEOUT)
+        self.home = Home(self.scheduler.address, f"miniature-{epoch}", epoch, shared)
+        contact = Contact(self.home.address, pool=self.home.pool, campaign="miniature", epoch=epoch)
+        path = self._folder / "miniature.json"
+        self.scheduler.publish(contact, path, TIMEOUT)
         write_contact(path, contact, {})
 
     async def section(
@@ -194,9 +208,13 @@ class Miniature:
         ends_in: float | None = None,
         **settings: Any,
     ) -> list[MiniatureRank]:
-        """Returns when its workers have registered. They are called `name-0` and so on."""
+        """Add a section, and return its ranks once their workers have registered.
+
+        The workers are called `name-0`, `name-1` and so on.
+        """
         spec = SectionSpec(f"{name}.{next(self._spec_ids)}", name, ranks)
-        own, joined = dataclasses.replace(self._settings, **settings), []
+        own = dataclasses.replace(self._settings, **settings)
+        joined = []
         for number in range(ranks):
             node = f"{name}{number * nodes // ranks}" if nodes > 1 else host or name
             hello = Hello(spec, number, node, ends_in, task_timeout=own.task_timeout)
@@ -236,11 +254,14 @@ class Miniature:
             waiting.cancel()
 
     def _send(self, peer: str, message: Message) -> None:
-        if (rank := self._ranks.get(peer)) and rank.gone:
+        rank = self._ranks.get(peer)
+        if rank is None:
+            return
+        if rank.gone:
             self._unreachable.add(peer)
-        elif rank and isinstance(message, Orders):
+        elif isinstance(message, Orders):
             rank.orders = message
-        elif rank and isinstance(message, InspectRequest):
+        elif isinstance(message, InspectRequest):
             rank.answer(message)
 
     async def _close_workers(self, reason: str) -> None:

@@ -81,7 +81,7 @@ class Feeder:
                 pool.check()
                 now = time.monotonic()
                 if now >= measure_at:
-                    self._batching.pool_has(pool.threads(), now)
+                    self._batching.set_threads(pool.threads(), now)
                     measure_at = now + COUNT_THREADS_EVERY
                 self._fill(self._batching.window(now))
                 time.sleep(POLL_INTERVAL)
@@ -163,7 +163,7 @@ class Feeder:
         for entry, outcome in ended:
             # A program that fails often does so at once, which says nothing of a row's duration.
             if outcome.state == SUCCEEDED:
-                self._batching.row_took(outcome.seconds or 0)
+                self._batching.record_duration(outcome.seconds or 0)
                 if name := self._checkpoints_of(entry):
                     self._out.remove_checkpoints(name)
         return records

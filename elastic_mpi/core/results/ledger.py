@@ -1,11 +1,11 @@
-"""The ledger of results: which get a copy, where it goes, and how long it is needed.
+"""The ledger decides which results get a copy, where it goes, and how long it is needed.
 
-A result without a copy *leans on* its inputs: if it is lost, it is computed from them again. So
-an input's copy is held, even after Dask has released the input, for as long as anything leans on
-it. The seconds of work that lie between a result and those copies add up along the graph, and
-once they are worth a copy the result gets its own, and leans on nothing.
+A result without a copy *relies on* its inputs: if it is lost, it is computed from them again. So an
+input's copy is held, even after Dask has released the input, for as long as anything relies on it.
+The seconds of work that lie between a result and those copies add up along the graph. Once they are
+worth a copy, the result gets its own and relies on nothing.
 
-That is the invariant: a loss undoes at most `MIN_SAVING_FACTOR` times what it would have taken to
+The invariant is that a loss undoes at most `MIN_SAVING_FACTOR` times what it would have taken to
 copy the lost results, and those of their inputs that other tasks share.
 
 Events that can end the need for copies return the keys whose copies are to be deleted.
@@ -24,55 +24,62 @@ from elastic_mpi.core.results.repeats import Repeats
 
 K = TypeVar("K", bound=Hashable)
 
-EAGER_MULTIPLE = 2.0  # in place of MIN_SAVING_FACTOR, while losses make the run repeat work
+EAGER_SAVING_FACTOR = 2.0  # This replaces MIN_SAVING_FACTOR while losses make the run repeat work.
 REVIEW_EVERY = 1.0
 _REVIEWS_AT_ONCE = 10_000
-LONGEST_PAUSE = 30.0  # between tries to save one result
+MAX_RETRY_DELAY = 30.0
 
 
 class Way(Enum):
+    """The place that a copy goes to."""
+
     DISK = auto()
-    PEER = auto()  # the memory of a worker in another section
+    PEER = auto()  # The copy is a mirror in the memory of a worker in another section.
 
 
 @dataclass(eq=False, frozen=True, slots=True)
 class Save(Generic[K]):
-    """Answer with `copied`, `spread` or `failed`, as long as it `stands`."""
+    """An order to copy a result.
+
+    While `Ledger.stands` is true of it, answer it with `copied`, `spread` or `failed`.
+    """
 
     key: K
     way: Way
-    uses: int  # of the result, up to now
+    uses: int  # This many tasks had begun to use the result when the order was given.
 
 
 @dataclass(frozen=True, slots=True)
 class Unkept(Generic[K]):
-    """There is nowhere to put this result for now."""
+    """A notice that there is nowhere to put a result for now."""
 
     key: K
     too_large: bool
 
 
 class _ResultState(Enum):
-    LIVE = auto()  # in Dask's memory
-    LOST = auto()  # and being computed again
+    LIVE = auto()  # The result is in Dask's memory.
+    LOST = auto()  # The result is being computed again.
     RELEASED = auto()
 
 
 @dataclass(eq=False, slots=True)
-class _Entry(Generic[K]):
+class _Result(Generic[K]):
+    """A result that is live, or that another result relies on."""
+
     key: K
     state: _ResultState = _ResultState.LIVE
     nbytes: int = 0
-    cost: float = 0.0  # seconds of work since the copies that it leans on
-    frees: float = 0.0  # its share of their bytes
-    inputs: tuple[_Entry[K], ...] = ()  # what it leans on
-    leaners: int = 0
-    readers: int = 0  # running tasks that have it as an input
-    uses: int = 0  # how many have begun
+    cost: float = 0.0  # This many seconds of work lie between it and the copies that it relies on.
+    frees: float = 0.0  # This is its share of those copies' bytes.
+    inputs: tuple[_Result[K], ...] = ()  # It relies on these.
+    dependents: int = 0  # This many results rely on it.
+    readers: int = 0  # This many running tasks have it as an input.
+    uses: int = 0  # This many tasks have begun with it as an input.
     kept: bool = False
     keepable: bool = True
     scattered: bool = False
-    restored: bool = False  # the value that workers have came from the copy
+    restored: bool = False  # The workers' value came from the copy.
 
 
 @dataclass(eq=False, slots=True)
@@ -80,53 +87,64 @@ class _PendingCopy(Generic[K]):
     """A live result that should have a copy, and has none on disk."""
 
     ways: tuple[Way, ...]
-    only_rescue: bool = False  # it is not worth a copy, but its holders are leaving
-    spread: bool = False  # another section has it
+    only_rescue: bool = False  # The result is not worth a copy, but its holders are leaving.
+    spread: bool = False  # Another section has the result too.
     save: Save[K] | None = None
     failed: tuple[Way, ...] = ()
     retry_at: float = 0.0
-    pause: float = REVIEW_EVERY
+    retry_delay: float = REVIEW_EVERY
     given_up: bool = False
 
 
 class Ledger(Generic[K]):
+    """Follows every result from its task's start to its release, and plans the copies."""
+
     def __init__(self) -> None:
         self.repeats = Repeats()
-        self._entries: dict[K, _Entry[K]] = {}
-        self._errands: dict[K, _PendingCopy[K]] = {}
-        self._due: dict[K, None] = {}  # errands for the next `plan`
-        self._reading: dict[K, list[_Entry[K]]] = {}  # the inputs of each running task
+        self._entries: dict[K, _Result[K]] = {}
+        self._pending: dict[K, _PendingCopy[K]] = {}
+        self._due: dict[K, None] = {}  # The next `plan` looks at these pending copies, in order.
+        self._reading: dict[K, list[_Result[K]]] = {}  # These are the inputs of each running task.
         self._to_repeat: set[K] = set()
         self._speed = FIRST_SPEED
         self._review_at = 0.0
-        self._mirrors_will_do = True
+        self._mirrors_suffice = True
 
-    # A task runs
+    # These events follow a task as it runs.
 
     def recompute_cost(self, inputs: Iterable[tuple[K, int]], *, wanted: bool) -> RecomputeCost:
-        """Each input comes with the number of tasks that use it, which share its cost."""
-        cost, frees, eager = 0.0, 0.0, self.repeats.is_costly
+        """Return what it would cost to compute a task's inputs again.
+
+        Each input comes with the number of tasks that use it, which share its cost.
+        """
+        cost = 0.0
+        frees = 0.0
+        eager = self.repeats.is_costly
         for key, users in inputs:
-            if (entry := self._entries.get(key)) is None:
+            entry = self._entries.get(key)
+            if entry is None:
                 continue
-            errand = self._errands.get(key)
+            pending = self._pending.get(key)
             # A mirror goes when Dask releases its result, so it is less than a copy.
-            if entry.kept or (errand and not errand.given_up and not eager):
+            if entry.kept or (pending and not pending.given_up and not eager):
                 frees += entry.nbytes / users
             else:
                 cost += entry.cost / users
                 frees += entry.frees / users
-        return RecomputeCost(math.inf if wanted else cost, frees, self._multiple, self._speed)
+        return RecomputeCost(math.inf if wanted else cost, frees, self._saving_factor, self._speed)
 
     def began(self, key: K, inputs: Iterable[K]) -> None:
-        """The task may change its inputs in place, so copies that are under way are void."""
+        """Note a task's start, and void the copies of its inputs that are under way.
+
+        The task may change its inputs in place.
+        """
         self.stopped(key)
-        self._reading[key] = entries = self._known(inputs)
-        for entry in entries:
+        self._reading[key] = self._known(inputs)
+        for entry in self._reading[key]:
             entry.readers += 1
             entry.uses += 1
-            if not entry.scattered and (errand := self._errands.get(entry.key)):
-                errand.save = None
+            if not entry.scattered and (pending := self._pending.get(entry.key)):
+                pending.save = None
 
     def stopped(self, key: K) -> None:
         for entry in self._reading.pop(key, ()):
@@ -134,6 +152,7 @@ class Ledger(Generic[K]):
             self._review(entry.key)
 
     def is_repeat(self, key: K) -> bool:
+        """Return whether the task runs again because a result was lost."""
         return key in self._to_repeat
 
     def finished(
@@ -141,26 +160,29 @@ class Ledger(Generic[K]):
     ) -> list[K]:
         self.repeats.add(seconds, repeated=key in self._to_repeat)
         self._to_repeat.discard(key)
-        stakes = self.recompute_cost(inputs, wanted=False)
+        upstream = self.recompute_cost(inputs, wanted=False)
         entry = self._enter(key, nbytes)
-        entry.cost, entry.frees, entry.keepable = stakes.cost + seconds, stakes.frees, keepable
-        before, entry.inputs = entry.inputs, tuple(self._known(key for key, _ in inputs))
-        for leaned_on in entry.inputs:
-            leaned_on.leaners += 1
-        return self._let_go(before)
+        entry.cost = upstream.cost + seconds
+        entry.frees = upstream.frees
+        entry.keepable = keepable
+        old_inputs = entry.inputs
+        entry.inputs = tuple(self._known(key for key, _ in inputs))
+        for needed in entry.inputs:
+            needed.dependents += 1
+        return self._drop_dependent(old_inputs)
 
     def scattered(self, key: K, nbytes: int) -> None:
         self._enter(key, nbytes).scattered = True
 
-    # Its result gets a copy
+    # These methods get a result its copy.
 
     def is_worth_a_copy(self, key: K) -> bool:
         entry = self._entries[key]
-        return RecomputeCost(0.0, entry.frees, self._multiple, self._speed).worth_a_copy(
-            entry.cost, entry.nbytes
-        )
+        rule = RecomputeCost(0.0, entry.frees, self._saving_factor, self._speed)
+        return rule.worth_a_copy(entry.cost, entry.nbytes)
 
     def protect(self, key: K, *, peer_first: bool = False, only_rescue: bool = False) -> None:
+        """Ask for a copy of a live result, unless it has one or cannot have one."""
         entry = self._entries.get(key)
         if (
             entry is None
@@ -169,147 +191,175 @@ class Ledger(Generic[K]):
             or not entry.keepable
         ):
             return
-        if errand := self._errands.get(key):
-            errand.only_rescue &= only_rescue
+        if pending := self._pending.get(key):
+            pending.only_rescue &= only_rescue
         else:
             ways = (Way.PEER, Way.DISK) if peer_first else (Way.DISK, Way.PEER)
-            self._errands[key], self._due[key] = _PendingCopy(ways, only_rescue), None
+            self._pending[key] = _PendingCopy(ways, only_rescue)
+            self._review(key)
 
     def plan(self, now: float, room: int) -> Iterator[Save[K] | Unkept[K]]:
-        """`room` is how many bytes the disk would take."""
+        """Yield the copies to make now. `room` is how many bytes the disk would take."""
         if now >= self._review_at:
-            self._review_at = now + REVIEW_EVERY * max(1, len(self._errands) / _REVIEWS_AT_ONCE)
-            self._due.update(dict.fromkeys(self._errands))
-        due, self._due = self._due, {}
+            self._review_at = now + REVIEW_EVERY * max(1, len(self._pending) / _REVIEWS_AT_ONCE)
+            self._due.update(dict.fromkeys(self._pending))
+        due = self._due
+        self._due = {}
         for key in due:
-            errand = self._errands.get(key)
-            if errand is None or errand.save or self._may_be_changed(entry := self._entries[key]):
+            pending = self._pending.get(key)
+            if pending is None or pending.save:
                 continue
-            if now >= errand.retry_at:
-                errand.failed = ()
+            entry = self._entries[key]
+            if self._may_be_changed(entry):
+                continue
+            if now >= pending.retry_at:
+                pending.failed = ()
             fits = entry.nbytes <= room
-            if way := next((way for way in errand.ways if self._is_open(way, errand, fits)), None):
+            way = next((way for way in pending.ways if self._can_use(way, pending, fits)), None)
+            if way:
                 room -= entry.nbytes if way is Way.DISK else 0
-                errand.save = Save(key, way, entry.uses)
-                yield errand.save
-            elif not errand.spread and not errand.given_up:
-                errand.given_up = True
+                pending.save = Save(key, way, entry.uses)
+                yield pending.save
+            elif not pending.spread and not pending.given_up:
+                pending.given_up = True
                 yield Unkept(key, too_large=not fits)
 
     def stands(self, save: Save[K]) -> bool:
-        errand = self._errands.get(save.key)
-        return errand is not None and errand.save is save
+        """Return whether the order is still in force."""
+        pending = self._pending.get(save.key)
+        return pending is not None and pending.save is save
 
     def is_unchanged_since(self, save: Save[K]) -> bool:
-        """Then what it brings is good, even if it was given up as too slow."""
+        """Return whether no task can have changed the result since the order was given.
+
+        If so, the copy is good even if the order was given up as too slow.
+        """
         entry = self._entries.get(save.key)
         return entry is not None and (entry.scattered or entry.uses == save.uses)
 
     def copied(self, key: K) -> list[K]:
+        """Note that the result has a copy on disk, and so no longer relies on its inputs."""
         entry = self._entries[key]
-        self._end_errand(key)
-        entry.kept, before, entry.inputs = True, entry.inputs, ()
-        return self._let_go(before)
+        self._drop_pending(key)
+        entry.kept = True
+        old_inputs = entry.inputs
+        entry.inputs = ()
+        return self._drop_dependent(old_inputs)
 
     def spread(self, key: K, is_spread: bool) -> None:
-        """Whether the loss of any one section would leave the result in another."""
-        if (errand := self._errands.get(key)) is None or errand.spread == is_spread:
+        """Note whether the loss of any one section would leave the result in another."""
+        pending = self._pending.get(key)
+        if pending is None or pending.spread == is_spread:
             return
-        errand.spread, errand.given_up, self._due[key] = is_spread, False, None
-        if is_spread and errand.only_rescue:
-            self._end_errand(key)
-        elif is_spread and errand.save and errand.save.way is Way.PEER:
-            errand.save = None
+        pending.spread = is_spread
+        pending.given_up = False
+        self._review(key)
+        if is_spread and pending.only_rescue:
+            self._drop_pending(key)
+        elif is_spread and pending.save and pending.save.way is Way.PEER:
+            pending.save = None
 
     def failed(self, save: Save[K], now: float, *, nbytes: int = 0) -> None:
-        """`nbytes` is the size that the result turned out to have."""
+        """Note that a copy has failed, and avoid its way for a while.
+
+        `nbytes` is the size that the result turned out to have.
+        """
         if self.stands(save):
-            entry, errand = self._entries[save.key], self._errands[save.key]
+            entry = self._entries[save.key]
+            pending = self._pending[save.key]
             entry.nbytes = max(entry.nbytes, nbytes)
-            errand.failed, errand.retry_at = (*errand.failed, save.way), now + errand.pause
-            errand.pause = min(2 * errand.pause, LONGEST_PAUSE)
+            pending.failed = (*pending.failed, save.way)
+            pending.retry_at = now + pending.retry_delay
+            pending.retry_delay = min(2 * pending.retry_delay, MAX_RETRY_DELAY)
             self.try_another(save)
 
     def try_another(self, save: Save[K]) -> None:
-        """The way is not at fault, but the worker that was to give or take the result."""
+        """Plan the copy anew, because the worker that was to give or take the result has failed."""
         if self.stands(save):
-            self._errands[save.key].save, self._due[save.key] = None, None
+            self._pending[save.key].save = None
+            self._review(save.key)
 
     def try_again(self, key: K) -> None:
-        """Now, whatever has failed before."""
-        if errand := self._errands.get(key):
-            errand.failed, self._due[key] = (), None
+        """Plan the copy anew at once, even by a way that has failed before."""
+        if pending := self._pending.get(key):
+            pending.failed = ()
+            self._review(key)
 
     def cannot_be_copied(self, key: K) -> None:
-        self._end_errand(key)
+        self._drop_pending(key)
         if entry := self._entries.get(key):
             entry.keepable = False
 
     def measured(self, nbytes: int, seconds: float) -> None:
-        """A worker has written a copy. Large ones say more of the disk's speed than small ones."""
+        """Update the disk's speed from a copy that a worker has written. Large ones weigh more."""
         weight = nbytes / (nbytes + 256 * SMALL)
         self._speed = 1 / ((1 - weight) / self._speed + weight * seconds / max(nbytes, 1))
 
     def coordinator_ends(self) -> None:
-        """A mirror on a worker is of no use to a successor."""
-        self._mirrors_will_do = False
-        for key, errand in self._errands.items():
-            if errand.save and errand.save.way is Way.PEER:
-                errand.save = None
+        """Send every pending copy to disk, because a mirror is of no use to a successor."""
+        self._mirrors_suffice = False
+        for key, pending in self._pending.items():
+            if pending.save and pending.save.way is Way.PEER:
+                pending.save = None
             self.try_again(key)
 
-    # It is lost or released
+    # These events follow a result as it is lost or released.
 
     def restored(self, key: K) -> None:
-        """No worker has the result, and its copy stands in for it."""
+        """Note that no worker has the result, and that its copy stands in for it."""
         entry = self._entries[key]
-        entry.state, entry.restored = _ResultState.LIVE, True
+        entry.state = _ResultState.LIVE
+        entry.restored = True
 
     def copy_lost(self, key: K) -> None:
         if entry := self._entries.get(key):
             entry.kept = False
 
     def lost(self, key: K) -> list[K]:
-        """It has left Dask's memory though it is needed. A copy, if it has one, will not do."""
-        self._end_errand(key)
+        """Note that a needed result must be computed again. Any copy of it is of no use."""
+        self._drop_pending(key)
         self._to_repeat.add(key)
-        if (entry := self._entries.get(key)) is None:
+        entry = self._entries.get(key)
+        if entry is None:
             return []
         entry.state = _ResultState.LOST
         return self._discard_copy(entry)
 
     def will_run(self, key: K, released_inputs: Iterable[K]) -> tuple[list[K], list[K]]:
-        """Returns the inputs to restore from their copies, and the copies to delete."""
+        """Return the inputs to restore from their copies, and the copies to delete."""
         restore = []
         for needed in released_inputs:
             if (entry := self._entries.get(needed)) and entry.kept:
                 restore.append(needed)
             elif key in self._to_repeat:
                 self._to_repeat.add(needed)
-        return restore, self.discard_copy(key)  # it has one if a client has asked for it anew
+        # The task itself has a copy if a client has asked for it anew.
+        return restore, self.discard_copy(key)
 
     def discard_copy(self, key: K) -> list[K]:
         entry = self._entries.get(key)
         return self._discard_copy(entry) if entry else []
 
     def released(self, key: K) -> list[K]:
-        self._end_errand(key)
-        if (entry := self._entries.get(key)) is None:
+        self._drop_pending(key)
+        entry = self._entries.get(key)
+        if entry is None:
             return []
         entry.state = _ResultState.RELEASED
-        entry.leaners += 1
-        return self._let_go([entry])
+        entry.dependents += 1  # The next line takes this back, and drops the entry if it can.
+        return self._drop_dependent([entry])
 
     def forgotten(self, key: K) -> list[K]:
-        """Its key may come back with another meaning."""
+        """Drop the result and its copy, because its key may come back with another meaning."""
         self._to_repeat.discard(key)
-        if (entry := self._entries.get(key)) is None:
+        entry = self._entries.get(key)
+        if entry is None:
             return []
         dropped = self._discard_copy(entry) + self.released(key)
         self._entries.pop(key, None)
         return dropped
 
-    # Questions
+    # These methods only answer questions.
 
     @property
     def has_plans(self) -> bool:
@@ -317,80 +367,88 @@ class Ledger(Generic[K]):
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._due) or any(errand.save for errand in self._errands.values())
+        return bool(self._due) or any(pending.save for pending in self._pending.values())
 
     @property
     def leaves_unkept(self) -> bool:
-        return bool(self._errands)
+        return bool(self._pending)
 
     @property
     def mirrored(self) -> int:
-        return sum(errand.spread for errand in self._errands.values())
+        return sum(pending.spread for pending in self._pending.values())
 
     def wants_a_copy(self, key: K) -> bool:
-        return key in self._errands
+        return key in self._pending
 
     def is_being_saved(self, key: K) -> bool:
-        """Whether to wait for that before the result is changed, or its holder leaves."""
-        errand = self._errands.get(key)
-        return errand is not None and not errand.spread and bool(errand.save or key in self._due)
+        """Return whether to wait for a copy before the result is changed or its holder leaves."""
+        pending = self._pending.get(key)
+        return pending is not None and not pending.spread and bool(pending.save or key in self._due)
 
     def is_kept(self, key: K) -> bool:
         return key in self._entries and self._entries[key].kept
 
     def is_needed(self, key: K) -> bool:
-        """Whether it is live, or something leans on it."""
+        """Return whether the result is live, or another relies on it."""
         return key in self._entries
 
     def expendable(self) -> list[K]:
-        """The results whose copies may make room for a checkpoint, those to go first in front."""
+        """Return the results whose copies may make room for a checkpoint, in the order to go."""
         entries = (entry for entry in self._entries.values() if entry.kept and not entry.scattered)
         order = sorted(entries, key=lambda entry: (entry.restored, entry.cost / (entry.nbytes + 1)))
         return [entry.key for entry in order]
 
     @property
-    def _multiple(self) -> float:
-        return EAGER_MULTIPLE if self.repeats.is_costly else MIN_SAVING_FACTOR
+    def _saving_factor(self) -> float:
+        return EAGER_SAVING_FACTOR if self.repeats.is_costly else MIN_SAVING_FACTOR
 
-    def _enter(self, key: K, nbytes: int) -> _Entry[K]:
-        entry = self._entries.get(key) or self._entries.setdefault(key, _Entry(key))
-        entry.state, entry.nbytes, entry.restored = _ResultState.LIVE, nbytes, False
+    def _enter(self, key: K, nbytes: int) -> _Result[K]:
+        entry = self._entries.get(key) or self._entries.setdefault(key, _Result(key))
+        entry.state = _ResultState.LIVE
+        entry.nbytes = nbytes
+        entry.restored = False
         return entry
 
-    def _known(self, keys: Iterable[K]) -> list[_Entry[K]]:
+    def _known(self, keys: Iterable[K]) -> list[_Result[K]]:
         return [entry for key in keys if (entry := self._entries.get(key))]
 
-    def _may_be_changed(self, entry: _Entry[K]) -> bool:
-        """By a task that may run again, and would then change it twice."""
-        return bool(entry.readers or entry.leaners) and not entry.scattered
+    def _may_be_changed(self, entry: _Result[K]) -> bool:
+        """Return whether a task that may run again can have changed the result in place.
 
-    def _is_open(self, way: Way, errand: _PendingCopy[K], fits: bool) -> bool:
-        if way in errand.failed:
+        A copy made now would let that task change it twice.
+        """
+        return bool(entry.readers or entry.dependents) and not entry.scattered
+
+    def _can_use(self, way: Way, pending: _PendingCopy[K], fits: bool) -> bool:
+        if way in pending.failed:
             return False
         if way is Way.PEER:
-            return self._mirrors_will_do and not errand.spread
-        mirror_is_better = errand.spread and errand.ways[0] is Way.PEER and self._mirrors_will_do
+            return self._mirrors_suffice and not pending.spread
+        mirror_is_better = pending.spread and pending.ways[0] is Way.PEER and self._mirrors_suffice
         return fits and not mirror_is_better
 
     def _review(self, key: K) -> None:
-        if key in self._errands:
+        """Have the next `plan` look at the result's pending copy, if it has one."""
+        if key in self._pending:
             self._due[key] = None
 
-    def _end_errand(self, key: K) -> None:
-        if self._errands.pop(key, None):
+    def _drop_pending(self, key: K) -> None:
+        if self._pending.pop(key, None):
             self._due.pop(key, None)
 
-    def _discard_copy(self, entry: _Entry[K]) -> list[K]:
-        had_one, entry.kept = entry.kept, False
+    def _discard_copy(self, entry: _Result[K]) -> list[K]:
+        had_one = entry.kept
+        entry.kept = False
         return [entry.key] if had_one else []
 
-    def _let_go(self, leaned_on: Iterable[_Entry[K]]) -> list[K]:
-        """Each has one leaner less, and is forgotten if that was all that it was needed for."""
-        dropped, stack = [], list(leaned_on)
+    def _drop_dependent(self, inputs: Iterable[_Result[K]]) -> list[K]:
+        """Take one dependent from each input, and forget those that nothing else needs."""
+        dropped = []
+        stack = list(inputs)
         while stack:
             entry = stack.pop()
-            entry.leaners -= 1
-            if entry.leaners:
+            entry.dependents -= 1
+            if entry.dependents:
                 continue
             if entry.state is not _ResultState.RELEASED:
                 self._review(entry.key)

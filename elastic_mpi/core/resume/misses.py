@@ -1,4 +1,4 @@
-"""Why a kept result was on offer and no task of a script has taken it."""
+"""Explains why a kept result was available and no task of a script has reused it."""
 
 from __future__ import annotations
 
@@ -8,82 +8,97 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-PART = 8  # characters of a fingerprint for the function, and as many for its arguments
+PART = 8  # A fingerprint has this many characters for the function, and as many for the call.
 REASONS_SHOWN = 10
 
 _TOKEN = re.compile(r"-[0-9a-f]{32}\b")
 _RANDOM_TOKEN = re.compile(r"-[0-9a-f]{12}4[0-9a-f]{3}[89ab][0-9a-f]{15}\b")
 _ANY_TOKEN = re.compile(r"[0-9a-f]{32}")
-_RANDOM = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def without_token(key: str) -> str:
-    """Of a key or its `repr`."""
+    """Remove Dask's token from a key, or from the `repr` of one."""
     return _TOKEN.sub("", key)
 
 
 def may_be_random(key: str) -> bool:
-    """Whether its token looks like `uuid4().hex`. So does one in 64 of Dask's own."""
+    """Return whether the key's token looks like `uuid4().hex`, as one in 64 of Dask's own do."""
     return _RANDOM_TOKEN.search(key) is not None
 
 
 class Miss(NamedTuple):
+    """One reason why a kept result was not reused. Its text has a `{name}` for the task's name."""
+
     text: str
-    is_certain: bool  # else a later graph may yet ask for it
-    is_final: bool = False  # no run of this script can take it
+    is_certain: bool  # Otherwise a later graph may yet ask for the result.
+    is_final: bool = False  # No run of this script can reuse the result.
 
 
-NOT_ASKED = Miss("the script has not submitted {name} yet", False)
+NOT_SUBMITTED = Miss("the script has not submitted {name} yet", is_certain=False)
 
 
 @dataclass
 class Asked:
-    """The tasks of one script, as far as offers have been compared with them."""
+    """The tasks that one script has submitted, as far as kept results were compared with them."""
 
-    names: set[str] = field(default_factory=set)  # as Dask's dashboard has them
-    # By key, less its token: the beginnings of the fingerprints.
-    prints: dict[str, set[str | None]] = field(default_factory=dict)
+    names: set[str] = field(default_factory=set)  # These are the names that Dask's dashboard shows.
+    # This maps each key, without its token, to the prefixes of its fingerprints.
+    prefixes: dict[str, set[str | None]] = field(default_factory=dict)
 
     def add(self, stem: str, fingerprint: str | None) -> None:
         parts = (fingerprint[:PART], fingerprint[: 2 * PART]) if fingerprint else (None,)
-        self.prints.setdefault(stem, set()).update(parts)
+        self.prefixes.setdefault(stem, set()).update(parts)
 
     def miss(self, key: str, name: str, fingerprint: str, *, is_old: bool) -> Miss:
-        """For an offer whose fingerprint no task has. `name` is to be put in the text."""
+        """Explain why no task has the fingerprint of a kept result.
+
+        `name` is the name of the result's task, and `is_old` says that an earlier release kept it.
+        """
         if name not in self.names:
-            return NOT_ASKED
-        if (prints := self.prints.get(without_token(key))) is None:
-            return _of_another_key(key)
-        if prints == {None}:
+            return NOT_SUBMITTED
+        prefixes = self.prefixes.get(without_token(key))
+        if prefixes is None:
+            return _miss_for_other_key(key)
+        if prefixes == {None}:
             why = "it is very large, or follows a shuffle, an actor or a stock worker"
-            return Miss(f"{{name}} cannot be compared now: {why}", True)
+            return Miss(f"{{name}} cannot be compared now: {why}", is_certain=True)
         if is_old:
-            return Miss("{name} has another key, function, arguments or inputs now", True)
-        if fingerprint[:PART] not in prints:
-            return Miss("the function of {name}, or a global that it uses, has changed", True)
-        if fingerprint[: 2 * PART] not in prints:
-            return Miss("{name} has not been submitted with the same arguments yet", False)
-        return Miss("{name} has not been submitted with the same inputs and key yet", False)
+            return Miss(
+                "{name} has another key, function, arguments or inputs now", is_certain=True
+            )
+        if fingerprint[:PART] not in prefixes:
+            return Miss(
+                "the function of {name}, or a global that it uses, has changed", is_certain=True
+            )
+        if fingerprint[: 2 * PART] not in prefixes:
+            return Miss(
+                "{name} has not been submitted with the same arguments yet", is_certain=False
+            )
+        return Miss(
+            "{name} has not been submitted with the same inputs and key yet", is_certain=False
+        )
 
 
-def _of_another_key(key: str) -> Miss:
-    if _RANDOM.search(key):
+def _miss_for_other_key(key: str) -> Miss:
+    if _UUID.search(key):
         return Miss(
             "the keys of {name} are random, as pure=False and default delayed() make them (use "
             "pure=True, or give key= or dask_key_name=)",
-            True,
+            is_certain=True,
             is_final=True,
         )
     if _ANY_TOKEN.search(key):
         return Miss(
             "{name} has not been submitted with the same key yet (Dask makes a key from the "
             "function and its arguments)",
-            False,
+            is_certain=False,
         )
-    return Miss("{name} has not been submitted with the same key yet", False)
+    return Miss("{name} has not been submitted with the same key yet", is_certain=False)
 
 
 def in_words(reasons: Iterable[str]) -> str:
+    """Join the most common reasons into one line, each with its count."""
     counts = Counter(reasons)
     shown = [f"{reason} ({count})" for reason, count in counts.most_common(REASONS_SHOWN)]
     others = counts.total() - sum(count for _, count in counts.most_common(REASONS_SHOWN))

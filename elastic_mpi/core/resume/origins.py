@@ -1,4 +1,4 @@
-"""What a result was computed from: its task, its inputs, the modules loaded and the files read."""
+"""Records what a result was computed from: its task, its inputs, and the modules and files used."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ Dependencies = frozenset[DependencyList | File]
 
 
 class Origin(NamedTuple):
+    """The fingerprint of a result's task, with the modules and files that the result depends on."""
+
     fingerprint: str
     dependencies: Dependencies = frozenset()
     content: str | None = None  # For scattered data, this is the hash of its pickle.

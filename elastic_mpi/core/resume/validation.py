@@ -1,4 +1,4 @@
-"""Whether the modules and files that a kept result was made from are still what they were."""
+"""Judges whether the modules and files that a kept result was made from are still the same."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 
 class Module(NamedTuple):
+    """A module that was loaded when a result was computed."""
+
     name: str
     path: str
-    stamp: str  # empty if it was not taken
-    # For a result of an earlier release, which stamped too little: when its coordinator began.
+    stamp: str  # This is empty if no stamp was taken.
+    # Earlier releases stamped too little. For their results, this is when the coordinator began.
     since: float | None = None
 
 
@@ -19,13 +21,17 @@ class File(NamedTuple):
     """A file that a task's arguments named, as the task found it."""
 
     name: bytes
-    size: int  # negative for a result of an earlier release: `time` is when its coordinator began
-    time: int  # in nanoseconds
-    place: int  # a checksum of its real path, which a link or another folder would change
-    script: str  # whose task it was
+    # For a result of an earlier release, `size` is negative and `time` is when its coordinator
+    # began.
+    size: int
+    time: int  # This is the modification time in nanoseconds.
+    place: int  # This checksum of its real path changes with a link or another folder.
+    script: str  # The task belonged to this script.
 
 
 class FileNow(NamedTuple):
+    """A file as a worker finds it now."""
+
     size: int
     mtime: int
     ctime: int
@@ -33,20 +39,24 @@ class FileNow(NamedTuple):
 
 
 class Freshness(IntEnum):
-    """What one worker has found. Of several, the highest counts."""
+    """One worker's finding about a module or a file. The highest of several findings counts."""
 
-    ABSENT = 0  # which another section, with other modules or disks, may well have
+    ABSENT = 0  # Another section, with other modules or disks, may well have it.
     SAME = 1
-    BUSY = 2  # the file changed while its script ran, so it is no input
-    STALE = 3  # the module is the same on disk, but the worker has loaded another version
+    BUSY = 2  # The file changed while its script ran, so it is not an input.
+    STALE = 3  # The module is the same on disk, but the worker has loaded another version.
     CHANGED = 4
 
 
 def judge_file(
     file: File, now: FileNow | None, *, busy: Container[bytes], ran_until: int
 ) -> Freshness:
-    """`busy` are the files seen to change while its script ran, which was till `ran_until`."""
-    if file.size < 0:  # any text may have been a file's name
+    """Compare a file as a task found it with the file as it is now.
+
+    `busy` holds the files that were seen to change while the task's script ran, and `ran_until` is
+    when that script ended.
+    """
+    if file.size < 0:  # Any text may have been taken for a file's name, so an absent file is fine.
         return Freshness.CHANGED if now and now.ctime > file.time else Freshness.SAME
     if now and (now.size, now.mtime) == (file.size, file.time):
         return Freshness.SAME
@@ -56,7 +66,7 @@ def judge_file(
 
 
 def objection(item: Module | File, findings: Sequence[tuple[Freshness, str]]) -> str | None:
-    """Why what is made from `item` is not reused, given what some workers have found."""
+    """Return why the workers' findings forbid reusing what was made from `item`, or None."""
     finding, what = max(findings)
     if isinstance(item, File):
         what = f"the input {item.name.decode(errors='replace')}"

@@ -160,17 +160,17 @@ def test_a_folder_of_format_1(tmp_path):
 
 def test_only_rows_that_are_known_to_be_quick_share_a_task():
     batching = Batching()
-    batching.pool_has(2, now=0)
+    batching.set_threads(2, now=0)
     assert batching.window(TASK_SECONDS + SETTLE) < MANY_TASKS == batching.window(1.1)
     assert batching.rows_per_task(10**6) == 1
-    batching.row_took(0.002)
+    batching.record_duration(0.002)
     assert batching.rows_per_task(10**6) > 10 and batching.rows_per_task(40) == 1
-    batching.pool_has(100, now=1)
+    batching.set_threads(100, now=1)
     work_per_thread = batching.window(1) * batching.rows_per_task(10**6) * 0.002 / 100
     assert work_per_thread > SETTLE  # Otherwise threads would idle while outcomes are held.
-    batching.pool_has(5000, now=1)
+    batching.set_threads(5000, now=1)
     assert batching.rows_per_task(10**6) * batching.window(1) <= MOST_ROWS
-    batching.row_took(60)
+    batching.record_duration(60)
     assert batching.rows_per_task(10**6) == 1
 
 

@@ -1,4 +1,4 @@
-"""The pool's counters on the scheduler's Prometheus route, `/metrics`."""
+"""Serves the pool's counters on the scheduler's Prometheus route, `/metrics`."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class _PoolCollector:
-    """Dask serves one registry for the process, so the newest pool in it is the one shown."""
+    """Collects the metrics of the newest pool, because Dask has one registry for the process."""
 
     journal: weakref.ref[Journal] | None = None
 
@@ -33,7 +33,10 @@ _collector = _PoolCollector()
 
 
 def add_metrics(journal: Journal) -> None:
-    """Does nothing without prometheus_client, where Dask's own route says what to install."""
+    """Serve the metrics of this journal's pool.
+
+    This does nothing without prometheus_client. Dask's own route then says what to install.
+    """
     try:
         from prometheus_client import REGISTRY
     except ImportError:
@@ -55,10 +58,10 @@ def _metrics(history: History) -> Iterator[Metric]:
     def gauge(name: str, text: str, value: float) -> Metric:
         return GaugeMetricFamily(f"elastic_mpi_{name}", text, value=value)
 
-    totals, counts = history.totals, history.section_counts
+    totals = history.totals
     sections = GaugeMetricFamily("elastic_mpi_sections", "Sections by state", labels=["state"])
     for state in SectionState:
-        sections.add_metric([state.value], counts[state])
+        sections.add_metric([state.value], history.section_counts[state])
     yield sections
     jobs = Counter(job.state for job in history.jobs.values())
     yield gauge("jobs_pending", "Jobs of the fleet that wait in the queue", jobs["pending"])

@@ -1,7 +1,8 @@
 """A fingerprint says what a task computes: its function, its arguments, and which input is which.
 
-It has three parts, so that the log can say what differs: of the function, of the function with
-its arguments, and of everything.
+It has three parts, so that the log can say what differs. The first is a hash of the function, the
+second of the function with its arguments, and the third of everything. Fingerprints are stored with
+kept results, so a change in what they hash makes those results useless.
 """
 
 from __future__ import annotations
@@ -33,7 +34,8 @@ from elastic_mpi.engine.scheduler.resume import canonical, writers
 from elastic_mpi.engine.scheduler.state.barriers import is_barrier
 
 MAX_FUNCTIONS = 1024
-FINAL = "finalizecompute-"  # in the key of the task that puts a computed collection together
+# This is in the key of the task that puts a computed collection together.
+FINAL = "finalizecompute-"
 
 _PLAIN = frozenset({int, float, bool, str, types.NoneType})
 _NODES = (GraphNode, TaskRef)
@@ -45,37 +47,43 @@ _VALUE, _INPUT, _LOCAL, _CALL, _FUSED = range(5)
 Resolve = Callable[[Key], object]
 
 
-class _Function(NamedTuple):
+class _FunctionDigest(NamedTuple):
     digest: str
     has_sets: bool = False
     writes: bool = False
 
 
 class Fingerprints:
+    """Computes the fingerprints of tasks, and caches the digests of their functions."""
+
     def __init__(self) -> None:
-        self._mapped: set[str] = set()  # the names that `Client.map` has put before its tokens
-        self._functions = weakref.WeakKeyDictionary[types.FunctionType, _Function]()
-        self._by_pickle: dict[bytes, _Function] = {}
+        self._mapped: set[str] = set()  # `Client.map` has put these names before its tokens.
+        self._functions = weakref.WeakKeyDictionary[types.FunctionType, _FunctionDigest]()
+        self._by_pickle: dict[bytes, _FunctionDigest] = {}
 
     def note_mapped(self, keys: Collection[Key]) -> None:
+        """Remember the name of these keys, if they look like those of one `Client.map`."""
         if len(keys) > 1 and isinstance(key := next(iter(keys)), str) and without_token(key) != key:
             self._mapped.add(without_token(key))
 
     def of(self, ts: TaskState, known: Callable[[TaskState], str | None]) -> str | None:
-        """None for what must never be reused, and so for all that is computed from it."""
+        """Return a task's fingerprint. `known` gives those of its inputs.
+
+        It is None for a task that must never be reused, and so for all that is computed from it.
+        """
         inputs = {dts.key: known(dts) for dts in ts.dependencies}
         # Two runs of a shuffle need not put a row in the same output.
         if ts.run_spec is None or None in inputs.values() or ts.actor or is_barrier(ts):
             return None
-        outline = _Outline(self._of_function)
+        outline = _Outline(self._digest_function)
         try:
-            shape = outline.of(ts.run_spec, outline.place_of)
+            shape = outline.build(ts.run_spec, outline.number_input)
             call = (
                 ascii(shape).encode()
                 if outline.is_plain
                 else canonical.bytes_of(shape, MAX_DIGESTED_BYTES)
             )
-        except Exception:  # it is nested too deeply, too large, or cannot be pickled
+        except Exception:  # The call is nested too deeply, is too large, or cannot be pickled.
             return None
         if any(f.writes for f in outline.functions) or writers.are_named_in(call):
             return None
@@ -83,18 +91,19 @@ class Fingerprints:
         if inputs:
             in_order += (inputs[key] for key in sorted(inputs, key=repr))
         name = repr(ts.key)
-        if self._token_says_no_more(ts, outline, call):
+        if self._is_token_redundant(ts, outline, call):
             name = without_token(name)
-        of_call = _hash(call)
-        whole = _hash(f"{of_call}{name}{in_order}".encode(errors="backslashreplace"))
-        return _of_functions(*outline.functions) + of_call[:PART] + whole[:32]
+        call_hash = _hash(call)
+        whole = _hash(f"{call_hash}{name}{in_order}".encode(errors="backslashreplace"))
+        return _hash_functions(*outline.functions) + call_hash[:PART] + whole[:32]
 
-    def _token_says_no_more(self, ts: TaskState, outline: _Outline, call: bytes) -> bool:
-        """Whether Dask made the token in its key of nothing but the call and the inputs.
+    def _is_token_redundant(self, ts: TaskState, outline: _Outline, call: bytes) -> bool:
+        """Return whether Dask made the key's token of nothing but the call and the inputs.
 
         Such a token follows the hash seed, and is random if a future went into it.
         """
-        key, task = ts.key, ts.run_spec
+        key = ts.key
+        task = ts.run_spec
         if outline.has_own_token:
             return False
         if isinstance(key, str) and FINAL not in key:
@@ -104,19 +113,26 @@ class Fingerprints:
         has_sets = canonical.has_sets(call) or any(f.has_sets for f in outline.functions)
         return bool(ts.dependencies or has_sets) and not _PATH.search(call)
 
-    def _of_function(self, function: types.FunctionType) -> _Function:
-        """Each `submit` brings a new object, and the canonical bytes are the slow ones."""
-        if (known := self._functions.get(function)) is None:
+    def _digest_function(self, function: types.FunctionType) -> _FunctionDigest:
+        """Return a function's digest, from a cache if possible.
+
+        Each `submit` brings a new object, and its canonical bytes are slow to make. So the cache
+        also knows a function by its plain pickle.
+        """
+        known = self._functions.get(function)
+        if known is None:
             data, buffers = pickled_function(function)
             name = b"".join(hashlib.sha256(part).digest() for part in (memoryview(data), *buffers))
-            if (known := self._by_pickle.get(name)) is None:
+            known = self._by_pickle.get(name)
+            if known is None:
                 if len(self._by_pickle) >= MAX_FUNCTIONS:
                     self._by_pickle.clear()
                 pickled = canonical.bytes_of(function)
-                known = _Function(
+                known = _FunctionDigest(
                     _hash(pickled), canonical.has_sets(pickled), writers.are_named_in(pickled)
                 )
-            self._functions[function] = self._by_pickle[name] = known
+            self._functions[function] = known
+            self._by_pickle[name] = known
         return known
 
 
@@ -125,15 +141,16 @@ def _hash(data: bytes) -> str:
 
 
 @functools.lru_cache(MAX_FUNCTIONS)
-def _of_functions(*functions: _Function) -> str:
+def _hash_functions(*functions: _FunctionDigest) -> str:
     return _hash("".join(f.digest for f in functions).encode(errors="replace"))[:PART]
 
 
 def of_scattered(key: Key, content: str | None) -> str | None:
-    """`content` is the hash of its pickle, unless it went straight to the workers.
+    """Return the fingerprint of scattered data.
 
-    Dask names data by its content, if asked to. For a container that is the better guide, as it
-    does not depend on the order in a set.
+    `content` is the hash of its pickle, or None if it went straight to the workers. Dask names data
+    by its content, if asked to. For a container that name is the better guide, because it does not
+    depend on the order in a set.
     """
     named = _NAMED_BY_DASK.fullmatch(key) if isinstance(key, str) else None
     if named and (content is None or (named[1] in _CONTAINERS and not may_be_random(named[0]))):
@@ -142,62 +159,65 @@ def of_scattered(key: Key, content: str | None) -> str | None:
 
 
 class _Outline:
-    """A task with no key in it: an input is known by the place where it is first used."""
+    """Builds a task's structure without its keys. Inputs are numbered in the order of first use."""
 
-    def __init__(self, of_function: Callable[[types.FunctionType], _Function]) -> None:
-        self._of_function = of_function
+    def __init__(self, digest_function: Callable[[types.FunctionType], _FunctionDigest]) -> None:
+        self._digest_function = digest_function
         self.places: dict[Key, int] = {}
-        self.functions: list[_Function] = []
-        self.is_plain = True  # it has only values that their repr says all about
-        self.has_own_token = False  # which may stand for more than is pickled
+        self.functions: list[_FunctionDigest] = []
+        self.is_plain = True  # The repr of each value says all about it.
+        self.has_own_token = False  # A value's own token may stand for more than is pickled.
 
-    def place_of(self, key: Key) -> object:
+    def number_input(self, key: Key) -> object:
         return _INPUT, self.places.setdefault(key, len(self.places))
 
-    def of(self, node: Any, resolve: Resolve) -> object:
+    def build(self, node: Any, resolve: Resolve) -> object:
         if type(node) is Task:
-            return self._of_task(node, resolve)
+            return self._task(node, resolve)
         if not isinstance(node, _NODES):
-            return self._of_value(node)
+            return self._value(node)
         if isinstance(node, Alias | TaskRef):
             return resolve(node.target if isinstance(node, Alias) else node.key)
         if isinstance(node, DataNode):
-            return self._of_value(node.value)
+            return self._value(node.value)
         if isinstance(node, NestedContainer):
-            return _CALL, type(node).__name__, [self.of(value, resolve) for value in node.args]
-        return self._of_value(node)
+            return _CALL, type(node).__name__, [self.build(value, resolve) for value in node.args]
+        return self._value(node)
 
-    def _of_task(self, node: Task, resolve: Resolve) -> object:
+    def _task(self, node: Task, resolve: Resolve) -> object:
         if node.func is _execute_subgraph:
-            return _FUSED, self._of_fused(resolve, *node.args)
-        function = self._of_callable(node.func, resolve)
-        named = [(name, self.of(value, resolve)) for name, value in node.kwargs.items()]
-        return _CALL, function, [self.of(value, resolve) for value in node.args], named
+            return _FUSED, self._fused(resolve, *node.args)
+        function = self._callable(node.func, resolve)
+        named = [(name, self.build(value, resolve)) for name, value in node.kwargs.items()]
+        return _CALL, function, [self.build(value, resolve) for value in node.args], named
 
-    def _of_value(self, value: object) -> object:
+    def _value(self, value: object) -> object:
         if type(value) not in _PLAIN:
             self.is_plain = False
             self.has_own_token |= hasattr(type(value), "__dask_tokenize__")
         return _VALUE, value
 
-    def _of_callable(self, function: Any, resolve: Resolve) -> object:
+    def _callable(self, function: Any, resolve: Resolve) -> object:
         if type(function) is types.FunctionType:
-            self.functions.append(self._of_function(function))
+            self.functions.append(self._digest_function(function))
             return self.functions[-1].digest
-        self.functions.append(_Function(funcname(function)))
+        self.functions.append(_FunctionDigest(funcname(function)))
         self.has_own_token |= hasattr(getattr(function, "__self__", None), "__dask_tokenize__")
-        return self.of(function, resolve)
+        return self.build(function, resolve)
 
-    def _of_fused(
+    def _fused(
         self, outer: Resolve, inner: Mapping[Key, Any], last: Key, names: Any, *inputs: Any
     ) -> list[object]:
-        given, steps, places = dict(zip(names, inputs, strict=True)), [last], {last: 0}
+        given = dict(zip(names, inputs, strict=True))
+        steps = [last]
+        places = {last: 0}
 
         def resolve(key: Key) -> object:
             if key in given:
-                return self.of(given[key], outer)
+                return self.build(given[key], outer)
             if places.setdefault(key, len(steps)) == len(steps):
                 steps.append(key)
             return _LOCAL, places[key]
 
-        return [self.of(inner[key], resolve) for key in steps]  # which grows meanwhile
+        # `resolve` adds to `steps` meanwhile.
+        return [self.build(inner[key], resolve) for key in steps]

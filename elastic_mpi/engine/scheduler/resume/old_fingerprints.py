@@ -1,4 +1,4 @@
-"""The fingerprints of earlier releases, for the results that those have kept."""
+"""Computes fingerprints as earlier releases did, to find the results that they have kept."""
 
 from __future__ import annotations
 
@@ -20,15 +20,17 @@ _KNOWN_PACKAGES = sys.stdlib_module_names | {"__main__", "dask", "distributed", 
 
 
 class OldPrint(NamedTuple):
-    """With what it leaves out, for the task and all that it is computed from."""
+    """An old fingerprint, with what it leaves out about the task and all of its inputs."""
 
     fingerprint: str
-    names: frozenset[bytes] = frozenset()  # which may be those of files
-    packages: frozenset[str] = frozenset()  # of the functions: a script's own were not stamped
-    is_ambiguous: bool = False  # it does not say which scattered input is which
+    names: frozenset[bytes] = frozenset()  # These may be the names of files.
+    # The functions come from these packages. A script's own packages were not stamped.
+    packages: frozenset[str] = frozenset()
+    is_ambiguous: bool = False  # The fingerprint does not say which scattered input is which.
 
 
 def old_print(ts: TaskState, known: Callable[[TaskState], OldPrint | None]) -> OldPrint | None:
+    """Return a task's old fingerprint, or None if it must not be reused."""
     inputs = [found for dts in ts.dependencies if (found := known(dts))]
     if ts.run_spec is None or len(inputs) < len(ts.dependencies) or ts.actor or is_barrier(ts):
         return None
@@ -36,7 +38,7 @@ def old_print(ts: TaskState, known: Callable[[TaskState], OldPrint | None]) -> O
         digest = pack_task(ts.run_spec).digest()
         if writers.are_named_in(canonical.bytes_of(ts.run_spec)):
             return None
-    except Exception:  # the task fails of that when it is sent
+    except Exception:  # The task fails with the same error when it is sent.
         return None
     names: set[bytes] = set().union(*(found.names for found in inputs))
     named_files.search([ts.run_spec], lambda name: names.add(name) or True)  # type: ignore[func-returns-value]

@@ -1,4 +1,4 @@
-"""Dask's own tasks that write a part of a collection to a store. Their results are never reused.
+"""Recognises Dask's tasks that write a part of a collection, whose results are never reused.
 
 Such a result says only that the part was written. The script's next run may have emptied the store,
 as `to_zarr(mode="w")` does, and the part would then be missing with no error.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 
-# By module. The writers that are not here, such as that of `to_csv`, have random keys.
+# This maps each module to its writer. Other writers, such as that of `to_csv`, have random keys.
 WRITERS = {
     "dask.array.core": "load_store_chunk",
     "dask.bag.avro": "_write_avro_part",
@@ -22,5 +22,5 @@ _NAME = re.compile("|".join(WRITERS.values()).encode())
 
 
 def are_named_in(pickled: bytes) -> bool:
-    """A pickle names a writer however Dask has wrapped it."""
+    """Return whether a pickle names a writer, as it does however Dask has wrapped the writer."""
     return b"dask." in pickled and _NAME.search(pickled) is not None

@@ -1,4 +1,4 @@
-"""A task's function and arguments as one short line.
+"""Describes a task's function and arguments in one short line.
 
 This runs inside the scheduler, so it calls none of the user's code: a `__repr__` or a property
 can be slow, huge, or the very thing that crashes. Objects are shown by their stored attributes.
@@ -42,11 +42,11 @@ _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}
 _SHORT_REPR = (bool, float, complex, types.NoneType, types.EllipsisType)
 _DATES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta)
 
-_Item = tuple[str, Any]  # a label such as "size=", and the value
+_Item = tuple[str, Any]  # An item is a label, such as "size=", and a value.
 
 
 def describe_call(run_spec: object) -> str:
-    """Such as `simulate(17, grid=<ndarray (64, 64) float64>)`. It never raises."""
+    """Return a line such as `simulate(17, grid=<ndarray (64, 64) float64>)`. This never raises."""
     try:
         return shorten(one_line(_Describer().value(run_spec, 0)), MAX_LENGTH)
     except Exception:
@@ -55,7 +55,10 @@ def describe_call(run_spec: object) -> str:
 
 
 class _Describer:
-    """Tests `type(value)` throughout, because `isinstance` asks the object for its `__class__`."""
+    """Describes one call, within a budget of values.
+
+    It tests `type(value)` throughout, because `isinstance` asks the object for its `__class__`.
+    """
 
     def __init__(self) -> None:
         self._values_left = MAX_VALUES
@@ -88,17 +91,20 @@ class _Describer:
         return None
 
     def _call(self, function: Any, args: Any, kwargs: Any, depth: int) -> str:
-        if function is _execute_subgraph:  # tasks that were fused into one
+        if function is _execute_subgraph:  # Dask has fused several tasks into this one.
             steps = (task for task in args[0].values() if type(task) is Task)
             return self._items(_unlabelled(steps), MAX_ITEMS, depth - 1, separator="; ")
         if function is apply and len(args) > 1 and type(args[1]) in (list, tuple):
-            function, args, kwargs = args[0], args[1], args[2] if len(args) > 2 else {}
+            function = args[0]
+            kwargs = args[2] if len(args) > 2 else {}
+            args = args[1]
         keywords = _keywords(kwargs) if type(kwargs) is dict else [("**", kwargs)]
         if type(function) is functools.partial:
             args = chain(function.args, args)
             keywords = chain(_keywords(function.keywords), keywords)
             function = function.func
-        name = self.value(function, depth + 1)  # first, as the arguments may use up the budget
+        # The name comes first, because the arguments may use up the budget.
+        name = self.value(function, depth + 1)
         return f"{name}({self._items(chain(_unlabelled(args), keywords), MAX_ARGUMENTS, depth)})"
 
     def _container(self, value: Any, depth: int) -> str | None:
@@ -119,7 +125,8 @@ class _Describer:
         return None
 
     def _object(self, value: Any, depth: int) -> str:
-        name, attributes = _name(type(value)), _attributes(value)
+        name = _name(type(value))
+        attributes = _attributes(value)
         if _inherits(type(value), Enum):
             return f"{name}.{_label(attributes.get('_name_'))[:-1]}"
         public = [item for item in _keywords(attributes) if not item[0].startswith("_")]
@@ -154,7 +161,7 @@ def _scalar(value: Any) -> str | None:
         return repr(value) if len(value) <= 20 else f"<{len(value):,} bytes>"
     if kind is pathlib.PosixPath:
         return f"Path({shorten(str(value), MAX_STRING)!r})"
-    if _is_one_of(kind, *_DATES):  # a time zone can be the user's object
+    if _is_one_of(kind, *_DATES):  # A time zone can be the user's object.
         return str(value.replace(tzinfo=None) if hasattr(value, "tzinfo") else value)
     if _is_one_of(kind, types.FunctionType, types.BuiltinFunctionType):
         return shorten(value.__qualname__.rpartition("<locals>.")[2], MAX_STRING)
@@ -164,7 +171,7 @@ def _scalar(value: Any) -> str | None:
 
 
 def _array(value: Any) -> str | None:
-    """NumPy's and pandas's own types, without importing either."""
+    """Describe a value of one of NumPy's or pandas's own types, without importing either."""
     kind = type(value)
     package = str(vars(type)["__module__"].__get__(kind)).partition(".")[0]
     if package == "pandas" and _name(kind) in ("DataFrame", "Series"):
@@ -183,7 +190,7 @@ def _array(value: Any) -> str | None:
 
 
 def _attributes(value: object) -> dict[str, Any]:
-    """What the object stores, read through the interpreter's own descriptors only."""
+    """Return what the object stores, read through the interpreter's own descriptors only."""
     kind = type(value)
     stored = _static(kind, "__dict__")
     if type(stored) is types.GetSetDescriptorType:
@@ -191,28 +198,30 @@ def _attributes(value: object) -> dict[str, Any]:
     attributes = {}
     slots = _static(kind, "__slots__")
     for name in slots[:MAX_VALUES] if type(slots) is tuple else ():
-        if type(slot := _static(kind, name)) is types.MemberDescriptorType:
+        slot = _static(kind, name)
+        if type(slot) is types.MemberDescriptorType:
             try:
                 attributes[name] = slot.__get__(value)
-            except AttributeError:  # the slot is empty
+            except AttributeError:  # The slot is empty.
                 continue
     return attributes
 
 
 def _static(kind: type, name: str) -> Any:
-    """A class's attribute as it is stored, so that no descriptor or metaclass runs."""
+    """Return a class's attribute as it is stored, so that no descriptor or metaclass runs."""
     for base in vars(type)["__mro__"].__get__(kind):
-        if name in (stored := vars(type)["__dict__"].__get__(base)):
+        stored = vars(type)["__dict__"].__get__(base)
+        if name in stored:
             return stored[name]
     return None
 
 
 def _is_one_of(kind: type, *kinds: type) -> bool:
-    return type(kind) is type and kind in kinds  # `in` would ask any other metaclass for `==`
+    return type(kind) is type and kind in kinds  # `in` would call another metaclass for `==`.
 
 
 def _inherits(kind: type, base: type) -> bool:
-    """An abstract base would hash and compare `kind` to answer `issubclass`."""
+    """Do as `issubclass` does, but let no abstract base hash or compare `kind`."""
     return type.__subclasscheck__(base, kind)
 
 

@@ -81,4 +81,4 @@ def test_a_later_task_takes_only_what_the_first_can_spare():
 def test_one_task_withholds_one_node_and_more_as_it_waits():
     sections = sections_of([[2] * 10])
     counts = [len(plan(sections, {0: 2}, (), waited=waited).withheld) for waited in (0, 30, 9999)]
-    assert counts == [2, 4, 2 * reservations.MOST_CLAIMS]
+    assert counts == [2, 4, 2 * reservations.MAX_CLAIMS]
