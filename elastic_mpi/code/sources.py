@@ -85,10 +85,12 @@ class SourceWatcher:
                 self._seen.add(name)
                 path = file_of(modules[name])
                 if path and _is_stamped(name, path, modules):
-                    self._sources[name] = self._unsent[name] = (path, self._stamp(name, path))
+                    self._sources[name] = (path, self._stamp(name, path))
+                    self._unsent[name] = self._sources[name]
                 values = SET_IN + name
                 if values in self._known:
-                    self._sources[values] = self._unsent[values] = ("", self._known[values])
+                    self._sources[values] = ("", self._known[values])
+                    self._unsent[values] = self._sources[values]
 
     def all(self) -> Sources:
         return self._sources.copy()
@@ -107,7 +109,7 @@ class SourceWatcher:
         on_path = any(path.startswith(folder + inside) for folder in self._first_path)
         return stamped.text if on_path else OFF_PATH + stamped.text
 
-    # Comparing
+    # These methods compare recorded stamps with the present ones.
 
     def compare(
         self, modules: Iterable[Module], script: str, pinned: Mapping[str, str]

@@ -44,7 +44,7 @@ _UNSET_IF_EMPTY = {
 
 
 class For(enum.Flag):
-    """What a setting is for. That decides which commands take it, and who inherits it."""
+    """The purpose of a setting, which decides which commands take it, and who inherits it."""
 
     COORDINATOR = enum.auto()
     WORKER = enum.auto()  # The sections that a fleet starts inherit these.

@@ -10,7 +10,8 @@ from typing import Any
 COLLECT_AFTER_OBJECTS = 20_000
 OLDEST_GENERATION = 2
 LONG_COLLECTION = 0.2
-# So many collections of younger objects come between two full ones, usually and after a long one.
+# This many collections of younger objects come between two full ones. The second number applies
+# after a long full collection.
 USUAL_GAP = 3
 LONG_GAP = 300
 

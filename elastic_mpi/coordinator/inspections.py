@@ -23,7 +23,8 @@ class Inspections:
         if rank.gone:
             return None
         number = next(self._numbers)
-        answer = self._awaited[number] = asyncio.get_running_loop().create_future()
+        answer = asyncio.get_running_loop().create_future()
+        self._awaited[number] = answer
         try:
             self._send(rank.peer, InspectRequest(number, run_id))
             await asyncio.wait([answer], timeout=TIMEOUT)

@@ -111,7 +111,7 @@ class LivePool:
         self.retention = self._parts.resume.retention
         self.ledger = self._parts.results.keeper.ledger
 
-    # Time
+    # The coordinator calls these periodically.
 
     def rebalance(self) -> None:
         self._parts.state.quick_jobs.run()
@@ -143,7 +143,7 @@ class LivePool:
         for section in list(self._unrecorded):
             self._record(section)
 
-    # From the ranks
+    # These methods handle events from the ranks.
 
     def heard(self, peer: str, message: Message) -> None:
         if isinstance(message, Hello) and message.spec.id in self.greeted:
@@ -166,7 +166,7 @@ class LivePool:
     def unreachable(self, peer: str) -> None:
         self._carry_out(self.membership.unreachable(peer, self._clock()))
 
-    # From the scheduler, for which this is `Sections`
+    # The scheduler calls these, through its protocol `Sections`.
 
     @property
     def by_id(self) -> Mapping[str, PoolSection]:
@@ -234,7 +234,7 @@ class LivePool:
         self._log.cleared(f"bad host {host}")
         self.membership.lift_ban(host)
 
-    # From the fleet and the commands
+    # The fleet and the commands call these.
 
     def sections(self) -> list[PoolSection]:
         return list(self.membership.sections.values())

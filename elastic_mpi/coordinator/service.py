@@ -162,8 +162,9 @@ class Coordinator:
         self._resources.callback(self._control.close)
         await self._open_stores(state)
 
-        pool = self._pool = LivePool(settings, self.journal, self._log, self._control.send)
-        self.fleet = pool.fleet = await in_thread(
+        pool = LivePool(settings, self.journal, self._log, self._control.send)
+        self._pool = pool
+        self.fleet = await in_thread(
             lambda: FleetService(
                 settings,
                 pool,
@@ -173,6 +174,7 @@ class Coordinator:
                 in_charge=leader_lease.still_holds,
             )
         )
+        pool.fleet = self.fleet
         await pool.start(self._store, self._wind_up, self._handover, self._predecessor())
         self.scheduler = pool.scheduler
         pool.on_output = self._output.add
@@ -280,6 +282,7 @@ class Coordinator:
         return self._pool.section_of(self._own.id) if self._own else None
 
     def _stop_soon(self) -> None:
+        # The event loop holds a task only weakly.
         self._stopping = asyncio.create_task(self.stop("it was stopped (elastic-mpi stop)"))
 
     def _predecessor(self) -> Predecessor | None:

@@ -167,4 +167,5 @@ class Standby:
     def _disconnect(self) -> None:
         if self._client:
             self._client.close(linger=0.1)
-        self._client = self._contact = None
+        self._client = None
+        self._contact = None

@@ -22,7 +22,7 @@ class AwakeClock:
     suspended_after: float = SUSPENDED_AFTER
     clamps: bool = False
     seconds: float = 0.0
-    gap: float = 0.0  # The length of the suspension that the last reading found, or 0.
+    gap: float = 0.0  # The last reading found a suspension of this length, or 0 if it found none.
     _read_at: float | None = None
 
     def read(self, now: float, at_most: float = math.inf) -> float:

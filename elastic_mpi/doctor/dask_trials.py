@@ -65,15 +65,15 @@ async def _try_retraction(pool: Miniature) -> None:
     await pool.section("early")
     held = pool.client.submit(_hold)
     await pool.until(lambda: _starts["hold"], "a task to start")
-    waiting = pool.client.submit(_count, "recalled")
+    waiting = pool.client.submit(_count, "retracted")
     await pool.until(lambda: len(pool.scheduler.tasks) == 2, "a task to wait behind it")
     await pool.section("late")
     await pool.result(waiting, "the task to move to the late worker")
     _released.set()
     await pool.result(held)
     await pool.result(pool.client.submit(_count, "after", workers=["early-0"]))
-    if _starts["recalled"] != 1:
-        raise TrialFailure(f"it ran {_starts['recalled']} times")
+    if _starts["retracted"] != 1:
+        raise TrialFailure(f"it ran {_starts['retracted']} times")
 
 
 async def _try_lock(pool: Miniature) -> None:

@@ -33,7 +33,7 @@ _is_released = threading.Event()
 
 @dataclass(frozen=True)
 class WorkerFacts:
-    """What one worker of the job has been given."""
+    """The resources that one worker of the job has been given."""
 
     host: str
     threads: int

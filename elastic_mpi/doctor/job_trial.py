@@ -259,7 +259,8 @@ class _JobTrial:
                 await self._slurm.cancel([self._job.id])
             except BackendError as error:
                 logger.warning("Cannot cancel the job (%s). Run: scancel %s", error, self._job.id)
-            self._began_at = self._query_at = time.monotonic()
+            self._began_at = time.monotonic()
+            self._query_at = self._began_at
             await _wait_until(self._has_ended, END_TIMEOUT)
 
     def _remove_or_name_log(self, findings: list[Finding]) -> list[Finding]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -96,13 +95,13 @@ def family_of(description: str) -> str | None:
     return next((name for name, words in _FAMILIES.items() if any(w in text for w in words)), None)
 
 
-def launched_by(environ: Mapping[str, str] = os.environ) -> str | None:
+def launched_by() -> str | None:
     """Return the family of the mpirun that started this process, or "srun", or `None`."""
-    if "OMPI_COMM_WORLD_SIZE" in environ:
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
         return OPEN_MPI
-    if "MPI_LOCALNRANKS" in environ:
+    if "MPI_LOCALNRANKS" in os.environ:
         return MPICH
-    return "srun" if "SLURM_STEP_NUM_TASKS" in environ else None
+    return "srun" if "SLURM_STEP_NUM_TASKS" in os.environ else None
 
 
 def check_missing(failure: MPIFailure) -> Finding:

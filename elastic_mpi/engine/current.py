@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class CurrentTask(Protocol):
-    """What the pool's functions can ask of the running attempt."""
+    """The interface between the pool's functions and the running attempt."""
 
     key: Key
     run_id: int
@@ -25,7 +25,7 @@ class CurrentTask(Protocol):
 
     @property
     def guard_lease_seconds(self) -> float:
-        """The seconds for which the ranks of its MPI program may run on without hearing from it."""
+        """Return how long the ranks of its MPI program may run on without hearing from it."""
 
     def void_outcome(self) -> None:
         """Have the task run again, whatever comes of this attempt."""

@@ -88,7 +88,7 @@ class RunningAttempt(NamedTuple):
 
 
 class Holdings(TypedDict):
-    """What a worker brings to a new coordinator, in the field `holdings` of its registration."""
+    """The state that a worker brings to a new coordinator, as `holdings` in its registration."""
 
     values: Sequence[tuple[Key, str | None, int]]  # Each has its key, graph id and size.
     # Each value is paired with the last task that began with it as an input.
@@ -188,7 +188,7 @@ REPORT = "report"  # This field of Dask's `task-finished` and `task-erred` has a
 
 
 class TaskReport(TypedDict, total=False):
-    """What a worker reports about an attempt, a result or a checkpoint."""
+    """A worker's report about an attempt, a result or a checkpoint."""
 
     copy: Sequence[bytes | bytearray | memoryview]  # A small result is sent along.
     size: int  # This is the size of a larger result's copy.
@@ -261,7 +261,7 @@ UNATTENDED = "fire-and-forget"  # Dask holds those keys under this client name.
 
 
 class LinkOptions(Struct, frozen=True):
-    """What a coordinator tells each client about itself, so that the client can find it again."""
+    """A coordinator's description of itself, by which a client can find it again."""
 
     pool: str
     campaign: str  # This is empty if the coordinator can have no successor.

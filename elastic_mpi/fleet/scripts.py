@@ -33,11 +33,11 @@ class JobScript:
     notices: Notices
     real_path: str | None = None
     offer: Offer | None = None
-    unread_logs: int = 0  # So many failed starts will be reported once their logs have been read.
+    unread_logs: int = 0  # This many failed starts will be reported once their logs have been read.
 
     @property
     def paused(self) -> str | None:
-        """The error that made this script stop submitting, if it has."""
+        """Return the error that made this script stop submitting, if it has."""
         return self.notices.last_failure if self.policy.paused and not self.unread_logs else None
 
     @property

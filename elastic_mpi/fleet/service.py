@@ -47,7 +47,7 @@ EXIT_TIMEOUT = 5.0  # Jobs whose sections were told to leave get this long to en
 LOG_TIMEOUT = 2.0  # After this, a failed start is reported without a quote from its log.
 
 
-class _RequestKind(Enum):
+class _BackendCall(Enum):
     SUBMIT = auto()
     CANCEL = auto()
     QUERY = auto()
@@ -102,7 +102,7 @@ class FleetService:
         self._errors = ErrorReporter()
         self._log_reader = DiskThreads(1)
         # Each request under way has its kind and the time at which it began.
-        self._requests: dict[asyncio.Task[None], tuple[_RequestKind, float]] = {}
+        self._requests: dict[asyncio.Task[None], tuple[_BackendCall, float]] = {}
         self._seen: set[tuple[str, str]] = set()
         self._recorded: dict[str, Any] | None = None
         self._preempt_at: float | None = None
@@ -114,7 +114,7 @@ class FleetService:
 
     @property
     def paused(self) -> str | None:
-        """The error that made the fleet stop submitting, if every script has."""
+        """Return the error that made the fleet stop submitting, if every script has."""
         in_use = [script for script in self._scripts if script.policy.demand.maximum]
         causes = [script.paused for script in in_use or self._scripts]
         return causes[0] if all(causes) else None
@@ -126,7 +126,7 @@ class FleetService:
 
     @property
     def expects_more(self) -> bool:
-        """Whether a section may yet come from the fleet."""
+        """Return whether a section may yet come from the fleet."""
         if self._closed:
             return False
         coming = (JobState.PENDING, JobState.STARTING)
@@ -139,7 +139,7 @@ class FleetService:
 
     @property
     def trouble(self) -> str | None:
-        """A description of what is wrong with the batch system, if anything is."""
+        """Return a description of what is wrong with the batch system, if anything is."""
         waited = max((time.monotonic() - at for _, at in self._requests.values()), default=0)
         if waited > SLOW_ANSWER and not isinstance(self._backend, Local):
             return (
@@ -196,7 +196,7 @@ class FleetService:
             return
         self._closed = True
         for request, (kind, _) in self._requests.items():
-            if kind is _RequestKind.QUERY:  # But a submission's answer is needed to cancel its job.
+            if kind is _BackendCall.QUERY:  # A submission's answer is needed to cancel its job.
                 request.cancel()
         try:
             await self._wait_for_requests()
@@ -242,12 +242,12 @@ class FleetService:
         self._seen = seen
         needs_listing = self._submits and any(each.policy.needs_listing for each in self._scripts)
         # A query removes the folder of an ended local job, so that job's log must be read first.
-        awaited = (_RequestKind.QUERY, _RequestKind.READ_LOG)
+        awaited = (_BackendCall.QUERY, _BackendCall.READ_LOG)
         must_wait = any(kind in awaited for kind, _ in self._requests.values())
         if not (cases or any(self._jobs()) or needs_listing):
             self._notices.queried()  # There is nothing to ask, so no answer is missing.
         elif not must_wait and self._pace.take_turn(now):
-            self._request(_RequestKind.QUERY, self._query(now))
+            self._request(_BackendCall.QUERY, self._query(now))
 
     def _follow_backlog(self) -> None:
         now = time.monotonic()
@@ -278,18 +278,18 @@ class FleetService:
         for instruction in instructions:
             match instruction:
                 case Submit(ticket):
-                    self._request(_RequestKind.SUBMIT, self._submit(script, ticket))
+                    self._request(_BackendCall.SUBMIT, self._submit(script, ticket))
                 case Cancel(ids):
-                    self._request(_RequestKind.CANCEL, self._cancel(ids))
+                    self._request(_BackendCall.CANCEL, self._cancel(ids))
                 case Drain(section, reason):
                     self._pool.drain(section, reason)
                 case StartFailed(job, reason):
                     script.unread_logs += 1
-                    self._request(_RequestKind.READ_LOG, self._report_failure(script, job, reason))
+                    self._request(_BackendCall.READ_LOG, self._report_failure(script, job, reason))
                 case JobChanged(job):
                     self._record_job(script, job)
 
-    def _request(self, kind: _RequestKind, work: Coroutine[Any, Any, None]) -> None:
+    def _request(self, kind: _BackendCall, work: Coroutine[Any, Any, None]) -> None:
         def finished(task: asyncio.Task[None]) -> None:
             del self._requests[task]
             if not task.cancelled() and (error := task.exception()):

@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 TIMEOUT = 30.0
 SUBMIT_TIMEOUT = 60.0
 KILL_TIMEOUT = 5.0
-LOOKUPS_PER_QUERY = 5  # So many of the jobs that squeue leaves out are looked up with scontrol.
+LOOKUPS_PER_QUERY = 5  # This many of the jobs that squeue leaves out are looked up with scontrol.
 
 # Slurm's refusal says "job submit limit" whatever the cause. Only the name of the limit, on the
 # line before, tells whether it is one on the number of jobs, which waiting will lift.

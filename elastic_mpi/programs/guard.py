@@ -57,7 +57,7 @@ def main() -> int:
     with socket.create_connection(tuple(plan["task"]), CONNECT_SECONDS) as task:
         task.sendall(f"{plan['token']}\n".encode())
         try:
-            rank = _Rank(plan, task)
+            rank = _GuardedRank(plan, task)
             code = rank.watch(launchers_child)
             _tell(task, ["ended", time.time(), code, rank.fence.has_fired, rank.may_hear])
             if code is not None:
@@ -98,7 +98,7 @@ def _exec_rank(plan: dict[str, Any]) -> NoReturn:
     os.execvpe(plan["executable"], plan["argv"], os.environ | own["variables"])
 
 
-class _Rank:
+class _GuardedRank:
     """The guarded rank. It starts when the task has granted the first lease."""
 
     def __init__(self, plan: dict[str, Any], task: socket.socket) -> None:

@@ -61,12 +61,12 @@ class Program(subprocess.Popen[Any]):
 
     @property
     def age(self) -> float:
-        """The seconds for which the program has run, less any suspension of its job."""
+        """Return the seconds for which the program has run, less any suspension of its job."""
         return self._age.seconds
 
     @property
     def stayed_shielded(self) -> bool:
-        """Whether the shield is known to have held in all its processes until a warning."""
+        """Return whether the shield is known to have held in all its processes until a warning."""
         if self._connections:
             return not self._connections.may_have_heard
         return self._was_seen_draining and not self._may_hear

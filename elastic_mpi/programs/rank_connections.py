@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 CLOSE_TIMEOUT = 5.0
-MAX_UNVERIFIED = 64  # So many connections that have not shown the token may be open besides.
+MAX_UNVERIFIED = 64  # This many connections that have not shown the token may be open besides.
 # The last guard must connect within this time of the first, or the rest would wait for ever.
 CONNECT_TIMEOUT = 300.0
 

@@ -32,7 +32,7 @@ class DiskThreads:
 
     @property
     def overdue(self) -> bool:
-        """Whether a call has been running for longer than its timeout."""
+        """Return whether a call has been running for longer than its timeout."""
         now = time.monotonic()
         return any(now > deadline for deadline in list(self._deadlines.values()))
 

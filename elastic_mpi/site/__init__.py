@@ -1,4 +1,4 @@
-"""What any process needs to know of its machine, and to do on it.
+"""Tells any process what it needs to know of its machine, and acts on that machine.
 
 `jobs` reads the batch job and its limits, `mpi` finds and starts MPI, and `processes` handles Linux
 processes and signals. `checks` finds what would stop or slow a pool here. Every rank imports this

@@ -30,7 +30,7 @@ STDERR = "stderr"
 
 
 class RowOutcome(Struct, frozen=True, omit_defaults=True):
-    """How an attempt has ended. The field names are part of a stored format."""
+    """The outcome of one attempt at a row. The field names are part of a stored format."""
 
     folder: str  # The attempt's folder has this unique name while it is not in a row's place.
     state: str

@@ -60,7 +60,7 @@ class Command:
 
     @property
     def names_columns(self) -> bool:
-        """Whether the command seems to use named columns, which tells a table from a list."""
+        """Return whether the command seems to name columns, which tells a table from a list."""
         written = (name for _, text in self._texts for name in placeholders.written_in(text))
         return any(name not in (*BUILT_IN, LINE) for name in written)
 

@@ -95,13 +95,14 @@ class Feeder:
         if self._table_is_stale:
             began = time.monotonic()
             self._out.sync()
-            index, out = self._index, self._out
+            index = self._index
+            out = self._out
             write_table(out.table, index.columns, index.entries(), draft_folder=out.running)
             self._table_is_stale = False
             now = time.monotonic()
             self._table_due = now + max(TABLE_EVERY, TABLE_PAUSE_FACTOR * (now - began))
 
-    # Sending
+    # These methods send rows to the pool.
 
     def _fill(self, window: int) -> None:
         """Top up the tasks in flight to `window`, once a quarter of it is free."""
@@ -144,7 +145,7 @@ class Feeder:
             return None
         return "-".join([str(entry.number), *(part[:8] for part in entry.fingerprint)])
 
-    # Receiving
+    # These methods receive their outcomes.
 
     def _accept(self, tasks: list[Task]) -> list[RowRecord]:
         """Move the folders of the rows that these tasks have ended into place, and record them."""

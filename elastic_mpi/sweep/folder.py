@@ -83,7 +83,7 @@ class OutFolder:
                 self._file.write(b"\n")
             yield
 
-    # Reading
+    # These methods only read the folder.
 
     def records(self) -> Iterator[RowRecord]:
         """Read the journal, oldest first. A damaged line is skipped, so its row runs again."""
@@ -101,7 +101,7 @@ class OutFolder:
     def earlier_folders(self) -> Iterator[str]:
         return _names_in(self.earlier)
 
-    # Moving
+    # These methods change it.
 
     def vacate(self, number: int, outcome: RowOutcome | None) -> None:
         """Move a row's folder away. It is kept in `earlier/`, unless it is known to have failed."""

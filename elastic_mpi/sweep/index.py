@@ -24,7 +24,7 @@ PAGE = 2000
 
 
 class RunReason(enum.StrEnum):
-    """Why a row has to run. The value follows a number of rows in the plan that `map` prints."""
+    """The reason why a row has to run. In the plan that `map` prints, the value follows a count."""
 
     NEW = "new or unfinished"
     FAILED_BEFORE = "failed before"

@@ -1,4 +1,4 @@
-"""How the processes of a pool find and trust each other.
+"""Lets the processes of a pool find and trust each other.
 
 A coordinator publishes its addresses in the `scheduler_file`. `lock` and `epochs` ensure that only
 one coordinator is in charge of that file, and `shared_files` reads such files past NFS's caches.

@@ -28,7 +28,7 @@ class EpochClaim(Struct, frozen=True):
     epoch: int
     pool: str = ""
     campaign: str = ""  # All coordinators share it, from a pool's start to its stop.
-    generation: int = 0  # So many coordinators came before this one in the campaign.
+    generation: int = 0  # This many coordinators came before this one in the campaign.
     host: str = ""
     pid: int = 0
     settings: dict[str, str] = {}  # A standby inherits these. Of a list, this has the first value.

@@ -24,4 +24,5 @@ class Refusals:
             return
         earlier = f" ({self._unlogged} more since the last such line)" if self._unlogged else ""
         logger.warning("%s%s", text, earlier)
-        self._logged_at, self._unlogged = now, 0
+        self._logged_at = now
+        self._unlogged = 0

@@ -45,7 +45,8 @@ def wait_for_pool(
     Without a `timeout` only the wait for a coordinator is limited: jobs may queue for days.
     """
     earlier_stop = read_stop_marker(path)
-    began = live_at = time.monotonic()
+    began = time.monotonic()
+    live_at = began
     while True:
         left = math.inf if timeout is None else began + timeout - time.monotonic()
         try:

@@ -196,7 +196,7 @@ class Step(Struct):
 
 
 class Story(Struct):
-    """What has happened to a task that had trouble."""
+    """The history of a task that had trouble."""
 
     key: str
     outcome: str

@@ -42,7 +42,7 @@ class Underway(Struct, frozen=True, rename={"graph_id": "mark"}):
     label: str
     place: Place
     started_at: float
-    saved: float = 0.0  # The attempt had run for so many seconds at its last checkpoint.
+    saved: float = 0.0  # The attempt had run for this many seconds at its last checkpoint.
 
 
 class Past(Struct, frozen=True, rename={"graph_id": "mark"}):

@@ -51,7 +51,7 @@ def successor_is_due_within(lease: Lease, *, is_starting: bool, lost_after: floa
 
 
 class Port(Enum):
-    """What a probe of the coordinator's port has found."""
+    """The result of probing the coordinator's port."""
 
     OPEN = auto()
     REFUSES = auto()
@@ -106,9 +106,7 @@ class LeaderMonitor:
         return None
 
 
-class _Report(NamedTuple):
-    """The latest report of a standby."""
-
+class _StandbyReport(NamedTuple):
     heard_at: float
     ends_at: float
 
@@ -117,10 +115,10 @@ class _Report(NamedTuple):
 class Standbys:
     """The standbys that report to a coordinator."""
 
-    _reports: dict[str, _Report] = field(default_factory=dict)
+    _reports: dict[str, _StandbyReport] = field(default_factory=dict)
 
     def heard(self, standby: str, time_left: float, now: float) -> None:
-        self._reports[standby] = _Report(now, now + time_left)
+        self._reports[standby] = _StandbyReport(now, now + time_left)
         self._reports = self._fresh(now)
 
     def withdrew(self, standby: str) -> None:
@@ -147,6 +145,6 @@ class Standbys:
     def all_heard_since(self, since: float, now: float) -> bool:
         return all(report.heard_at >= since for report in self._fresh(now).values())
 
-    def _fresh(self, now: float) -> dict[str, _Report]:
+    def _fresh(self, now: float) -> dict[str, _StandbyReport]:
         reports = self._reports.items()
         return {name: each for name, each in reports if now - each.heard_at < 4 * REPORT_EVERY}

@@ -36,7 +36,7 @@ class _Record:
     seen_at: float
     failed: int = 0
     passed: int = 0
-    cleared: int = 0  # So many of the failed tasks have then succeeded elsewhere.
+    cleared: int = 0  # This many of the failed tasks have then succeeded elsewhere.
 
 
 @dataclass
@@ -80,7 +80,8 @@ class BadHosts:
     def _record_of(self, host: str, now: float) -> _Record:
         record = self._records.get(host)
         if record is None or record.passed >= WINDOW:
-            record = self._records[host] = _Record(OutcomeCount(self._failed, self._passed), now)
+            record = _Record(OutcomeCount(self._failed, self._passed), now)
+            self._records[host] = record
         record.seen_at = now
         return record
 

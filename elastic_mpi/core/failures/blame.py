@@ -26,7 +26,7 @@ WAIT_FOR_BATCH_SYSTEM = 45.0
 # It fails after being present at this many times more such crashes than it may cause.
 UNNAMED_CRASH_FACTOR = 3
 ATTEMPTS_REMEMBERED = 50
-_CHARGED_VERDICTS = (Verdict.RAISED, Verdict.CRASHED, Verdict.BYSTANDER)
+_OWN_FAILURES = (Verdict.RAISED, Verdict.CRASHED, Verdict.BYSTANDER)
 
 
 @dataclass(frozen=True)
@@ -219,12 +219,11 @@ class Blame:
     ) -> list[Instruction]:
         """Charge the tasks of a worker without a rank. Nobody can say that it crashed."""
         verdict = Verdict.CANCELLED if expected else Verdict.LOST
+        cause = "a worker without a rank left"
         instructions: list[Instruction] = []
         for task in assigned:
             if task.seconds is not None:
-                attempt = FailedAttempt(
-                    place, task.seconds, verdict, "a worker without a rank left"
-                )
+                attempt = FailedAttempt(place, task.seconds, verdict, cause)
                 instructions += self._charge(task.key, attempt, None, now)
         return instructions + self._steer(task.key for task in assigned)
 
@@ -276,7 +275,7 @@ class Blame:
         """Yield each task with the attempts that count against it, for a successor."""
         for key, past in self._pasts.items():
             lost = [attempt for attempt in past.attempts if attempt.verdict is Verdict.LOST]
-            own = [attempt for attempt in past.attempts if attempt.verdict in _CHARGED_VERDICTS]
+            own = [attempt for attempt in past.attempts if attempt.verdict in _OWN_FAILURES]
             attempts = lost[len(lost) - min(len(lost), past.unexplained_losses) :] + own
             if attempts:
                 yield key, attempts
@@ -285,10 +284,8 @@ class Blame:
         self, key: Hashable, attempts: Iterable[FailedAttempt], now: float
     ) -> list[Instruction]:
         """Charge a task with attempts that the last coordinator has already recorded."""
-        instructions = [
-            step for attempt in attempts for step in self._charge(key, attempt, None, now)
-        ]
-        return [step for step in instructions if isinstance(step, Fail)] + self._steer([key])
+        steps = [step for attempt in attempts for step in self._charge(key, attempt, None, now)]
+        return [step for step in steps if isinstance(step, Fail)] + self._steer([key])
 
     def steering_of(self, key: Hashable) -> Steering:
         past = self._pasts.get(key)
@@ -309,9 +306,10 @@ class Blame:
             if due and (peer, serial) in self._departures:
                 is_late = report is None and now - departure.left_at > REPORT_TIMEOUT
                 is_ordered = rank.replace_worker == serial
-                instructions.append(
-                    EndWorker(rank, serial) if is_late and not is_ordered else Probe(rank)
-                )
+                if is_late and not is_ordered:
+                    instructions.append(EndWorker(rank, serial))
+                else:
+                    instructions.append(Probe(rank))
         for key, deadline in list(self._at_max_losses.items()):
             if self._pasts[key].unexplained_losses < self.max_losses:
                 del self._at_max_losses[key]

@@ -86,13 +86,13 @@ def explain_losses(call: str, attempts: Sequence[FailedAttempt], max_losses: int
     return _explain(headline, call, attempts, losses, advice)
 
 
-def explain_timeout(call: str, place: Place, limit: str, sight: InspectReply | None) -> str:
+def explain_timeout(call: str, place: Place, limit: str, reply: InspectReply | None) -> str:
     """Explain a task that ran out of time. `limit` names the limit and its origin in words."""
     paragraphs = [f"{one_line(call)} ran for longer than {limit}, in {describe_place(place)}."]
-    if sight and sight.stack:
-        paragraphs.append(_block("Python stack:", _stack_lines(sight.stack)))
-    if sight and sight.subprocesses:
-        commands = [shorten(child.command, 200) for child in sight.subprocesses[:STACK_LINES]]
+    if reply and reply.stack:
+        paragraphs.append(_block("Python stack:", _stack_lines(reply.stack)))
+    if reply and reply.subprocesses:
+        commands = [shorten(child.command, 200) for child in reply.subprocesses[:STACK_LINES]]
         paragraphs.append(_block("Subprocesses:", commands))
     return "\n\n".join(paragraphs)
 

@@ -12,7 +12,7 @@ PAUSE_TIMEOUT = 20.0
 
 
 class Remedy(Enum):
-    """What to do about a worker."""
+    """The action to take on a worker."""
 
     WAIT = auto()
     REPLACE = auto()

@@ -14,7 +14,7 @@ from elastic_mpi.core.pool.messages import WorkerEnded
 from elastic_mpi.core.pool.reasons import IN_GOOD_ORDER, EndReason
 from elastic_mpi.core.pool.sections import Rank
 
-# A section must stay undisturbed for so many seconds before a death in it counts as a crash. No
+# A section must stay undisturbed for this many seconds before a death in it counts as a crash. No
 # cancellation looks like a fault, a freeze or the memory limit. Any cancellation can look like a
 # signal, and may spend a few of its steps on processes that the pool does not see.
 CRASH_SETTLE = {

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from elastic_mpi.core.fleet.jobs import Listing, Phase
 from elastic_mpi.core.pool.sections import Cause, PoolSection
 
-BURST = 15  # So many queries may come at the fastest rate.
+BURST = 15  # This many queries may come at the fastest rate.
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Pace:
 
 @dataclass(frozen=True)
 class EndsIn:
-    """The section's job reaches its time limit in so many seconds."""
+    """The section's job reaches its time limit in this many seconds."""
 
     section: PoolSection
     seconds: float

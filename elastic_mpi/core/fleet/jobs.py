@@ -63,7 +63,7 @@ class JobStart:
 
     @property
     def excused(self) -> bool:
-        """Whether the job could end now without counting as a failed start."""
+        """Return whether the job could end now without counting as a failed start."""
         warned = self.section is not None and self.section.warned
         return self.worked or warned or (self.cause is not None and self.cause.excuses_start)
 
@@ -88,7 +88,7 @@ class FleetJob:
 
     @property
     def standing(self) -> Standing:
-        """The job's state, and the reason for it."""
+        """Return the job's state, and the reason for it."""
         section = self.allocation.section
         if self.outcome:
             return self.outcome

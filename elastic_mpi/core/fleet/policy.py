@@ -214,7 +214,8 @@ class Policy:
     def _adopt(self, ticket: str | None, job_id: str, now: float) -> FleetJob | None:
         if ticket is None or not self._may_adopt(ticket):
             return None
-        job = self.jobs[ticket] = FleetJob(ticket, now, job_id)
+        job = FleetJob(ticket, now, job_id)
+        self.jobs[ticket] = job
         self.adopted += 1
         if not ticket.startswith(f"{self.family}.{self.incarnation}."):
             self.demand.at_least(len(self.counted(now)), now)

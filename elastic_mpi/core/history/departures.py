@@ -9,7 +9,7 @@ from elastic_mpi.core.pool.sections import SectionState
 
 
 class Departure(StrEnum):
-    """How a section was taken from the pool."""
+    """The way in which a section was taken from the pool."""
 
     DRAINED = "drained"  # It was preempted, and left without interrupting a task.
     CUT_SHORT = "cut short"  # It was preempted, and was killed or had to abandon a task.

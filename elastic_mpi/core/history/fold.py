@@ -31,8 +31,8 @@ from elastic_mpi.core.pool.attempts import Verdict
 from elastic_mpi.core.pool.old_reasons import is_preemption
 from elastic_mpi.core.pool.sections import ENDED, SectionState
 
-MAX_ENDED = 1000  # So many ended sections are remembered, and as many jobs.
-MAX_HOSTS = 100  # So many hosts are remembered for one section.
+MAX_ENDED = 1000  # This many ended sections are remembered, and as many jobs.
+MAX_HOSTS = 100  # This many hosts are remembered for one section.
 MAX_NOTES = 100
 MAX_TAKEOVERS = 1000
 STORY_BYTES = 1_500_000  # The stories of failed tasks may take this much, and so may the others.
@@ -42,7 +42,7 @@ _CUMULATIVE = ("finished", "repeated", "failed", "reused")
 _LEAVING = frozenset({SectionState.DRAINING, SectionState.LEFT, SectionState.CANCELLED})
 
 
-class _Snapshot(Struct):
+class _StoredHistory(Struct):
     """A history as it is stored and sent."""
 
     pool: PoolRecord
@@ -74,17 +74,17 @@ class History:
 
     @property
     def goodput(self) -> float | None:
-        """The share of the time spent in tasks that was useful."""
+        """Return the share of the time spent in tasks that was useful."""
         return self.compute.goodput
 
     @property
     def lost_seconds(self) -> float:
-        """The seconds of compute that were lost to churn."""
+        """Return the seconds of compute that were lost to churn."""
         return self.compute.lost
 
     @property
     def interrupted(self) -> int:
-        """The number of attempts that churn has cut short."""
+        """Return the number of attempts that churn has cut short."""
         return sum(self.totals.attempts.get(verdict, 0) for verdict in CHURN)
 
     @property
@@ -93,13 +93,13 @@ class History:
 
     @property
     def section_counts(self) -> Counter[str]:
-        """The number of sections that ever joined, by their present state."""
+        """Return the number of sections that ever joined, by their present state."""
         remembered = Counter(section.state for section in self.sections.values())
         return remembered + Counter(self.totals.forgotten_sections)
 
     @property
     def departures(self) -> Counter[str]:
-        """The number of sections that were taken from the pool, by `Departure`."""
+        """Return the number of sections that were taken from the pool, by `Departure`."""
         remembered = Counter[str](filter(None, map(departure_of, self.sections.values())))
         return remembered + Counter(self.totals.forgotten_departures)
 
@@ -343,7 +343,7 @@ class History:
 
     def to_dict(self) -> dict[str, Any]:
         """Return a snapshot as plain data for JSON or msgpack. Later events do not change it."""
-        snapshot = _Snapshot(
+        snapshot = _StoredHistory(
             self.pool,
             self.totals,
             self.compute,
@@ -360,7 +360,7 @@ class History:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> History:
         """Restore a snapshot. Fields that a later release added are ignored."""
-        snapshot = msgspec.convert(data, _Snapshot)
+        snapshot = msgspec.convert(data, _StoredHistory)
         history = cls()
         history.pool = snapshot.pool
         history.totals = snapshot.totals

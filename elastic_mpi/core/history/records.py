@@ -29,7 +29,7 @@ class TakeoverRecord(Struct):
     host: str | None
     job: str | None
     resumed_at: float | None = None  # This is when tasks were handed out again.
-    ran_on: int = 0  # So many attempts ran on through the change.
+    ran_on: int = 0  # This many attempts ran on through the change.
     results: int = 0
     interrupted: int = 0
     lost: float = 0.0
@@ -93,7 +93,7 @@ class ComputeRecord(Struct):
 
     @property
     def goodput(self) -> float | None:
-        """The share that was useful, or None before any task has ended."""
+        """Return the share that was useful, or None before any task has ended."""
         return self.useful / self.total if self.total else None
 
 
@@ -158,7 +158,7 @@ class StoryRecord(Struct):
     error: str | None = None
     text: str | None = None
     attempts: int = 0
-    omitted: int = 0  # So many steps after the first were dropped.
+    omitted: int = 0  # This many steps after the first were dropped.
     steps: list[Event] = []
 
     def add(self, step: Event) -> None:
@@ -170,7 +170,7 @@ class StoryRecord(Struct):
 
     @property
     def weight(self) -> int:
-        """The approximate number of bytes that the story takes in the journal."""
+        """Return the approximate number of bytes that the story takes in the journal."""
         texts = [self.key, self.call, self.error, self.text]
         texts += [value for step in self.steps for value in step.values()]
         size = sum(len(ascii(text)) for text in texts if isinstance(text, str))

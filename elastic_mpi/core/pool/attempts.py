@@ -9,7 +9,7 @@ from elastic_mpi.core.pool.reasons import EndReason
 
 
 class Verdict(StrEnum):
-    """Why an attempt gave no result, which decides what it costs the task."""
+    """The reason why an attempt gave no result, which decides what it costs the task."""
 
     RAISED = "raised"  # It costs one of Dask's own retries.
     CRASHED = "crashed"  # It costs one of allowed-failures.
@@ -20,7 +20,7 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Place:
-    """Where an attempt ran."""
+    """The host, section and rank where an attempt ran."""
 
     section: str
     rank: int | None  # This is None for a worker that no rank supervises.

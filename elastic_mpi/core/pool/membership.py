@@ -46,8 +46,6 @@ OUTPUTS_A_SECOND = 200  # In a large pool, the ranks together send their output 
 
 @dataclass(frozen=True)
 class Send:
-    """Send a message to a rank."""
-
     peer: str
     message: Message
 
@@ -104,7 +102,7 @@ class Membership:
 
     @property
     def listened(self) -> float:
-        """The seconds for which the coordinator has listened. Its own stalls do not count."""
+        """Return the seconds for which the coordinator has listened, less its own stalls."""
         return self._listening.seconds
 
     def published(self, listened: float) -> None:

@@ -151,7 +151,7 @@ class Subprocess(Struct, frozen=True):
 
 
 class InspectReply(Struct, frozen=True):
-    """A rank answers an `InspectRequest`."""
+    """A rank's answer to an `InspectRequest`."""
 
     number: int
     memory: int = 0  # This counts the worker and its subprocesses.
@@ -167,7 +167,7 @@ class Excerpt(Struct, frozen=True):
     # It may be from any of these attempts, each given by run id and key. The worker's own has none.
     writers: tuple[tuple[int, str], ...]
     text: str
-    omitted: int = 0  # So many characters before it were left out.
+    omitted: int = 0  # This many characters before it were left out.
 
 
 class Printed(Struct, frozen=True):

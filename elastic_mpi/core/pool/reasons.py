@@ -1,4 +1,4 @@
-"""Why a section leaves and how a worker ends. Decisions read these enums, never their words."""
+"""Names why a section leaves and how a worker ends. Decisions read the enums, never their words."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Preemption(StrEnum):
 
 
 class EndReason(StrEnum):
-    """How a worker ended, as its rank saw it. The values are part of a stored format."""
+    """The way that a worker ended, as its rank saw it. The values are part of a stored format."""
 
     CLOSED = "closed"  # It was asked to close, or closed by itself in good order.
     EXPIRED = "expired"  # Its lease ran out.

@@ -12,7 +12,7 @@ from elastic_mpi.core.pool.reasons import Preemption
 
 
 class Cause(StrEnum):
-    """Why the batch system stopped a job. The values are words that follow "its job"."""
+    """The reason why the batch system stopped a job. The values are words that follow "its job"."""
 
     PREEMPTED = "was preempted"
     REQUEUED = "was requeued"
@@ -24,17 +24,17 @@ class Cause(StrEnum):
 
     @property
     def is_cancellation(self) -> bool:
-        """Whether no task can have brought it about."""
+        """Return whether no task can have brought it about."""
         return self is not Cause.OUT_OF_MEMORY
 
     @property
     def excuses_start(self) -> bool:
-        """Whether it says nothing against the job script, even if the job never joined."""
+        """Return whether it says nothing against the job script, even if the job never joined."""
         return self not in (Cause.OUT_OF_MEMORY, Cause.TIME_LIMIT)
 
     @property
     def reason(self) -> str:
-        """The reason for the end of the job's section. It is a `Preemption` where it was one."""
+        """Return why the job's section ends, as a `Preemption` if it was one."""
         return _PREEMPTIONS.get(self, f"its job {self}")
 
 
@@ -48,7 +48,7 @@ _PREEMPTIONS = {
 
 
 class SectionState(StrEnum):
-    """Where a section is in its life. `MOVES` lists the legal changes."""
+    """The stage of a section's life. `MOVES` lists the legal changes."""
 
     STARTING = "starting"  # A rank has joined, but no worker yet.
     ACTIVE = "active"
@@ -108,12 +108,12 @@ class PoolSection:
 
     @property
     def is_preempted(self) -> bool:
-        """Whether it drains or has ended because its job was taken from the pool."""
+        """Return whether it drains or has ended because its job was taken from the pool."""
         return isinstance(self.reason, Preemption)
 
     @property
     def least_timeout(self) -> float:
-        """The least time to wait for it, so that it is not given up between two of its turns."""
+        """Return the shortest timeout that does not expire between two of the job's turns."""
         return 2 * self.usual_suspension
 
     def time_left(self, now: float) -> float:
@@ -159,7 +159,7 @@ class Rank:
 
     @property
     def brings(self) -> tuple[str, ...]:
-        """The keys of the tasks that its awaited worker runs."""
+        """Return the keys of the tasks that its awaited worker runs."""
         return (self.hello.brings or ()) if self.awaits_worker else ()
 
     @property

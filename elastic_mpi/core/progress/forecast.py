@@ -43,8 +43,8 @@ class DurationStats:
 class Speed(NamedTuple):
     """The recent speed of a run."""
 
-    tasks: float  # So many tasks finish in a second.
-    seconds: float  # So many seconds of compute finish in a second.
+    tasks: float  # This many tasks finish in a second.
+    seconds: float  # This many seconds of compute finish in a second.
 
 
 class Throughput:

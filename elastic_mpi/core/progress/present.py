@@ -67,7 +67,7 @@ class Cancellation(Struct):
     """The outcome of cancelling one task."""
 
     key: str
-    dependents: int = 0  # So many were cancelled with it.
+    dependents: int = 0  # This many were cancelled with it.
     replaced: str | None = None  # This worker had to be replaced to end the task.
     ended_before: bool = False
     problem: str | None = None  # This continues a sentence that begins with the key.

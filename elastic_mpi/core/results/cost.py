@@ -18,10 +18,10 @@ _MUCH_SMALLER = 4
 
 
 class RecomputeCost(NamedTuple):
-    """What is known, before a task runs, of how much a copy of its result would save."""
+    """An estimate, made before a task runs, of how much a copy of its result would save."""
 
     cost: float  # It takes so many seconds to compute its inputs again. Infinity forces a copy.
-    frees: float = 0.0  # So many bytes of copies are held only so that it can be computed again.
+    frees: float = 0.0  # This many bytes of copies are held only so that it can be computed again.
     multiple: float = MIN_SAVING_FACTOR
     speed: float = FIRST_SPEED
     # If it has several users, and is lost and then differs, so many seconds of work are redone.

@@ -30,10 +30,10 @@ class Repeats:
 
     @property
     def is_costly(self) -> bool:
-        """Whether more copies would pay."""
+        """Return whether more copies would pay."""
         return self._debt > _NOTICED_FROM
 
     @property
     def is_alarming(self) -> bool:
-        """Whether so much is redone that the user should be warned."""
+        """Return whether so much is redone that the user should be warned."""
         return self._alarming_debt > _ALARM_FROM and self._runs >= _ALARM_RUNS

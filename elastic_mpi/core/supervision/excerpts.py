@@ -30,7 +30,7 @@ def label_of(key: object) -> str:
 
 
 @dataclass
-class _Source:
+class _OutputSource:
     """The output of one set of writers: how much was sent, and the end that is held."""
 
     began_at: float
@@ -46,7 +46,7 @@ class Excerpts:
     """The output that a rank has yet to send, within a bounded size."""
 
     def __init__(self) -> None:
-        self._sources: dict[Writers, _Source] = {}
+        self._sources: dict[Writers, _OutputSource] = {}
         self._ready: deque[Excerpt] = deque()
         self._size = 0
         self._dropped = 0
@@ -57,7 +57,8 @@ class Excerpts:
     def add(self, writers: Writers, text: str, now: float) -> None:
         source = self._sources.get(writers)
         if source is None:
-            source = self._sources[writers] = _Source(now)
+            source = _OutputSource(now)
+            self._sources[writers] = source
         head = "" if source.held else text[: max(0, min(HEAD, source.allowance(now)))]
         if head:
             self._put(Excerpt(writers, head))

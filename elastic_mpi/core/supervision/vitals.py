@@ -16,7 +16,7 @@ LEAST_TTL = 5.0  # Dask has the same lower bound.
 
 @dataclass(frozen=True)
 class Signs:
-    """What a rank can see of its worker from outside."""
+    """The signs of life that a rank can see in its worker from outside."""
 
     stopped: bool
     # This changes whenever its event loop turns or moves much data. It is None at first.

@@ -1,4 +1,4 @@
-"""How Dask's servers and clients connect, in any process of a pool.
+"""Connects Dask's servers and clients, in any process of a pool.
 
 `keyed` is the `elastic-mpi://` protocol: Dask's TCP with a check of the user's key. Dask loads it
 through an entry point, which is how a stock client comes to run the rest of this package. `network`

@@ -25,7 +25,7 @@ _LARGE = 10**6
 
 
 class ResumableStream:
-    """One end of such a stream."""
+    """One end of a stream that outlasts its connection."""
 
     def __init__(self, first: Comm) -> None:
         self.name: str | None = None
@@ -152,7 +152,10 @@ class ResumableStream:
         """Start afresh with a new other end, and return what the last one did not confirm."""
         unconfirmed = list(self._unconfirmed)
         self._unconfirmed.clear()
-        self._received = self._processed = self._sent = self._confirmed = 0
+        self._received = 0
+        self._processed = 0
+        self._sent = 0
+        self._confirmed = 0
         self._handed_out = -len(self._inbox)
         return unconfirmed
 

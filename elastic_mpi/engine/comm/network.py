@@ -104,5 +104,5 @@ class CloseWatcher:
 
     @property
     def was_closed_by_peer(self) -> bool:
-        """Whether the caller's own kernel closed the connection, as when its process has ended."""
+        """Return whether the caller's kernel closed the connection, as when its process ends."""
         return self._is_direct and self._stream is not None and self._stream.error is None

@@ -27,7 +27,7 @@ _numbers = itertools.count()
 
 
 class Replay:
-    """What one client has submitted and still needs."""
+    """Remembers what one client has submitted and still needs."""
 
     def __init__(self, code: ScriptCode) -> None:
         self.submissions = Submissions()

@@ -1,4 +1,4 @@
-"""What the engine uses of Dask's internals, and whether the installed Dask has it.
+"""Lists what the engine uses of Dask's internals, and checks that the installed Dask has it.
 
 `uses` lists every private name, as essential or as part of an optional patch. `fit` compares that
 list with the installed Dask. `probe` acts on the result at start-up: it refuses the Dask, warns of

@@ -72,7 +72,8 @@ class _PickleScanner:
     def __init__(self, find_local: FindLocal, limit: int | None) -> None:
         self._find_local = find_local
         self._limit = limit
-        self._checksum = self._size = 0
+        self._checksum = 0
+        self._size = 0
         self._report: TaskReport = {}
 
     def read(self, value: object) -> TaskReport:

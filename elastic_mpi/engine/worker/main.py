@@ -48,7 +48,7 @@ _BEGAN_AT = time.time() - linux.process_age() + 1 / os.sysconf("SC_CLK_TCK")
 
 @dataclass(frozen=True)
 class WorkerOrder:
-    """What a rank tells the worker that it starts."""
+    """A rank's instructions to the worker that it starts."""
 
     home: wire.Home
     name: str | int
@@ -89,7 +89,7 @@ def run_worker(
     for name, value in dask.config.get("distributed.nanny.environ").items():
         if value is not None:
             os.environ.setdefault(name, str(value))
-    # asyncio.run would wait at its end for the threads of unfinished tasks.
+    # `asyncio.run` would wait at its end for the threads of unfinished tasks.
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     serving = loop.create_task(_serve(settings, order, shared, sources, rank, joined))

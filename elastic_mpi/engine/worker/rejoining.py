@@ -116,7 +116,7 @@ class Rejoining:
 
     @property
     def is_expected_elsewhere(self) -> bool:
-        """Whether the rank has told a successor what runs here, so that nothing more may begin."""
+        """Return whether the rank has told a successor what runs here, so no more may begin."""
         return self._shared.epoch > self._registered_with
 
     def move_to(self, home: wire.Home) -> None:

@@ -60,7 +60,7 @@ class World:
 
     @property
     def cores_per_thread(self) -> float:
-        """The number of billed cores that one running task stands for."""
+        """Return the number of billed cores that one running task stands for."""
         if batch.current_job() is None:
             return 1.0
         nthreads = self.share.nthreads
@@ -69,7 +69,7 @@ class World:
 
 @dataclass(frozen=True)
 class _RankInfo:
-    """What each rank tells all others."""
+    """The facts that each rank tells all the others."""
 
     host: str
     process: Process

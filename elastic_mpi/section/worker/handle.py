@@ -108,7 +108,7 @@ class WorkerHandle(ABC):
     @property
     @abstractmethod
     def unfinished(self) -> str | None:
-        """What a closing worker is busy with, or None once it has ended or is cut off."""
+        """Return what a closing worker is busy with, or None once it has ended or is cut off."""
 
     def descriptors(self) -> list[int]:
         """Return the descriptors that become readable when `poll` has news."""
@@ -116,7 +116,7 @@ class WorkerHandle(ABC):
 
     @property
     def trickles(self) -> bool:
-        """Whether the worker prints in small pieces just now."""
+        """Return whether the worker prints in small pieces just now."""
         return False
 
     def move_to(self, home: Home, peer: str) -> None:
@@ -125,7 +125,6 @@ class WorkerHandle(ABC):
             self._ours.send(msgspec.json.encode((home, peer)) + b"\n")
 
     def close(self) -> None:
-        """Ask the worker to close."""
         if not self.is_dismissed:
             self.is_dismissed = True
             with contextlib.suppress(OSError):  # It has ended already.

@@ -72,7 +72,7 @@ class Output:
 
     @property
     def trickles(self) -> bool:
-        """Whether the last read found only a little output."""
+        """Return whether the last read found only a little output."""
         return 0 < self._just_read < STREAM_FROM
 
     def read(self, is_last: bool = False) -> None:

@@ -28,7 +28,7 @@ MIN_OPEN_FILES = 4096
 
 
 class Level(StrEnum):
-    """How serious a finding is."""
+    """The severity of a finding."""
 
     OK = "ok"
     SKIPPED = "skipped"

@@ -53,11 +53,6 @@ def current_job(environ: Mapping[str, str] = os.environ) -> BatchJob | None:
     return None
 
 
-def system_of(environ: Mapping[str, str] = os.environ) -> str | None:
-    job = current_job(environ)
-    return job.system if job else None
-
-
 @dataclass(frozen=True)
 class Allocation:
     """One start of a batch job, as the site bills it."""

@@ -78,7 +78,8 @@ def within(allowance: Allowance, grant: Grant, node_memory: int, node_cpus: int)
 
 
 def granted_allowance(grant: Grant, local_affinities: Sequence[frozenset[int]]) -> Allowance:
-    if batch.system_of() == "flux":  # Flux binds a job to its cores, and says nothing more.
+    job = batch.current_job()
+    if job and job.system == "flux":  # Flux binds a job to its cores, and says nothing more.
         grant = Grant(len(frozenset().union(*local_affinities)))
     return within(read_allowance(), grant, psutil.virtual_memory().total, os.cpu_count() or 1)
 

@@ -59,7 +59,8 @@ class _Timer:
     """
 
     def __init__(self, target: int, deadline: float) -> None:
-        self._socket = connection = socket.socket()
+        connection = socket.socket()
+        self._socket = connection
         connection.bind(("127.0.0.1", 0))
         connection.connect(connection.getsockname())
         connection.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, 255)
@@ -99,7 +100,7 @@ class Fence:
 
     @property
     def has_fired(self) -> bool:
-        """Whether any target has been killed."""
+        """Return whether any target has been killed."""
         self._has_fired |= any(timer.has_fired for timer in self._timers.values())
         return self._has_fired
 

@@ -53,12 +53,12 @@ class Signals:
 
     @property
     def interrupted(self) -> bool:
-        """Whether a person has pressed Ctrl-C, and so wants the process to end now."""
+        """Return whether a person has pressed Ctrl-C, and so wants the process to end now."""
         return signal.SIGINT in self.received and not _IN_LSF
 
     @property
     def reason(self) -> str | None:
-        """The reason to leave that the first signal gives. All but Ctrl-C are a `Preemption`."""
+        """Return the first signal as a reason to leave. All but Ctrl-C are a `Preemption`."""
         if not self.received:
             return None
         first = self.received[0]

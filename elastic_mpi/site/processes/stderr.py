@@ -17,7 +17,7 @@ LINE_TIMEOUT = 0.05
 EXIT_TIMEOUT = 5.0
 
 
-class _Backlog:
+class _StderrBacklog:
     """A bounded queue of output. A hung disk or a full pipe stops only its writing thread."""
 
     def __init__(self) -> None:
@@ -67,14 +67,15 @@ class _Backlog:
                 self._changed.notify_all()
 
 
-_backlog: _Backlog | None = None
+_backlog: _StderrBacklog | None = None
 
 
 @contextlib.contextmanager
 def never_blocking() -> Iterator[None]:
     """Send this process's log and relayed output through a backlog while the block runs."""
     global _backlog
-    backlog = _backlog = _Backlog()
+    backlog = _StderrBacklog()
+    _backlog = backlog
     try:
         yield
     finally:

@@ -59,7 +59,7 @@ class Copy:
 
 @dataclass
 class _Changes:
-    """What the disk does not show yet."""
+    """The changes that the disk does not show yet."""
 
     unwritten: dict[Copy, None] = dataclasses.field(default_factory=dict)
     relabelled: dict[Copy, None] = dataclasses.field(default_factory=dict)
@@ -85,7 +85,7 @@ class CopyStore:
     ) -> None:
         """`in_charge` is called on the writer's thread, before anything on disk is changed."""
         self.limit = limit
-        self.backlog = 0  # So many bytes are waiting to be written.
+        self.backlog = 0  # This many bytes are waiting to be written.
         self.on_lost: Callable[[Copy], None] = lambda _: None
         self._store = store
         self._in_charge = in_charge
@@ -120,7 +120,7 @@ class CopyStore:
 
     @property
     def broken(self) -> bool:
-        """Whether there is no disk, or it has lately refused a write."""
+        """Return whether there is no disk, or it has lately refused a write."""
         return time.monotonic() < self._broken_until
 
     @property
@@ -133,17 +133,17 @@ class CopyStore:
 
     @property
     def free(self) -> int:
-        """The bytes that the limit leaves, counting those of spare copies as free."""
+        """Return the bytes that the limit leaves, counting those of spare copies as free."""
         return self.limit - self.used - self._waste + self._spare_bytes - _RECORD_OVERHEAD
 
     @property
     def room(self) -> int:
-        """The size of the largest copy that the disk would take now."""
+        """Return the size of the largest copy that the disk would take now."""
         return -1 if self.broken else self.free
 
     @property
     def is_behind(self) -> bool:
-        """Whether so much is waiting to be written that no more should be added."""
+        """Return whether so much is waiting to be written that no more should be added."""
         return self.backlog > MAX_BACKLOG
 
     def add(
@@ -223,7 +223,7 @@ class CopyStore:
         """Return when the earlier run that wrote a copy began, or zero if that is not known."""
         return self._store.run_began_at(copy.entry) if self._store and copy.entry else 0.0
 
-    # Files that workers write
+    # These methods handle the files that workers write.
 
     def reserve(self, size: int, more_of: Space | None = None) -> Space | None:
         """Reserve space for a new file, or enlarge `more_of`. Return None if there is no room."""
@@ -246,7 +246,7 @@ class CopyStore:
         """Return the path of a reserved file, or None if the store has been closed."""
         return self._store.files.path_of(space.name) if self._store else None
 
-    # The disk
+    # These methods bring the disk up to date.
 
     async def read(self, copies: Sequence[Copy], timeout: float) -> dict[Copy, Sequence[Frame]]:
         """Read the copies that the disk gives in time. A damaged one is left out, and lost."""

@@ -150,7 +150,7 @@ class KeptStore:
         with contextlib.suppress(OSError):  # It is not empty.
             self._folder.rmdir()
 
-    # Opening
+    # These methods open the store.
 
     def _make_folders(self) -> OSError | None:
         return make_unless_full(self._folder.parent) or make_unless_full(self._folder)
@@ -205,7 +205,7 @@ class KeptStore:
         if segment.sparse or not segment.live:
             self._changed.add(segment)
 
-    # Writing
+    # These methods write records.
 
     def _write(self, batch: list[_Record]) -> None:
         for record in batch:
@@ -245,7 +245,7 @@ class KeptStore:
         if segment is self._shared:
             self._shared = None
 
-    # Deleting
+    # These methods delete records, and reclaim their space.
 
     def _release(self, entry: Entry) -> None:
         segment = entry._segment
