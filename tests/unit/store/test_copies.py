@@ -182,7 +182,7 @@ def test_a_full_disk_gets_its_room_before_the_write(play, monkeypatch, tmp_path)
 
     async def story(open_folder):
         folder = open_folder()
-        folder.store.give_back(folder.write("a")[1])
+        folder.store.release_space(folder.write("a")[1])
         monkeypatch.setattr(KeptStore, "put", put_if_empty)
         copy = folder.add("b")
         await folder.store.flush()
