@@ -11,6 +11,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from elastic_mpi.core.clock import AwakeClock
+
 T = TypeVar("T")
 
 POLL_INTERVAL = 0.1
@@ -88,10 +90,10 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
 async def ends_within(work: asyncio.Future[Any], seconds: float) -> bool:
     """Wait for `work`, and return whether it has ended. It is not cancelled.
 
-    This counts turns of the event loop rather than time. Whatever holds up the loop, such as a task
-    that keeps the GIL however briefly, holds up the disk's thread too, and is not the disk's fault.
+    Whatever holds up the loop, such as a task that keeps the GIL however briefly, holds up the
+    disk's thread too. That is not the disk's fault, so it counts as a suspension.
     """
-    while not work.done() and seconds > 0:
+    clock = AwakeClock(suspended_after=POLL_INTERVAL, clamps=True)
+    while not work.done() and clock.read(time.monotonic()) < seconds:
         await asyncio.wait([work], timeout=POLL_INTERVAL)
-        seconds -= POLL_INTERVAL
     return work.done()

@@ -19,7 +19,14 @@ from elastic_mpi.engine.scheduler.state.records import (
 )
 
 MOST_TASKS = 60  # A larger pool is checked once a step, or the test would take quadratic time.
-_OF_A_TASK = (TaskRecord, TaskState, AbandonedAttempt, Orphan, RecoveredValue, blame._Past)
+_OF_A_TASK = (
+    TaskRecord,
+    TaskState,
+    AbandonedAttempt,
+    Orphan,
+    RecoveredValue,
+    blame._FailureHistory,
+)
 _CONTAINERS = (dict, list, set, frozenset, tuple, deque, HeapSet)
 _OUR_MODULES = ("elastic_mpi.engine.scheduler.", "elastic_mpi.core.")
 

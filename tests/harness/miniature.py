@@ -8,6 +8,7 @@ from distributed import Worker
 from elastic_mpi.core.pool.messages import WorkerEnded
 from elastic_mpi.core.pool.sections import PoolSection, Rank
 from elastic_mpi.doctor.miniature import Miniature
+from elastic_mpi.engine.scheduler.invariants import validate
 from harness.invariants import leftovers, validate_after_each_event
 
 TICK = 0.25
@@ -55,6 +56,7 @@ class ControlledPool(Miniature):
     async def step(self):
         await super().step()
         self.scheduler.validate_state()
+        validate(self.scheduler.parts)
         if self._broken:
             raise self._broken.pop(0)
 

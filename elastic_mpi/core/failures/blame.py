@@ -146,7 +146,7 @@ class _WorkerExit:
 
 
 @dataclass(eq=False)
-class _Past:
+class _FailureHistory:
     """The failed attempts of one task, and the departures that may yet add to them."""
 
     attempts: list[FailedAttempt] = field(default_factory=list)
@@ -175,7 +175,7 @@ class Blame:
     allowed_failures: int
     max_losses: int
     hosts: BadHosts
-    _pasts: dict[Hashable, _Past] = field(default_factory=dict)
+    _pasts: dict[Hashable, _FailureHistory] = field(default_factory=dict)
     _departures: dict[tuple[str, int], _WorkerExit] = field(default_factory=dict)
     _early_reports: dict[str, WorkerEnded] = field(default_factory=dict)
     _at_max_losses: dict[Hashable, float] = field(default_factory=dict)
@@ -193,7 +193,7 @@ class Blame:
         departure = _WorkerExit(rank, now, assigned, None)
         self._departures[rank.peer, serial] = departure
         for task in assigned:
-            self._pasts.setdefault(task.key, _Past()).unreported.add(departure)
+            self._pasts.setdefault(task.key, _FailureHistory()).unreported.add(departure)
         if report:
             return self.worker_ended(rank, report, now)
         return self._review(rank.peer, serial, now) or self._steer(task.key for task in assigned)
@@ -325,7 +325,7 @@ class Blame:
         banned = self.hosts.cleared(sorted({p.host for p in failures} - {success.host}), now)
         return [*map(BanHost, banned), *self._steer(list(self._pasts))] if banned else []
 
-    def _waiting_for(self, departure: _WorkerExit) -> list[tuple[Hashable, _Past]]:
+    def _waiting_for(self, departure: _WorkerExit) -> list[tuple[Hashable, _FailureHistory]]:
         """Return the tasks that still wait for this departure's report or verdict."""
         pasts = ((task.key, self._pasts.get(task.key)) for task in departure.assigned)
         return [
@@ -389,7 +389,7 @@ class Blame:
         instructions: list[Instruction] = []
         for task in departure.assigned:
             if task.awaits_inputs:
-                past = self._pasts.setdefault(task.key, _Past())
+                past = self._pasts.setdefault(task.key, _FailureHistory())
                 past.unnamed_crashes += 1
                 past.attempts.append(attempt)
                 if past.unnamed_crashes >= UNNAMED_CRASH_FACTOR * (self.allowed_failures + 1):
@@ -400,7 +400,7 @@ class Blame:
     def _charge(
         self, key: Hashable, attempt: FailedAttempt, section: PoolSection | None, now: float
     ) -> list[Instruction]:
-        past = self._pasts.setdefault(key, _Past())
+        past = self._pasts.setdefault(key, _FailureHistory())
         past.attempts = [*past.attempts[1 - ATTEMPTS_REMEMBERED :], attempt]
         past.charged += 1
         instructions: list[Instruction] = [RecordAttempt(key, attempt)]
@@ -419,7 +419,7 @@ class Blame:
         return instructions
 
     def _count_loss(
-        self, key: Hashable, past: _Past, section: PoolSection | None, now: float
+        self, key: Hashable, past: _FailureHistory, section: PoolSection | None, now: float
     ) -> list[Instruction]:
         # A kill that walks through a section can hit one task several times: that is one loss.
         incident = section.id if section else f"#{len(past.losses)}"
@@ -432,7 +432,7 @@ class Blame:
             self._at_max_losses[key] = now + (WAIT_FOR_BATCH_SYSTEM if can_ask else WAIT_FOR_SIGNAL)
         return [WarnOfLosses(key, losses)] if losses >= WARN_FROM_LOSS else []
 
-    def _counted_crashes(self, past: _Past) -> int:
+    def _counted_crashes(self, past: _FailureHistory) -> int:
         """Return the number of a task's crashes on hosts that are not banned."""
         return sum(place.host not in self.hosts.banned for place in past.crashes)
 
@@ -455,7 +455,7 @@ class Blame:
                 del self._pasts[key]
         return instructions
 
-    def _steering(self, key: Hashable, past: _Past) -> Steering:
+    def _steering(self, key: Hashable, past: _FailureHistory) -> Steering:
         unjudged = [d.rank.place for d in past.unjudged if not d.ran_several]
         crashes = self._counted_crashes(past) + len(unjudged)
         failed_at = [*past.crashes, *past.raises, *unjudged]

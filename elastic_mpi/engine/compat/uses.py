@@ -32,7 +32,6 @@ ESSENTIAL: Uses = {
     _SCHEDULER: Used(
         overrides=[
             "identity()",
-            "validate_state()",
             "new_task()",
             "async close(reason=)",
             "async add_worker(comm, extra=, name=, versions=)",

@@ -31,7 +31,6 @@ from elastic_mpi.engine.scheduler.attempts.acceptance import Outcome
 from elastic_mpi.engine.scheduler.attempts.dispatch import Unsendable
 from elastic_mpi.engine.scheduler.clients import large_maps
 from elastic_mpi.engine.scheduler.clients.fusion import carry_annotations_through_fusion
-from elastic_mpi.engine.scheduler.invariants import validate
 from elastic_mpi.engine.scheduler.parts import Parts
 from elastic_mpi.engine.scheduler.results.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.scheduler.resume.scripts import Graph
@@ -88,10 +87,6 @@ class PoolScheduler(Scheduler):
 
     def identity(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {**super().identity(*args, **kwargs), "type": "Scheduler", **self._published}
-
-    def validate_state(self, *args: Any, **kwargs: Any) -> None:
-        super().validate_state(*args, **kwargs)
-        validate(self.parts)
 
     async def close(self, *args: Any, reason: str = "unknown", **kwargs: Any) -> None:
         await self._before_closing(_REASONS_TO_CLOSE.get(reason, reason))

@@ -7,6 +7,7 @@ from distributed import Client, KilledWorker, Scheduler, get_worker
 
 from elastic_mpi.core.failures.blame import REPORT_TIMEOUT, WAIT_FOR_SIGNAL
 from elastic_mpi.core.failures.verdicts import CRASH_SETTLE
+from elastic_mpi.engine.scheduler.placement.choice import RETRY_WAIT
 from elastic_mpi.errors import ElasticMPIError
 
 pytestmark = pytest.mark.core
@@ -68,6 +69,24 @@ async def test_the_last_retry_waits_for_a_busy_worker_elsewhere(pool, gate, what
     assert pool.where(future) == good.name
     gate.open()
     assert await pool.result(pool.client.gather([future, *busy])) == ["retried", *"abc"]
+
+
+@pytest.mark.parametrize("others_fail", [False, True])
+async def test_it_goes_back_after_a_while_unless_other_tasks_fail_there(pool, gate, others_fail):
+    first, other = await pool.section("all", 2)
+    _endless = pool.client.submit(gate.hold, "endless", workers=[other.name])
+    await pool.started(gate, 1)
+    if others_fail:
+        await pool.result(pool.client.submit(gate.fail_until, "other", 2).exception())
+    future = pool.client.submit(gate.fail_until, "retried", 2, retries=1)
+    await pool.placed(future, other.name)
+    await pool.advance(RETRY_WAIT + 1)
+    if others_fail:
+        assert not pool.scheduler.parts.placement.retractions.unanswered
+        assert pool.where(future) == other.name
+        gate.open()
+    assert await pool.result(future) == "retried"
+    assert gate.starts("retried")[-1].worker == (other if others_fail else first).name
 
 
 async def test_a_retry_beside_stock_workers_goes_to_another(pool, gate):

@@ -4,6 +4,7 @@ import pytest
 from harness.invariants import leftovers
 
 from elastic_mpi.engine.scheduler.commands import waits
+from elastic_mpi.engine.scheduler.invariants import validate
 from elastic_mpi.engine.scheduler.state.records import Hold, Shortage, Stage, Withhold
 
 pytestmark = pytest.mark.core
@@ -117,7 +118,7 @@ async def test_a_task_that_nothing_would_try_again_breaks_an_invariant(pool):
     line = task.line
     lines.discard(task)
     with pytest.raises(AssertionError, match="nothing will try it again"):
-        pool.scheduler.validate_state()
+        validate(pool.scheduler.parts)
     lines.add(task, line)
 
 
@@ -142,8 +143,10 @@ async def test_a_handler_that_raises_keeps_no_worker_from_leaving(pool, gate, in
     ranks = await pool.section("one")
     future = pool.client.submit(gate.hold, 0)
     await pool.started(gate, 1)
-    pool.scheduler.parts.state.events.worker_leaving._handlers.insert(0, lambda *_: 1 / 0)
+    handlers = pool.scheduler.parts.state.events.worker_leaving._handlers
+    handlers.insert(0, lambda *_: 1 / 0)
     await pool.replace(ranks, "two")
+    del handlers[0]
     gate.open()
     assert await pool.result(future) == 0
     assert any("met an internal error" in error for error in internal_errors.expected())

@@ -59,6 +59,8 @@ class Failures:
     def on_succeeded(self, assignment: Assignment, seconds: float) -> None:
         task = assignment.task
         place = assignment.worker.place
+        assignment.worker.last_raised = None
+        assignment.worker.is_suspect = False
         self._carry_out(self._blame.succeeded(task.key, place, self._clock()))
         self._reset(task)
         if self._blame.awaits_verdict(task.key):
@@ -68,8 +70,10 @@ class Failures:
 
     def on_raised(self, assignment: Assignment, seconds: float, error: str, trace: str) -> None:
         task = assignment.task
-        task.last_worker = assignment.worker
-        attempt = FailedAttempt(assignment.worker.place, seconds, Verdict.RAISED, error)
+        worker = task.last_worker = assignment.worker
+        worker.is_suspect |= worker.last_raised not in (None, task.key)
+        worker.last_raised = task.key
+        attempt = FailedAttempt(worker.place, seconds, Verdict.RAISED, error)
         self._carry_out(self._blame.raised(task.key, attempt, task.ts.retries, self._clock()))
         if task.ts.retries <= 0:
             self._record_failure(task, error, f"{trace}{error}")

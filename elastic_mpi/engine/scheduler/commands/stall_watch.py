@@ -22,7 +22,7 @@ from elastic_mpi.engine.scheduler.state.describe import describe_call
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 
 CHECK_EVERY = 1.0
-UNPLACED_EXAMINED = 2000  # So many of the oldest tasks are examined, and as many of the newest.
+UNPLACED_EXAMINED = 2000  # This many of the oldest tasks are examined, and as many of the newest.
 NEEDS_EXAMINED = 20
 
 

@@ -34,6 +34,8 @@ from elastic_mpi.engine.scheduler.state.records import (
 
 FEW_WORKERS = 64  # Up to so many, it is quick to compare them all.
 SHORTLIST = 8
+# A retry waits this long for another job or rank of its host, whose task might never end.
+RETRY_WAIT = 10.0
 
 
 class WorkerChoice:
@@ -254,9 +256,7 @@ class WorkerChoice:
         if width_of(task.ts):
             return []
         eligible = self.eligible(task)
-        # It never goes nearer to where it has failed than it is now.
-        sets = self._to_avoid(task)
-        avoided = next((each for each in sets if assignment.worker.ws not in each), set())
+        avoided = self._nearer_to_failures(assignment)
         return [
             worker
             for worker in free
@@ -265,6 +265,20 @@ class WorkerChoice:
             and not worker.blocks(task.key)
             and self._may_share(task, worker)
         ]
+
+    def _nearer_to_failures(self, assignment: Assignment) -> set[WorkerState]:
+        """Return the workers that are nearer than its own to where a task has failed.
+
+        After a wait, only those of a failed host still count, and those where other tasks fail too.
+        """
+        task = assignment.task
+        here = assignment.worker
+        nearer = next((each for each in self._to_avoid(task) if here.ws not in each), set())
+        if not nearer or self._state.clock() - assignment.sent_at < RETRY_WAIT:
+            return nearer
+        bad_hosts = task.steering.avoid_hosts
+        hosts = () if here.place.host in bad_hosts else bad_hosts
+        return {w.ws for w in self._workers.of(nearer) if w.is_suspect or w.place.host in hosts}
 
     def _may_share(self, task: TaskRecord, worker: WorkerRecord) -> bool:
         others = self._state.tasks.of(worker.ws.processing)

@@ -85,7 +85,7 @@ class Adoption:
         return transition
 
     def trace_lineage(self, unkept: Iterable[TaskRecord], find_copy: FindCopy) -> None:
-        """Have results that came without a copy lean on the nearest copies, as they did before."""
+        """Have results that came without a copy rely on the nearest copies, as they did before."""
         entered = []
         for result in unkept:
             stack = [result]

@@ -29,7 +29,7 @@ class Irreplaceable:
         state.events.task_forgotten.subscribe(self._postponed.discard)
 
     def postpone_forgetting(self, task: TaskRecord) -> bool:
-        """Keep Dask from forgetting a task that an unkept result leans on. Return whether so."""
+        """Keep Dask from forgetting a task that an unkept result relies on. Return whether so."""
         ts = task.ts
         if not (task.copy and ts.dependents) or ts.who_wants or ts.waiters:
             return False

@@ -163,7 +163,7 @@ class ResultTracker:
         self._forget_value(task)
 
     def forget(self, task: TaskRecord) -> None:
-        """Forget a result and let go of its copy, even if something leans on it."""
+        """Forget a result and let go of its copy, even if something relies on it."""
         self._keeper.release(self._ledger.forgotten(task))
         self._forget_value(task)
 

@@ -20,7 +20,9 @@ from elastic_mpi.engine.scheduler.state.records import TaskRecord
 from elastic_mpi.engine.scheduler.state.scripts import Match, ScriptRecord
 from elastic_mpi.store.results.copies import Copy
 
-COMPARED = 64  # So many of the oldest copies with one fingerprint are compared, and of the newest.
+COMPARED = (
+    64  # This many of the oldest copies with one fingerprint are compared, and of the newest.
+)
 _AMBIGUOUS = "an earlier release did not note which scattered input was which"
 _RANDOM = "their keys end in a random id, which makes each run's tasks new ones"
 _NO_DEPENDENCIES = "the note of the code that computed them was lost or discarded"

@@ -225,6 +225,8 @@ class WorkerRecord:
     # These are written by `attempts`.
     last_begun: int | None = None  # This is a run id.
     kill_ordered_at: float = -math.inf
+    last_raised: Key | None = None  # This task has raised here since the last success.
+    is_suspect: bool = False  # Several tasks have raised here since then.
 
     # These are written by `failover`. The worker has brought them from the last coordinator.
     recovered_values: dict[Key, RecoveredValue] = field(default_factory=dict)
