@@ -76,6 +76,15 @@ class PoolMachine(RuleBasedStateMachine):
 
         self.runner.run(run())
 
+    async def in_time(self, awaitable):
+        """Await something while the pool's clock runs, since the pool may wait for the absent."""
+        waiting = asyncio.ensure_future(awaitable)
+        for _ in range(600):
+            if (await asyncio.wait([waiting], timeout=0.02))[0]:
+                break
+            await self.pool.advance(0.1)
+        return await self.pool.result(waiting)
+
     def graph(self, node):
         inputs = map(self.graph, INPUTS[node])
         return delayed(compute)(self.gate, node, *inputs, dask_key_name=f"node-{node}")
@@ -126,11 +135,7 @@ class PoolMachine(RuleBasedStateMachine):
         async def cancel():
             await self.heard_by_the_scheduler()
             commands = self.pool.scheduler.parts.commands
-            command = asyncio.ensure_future(commands.cancelling.cancel([f"node-{node}"]))
-            while not command.done():
-                await self.pool.advance(0.25)
-                await asyncio.sleep(0.005)
-            command.result()
+            await self.in_time(commands.cancelling.cancel([f"node-{node}"]))
             for user in [user for user in self.futures if needs(user, node)]:
                 self.futures.pop(user).release()
             await self.heard_by_the_scheduler()
@@ -165,7 +170,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.takeovers += 1
 
         async def reconnect():
-            await self.pool.result(self.pool.client.nthreads(), "the client to find the successor")
+            await self.in_time(self.pool.client.nthreads())
 
         self.run(self.pool.end_coordinator(), self.pool.start_successor(), reconnect())
 
@@ -193,18 +198,13 @@ class PoolMachine(RuleBasedStateMachine):
     def teardown(self):
         async def finish():
             await self.pool.section("last")
-            while not all(future.done() for future in self.futures.values()):
-                assert self.pool.now < deadline, "A task never finishes."
-                await self.pool.advance(0.25)
-                await asyncio.sleep(0.01)
-            values = await self.pool.result(self.pool.client.gather(self.futures))
+            values = await self.in_time(self.pool.client.gather(self.futures))
             assert values == {node: value_of(node) for node in self.futures}
             for future in self.futures.values():
                 future.release()
             await self.pool.emptied()
 
         self.gate.open()
-        deadline = self.pool.now + 200
         with self.runner:
             try:
                 self.run(finish())
