@@ -370,7 +370,9 @@ class Coordinator:
         preferred = self._standbys.preferred(time.monotonic())
         own = self._own_section()
         timeout = round(own.least_timeout) if own else 0
-        self._leader_lease.note(hears_others=hears_others, heir=preferred, patience=timeout)
+        self._leader_lease.note(
+            hears_others=hears_others, preferred_standby=preferred, least_timeout=timeout
+        )
         self._leader_lease.note_bounds(self.fleet.bounds)
 
     def _on_standby_report(self, name: str, section: str | None, left: float, leaves: bool) -> None:

@@ -18,13 +18,13 @@ class Process(Struct, frozen=True):
     began: int
 
 
-class KnownSection(Struct, frozen=True):
+class KnownSection(Struct, frozen=True, rename={"longest_lease": "patience"}):
     """A section that the successor should wait for."""
 
     id: str
     ranks: int
     workers: dict[int, str] = {}  # These are their addresses, by rank.
-    patience: float = 0.0  # This is the longest lease that one of its workers may have.
+    longest_lease: float = 0.0  # No worker of the section has a longer one.
 
 
 class Members(Struct, frozen=True):

@@ -26,27 +26,27 @@ PREFERRED_HEAD_START = 0.6  # The other standbys wait this much longer than the 
 SUSPENDED_AFTER = 2.0  # A longer gap between two checks was the standby's own freeze.
 
 
-class Lease(Struct, frozen=True):
+class Lease(Struct, frozen=True, rename={"preferred_standby": "heir", "least_timeout": "patience"}):
     """The contents of a coordinator's lease file. The field names are part of a stored format."""
 
     beat: int = 0
     hears_others: bool = False  # It hears someone on another host, outside its own job.
-    heir: str | None = None  # This is the preferred standby.
+    preferred_standby: str | None = None
     ended: Literal["stopped", "left"] | None = None
     # These are the bounds of the first job script, as they were last scaled.
     sections: tuple[int, int] | None = None
     later_sections: tuple[tuple[int, int], ...] = ()  # These are the bounds of the other scripts.
     listened: float | None = None  # `core/pool/worker_lease.py` explains the listening time.
     # A standby waits at least this long, because the coordinator's job runs in turns with others.
-    patience: float = 0.0
+    least_timeout: float = 0.0
 
 
 def successor_is_due_within(lease: Lease, *, is_starting: bool, lost_after: float) -> float:
     """Return how long after this lease's last renewal a successor may still appear."""
     if lease.ended == "stopped":
         return 0.0
-    if lease.heir:
-        return max(lost_after, lease.patience) + PREFERRED_HEAD_START + START_TIMEOUT
+    if lease.preferred_standby:
+        return max(lost_after, lease.least_timeout) + PREFERRED_HEAD_START + START_TIMEOUT
     return START_TIMEOUT if is_starting and not lease.ended else 0.0
 
 
@@ -88,7 +88,7 @@ class LeaderMonitor:
         unanswered = awake - self._answered_at
         unrenewed = awake - self._renewed_at
         quiet = min(unanswered, unrenewed)
-        turn = 0.0 if lease.heir in (None, self.standby) else PREFERRED_HEAD_START
+        turn = 0.0 if lease.preferred_standby in (None, self.standby) else PREFERRED_HEAD_START
         if lease.ended:
             return "it has left" if unrenewed >= 3 * turn else None
         dead_after = DEAD_AFTER if self._has_outlived_its_port else JUST_DIED_AFTER
@@ -96,7 +96,7 @@ class LeaderMonitor:
             return "it was killed"
         if port is Port.UNPUBLISHED and quiet >= START_TIMEOUT:
             return "it did not start"
-        timeout = max(self.lost_after, lease.patience)
+        timeout = max(self.lost_after, lease.least_timeout)
         if unanswered < timeout + turn or unanswered < DEAD_AFTER:
             return None
         if unrenewed >= max(timeout / 2, DEAD_AFTER):

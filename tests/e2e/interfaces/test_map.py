@@ -73,7 +73,9 @@ def test_rows_run_on_a_pool_of_its_own_and_only_the_failed_ones_run_again(pool):
 
 def test_a_sweep_that_starts_during_a_takeover_leaves_the_pool_to_its_standby(pool):
     first, section = pool.coordinator(), pool.standby("a")
-    wait_until(lambda: Epochs(pool.scheduler_file).lease(1).heir, "the standby to be known")
+    wait_until(
+        lambda: Epochs(pool.scheduler_file).lease(1).preferred_standby, "the standby to be known"
+    )
     section.signal_all(signal.SIGSTOP)
     first.kill_all()
     sweep = start(pool, "--grid", "n=1", "--", "echo", "{n}")

@@ -5,6 +5,7 @@ import secrets
 import shutil
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from elastic_mpi.core.failover.handover import (
@@ -101,3 +102,10 @@ def test_the_notes_for_a_successor_of_format_1(tmp_path):
         {"s": b"1"}, {"w": b"2"}, {"n": (5, b"3")}
     )
     assert notes.take("names", list[tuple[str, str]], None) == [("Queue", "'q'")]
+
+
+def test_fields_with_other_names_in_the_code_are_stored_under_their_first_ones():
+    lease = msgspec.json.decode(b'{"heir": "a", "patience": 90}', type=Lease)
+    assert (lease.preferred_standby, lease.least_timeout) == ("a", 90)
+    section = msgspec.convert({"id": "a", "ranks": 1, "patience": 90}, KnownSection)
+    assert section.longest_lease == 90

@@ -51,7 +51,7 @@ class RollCall:
         window.sections.update(members.sections)
         window.clients.update(members.clients)
         for spec, known in members.sections.items():
-            window.leases[spec] = known.patience
+            window.leases[spec] = known.longest_lease
             self._state.run_in_background(self._account_for, spec, known)
         if not members.are_known:
             window.leases[UNKNOWN_SECTIONS] = window.lost_after

@@ -82,7 +82,7 @@ class SuccessorNotes:
         for rank in section.ranks.values():
             if worker := self._state.workers.supervised_by(rank):
                 workers[rank.hello.rank] = worker.address
-        timeout = max([known.patience, *(rank.timeout for rank in section.ranks.values())])
+        timeout = max([known.longest_lease, *(rank.timeout for rank in section.ranks.values())])
         return KnownSection(section.id, section.spec.size, workers, timeout)
 
     def _describe_pasts(self) -> dict[str, Past]:

@@ -32,10 +32,10 @@ def takes_over_after(port, *, renewed=False, **lease):
     ("port", "lease", "seconds"),
     [
         (Port.REFUSES, {}, 1.2),
-        (Port.REFUSES, {"heir": "me"}, 1.2),
-        (Port.REFUSES, {"heir": "another"}, 1.8),
-        (Port.UNPUBLISHED, {"ended": "left", "heir": "me"}, 0),
-        (Port.UNPUBLISHED, {"ended": "left", "heir": "another"}, 1.8),
+        (Port.REFUSES, {"preferred_standby": "me"}, 1.2),
+        (Port.REFUSES, {"preferred_standby": "another"}, 1.8),
+        (Port.UNPUBLISHED, {"ended": "left", "preferred_standby": "me"}, 0),
+        (Port.UNPUBLISHED, {"ended": "left", "preferred_standby": "another"}, 1.8),
         (Port.UNPUBLISHED, {}, 3),
         (Port.UNPUBLISHED, {"renewed": True}, math.inf),  # It is starting.
         (Port.OPEN, {}, 20),  # It is frozen.
