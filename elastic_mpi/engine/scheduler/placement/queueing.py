@@ -85,17 +85,15 @@ class Queueing:
         task = self._state.tasks[queued.peek()]
         self._lines.take_from_queue(task.ts, "prefetch")
         if task.assignment:
-            task.assignment.is_prefetched = True
+            self._retractions.mark_prefetched(task.assignment)
         return task.assignment
 
     def retract_overtaken(self) -> None:
         """Take back the prefetched tasks that keep a more urgent one waiting for their threads."""
-        movable = self._state.assignments.movable
-        for ts in self._lines.next_for_a_thread() if movable and self._prefetches else ():
+        groups = self._retractions.prefetched_groups()
+        for ts in self._lines.next_for_a_thread() if groups else ():
             urgency = urgency_of(ts)
-            # Only tasks without restrictions are queued, so only they are prefetched.
-            groups = {worker: kinds[None] for worker, kinds in movable.items() if None in kinds}
-            behind = [w for w, group in groups.items() if _least_urgent_end(group) > urgency]
+            behind = [w for w in groups if groups[w] and _least_urgent_end(groups[w]) > urgency]
             eligible = self._choice.eligible(self._state.tasks[ts]) if behind else set()
             for worker in behind:
                 if worker.ws in eligible:

@@ -45,8 +45,10 @@ class RankCandidates:
             return worker.ws in eligible and bool(worker.identity and worker.identity.slot)
 
         found = []
-        with_eligible = {rank.section for w in workers.of(eligible) if (rank := w.supervisor)}
-        for section in filter(with_eligible.__contains__, self._settled_sections()):
+        for section in self._settled_sections():
+            members = workers.in_section.get(section.id, ())
+            if not any(ws in eligible and workers[ws].supervisor for ws in members):
+                continue
             nodes = [list(filter(may_have_it, node)) for node in _nodes_of(section)]
             nodes.sort(key=lambda node: bool(node) and node[0].hello.host in steering.avoid_hosts)
             if reservations.widest(nodes, same_node=shape.same_node) >= shape.width:

@@ -18,7 +18,7 @@ from elastic_mpi.engine.scheduler.placement.choice import WorkerChoice
 from elastic_mpi.engine.scheduler.placement.retractions import Retractions
 from elastic_mpi.engine.scheduler.state.assignments import AssignmentGroup
 from elastic_mpi.engine.scheduler.state.pool import PoolState
-from elastic_mpi.engine.scheduler.state.records import Assignment, WorkerRecord
+from elastic_mpi.engine.scheduler.state.records import Assignment, TaskRecord, WorkerRecord
 
 STUCK_AFTER = 0.2  # A task with a free thread and all its inputs would have begun by then.
 TAKERS_COMPARED = 16
@@ -38,18 +38,19 @@ class Rebalancing:
 
     def retract_too_long(self) -> None:
         """Take back tasks whose section's time has run short while they waited there."""
-        eligible: dict[Hashable, set[WorkerState]] = {}
+        lacking: dict[Hashable, set[WorkerState]] = {}
         for worker, kinds in list(self._movable.items()):
             for kind, group in list(kinds.items()):
-                task = next(iter(group)).task
-                if not self._state.limits.declared_duration(task):
-                    continue
-                if kind not in eligible:
-                    eligible[kind] = self._choice.eligible(task)
-                if worker.ws in self._scheduler.running and worker.ws not in eligible[kind]:
+                if kind not in lacking:
+                    lacking[kind] = self._lacking_time(next(iter(group)).task)
+                if worker.ws in lacking[kind]:
                     why = "its section has too little time left"
                     for assignment in list(group):
                         self._retractions.ask(assignment, None, why)
+
+    def _lacking_time(self, task: TaskRecord) -> set[WorkerState]:
+        is_timed = self._state.limits.declared_duration(task)
+        return self._scheduler.running - self._choice.eligible(task) if is_timed else set()
 
     def tick(self) -> None:
         if not self._movable:

@@ -135,13 +135,10 @@ class Reservations:
 
     def _idle_ranks(self) -> set[Rank]:
         # A task that has seceded uses no core.
-        return {
-            rank
-            for worker in self._workers.of(self._state.scheduler.running)
-            if (rank := worker.supervisor)
-            and len(worker.ws.processing) == len(worker.ws.long_running)
-            and not (worker.abandoned_threads or worker.runs_an_orphan)
-        }
+        running = self._state.scheduler.running
+        idle = self._workers.of(ws for ws in running if len(ws.processing) == len(ws.long_running))
+        free = (each for each in idle if not (each.abandoned_threads or each.runs_an_orphan))
+        return {rank for worker in free if (rank := worker.supervisor)}
 
     def _form_group(self, task: TaskRecord, ranks: list[Rank]) -> RankGroup:
         workers = list(filter(None, map(self._workers.supervised_by, ranks)))

@@ -14,6 +14,7 @@ from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.scheduler.placement.choice import bound_for
 from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
+from elastic_mpi.engine.scheduler.state.assignments import AssignmentGroup
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import (
     TO_BE_REPLACED,
@@ -49,6 +50,7 @@ class Retractions:
         self._barriers = itertools.count(1)
         self._moves_unanswered = works(Patch.SILENT_RECALL)
         self.unanswered: dict[Assignment, Retraction] = {}
+        self._with_prefetched: set[WorkerRecord] = set()
         state.events.worker_withheld.subscribe(self._ask_for_all)
 
     def ask(self, assignment: Assignment, target: WorkerRecord | None, why: str) -> None:
@@ -58,6 +60,17 @@ class Retractions:
             self.unanswered[assignment] = Retraction(self._state.clock(), target, why)
             request = wire.retract(assignment.task.key, _stimulus_of(assignment))
             self._scheduler.worker_send(assignment.worker.address, request)
+
+    def mark_prefetched(self, assignment: Assignment) -> None:
+        assignment.is_prefetched = True
+        self._with_prefetched.add(assignment.worker)
+
+    def prefetched_groups(self) -> dict[WorkerRecord, AssignmentGroup]:
+        """Return the groups of movable tasks that may have prefetched ones among them."""
+        # Only tasks without restrictions are queued, and so only they are prefetched.
+        movable = self._state.assignments.movable
+        self._with_prefetched = {w for w in self._with_prefetched if None in movable.get(w, ())}
+        return {worker: movable[worker][None] for worker in self._with_prefetched}
 
     def _ask_for_all(self, worker: WorkerRecord, reason: Withhold) -> None:
         for assignment in self._state.assignments.on(worker):
@@ -113,8 +126,8 @@ class Retractions:
         stimulus_id = _stimulus_of(assignment)
         with bound_for(task, retraction.target):
             self._p2p.requeue(task.ts, stimulus_id)
-        if task.assignment and retraction.target:
-            task.assignment.is_prefetched = assignment.is_prefetched
+        if task.assignment and retraction.target and assignment.is_prefetched:
+            self.mark_prefetched(task.assignment)
         self._state.place_waiting_tasks(stimulus_id)
         is_quick = prefetch_depth(task.ts.prefix.duration_average, 0) > 0
         source = assignment.worker.place.section

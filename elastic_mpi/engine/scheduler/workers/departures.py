@@ -13,7 +13,7 @@ from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import WorkerRecord
 
 STEPS_OF_A_REMOVAL = 3
-WORKERS_WALKED_IN_A_STEP = 200  # Dask walks over all the other workers for each that it removes.
+WORKERS_WALKED_IN_A_STEP = 1000  # Dask walks over all the other workers for each that it removes.
 
 
 class Departures:
