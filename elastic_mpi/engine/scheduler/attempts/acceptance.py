@@ -44,7 +44,7 @@ class Acceptance:
         failures: Failures,
         progress: Progress,
     ) -> None:
-        self._scheduler = state.scheduler
+        self._state = state
         self._results = results
         self._shuffles = shuffles
         self._queueing = placement.queueing
@@ -57,7 +57,7 @@ class Acceptance:
             self._accept_error(assignment, outcome)
         elif error := self._consistency.check(assignment.task, outcome.report.get("checksum")):
             assignment.task.ts.retries = 0
-            fail_attempt(self._scheduler, assignment, error, str(error), outcome.seconds)
+            fail_attempt(self._state, assignment, error, str(error), outcome.seconds)
         elif assignment.is_current:
             self._accept_result(assignment, outcome)
 

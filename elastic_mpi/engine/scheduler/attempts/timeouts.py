@@ -62,4 +62,4 @@ class Timeouts:
         text = explain_timeout(call, assignment.worker.place, str(limit), reply)
         self._killer.give_up(assignment)  # This comes first, so that a retry waits for its end.
         summary = f"it ran for longer than {limit}"
-        fail_attempt(self._state.scheduler, assignment, TimeoutError(text), summary, seconds)
+        fail_attempt(self._state, assignment, TimeoutError(text), summary, seconds)

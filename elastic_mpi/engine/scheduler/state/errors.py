@@ -6,9 +6,9 @@ import pickle
 import time
 from typing import Any
 
-from distributed import Scheduler
 from distributed.scheduler import TaskState
 
+from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import Assignment
 from elastic_mpi.errors import ElasticMPIError
 
@@ -42,17 +42,16 @@ def is_lost_for_good(ts: TaskState) -> bool:
 
 
 def fail_attempt(
-    scheduler: Scheduler, assignment: Assignment, error: Exception, summary: str, seconds: float
+    state: PoolState, assignment: Assignment, error: Exception, summary: str, seconds: float
 ) -> None:
     """Take a task off its worker, and tell Dask that it has raised this error there."""
     key = assignment.task.key
-    address = assignment.worker.address
     now = time.time()
-    scheduler.worker_send(address, {"op": "free-keys", "keys": [key], "stimulus_id": "failed"})
-    scheduler.handle_task_erred(
+    state.free_keys(assignment.worker, [key], "failed")
+    state.scheduler.handle_task_erred(
         key,
         stimulus_id="failed",
-        worker=address,
+        worker=assignment.worker.address,
         run_id=assignment.run_id,
         exception=pickle.dumps(error),
         traceback=None,
