@@ -66,12 +66,17 @@ class _Timer:
         connection.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, 255)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         _kill_on_event(connection.fileno(), target)
+        # If this process is suspended meanwhile, the timer may fire before it is set again.
+        with contextlib.suppress(TimeoutError):
+            self._set(deadline)
+
+    def _set(self, deadline: float) -> None:
         while True:
             now = time.monotonic()
             seconds = (min(deadline - now, _LONGEST) - _TCP_BEGINS_TO_COUNT) / _TIMER_SLACK
             timeout = max(1, int(1000 * seconds))
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout)
-            connection.send(b".")
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout)
+            self._socket.send(b".")
             if time.monotonic() - now < _HELD_UP:  # Otherwise the timeout is out of date.
                 return
 

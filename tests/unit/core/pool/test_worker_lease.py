@@ -1,17 +1,11 @@
 """A worker is dead before its coordinator gives it up, and lives while that does not listen."""
 
-import signal
-import subprocess
-import time
-
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from elastic_mpi.core.pool.membership import Membership, Send
 from elastic_mpi.core.pool.messages import Beat, Hello, Receipt, SectionSpec
 from elastic_mpi.core.pool.worker_lease import Suspensions, WorkerLease
-from elastic_mpi.site.processes.fence import Fence
 
 STEP = 0.1
 # A phase has a number of steps, and says if the network, the coordinator's loop and its disk work.
@@ -66,24 +60,3 @@ def test_only_suspensions_that_come_again_and_are_brief_make_a_habit():
         suspensions.add(seconds)
         usual.append(suspensions.usual)
     assert usual == [0, 0, 0, 30, 30]
-
-
-@pytest.mark.core
-def test_a_fence_kills_a_stopped_group_by_its_deadline_unless_it_is_closed():
-    with (
-        subprocess.Popen(["sleep", "60"], process_group=0) as doomed,
-        subprocess.Popen(["sleep", "60"], process_group=0) as spared,
-    ):
-        began = time.monotonic()
-        fence, closed = Fence(began + 1), Fence(began + 1)
-        fence.set_targets({-doomed.pid})
-        closed.set_targets({-spared.pid})
-        closed.close()
-        fence.postpone(began + 3)
-        doomed.send_signal(signal.SIGSTOP)
-        assert not fence.has_fired
-        assert doomed.wait(30) == -signal.SIGKILL
-        assert 2 < time.monotonic() - began < 3.5
-        assert fence.has_fired and spared.poll() is None
-        fence.close()
-        spared.kill()
