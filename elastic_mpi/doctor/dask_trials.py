@@ -122,6 +122,9 @@ async def _try_client_calls(pool: Miniature) -> None:
     await pool.result(client.register_plugin(Environ({}), name="trial"))
     await pool.result(client.unregister_worker_plugin("trial", nanny=True))
     await pool.result(client.restart_workers([one.worker.address]))
+    await pool.until(lambda: len(scheduler.running) == 2, "a restarted worker to join")
+    moved = client.submit(abs, -100, workers=[two.worker.address])  # Retiring moves this result.
+    await pool.result(moved)
     await pool.result(client.retire_workers([two.worker.address], remove=False))
     await pool.until(lambda: len(scheduler.workers) == 1, "a retired worker to leave")
     if await pool.result(data) != b"data":

@@ -45,6 +45,8 @@ WORKER_CLIENT = "Client-worker-"
 RANK_GIVEN_UP = "its rank was given up"
 
 Message = dict[str, Any]
+# A run id tells one value of a task from the next. A value that no attempt has made has None.
+RunIds = Mapping[Key, int | None]
 
 
 class Identity(Struct, frozen=True):
@@ -110,6 +112,7 @@ REPORT_END = "report-end"
 PEERS_LEFT = "remove-workers"
 SAVING = "saving"
 GRAPH_ID = "graph_id"
+CURRENT_VALUES = "current-values"
 # This goes to clients too. What the receiver has brought is in place, and it may call again.
 CAUGHT_UP = "caught-up"
 REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
@@ -129,6 +132,7 @@ class RunOptions(NamedTuple):
     code: str | None  # This is the id of a snapshot of the user's modules, which was sent ahead.
     was_sent_before: bool
     needs_checksum: bool
+    input_run_ids: RunIds
     is_final: bool  # No other task uses its result.
     local_paths: Sequence[bytes]  # Its inputs name these paths in the local folders of any job.
     report_files: bool  # The worker must report which files the task has read.
@@ -170,6 +174,22 @@ def saving(key: Key, seconds: float) -> Message:
 def graph_id(key: Key, graph_id: str) -> Message:
     """Give the graph id of a value that the worker has not computed itself."""
     return {"op": GRAPH_ID, "key": key, "graph_id": graph_id}
+
+
+def acquire_replicas(
+    who_has: Mapping[Key, Sequence[str]],
+    nbytes: Mapping[Key, int],
+    run_ids: RunIds,
+    stimulus_id: str,
+) -> Message:
+    """Make Dask's order to fetch results, with their run ids. The worker's `add-keys` has those."""
+    order = {"op": "acquire-replicas", "who_has": who_has, "nbytes": nbytes}
+    return {**order, "run_ids": run_ids, "stimulus_id": stimulus_id}
+
+
+def current_values(run_ids: RunIds, stimulus_id: str) -> Message:
+    """Have a worker drop any other values that it has under these keys."""
+    return {"op": CURRENT_VALUES, "run_ids": run_ids, "stimulus_id": stimulus_id}
 
 
 def peers_left(addresses: list[str], stimulus_id: str) -> Message:

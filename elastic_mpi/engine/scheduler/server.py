@@ -410,6 +410,15 @@ class PoolScheduler(Scheduler):
         super().remove_all_replicas(ts, *args, **kwargs)
         self.parts.results.tracker.on_left_memory(self._tasks[ts])
 
+    def request_acquire_replicas(
+        self, addr: str, keys: Iterable[Key], *args: Any, stimulus_id: str, **kwargs: Any
+    ) -> None:
+        worker = self._workers.get(addr)
+        if worker and worker.supervisor:
+            self.parts.results.replicas.request(addr, keys, stimulus_id)
+        else:
+            super().request_acquire_replicas(addr, keys, *args, stimulus_id=stimulus_id, **kwargs)
+
     def _is_replica_needed(self, ts: TaskState, ws: WorkerState, dropped: set[WorkerState]) -> bool:
         return self.parts.results.mirrors.is_needed(ts, ws, dropped)
 

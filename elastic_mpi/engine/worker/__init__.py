@@ -10,7 +10,7 @@ repeat, and `tracebacks` hides these wrappers. Afterwards `inspecting` and `evid
 result and what it was made from.
 
 `saving`, `restoring`, `checkpoints` and `shuffling` (with `splitting`) move data through the state
-`folder`. `rejoining` takes the worker to a new coordinator, and `gone_peers` and `transfers` deal
-with peers and transfers that are out of date. `health` shows the rank that the worker lives, and
+`folder`. `rejoining` takes the worker to a new coordinator, and `gone_peers` and `replicas` deal
+with peers and values that are out of date. `health` shows the rank that the worker lives, and
 `nanny_plugins` runs the plugins that expect a Nanny.
 """

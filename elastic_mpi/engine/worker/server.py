@@ -47,12 +47,12 @@ from elastic_mpi.engine.worker.gone_peers import GonePeers
 from elastic_mpi.engine.worker.health import count_calls
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
 from elastic_mpi.engine.worker.rejoining import Rejoining
+from elastic_mpi.engine.worker.replicas import HeldReplicas
 from elastic_mpi.engine.worker.restoring import restore
 from elastic_mpi.engine.worker.saving import Saver
 from elastic_mpi.engine.worker.stream import SchedulerStream
 from elastic_mpi.engine.worker.task_code import TaskCode
 from elastic_mpi.engine.worker.task_wrapper import RankMemory, TaskServices, TaskWrapper
-from elastic_mpi.engine.worker.transfers import StaleTransfers
 from elastic_mpi.site.jobs.local_folders import LocalFolders
 
 logger = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class PoolWorker(Worker):
         self._task_services = TaskServices(shared, self._saver, self._checkpointer, sources)
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
         self._code = TaskCode()
-        self._stale_transfers = StaleTransfers(self)
+        self._replicas = HeldReplicas(self)
         modules.uploads = self.local_directory
         self.startup_information[wire.CODE] = lambda _: self._code.ids
         self._stand_in_nanny = StandInNanny(self)
@@ -208,6 +208,7 @@ class PoolWorker(Worker):
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
         self._stream.on_connected()
         self._saver.on_new_coordinator()
+        self._replicas.on_new_coordinator()
         self._awaited_runs.clear()
         self.batched_send(wire.sources_loaded(self._sources.all()))
         # Dask's own shuffles are numbered from one by each scheduler, so their plugin starts anew.
@@ -260,8 +261,9 @@ class PoolWorker(Worker):
             return
         code = self._code.find(options.code)
         wrapper = TaskWrapper(task["key"], run_spec, options, code, self._task_services)
-        self._stale_transfers.on_task(task)
+        self._replicas.before_task(task, options.input_run_ids)
         self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
+        self._replicas.note({**options.input_run_ids, task["key"]: task["run_id"]})
         self._rejoining.set_graph_id(task["key"], options.graph_id)
 
     def _on_retract(self, key: Key, stimulus_id: str) -> None:
@@ -392,6 +394,8 @@ class PoolWorker(Worker):
                 return
             if sources := self._sources.take_unsent():
                 super().batched_send(wire.sources_loaded(sources))
+        elif op == "add-keys":
+            msg["run_ids"] = self._replicas.run_ids_of(msg["keys"])
         elif op == "reschedule":
             self._reports.pop(msg["key"], None)
         elif op == "long-running":
@@ -408,7 +412,7 @@ class PoolWorker(Worker):
         if worker != self.scheduler.address:
             event = await super().gather_dep(worker, to_gather, total_nbytes, *args, **kwargs)
             self._report_reach(worker, reached=not isinstance(event, GatherDepNetworkFailureEvent))
-            return self._stale_transfers.filter_result(to_gather, event)
+            return self._replicas.filter_transfer(to_gather, event)
         try:
             data = await restore(self.scheduler, self._folder, to_gather, total_nbytes)
         except OSError:  # Dask asks again, unless the worker is about to close.
@@ -416,7 +420,7 @@ class PoolWorker(Worker):
         event = GatherDepSuccessEvent(
             worker=worker, total_nbytes=total_nbytes, data=data, stimulus_id=f"kept-{time.time()}"
         )
-        return self._stale_transfers.filter_result(to_gather, event)
+        return self._replicas.filter_transfer(to_gather, event)
 
     def _report_reach(self, peer: str, *, reached: bool) -> None:
         """Tell the scheduler of a peer that cannot be reached, and when it can be again."""

@@ -1,6 +1,7 @@
 """All users of a result see the same value, though its task draws another each time."""
 
 import asyncio
+import contextlib
 import operator
 import threading
 from collections import Counter
@@ -243,6 +244,70 @@ async def test_a_slow_transfer_of_a_value_that_was_taken_back_is_discarded(pool,
     may_end.set()
     passed_on, late = await pool.result(pool.client.gather(futures))
     assert passed_on == late
+
+
+@contextlib.asynccontextmanager
+async def replica_unheard(pool):
+    """Wait until a worker has fetched a replica, and hold up all its news from that on."""
+
+    async def hear_late(**message):
+        handlers["add-keys"] = hear
+        has_come.set()
+        await may_hear.wait()
+        hear(**message)
+
+    handlers, has_come, may_hear = pool.scheduler.stream_handlers, asyncio.Event(), asyncio.Event()
+    hear, handlers["add-keys"] = handlers["add-keys"], hear_late
+    await pool.until(has_come.is_set, "a replica")
+    yield
+    may_hear.set()
+
+
+def move(pool, keys, name):
+    pool.scheduler.set_restrictions({key: [pool.scheduler.aliases[name]] for key in keys})
+
+
+async def test_an_unheard_replica_is_not_taken_for_its_tasks_next_result(pool, gate):
+    first, _ = await pool.section("first"), await pool.section("second")
+    with dask.annotate(workers="first-0"):
+        drawn = dask.delayed(draw)(gate, 8 * MB, dask_key_name=CHUNK)
+        early = dask.delayed(lambda values: gate.slow("early", values[0]))(drawn)
+    with dask.annotate(workers="second-0"):
+        late = dask.delayed(lambda values, _: values[0])(drawn, early)
+    futures = pool.client.compute([early, late], optimize_graph=False)
+    async with replica_unheard(pool):
+        move(pool, [CHUNK, early.key], "second-0")
+        await pool.kill(*first)
+        await pool.placed(drawn, "second-0")
+    await pool.until(futures[1].done, "the late user")
+    early, late = await pool.result(pool.client.gather(futures))
+    assert early == late
+
+
+@pytest.mark.parametrize("is_heard_first", [False, True])
+async def test_an_unheard_replica_is_not_taken_for_a_newer_value(pool, gate, is_heard_first):
+    def first_item(worker):
+        return pool.client.submit(operator.getitem, drawn, 0, workers=worker, pure=False)
+
+    first, _ = await pool.section("first"), await pool.section("third")
+    await pool.section("second", nthreads=2)
+    with dask.annotate(workers="first-0"):
+        source = dask.delayed(draw)(gate, 8 * MB, dask_key_name=CHUNK)
+    with dask.annotate(workers="second-0"):
+        dropped = pool.client.compute(dask.delayed(len)(source), optimize_graph=False)
+    async with replica_unheard(pool):
+        move(pool, [CHUNK], "third-0")
+        await pool.kill(*first)
+        drawn = pool.client.compute(source, optimize_graph=False)
+        dropped.release()
+        on_third = await pool.result(first_item("third-0"))
+        if not is_heard_first:
+            on_second = first_item("second-0")
+            await pool.placed(on_second, "second-0")
+    if is_heard_first:
+        await pool.result(pool.client.submit(abs, 1, workers="second-0"))
+        on_second = first_item("second-0")
+    assert await pool.result(on_second) == on_third
 
 
 async def test_an_actor_is_not_made_again_without_its_state(pool, gate):

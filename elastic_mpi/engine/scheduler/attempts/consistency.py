@@ -19,7 +19,7 @@ from elastic_mpi.engine.scheduler.results import Results
 from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
 from elastic_mpi.engine.scheduler.state.barriers import barrier_behind
 from elastic_mpi.engine.scheduler.state.pool import PoolState
-from elastic_mpi.engine.scheduler.state.records import Assignment, Stage, TaskRecord, WorkerRecord
+from elastic_mpi.engine.scheduler.state.records import Stage, TaskRecord, WorkerRecord
 from elastic_mpi.errors import ElasticMPIError
 
 Reply = dict[Any, Any]
@@ -115,19 +115,13 @@ class Consistency:
         for task in results:
             self._results.tracker.discard_copy(task)
             for user in self._state.tasks.of(task.ts.dependents):
-                if user.assignment:
-                    self._take_back(task, user.assignment)
+                if user.assignment and user.stage is not Stage.RETURNED:
+                    self._killer.give_up(user.assignment)
         # Dask begins with the last, and must not send a task off with an input that is yet to go.
         order = TopologicalSorter({task.ts: task.ts.dependencies for task in results})
         chosen = {task.ts: task for task in results if task.ts.state == "memory"}
         inputs_first = [chosen[ts] for ts in order.static_order() if ts in chosen]
         self._results.losses.recompute(inputs_first[::-1])
-
-    def _take_back(self, stale: TaskRecord, use: Assignment) -> None:
-        if use.stage is not Stage.RETURNED:
-            self._killer.give_up(use)
-        if stale.ts.state == "memory":  # That worker may have a replica that it is yet to report.
-            self._state.free_keys(use.worker, [use.task.key, stale.key], "stale")
 
     # A task runs again
 

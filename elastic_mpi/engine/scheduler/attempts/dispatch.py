@@ -12,6 +12,7 @@ from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, is_coroutine, pack_ta
 from elastic_mpi.engine.scheduler.clients.snapshots import Snapshots
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.results import Results
+from elastic_mpi.engine.scheduler.results.replicas import run_ids_of
 from elastic_mpi.engine.scheduler.resume.origins import Origins
 from elastic_mpi.engine.scheduler.state.annotations import check_width
 from elastic_mpi.engine.scheduler.state.pool import PoolState
@@ -107,6 +108,7 @@ class Dispatch:
             code=code,
             was_sent_before=was_sent,
             needs_checksum=results.tracker.needs_checksum(task),
+            input_run_ids=run_ids_of(task.ts.dependencies),
             is_final=not task.ts.dependents,
             local_paths=results.receiver.local_paths_in_inputs(task),
             report_files=self._state.settings.keep,

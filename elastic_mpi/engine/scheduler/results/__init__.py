@@ -7,7 +7,8 @@
 
 `keeper.py` owns the copies. When a result's last worker goes, the keeper stands in as its holder,
 and `reads.py` serves it. `adoption.py` is the one way by which a task takes a copy that it has not
-made, and `losses.py` deals with a copy that turns out to be unusable.
+made, and `losses.py` deals with a copy that turns out to be unusable. `replicas.py` sees that no
+worker counts as a holder for an older value.
 
 The rest are special values: `checkpoints.py`, `checksums.py`, inputs that a task may have changed
 (`used_inputs.py`), and scattered data (`scattering.py`, `irreplaceable.py`).
@@ -26,6 +27,7 @@ from elastic_mpi.engine.scheduler.results.losses import Losses
 from elastic_mpi.engine.scheduler.results.mirrors import Mirrors
 from elastic_mpi.engine.scheduler.results.reads import Reads
 from elastic_mpi.engine.scheduler.results.receiver import CopyReceiver
+from elastic_mpi.engine.scheduler.results.replicas import Replicas
 from elastic_mpi.engine.scheduler.results.scattering import Scattering
 from elastic_mpi.engine.scheduler.results.space import SpaceReservations
 from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
@@ -40,6 +42,7 @@ class Results:
         self.keeper = keeper = Keeper(state, resume)
         space = SpaceReservations(state)
         self.receiver = CopyReceiver(state, keeper, space)
+        self.replicas = Replicas(state)
         self.mirrors = Mirrors(state, keeper.ledger)
         fetches = Fetches(state, keeper.ledger, self.receiver)
         self.copier = Copier(state, keeper, fetches, self.mirrors)
@@ -64,6 +67,7 @@ class Results:
             copy_is_unusable=self.reads.on_unusable,
             reserve_result=self.receiver.reserve,
         )
+        state.scheduler.stream_handlers["add-keys"] = self.replicas.on_fetched
         state.jobs.add(space.tick)
         state.jobs.add(self.mirrors.tick)
         state.jobs.add(self.copier.plan)
