@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import logging
@@ -9,7 +10,7 @@ import marshal
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -35,18 +36,42 @@ class UserModules:
         self.is_script = False  # A script manages its own modules, so nothing is pinned in it.
         self._modules: dict[str, ModuleType] = {}
         self._preexisting: set[str] = set()  # These were imported without this finder.
+        self._specs_at_pause: dict[str, ModuleSpec | None] = {}
         self._count = 0  # `sys.modules` had this length when `watch` last went through it.
 
     def watch(self) -> None:
         """Take over the imports from now on, and find the sources of those that came before."""
         if self not in sys.meta_path:
             sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+            self._forget_reloaded()
         if self._count != len(sys.modules):
             self._count = len(sys.modules)
             for name, module, path in own_modules(excluding=self.loaded):
                 if not self._is_uploaded(path) and (source := capturing.source_of(module, path)):
                     self._preexisting.add(name)
                     self.record_execution(module, name, source)
+
+    @contextlib.contextmanager
+    def given_back(self) -> Iterator[None]:
+        """Leave the imports to Python again when the block ends, until the next `watch`."""
+        try:
+            yield
+        finally:
+            if self in sys.meta_path:
+                # Another thread may be going through the old list.
+                sys.meta_path = [each for each in sys.meta_path if each is not self]
+                self._specs_at_pause = {name: m.__spec__ for name, m in self._modules.items()}
+                self.pinned = None
+
+    def _forget_reloaded(self) -> None:
+        """Forget the modules that were executed again while this finder was away."""
+        for name, spec in self._specs_at_pause.items():
+            if getattr(sys.modules.get(name), "__spec__", None) is not spec:
+                self.loaded.pop(name, None)
+                self._modules.pop(name, None)
+                self.changes += 1
+        self._specs_at_pause = {}
+        self._count = 0
 
     def record_execution(self, module: ModuleType, name: str, source: Source) -> None:
         """Record that a module is executed from this source, and retire its earlier version."""
@@ -109,7 +134,8 @@ class UserModules:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = sys.meta_path
+        later = finders[finders.index(self) + 1 :] if self in finders else finders
         specs = (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, specs), None)
         pinned = self.pinned.sources.get(name) if self.pinned else None

@@ -14,17 +14,9 @@ from typing import Generic, TypeVar
 
 from distributed.scheduler import Scheduler, TaskState, WorkerState
 
+from elastic_mpi.engine.compat.patches import replaced
+
 T = TypeVar("T")
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 @dataclass(slots=True)
@@ -34,7 +26,7 @@ class Carried(Generic[T]):
     value: T
 
     def set_to(self, value: T) -> contextlib.AbstractContextManager[None]:
-        return _replaced(self, "value", value)
+        return replaced(self, "value", value)
 
 
 # These are read by Dask itself, from its own state.
@@ -42,17 +34,17 @@ class Carried(Generic[T]):
 
 def memory_limit(ws: WorkerState, limit: int) -> contextlib.AbstractContextManager[None]:
     """Set the limit with which `_add_to_processing` compares a task's inputs."""
-    return _replaced(ws, "memory_limit", limit)
+    return replaced(ws, "memory_limit", limit)
 
 
 def outputs_on(barrier: TaskState, workers: set[str]) -> contextlib.AbstractContextManager[None]:
     """Choose the workers to which `_calculate_worker_for` pins a shuffle's outputs."""
-    return _replaced(barrier, "worker_restrictions", workers)
+    return replaced(barrier, "worker_restrictions", workers)
 
 
 def nobody_has_room(scheduler: Scheduler) -> contextlib.AbstractContextManager[None]:
     """Hide the free threads from `_transition_waiting_queued`. A later turn fills them."""
-    return _replaced(scheduler, "idle_task_count", set())
+    return replaced(scheduler, "idle_task_count", set())
 
 
 @contextlib.contextmanager
@@ -69,6 +61,3 @@ def counted_as_running(running: set[WorkerState], ws: WorkerState) -> Iterator[N
 
 # This has the client and the graph id, from `update_graph` to the steps in which Dask loads it.
 loading: ContextVar[tuple[str, str]] = ContextVar("loading", default=("", ""))
-
-# In a worker, this tells our log filter that the caller of `dumps` reports a failure itself.
-dask_log_muted: ContextVar[bool] = ContextVar("dask_log_muted", default=False)

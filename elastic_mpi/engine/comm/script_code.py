@@ -35,6 +35,7 @@ class ScriptCode:
         if not self._is_in_task:
             patches.for_clients.hold(scheduler_address)
             patches.for_clients.apply(_salted_keys)
+            patches.for_clients.apply(modules.given_back)
         self.rescan()
         send = client._send_to_scheduler
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 import sys
+from contextvars import ContextVar
 
 import dask.config
 from distributed.comm import CommClosedError
 
-from elastic_mpi.engine.carried import dask_log_muted
 from elastic_mpi.site.processes.stderr import LogStream
+
+# In a worker, this tells the filter that the caller of `dumps` reports a failure itself.
+dask_log_muted: ContextVar[bool] = ContextVar("dask_log_muted", default=False)
 
 _ROUTINE = (
     "Failed to communicate with scheduler during heartbeat",

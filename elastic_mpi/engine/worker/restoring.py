@@ -9,7 +9,7 @@ from dask.typing import Key
 from distributed.comm.utils import from_frames
 from distributed.core import PooledRPCCall
 
-from elastic_mpi.engine.carried import dask_log_muted
+from elastic_mpi.engine.compat.logs import dask_log_muted
 from elastic_mpi.engine.worker.folder import FolderAccess
 from elastic_mpi.store.results.records import Frame
 

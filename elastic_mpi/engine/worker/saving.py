@@ -13,8 +13,8 @@ from distributed import Worker
 from distributed.sizeof import safe_sizeof
 
 from elastic_mpi.core.results.cost import SMALL, RecomputeCost, timeout_for
-from elastic_mpi.engine.carried import dask_log_muted
 from elastic_mpi.engine.comm.calls import RetryingCalls
+from elastic_mpi.engine.compat.logs import dask_log_muted
 from elastic_mpi.engine.packing import pack_value, size_of
 from elastic_mpi.engine.wire import RunOptions, TaskReport
 from elastic_mpi.engine.worker.folder import FolderAccess

@@ -142,8 +142,9 @@ class TaskWrapper:
         if self.is_coro:
             return self._call_async(data)
         before = self._begin(data)
-        began = time.monotonic()
         try:
+            self._stamp_input_files()
+            began = time.monotonic()
             with WrappersHidden():
                 result = self._task(data)
             if type(result) is writers.WrittenPath and self.options.is_final:
@@ -159,8 +160,9 @@ class TaskWrapper:
 
     async def _call_async(self, data: dict[Key, Any]) -> Any:
         before = self._begin(data)
-        began = time.monotonic()
         try:
+            await asyncio.to_thread(self._stamp_input_files)
+            began = time.monotonic()
             with WrappersHidden():
                 result = await self._task(data)
             await asyncio.to_thread(self._finish, result, began)
@@ -174,11 +176,13 @@ class TaskWrapper:
         self._inputs = data
         if self.slots:
             self._shared.borrowed = sum(slot.node == self.slots[0].node for slot in self.slots[1:])
-        if self.options.report_files:
-            self._files = InputFiles([self._task, *data.values()])
         current_task.set(self)  # Dask gives each task a context of its own.
         printing.on_task_start(self, self.run_id, self.key)
         return subprocesses.count()
+
+    def _stamp_input_files(self) -> None:
+        if self.options.report_files:
+            self._files = InputFiles([self._task, *self._inputs.values()])
 
     def _evidence(self) -> TaskReport:
         self._sources.stamp_new_modules()

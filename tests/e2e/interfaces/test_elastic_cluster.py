@@ -119,6 +119,7 @@ PATCH_SNAPSHOTS = f"""
 import copy, inspect, logging, sys
 import dask.config, distributed, dask.array
 from elastic_mpi import ElasticCluster
+from prometheus_client import REGISTRY
 
 def snapshot():
     found = {{"log level": [each.level for each in logging.getLogger("distributed").handlers]}}
@@ -132,10 +133,14 @@ def snapshot():
     for name in ("asyncio", "distributed"):
         logger = logging.getLogger(name)
         found[name] = [list(each.filters) for each in (logger, *logger.handlers)]
+    found["finders"] = [each for each in sys.meta_path if is_ours(each)]
+    found["metrics"] = [each.name for each in REGISTRY.collect() if "elastic" in each.name]
     return found
 
+def is_ours(value):
+    return str(getattr(value, "__module__", "")).startswith("elastic_mpi")
+
 def changes():
-    is_ours = lambda value: str(getattr(value, "__module__", "")).startswith("elastic_mpi")
     return sorted(
         key if isinstance(key, str) else key[1]
         for key, value in snapshot().items()
@@ -153,6 +158,7 @@ use(first)
 use(second)
 while_open = changes()
 assert {{"_materialize_graph", "_normalize_pickle", "error_message"}} <= set(while_open), while_open
+assert {{"finders", "metrics"}} <= set(while_open), while_open
 assert "_ModuleLockManager" not in while_open
 first.close()
 assert changes() == while_open, changes()
@@ -170,6 +176,34 @@ assert (dask.config.config, dask.config.defaults) == config, "dask.config has ch
 @pytest.mark.core
 def test_no_patch_outlives_the_last_cluster(processes):
     done = processes.run("python", [sys.executable, "-c", PATCH_SNAPSHOTS])
+    assert done.code == 0, done.output
+
+
+EDITS_BETWEEN_CLUSTERS = f"""
+import importlib, pathlib, sys
+from distributed import Client
+from elastic_mpi import ElasticCluster
+
+def write(version):
+    for name in ("reloaded", "only_edited"):
+        pathlib.Path(name + ".py").write_text(f"N = {{version}}\\ndef get(): return N")
+
+def ask():
+    with ElasticCluster(sections=1, ranks=1, **{QUIET}) as cluster, Client(cluster) as client:
+        import only_edited, reloaded
+        return client.gather([client.submit(each.get) for each in (reloaded, only_edited)])
+
+sys.dont_write_bytecode = True
+write(1)
+assert ask() == [1, 1]
+write(22)
+importlib.reload(sys.modules["reloaded"])
+assert ask() == [22, 1]
+"""
+
+
+def test_the_next_cluster_runs_the_modules_that_the_script_has_by_then(processes):
+    done = processes.run("python", [sys.executable, "-c", EDITS_BETWEEN_CLUSTERS])
     assert done.code == 0, done.output
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import threading
+from types import SimpleNamespace
 
 import pytest
 from harness.waiting import TIMEOUT, wait_until
@@ -14,7 +15,7 @@ from elastic_mpi.runtime import recurring
 from elastic_mpi.store import handover
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.handover import Handover
-from elastic_mpi.store.journal import events
+from elastic_mpi.store.journal import events, pool_log
 from elastic_mpi.store.journal.events import FILE_NAME, Journal, read_journal
 from elastic_mpi.store.journal.output_log import OutputLog, read_output
 from elastic_mpi.store.journal.pool_log import PoolLog
@@ -64,6 +65,13 @@ def replacing(monkeypatch):
             yield
 
     return replace
+
+
+def test_a_warning_comes_again_only_after_an_hour_without_its_cause(log, warnings, monkeypatch):
+    for minute in (0, 40, 80, 120, 181, 182):
+        monkeypatch.setattr(pool_log, "time", SimpleNamespace(monotonic=lambda m=minute: 60 * m))
+        log.warn("unpicklable", f"at {minute}")
+    assert warnings == ["at 0", "at 181"]
 
 
 def test_a_cleared_warning_comes_again_and_no_other_does(log, warnings):

@@ -12,6 +12,7 @@ from elastic_mpi.code.loading import modules
 from elastic_mpi.code.snapshot import Snapshot
 from elastic_mpi.core.pool.sections import Rank
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.compat import patches
 from elastic_mpi.engine.scheduler.clients.links import Links, Session
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
@@ -50,6 +51,7 @@ class Snapshots:
         _of_the_graph.set(snapshot)
         if snapshot and snapshot is not modules.pinned and not modules.is_script:
             modules.uploads = self._scheduler.local_directory
+            patches.for_schedulers.apply(modules.given_back)
             modules.watch()
             modules.switch_to(snapshot)
         self._latest = snapshot_id or self._latest

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -12,6 +14,7 @@ from msgspec.structs import asdict
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.core.pool.attempts import Verdict
 from elastic_mpi.core.pool.sections import SectionState
+from elastic_mpi.engine.compat import patches
 
 if TYPE_CHECKING:
     from prometheus_client.core import Metric
@@ -37,13 +40,20 @@ def add_metrics(journal: Journal) -> None:
 
     This does nothing without prometheus_client. Dask's own route then says what to install.
     """
+    if importlib.util.find_spec("prometheus_client"):
+        _collector.journal = weakref.ref(journal)
+        patches.for_schedulers.apply(_registered)
+
+
+@contextlib.contextmanager
+def _registered() -> Iterator[None]:
+    from prometheus_client import REGISTRY
+
+    REGISTRY.register(_collector)
     try:
-        from prometheus_client import REGISTRY
-    except ImportError:
-        return
-    if _collector.journal is None:
-        REGISTRY.register(_collector)
-    _collector.journal = weakref.ref(journal)
+        yield
+    finally:
+        REGISTRY.unregister(_collector)
 
 
 def _metrics(history: History) -> Iterator[Metric]:

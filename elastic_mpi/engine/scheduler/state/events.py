@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import Generic, ParamSpec
 
@@ -14,9 +13,7 @@ from elastic_mpi.engine.scheduler.state.records import (
     WorkerRecord,
 )
 from elastic_mpi.engine.scheduler.state.scripts import Match
-from elastic_mpi.runtime.periodic import INTERNAL_ERROR
-
-logger = logging.getLogger(__name__)
+from elastic_mpi.runtime.periodic import ErrorReporter
 
 P = ParamSpec("P")
 
@@ -38,12 +35,14 @@ class Hook(Generic[P]):
 class IsolatingHook(Hook[P]):
     """Reports a handler that raises and calls the others, so that the event still takes place."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._errors = ErrorReporter()
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> None:
         for handler in self._handlers:
-            try:
+            with self._errors.catching(handler):
                 handler(*args, **kwargs)
-            except Exception:
-                logger.exception(INTERNAL_ERROR)
 
 
 class Events:
