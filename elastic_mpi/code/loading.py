@@ -54,14 +54,12 @@ class UserModules:
     @contextlib.contextmanager
     def given_back(self) -> Iterator[None]:
         """Leave the imports to Python again when the block ends, until the next `watch`."""
-        try:
-            yield
-        finally:
-            if self in sys.meta_path:
-                # Another thread may be going through the old list.
-                sys.meta_path = [each for each in sys.meta_path if each is not self]
-                self._specs_at_pause = {name: m.__spec__ for name, m in self._modules.items()}
-                self.pinned = None
+        yield
+        if self in sys.meta_path:
+            # Another thread may be going through the old list.
+            sys.meta_path = [each for each in sys.meta_path if each is not self]
+            self._specs_at_pause = {name: m.__spec__ for name, m in self._modules.items()}
+            self.pinned = None
 
     def _forget_reloaded(self) -> None:
         """Forget the modules that were executed again while this finder was away."""

@@ -25,7 +25,10 @@ class PatchSet:
         self._undo = contextlib.ExitStack()
 
     def apply(self, change: Change) -> None:
-        """Enter the context that `change` returns, unless it is in force already."""
+        """Enter the context that `change` returns, unless it is in force already.
+
+        A generator should undo it outside `finally`, which would also run as Python shuts down.
+        """
         with self._lock:
             if change not in self._applied:
                 self._undo.enter_context(change())

@@ -50,10 +50,8 @@ def _registered() -> Iterator[None]:
     from prometheus_client import REGISTRY
 
     REGISTRY.register(_collector)
-    try:
-        yield
-    finally:
-        REGISTRY.unregister(_collector)
+    yield
+    REGISTRY.unregister(_collector)
 
 
 def _metrics(history: History) -> Iterator[Metric]:
