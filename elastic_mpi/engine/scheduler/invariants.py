@@ -55,6 +55,7 @@ def _validate_stage(parts: Parts, task: TaskRecord) -> None:
     assert (Hold.VERDICT in holds) == task.steering.held, f"{key} is held against its steering."
     assert (Hold.FAILING in holds) == bool(task.fatal_verdict), f"{key} fails without a verdict."
     assert (Hold.ITS_WORKER in holds) == bool(task.awaited_rank), f"{key} awaits no rank."
+    assert not (Hold.INPUTS in holds and assignment), f"{key} is sent with inputs in doubt."
     if task.orphan:
         assert task.orphan.worker.orphans.get(key) is task.orphan, f"{key} has a lost attempt."
 

@@ -247,18 +247,20 @@ async def test_a_slow_transfer_of_a_value_that_was_taken_back_is_discarded(pool,
 
 
 @contextlib.asynccontextmanager
-async def replica_unheard(pool):
-    """Wait until a worker has fetched a replica, and hold up all its news from that on."""
+async def unheard(pool, op="add-keys", about=None):
+    """Wait until a worker sends such news, and hold up all its news from that on."""
 
     async def hear_late(**message):
-        handlers["add-keys"] = hear
+        if message.get("key") != about:
+            return hear(**message)
+        handlers[op] = hear
         has_come.set()
         await may_hear.wait()
         hear(**message)
 
     handlers, has_come, may_hear = pool.scheduler.stream_handlers, asyncio.Event(), asyncio.Event()
-    hear, handlers["add-keys"] = handlers["add-keys"], hear_late
-    await pool.until(has_come.is_set, "a replica")
+    hear, handlers[op] = handlers[op], hear_late
+    await pool.until(has_come.is_set, op)
     yield
     may_hear.set()
 
@@ -275,7 +277,7 @@ async def test_an_unheard_replica_is_not_taken_for_its_tasks_next_result(pool, g
     with dask.annotate(workers="second-0"):
         late = dask.delayed(lambda values, _: values[0])(drawn, early)
     futures = pool.client.compute([early, late], optimize_graph=False)
-    async with replica_unheard(pool):
+    async with unheard(pool):
         move(pool, [CHUNK, early.key], "second-0")
         await pool.kill(*first)
         await pool.placed(drawn, "second-0")
@@ -295,7 +297,7 @@ async def test_an_unheard_replica_is_not_taken_for_a_newer_value(pool, gate, is_
         source = dask.delayed(draw)(gate, 8 * MB, dask_key_name=CHUNK)
     with dask.annotate(workers="second-0"):
         dropped = pool.client.compute(dask.delayed(len)(source), optimize_graph=False)
-    async with replica_unheard(pool):
+    async with unheard(pool):
         move(pool, [CHUNK], "third-0")
         await pool.kill(*first)
         drawn = pool.client.compute(source, optimize_graph=False)
@@ -308,6 +310,34 @@ async def test_an_unheard_replica_is_not_taken_for_a_newer_value(pool, gate, is_
         await pool.result(pool.client.submit(abs, 1, workers="second-0"))
         on_second = first_item("second-0")
     assert await pool.result(on_second) == on_third
+
+
+@pytest.mark.parametrize("start", ["heard", "unheard"])
+async def test_a_task_that_is_taken_back_finds_its_other_input_unchanged(pool, gate, start):
+    def shift(values, _):
+        values += 1
+        gate.hold("shift")
+        return values.mean()
+
+    first, _ = await pool.section("first"), await pool.section("second", nthreads=2)
+    await pool.section("third")
+    with dask.annotate(workers="first-0"):
+        drawn = dask.delayed(draw)(gate, 8 * MB, dask_key_name=CHUNK)
+        early = dask.delayed(lambda values: values[0])(drawn)
+        late = dask.delayed(lambda values, _: gate.hold("late"))(drawn, early)
+    with dask.annotate(workers="second-0"):
+        zeros = dask.delayed(np.zeros)(10**6, dask_key_name=("zeros", 0))
+        shifted = dask.delayed(shift)(zeros, early)
+    futures = pool.client.compute([shifted, late], optimize_graph=False)
+    is_heard = start == "heard"
+    async with contextlib.nullcontext() if is_heard else unheard(pool, "task-started", shifted.key):
+        await pool.started(gate, 2)
+        assert not pool.task(zeros).copy
+        move(pool, [CHUNK, early.key, late.key], "third-0")
+        await pool.kill(*first)
+        await pool.until(lambda: len(gate.starts("late")) == 2, "the other value to be in use")
+    gate.open()
+    assert await pool.result(futures[0]) == 1
 
 
 async def test_an_actor_is_not_made_again_without_its_state(pool, gate):

@@ -6,8 +6,9 @@ failed attempt to the task, its host or its job, by the rules of `core/failures/
 `checkpoint_calls.py` serves an attempt's checkpoints, and `scratch_folders.py` cleans up after it.
 
 A task never has two attempts at once: `killer.py` ends one that the pool has given up, as after a
-timeout (`timeouts.py`), and holds the task until then. `consistency.py` sees that all users of a
-result have the same value. `progress.py` and `forecasts.py` count and time what has finished.
+timeout (`timeouts.py`), and holds the task until then. `fresh_inputs.py` replaces what that attempt
+may have changed, and `consistency.py` sees that all users of a result have the same value.
+`progress.py` and `forecasts.py` count and time what has finished.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from elastic_mpi.engine.scheduler.attempts.consistency import Consistency
 from elastic_mpi.engine.scheduler.attempts.dispatch import Dispatch
 from elastic_mpi.engine.scheduler.attempts.failures import Failures
 from elastic_mpi.engine.scheduler.attempts.forecasts import Forecasts
+from elastic_mpi.engine.scheduler.attempts.fresh_inputs import FreshInputs
 from elastic_mpi.engine.scheduler.attempts.killer import AttemptKiller
 from elastic_mpi.engine.scheduler.attempts.outcomes import Outcomes
 from elastic_mpi.engine.scheduler.attempts.progress import Progress
@@ -48,11 +50,11 @@ class Attempts:
         workers: Workers,
     ) -> None:
         self._state = state
-        self._results = results
         self.dispatch = Dispatch(state, resume.origins, results, placement, clients.snapshots)
         self.killer = AttemptKiller(state, workers.replacements)
         self.consistency = Consistency(state, results, shuffles.p2p, self.killer)
-        self.failures = Failures(state, results, placement, self.killer, self.consistency)
+        self.failures = Failures(state, results, placement, self.killer, shuffles.p2p)
+        self.fresh_inputs = FreshInputs(state, results, self.consistency)
         self.forecasts = Forecasts(state)
         self.progress = Progress(state, results, self.forecasts, self.failures)
         self.scratch_folders = ScratchFolders(state)
@@ -73,11 +75,18 @@ class Attempts:
             find_checkpoint=checkpoint_calls.find,
             get_checkpoint=checkpoint_calls.get,
         )
-        state.scheduler.stream_handlers[wire.STARTED] = self.outcomes.on_started
-        state.scheduler.stream_handlers[wire.ATTEMPT_ENDED] = state.abandoned.on_ended
+        self._reschedule = state.scheduler.stream_handlers["reschedule"]
+        state.scheduler.stream_handlers.update(
+            {
+                wire.STARTED: self._on_started,
+                wire.ATTEMPT_ENDED: self._on_ended,
+                "reschedule": self._on_reschedule,
+            }
+        )
         state.jobs.add(self.failures.tick)
         state.jobs.add(self.outcomes.tick)
         state.jobs.add(self.killer.tick)
+        state.jobs.add(self.fresh_inputs.tick)
         state.slow_jobs.add(self.outcomes.read_stock_heartbeats)
         state.slow_jobs.add(timeouts.tick)
         state.slow_jobs.add(self.forecasts.tick)
@@ -98,4 +107,18 @@ class Attempts:
         if assignment := task.assignment:
             self._state.assignments.remove(assignment)
             self._state.abandoned.abandon(assignment)
-        self._results.tracker.on_task_stopped(task)
+            self.fresh_inputs.on_left_worker(assignment)
+
+    def _on_started(self, key: Key, run_id: int, worker: str) -> None:
+        self.outcomes.on_started(key, run_id, worker)
+        self.fresh_inputs.on_started(run_id)
+
+    def _on_ended(self, run_id: int, **_: object) -> None:
+        self._state.abandoned.on_ended(run_id)
+        self.fresh_inputs.on_ended(run_id)
+
+    def _on_reschedule(self, key: Key, worker: str, **news: object) -> None:
+        task = self._state.tasks.get(key)
+        if task and task.assignment and task.assignment.worker.address == worker:
+            self._state.assignments.mark_settled(task.assignment)
+        self._reschedule(key=key, worker=worker, **news)

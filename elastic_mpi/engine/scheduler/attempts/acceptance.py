@@ -67,7 +67,7 @@ class Acceptance:
         self._progress.add(assignment, seconds, is_repeat=tracker.is_repeat(assignment.task))
         tracker.on_task_finished(assignment, outcome.message["nbytes"], seconds, outcome.report)
         self._results.checkpoints.delete(assignment.task)
-        outcome.tell_dask()
+        self._pass_on(assignment, outcome)
         self._failures.on_succeeded(assignment, seconds)
         self._queueing.prefetch(assignment, seconds)
 
@@ -77,4 +77,8 @@ class Acceptance:
         if assignment.is_current:
             trace = outcome.message["traceback_text"]
             self._failures.on_raised(assignment, outcome.seconds, error, trace)
-            outcome.tell_dask()
+            self._pass_on(assignment, outcome)
+
+    def _pass_on(self, assignment: Assignment, outcome: Outcome) -> None:
+        self._state.assignments.mark_settled(assignment)
+        outcome.tell_dask()

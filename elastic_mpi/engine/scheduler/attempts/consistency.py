@@ -1,8 +1,7 @@
 """Sees that all users of a result have the same value, and one that is still of use.
 
-Three things can break that. A result that is computed again may come out otherwise. A result may
-name files that have gone with their job. And a task that runs again may find an input that its
-last attempt has changed in place.
+Two things can break that. A result that is computed again may come out otherwise, and a result may
+name files that have gone with their job.
 """
 
 from __future__ import annotations
@@ -68,7 +67,7 @@ class Consistency:
         for barrier in set(map(barrier_behind, begun)) - {barrier_behind(task.ts)}:
             if barrier and self._p2p.is_active(barrier):
                 self._p2p.start_again(barrier, f"varies-{time.time()}")
-        self._compute_again(stale)
+        self.compute_again(stale)
         return None
 
     def note_checkpoint_inputs(self, task: TaskRecord, checksums: Mapping[Key, int]) -> None:
@@ -108,10 +107,12 @@ class Consistency:
 
     def _recompute_tied(self, worker: WorkerRecord) -> None:
         # Other workers may have replicas of the paths that this one has returned.
-        if dangling := self._results.receiver.tied_to(worker):
-            self._compute_again(dangling)
+        self.compute_again(self._results.receiver.tied_to(worker))
 
-    def _compute_again(self, results: Collection[TaskRecord]) -> None:
+    def compute_again(self, results: Collection[TaskRecord]) -> None:
+        """Drop these results with their copies, and end the attempts that use them."""
+        if not results:
+            return
         for task in results:
             self._results.tracker.discard_copy(task)
             for user in self._state.tasks.of(task.ts.dependents):
@@ -122,11 +123,3 @@ class Consistency:
         chosen = {task.ts: task for task in results if task.ts.state == "memory"}
         inputs_first = [chosen[ts] for ts in order.static_order() if ts in chosen]
         self._results.losses.recompute(inputs_first[::-1])
-
-    # A task runs again
-
-    def run_again(self, task: TaskRecord, stimulus_id: str) -> None:
-        """Take an attempt off a worker that stays, and has the inputs as the attempt left them."""
-        changed = self._results.used_inputs.discard_for(task)
-        self._p2p.requeue(task.ts, stimulus_id)
-        self._compute_again([each for each in changed if each.ts.run_spec])

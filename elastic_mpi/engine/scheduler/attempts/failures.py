@@ -16,10 +16,10 @@ from elastic_mpi.core.failures.diagnosis import explain_crashes, explain_losses
 from elastic_mpi.core.pool.attempts import FailedAttempt, Place, Verdict
 from elastic_mpi.core.pool.messages import WorkerEnded
 from elastic_mpi.core.pool.sections import PoolSection, Rank
-from elastic_mpi.engine.scheduler.attempts.consistency import Consistency
 from elastic_mpi.engine.scheduler.attempts.killer import AttemptKiller
 from elastic_mpi.engine.scheduler.placement import Placement
 from elastic_mpi.engine.scheduler.results import Results
+from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
 from elastic_mpi.engine.scheduler.state.describe import describe_call
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import Assignment, Hold, TaskRecord, WorkerRecord
@@ -32,7 +32,7 @@ class Failures:
         results: Results,
         placement: Placement,
         killer: AttemptKiller,
-        consistency: Consistency,
+        p2p: PoolShuffles,
     ) -> None:
         self._state = state
         self._scheduler = state.scheduler
@@ -40,7 +40,7 @@ class Failures:
         self._results = results
         self._placement = placement
         self._killer = killer
-        self._consistency = consistency
+        self._p2p = p2p
         settings = state.settings
         self._blame = blame.Blame(
             state.scheduler.allowed_failures, settings.max_losses, BadHosts(settings.ban_time)
@@ -83,7 +83,7 @@ class Failures:
         cause = "a cancellation's signal may have reached its subprocess"
         attempt = FailedAttempt(assignment.worker.place, seconds, Verdict.CANCELLED, cause)
         self.charge(assignment.task, attempt)
-        self._consistency.run_again(assignment.task, "disbelieved")
+        self._p2p.requeue(assignment.task.ts, "disbelieved")
 
     def charge(
         self, task: TaskRecord, attempt: FailedAttempt, section: PoolSection | None = None
@@ -146,7 +146,7 @@ class Failures:
             seconds = self._state.assignments.age_of(assignment)
             attempt = FailedAttempt(group.leader.place, seconds, verdict, cause)
             self.charge(assignment.task, attempt, lost.section)
-        self._consistency.run_again(assignment.task, "lost-a-rank")
+        self._p2p.requeue(assignment.task.ts, "lost-a-rank")
 
     def _unfinished(
         self, worker: WorkerRecord, reported: Mapping[TaskState, float]
@@ -201,7 +201,7 @@ class Failures:
         self._carry_out(self._blame.tick(self._clock()))
         for task in self._state.tasks.held(Hold.FAILING):
             if task.ts.state in ("processing", "queued"):
-                self._consistency.run_again(task, "killed-worker")
+                self._p2p.requeue(task.ts, "killed-worker")
             # It may be waiting for inputs that were lost with its worker, and then fails later.
             if task.ts.state == "no-worker":
                 self._fail(task)

@@ -26,6 +26,7 @@ from elastic_mpi.engine.scheduler.state.records import (
 
 HOLDS = {
     Hold.LAST_ATTEMPT: "its last attempt to end",
+    Hold.INPUTS: "its last worker to say whether it has begun, and may have changed its inputs",
     Hold.VERDICT: "the verdict on the worker that it was on",
     Hold.FAILING: "its error, as it has taken down too many workers",
     Hold.ITS_WORKER: (

@@ -124,6 +124,7 @@ class Retractions:
     def _move(self, assignment: Assignment, retraction: Retraction) -> None:
         task = assignment.task
         stimulus_id = _stimulus_of(assignment)
+        self._state.assignments.mark_settled(assignment)
         with bound_for(task, retraction.target):
             self._p2p.requeue(task.ts, stimulus_id)
         if task.assignment and retraction.target and assignment.is_prefetched:

@@ -77,7 +77,7 @@ class AbandonedTable:
         self._scheduler.worker_send(worker.address, wire.report_end(key, run_id))
         self._scheduler.check_idle_saturated(worker.ws)
 
-    def on_ended(self, run_id: int, **_: object) -> None:
+    def on_ended(self, run_id: int) -> None:
         if attempt := self.get(run_id):
             self._remove(attempt)
             self._scheduler.check_idle_saturated(attempt.worker.ws)

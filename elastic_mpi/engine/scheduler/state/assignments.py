@@ -69,6 +69,9 @@ class AssignmentTable:
     def mark_returned(self, assignment: Assignment) -> None:
         self._move(assignment, Stage.RETURNED)
 
+    def mark_settled(self, assignment: Assignment) -> None:
+        assignment.is_settled = True
+
     def remove(self, assignment: Assignment) -> None:
         assignment.task.assignment = None
         self.unbegun.pop(assignment, None)

@@ -53,6 +53,7 @@ class Hold(Enum):
     """Why a task may not run."""
 
     LAST_ATTEMPT = auto()  # An earlier attempt with its key still runs.
+    INPUTS = auto()  # Its last attempt may have changed its inputs, which are yet to be replaced.
     VERDICT = auto()  # It is not yet known whether it has killed its last worker.
     FAILING = auto()  # It has killed too many workers, and is about to fail.
     ITS_WORKER = auto()  # It still runs on a worker that has yet to reach this coordinator.
@@ -300,6 +301,7 @@ class Assignment:
     # These are written by `state`.
     stage: Stage = Stage.SENT
     started_at: float | None = None
+    is_settled: bool = False  # It ends as the task has chosen, or its worker has given it back.
 
     # This is written by `placement`.
     is_prefetched: bool = False  # Dask would have left the task in its queue.
