@@ -56,3 +56,22 @@ def frozen(pool, rank=None, *, stock=None):
         yield state
     finally:
         state.thawed.set()
+
+
+@contextlib.asynccontextmanager
+async def unheard(pool, op="add-keys", about=None):
+    """Wait until a worker sends such news, and hold up all its news from that on."""
+
+    async def hear_late(**message):
+        if message.get("key") != about:
+            return hear(**message)
+        handlers[op] = hear
+        has_come.set()
+        await may_hear.wait()
+        hear(**message)
+
+    handlers, has_come, may_hear = pool.scheduler.stream_handlers, asyncio.Event(), asyncio.Event()
+    hear, handlers[op] = handlers[op], hear_late
+    await pool.until(has_come.is_set, op)
+    yield
+    may_hear.set()

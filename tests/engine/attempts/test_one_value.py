@@ -11,6 +11,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Worker
+from harness.freezing import unheard
 from harness.waiting import TIMEOUT
 
 import elastic_mpi
@@ -244,25 +245,6 @@ async def test_a_slow_transfer_of_a_value_that_was_taken_back_is_discarded(pool,
     may_end.set()
     passed_on, late = await pool.result(pool.client.gather(futures))
     assert passed_on == late
-
-
-@contextlib.asynccontextmanager
-async def unheard(pool, op="add-keys", about=None):
-    """Wait until a worker sends such news, and hold up all its news from that on."""
-
-    async def hear_late(**message):
-        if message.get("key") != about:
-            return hear(**message)
-        handlers[op] = hear
-        has_come.set()
-        await may_hear.wait()
-        hear(**message)
-
-    handlers, has_come, may_hear = pool.scheduler.stream_handlers, asyncio.Event(), asyncio.Event()
-    hear, handlers[op] = handlers[op], hear_late
-    await pool.until(has_come.is_set, op)
-    yield
-    may_hear.set()
 
 
 def move(pool, keys, name):

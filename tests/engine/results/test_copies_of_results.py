@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from distributed import Future
 from harness import disk
+from harness.freezing import unheard
 
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.scheduler.state.records import Withhold
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
 
@@ -177,6 +179,20 @@ async def test_an_input_that_is_changed_in_place_is_changed_once(pool, gate, wan
     await pool.kill(first)
     gate.open()
     assert await pool.result(futures[0]) == 1
+
+
+@pytest.mark.pool(keep_limit=MB)
+async def test_a_mirror_that_turns_out_to_be_in_the_same_section_is_followed_by_another(pool):
+    await pool.section("first", 2)
+    held = pool.client.submit(np.zeros, 10**6, workers="first-0")
+    await pool.until(held.done, "the result")
+    workers, holders = pool.scheduler.parts.state.workers, pool.task(held).ts.who_has
+    maker = workers.get(pool.scheduler.aliases["first-0"])
+    workers.withhold(maker, Withhold.OUTDATED)  # It would go alone, so its sibling will do.
+    async with unheard(pool):
+        workers.restore(maker, Withhold.OUTDATED)
+        await pool.section("second")
+    await pool.until(lambda: "second-0" in {ws.name for ws in holders}, "a mirror elsewhere")
 
 
 class Unloadable:

@@ -61,8 +61,10 @@ class Mirrors:
         save = self._asked.get(task, {}).pop(worker, None)
         if save and not self._ledger.is_unchanged_since(save):
             self._scheduler.loop.add_callback(self._remove_stale, task, worker)
-        else:
-            self.on_holders_changed(task)
+            return
+        self.on_holders_changed(task)
+        if save:  # It still stands if the peer now shares the fate of the other holders.
+            self._ledger.try_another(save)
 
     def on_holders_changed(self, task: TaskRecord) -> None:
         if self._ledger.wants_a_copy(task):
