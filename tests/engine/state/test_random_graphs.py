@@ -27,6 +27,7 @@ from distributed import SchedulerPlugin, get_worker
 from harness.stopwatch import declare
 
 from elastic_mpi import ElasticMPIError
+from elastic_mpi.core.failover.rejoin_window import REJOIN_WINDOW
 
 pytestmark = pytest.mark.filterwarnings("ignore:elastic-mpi")
 
@@ -143,6 +144,11 @@ def local():
         yield Path(folder)
 
 
+async def pass_time(pool):
+    await asyncio.sleep(0.01)
+    await pool.advance(0.01)  # no faster, as a worker's silence is judged by this clock
+
+
 async def disturb(pool, rng, data, troubles, ends, local):
     names, sections, ranks = (f"s{n}" for n in itertools.count()), [], []
     for trouble in [*rng.choices(["kill", "kill", "warning", *troubles], k=8), None]:
@@ -152,8 +158,7 @@ async def disturb(pool, rng, data, troubles, ends, local):
         for path in (p for r in ranks if r.gone for p in local.glob(f"{r.worker.name} *")):
             path.unlink()
         for _ in range(rng.randrange(12)):  # so that it strikes at any point
-            await asyncio.sleep(0.01)
-            await pool.advance(0.01)  # no faster, as a worker's silence is judged by this clock
+            await pass_time(pool)
         if trouble == "kill":
             for _ in range(rng.choice((1, 1, 2))):
                 await pool.kill(*sections.pop(0))
@@ -167,7 +172,12 @@ async def disturb(pool, rng, data, troubles, ends, local):
                 await rank.vanish()
             await pool.start_successor()
             pool.scheduler.add_plugin(ends)
-            await pool.result(pool.client.nthreads(), "the client to find the successor")
+            answer = asyncio.ensure_future(pool.client.nthreads())
+            # A successor waits out its window for a rank that has left just before the change.
+            window_ends = pool.now + REJOIN_WINDOW + 1
+            while not answer.done() and pool.now < window_ends:
+                await pass_time(pool)
+            await pool.result(answer, "the client to find the successor")
         elif trouble == "dropped data":
             for future in data:
                 future.release()
