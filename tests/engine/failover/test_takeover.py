@@ -8,6 +8,7 @@ from distributed import Client, Queue
 from harness.waiting import TIMEOUT
 
 import elastic_mpi
+from elastic_mpi.core.failover.rejoin_window import REJOIN_WINDOW
 from elastic_mpi.engine.comm import replay
 from elastic_mpi.engine.scheduler.clients import large_maps
 from elastic_mpi.engine.worker.rejoining import Rejoining
@@ -189,6 +190,36 @@ async def test_a_late_client_finds_its_work_though_another_has_its_keys(pool, ga
         await pool.section("b")
         assert [await pool.result(future) for future in (*ours, *theirs)] == [7, "saved"] * 2
     assert starts(gate) == {"done": 1, "first": 1}
+
+
+@pytest.mark.parametrize("worker_comes", ["first", "last"])
+async def test_a_new_script_does_not_run_a_task_beside_the_last_scripts_attempt(
+    pool, gate, monkeypatch, worker_comes
+):
+    [rank] = await pool.section("old", nthreads=2)
+    _held = pool.client.submit(gate.hold_by_attempt, "task", key="same")
+    await pool.started(gate, 1)
+    link = pool.client.scheduler_comm.comm._link
+    with monkeypatch.context() as while_dead:
+        while_dead.setattr(link, "_dial", lambda *_: asyncio.sleep(0.01, False))
+        await pool.end_coordinator()
+        rank.frozen = worker_comes == "last"
+        await pool.start_successor()
+        await pool.section("other")
+        async with Client(pool.scheduler.address, asynchronous=True, set_as_default=False) as new:
+            again = new.submit(gate.hold_by_attempt, "task", key="same")
+            await pool.until(lambda: pool.where(again), "the new script's graph")
+            await pool.advance(REJOIN_WINDOW + 1 if rank.frozen else 0)
+            assert pool.where(again) == "no-worker"
+            if rank.frozen:
+                rank.frozen = False
+                rank.follow(pool.pool, pool.home)
+            await pool.until(lambda: rank.orders.end_runs, "the order to end the old attempt")
+            assert pool.where(again) == "no-worker"
+            gate.open()
+            await pool.until(lambda: not pool.scheduler.parts.state.abandoned, "its end")
+            await pool.advance(REJOIN_WINDOW + 1)
+            assert await pool.result(again) == 2
 
 
 async def test_a_future_from_another_client_stays_valid(pool, gate):

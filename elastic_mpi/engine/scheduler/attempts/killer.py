@@ -39,6 +39,7 @@ class AttemptKiller:
         self._orders: dict[int, _KillOrder] = {}  # This is by run id.
         self._pursued: set[WorkerRecord] = set()
         self._keys_being_ended: set[Key] = set()
+        self._orphans: dict[Key, int] = {}  # No task has claimed these attempts, given by run id.
         state.events.task_will_run.subscribe(self._on_task_will_run)
 
     def end(self, run_id: int, *, is_urgent: bool) -> None:
@@ -53,6 +54,13 @@ class AttemptKiller:
         """End the attempt of a task that is about to be taken off its worker."""
         self._state.abandoned.abandon(assignment)
         self.end(assignment.run_id, is_urgent=False)
+
+    def end_if_wanted_again(self, key: Key, run_id: int) -> None:
+        """Let an attempt of the last coordinator run on only while no task needs its key."""
+        self._orphans[key] = run_id
+        task = self._state.tasks.get(key)
+        if task and task.is_unfinished:
+            self._on_task_will_run(task)
 
     def keys_on(self, worker: WorkerRecord) -> list[Key]:
         return [attempt.key for attempt in self._doomed_on(worker)]
@@ -75,6 +83,8 @@ class AttemptKiller:
                 self._pursued.add(attempt.worker)
             elif self._state.clock() - order.at > START_CROSSES_WITHIN:
                 del self._orders[run_id]
+        abandoned = self._state.abandoned
+        self._orphans = {key: run for key, run in self._orphans.items() if abandoned.get(run)}
         self._keys_being_ended = set()
         for worker in list(self._pursued):
             self._pursue(worker)
@@ -94,6 +104,10 @@ class AttemptKiller:
                 )
 
     def _on_task_will_run(self, task: TaskRecord) -> None:
+        if task.key in self._orphans:  # Dask is in a transition, so `tick` carries this out.
+            order = _KillOrder(self._state.clock(), is_urgent=False)
+            self._orders.setdefault(self._orphans[task.key], order)
+            self._keys_being_ended.add(task.key)
         # Dask may release a running task and want it again, as when a shuffle starts anew.
         if task.abandoned or task.key in self._keys_being_ended:
             self._state.tasks.hold(task, Hold.LAST_ATTEMPT)

@@ -32,6 +32,7 @@ HOLDS = {
     Hold.ITS_WORKER: (
         "the worker that runs it to reach the new coordinator, once it can take the GIL"
     ),
+    Hold.ROLL_CALL: "the last coordinator's workers to say what they run, or to be given up",
     Hold.REPLAY: "workers to tell the new coordinator what they have of it",
     Hold.VALIDATION: "a worker to check whether a kept result can be reused",
 }

@@ -49,7 +49,7 @@ class Failover:
         LostState(state, earlier, clients.links)
         self.graph_acks = GraphAcks(state, clients.links, results.tracker)
         self.replays = Replays(state, resume.index, clients, self.graph_acks)
-        self.recovered = RecoveredWork(state)
+        self.recovered = RecoveredWork(state, attempts.killer)
         self.reconciler = Reconciler(
             state, resume, results, shuffles.files, attempts.killer, self.replays, self.recovered
         )

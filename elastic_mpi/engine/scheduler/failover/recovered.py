@@ -13,6 +13,7 @@ from dask.typing import Key
 from elastic_mpi.core.pool.sections import Rank
 from elastic_mpi.core.supervision.excerpts import label_of
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.scheduler.attempts.killer import AttemptKiller
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import (
     Assignment,
@@ -26,8 +27,9 @@ from elastic_mpi.engine.scheduler.state.records import (
 
 
 class RecoveredWork:
-    def __init__(self, state: PoolState) -> None:
+    def __init__(self, state: PoolState, killer: AttemptKiller) -> None:
         self._state = state
+        self._killer = killer
         self._bringers: dict[Key, dict[WorkerRecord, None]] = {}
         self._orphans: dict[Orphan, None] = {}
         self._not_caught_up: set[WorkerRecord] = set()
@@ -144,6 +146,7 @@ class RecoveredWork:
         self._state.free_keys(worker, [key], "unclaimed")
         if orphan and not orphan.has_ended:
             self._state.abandoned.add(key, None, worker, orphan.run_id, orphan.started_at)
+            self._killer.end_if_wanted_again(key, orphan.run_id)
 
     def release_all(self, key: Key) -> None:
         for worker in list(self._bringers.get(key, ())):

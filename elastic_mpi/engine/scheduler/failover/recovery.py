@@ -12,6 +12,7 @@ from elastic_mpi.engine.scheduler.failover.replays import Replays
 from elastic_mpi.engine.scheduler.failover.roll_call import RollCall
 from elastic_mpi.engine.scheduler.resume import Resume
 from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.engine.scheduler.state.records import Hold, TaskRecord
 
 
 class Recovery:
@@ -34,6 +35,13 @@ class Recovery:
         self._interruptions = interruptions
         self._roll_call = RollCall(state, clients.callers, earlier, replays)
         self._is_done = state.predecessor is None
+        if not self._is_done:
+            state.events.task_will_run.subscribe(self._hold_during_roll_call)
+
+    def _hold_during_roll_call(self, task: TaskRecord) -> None:
+        # A new script may submit what a worker that has yet to come still runs for the last one.
+        if not self._roll_call.is_over:
+            self._state.tasks.hold(task, Hold.ROLL_CALL)
 
     def begin(self) -> None:
         """Start to wait, just before the scheduler file is written."""
@@ -55,6 +63,8 @@ class Recovery:
             self._clients.coordination.grant_locks()
             self._start_replayed()
             self._give_up_on_the_overdue()
+            for task in self._state.tasks.held(Hold.ROLL_CALL):
+                self._state.tasks.unhold(task, Hold.ROLL_CALL)
         self._reconciler.trace_lineage()
 
     def _start_replayed(self) -> None:

@@ -57,6 +57,7 @@ class Hold(Enum):
     VERDICT = auto()  # It is not yet known whether it has killed its last worker.
     FAILING = auto()  # It has killed too many workers, and is about to fail.
     ITS_WORKER = auto()  # It still runs on a worker that has yet to reach this coordinator.
+    ROLL_CALL = auto()  # It is new, and workers of the last coordinator may still run its key.
     REPLAY = auto()  # It was replayed, and workers have yet to say what they have of it.
     VALIDATION = auto()  # A copy from an earlier run may make it needless.
 
