@@ -44,18 +44,29 @@ def bag(gate):
     return loaded.fold(operator.add, split_every=2), 36
 
 
+def done_by(gate, ranks):
+    return [start.task for start in gate.starts() if start.worker == ranks[0].name]
+
+
 @pytest.mark.parametrize(
     "build", [pytest.param(fans, marks=pytest.mark.core), large_chains, tree, bag]
 )
 async def test_no_finished_slow_task_runs_again(pool, gate, build):
     graph, expected = build(gate)
     ranks = await pool.section("s0")
-    future, kills = pool.client.compute(graph, optimize_graph=False), 0
+    future = pool.client.compute(graph, optimize_graph=False)
+    # A thread outlives a worker in this process, so only what was done before a kill counts.
+    done, last_before_a_kill = [], []
     for kills in (1, 2, 3):
         await pool.until(lambda n=kills: len(gate.starts()) >= 2.5 * n, "progress")
+        by_this_worker = done_by(gate, ranks)
+        done += by_this_worker
+        last_before_a_kill += by_this_worker[-1:]  # Its outcome may not have arrived.
         ranks = await pool.replace(ranks, f"s{kills}")
     assert await pool.result(future) == expected
-    assert len(gate.starts()) <= COUNT + kills  # each kill may have cut one short
+    done += done_by(gate, ranks)
+    assert len(set(done)) == COUNT
+    assert Counter(done) - Counter(set(done)) <= Counter(last_before_a_kill)
     await pool.kept(results=1)
 
 
