@@ -280,7 +280,10 @@ ESSENTIAL: Uses = {
         calls=["parse_host_port(address)", "unparse_host_port(host, port)"]
     ),
     "distributed.core": Used(
-        calls=["error_message(error)", "async send_recv(comm, op=, serializers=, deserializers=)"],
+        calls=[
+            "error_message(error, status=)",
+            "async send_recv(comm, op=, serializers=, deserializers=)",
+        ],
         attributes="Server Status rpc",
     ),
     "distributed.core:PooledRPCCall": Used(

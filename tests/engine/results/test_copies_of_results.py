@@ -235,13 +235,14 @@ async def test_scattered_data_whose_copy_is_gone_is_an_error_that_names_it(pool,
     assert await pool.result(pool.client.submit(abs, -1)) == 1
 
 
-async def test_data_that_went_straight_to_a_worker_that_has_left_is_refused(pool):
+async def test_data_that_went_straight_to_a_worker_that_has_left_is_refused(pool, caplog):
     [rank] = await pool.section("first")
     address = rank.worker.address
     await pool.kill(rank)
     with pytest.raises(ConnectionError, match="Scatter it again"):
-        pool.scheduler.update_data(who_has={"x": [address]}, nbytes={"x": 1})
+        await pool.client.scheduler.update_data(who_has={"x": [address]}, nbytes={"x": 1})
     assert not pool.scheduler.tasks
+    assert "Scatter it again" not in caplog.text
 
 
 async def test_the_keeper_is_no_worker_and_serves_no_old_value(pool):

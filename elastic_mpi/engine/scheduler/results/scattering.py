@@ -7,9 +7,11 @@ import hashlib
 import secrets
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask.typing import Key
+from distributed.comm import Comm
+from distributed.core import error_message
 from distributed.protocol import Serialized
 
 from elastic_mpi.core.results.cost import BIG
@@ -21,6 +23,7 @@ from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.results.tracker import ResultTracker
 from elastic_mpi.engine.scheduler.resume import Resume
 from elastic_mpi.engine.scheduler.resume.origins import content_of, origin_of_scattered
+from elastic_mpi.engine.scheduler.state.handlers import Handler, wrap_handler
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
 from elastic_mpi.store.results.records import Frame
@@ -57,6 +60,7 @@ class Scattering:
         self._copier = copier
         self._tracker = tracker
         self._irreplaceable = irreplaceable
+        wrap_handler(state.scheduler, "update_data", _answer_direct_scatter)
 
     async def scatter(
         self, data: dict[Key, Serialized], client: str, to_workers: ToWorkers, *, anywhere: bool
@@ -157,6 +161,14 @@ class Scattering:
     def _fits(self, nbytes: int) -> bool:
         in_memory = self._store.broken and self._store.used + nbytes <= 8 * BIG
         return self._keeper.enabled and (nbytes <= self._keeper.room or in_memory)
+
+
+async def _answer_direct_scatter(op: str, stock: Handler, comm: Comm, **message: Any) -> Any:
+    """Tell a client that its worker has left. Dask would log that as a fault, with a traceback."""
+    try:
+        return await stock(comm, **message)
+    except ConnectionError as error:
+        return error_message(error, status="uncaught-error")
 
 
 def _arriving_for(task: TaskRecord) -> _Arriving | None:
