@@ -14,6 +14,7 @@ from elastic_mpi.transport.control import request
 from elastic_mpi.transport.remote import read_pool_contact, stop_pool, wait_for_pool
 from elastic_mpi.transport.scheduler_file import (
     Contact,
+    Missing,
     NotReady,
     is_listening,
     read_contact,
@@ -68,7 +69,7 @@ def stop(settings: Settings) -> None:
     try:
         contact = read_contact(path)
         if not is_listening(contact):
-            raise NotReady(f"the coordinator named in {path} does not answer")
+            raise NotReady(f"the coordinator named in {path} does not answer", Missing.ANSWER)
     except NotReady as error:
         _leave_stop_marker(path)
         click.echo(f"No pool is running: {error}. Its waiting and queued sections will exit.")

@@ -12,6 +12,7 @@ from elastic_mpi.doctor.job_probe import WorkerFacts
 from elastic_mpi.fleet import notices
 from elastic_mpi.site.checks.surroundings import Finding, Level, check_binding
 from elastic_mpi.site.jobs import gpus
+from elastic_mpi.transport.scheduler_file import Missing
 
 USE_LAUNCH = (
     "End the script with `exec elastic-mpi launch -- mpirun ...`, with the `exec`. A script "
@@ -22,16 +23,17 @@ USE_LAUNCH = (
 def diagnose_failed_join(what: str, log: str | None, folder: Path) -> Iterator[Finding]:
     """Diagnose a job that did not join from its log, where a waiting rank says what it awaits."""
     evidence = notices.evidence(log)
+    missing = _last_missing(evidence)
     is_unreadable = log is not None and not os.access(log, os.R_OK)
     fix = (
         "Mend what the log shows. Its last line must start `elastic-mpi` under mpirun or srun, in "
         "an environment that has this package."
     )
-    if is_unreadable or "the scheduler file" in evidence:
+    if is_unreadable or missing is Missing.FILE:
         fix = "Run from, or point --scheduler-file at, a file system that all nodes mount."
         yield Finding("state folder", Level.PROBLEM, f"The job does not seem to see {folder}.", fix)
         fix = "See the state folder. Check too that the folder of the script's --output exists."
-    elif "does not answer" in evidence or "nothing answers" in evidence:
+    elif missing is Missing.ANSWER:
         fix = (
             "Give the doctor and the script an --interface that both hosts share. If a firewall "
             "opens only some ports, name them with --scheduler-port, --control-port and "
@@ -40,6 +42,12 @@ def diagnose_failed_join(what: str, log: str | None, folder: Path) -> Iterator[F
         yield Finding("coordinator", Level.PROBLEM, "The job cannot reach the coordinator.", fix)
         fix = "See the coordinator."
     yield Finding("job", Level.PROBLEM, f"{what}.{evidence}", fix)
+
+
+def _last_missing(log: str) -> Missing | None:
+    """Return what the ranks awaited last. A file that was only slow to appear is not the cause."""
+    logged = [missing for missing in Missing if missing.value in log]
+    return max(logged, key=lambda missing: log.rindex(missing.value), default=None)
 
 
 def check_scheduler_file(named: str | None, own: Path, trial: Path) -> Iterator[Finding]:

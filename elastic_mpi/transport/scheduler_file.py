@@ -9,6 +9,7 @@ import os
 import socket
 import time
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,8 +27,23 @@ BLOCK = "elastic-mpi"
 MAX_FILE_BYTES = 16 * 2**20
 
 
+class Missing(Enum):
+    """What keeps a process from its pool.
+
+    A waiting rank logs the value. That log is all that `doctor --sbatch` has of such a rank.
+    """
+
+    FILE = "[no-file]"
+    ANSWER = "[no-answer]"
+    KEY = "[no-key]"
+
+
 class NotReady(ElasticMPIError):
-    """The scheduler file names no pool now, but may a moment later."""
+    """There is no pool to join now, but there may be one a moment later."""
+
+    def __init__(self, text: str, missing: Missing = Missing.FILE) -> None:
+        super().__init__(text)
+        self.missing = missing
 
 
 @dataclass(frozen=True)

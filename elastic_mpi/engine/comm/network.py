@@ -16,7 +16,7 @@ from distributed.utils import get_ip
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.engine import wire
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, probe_port
+from elastic_mpi.transport.scheduler_file import Contact, Missing, NotReady, probe_port
 
 ASK_TIMEOUT = 10.0
 
@@ -44,7 +44,8 @@ def listening(settings: Settings, scheduler: str | None = None) -> dict[str, Any
 def ask_contact(address: str, settings: Settings) -> Contact:
     """Find a pool by its scheduler's address alone. Raise `NotReady` if nothing answers."""
     if failure := probe_port(address, ASK_TIMEOUT):
-        raise NotReady(f"nothing answers at {address} ({failure.strerror or failure})")
+        text = f"nothing answers at {address} ({failure.strerror or failure})"
+        raise NotReady(text, Missing.ANSWER)
     candidates = [address]
     if "://" not in address:
         candidates = [
@@ -64,7 +65,8 @@ def ask_contact(address: str, settings: Settings) -> Contact:
         raise failures[0]
     raise NotReady(
         f"{address} does not answer as a scheduler. Use the address as the coordinator prints it, "
-        "with its protocol"
+        "with its protocol",
+        Missing.ANSWER,
     )
 
 

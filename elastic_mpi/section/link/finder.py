@@ -10,6 +10,7 @@ from elastic_mpi.site.checks.surroundings import NETWORK_FILE_SYSTEMS, file_syst
 from elastic_mpi.transport.keys import KeyMissing, key_path
 from elastic_mpi.transport.scheduler_file import (
     Contact,
+    Missing,
     NotReady,
     is_listening,
     key_for,
@@ -46,13 +47,13 @@ class Finder:
             return contact, key_for(contact)
         except ElasticMPIError as error:
             if not is_listening(contact):
-                raise NotReady(f"nothing answers at {contact.address}") from None
+                raise NotReady(f"nothing answers at {contact.address}", Missing.ANSWER) from None
             if isinstance(error, KeyMissing):
                 self._key_missed_at = self._key_missed_at or time.monotonic()
                 is_remote = file_system_of(key_path()) in NETWORK_FILE_SYSTEMS
                 timeout = REMOTE_KEY_TIMEOUT if is_remote else KEY_TIMEOUT
                 if time.monotonic() - self._key_missed_at < timeout:
-                    raise NotReady("the key has not appeared yet") from None
+                    raise NotReady("the key has not appeared yet", Missing.KEY) from None
             raise
 
     def _read(self) -> Contact:

@@ -30,7 +30,13 @@ from elastic_mpi.section.link.finder import Finder
 from elastic_mpi.section.startup.world import World
 from elastic_mpi.transport.control import ControlClient
 from elastic_mpi.transport.epochs import Epochs
-from elastic_mpi.transport.scheduler_file import Contact, NotReady, probe_port, read_stop_marker
+from elastic_mpi.transport.scheduler_file import (
+    Contact,
+    Missing,
+    NotReady,
+    probe_port,
+    read_stop_marker,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -186,9 +192,9 @@ class RankLink:
         try:
             contact, key = self._finder.find()
         except NotReady as error:
-            self._awaited = str(error).rstrip(".")
+            self._awaited = f"{str(error).rstrip('.')} {error.missing.value}"
         else:
-            self._awaited = f"the one at {contact.address} does not answer"
+            self._awaited = f"the one at {contact.address} does not answer {Missing.ANSWER.value}"
             if contact != self.contact and not (self.contact and self.contact.succeeds(contact)):
                 assert contact.control is not None
                 self.close()

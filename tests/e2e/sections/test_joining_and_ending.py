@@ -15,6 +15,8 @@ from distributed.comm import CommClosedError
 from harness.pool import ELASTIC_MPI, mpirun
 from harness.waiting import wait_until
 
+from elastic_mpi.doctor.job_findings import diagnose_failed_join
+
 
 def assert_ends_cleanly(*sections):
     for section in sections:
@@ -64,6 +66,17 @@ def test_a_section_gives_up_after_the_death_timeout_and_says_so_once(pool):
     assert section.wait() != 0
     assert section.output.count("Gave up waiting for a coordinator") == 1
     assert "Traceback" not in section.output
+
+
+def test_the_doctor_reads_from_a_real_log_what_its_section_has_lacked(pool, tmp_path):
+    def diagnosis(name):
+        section = pool.section(name, 1, "--death-timeout", "1s")
+        assert section.wait() != 0
+        return next(diagnose_failed_join("It ended", str(section.log), tmp_path)).check
+
+    assert diagnosis("early") == "state folder"
+    pool.coordinator().kill_all()
+    assert diagnosis("late") == "coordinator"
 
 
 def test_a_dropped_first_connection_is_retried(pool):

@@ -53,8 +53,11 @@ def test_a_script_that_names_another_scheduler_file():
     ("log", "checks"),
     [
         (None, ["state folder", "job"]),
-        ("Waiting: the scheduler file s.json does not exist", ["state folder", "job"]),
-        ("Waiting: nothing answers at node:1", ["coordinator", "job"]),
+        ("Waiting: the scheduler file s.json does not exist [no-file]", ["state folder", "job"]),
+        ("Waiting: nothing answers at node:1 [no-answer]", ["coordinator", "job"]),
+        ("Waiting: not there yet [no-file]\nGave up: silence [no-answer]", ["coordinator", "job"]),
+        ("The licence server does not answer", ["job"]),
+        ("echo: the scheduler file is s.json", ["job"]),
         ("mesh.h5 cannot be read", ["job"]),
     ],
 )
