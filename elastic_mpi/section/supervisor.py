@@ -78,7 +78,8 @@ class Supervisor:
         self._world = world
         self._signals = signals
         self._worker_name = worker_name
-        self._inheritance = Inheritance(from_script=in_script)
+        # A rank that does not fork may have a script's threads, whose files it must leave alone.
+        self._inheritance = Inheritance(from_script=in_script) if settings.nanny else None
         self._set_by_script = stamp_values() if in_script else {}
         self._launcher = linux.find_launcher()
         self._link = RankLink(settings, world, contact, self._hello)
@@ -373,7 +374,7 @@ class Supervisor:
             set_by_script=self._set_by_script,
         )
         main = functools.partial(worker_main.run_worker, self._settings, order)
-        if self._settings.nanny:
+        if self._inheritance:
             excerpts = self._reporter.excerpts
             terminate = worker_main.terminate_fraction()
             self._worker = WorkerProcess(

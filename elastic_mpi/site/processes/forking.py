@@ -85,8 +85,8 @@ class Inheritance:
 def _read_positions(descriptors: set[int]) -> dict[int, int]:
     positions = {}
     for descriptor in descriptors:
-        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
-            with contextlib.suppress(OSError):  # It is a pipe.
+        with contextlib.suppress(OSError):  # It is a pipe, or a thread of MPI's has closed it.
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
                 positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
     return positions
 

@@ -99,6 +99,36 @@ def test_execute_with_everything_on_one_rank(script):
     assert "returned" in job.output
 
 
+def test_a_worker_starts_while_a_thread_of_the_script_opens_and_closes_files(script):
+    job = script(
+        4,
+        """
+        import threading
+
+        def churn():
+            files = [os.open(os.devnull, os.O_RDONLY) for _ in range(200)]
+            while not done.wait(0.001):
+                for file in files[:100]:
+                    os.close(file)
+                done.wait(0.001)
+                files[:100] = [os.open(os.devnull, os.O_RDONLY) for _ in range(100)]
+
+        def main():
+            with Client() as client:
+                assert names(client) == {2, 3}
+
+        done = threading.Event()
+        if world.rank > 1:
+            threading.Thread(target=churn).start()
+        try:
+            execute(main)
+        finally:
+            done.set()
+        """,
+    )
+    assert_ends_well(job)
+
+
 def test_execute_without_a_nanny_lets_tasks_use_mpi(script):
     job = script(
         4,
