@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:elastic-mpi")
 def stop_once(gate):
     gate.note("stops")
     if len(gate.starts("stops")) == 1:
-        os.kill(os.getpid(), signal.SIGSTOP)
+        signal.raise_signal(signal.SIGSTOP)  # After os.kill, this thread could still return.
 
 
 def block_the_loop():
