@@ -129,6 +129,22 @@ def test_a_worker_starts_while_a_thread_of_the_script_opens_and_closes_files(scr
     assert_ends_well(job)
 
 
+def test_a_rank_that_does_not_fork_leaves_the_files_of_its_script_alone(script):
+    job = script(
+        3,
+        """
+        def main():
+            with Client() as client:
+                assert client.submit(os.path.getsize, "log-2").result() == 0
+
+        with open(f"log-{world.rank}", "w") as log:
+            log.write("half a line")
+            execute(main, nanny=False)
+        """,
+    )
+    assert_ends_well(job)
+
+
 def test_execute_without_a_nanny_lets_tasks_use_mpi(script):
     job = script(
         4,
