@@ -1,4 +1,4 @@
-"""scripts/benchmark: each experiment on each system in turn, for several rounds."""
+"""Runs each small experiment on each system in turn, for several rounds."""
 
 import contextlib
 import statistics
@@ -68,7 +68,10 @@ ROWS = [
 )
 @click.option("--against", metavar="COMMIT", help="Also compare with elastic-mpi at this commit.")
 def main(names, rounds, size, peers, against):
-    """Run the named experiments, or all, and print a Markdown table. Use an idle machine."""
+    """Measure overheads and reaction times, beside the peers.
+
+    Runs the named experiments, or all.
+    """
     commits.compile_package(commits.ROOT)
     samples, failed = defaultdict(list), False
     earlier = [System(f"commit {against}")] if against else []
@@ -109,7 +112,3 @@ def _cells(row, samples):
     baseline = statistics.median(theirs or [0])
     ratio = f"{statistics.median(ours) / baseline:.2f} x" if baseline else ""
     return [row.title, report.with_spread(ours), peer, ratio]
-
-
-if __name__ == "__main__":
-    main(prog_name="scripts/benchmark")

@@ -1,4 +1,4 @@
-"""scripts/headline: whole workloads on both systems, undisturbed and while jobs are killed."""
+"""Runs whole workloads on both systems, undisturbed and while jobs are killed."""
 
 import itertools
 import logging
@@ -113,9 +113,10 @@ def _row(title, condition, runs, count, limit):
     help="Seconds after which a run is given up.",
 )
 def main(names, conditions, only, size, gap, limit):
-    """Run the named workloads, or the first six, and print a Markdown table. Use an idle machine.
+    """Time whole workloads while jobs are killed, beside dask-mpi.
 
-    Exits with 1 if an answer was wrong, or if elastic-mpi did not finish a run.
+    Runs the named workloads, or the first six. Exits with 1 if an answer was wrong, or if
+    elastic-mpi did not finish a run.
     """
     logging.disable(logging.ERROR)  # the clients' complaints of each kill would bury the figures
     systems = [SYSTEMS[only]] if only else list(SYSTEMS.values())
@@ -138,7 +139,3 @@ def main(names, conditions, only, size, gap, limit):
     if differences:
         print(f"The goodput that `status` gave was within {max(differences):.1f} points of this.")
     sys.exit(failed)
-
-
-if __name__ == "__main__":
-    main(prog_name="scripts/headline")

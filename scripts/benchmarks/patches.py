@@ -34,7 +34,10 @@ ROWS = [
 @click.option("--rounds", default=3, type=click.IntRange(1), show_default=True)
 @click.option("--size", default=1.0, type=click.FloatRange(0.01), help="Scale every experiment.")
 def main(names, rounds, size):
-    """Run the named experiments, or all, and print a Markdown table. Use an idle machine."""
+    """Measure what each patch on Dask buys.
+
+    Runs the named experiments, or all, with and without each patch.
+    """
     rows = [row for row in ROWS if row[1] in (names or EXPERIMENTS)]
     runs = list(dict.fromkeys((name, off) for patch, name, *_ in rows for off in ("", patch)))
     samples = defaultdict(list)
@@ -56,7 +59,3 @@ def main(names, rounds, size):
     print(report.table(["Patch", "Measure", "With", "Without", "Ratio"], table))
     print(f"\nMedian (lowest to highest) of {rounds} rounds, at size {size:g}. {report.machine()}.")
     sys.exit(failed)
-
-
-if __name__ == "__main__":
-    main(prog_name="scripts/patches")

@@ -1,4 +1,4 @@
-"""scripts/scale: one coordinator against many ranks, many tasks, many losses and its own end."""
+"""Tries one coordinator against many ranks, many tasks, many losses and its own end."""
 
 import sys
 
@@ -83,12 +83,11 @@ EXPERIMENTS = {each.__name__: each for each in (burst, crowd, tasks, turnover, t
     help="Scale the numbers of sections and tasks, such as 0.1 for a quick try.",
 )
 def main(names, size):
-    """Run the named experiments, or all, and print a Markdown table. Use an idle machine."""
+    """Measure how much one coordinator carries.
+
+    Runs the named experiments, or all.
+    """
     results = [list(EXPERIMENTS[name](size)) for name in names or EXPERIMENTS]
     print(report.table(["Measure", "Result"], [row for rows in results for row in rows]))
     print(f"\nOne run of each. {report.machine()}.")
     sys.exit(not all(results))
-
-
-if __name__ == "__main__":
-    main(prog_name="scripts/scale")

@@ -1,4 +1,4 @@
-"""scripts/shuffles: shuffles through the state folder against Dask's own, with no faults."""
+"""Times shuffles through the state folder against Dask's own, with no faults."""
 
 import contextlib
 import statistics
@@ -91,10 +91,9 @@ def _cells(figures):
     help="The partitions before and after. May be repeated.",
 )
 def main(names, rounds, size, pieces):
-    """Time the named workloads, or both, with --shuffle p2p and with the default, files.
+    """Time shuffles through files, beside Dask's P2P.
 
-    The default runs on the local disk and on a slow one. Prints a Markdown table. Use an idle
-    machine.
+    Runs the named workloads, or both. The files are on the local disk, and on a slow one.
     """
     nbytes, rows, failed = round(NBYTES * size), [], False
     with all_pools() as pools:
@@ -114,7 +113,3 @@ def main(names, rounds, size, pieces):
         f"adds {slow_opens.DELAY * 1000:g} ms to each open in the state folder. {report.machine()}."
     )
     sys.exit(failed)
-
-
-if __name__ == "__main__":
-    main(prog_name="scripts/shuffles")

@@ -1,4 +1,4 @@
-"""scripts/sweeps: `elastic-mpi map` beside GNU parallel, and its memory over many rows."""
+"""Times `elastic-mpi map` beside GNU parallel, and measures its memory over many rows."""
 
 import contextlib
 import os
@@ -48,7 +48,7 @@ def sweep(name, rows):
 @click.option("--rounds", default=5, type=click.IntRange(1), show_default=True)
 @click.option("--alone", is_flag=True, help="Leave out GNU parallel.")
 def main(rows, rounds, alone):
-    """Run `true` once for each row, and print a Markdown table. Use an idle machine."""
+    """Time `elastic-mpi map` of `true`, beside GNU parallel."""
     if not (alone or shutil.which("parallel")):
         raise click.ClickException("GNU parallel is missing. Install it, or add --alone.")
     samples = {name: [] for name in list(COMMANDS)[: 1 if alone else None]}
@@ -65,7 +65,3 @@ def main(rows, rounds, alone):
         ours, theirs = map(statistics.median, seconds.values())
         print(f"\n`map` takes {ours / theirs:.2f} x the time.")
     print(f"\nMedian (lowest to highest) of {rounds} rounds. {report.machine()}.")
-
-
-if __name__ == "__main__":
-    main(prog_name="scripts/sweeps")

@@ -21,10 +21,14 @@ def run(processes, *arguments):
     return script.output
 
 
+def benchmark(processes, *arguments):
+    return run(processes, "-m", "benchmarks", *arguments)
+
+
 def test_the_benchmark_measures_a_pool(processes):
     """With no peer, whose own faults must not fail this project's tests."""
     small = ["--rounds", "1", "--size", "0.1", "--peers", "none"]
-    output = run(processes, "-m", "benchmarks.compare", "crash", *small, "--against", "HEAD")
+    output = benchmark(processes, "compare", "crash", *small, "--against", "HEAD")
     [row] = [line for line in output.splitlines() if line.startswith("| Crashed worker")]
     [against] = [line for line in output.splitlines() if "against commit HEAD" in line]
     assert float(row.split("|")[2]) > 0 and float(against.split("|")[3]) > 0
@@ -43,7 +47,7 @@ def test_the_table_gives_both_systems_and_their_ratio(monkeypatch):
 
 
 def test_a_patch_can_be_measured_against_its_absence(processes):
-    output = run(processes, "-m", "benchmarks.patches", "launch", "--rounds", "1", "--size", "0.1")
+    output = benchmark(processes, "patches", "launch", "--rounds", "1", "--size", "0.1")
     [row] = [line for line in output.splitlines() if "`late-numpy` | Memory of an idle" in line]
     with_it, without_it = map(float, row.split("|")[3:5])
     assert with_it < without_it
@@ -51,7 +55,7 @@ def test_a_patch_can_be_measured_against_its_absence(processes):
 
 def test_the_headline_kills_the_coordinator_under_a_command_sweep(processes):
     small = ["--size", "0.15", "--kill", "all", "--system", "elastic-mpi", "--limit", "120"]
-    output = run(processes, "-m", "benchmarks.headline", "commands", *small, "--gap", "4")
+    output = benchmark(processes, "headline", "commands", *small, "--gap", "4")
     [row] = [line for line in output.splitlines() if line.startswith("| Command sweep | all, ")]
     seconds, runs, goodput = map(float, row.replace("%", "").split("|")[3:6])
     assert seconds >= 2 and runs >= 1 and 0 < goodput <= 100
@@ -113,14 +117,14 @@ def test_dask_does_not_join_the_inputs_of_the_rechunk(monkeypatch):
 
 def test_shuffles_are_timed_against_dasks_own_on_both_disks(processes):
     small = ["--size", "0.001", "--pieces", "4"]
-    output = run(processes, "-m", "benchmarks.shuffles", "array", *small)
+    output = benchmark(processes, "shuffles", "array", *small)
     [row] = [line for line in output.splitlines() if line.startswith("| array | 4 x 4 |")]
     p2p, local, local_ratio, slow, slow_ratio = map(float, row.replace(" x", "").split("|")[3:8])
     assert [local_ratio, slow_ratio] == pytest.approx([local / p2p, slow / p2p], rel=0.05)
 
 
 def test_simulated_sections_still_speak_the_pools_protocols(processes):
-    output = run(processes, "-m", "benchmarks.scale", "turnover", "--size", "0.01")
+    output = benchmark(processes, "scale", "turnover", "--size", "0.01")
     assert "after each quarter of 100 simulated losses" in output
 
 
@@ -136,6 +140,6 @@ def test_a_simulated_pool_goes_through_a_takeover_and_a_loss(processes):
 
 
 def test_a_command_sweep_is_timed(processes):
-    output = run(processes, "-m", "benchmarks.sweeps", "--rows", "20", "--rounds", "1", "--alone")
+    output = benchmark(processes, "sweeps", "--rows", "20", "--rounds", "1", "--alone")
     [row] = [line for line in output.splitlines() if line.startswith("| elastic-mpi map")]
     assert float(row.split("|")[2]) > 0
