@@ -6,5 +6,5 @@ may write, and writes it back as the text of a flag for another process. `units`
 durations and sizes, for the settings and for all messages.
 
 To add a setting, add a field to `Settings` and run tests/unit/project/test_docs.py, which rewrites
-docs/settings.md.
+the tables of docs/reference.md.
 """

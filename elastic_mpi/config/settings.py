@@ -1,4 +1,4 @@
-"""Defines every setting once. The flags, `--help` and docs/settings.md are made from this file.
+"""Defines every setting once. The flags, `--help` and docs/reference.md are made from this file.
 
 A value comes from its flag or argument, else `DASK_ELASTIC_MPI__*`, else the `elastic-mpi`
 section of Dask's YAML files, else the default.

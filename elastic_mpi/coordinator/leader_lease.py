@@ -1,4 +1,9 @@
-"""Keeps a coordinator in charge of its scheduler file, until it leaves or is deposed."""
+"""Keeps a coordinator in charge of its scheduler file, until it leaves or is deposed.
+
+A frozen coordinator may wake after it was replaced. So it keeps looking for a higher epoch, and
+looks again before it deletes a file, submits or cancels a job, or stops the pool. Control messages
+need no epoch, since a rank has one socket and never goes back to a lower one.
+"""
 
 from __future__ import annotations
 

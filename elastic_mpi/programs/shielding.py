@@ -2,6 +2,9 @@
 
 The signals are both ignored and blocked: a handler, such as MPICH's, undoes the one, and dash the
 other. Python could set that up only after a fork, which is slow and unsafe with threads.
+
+A child that such a program terminates gets SIGKILL a moment later. Below dash, or in an MPI job, it
+may not end at all. A program that undoes the shield counts as one without.
 """
 
 from __future__ import annotations

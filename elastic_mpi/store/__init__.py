@@ -6,5 +6,16 @@ and their checkpoints. `handover` holds the notes for the next coordinator, besi
 
 The folder is usually on a shared file system, which can fill up, fail or hang. So each of these
 takes a change at once and in memory, and leaves the disk to a `runtime.writer.BackgroundWriter`.
-The formats are stable: what an earlier release has stored must still open.
+
+The formats are stable: what an earlier release has stored must still open. Each is described
+beside its code:
+
+    the state folder                  store/folder.py
+    results and checkpoints           store/results/records.py
+    the shards of shuffles            store/results/shards.py
+    the journal                       store/journal/events.py
+    the notes for a successor         store/handover.py
+    the scheduler file, the epochs    transport/scheduler_file.py, transport/epochs.py
+    the key                           transport/keys.py
+    the output folder of `map`        sweep/folder.py
 """

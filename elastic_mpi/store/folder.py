@@ -1,4 +1,24 @@
-"""Opens the state folder, checks its format and privacy, and makes a run for each coordinator."""
+"""Opens the state folder, checks its format and privacy, and makes a run for each coordinator.
+
+    format-2                        empty, since its name gives the version
+    runs/                           private, since loading a result unpickles it
+      earlier-runs.json             the cost of the runs whose journals were removed
+      handover/                     notes for the next coordinator, until the pool is stopped
+      NUMBER-START-POOL/            one run
+        journal.jsonl               its history
+        output.jsonl                what its tasks have printed
+        output-older.jsonl          what they had printed before that
+        kept/00000001.seg           a segment of records
+        kept/00000001.dat           a worker's file, with one large record or with shards
+        kept/RUN.00000003.dead      which records of that run's third segment are deleted
+
+A coordinator and its workers write only in their own run and in handover/. The files of earlier
+runs are read and removed but never changed, so no lock is needed. A command that deletes results
+while no coordinator runs makes a run of its own, with no journal.
+
+Format 1 is format 2 without .dat files, so opening it only renames the marker. A newer format is
+refused, and left as it is.
+"""
 
 from __future__ import annotations
 

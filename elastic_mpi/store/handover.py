@@ -1,4 +1,14 @@
-"""The notes that a coordinator leaves for its successor, in one small file for each subject."""
+"""The notes that a coordinator leaves for its successor, in one small file for each subject.
+
+Each file is SUBJECT.msgpack, and holds [campaign, notes]. `core/failover/handover.py` has the
+fields.
+
+    members    the sections and clients to wait for
+    underway   the running attempts, to count what the change has cost
+    pasts      the failed attempts that count against each task
+    plugins    the pickles of plugins
+    names      the names of queues, variables and the like
+"""
 
 from __future__ import annotations
 

@@ -3,6 +3,13 @@
 An attempt's folder moves whole: from `running/` to its row's place, and from there to `earlier/`
 and perhaps back. The journal names the row before each move to it. So a folder that is not in
 `earlier/` is at the place that the journal gave it last, unless a later one has that place.
+
+    results.csv, 1/, 2/, ..., earlier/   what the user reads
+    .elastic-mpi/journal-1.jsonl         a `RowRecord` on each line. The name gives the format
+    .elastic-mpi/running/                attempts that have not been accepted
+    .elastic-mpi/checkpoints/            what rows have saved in {checkpoints}
+
+A damaged line of the journal is skipped. Its row runs again, and its old folder goes to earlier/.
 """
 
 from __future__ import annotations

@@ -4,6 +4,10 @@ The folder is beside the scheduler file, and each number in it is called an epoc
 
 Making a name with `link` succeeds for exactly one caller, also on NFS, and needs no lock that a
 frozen process could keep. Listing the folder makes NFS look past its caches.
+
+The last two coordinators have two JSON files each: N is an `EpochClaim`, and N.lease a `Lease`.
+Unknown fields are ignored. The folder is private, because a claim names the job script that a
+successor would submit.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Manages the user's key, a secret file that all processes of a pool, and no others, can read."""
+"""Manages the user's key, a secret file that all processes of a pool, and no others, can read.
+
+It holds `KEY_BYTES` random bytes in hexadecimal, with mode 0600. The key never appears in the
+scheduler file, a log, a report or a command line.
+"""
 
 from __future__ import annotations
 

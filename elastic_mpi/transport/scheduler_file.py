@@ -1,4 +1,14 @@
-"""Reads and writes the scheduler file, which leads to a pool, and the stop marker beside it."""
+"""Reads and writes the scheduler file, which leads to a pool, and the stop marker beside it.
+
+The file is the JSON that Dask writes, with one more entry, "elastic-mpi". That has the `format`,
+and the fields of `Contact` but the address. Readers ignore unknown fields, and refuse a higher
+format.
+
+The marker, NAME.stopped, has the time of the stop, and goes when the next coordinator starts. It
+ends only jobs that were submitted before that time, so that jobs for a new pool can be submitted at
+once. A requeue resets a job's submission time, so such a job asks `sacct` for the first, and exits
+if it gets no answer.
+"""
 
 from __future__ import annotations
 
@@ -51,13 +61,13 @@ class Contact:
     """The addresses and the identity of a pool's coordinator. Nothing here is secret."""
 
     address: str
-    control: str | None = None  # A stock Dask scheduler has none.
+    control: str | None = None  # Ranks and commands dial this. A stock Dask scheduler has none.
     pool: str | None = None
     host: str = ""
     pid: int = 0
     started: float = 0.0
     state_dir: str | None = None
-    key_id: str | None = None
+    key_id: str | None = None  # This public tag lets a client notice that it has the wrong key.
     campaign: str = ""  # It is empty if workers and clients cannot outlive this coordinator.
     epoch: int = 0
 

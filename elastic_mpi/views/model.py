@@ -1,7 +1,10 @@
 """Defines the public form of a pool's history, from which every view is drawn.
 
-These field names are those of `status --json` and `read_history`, and docs/observing.md lists
-them: add fields, but rename and remove none. `*_at` is a time in seconds since the epoch.
+These structs are the JSON of `status --json` and `read_history`, with `Overview` at the top. While
+its `format` is 1, fields may be added, but none is renamed, removed or given another meaning. A
+name that ends in `at` is a Unix time, a duration is in seconds, and what is not known is null.
+
+`tasks --json` prints a `TaskList`, which `core/progress/present.py` explains.
 """
 
 from __future__ import annotations
@@ -22,6 +25,15 @@ KINDS = ("useful", "repeated", "lost", "failed")
 
 
 class Pool(Struct):
+    """The pool and its latest coordinator.
+
+    Its `state` is running, ended, crashed, or unreachable from here, and `reason` says why it has
+    ended. `id`, `address`, `host`, `pid`, `job` and `dashboard` are the coordinator's, whose run
+    lasts from `started_at` to `ended_at`. The data describes the time `as_of`, and `journal` is the
+    file that it came from, if no coordinator answered. The pool has had so many `coordinators`.
+    Only a live one knows how many `standbys` are ready.
+    """
+
     state: str
     reason: str | None
     id: str | None
@@ -34,12 +46,21 @@ class Pool(Struct):
     as_of: float
     journal: str | None
     job: str | None = None
-    standbys: int | None = None  # Only a live coordinator knows this.
-    coordinators: int = 1  # This counts all that the pool has had.
+    standbys: int | None = None
+    coordinators: int = 1
 
 
 class Takeover(Struct):
-    """One change of coordinator, and what it has cost."""
+    """One change of coordinator, and what it has cost.
+
+    The coordinator moved `at` this time and for this `reason`, from `from_host` and `from_job` to
+    `host` and `job`. No task was handed out during the `pause`. So many `tasks_carried` ran on, and
+    so many `results_carried` were taken over. The `tasks_interrupted` ended with the old job or
+    with their script, and their thread-seconds are `lost`.
+
+    After a kill the totals can lack the last second. A coordinator that is killed before it has
+    first written its journal is not counted.
+    """
 
     at: float
     reason: str
@@ -47,15 +68,25 @@ class Takeover(Struct):
     from_job: str | None
     host: str | None
     job: str | None
-    pause: float  # No task was handed out for this many seconds.
+    pause: float
     tasks_carried: int
     results_carried: int
     tasks_interrupted: int
-    lost: float  # This is in thread-seconds.
+    lost: float
 
 
 class Compute(Struct):
-    """The thread-seconds that were spent, by what came of them."""
+    """The thread-seconds that were spent, by what came of them.
+
+    - `useful`: in attempts that gave a task's first result, and in the others up to their last
+      checkpoint.
+    - `repeated`: in computing a lost result again.
+    - `lost`: in attempts whose section was cancelled or lost.
+    - `failed`: in attempts that raised, timed out, were cancelled or crashed their worker.
+    - `idle`: by connected workers outside tasks. A running task counts as idle until it ends.
+
+    `goodput` is useful / (useful + repeated + lost + failed).
+    """
 
     useful: float = 0.0
     repeated: float = 0.0
@@ -66,7 +97,7 @@ class Compute(Struct):
 
 
 class Change(Struct):
-    """A section's change of state."""
+    """A section took this `state` `at` this time, for this `reason`."""
 
     at: float
     state: str
@@ -74,7 +105,11 @@ class Change(Struct):
 
 
 class Usage(Struct):
-    """The thread-seconds that a section spent in consecutive intervals of `step` seconds."""
+    """The thread-seconds that a section spent in consecutive intervals.
+
+    The intervals last `step` seconds, from `start_at`. `useful`, `repeated`, `lost` and `failed`
+    are as in `Compute`.
+    """
 
     start_at: float
     step: float
@@ -85,7 +120,21 @@ class Usage(Struct):
 
 
 class Section(Struct):
-    """One incarnation of a section, or a job of the fleet that has not become one."""
+    """One incarnation of a section, or a job of the fleet that has not become one.
+
+    - `name` is its --name, or "job 4711" before it joins. `id` is unique, by "#2" and so on.
+    - `state` is `pending` in the queue, `starting`, `active` or `draining`. It ends as `left` in
+      good order, `cancelled` for a known cause, `lost` for none, or `failed` to start. `reason`
+      says why it waits, drains or has ended.
+    - `job` is its batch job, `log` that job's output, and `script` the fleet's job script that has
+      started it. `hosts` lists up to 100.
+    - `submitted_at`, `joined_at` and `ended_at` mark its life. `age` counts from its joining, or
+      before that from its submission. `time_left` is until its job ends.
+    - So many `ranks` run a worker. `workers` and `threads` are connected now, and `peak_workers`
+      and `peak_threads` were at the most.
+    - `tasks_done`, `tasks_repeated`, `tasks_interrupted` and `compute` are its share of the totals.
+    - `changes` has its states in order, and `usage` its compute over time. `status` omits both.
+    """
 
     name: str
     state: str
@@ -110,24 +159,45 @@ class Section(Struct):
     compute: Compute = field(default_factory=Compute)
     changes: list[Change] = []
     usage: Usage | None = None
-    script: str | None = None  # This is the fleet's job script that started it.
+    script: str | None = None
 
 
 class Tasks(Struct):
+    """The numbers of tasks.
+
+    `waiting` and `running` are of now, and `finished` and `failed` are totals. `repeated` counts
+    completed runs of tasks that had finished before, which `finished` leaves out. `interrupted`
+    counts attempts that churn has cut short.
+
+    Only a live coordinator knows how many running tasks are `cancelled`, the `oldest` running task,
+    the `rate` in tasks a second, and the `time_left`. That is estimated from finished tasks of the
+    same name, and is null if too many have none.
+    """
+
     waiting: int = 0
     running: int = 0
     finished: int = 0
     repeated: int = 0
     failed: int = 0
     interrupted: int = 0
-    # Only a live coordinator knows these.
-    cancelled: int = 0  # These are among the running ones.
+
+    cancelled: int = 0
     oldest: TaskRow | None = None
     rate: float | None = None
     time_left: float | None = None
 
 
 class CoreHours(Struct):
+    """The cost of so many `runs`.
+
+    `allocated` counts a Slurm job's cores once, from its start until its section has left. Before
+    Slurm 23.02 it counts from the start of the ranks. Outside Slurm it counts a core for each
+    thread, and one for the coordinator's rank. A job that never joined is left out.
+
+    `used` is the useful time, `lost` the lost and repeated time, and `failed` the failed time. In
+    these, a thread stands for its share of its rank's cores.
+    """
+
     runs: int
     allocated: float
     used: float
@@ -136,6 +206,12 @@ class CoreHours(Struct):
 
 
 class Kept(Struct):
+    """The copies of results.
+
+    So many `results` take so many `bytes` on disk, of the `limit`. Others are `mirrored` in another
+    section's memory. `reused` counts those taken from an earlier run.
+    """
+
     results: int = 0
     bytes: int = 0
     limit: int = 0
@@ -144,7 +220,11 @@ class Kept(Struct):
 
 
 class Script(Struct):
-    """One of the fleet's job scripts, and how many sections it should keep."""
+    """One of the fleet's job scripts, by its `name` and `path`.
+
+    It keeps from `minimum` to `maximum` sections, and so many are `wanted` now. If it is `paused`,
+    that is the reason.
+    """
 
     name: str
     path: str
@@ -155,6 +235,11 @@ class Script(Struct):
 
 
 class Fleet(Struct):
+    """The jobs that the pool submits.
+
+    `minimum`, `maximum`, `wanted` and `paused` are as in `Script`, for all the `scripts` together.
+    """
+
     minimum: int | None
     maximum: int | None
     wanted: int | None
@@ -163,12 +248,17 @@ class Fleet(Struct):
 
 
 class Ban(Struct):
+    """A banned `host`, and the `time_left` of its ban."""
+
     host: str
     time_left: float
 
 
 class Note(Struct):
-    """A note or a warning from the coordinator."""
+    """A note or a warning from the coordinator.
+
+    It gave this `text` `at` this time and `level`. `stall` is true if it reports one.
+    """
 
     at: float
     level: str
@@ -177,18 +267,27 @@ class Note(Struct):
 
 
 class Step(Struct):
-    """One event in a task's story."""
+    """One event in a task's story.
+
+    The `event` happened `at` this time, and is attempt, moved, finished, failed or cancelled.
+    `section`, `rank`, `host`, `job` and `log` say where, and `source` is the section that the task
+    was moved from.
+
+    An attempt took so many `seconds`, of which those before its last checkpoint are `saved`. Its
+    `verdict` is raised, crashed, cancelled, lost, or bystander for one of several tasks in a worker
+    that crashed. `cause`, `stack` and `stderr` are the evidence.
+    """
 
     at: float
-    event: str  # This is "attempt", "moved", "finished", "failed" or "cancelled".
+    event: str
     section: str | None = None
-    source: str | None = None  # The task was moved from this section.
+    source: str | None = None
     rank: int | None = None
     host: str | None = None
     job: str | None = None
     log: str | None = None
     seconds: float | None = None
-    saved: float | None = None  # This many of those seconds came before its last checkpoint.
+    saved: float | None = None
     verdict: str | None = None
     cause: str | None = None
     stack: str | None = None
@@ -196,7 +295,13 @@ class Step(Struct):
 
 
 class Story(Struct):
-    """The history of a task that had trouble."""
+    """The history of a task that failed, or was interrupted, retried or moved.
+
+    `key` is the task's key as text, and its `outcome` is finished, failed, cancelled or unfinished.
+    A failed task has its `call`, its `error` in one line, and its diagnosis or traceback as the
+    `message`. So many `attempts` gave no result. The `steps` are in order, with `omitted_steps`
+    missing after the first.
+    """
 
     key: str
     outcome: str
@@ -209,7 +314,10 @@ class Story(Struct):
 
 
 class Omitted(Struct):
-    """The numbers of things that are no longer known in detail."""
+    """The things that are no longer known in detail.
+
+    So many `sections` and `stories` were dropped for size, and so many `damaged_records` skipped.
+    """
 
     sections: int
     stories: int
@@ -217,7 +325,20 @@ class Omitted(Struct):
 
 
 class Overview(Struct):
-    """The whole history of one run of a pool."""
+    """The whole history of a pool, over all coordinators from its start to its stop.
+
+    - `pool`, `sections`, `tasks`, `kept`, `compute`, `core_hours`, `omitted` and `takeovers` have
+      the structs above.
+    - `section_counts` has the number of sections in each state.
+    - `fleet` is null if the pool submits no jobs.
+    - `notes` are the coordinator's latest.
+    - `stalls` has the text of each stall that lasts, and `bans` the banned hosts. Both are null if
+      no coordinator answered.
+    - `stories` is left out by `status`.
+
+    The history starts afresh after a stop. It also does if a coordinator without --standby starts
+    more than --death-timeout after the last one ended.
+    """
 
     pool: Pool
     sections: list[Section]
@@ -226,13 +347,13 @@ class Overview(Struct):
     kept: Kept
     compute: Compute
     core_hours: CoreHours
-    stalls: list[str] | None  # This is None if the coordinator was not asked.
+    stalls: list[str] | None
     fleet: Fleet | None
     notes: list[Note]
     omitted: Omitted
     stories: list[Story]
     takeovers: list[Takeover] = []
-    bans: list[Ban] | None = None  # This is None if the coordinator was not asked.
+    bans: list[Ban] | None = None
 
     def to_data(self, *, details: bool = True) -> dict[str, Any]:
         """Convert to plain dicts and lists. `status` omits the `details`, which are most of it."""

@@ -1,4 +1,12 @@
-"""Runs whole workloads on both systems, undisturbed and while jobs are killed."""
+"""Runs whole workloads on both systems, undisturbed and while jobs are killed.
+
+"Completed runs" is how often a slow task ran to its end, on average, so 1.00 means that no finished
+work was done again. "Work per worker-second" compares the time for which workers were alive with
+that of the same system's undisturbed run, so all that a kill wastes lowers it.
+
+For a run that did not finish, completed runs and goodput cover the time until it stopped. Its first
+results count as useful even if they were lost afterwards, so both flatter it.
+"""
 
 import itertools
 import logging

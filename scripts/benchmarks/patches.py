@@ -23,9 +23,9 @@ ROWS = [
     (Patch.PREFETCH, "throughput", "map", "No-op tasks a second"),
     (Patch.LATE_NUMPY, "launch", "launch", "Launch of 8 ranks (s)"),
     (Patch.LATE_NUMPY, "launch", "idle memory", "Memory of an idle rank (MB)"),
-    (Patch.SHARED_VERSIONS, "crowd", "admission", "5,600 ranks admitted (s)"),
-    (Patch.QUEUE_CHOICE, "crowd", "takeover", "5,600 ranks back at work (s)"),
-    (Patch.BATCHED_DEPARTURES, "crowd", "loss", "Requeue of 2,800 ranks' tasks (s)"),
+    (Patch.SHARED_VERSIONS, "crowd", "admission", "All ranks admitted (s)"),
+    (Patch.QUEUE_CHOICE, "crowd", "takeover", "All ranks back at work (s)"),
+    (Patch.BATCHED_DEPARTURES, "crowd", "loss", "Requeue of half the ranks' tasks (s)"),
 ]
 
 

@@ -1,6 +1,6 @@
 """Run sweeps and graphs on a real pool while its parts are killed, signalled and frozen.
 
-Each round has a seed, which fixes its faults and its work. docs/chaos.md has the details.
+Each round has a seed, which fixes its faults and its work. The exit code is 0 if all rounds pass.
 """
 
 import argparse

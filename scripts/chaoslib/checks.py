@@ -116,7 +116,7 @@ def repeated(entries):
 
 
 def _may_be_dropped(end, start, faults):
-    """Whether the manual says of this result that it may go, however long ago it was computed."""
+    """Whether this result may rightly go, however long ago it was computed."""
 
     def struck(action, since, until):
         return [fault for fault in _during(faults, since, until) if fault["action"] == action]

@@ -6,6 +6,10 @@ be used again with another meaning, but a key with a graph id cannot.
 A graph is remembered until the pool calls it *settled*: all that is still needed of it is on disk.
 From then on a future needs only its graph id. A few settled graphs stay as spares, in case a copy
 is lost.
+
+The client keeps this log because its survival is what a takeover is for, and a log on disk would
+put a write in the way of each `submit`. Results are matched by graph id, since random keys and
+shuffles defeat fingerprints.
 """
 
 from __future__ import annotations

@@ -11,24 +11,34 @@ from elastic_mpi.core.pool.messages import Subprocess
 
 
 class TaskRow(Struct):
-    """One task, as `tasks` lists it."""
+    """One task, as `tasks` lists it.
+
+    `key` is its key as text, and `call` its function and arguments. Its `state` is running,
+    waiting, failed, finished or released, and `reason` is what it waits for, or its error.
+
+    A running `attempt` has this number and this `age`, on this `section`, `rank` and `host`.
+    `memory` is the bytes that its worker uses, with the subprocesses. It is `cancelled` if nobody
+    wants its result.
+    """
 
     key: str
     call: str | None
-    state: str  # This is "running", "waiting", "failed", "finished" or "released".
-    reason: str | None = None  # This is what it waits for, or its error.
-    age: float | None = None  # This is the age of its running attempt.
+    state: str
+    reason: str | None = None
+    age: float | None = None
     attempt: int | None = None
     section: str | None = None
     rank: int | None = None
     host: str | None = None
-    memory: int | None = None  # This counts its worker and that one's subprocesses.
-    cancelled: bool = False  # Nobody wants its result, but it runs on.
+    memory: int | None = None
+    cancelled: bool = False
 
 
 class TaskList(Struct):
+    """Some `tasks`. There are `more` if the limit has left some out."""
+
     tasks: list[TaskRow]
-    more: bool = False  # The limit left some out.
+    more: bool = False
 
 
 class TaskDetails(Struct):

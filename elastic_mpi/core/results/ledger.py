@@ -9,6 +9,9 @@ The invariant is that a loss undoes at most `MIN_SAVING_FACTOR` times what it wo
 copy the lost results, and those of their inputs that other tasks share.
 
 Events that can end the need for copies return the keys whose copies are to be deleted.
+
+Copying every result behind a slow task would also bound a loss, but a chain of large, cheap results
+would then be written at each step. Holding the slow task's copy costs nothing more.
 """
 
 from __future__ import annotations

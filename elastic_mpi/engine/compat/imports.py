@@ -1,4 +1,9 @@
-"""Imports Dask once for a rank and all the workers that it will fork."""
+"""Imports Dask once for a rank and all the workers that it will fork.
+
+A worker then starts in milliseconds, shares the rank's pages, and costs a shared file system
+nothing. This import is lighter than the usual one, so a rank must not import Dask in any other way
+first.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Probes the installed Dask at start-up, to refuse it, warn of it or do without a patch."""
+"""Probes the installed Dask at start-up, to refuse it, warn of it or do without a patch.
+
+A signature cannot show that Dask still calls a method. `elastic-mpi doctor --dask` shows that, for
+all overrides but those of `ElasticCluster`.
+"""
 
 from __future__ import annotations
 

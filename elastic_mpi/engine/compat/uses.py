@@ -342,17 +342,20 @@ FOR_CLUSTER: Uses = {
 
 
 class Patch(StrEnum):
-    """An optimisation that a pool can do without, by falling back to Dask's own way."""
+    """An optimisation that a pool can do without, by falling back to Dask's own way.
 
-    LATE_NUMPY = "late-numpy"
-    SHARED_VERSIONS = "shared-versions"
-    BATCHED_DEPARTURES = "batched-departures"
-    EVENT_CLEANUP = "event-cleanup"
-    PREFETCH = "prefetch"
-    QUEUE_CHOICE = "queue-choice"
-    SILENT_RECALL = "silent-recall"
-    FILE_SHUFFLES = "file-shuffles"
-    FUSED_TIMEOUTS = "fused-timeouts"
+    `ELASTIC_MPI_WITHOUT` turns off those that it names, so that a benchmark can show what they buy.
+    """
+
+    LATE_NUMPY = "late-numpy"  # NumPy is imported on first use, once its threads are limited.
+    SHARED_VERSIONS = "shared-versions"  # Packages are compared once for each distinct set.
+    BATCHED_DEPARTURES = "batched-departures"  # Workers hear of many departures in one message.
+    EVENT_CLEANUP = "event-cleanup"  # A departed worker's event log is forgotten.
+    PREFETCH = "prefetch"  # A worker is given many quick tasks at once.
+    QUEUE_CHOICE = "queue-choice"  # The least loaded worker is found without a walk over all.
+    SILENT_RECALL = "silent-recall"  # A task can leave a worker that holds the GIL.
+    FILE_SHUFFLES = "file-shuffles"  # Shuffles go through the state folder.
+    FUSED_TIMEOUTS = "fused-timeouts"  # A `timeout` annotation survives the fusion of its step.
 
 
 _QUEUE: Uses = {_SCHEDULER: Used(overrides=["decide_worker_rootish_queuing_enabled()"])}

@@ -16,4 +16,8 @@ package, and imports only those below it in this list:
 - `state` has one record for each task and for each worker, which all the others share.
 
 A subject calls those below it, and tells those above it through the hooks in `state/events.py`.
+
+A subject's `__init__.py` makes its parts, and registers their handlers and periodic jobs. Each part
+is given the `PoolState`, where the scheduler has the type of Dask's own class, so that mypy refuses
+a reach through it for another part.
 """

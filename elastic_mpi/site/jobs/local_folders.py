@@ -1,4 +1,9 @@
-"""Recognises paths that belong to this job or node, and so mean nothing to another."""
+"""Recognises paths that belong to this job or node, and so mean nothing to another.
+
+Those are paths below the worker's scratch folder, and below the temporary folders, unless one is on
+the network and lacks the job's id in its name. On a cluster they are also those on any other disk
+of the node but /. Paths beside the scheduler file or the state folder never count.
+"""
 
 from __future__ import annotations
 

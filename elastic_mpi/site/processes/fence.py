@@ -4,6 +4,9 @@ A suspended job runs nothing, and all its processes wake together, so no process
 time. But the kernel signals the *owner* of a descriptor when something happens to it, and the
 owner can be a process group and the signal SIGKILL. A stopped process then dies at once, and one
 in a frozen cgroup before its next instruction. This module needs only the standard library.
+
+A POSIX timer can signal only its own process, so the timer here is a TCP socket that times out. It
+shows as a few retransmissions on loopback.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Takes copies on an event loop at once, and writes them in the background, within a limit."""
+"""Takes copies on an event loop at once, and writes them in the background, within a limit.
+
+A kill of the coordinator loses the copies of the last `WRITE_EVERY`, and a crash of its host those
+of the last `SYNC_EVERY`.
+"""
 
 from __future__ import annotations
 

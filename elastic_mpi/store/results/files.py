@@ -1,6 +1,9 @@
 """Handles the files that workers write. Each holds one large record, or shards of one shuffle.
 
 The coordinator names them, and alone deletes them. A name is relative to the folder of all runs.
+
+A file counts only once the coordinator has accepted its attempt and stored a record that names it.
+The others are removed from time to time, and at a start.
 """
 
 from __future__ import annotations

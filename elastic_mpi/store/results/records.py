@@ -1,4 +1,45 @@
-"""Encodes and decodes kept entries and tombstones. docs/state.md describes the format."""
+"""Encodes and decodes kept entries and tombstones.
+
+A segment is a series of records. Numbers are little-endian, and checksums are CRC-32.
+
+    4 bytes   "EMK1"
+    4         the checksum of the next four fields and the label
+    8         a serial number, which orders records by age
+    4         the size of the label
+    8         the size of the body
+    4         the checksum of the body
+              the label, in msgpack: [kind, key, fingerprint, details, sizes of the frames]
+              the body: the frames, one after another
+
+Only the first two kinds have a body:
+
+- result: a value in Dask's wire format, which the coordinator never unpickles. Its details have a
+  `checksum`.
+- checkpoint: the state that a task has saved last.
+- checksum: the `checksum` of a result that is in use and may lack a copy.
+- shards: a file of a shuffle, with that shuffle's `token`.
+- code: `modules`, each with its path and a stamp of its version, and a `basis` that many results
+  share.
+- script: `until` when a script ran, and which files were `busy` changing meanwhile.
+- claim: the ends of the fingerprints that are `claimed` by a script that has outlived its pool. It
+  deletes those results if it succeeds.
+
+If a worker has written the value, the segment has a record with no body, whose details give the
+`file` below runs/ and its `size`.
+
+A fingerprint has 48 hexadecimal digits: 8 for the function, 8 for the call, and 32 for the call
+with its key and inputs. The detail `basis` lists what the result was made from: modules as the keys
+of code records, and files as [name, size, time, checksum of the real path, script]. `mark` is the
+id of the task's graph, and `for` is the task's key if it has reused a copy that had another. An
+older record has a fingerprint of 32 digits, and in place of a basis the key of one `code` record,
+which lists `sources`.
+
+A tombstone has the offset of a deleted record in 8 bytes, and a checksum of that in 4.
+
+Checksums are verified at each read, so damage costs only a recomputation. A bad body loses its
+record, a bad label the rest of its segment, and a bad tombstone the whole segment. A truncated
+tombstone file brings deleted records back, which still only a matching task can take.
+"""
 
 from __future__ import annotations
 

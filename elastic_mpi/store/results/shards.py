@@ -1,4 +1,15 @@
-"""Encodes and reads the shards of one input of a shuffle. docs/state.md describes the format."""
+"""Encodes and reads the shards of one input of a shuffle.
+
+Each worker writes one file for a shuffle, with a block for each input that it has split. A block
+has three parts:
+
+- The head is, for a dataframe, the start of an Arrow stream with the schema and the dictionaries.
+- The slots have 20 bytes for each shard: its offset in the block (8), its size (8), and its CRC-32
+  (4), which starts from its number plus one.
+- The shards are Arrow record batches, or pickled arrays.
+
+The table of slots is in the file, so nothing in the coordinator grows with inputs times outputs.
+"""
 
 from __future__ import annotations
 

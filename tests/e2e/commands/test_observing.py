@@ -19,6 +19,7 @@ from harness.pool import ELASTIC_MPI
 from harness.waiting import TIMEOUT, wait_until
 
 import elastic_mpi
+from elastic_mpi.engine.scheduler.commands import metrics as metrics_module
 
 ONE_STRIKE = {"DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES": "0"}
 NASTY = "<b>[red]x[/red]</b>"
@@ -219,9 +220,8 @@ def test_the_dashboard_works_and_its_metrics_gain_the_pool(pool):
     assert "dask_scheduler_workers" in metrics
     assert 'elastic_mpi_sections{state="active"} 1.0' in metrics
     assert 'elastic_mpi_attempts_total{verdict="crashed"} 1.0' in metrics
-    documented = (Path(__file__).parents[3] / "docs" / "observing.md").read_text()
     served = set(re.findall(r"^elastic_mpi_\w+", metrics, re.M))
-    assert served == set(re.findall(r"`(elastic_mpi_\w+)`", documented))
+    assert served == set(re.findall(r"elastic_mpi_\w+", metrics_module.__doc__))
 
     section.kill_all()
     pool.wait_for_state("physics", "lost")

@@ -16,6 +16,7 @@ from harness.pool import ELASTIC_MPI
 import elastic_mpi
 from elastic_mpi.cli.main import run
 from elastic_mpi.core.history import fold
+from elastic_mpi.core.progress.present import TaskList
 from elastic_mpi.store.journal.events import JOURNALS_KEPT, Journal
 from elastic_mpi.views import model
 
@@ -154,11 +155,11 @@ def test_the_json_form_is_the_one_that_was_released(sample, cli):
     assert json.loads(cli("status", "--json")) == history
 
 
-def test_the_docs_name_every_field():
-    page = (TESTS.parent / "docs" / "observing.md").read_text()
-    classes = [cls for cls in vars(model).values() if getattr(cls, "__struct_fields__", ())]
-    names = {name for cls in classes for name in cls.__struct_fields__} | set(model.STATES)
-    assert {name for name in names if f"`{name}`" not in page} == set()
+def test_each_struct_of_the_json_explains_its_fields():
+    structs = [cls for cls in vars(model).values() if getattr(cls, "__struct_fields__", ())]
+    for struct in [*structs, TaskList]:
+        names = {*struct.__struct_fields__, *(model.STATES if struct is model.Section else ())}
+        assert {name for name in names if f"`{name}`" not in struct.__doc__} == set(), struct
 
 
 def test_five_hundred_sections_fit_a_screen_and_hide_no_failure(cli):

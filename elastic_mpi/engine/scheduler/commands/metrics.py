@@ -1,4 +1,15 @@
-"""Serves the pool's counters on the scheduler's Prometheus route, `/metrics`."""
+"""Serves the pool's counters on the scheduler's Prometheus route, `/metrics`.
+
+elastic_mpi_sections               by state
+elastic_mpi_jobs_pending
+elastic_mpi_fleet_paused
+elastic_mpi_tasks_total            by outcome: finished, repeated or failed
+elastic_mpi_attempts_total         those that gave no result, by verdict
+elastic_mpi_compute_seconds_total  by outcome: useful, repeated, lost or failed
+elastic_mpi_kept_results
+elastic_mpi_kept_bytes
+elastic_mpi_reused_results
+"""
 
 from __future__ import annotations
 

@@ -9,6 +9,10 @@ they name. Workers bring their values and attempts (`recovered.py`), and clients
 (`replays.py`). `recovery.py` then lifts the hold on the replayed tasks, and `reconciler.py` gives
 each its value, its attempt or its error. `interruptions.py` accounts for what nobody has claimed.
 `lost_state.py` makes an error of using what is not carried over.
+
+A coordinator that leaves in good order hangs up as a killed one does, so there is one path for
+both. An *orphan* is an attempt that a worker has brought from the last coordinator, until a task
+claims it.
 """
 
 from __future__ import annotations

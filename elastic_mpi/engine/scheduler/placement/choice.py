@@ -1,6 +1,10 @@
 """Chooses a worker for a task when Dask's choice would be wrong, or would take too long.
 
 In a large pool that holds for most tasks, as Dask would compare all workers for each.
+
+A retry runs as far from its failures as a free worker allows: on another host, or else in another
+job, or else on another rank. If all its failures were on one host, its last retry waits for such a
+worker.
 """
 
 from __future__ import annotations

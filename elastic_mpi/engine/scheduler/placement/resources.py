@@ -1,4 +1,8 @@
-"""Places tasks that ask for resources without a walk over all workers, and a few at a time."""
+"""Places tasks that ask for resources without a walk over all workers, and a few at a time.
+
+Dask would send a whole sweep to the first worker that has the resources. Here each thread has a
+quota, and the rest wait in line. Not so under Dask's `no-workers-timeout`, which would fail them.
+"""
 
 from __future__ import annotations
 

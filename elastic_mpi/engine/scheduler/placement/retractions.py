@@ -1,4 +1,11 @@
-"""Takes a task back from a worker that has not begun it, and sends it elsewhere."""
+"""Takes a task back from a worker that has not begun it, and sends it elsewhere.
+
+A worker whose task holds the GIL cannot answer, and its silence proves nothing, since it may be
+slow or cut off. So a barrier follows the retraction, and the rank bars the worker through their
+shared memory from beginning a task until it has read that. The rank also says which task began
+last. Once the scheduler has heard of that one, the task can move, unless that worker alone has one
+of its inputs.
+"""
 
 from __future__ import annotations
 
