@@ -38,7 +38,7 @@ def test_a_sweep_from_the_doctor_through_a_preemption_to_its_results(slurm, pool
     TUTORIAL.write_files(pool.folder)
     assert pool.processes.run("doctor", TUTORIAL.command("elastic-mpi doctor --sbatch")).code == 0
 
-    job = slurm.sbatch("--partition=priority", *TUTORIAL.command("sbatch")[1:])
+    job = slurm.sbatch(*TUTORIAL.command("sbatch")[1:])
     on_node = {slurm.show(s.job)["NodeList"]: s for s in wait_for_work(pool, 2)}
     node = next(node for node in on_node if node != slurm.show(job)["NodeList"])
     slurm.sbatch("--partition=priority", "--exclusive", f"--nodelist={node}", "--wrap=sleep 3")
@@ -56,7 +56,7 @@ def test_a_sweep_from_the_doctor_through_a_preemption_to_its_results(slurm, pool
 
 def test_the_same_command_goes_on_after_its_job_was_cancelled(slurm, pool):
     TUTORIAL.write_files(pool.folder)
-    job = slurm.sbatch("--partition=priority", "pool.sh")
+    job = slurm.sbatch("pool.sh")
     wait_for_work(pool, 1)
     slurm.scancel(job)
     slurm.wait_for(job, "CANCELLED")
