@@ -1,4 +1,4 @@
-"""The docs match the product. Run this file to rewrite the tables of docs/settings.md."""
+"""The docs match the product. Run this file to rewrite the tables of docs/reference.md."""
 
 import itertools
 import re
@@ -7,13 +7,14 @@ from pathlib import Path
 
 import pytest
 
+import elastic_mpi
 from elastic_mpi.cli.verbs import VERBS
 from elastic_mpi.config import values
 from elastic_mpi.config.settings import DEFINITIONS, default_in_words, flag_of, opposite_of
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SETTINGS = ROOT / "docs" / "settings.md"
+REFERENCE = ROOT / "docs" / "reference.md"
 MARKER = "<!-- The rest is made from config/settings.py by tests/unit/project/test_docs.py. -->\n"
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -46,6 +47,42 @@ def test_the_readme_leads_to_every_page():
     assert set(PAGES[1:]) - {path for path, _ in links(PAGES[0])} == set()
 
 
+def test_the_manual_stays_short():
+    assert len(PAGES[0].read_text().splitlines()) <= 90
+    assert sum(len(page.read_text().split()) for page in PAGES) <= 17_000
+
+
+def test_the_code_names_only_pages_that_exist():
+    folders = ROOT / "elastic_mpi", ROOT / "scripts", ROOT / "tests"
+    files = [*(ROOT / "scripts").iterdir(), *(f for each in folders for f in each.rglob("*.py"))]
+    text = "".join(file.read_text() for file in files if file.is_file())
+    assert {ROOT / name for name in re.findall(r"docs/\w+\.md", text)} <= set(PAGES)
+
+
+@every_page
+def test_the_scripts_that_it_names_exist(page):
+    text = page.read_text() if page.name != "changelog.md" else ""
+    named = re.findall(r"\b(?:scripts|tests)/[\w/.-]*\w", text)
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+@every_page
+def test_its_partitions_are_those_of_the_local_slurm(page):
+    partitions = re.findall(r"PartitionName=(\w+)", (ROOT / "scripts" / "local-slurm").read_text())
+    assert set(re.findall(r"--partition=(\w+)", page.read_text())) <= set(partitions)
+
+
+def test_the_readmes_job_script_is_the_one_that_the_tutorials_test_runs():
+    pages = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
+    readme, tutorial = (re.search(r"# section.sh\n[^`]*", page.read_text())[0] for page in pages)
+    assert readme == tutorial.replace(' --name "job$SLURM_JOB_ID"', "")
+
+
+def test_the_reference_has_every_public_name():
+    names = set(elastic_mpi.__all__) - {"__version__"}
+    assert names <= set(re.findall(r"`(\w+)", REFERENCE.read_text()))
+
+
 def flags_of(verb):
     module, name = (VERBS[verb][0] if verb else "section:command").split(":")
     command = getattr(import_module(f"elastic_mpi.cli.{module}"), name)
@@ -73,17 +110,17 @@ def row(name):
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
 
 
-def settings_page():
-    text = SETTINGS.read_text().partition(MARKER)[0] + MARKER
+def reference_page():
+    text = REFERENCE.read_text().partition(MARKER)[0] + MARKER
     for group, names in itertools.groupby(DEFINITIONS, lambda name: DEFINITIONS[name].group):
-        text += f"\n## {group}\n\n| Flag | Default | Meaning |\n|---|---|---|\n"
+        text += f"\n### {group}\n\n| Flag | Default | Meaning |\n|---|---|---|\n"
         text += "".join(map(row, names))
     return text
 
 
-def test_the_settings_page_is_the_definition():
-    assert SETTINGS.read_text() == settings_page(), f"run: python {__file__}"
+def test_the_tables_of_settings_are_their_definitions():
+    assert REFERENCE.read_text() == reference_page(), f"run: python {__file__}"
 
 
 if __name__ == "__main__":
-    SETTINGS.write_text(settings_page())
+    REFERENCE.write_text(reference_page())

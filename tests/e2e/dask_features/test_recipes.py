@@ -1,4 +1,4 @@
-"""The examples of docs/libraries.md run as written, and survive the faults that it describes."""
+"""The scripts of docs/recipes.md run as written, and survive the faults that it describes."""
 
 import ast
 import sys
@@ -12,9 +12,9 @@ from harness.waiting import wait_until
 
 pytestmark = pytest.mark.slow
 
-PAGE = Page("docs/libraries.md")
+PAGE = Page("docs/recipes.md")
 
-# With this preload, the calls of one library method wait, four at a time, for the test to open
+# With this preload, the calls of one library method wait, `each` at a time, for the test to open
 # their stage.
 STAGES = """
 from harness.tasks import Gate
@@ -25,21 +25,23 @@ def dask_setup(worker):
 
     def {method}(*arguments, **options):
         calls.note("call")
-        stages.hold(min(2, (len(calls.starts()) - 1) // 4))
+        stages.hold(min(2, (len(calls.starts()) - 1) // {each}))
         return original(*arguments, **options)
 
     owner.{method} = {method}
 """
 FITS = {"module": "sklearn.svm", "owner": "SVC", "method": "fit"}
 READS = {"module": "xarray.backends.netCDF4_", "owner": "NetCDF4ArrayWrapper", "method": "_getitem"}
+STEPS = {"module": "torch.optim", "owner": "Adam", "method": "step"}
+DRAWS = {"module": "random", "owner": "Random", "method": "gauss"}
 
 
 class Example:
     """A script on a pool, in which two workers wait at each stage of the script's work."""
 
-    def __init__(self, pool, method):
+    def __init__(self, pool, method, each=4):
         PAGE.write_files(pool.folder)
-        (pool.folder / "stages.py").write_text(STAGES.format(**method))
+        (pool.folder / "stages.py").write_text(STAGES.format(**method, each=each))
         self.calls, self.stages = Gate(pool.folder / "calls"), Gate(pool.folder / "stages")
         self.stages.open(0)
         self.pool, self.coordinator = pool, pool.coordinator()
@@ -120,6 +122,30 @@ def test_optuna(pool):
     assert len(example.calls.starts()) == 12 + 2
 
 
+def printed_list(process):
+    [line] = (line for line in process.output.splitlines() if line.startswith("["))
+    return ast.literal_eval(line)
+
+
+def test_pytorch(pool):
+    example = Example(pool, STEPS, each=14)
+    assert example.run_through_kills("train.py") == 0
+
+    definitions = PAGE.files()["train.py"].partition("with Client()")[0]
+    plain = f"{definitions}print([train(0.01), train(0.001)])"
+    undisturbed = pool.processes.run("plain", [sys.executable, "-c", plain])
+    assert printed_list(example.script) == printed_list(undisturbed)
+    # Each training has ten epochs of four steps, and repeats only the epoch that was killed.
+    assert 2 * 40 < len(example.calls.starts()) <= 2 * 44
+
+
+def test_concurrent_futures(pool):
+    example = Example(pool, DRAWS)
+    assert example.run_through_kills("draws.py") == 0
+    assert len(set(printed_list(example.script))) == 12
+    assert len(example.calls.starts()) == 12 + 2
+
+
 IN_THE_SCHEDULER = """
 import optuna, pathlib
 from distributed import Client, wait
@@ -165,6 +191,6 @@ def test_gpus(pool):
     pool.processes.start("job", ["bash", "gpu.sh"], job)
     client = pool.client(workers=2)
     env = {"DASK_SCHEDULER_ADDRESS": client.scheduler.address}
-    done = pool.processes.run("train", [sys.executable, "train.py"], env)
-    devices = ast.literal_eval(done.output)
+    done = pool.processes.run("devices", [sys.executable, "devices.py"], env)
+    devices = printed_list(done)
     assert len(devices) == 8 and set(devices) == {"4", "5"}
