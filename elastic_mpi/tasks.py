@@ -14,7 +14,8 @@ def checkpoint(state: object) -> None:
     """Save the running task's progress. When this returns, `state` is outside the section.
 
     `state` must be picklable. It replaces the task's last checkpoint, and is deleted when the task
-    ends.
+    ends. While the pool has no coordinator, this returns at once, and `state` waits on the worker.
+    In a thread that the task has started, this does nothing.
     """
     current = current_task.get()
     if current is not None:
@@ -36,7 +37,8 @@ def draining() -> bool:
 def local_rank() -> int:
     """Return the worker's number among those of its section on this node, counted from 0.
 
-    Preloads can call this too.
+    Preloads can call this too. The launcher's own number, such as SLURM_LOCALID, may differ,
+    because it also counts a rank that runs only the coordinator.
     """
     return int(os.environ.get(LOCAL_RANK, 0))
 
@@ -52,7 +54,8 @@ def run_program(
 ) -> subprocess.CompletedProcess[Any]:
     """Run a program as `subprocess.run` does, but end it and all its children with its task.
 
-    In a task with `dask.annotate(ranks=N)` the program is an MPI job on those ranks.
+    In a task with `dask.annotate(ranks=N)` the program is an MPI job on those ranks. Outside a
+    task, and in a thread that a task has started, this only calls `subprocess.run`.
 
     Parameters
     ----------

@@ -46,7 +46,7 @@ def _open_mpi(kind: Launcher, command: Sequence[str], environment: Mapping[str, 
         setting in said for setting in _OPEN_MPI_BINDING_SETTINGS
     ):
         flags += ["--bind-to", "none"]
-    # With this flag, one rank's death spares the rest.
+    # With this flag, one rank's death spares the rest. MPICH's launcher has no such flag.
     if not _has(command, "runtime-options", "enable-recovery"):
         recent = kind is Launcher.OPEN_MPI_5
         flags += ["--runtime-options", "recoverable"] if recent else ["--enable-recovery"]

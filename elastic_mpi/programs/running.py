@@ -1,8 +1,10 @@
 """Does `subprocess.run` for a task: alone, on the cores of the task's ranks, or as an MPI job.
 
 An MPI program has succeeded only if the guard of each rank says so, since a launcher whose job is
-cancelled may exit with 0. Where Slurm signals every process of a step, its warning also reaches an
-`srun` that is started here. That ends the program early, and the task runs again.
+cancelled may exit with 0. The exit code is that of the first rank to fail, though after MPI_Abort
+`srun` may give 137. Where Slurm signals every process of a step (proctrack/linuxproc, or
+SignalChildrenProcesses=yes), its warning also reaches an `srun` that is started here. That ends the
+program early, and the task runs again.
 """
 
 from __future__ import annotations

@@ -37,7 +37,7 @@ class RowOutcome(Struct, frozen=True, omit_defaults=True):
     exit_code: int | None = None
     signal: str | None = None
     seconds: float | None = None
-    attempts: int | None = None
+    attempts: int | None = None  # This includes preempted ones, but none of an earlier `map`.
     host: str | None = None
 
     def in_words(self) -> str:

@@ -27,11 +27,11 @@ KINDS = ("useful", "repeated", "lost", "failed")
 class Pool(Struct):
     """The pool and its latest coordinator.
 
-    Its `state` is running, ended, crashed, or unreachable from here, and `reason` says why it has
-    ended. `id`, `address`, `host`, `pid`, `job` and `dashboard` are the coordinator's, whose run
-    lasts from `started_at` to `ended_at`. The data describes the time `as_of`, and `journal` is the
-    file that it came from, if no coordinator answered. The pool has had so many `coordinators`.
-    Only a live one knows how many `standbys` are ready.
+    Its `state` is running, ended, crashed, or unreachable from here. It lasts from `started_at`,
+    when its first coordinator began, to `ended_at`, and `reason` says why it has ended. `id`,
+    `address`, `host`, `pid`, `job` and `dashboard` are the coordinator's. The data describes the
+    time `as_of`, and `journal` is the file that it came from, if no coordinator answered. The pool
+    has had so many `coordinators`. Only a live one knows how many `standbys` are ready.
     """
 
     state: str

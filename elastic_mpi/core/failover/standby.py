@@ -5,8 +5,9 @@ coordinator's *lease*, a file that one of its threads renews, says whether it li
 enough: a busy coordinator answers nobody, and a standby that is itself cut off hears nothing.
 
 A standby takes over if the lease is no longer renewed, or says that the coordinator hears from no
-other host. It waits if the port accepts connections, or if the coordinator hears others. With only
-two hosts it cannot tell which of them is cut off, and takes over.
+other host. While the lease is renewed, it waits if the port accepts connections, or if the
+coordinator hears others. With only two hosts it cannot tell which of them is cut off, and takes
+over.
 """
 
 from __future__ import annotations

@@ -1,4 +1,8 @@
-"""Reads a worker's output, passes it on to the job's log, and notes whose it is."""
+"""Reads a worker's output, passes it on to the job's log, and notes whose it is.
+
+If that log is full or nobody reads it, a task that prints waits, as it would in Dask. The rank does
+not.
+"""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ In a large pool that holds for most tasks, as Dask would compare all workers for
 
 A retry runs as far from its failures as a free worker allows: on another host, or else in another
 job, or else on another rank. If all its failures were on one host, its last retry waits for such a
-worker.
+worker. For one on that same host, it usually waits only `RETRY_WAIT`.
 """
 
 from __future__ import annotations

@@ -3,7 +3,8 @@
 P2P keeps a shuffle's rows on the workers, so it starts again whenever one of them leaves. With
 `files.py` the workers write their shards to the state folder instead, and a loss costs only the
 tasks that were running. A shuffle falls back to P2P if its shards do not fit, if the folder cannot
-be used, or if a stock worker takes part. `p2p.py` adapts Dask's own plugin to a pool whose workers
+be used, or if a stock worker takes part. It is P2P from the start if Dask's
+`distributed.p2p.storage.disk` is off. `p2p.py` adapts Dask's own plugin to a pool whose workers
 drain.
 """
 
