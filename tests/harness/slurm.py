@@ -103,5 +103,8 @@ class Slurm:
 
         return wait_until(reached, f"job {job} to be {' or '.join(states)}")
 
+    def wait_for_no_jobs(self):
+        wait_until(lambda: not self.jobs("PENDING,RUNNING,COMPLETING"), "the sections' jobs to end")
+
     def log(self, job):
         return (self._processes.folder / f"slurm-{job}.out").read_text()

@@ -42,10 +42,6 @@ def kernel(slurm, processes):
     kernel.client.stop_channels()
 
 
-def wait_for_no_jobs(slurm):
-    wait_until(lambda: not slurm.jobs("PENDING,RUNNING,COMPLETING"), "the sections' jobs to end")
-
-
 def test_results_outlast_the_jobs_that_made_them(slurm, kernel, pool):
     start, submit, go_on, close = CELLS
     kernel.run(start)
@@ -59,7 +55,7 @@ def test_results_outlast_the_jobs_that_made_them(slurm, kernel, pool):
     assert pool.json("status")["tasks"]["repeated"] == 0
 
     kernel.run(close)
-    wait_for_no_jobs(slurm)
+    slurm.wait_for_no_jobs()
     kernel.client.shutdown()
     assert kernel.process.wait() == 0
 
@@ -70,4 +66,4 @@ def test_restarting_the_kernel_leaves_no_job(slurm, kernel):
     assert slurm.jobs("RUNNING")
     kernel.client.shutdown(restart=True)
     kernel.process.wait()
-    wait_for_no_jobs(slurm)
+    slurm.wait_for_no_jobs()

@@ -51,7 +51,7 @@ def test_a_sweep_from_the_doctor_through_a_preemption_to_its_results(slurm, pool
     assert re.search(r"preempted; .* drained in time", slurm.log(job))
     tasks = read_history(pool.scheduler_file)["tasks"]
     assert (tasks["finished"], tasks["interrupted"], tasks["repeated"]) == (len(ANGLES), 0, 0)
-    wait_until(lambda: not slurm.jobs("PENDING,RUNNING"), "the sections' jobs to end")
+    slurm.wait_for_no_jobs()
 
 
 def test_the_same_command_goes_on_after_its_job_was_cancelled(slurm, pool):
@@ -60,7 +60,7 @@ def test_the_same_command_goes_on_after_its_job_was_cancelled(slurm, pool):
     wait_for_work(pool, 1)
     slurm.scancel(job)
     slurm.wait_for(job, "CANCELLED")
-    wait_until(lambda: not slurm.jobs("PENDING,RUNNING"), "the sections' jobs to end")
+    slurm.wait_for_no_jobs()
     finished = read_history(pool.scheduler_file)["tasks"]["finished"]
 
     command = TUTORIAL.command("elastic-mpi run --sbatch")

@@ -74,4 +74,4 @@ def test_map_submits_a_job_for_each_wide_row_and_gives_up_on_one_too_wide(
     assert sweep.wait() == 0 and len(slurm.jobs()) == 2
     hopeless = start(3)
     assert hopeless.wait() == 2 and "the most that any section has is 2" in hopeless.output
-    wait_until(lambda: not slurm.jobs("running,pending"), "its jobs to end")
+    slurm.wait_for_no_jobs()

@@ -14,8 +14,7 @@ pytestmark = pytest.mark.slow
 
 PAGE = Page("docs/recipes.md")
 
-# With this preload, the calls of one library method wait, `each` at a time, for the test to open
-# their stage.
+# With this preload, the calls of one library method wait for the test to open their stage.
 STAGES = """
 from harness.tasks import Gate
 from {module} import {owner} as owner
@@ -25,7 +24,7 @@ def dask_setup(worker):
 
     def {method}(*arguments, **options):
         calls.note("call")
-        stages.hold(min(2, (len(calls.starts()) - 1) // {each}))
+        stages.hold(min(2, (len(calls.starts()) - 1) // {calls_per_stage}))
         return original(*arguments, **options)
 
     owner.{method} = {method}
@@ -39,9 +38,11 @@ DRAWS = {"module": "random", "owner": "Random", "method": "gauss"}
 class Example:
     """A script on a pool, in which two workers wait at each stage of the script's work."""
 
-    def __init__(self, pool, method, each=4):
+    def __init__(self, pool, method, calls_per_stage=4):
         PAGE.write_files(pool.folder)
-        (pool.folder / "stages.py").write_text(STAGES.format(**method, each=each))
+        (pool.folder / "stages.py").write_text(
+            STAGES.format(**method, calls_per_stage=calls_per_stage)
+        )
         self.calls, self.stages = Gate(pool.folder / "calls"), Gate(pool.folder / "stages")
         self.stages.open(0)
         self.pool, self.coordinator = pool, pool.coordinator()
@@ -128,7 +129,7 @@ def printed_list(process):
 
 
 def test_pytorch(pool):
-    example = Example(pool, STEPS, each=14)
+    example = Example(pool, STEPS, calls_per_stage=14)
     assert example.run_through_kills("train.py") == 0
 
     definitions = PAGE.files()["train.py"].partition("with Client()")[0]
@@ -192,5 +193,5 @@ def test_gpus(pool):
     client = pool.client(workers=2)
     env = {"DASK_SCHEDULER_ADDRESS": client.scheduler.address}
     done = pool.processes.run("devices", [sys.executable, "devices.py"], env)
-    devices = printed_list(done)
+    devices = ast.literal_eval(done.output)
     assert len(devices) == 8 and set(devices) == {"4", "5"}

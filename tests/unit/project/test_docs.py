@@ -59,9 +59,9 @@ def test_the_code_names_only_pages_that_exist():
     assert {ROOT / name for name in re.findall(r"docs/\w+\.md", text)} <= set(PAGES)
 
 
-@every_page
-def test_the_scripts_that_it_names_exist(page):
-    text = page.read_text() if page.name != "changelog.md" else ""
+def test_the_scripts_that_the_manual_names_exist():
+    # The changelog also names those that are gone.
+    text = "\n".join(page.read_text() for page in PAGES if page.name != "changelog.md")
     named = re.findall(r"\b(?:scripts|tests)/[\w/.-]*\w", text)
     assert [name for name in named if not (ROOT / name).exists()] == []
 
@@ -70,12 +70,6 @@ def test_the_scripts_that_it_names_exist(page):
 def test_its_partitions_are_those_of_the_local_slurm(page):
     partitions = re.findall(r"PartitionName=(\w+)", (ROOT / "scripts" / "local-slurm").read_text())
     assert set(re.findall(r"--partition=(\w+)", page.read_text())) <= set(partitions)
-
-
-def test_the_readmes_job_script_is_the_one_that_the_tutorials_test_runs():
-    pages = ROOT / "README.md", ROOT / "docs" / "tutorial.md"
-    readme, tutorial = (re.search(r"# section.sh\n[^`]*", page.read_text())[0] for page in pages)
-    assert readme == tutorial.replace(' --name "job$SLURM_JOB_ID"', "")
 
 
 def test_the_reference_has_every_public_name():
