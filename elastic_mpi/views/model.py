@@ -30,8 +30,9 @@ class Pool(Struct):
     Its `state` is running, ended, crashed, or unreachable from here. It lasts from `started_at`,
     when its first coordinator began, to `ended_at`, and `reason` says why it has ended. `id`,
     `address`, `host`, `pid`, `job` and `dashboard` are the coordinator's. The data describes the
-    time `as_of`, and `journal` is the file that it came from, if no coordinator answered. The pool
-    has had so many `coordinators`. Only a live one knows how many `standbys` are ready.
+    time `as_of`, and `journal` is the file that it came from, if no coordinator answered.
+    `coordinators` counts all that the pool has had. Only a live one knows how many `standbys` are
+    ready.
     """
 
     state: str
@@ -53,10 +54,10 @@ class Pool(Struct):
 class Takeover(Struct):
     """One change of coordinator, and what it has cost.
 
-    The coordinator moved `at` this time and for this `reason`, from `from_host` and `from_job` to
-    `host` and `job`. No task was handed out during the `pause`. So many `tasks_carried` ran on, and
-    so many `results_carried` were taken over. The `tasks_interrupted` ended with the old job or
-    with their script, and their thread-seconds are `lost`.
+    `at` is its time and `reason` its cause. The coordinator moved from `from_host` and `from_job`
+    to `host` and `job`. No task was handed out during the `pause`. `tasks_carried` counts the tasks
+    that ran on, and `results_carried` the results that were taken over. `tasks_interrupted` counts
+    those that ended with the old job or with their script, and `lost` is their thread-seconds.
 
     After a kill the totals can lack the last second. A coordinator that is killed before it has
     first written its journal is not counted.
@@ -97,7 +98,7 @@ class Compute(Struct):
 
 
 class Change(Struct):
-    """A section took this `state` `at` this time, for this `reason`."""
+    """A section's change of state: its time `at`, the new `state`, and the `reason`."""
 
     at: float
     state: str
@@ -130,8 +131,8 @@ class Section(Struct):
       started it. `hosts` lists up to 100.
     - `submitted_at`, `joined_at` and `ended_at` mark its life. `age` counts from its joining, or
       before that from its submission. `time_left` is until its job ends.
-    - So many `ranks` run a worker. `workers` and `threads` are connected now, and `peak_workers`
-      and `peak_threads` were at the most.
+    - `ranks` counts those that run a worker. `workers` and `threads` count those that are connected
+      now, and `peak_workers` and `peak_threads` the most that ever were.
     - `tasks_done`, `tasks_repeated`, `tasks_interrupted` and `compute` are its share of the totals.
     - `changes` has its states in order, and `usage` its compute over time. `status` omits both.
     """
@@ -165,9 +166,9 @@ class Section(Struct):
 class Tasks(Struct):
     """The numbers of tasks.
 
-    `waiting` and `running` are of now, and `finished` and `failed` are totals. `repeated` counts
-    completed runs of tasks that had finished before, which `finished` leaves out. `interrupted`
-    counts attempts that churn has cut short.
+    `waiting` and `running` are the present numbers, and `finished` and `failed` are totals.
+    `repeated` counts completed runs of tasks that had finished before, which `finished` leaves out.
+    `interrupted` counts attempts that churn has cut short.
 
     Only a live coordinator knows how many running tasks are `cancelled`, the `oldest` running task,
     the `rate` in tasks a second, and the `time_left`. That is estimated from finished tasks of the
@@ -180,7 +181,6 @@ class Tasks(Struct):
     repeated: int = 0
     failed: int = 0
     interrupted: int = 0
-
     cancelled: int = 0
     oldest: TaskRow | None = None
     rate: float | None = None
@@ -188,7 +188,7 @@ class Tasks(Struct):
 
 
 class CoreHours(Struct):
-    """The cost of so many `runs`.
+    """The cost of the pool. `runs` is the number of runs that it covers.
 
     `allocated` counts a Slurm job's cores once, from its start until its section has left. Before
     Slurm 23.02 it counts from the start of the ranks. Outside Slurm it counts a core for each
@@ -208,8 +208,8 @@ class CoreHours(Struct):
 class Kept(Struct):
     """The copies of results.
 
-    So many `results` take so many `bytes` on disk, of the `limit`. Others are `mirrored` in another
-    section's memory. `reused` counts those taken from an earlier run.
+    `results` counts those on disk, `bytes` is their size, and `limit` is --keep-limit. `mirrored`
+    counts those in another section's memory. `reused` counts those taken from an earlier run.
     """
 
     results: int = 0
@@ -222,8 +222,8 @@ class Kept(Struct):
 class Script(Struct):
     """One of the fleet's job scripts, by its `name` and `path`.
 
-    It keeps from `minimum` to `maximum` sections, and so many are `wanted` now. If it is `paused`,
-    that is the reason.
+    It keeps from `minimum` to `maximum` sections, and `wanted` is the number now. `paused` is the
+    reason why it has paused, or null.
     """
 
     name: str
@@ -257,7 +257,7 @@ class Ban(Struct):
 class Note(Struct):
     """A note or a warning from the coordinator.
 
-    It gave this `text` `at` this time and `level`. `stall` is true if it reports one.
+    It has a time `at`, a `level` and a `text`. `stall` is true if it reports a stall.
     """
 
     at: float
@@ -269,11 +269,11 @@ class Note(Struct):
 class Step(Struct):
     """One event in a task's story.
 
-    The `event` happened `at` this time, and is attempt, moved, finished, failed or cancelled.
-    `section`, `rank`, `host`, `job` and `log` say where, and `source` is the section that the task
-    was moved from.
+    `at` is its time, and `event` is attempt, moved, finished, failed or cancelled. `section`,
+    `rank`, `host`, `job` and `log` say where, and `source` is the section that the task was moved
+    from.
 
-    An attempt took so many `seconds`, of which those before its last checkpoint are `saved`. Its
+    `seconds` is the length of an attempt, and `saved` the part before its last checkpoint. Its
     `verdict` is raised, crashed, cancelled, lost, or bystander for one of several tasks in a worker
     that crashed. `cause`, `stack` and `stderr` are the evidence.
     """
@@ -299,8 +299,8 @@ class Story(Struct):
 
     `key` is the task's key as text, and its `outcome` is finished, failed, cancelled or unfinished.
     A failed task has its `call`, its `error` in one line, and its diagnosis or traceback as the
-    `message`. So many `attempts` gave no result. The `steps` are in order, with `omitted_steps`
-    missing after the first.
+    `message`. `attempts` counts those that gave no result. The `steps` are in order, with
+    `omitted_steps` missing after the first.
     """
 
     key: str
@@ -316,7 +316,8 @@ class Story(Struct):
 class Omitted(Struct):
     """The things that are no longer known in detail.
 
-    So many `sections` and `stories` were dropped for size, and so many `damaged_records` skipped.
+    `sections` and `stories` count those that were dropped for size, and `damaged_records` the lines
+    of the journal that were skipped.
     """
 
     sections: int

@@ -16,9 +16,9 @@ class TaskRow(Struct):
     `key` is its key as text, and `call` its function and arguments. Its `state` is running,
     waiting, failed, finished or released, and `reason` is what it waits for, or its error.
 
-    A running `attempt` has this number and this `age`, on this `section`, `rank` and `host`.
-    `memory` is the bytes that its worker uses, with the subprocesses. It is `cancelled` if nobody
-    wants its result.
+    `attempt` is the number of its running attempt, and `age` how long that has run. `section`,
+    `rank` and `host` say where. `memory` is the bytes that its worker uses, with the subprocesses.
+    It is `cancelled` if nobody wants its result.
     """
 
     key: str

@@ -11,7 +11,7 @@ A segment is a series of records. Numbers are little-endian, and checksums are C
               the label, in msgpack: [kind, key, fingerprint, details, sizes of the frames]
               the body: the frames, one after another
 
-Only the first two kinds have a body:
+These are the kinds of record. Only a result and a checkpoint have a body.
 
 - result: a value in Dask's wire format, which the coordinator never unpickles. Its details have a
   `checksum`.
@@ -54,10 +54,9 @@ import msgpack
 Frame = bytes | bytearray | memoryview
 
 _MAGIC = b"EMK1"
-# A head has the magic, a checksum, the serial, the label's size, and the body's size and checksum.
 _HEAD = struct.Struct("<4sIQIQI")
 _CHECKED = struct.Struct("<QIQI")  # The first checksum covers these fields and the label.
-_TOMBSTONE = struct.Struct("<QI")  # A tombstone has a record's offset and a checksum of that.
+_TOMBSTONE = struct.Struct("<QI")
 MAX_LABEL_BYTES = 2**24
 
 
@@ -69,7 +68,6 @@ class Damaged(Exception):
 class Label:
     """The description of an entry, which can be read without its body."""
 
-    # A "result" or a "checkpoint" has a value. A "code", "script" or "claim" describes those.
     kind: str
     key: str
     fingerprint: str | None
