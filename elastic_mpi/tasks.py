@@ -6,32 +6,42 @@ import os
 import subprocess
 from typing import Any
 
-from elastic_mpi.engine.current import current_task
+from elastic_mpi.engine.current import CurrentTask, current_task, running
+from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site.processes.environment import LOCAL_RANK
 
 
 def checkpoint(state: object) -> None:
-    """Save the running task's progress. When this returns, `state` is outside the section.
+    """Save the running task's progress. When this returns, `state` is in the state folder.
 
-    `state` must be picklable. It replaces the task's last checkpoint, and is deleted when the task
-    ends. While the pool has no coordinator, this returns at once, and `state` waits on the worker.
-    In a thread that the task has started, this does nothing.
+    `state` must be picklable. It replaces the task's last checkpoint, and stays until the task has
+    succeeded or its future is released. The call waits for a slow disk and for a new coordinator.
+    It raises `ElasticMPIError` if there is no room, or if the disk keeps failing.
     """
-    current = current_task.get()
-    if current is not None:
+    if current := _calling_task("checkpoint"):
         current.save(state)
 
 
 def restore(default: Any = None) -> Any:
-    """Return the last state that an earlier attempt of this task saved, or `default`."""
-    current = current_task.get()
+    """Return the task's last checkpoint if an earlier attempt has saved one, or else `default`."""
+    current = _calling_task("restore")
     return default if current is None else current.restore(default)
 
 
 def draining() -> bool:
     """Return whether the running task's section has been warned that its end is near."""
+    return any(task.draining for task in list(running))
+
+
+def _calling_task(function: str) -> CurrentTask | None:
     current = current_task.get()
-    return current is not None and current.draining
+    if current is None and running:
+        raise ElasticMPIError(
+            f"elastic_mpi.{function}() was called on a thread that is no task's own, so the pool "
+            "cannot tell whose checkpoint is meant. Call it from the task itself, or start the "
+            "thread with contextvars.copy_context().run."
+        )
+    return current
 
 
 def local_rank() -> int:

@@ -188,8 +188,9 @@ class Settings:
 
     keep: bool = _define(True, v.SWITCH, KEEPING, For.COORDINATOR,
         "Copy finished results out of their job, so that a preemption does not lose them.")
-    keep_limit: int = _define(2 * 10**9, v.SIZE, KEEPING, For.COORDINATOR,
-        "The most disk space for kept results, checkpoints and the data of shuffles.", "2GB")
+    keep_limit: int | None = _define(None, v.SIZE_OR_AUTO, KEEPING, For.COORDINATOR,
+        "The most disk space for kept results, checkpoints and the data of shuffles. With auto it "
+        "is half of what the disk and your quota would have free without them.", "auto")
     state_dir: Path | None = _define(None, v.PATH, KEEPING, For.COORDINATOR,
         "The state folder, which holds kept results and the pool's history. All nodes should see "
         "it.", "the scheduler file's name plus .state")
@@ -275,7 +276,7 @@ class Settings:
                 texts = v.as_text(definition.kind, value)
                 for text in [texts] if isinstance(texts, str) else texts:
                     flags += [text] if name == "scheduler_address" else [flag_of(name), text]
-            elif definition.kind is v.MEMORY:
+            elif definition.kind in (v.MEMORY, v.SIZE_OR_AUTO):
                 flags += [flag_of(name), "auto"]
         return flags
 

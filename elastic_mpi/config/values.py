@@ -99,6 +99,10 @@ def _period(value: object) -> float:
     return seconds
 
 
+def _size_or_auto(value: object) -> int | None:
+    return None if str(value).strip().lower() == "auto" else parse_size(str(value))
+
+
 def _memory(value: object) -> int | float | None:
     """Read a memory limit as bytes, a fraction, 0 for no limit, or `None` for auto."""
     text = str(value).strip().lower()
@@ -266,7 +270,7 @@ PORT = Kind("PORT", _port)
 PORTS = Kind("PORT[:PORT]", _ports)
 DURATION = Kind("DURATION", lambda value: parse_duration(str(value)), _write_seconds)
 PERIOD = Kind("DURATION", _period, _write_seconds)
-SIZE = Kind("SIZE", lambda value: parse_size(str(value)))
+SIZE_OR_AUTO = Kind("SIZE", _size_or_auto)
 MEMORY = Kind("SIZE", _memory)
 PROTOCOL = Kind("NAME", _protocol)
 SHUFFLE = Kind("files|p2p", _shuffle)

@@ -329,7 +329,9 @@ class Coordinator:
                 "no journal and no results on disk. Give --state-dir a writable folder.",
             )
         elif contact.state_dir and settings.keep:
-            limit = format_size(settings.keep_limit)
+            limit = "half of its free room"
+            if settings.keep_limit is not None:
+                limit = format_size(settings.keep_limit)
             logger.info("Results are kept in %s, up to %s.", contact.state_dir, limit)
         elif contact.state_dir:
             logger.info("The journal is in %s. Results are not kept.", contact.state_dir)

@@ -43,11 +43,8 @@ class CurrentTask(Protocol):
     @property
     def draining(self) -> bool: ...
 
-    def save(self, state: object, *, durably: bool = False) -> None:
-        """Save a checkpoint.
-
-        With `durably`, wait until it is on the disk, even while there is no coordinator.
-        """
+    def save(self, state: object, *, irreversible: bool = False) -> None:
+        """Save a checkpoint. `irreversible` says that the task is about to add to a file."""
 
     def restore(self, default: Any) -> Any: ...
 
@@ -72,3 +69,4 @@ class CurrentTask(Protocol):
 
 
 current_task: ContextVar[CurrentTask | None] = ContextVar("current_task", default=None)
+running: set[CurrentTask] = set()  # These tasks are running in this process.

@@ -35,7 +35,6 @@ _MAX_INLINE_BYTES = 2**16
 _MAX_BUNDLED_BYTES = 2**10
 _MAX_FUNCTIONS = 32
 _MAX_FUNCTION_BYTES = 2**26
-_SCALARS = frozenset({int, float, bool, types.NoneType})
 
 
 class Pickled(NamedTuple):
@@ -200,31 +199,22 @@ def why_not_loaded(error: BaseException | None, role: str) -> str | None:
     return None
 
 
-def pack_value(value: object) -> list[Frame]:
-    """Serialise a value, or raise if it cannot be pickled. A `Serialized` is not opened."""
-    if type(value) in _SCALARS and (headers := _scalar_headers()):
-        return [*headers, pickle.dumps(value, protocol=5)]
-    return _frames_of(value if isinstance(value, Serialized) else protocol.to_serialize(value))
+def pack_value(sealed: Serialized) -> list[Frame]:
+    """Return the frames of a value that has come from another process, without opening it."""
+    return protocol.dumps(sealed, on_error="raise")
 
 
-@functools.cache
-def _scalar_headers() -> list[Frame]:
-    """Return the header frames that all scalars share, or none if they differ in this Dask.
-
-    Making them for each result would cost a tenth of a quick task.
-    """
-    headers = _frames_of(protocol.to_serialize(0))[:-1]
-    for sample in (None, True, -0.5, 2**200):
-        if _frames_of(protocol.to_serialize(sample)) != [
-            *headers,
-            pickle.dumps(sample, protocol=5),
-        ]:
-            return []
-    return headers
+@functools.lru_cache(maxsize=64)
+def pickle_headers(buffers: int) -> tuple[Frame, ...]:
+    """Return the frames that Dask's wire format has before a pickle with so many buffers."""
+    header = {"serializer": "pickle", "writeable": (True,) * buffers}
+    frames = [b""] * (1 + buffers)
+    return tuple(pack_value(Serialized(header, frames))[: -len(frames)])
 
 
-def _frames_of(wrapped: object) -> list[Frame]:
-    return protocol.dumps(wrapped, on_error="raise", context={"pickle-protocol": 5})
+def as_frames(frames: Sequence[Frame]) -> list[Any]:
+    """Wrap frames so that a worker gets them as they are, and unpickles each value by itself."""
+    return [protocol.to_serialize(frame or b"") for frame in frames]
 
 
 def sealed_value(frames: Sequence[Frame]) -> Serialized:
@@ -245,7 +235,7 @@ def sealed_values(kept: Mapping[Key, Sequence[Frame]], along_with: dict[Key, Any
 
 def _is_a_small_pickle(frames: Sequence[Frame]) -> bool:
     *headers, data = frames
-    return len(data) <= _MAX_BUNDLED_BYTES and bool(headers) and headers == _scalar_headers()
+    return len(data) <= _MAX_BUNDLED_BYTES and tuple(headers) == pickle_headers(0)
 
 
 class _Unopened:

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from elastic_mpi.core.pool.slots import Slot
 
-VERSION = 3
+VERSION = 4
 
 # These are entries of a worker's start-up information, which the scheduler has as
 # `WorkerState.extra`.
@@ -128,7 +128,6 @@ class RunOptions(NamedTuple):
     has_checkpoint: bool
     # These are the fields of its `RecomputeCost`, or None if its result is never kept.
     cost: Sequence[Any] | None
-    room: int  # The disk has this many bytes free for a copy of its result.
     code: str | None  # This is the id of a snapshot of the user's modules, which was sent ahead.
     was_sent_before: bool
     needs_checksum: bool
@@ -215,6 +214,9 @@ class TaskReport(TypedDict, total=False):
     file: str  # The coordinator has granted this file name for the copy.
     written: float  # The file is complete, and took this many seconds to write.
     unsaved: bool  # Unless it is `written`, the result still needs a copy from `SAVE_RESULTS`.
+    writing: bool  # Its file is still being written.
+    cpu: float  # Its copy has taken so many seconds of a processor.
+    disk_full: bool  # Its file has met a full disk or quota.
     stalled: bool  # The disk is slow or hangs.
     unwritten: str  # This says why the worker cannot write to the state folder.
     unpicklable: str  # This says why the result has no copy.
@@ -232,6 +234,28 @@ class TaskReport(TypedDict, total=False):
     # The arguments name these files, each given with the fields of a `File`.
     read: list[tuple[bytes, int, int, int]]
     altered: list[bytes]  # These named files changed while the task ran.
+
+
+class Grant(TypedDict):
+    """The file that a worker may write."""
+
+    name: str
+    path: str
+
+
+# A file that a worker has written is given by its path, its size and the key in it.
+ValueFile = tuple[str, int, str]
+
+
+class CheckpointReply(TypedDict, total=False):
+    """The coordinator's answer to a call about a checkpoint."""
+
+    refused: str  # This says why it is not saved, and what would help.
+    for_good: bool  # It would be of no use to try again.
+    grant: Grant
+    file: ValueFile
+    state: Sequence[Any]  # These are its frames.
+    is_plain: bool  # Otherwise the frames hold a pickle of the state.
 
 
 def started(key: Key, run_id: int) -> Message:

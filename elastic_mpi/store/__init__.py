@@ -11,7 +11,7 @@ The formats are stable: what an earlier release has stored must still open. Each
 beside its code:
 
     the state folder                  store/folder.py
-    results and checkpoints           store/results/records.py
+    results and checkpoints           store/results/records.py, store/results/values.py
     the shards of shuffles            store/results/shards.py
     the journal                       store/journal/events.py
     the notes for a successor         store/handover.py

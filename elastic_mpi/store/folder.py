@@ -1,6 +1,6 @@
 """Opens the state folder, checks its format and privacy, and makes a run for each coordinator.
 
-    format-2                        empty, since its name gives the version
+    format-3                        empty, since its name gives the version
     runs/                           private, since loading a result unpickles it
       earlier-runs.json             the cost of the runs whose journals were removed
       handover/                     notes for the next coordinator, until the pool is stopped
@@ -9,14 +9,16 @@
         output.jsonl                what its tasks have printed
         output-older.jsonl          what they had printed before that
         kept/00000001.seg           a segment of records
-        kept/00000001.dat           a worker's file, with one large record or with shards
+        kept/00000001.dat           a worker's file, with one large value or with shards
         kept/RUN.00000003.dead      which records of that run's third segment are deleted
+        kept/00001/                 the same three kinds, for the numbers from 1,000 to 1,999
 
 A coordinator and its workers write only in their own run and in handover/. The files of earlier
 runs are read and removed but never changed, so no lock is needed. A command that deletes results
 while no coordinator runs makes a run of its own, with no journal.
 
-Format 1 is format 2 without .dat files, so opening it only renames the marker. A newer format is
+Format 2 has no numbered subfolders, and a record in place of a value in a .dat file. Format 1 has
+no .dat files. Both are read as they are, so opening them only renames the marker. A newer format is
 refused, and left as it is.
 """
 
@@ -32,7 +34,7 @@ from pathlib import Path
 
 from elastic_mpi.errors import ElasticMPIError
 
-FORMAT = 2
+FORMAT = 3
 
 # The version is in the name of an empty file, where no kill or full disk can tear it.
 _FORMAT_NAME = re.compile(r"format-([0-9]+)")
@@ -90,12 +92,16 @@ class StateFolder:
         return sorted(filter(Path.is_dir, found), key=lambda run: (run_number(run), run.name))
 
 
+def is_lack_of_room(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def make_unless_full(folder: Path) -> OSError | None:
     """Make a folder. If the disk has no room for it, return the error instead of raising it."""
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_lack_of_room(error):
             raise
         return error
     return None

@@ -28,7 +28,8 @@ from elastic_mpi.core.pool.slots import Slot
 from elastic_mpi.core.supervision.excerpts import label_of
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.keyed import PREFIX
-from elastic_mpi.engine.packing import pack_value, unpack_task
+from elastic_mpi.engine.packing import unpack_task
+from elastic_mpi.engine.pickling import frames_or_size
 from elastic_mpi.engine.worker.rejoining import dial_until_answered
 from elastic_mpi.engine.worker.stream import catch_up_on
 from elastic_mpi.transport import keys
@@ -311,7 +312,7 @@ class Worker:
 
     async def _tell_of_end(self, attempt):
         if attempt.ended and attempt.is_claimed:
-            copy = pack_value(bytes(self._section.result_bytes))
+            copy = frames_or_size(bytes(self._section.result_bytes))
             await self._say(
                 "task-finished",
                 key=attempt.key,

@@ -39,7 +39,7 @@ class ControlledPool(Miniature):
     @property
     def files(self):
         """Those that workers have written."""
-        return sorted(self._folder.glob("state/runs/*/kept/*.dat"))
+        return sorted(self._folder.glob("state/runs/*/kept/**/*.dat"))
 
     async def kept(self, **counts):
         def reached():

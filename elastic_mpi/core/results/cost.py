@@ -26,6 +26,7 @@ class RecomputeCost(NamedTuple):
     speed: float = FIRST_SPEED
     # If it has several users, and is lost and then differs, so many seconds of work are redone.
     dependents_cost: float | None = None
+    is_held: bool = False  # It gets a copy in any case, which may be put off unless it is worth it.
 
     def worth_a_copy(self, seconds: float, nbytes: int) -> bool:
         """Return whether to copy a result of `nbytes` that took `seconds` to compute."""

@@ -8,6 +8,9 @@ worth a copy, the result gets its own and relies on nothing.
 The invariant is that a loss undoes at most `MIN_SAVING_FACTOR` times what it would have taken to
 copy the lost results, and those of their inputs that other tasks share.
 
+A result that a script holds gets a copy however cheap it is. Until `pacing` gives its turn, that
+copy is *deferred*, and the result counts as one without a copy.
+
 Events that can end the need for copies return the keys whose copies are to be deleted.
 
 Copying every result behind a slow task would also bound a loss, but a chain of large, cheap results
@@ -91,6 +94,8 @@ class _PendingCopy(Generic[K]):
 
     ways: tuple[Way, ...]
     only_rescue: bool = False  # The result is not worth a copy, but its holders are leaving.
+    deferred: bool = False
+    has_room: bool = False  # Its worker has been given room, and is writing it already.
     spread: bool = False  # Another section has the result too.
     save: Save[K] | None = None
     failed: tuple[Way, ...] = ()
@@ -129,7 +134,7 @@ class Ledger(Generic[K]):
                 continue
             pending = self._pending.get(key)
             # A mirror goes when Dask releases its result, so it is less than a copy.
-            if entry.kept or (pending and not pending.given_up and not eager):
+            if entry.kept or (pending and not (pending.given_up or pending.deferred or eager)):
                 frees += entry.nbytes / users
             else:
                 cost += entry.cost / users
@@ -148,6 +153,7 @@ class Ledger(Generic[K]):
             entry.uses += 1
             if not entry.scattered and (pending := self._pending.get(entry.key)):
                 pending.save = None
+                pending.has_room = False
 
     def stopped(self, key: K) -> None:
         for entry in self._reading.pop(key, ()):
@@ -184,7 +190,15 @@ class Ledger(Generic[K]):
         rule = RecomputeCost(0.0, entry.frees, self._saving_factor, self._speed)
         return rule.worth_a_copy(entry.cost, entry.nbytes)
 
-    def protect(self, key: K, *, peer_first: bool = False, only_rescue: bool = False) -> None:
+    def protect(
+        self,
+        key: K,
+        *,
+        peer_first: bool = False,
+        only_rescue: bool = False,
+        deferred: bool = False,
+        has_room: bool = False,
+    ) -> None:
         """Ask for a copy of a live result, unless it has one or cannot have one."""
         entry = self._entries.get(key)
         if (
@@ -198,14 +212,20 @@ class Ledger(Generic[K]):
             pending.only_rescue &= only_rescue
         else:
             ways = (Way.PEER, Way.DISK) if peer_first else (Way.DISK, Way.PEER)
-            self._pending[key] = _PendingCopy(ways, only_rescue)
+            self._pending[key] = _PendingCopy(ways, only_rescue, deferred, has_room)
+            self._review(key)
+
+    def hurry(self, key: K) -> None:
+        """Put off a deferred copy no longer."""
+        if (pending := self._pending.get(key)) and pending.deferred:
+            pending.deferred = False
             self._review(key)
 
     def plan(self, now: float, room: int) -> Iterator[Save[K] | Unkept[K]]:
         """Yield the copies to make now. `room` is how many bytes the disk would take."""
         if now >= self._review_at:
             self._review_at = now + REVIEW_EVERY * max(1, len(self._pending) / _REVIEWS_AT_ONCE)
-            self._due.update(dict.fromkeys(self._pending))
+            self._due.update({k: None for k, each in self._pending.items() if not each.deferred})
         due = self._due
         self._due = {}
         for key in due:
@@ -217,15 +237,16 @@ class Ledger(Generic[K]):
                 continue
             if now >= pending.retry_at:
                 pending.failed = ()
-            fits = entry.nbytes <= room
+            # Room is made for scattered data when it comes.
+            fits = entry.nbytes <= room or pending.has_room or entry.scattered
             way = next((way for way in pending.ways if self._can_use(way, pending, fits)), None)
             if way:
-                room -= entry.nbytes if way is Way.DISK else 0
+                room -= entry.nbytes if way is Way.DISK and not pending.has_room else 0
                 pending.save = Save(key, way, entry.uses)
                 yield pending.save
             elif not pending.spread and not pending.given_up:
                 pending.given_up = True
-                yield Unkept(key, too_large=not fits)
+                yield Unkept(key, too_large=entry.nbytes > room)
 
     def stands(self, save: Save[K]) -> bool:
         """Return whether the order is still in force."""
@@ -272,6 +293,7 @@ class Ledger(Generic[K]):
             pending = self._pending[save.key]
             entry.nbytes = max(entry.nbytes, nbytes)
             pending.failed = (*pending.failed, save.way)
+            pending.has_room = False
             pending.retry_at = now + pending.retry_delay
             pending.retry_delay = min(2 * pending.retry_delay, MAX_RETRY_DELAY)
             self.try_another(save)
@@ -304,6 +326,7 @@ class Ledger(Generic[K]):
         for key, pending in self._pending.items():
             if pending.save and pending.save.way is Way.PEER:
                 pending.save = None
+            pending.deferred = False
             self.try_again(key)
 
     # These events follow a result as it is lost or released.
@@ -396,10 +419,15 @@ class Ledger(Generic[K]):
         return key in self._entries
 
     def expendable(self) -> list[K]:
-        """Return the results whose copies may make room for a checkpoint, in the order to go."""
+        """Return the results whose copies may make room, in the order to go."""
         entries = (entry for entry in self._entries.values() if entry.kept and not entry.scattered)
-        order = sorted(entries, key=lambda entry: (entry.restored, entry.cost / (entry.nbytes + 1)))
-        return [entry.key for entry in order]
+        return sorted((entry.key for entry in entries), key=self.worth)
+
+    def worth(self, key: K) -> float:
+        """Return the seconds that each byte of a result's copy saves."""
+        entry = self._entries[key]
+        # A restored result has been lost once, and may be in no worker's memory.
+        return math.inf if entry.restored else entry.cost / (entry.nbytes + 1)
 
     @property
     def _saving_factor(self) -> float:
@@ -432,7 +460,7 @@ class Ledger(Generic[K]):
 
     def _review(self, key: K) -> None:
         """Have the next `plan` look at the result's pending copy, if it has one."""
-        if key in self._pending:
+        if (pending := self._pending.get(key)) and not pending.deferred:
             self._due[key] = None
 
     def _drop_pending(self, key: K) -> None:

@@ -205,6 +205,7 @@ ESSENTIAL: Uses = {
             "async plugin_add(plugin, name)",
             "async close(timeout, executor_wait, reason=)",
             "async execute(key)",
+            "async get_data(comm, keys, serializers=)",
             "async gather_dep(worker, to_gather, total_nbytes)",
             "batched_send(msg)",
         ],
@@ -308,8 +309,13 @@ ESSENTIAL: Uses = {
         ]
     ),
     "distributed.protocol": Used(
-        calls=["dumps(value, on_error=, context=)", "loads(frames, deserialize=)"],
-        attributes="Serialized pickle to_serialize",
+        calls=[
+            "dumps(value, on_error=)",
+            "loads(frames, deserialize=)",
+            "serialize(value, serializers=, on_error=)",
+            "deserialize(header, frames)",
+        ],
+        attributes="Serialized dask_serialize pickle to_serialize",
     ),
     "dask._task_spec": Used(
         attributes="Alias DataNode Dict GraphNode NestedContainer TaskRef _execute_subgraph"

@@ -1,101 +1,137 @@
-"""Sends a task's checkpoints out of its section, and fetches the last one back."""
+"""Saves and loads a task's checkpoints, on the thread that asks.
+
+A call behaves as the task's own write to a file would: it waits for a slow disk, and for a new
+coordinator, and raises if the disk goes on refusing it.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
-import functools
+import logging
+import os
+import pickle
 import time
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Coroutine
+from typing import Any, TypeVar
 
 from dask.typing import Key
-from distributed import Worker
-from distributed.comm.utils import from_frames
-from distributed.protocol import to_serialize
+from distributed import Worker, protocol
+from distributed.core import rpc
+from distributed.utils import in_async_call
 
 from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.core.clock import AwakeClock
 from elastic_mpi.core.results.cost import SMALL
+from elastic_mpi.engine import pickling
 from elastic_mpi.engine.comm.calls import RetryingCalls
-from elastic_mpi.engine.packing import pack_value
-from elastic_mpi.engine.wire import TaskReport
-from elastic_mpi.engine.worker.folder import FolderAccess
+from elastic_mpi.engine.comm.disk import start_disk_call
+from elastic_mpi.engine.packing import sealed_value
+from elastic_mpi.engine.wire import CheckpointReply, TaskReport
+from elastic_mpi.engine.worker.folder import file_size, read_value, write_value
+from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.store.folder import is_lack_of_room
+from elastic_mpi.store.results.records import Damaged
 
-POLL_INTERVAL = 0.2
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+RETRY_AFTER = 0.5
+GIVE_UP_AFTER = 30.0
+_RUNNING = ("executing", "long-running")
+
+
+class TaskReleased(ElasticMPIError):
+    """Nobody wants the outcome of the calling task any more."""
 
 
 class Checkpointer:
-    def __init__(
-        self, worker: Worker, calls: RetryingCalls, folder: FolderAccess, sources: SourceWatcher
-    ) -> None:
+    def __init__(self, worker: Worker, calls: RetryingCalls, sources: SourceWatcher) -> None:
         self._worker = worker
         self._calls = calls
-        self._folder = folder
         self._sources = sources
         self._loop = asyncio.get_running_loop()
+        self._pid = os.getpid()
 
-    async def fetch(self, key: Key) -> Any:
+    def load(self, key: Key, default: Any) -> Any:
         """Return a task's last checkpoint, from its file if this worker can read that."""
-        scheduler = self._worker.scheduler
-        if file := await scheduler.find_checkpoint(key=key):
-            path, nbytes, label = file
-            if frames := await self._folder.read(path, label, nbytes):
-                return await from_frames(frames)
-        return await scheduler.get_checkpoint(key=key)
+        reply = self._call("get_checkpoint", key, as_file=True)
+        if "file" in reply:
+            path, _, label = reply["file"]
+            try:
+                return read_value(path, label)
+            except (OSError, Damaged) as error:  # The coordinator alone judges the file.
+                logger.debug("Cannot load a checkpoint from %s: %r", path, error)
+            reply = self._call("get_checkpoint", key, as_file=False)
+        if "state" not in reply:
+            return default
+        state = protocol.loads(list(reply["state"]))
+        return state if reply["is_plain"] else pickle.loads(state)
 
-    def send(
-        self,
-        key: Key,
-        state: bytes,
-        report: TaskReport,
-        previous: Future[None] | None,
-        *,
-        durably: bool,
-    ) -> Future[None]:
-        """Start sending a checkpoint, from any thread. It never overtakes `previous`."""
-        if previous and not self._calls.is_open:
-            previous.cancel()  # Only the newest checkpoint waits for a coordinator.
-        return asyncio.run_coroutine_threadsafe(
-            self._send(key, state, report, previous, durably), self._loop
-        )
+    def save(self, key: Key, state: object, report: TaskReport, *, irreversible: bool) -> None:
+        """Return when the state is on the disk, or raise."""
+        refused_for = AwakeClock(suspended_after=2 * RETRY_AFTER, clamps=True)
+        details = {"report": report, "irreversible": irreversible}
+        while "refused" in (reply := self._try_to_save(key, state, details)):
+            if reply.get("for_good") or refused_for.read(time.monotonic()) > GIVE_UP_AFTER:
+                raise ElasticMPIError(
+                    f"A checkpoint of {key!r} is not saved: {reply['refused']} The task's last "
+                    "checkpoint stays, and a retry goes on from there."
+                )
+            time.sleep(RETRY_AFTER)
 
-    def wait(self, sent: Future[None], seconds: float) -> None:
-        """Wait for a checkpoint to arrive, but let the task run on if there is no coordinator."""
-        waited = AwakeClock()
-        while self._calls.is_open:
-            if sent.done() or waited.read(time.monotonic()) > seconds:
-                return sent.result(0)
-            concurrent.futures.wait([sent], POLL_INTERVAL)
+    def _try_to_save(self, key: Key, state: object, details: dict[str, Any]) -> CheckpointReply:
+        details = {**details, "sources": self._sources.all()}
+        packed = pickling.frames_or_size(state, SMALL)
+        if isinstance(packed, int):
+            reply = self._call("reserve_checkpoint", key, size=file_size(key, packed))
+            if "refused" in reply:
+                return reply
+            if grant := reply.get("grant"):
+                details["file"] = grant["name"]
+                try:
+                    write_value(grant, key, state, sync=True)
+                except OSError as error:  # Unless the disk is full, the coordinator may do better.
+                    if is_lack_of_room(error):
+                        return self._call("put_checkpoint", key, **details, is_disk_full=True)
+                else:
+                    return self._call("put_checkpoint", key, **details)
+            packed = pickling.frames_or_size(state)
+            assert not isinstance(packed, int)
+        return self._call("put_checkpoint", key, **details, state=sealed_value(packed))
 
-    async def _send(
-        self,
-        key: Key,
-        state: bytes,
-        report: TaskReport,
-        previous: Future[None] | None,
-        durably: bool,
-    ) -> None:
-        if previous and not previous.done():
-            await asyncio.wait([asyncio.wrap_future(previous)])
-        await self._calls.wait_until_open()
-        scheduler = self._worker.scheduler
-        ts = self._worker.state.tasks.get(key)
-        if ts is None:
-            return
-        # The run id may have changed, as a task that is cancelled and submitted again runs on.
-        attempt = {"key": key, "run_id": ts.run_id}
-        evidence = {"sources": self._sources.all(), "report": report}
-        put = functools.partial(scheduler.put_checkpoint, **attempt, **evidence, durably=durably)
-        if len(state) > SMALL:
+    def _call(self, op: str, key: Key, **arguments: Any) -> CheckpointReply:
+        """Call the coordinator, until it knows the attempt. A new one may need a while for that."""
+        if os.getpid() != self._pid:
+            raise ElasticMPIError("A subprocess of a task cannot save or restore its checkpoint.")
+        while (ts := self._worker.state.tasks.get(key)) and ts.state in _RUNNING:
+            # The run id may have changed, as a task that is cancelled and submitted again runs on.
+            message = {"key": key, "run_id": ts.run_id, **arguments}
+            if in_async_call(self._worker.loop):
+                return self._call_beside_the_loop(op, message)
+            reply: CheckpointReply | None = self._wait(getattr(self._calls, op)(**message))
+            if reply is not None:
+                return reply
+            time.sleep(RETRY_AFTER)
+        raise TaskReleased(f"The task {key!r} has ended or has been released.")
 
-            async def reserve(size: int) -> Any:
-                return await scheduler.reserve_checkpoint(**attempt, size=size)
+    def _call_beside_the_loop(self, op: str, message: dict[str, Any]) -> CheckpointReply:
+        """Make a call for a coroutine task, which holds up the worker's own loop meanwhile."""
 
-            saved = await self._folder.write("checkpoint", key, pack_value(state), reserve)
-            put = functools.partial(put, file=saved.get("file"))
-            if "written" in saved:
-                await put()
-            if "unwritten" not in saved and "stalled" not in saved:
-                return  # The coordinator has it, or has warned that there is no room.
-        await put(state=to_serialize(state))
+        async def call() -> CheckpointReply | None:
+            async with rpc(self._calls.addr, connection_args=self._worker.connection_args) as to:
+                reply: CheckpointReply | None = await getattr(to, op)(**message)
+                return reply
+
+        reply = None
+        if self._calls.is_open:
+            reply = start_disk_call(lambda: asyncio.run(call())).result()
+        if reply is None:
+            raise ElasticMPIError(
+                "A coroutine task cannot wait for a new coordinator to take its checkpoint. Call "
+                "checkpoint and restore through asyncio.to_thread."
+            )
+        return reply
+
+    def _wait(self, call: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(call, self._loop).result()

@@ -5,24 +5,34 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dask.typing import Key
 
 from elastic_mpi.core.results.cost import timeout_for
-from elastic_mpi.engine.wire import TaskReport
+from elastic_mpi.engine import pickling
+from elastic_mpi.engine.wire import Grant, TaskReport
 from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within
-from elastic_mpi.store.results import files
-from elastic_mpi.store.results.records import Damaged, Frame, Label
+from elastic_mpi.store.folder import is_lack_of_room
+from elastic_mpi.store.results import values
 
 T = TypeVar("T")
 
 RETRY_AFTER = 30.0
 GIVE_UP_FACTOR = 6  # A call is given up after this many times the usual timeout.
 
-# This asks the coordinator for a file of a given size.
-Reserve = Callable[[int], Awaitable[dict[str, Any] | None]]
+
+def file_size(key: Key, value_size: int) -> int:
+    return values.file_size(repr(key), value_size)
+
+
+def write_value(grant: Grant, key: Key, value: object, **options: Any) -> None:
+    values.write(grant["path"], repr(key), functools.partial(pickling.dump, value), **options)
+
+
+def read_value(path: str, label: str) -> Any:
+    return values.read(path, label, pickling.load)
 
 
 class FolderAccess:
@@ -47,47 +57,30 @@ class FolderAccess:
             raise TimeoutError("the state folder does not answer")
         return work.result()
 
-    async def write(
-        self, kind: str, key: Key, frames: Sequence[Frame], reserve: Reserve
-    ) -> TaskReport:
-        """Write frames to a new file. A report that has only the size means there was no room."""
-        label = Label(kind, repr(key), None, {})
-        size = files.record_size(label, frames)
-        report: TaskReport = {"size": size}
+    def why_not_to_write(self) -> TaskReport:
+        """Return a report if the folder is known to hang or to fail."""
         if self.stalled:
-            return {**report, "stalled": True}
-        if time.monotonic() < self._retry_at:
-            return {**report, "unwritten": self._failure}
-        grant = await reserve(size)
-        if grant is None:
-            return report
-        if not grant:
-            return {**report, "unwritten": "the coordinator has no disk"}
-        report["file"] = grant["name"]
+            return {"stalled": True}
+        return {"unwritten": self._failure} if time.monotonic() < self._retry_at else {}
 
-        def timed_write() -> float:
+    async def write(
+        self, grant: Grant, key: Key, value: object, nbytes: int, is_wanted: Callable[[], bool]
+    ) -> TaskReport:
+        """Write a result to its file. Raise if it cannot be pickled, or is no longer wanted."""
+
+        def timed_write() -> TaskReport:
             began = time.monotonic()
-            files.write_record(grant["path"], label, frames)
-            return time.monotonic() - began
+            cpu_before = time.thread_time()
+            write_value(grant, key, value, is_wanted=is_wanted)
+            return {"written": time.monotonic() - began, "cpu": time.thread_time() - cpu_before}
 
         try:
-            seconds = await self.call(timed_write, size)
+            return await self.call(timed_write, nbytes)
         except TimeoutError:
-            return {**report, "stalled": True}
+            return {"stalled": True}
         except OSError as error:
+            if is_lack_of_room(error):  # The coordinator knows when there is room again.
+                return {"disk_full": True}
             self._failure = str(error)
             self._retry_at = time.monotonic() + RETRY_AFTER
-            return {**report, "unwritten": self._failure}
-        return {**report, "written": seconds}
-
-    async def read(self, path: str, label: str, nbytes: int) -> Sequence[Frame] | None:
-        """Return a file's frames, or None if this worker cannot read them.
-
-        The coordinator then tries, and it alone judges whether the file is damaged.
-        """
-        if self.stalled:
-            return None
-        try:
-            return await self.call(functools.partial(files.read_record, path, label), nbytes)
-        except (OSError, Damaged):
-            return None
+            return {"unwritten": self._failure}

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
-import sys
 import types
-import zlib
 from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
@@ -14,16 +13,21 @@ from typing import Any
 import cloudpickle
 from distributed import Future
 from distributed.sizeof import safe_sizeof
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from elastic_mpi.engine import named_files
+from elastic_mpi.engine.pickling import SCALARS, array_pieces, is_arrow_column, plain_array
 from elastic_mpi.engine.wire import TaskReport
 
 FindLocal = Callable[[bytes], bytes | None]
 
 SEARCHED_BYTES = 2**20  # Only this much of each buffer is searched for paths.
-_ROW_WORDS = 1021
-_SCALARS = frozenset({int, float, bool, types.NoneType})
-_PLAIN = _SCALARS | {str, bytes, tuple, list, dict}
+_ROWS_AT_ONCE = 2**14  # A longer column is read in parts, since reading it makes a copy.
+_PLAIN = SCALARS | {str, bytes, tuple, list, dict}
+
+
+class _TooLarge(Exception):
+    """A value has more bytes than its reader was allowed to read."""
 
 
 def inspect_shallowly(value: object, find_local: FindLocal) -> TaskReport:
@@ -35,44 +39,55 @@ def inspect_shallowly(value: object, find_local: FindLocal) -> TaskReport:
             report["local"] = path
         return "local" in report
 
-    if type(value) not in _SCALARS:
+    if type(value) not in SCALARS:
         named_files.search([value], is_local)
     return report
 
 
 def inspect(value: object, find_local: FindLocal) -> TaskReport:
     """Read all of a value. A value that cannot be pickled gets no checksum."""
-    if type(value) in _SCALARS:
-        return {"checksum": zlib.crc32(pickle.dumps(value))}
+    if type(value) in SCALARS:
+        return {"checksum": xxh3_64_intdigest(pickle.dumps(value))}
     # Without a memo, it does not matter which equal parts are one object. Cycles need the memo.
-    for limit in (2**26 + 8 * int(safe_sizeof(value)), None):
-        scanner = _PickleScanner(find_local, limit)
+    for limit in (_limit_without_memo(value), None):
         try:
-            return scanner.read(value)
+            return _PickleScanner(find_local, limit).read(value)
         except Exception:
             continue
     return inspect_shallowly(value, find_local)
+
+
+def inspect_if_within(value: object, find_local: FindLocal, nbytes: float) -> TaskReport | None:
+    """Inspect a value, or return None as soon as it turns out to be larger than `nbytes`."""
+    try:
+        return _PickleScanner(find_local, _limit_without_memo(value), nbytes).read(value)
+    except _TooLarge:
+        return None
+    except Exception:
+        return inspect(value, find_local)
 
 
 def checksum_of(value: object) -> int | None:
     return inspect(value, lambda _: None).get("checksum")
 
 
-def _array_checksum(data: Any) -> int:
-    """Take a CRC of the sums of rows and columns, which is five times as quick as a full CRC."""
-    end = len(data) - len(data) % (8 * _ROW_WORDS)
-    table = data[:end].view("u8").reshape(-1, _ROW_WORDS)
-    checksum = zlib.crc32(data[end:])
-    return zlib.crc32(table.sum(0), zlib.crc32(table.sum(1), checksum)) if end else checksum
+def is_tied(report: TaskReport) -> bool:
+    """Return whether a result depends on its worker, so that a copy would load but be useless."""
+    return "local" in report or "bound" in report
+
+
+def _limit_without_memo(value: object) -> int:
+    return 2**26 + (0 if type(value) in SCALARS else 8 * int(safe_sizeof(value)))
 
 
 class _PickleScanner:
     """Reads a value's pickle as it is written, in a form that gives equal values equal bytes."""
 
-    def __init__(self, find_local: FindLocal, limit: int | None) -> None:
+    def __init__(self, find_local: FindLocal, limit: int | None, nbytes: float = math.inf) -> None:
         self._find_local = find_local
+        self._bytes_left = nbytes
         self._limit = limit
-        self._checksum = 0
+        self._checksum = xxh3_64()
         self._size = 0
         self._report: TaskReport = {}
 
@@ -81,16 +96,22 @@ class _PickleScanner:
         pickler.fast = self._limit is not None
         pickler.persistent_id = self._substitute
         pickler.dump(value)
-        return self._report or {"checksum": self._checksum}
+        return self._report or {"checksum": self._checksum.intdigest()}
 
     def write(self, data: Any) -> None:
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else memoryview(data)
-        self._checksum = zlib.crc32(view, self._checksum)
-        self._size = self._size + len(view)
+        self._count(len(view))
+        self._size += len(view)
         if self._limit is not None and self._size > self._limit:
             raise OverflowError("the value has parts that it refers to over and over")
+        self._checksum.update(view)
         if not self._report and (path := self._find_local(bytes(view[:SEARCHED_BYTES]))):
             self._report = {"local": path}
+
+    def _count(self, nbytes: int) -> None:
+        self._bytes_left -= nbytes
+        if self._bytes_left < 0:
+            raise _TooLarge
 
     def _substitute(self, value: Any) -> object:
         if (kind := type(value)) in _PLAIN:
@@ -104,19 +125,36 @@ class _PickleScanner:
         if isinstance(value, Future):
             self._report = {"bound": "futures of its worker's client"}
             return 0
-        numpy = sys.modules.get("numpy")
-        if numpy and (kind is numpy.ndarray or kind.__name__ == "Tensor"):
-            return self._substitute_array(numpy.asarray(value, order="C"))
+        if kind.__name__ == "MaskedArray":
+            return [value.data, value.mask]
+        array = plain_array(value.detach().cpu() if _is_tensor(value) else value)
+        if array is not None:
+            return self._substitute_array(array)
+        if is_arrow_column(value) and len(value) > _ROWS_AT_ONCE:
+            starts = range(0, len(value), _ROWS_AT_ONCE)
+            return [self._checksum_of(value[at : at + _ROWS_AT_ONCE]) for at in starts]
         return None
 
     def _substitute_array(self, array: Any) -> object:
         """Describe an array without its layout in memory, which a copy may change."""
         if array.dtype.hasobject or array.dtype.kind == "U":
-            return [array.shape, array.tolist()]
-        return [array.shape, str(array.dtype), _array_checksum(array.reshape(-1).view("u1"))]
+            starts = range(0, array.size, _ROWS_AT_ONCE)
+            parts = (array.flat[at : at + _ROWS_AT_ONCE].tolist() for at in starts)
+            return [array.shape, list(map(self._checksum_of, parts))]
+        self._count(array.nbytes)
+        checksum = xxh3_64()
+        for piece in array_pieces(array):
+            checksum.update(piece)
+        return [array.shape, str(array.dtype), checksum.intdigest()]
 
     def _checksum_of(self, item: object) -> int:
-        report = _PickleScanner(self._find_local, self._limit).read(item)
+        scanner = _PickleScanner(self._find_local, self._limit, self._bytes_left)
+        report = scanner.read(item)
+        self._bytes_left = scanner._bytes_left
         if "checksum" not in report:
             self._report = report
         return report.get("checksum", 0)
+
+
+def _is_tensor(value: object) -> bool:
+    return type(value).__name__ == "Tensor" and type(value).__module__ == "torch"

@@ -74,9 +74,9 @@ class PoolWorker(Worker):
         self.scheduler = self._calls
         self._folder = FolderAccess(self.state.nthreads + 1)
         local = LocalFolders(self.local_directory, map(Path, home.shared_folders))
-        self._saver = Saver(self, self._calls, self._folder, local)
-        self._checkpointer = Checkpointer(self, self._calls, self._folder, sources)
-        self._task_services = TaskServices(shared, self._saver, self._checkpointer, sources)
+        self._saver = Saver(self, self._calls, self._folder, local, self._is_in_use)
+        checkpointer = Checkpointer(self, self._calls, sources)
+        self._task_services = TaskServices(shared, self._saver, checkpointer, sources)
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
         self._code = TaskCode()
         self._replicas = HeldReplicas(self)
@@ -104,6 +104,7 @@ class PoolWorker(Worker):
         self.periodic_callbacks["outcomes"] = PeriodicCallback(
             self._rejoining.forget_heard_outcomes, 1000
         )
+        self.periodic_callbacks["copies"] = PeriodicCallback(self._saver.forget_released, 1000)
         if identity.job_memory:
             self._pause_only_when_crowded()
         subprocesses.watch()
@@ -355,8 +356,9 @@ class PoolWorker(Worker):
                         module = modules.outdated_by(wrapper.code)[0]
                         await self._stream.send_now(wire.outdated(ts.key, ts.run_id, module))
                     await asyncio.sleep(POLL_INTERVAL)
-                elif wrapper.awaits_checkpoint:
-                    await self._fetch_checkpoint(wrapper)
+                elif inputs := self._saver.inspections.due_among(d.key for d in ts.dependencies):
+                    await self._stream.send_now()
+                    await self._inspect_inputs(inputs)
                 elif not self._shared.claim(ts.run_id):
                     await asyncio.sleep(POLL_INTERVAL)
                 else:
@@ -366,6 +368,16 @@ class PoolWorker(Worker):
             return None
         finally:
             self._held.discard(ts.key)
+
+    async def _inspect_inputs(self, keys: Collection[Key]) -> None:
+        try:
+            await self._saver.inspections.before_use(keys)
+        except OSError:  # The worker is about to close.
+            await asyncio.sleep(POLL_INTERVAL)
+
+    def _is_in_use(self, key: Key) -> bool:
+        ts = self.state.tasks.get(key)
+        return ts is not None and any(dts.key in self._begun for dts in ts.dependents)
 
     def _must_wait(self, ts: TaskState) -> bool:
         if self._shared.draining or self._rejoining.is_expected_elsewhere:
@@ -404,7 +416,14 @@ class PoolWorker(Worker):
                 self._shared.secede(slot)
         super().batched_send(msg, *args, **kwargs)
 
-    # These methods fetch inputs, kept copies and checkpoints.
+    # These methods pass results on, and fetch inputs and kept copies.
+
+    async def get_data(
+        self, comm: Comm, keys: Collection[Key], *args: Any, serializers: Any = None, **kwargs: Any
+    ) -> Any:
+        await self._saver.inspections.before_use(keys)
+        # Dask passes a caller's serializers only to a handler that names them.
+        return await super().get_data(comm, keys, *args, serializers=serializers, **kwargs)
 
     async def gather_dep(
         self, worker: str, to_gather: Collection[Key], total_nbytes: int, *args: Any, **kwargs: Any
@@ -414,7 +433,7 @@ class PoolWorker(Worker):
             self._report_reach(worker, reached=not isinstance(event, GatherDepNetworkFailureEvent))
             return self._replicas.filter_transfer(to_gather, event)
         try:
-            data = await restore(self.scheduler, self._folder, to_gather, total_nbytes)
+            data = await restore(self.scheduler, self._folder, to_gather)
         except OSError:  # Dask asks again, unless the worker is about to close.
             data = {}
         event = GatherDepSuccessEvent(
@@ -433,12 +452,6 @@ class PoolWorker(Worker):
 
     async def _validate_dependencies(self, **question: Any) -> dict[str, Any]:
         return await disk_call(functools.partial(validate_dependencies, self._sources, **question))
-
-    async def _fetch_checkpoint(self, wrapper: TaskWrapper) -> None:
-        await self._stream.send_now()
-        with contextlib.suppress(OSError):  # The worker is about to close.
-            wrapper.checkpoint = await self._checkpointer.fetch(wrapper.key)
-        wrapper.awaits_checkpoint = False
 
 
 def _scatter(client: Client, *args: Any, **kwargs: Any) -> Any:

@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
-import logging
 import math
-import pickle
 import time
 from collections.abc import Sequence
-from concurrent.futures import CancelledError, Future
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import msgspec
 from dask.typing import Key
-from distributed.protocol import pickle as dask_pickle
 
 from elastic_mpi.code.snapshot import Snapshot
 from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.core.pool.slots import Slot
 from elastic_mpi.core.results.cost import RecomputeCost
-from elastic_mpi.engine.current import current_task
+from elastic_mpi.engine.current import current_task, running
 from elastic_mpi.engine.packing import as_bytes, unpack_task, why_not_loaded
 from elastic_mpi.engine.wire import RunOptions, TaskReport
 from elastic_mpi.engine.worker import printing, subprocesses, writers
-from elastic_mpi.engine.worker.checkpoints import Checkpointer
+from elastic_mpi.engine.worker.checkpoints import Checkpointer, TaskReleased
 from elastic_mpi.engine.worker.evidence import InputFiles
 from elastic_mpi.engine.worker.inspecting import checksum_of
 from elastic_mpi.engine.worker.saving import Saver
 from elastic_mpi.engine.worker.tracebacks import WrappersHidden
-
-logger = logging.getLogger(__name__)
-
-SAVE_TIMEOUT = 120.0  # A checkpoint gets one more second for each MB.
 
 
 class RankMemory(Protocol):
@@ -88,7 +81,7 @@ class TaskWrapper:
         self.alone = options.alone
         self.graph_id = options.graph_id
         self.code = code
-        self.awaits_checkpoint = options.has_checkpoint
+        self._had_checkpoint = options.has_checkpoint
         self.ranks: Sequence[int] = options.rank_group["ranks"] if options.rank_group else ()
         self.slots: Sequence[Slot] = ()
         if options.rank_group:
@@ -96,7 +89,6 @@ class TaskWrapper:
         self.is_abandoned = False
         self.run_id = -1  # It gets its run id when it begins.
         self.began_at = 0.0
-        self.checkpoint: bytes | None = None
         self.slot: int | None = None
         self.report: TaskReport = {}  # This goes to the scheduler along with the outcome.
         self._packed = packed
@@ -108,7 +100,6 @@ class TaskWrapper:
         self._sources = services.sources
         self._files: InputFiles | None = None
         self.was_called = False
-        self._last_checkpoint: Future[None] | None = None
         self._task: Any = None
         self._wrote_output = False
         self._inputs: dict[Key, Any] = {}
@@ -177,6 +168,7 @@ class TaskWrapper:
         if self.slots:
             self._shared.borrowed = sum(slot.node == self.slots[0].node for slot in self.slots[1:])
         current_task.set(self)  # Dask gives each task a context of its own.
+        running.add(self)
         printing.on_task_start(self, self.run_id, self.key)
         return subprocesses.count()
 
@@ -192,9 +184,13 @@ class TaskWrapper:
         seconds = time.monotonic() - began
         self._task = None  # Dask keeps this wrapper for as long as the result.
         if self._cost:
-            save = self._saver.copy if self._wrote_output else self._saver.inspect_and_save
-            self.report = save(self.key, result, self.options, self._cost, seconds) | self.report
+            self.report = self._save_result(result, self._cost, seconds) | self.report
         self.report |= self._evidence()
+
+    def _save_result(self, result: Any, cost: RecomputeCost, seconds: float) -> TaskReport:
+        if self._wrote_output:
+            return self._saver.copy(self.key, result, cost, seconds)
+        return self._saver.on_result(self.key, result, self.options, cost, seconds)
 
     def _end(self, before: subprocesses.SubprocessCount) -> None:
         if (signalled := subprocesses.ended_since(before)) is not None:
@@ -204,7 +200,7 @@ class TaskWrapper:
         printing.on_task_end(self)
         slot = self.slot
         self.slot = None
-        self.checkpoint = None
+        running.discard(self)
         self._inputs = {}
         if slot is not None:
             self._shared.end(slot)
@@ -236,25 +232,18 @@ class TaskWrapper:
 
     def last_saved(self, default: Any) -> Any:
         self._inputs = {}
-        return default if self.checkpoint is None else pickle.loads(self.checkpoint)
+        try:
+            return self._checkpointer.load(self.key, default) if self._had_checkpoint else default
+        except TaskReleased:
+            self.void_outcome()  # A task that is submitted again would take over this attempt.
+            raise
 
-    def save(self, state: object, *, durably: bool = False) -> None:
-        pickled = dask_pickle.dumps(state)
+    def save(self, state: object, *, irreversible: bool = False) -> None:
         self._checksum_inputs()
         report = self._evidence()
         report["inputs"] = self._input_checksums
-        sent = self._checkpointer.send(
-            self.key, pickled, report, self._last_checkpoint, durably=durably
-        )
-        self._last_checkpoint = sent
-        if self.is_coro:  # It runs on the event loop, and so cannot wait for the loop.
-            return
-        if durably:
-            return sent.result()
-        try:
-            self._checkpointer.wait(sent, SAVE_TIMEOUT + len(pickled) / 1e6)
-        except (OSError, CancelledError) as error:
-            logger.warning("A checkpoint of %s did not reach the coordinator: %r", self.key, error)
+        with contextlib.suppress(TaskReleased):  # Its checkpoint has been deleted with it.
+            self._checkpointer.save(self.key, state, report, irreversible=irreversible)
 
     @property
     def guard_lease_seconds(self) -> float:

@@ -40,7 +40,7 @@ def _write_csv(task: CurrentTask, write: Writer, frame: Any, file: Any, **option
     elif "w" not in file.mode:
         if (size := task.last_saved(None)) is None:
             if "a" in file.mode or not file.fs.exists(file.path):
-                task.save(_size_of(file), durably=True)
+                task.save(_size_of(file), irreversible=True)
         elif "a" in file.mode:
             _truncate(file, size)
         else:
@@ -112,7 +112,7 @@ def _write_once(task: CurrentTask, write: Writer, *args: Any, **options: Any) ->
             f"An attempt of this task was cut short in Dask's {write.__name__}, and to run it "
             "again could write its rows twice. Write the table again, or use to_parquet or to_csv."
         )
-    task.save(True, durably=True)
+    task.save(True, irreversible=True)
     try:
         result = write(*args, **options)
     except Exception:  # Whether to try again is then up to the user's `retries`.

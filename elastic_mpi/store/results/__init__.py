@@ -4,7 +4,7 @@ The scheduler talks to `copies.CopyStore`, which lives on its event loop, keeps 
 and writes in the background. Beneath it, `kept.KeptStore` does the blocking work on the
 coordinator's own files, in the format of `records`.
 
-Large values and the `shards` of shuffles do not pass through the coordinator. Workers write them
+Large `values` and the `shards` of shuffles do not pass through the coordinator. Workers write them
 to `files` that the coordinator names and deletes. `discarding` deletes results when no coordinator
 is running.
 """

@@ -19,17 +19,21 @@ from pathlib import Path
 
 from elastic_mpi.config.units import format_size
 from elastic_mpi.core.results.cost import timeout_for
+from elastic_mpi.core.results.limit import KeepLimit
 from elastic_mpi.runtime.disk_threads import ends_within
 from elastic_mpi.runtime.periodic import ErrorReporter, Jobs
 from elastic_mpi.runtime.recurring import Cleared, RecurringWarning, Warn
 from elastic_mpi.runtime.writer import BackgroundWriter, Step, Write
-from elastic_mpi.store.results import files
+from elastic_mpi.store.folder import is_lack_of_room
+from elastic_mpi.store.results import files, values
 from elastic_mpi.store.results.kept import Damaged, Entry, KeptStore, Label
 from elastic_mpi.store.results.records import Frame
 
 WRITE_EVERY = 0.1  # A result that is released sooner never touches the disk.
 SYNC_EVERY = 30.0
 RETRY_AFTER = 30.0
+ASK_AGAIN_AFTER = 1.0
+GIVE_BACK_EVERY = 2.0  # Many writes fail together, and the deletions take a moment.
 MAX_BACKLOG = 64 * 2**20
 MAX_SPARES = 500_000  # The label of each spare copy takes memory in the coordinator.
 _RECORD_OVERHEAD = 200
@@ -70,10 +74,17 @@ class _Changes:
     to_delete: list[Entry] = dataclasses.field(default_factory=list)
     to_unlink: list[str] = dataclasses.field(default_factory=list)
     sync: bool = False
+    tidy: bool = False
     close: bool = False
+    has_begun: bool = False
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+    def put_before(self, later: _Changes) -> None:
+        for name, change in vars(self).items():
+            other = getattr(later, name)
+            setattr(later, name, change + other if isinstance(change, list) else change | other)
 
 
 class CopyStore:
@@ -82,13 +93,16 @@ class CopyStore:
     def __init__(
         self,
         store: KeptStore | None,
-        limit: int,
+        limit: int | None,
         warn: Warn,
         in_charge: Callable[[], bool] = lambda: True,
         cleared: Cleared | None = None,
     ) -> None:
-        """`in_charge` is called on the writer's thread, before anything on disk is changed."""
-        self.limit = limit
+        """`in_charge` is called on the writer's thread, before anything on disk is changed.
+
+        If it raises `OSError`, the changes are tried again later.
+        """
+        self.on_over_limit: Callable[[], None] = lambda: None
         self.backlog = 0  # This many bytes are waiting to be written.
         self.on_lost: Callable[[Copy], None] = lambda _: None
         self._store = store
@@ -100,12 +114,16 @@ class CopyStore:
         self._waste = 0  # These bytes of deleted entries are still on disk.
         self._spaces: set[Space] = set()
         self._space_bytes = 0
+        self._granted: set[Space] = set()  # No copy has these yet.
         self._changes = _Changes()
         self._writer = BackgroundWriter(self._collect)
         self._wake = asyncio.Event()
         self._is_urgent = False
         self._synced_at = time.monotonic()
+        self._gave_back_at = -math.inf
         self._broken_until = 0.0 if store else math.inf
+        self._last_error: OSError | None = None
+        self._paused_until = 0.0
         self._errors = ErrorReporter()
         self._warn = warn
         self._cannot_write = RecurringWarning("disk", warn, cleared)
@@ -119,6 +137,7 @@ class CopyStore:
             if name := copy.label.meta.get("file"):
                 copy.space = self._occupy(Space(name, 0), copy.label.meta["size"])
         entries.clear()
+        self.limit = KeepLimit(limit, self.used)
         if store and store.lack_of_room:
             self._break(store.lack_of_room)
 
@@ -132,18 +151,31 @@ class CopyStore:
         return self._store is not None
 
     @property
+    def folder(self) -> Path | None:
+        return self._store.files.path_of("") if self._store else None
+
+    @property
     def stalled(self) -> bool:
         return self._writer.stalled
 
     @property
     def free(self) -> int:
         """Return the bytes that the limit leaves, counting those of spare copies as free."""
-        return self.limit - self.used - self._waste + self._spare_bytes - _RECORD_OVERHEAD
+        return self.limit.bytes - self._needed - _RECORD_OVERHEAD
+
+    @property
+    def excess(self) -> int:
+        """Return the bytes that the pool should give back, beyond those of spare copies."""
+        return self._needed - self.limit.bytes_at(time.monotonic())
+
+    @property
+    def _needed(self) -> int:
+        return self.used + self._waste - self._spare_bytes
 
     @property
     def room(self) -> int:
         """Return the size of the largest copy that the disk would take now."""
-        return -1 if self.broken else self.free
+        return -1 if self.broken else -self.excess - _RECORD_OVERHEAD
 
     @property
     def is_behind(self) -> bool:
@@ -161,12 +193,15 @@ class CopyStore:
     ) -> Copy:
         """Keep a value. Only a pinned copy may be larger than `room`."""
         copy = Copy(label, size + _RECORD_OVERHEAD, frames, pinned)
-        return self._add(copy, replaces, to_disk=size <= self.room)
+        # A checkpoint tries even a disk that has lately failed, since its task waits for it.
+        is_awaited = label.kind == "checkpoint" and self.has_disk
+        return self._add(copy, replaces, to_disk=is_awaited or size <= self.room)
 
     def add_file(self, label: Label, space: Space, *, replaces: Copy | None = None) -> Copy:
         """Keep the value that a worker has written to its reserved space."""
         meta = {**label.meta, "file": space.name, "size": space.size}
         copy = Copy(dataclasses.replace(label, meta=meta), _RECORD_OVERHEAD, (), True, space=space)
+        self._granted.discard(space)
         self.write_soon()
         return self._add(copy, replaces, to_disk=True)
 
@@ -227,13 +262,45 @@ class CopyStore:
         """Return when the earlier run that wrote a copy began, or zero if that is not known."""
         return self._store.run_began_at(copy.entry) if self._store and copy.entry else 0.0
 
+    # These methods change the limit.
+
+    def set_limit(self, given: int | None) -> None:
+        self.limit.given = given
+        self._shrink()
+
+    def measured(self, free: int) -> None:
+        """Take the news of how many bytes the disk has free."""
+        unwritten = self.backlog + sum(space.size for space in self._granted)
+        self.limit.measured(free, self.used + self._waste - unwritten)
+        self._shrink()
+
+    def met_full_disk(self) -> None:
+        """Give room back, because a write has met a full disk or quota."""
+        now = time.monotonic()
+        if now > self._gave_back_at + GIVE_BACK_EVERY:
+            self._gave_back_at = now
+            unwritten = sum(space.size for space in self._granted)
+            self.limit.met_full_disk(self.used + self._waste - unwritten, now)
+            self._shrink()
+            self.limit.gave_back(self.used - unwritten)
+
+    def _shrink(self) -> None:
+        self._evict()
+        if self.excess > 0:
+            self.on_over_limit()
+            self.write_soon()
+
     # These methods handle the files that workers write.
 
-    def reserve(self, size: int, more_of: Space | None = None) -> Space | None:
-        """Reserve space for a new file, or enlarge `more_of`. Return None if there is no room."""
-        if size > self.room or not self._store:
+    def reserve(
+        self, size: int, more_of: Space | None = None, *, for_checkpoint: bool = False
+    ) -> Space | None:
+        """Reserve space for a new file, or enlarge `more_of`. Return None if it does not fit."""
+        if size > (self.free if for_checkpoint else self.room) or not self._store:
             return None
         space = self._occupy(more_of or Space(self._store.files.new_name(), 0), size)
+        if not more_of:
+            self._granted.add(space)
         self._evict()
         return space
 
@@ -241,10 +308,17 @@ class CopyStore:
         """Release a reservation, and delete its file."""
         if space in self._spaces:
             self._spaces.remove(space)
+            self._granted.discard(space)
             self.used -= space.size
             self._space_bytes -= space.size
             self._changes.to_unlink.append(space.name)
             self.write_soon()
+
+    def file_of(self, copy: Copy) -> tuple[str, int, str] | None:
+        """Return the path, size and labelled key of a copy that a worker has written."""
+        if copy.space is None:
+            return None
+        return str(self.path_of(copy.space)), copy.space.size, copy.label.key
 
     def path_of(self, space: Space) -> Path | None:
         """Return the path of a reserved file, or None if the store has been closed."""
@@ -288,6 +362,14 @@ class CopyStore:
         if not await self._writer.flush():
             self.report_stall()
 
+    async def sync(self) -> OSError | None:
+        """Wait until all changes are safe from a crash, however slow the disk. Return its error."""
+        before = self._last_error
+        self._changes.sync = True
+        while self._store and not await self._writer.flush():
+            await asyncio.sleep(WRITE_EVERY)
+        return None if self._last_error is before else self._last_error
+
     async def flush_within(self, seconds: float) -> None:
         await self._writer.flush(seconds)
 
@@ -295,6 +377,7 @@ class CopyStore:
         for space in self._spaces - {copy.space for copy in self.copies}:
             self.release_space(space)
         await self.flush()
+        self._changes.tidy = True
         await self.flush(sync=True)  # This deletes what was dropped while it was being written.
         self._changes.close = True
         await self.flush()
@@ -315,18 +398,18 @@ class CopyStore:
             self._slow_disk.clear()
         if time.monotonic() - self._synced_at > SYNC_EVERY:
             self._synced_at = time.monotonic()
-            self._changes.sync = True
+            self._changes.sync = self._changes.tidy = True
         self._writer.tick()
 
     def _collect(self) -> Write | None:
         self._is_urgent = False
-        if not (self._store and self._changes):
+        if not (self._store and self._changes) or time.monotonic() < self._paused_until:
             return None
         changes = self._changes
         self._changes = _Changes()
         size = sum(copy.size for copy in changes.unwritten)
         # Spaces are reserved on the loop, so the writer's thread gets a list of them as of now.
-        known = {space.name for space in self._spaces} if changes.sync else set()
+        known = {space.name for space in self._spaces} if changes.tidy else set()
         steps = self._steps(self._store, changes, known, self._store.files.named)
         finish = functools.partial(self._on_written, self._store, changes, size)
         return Write(steps, finish, timeout_for(size))
@@ -342,6 +425,7 @@ class CopyStore:
         if not self._in_charge():
             self._is_deposed = True
             return
+        changes.has_begun = True
         yield functools.partial(_put_making_room, store, changes)
         for copy in changes.unwritten:
             if copy.entry is None:  # One copy that cannot be stored has failed the whole batch.
@@ -349,8 +433,9 @@ class CopyStore:
         yield functools.partial(_delete, store, changes)
         for copy in changes.relabelled:
             yield functools.partial(_rewrite, store, copy)
+        if changes.tidy:
+            yield functools.partial(store.files.remove_orphans, known, named)
         if changes.sync:
-            yield functools.partial(store.remove_orphans, known, named)
             yield store.sync
         if changes.close:
             yield store.close
@@ -360,6 +445,10 @@ class CopyStore:
     ) -> None:
         self.backlog -= size
         if isinstance(error, OSError):
+            self._last_error = error
+            if not changes.has_begun:
+                self._try_again(changes)
+                return
             self._break(error)
         elif error:  # The deletions may not have been made, and it is harmless to repeat them.
             self._changes.to_delete += changes.to_delete
@@ -375,6 +464,15 @@ class CopyStore:
         self._waste = max(0, store.disk_bytes - (self.used - self._space_bytes - self.backlog))
         if self._is_urgent:
             self._wake.set()
+
+    def _try_again(self, changes: _Changes) -> None:
+        """Put changes back that could not begin, as it is not known who is in charge."""
+        for waiting in (changes.unwritten, changes.relabelled):
+            for copy in waiting.keys() - self.copies:
+                del waiting[copy]
+        self.backlog += sum(copy.size for copy in changes.unwritten)
+        changes.put_before(self._changes)
+        self._paused_until = time.monotonic() + ASK_AGAIN_AFTER
 
     def _add(self, copy: Copy, replaces: Copy | None, *, to_disk: bool) -> Copy:
         if replaces and replaces.entry is None:  # The last copy on disk is the one before that.
@@ -399,8 +497,9 @@ class CopyStore:
         return space
 
     def _evict(self) -> None:
-        while self._spare_bytes and self.used + self._waste > self.limit:
-            self._evict_one(f"within --keep-limit ({format_size(self.limit)})")
+        limit = self.limit.bytes_at(time.monotonic())
+        while self._spare_bytes and self.used + self._waste > limit:
+            self._evict_one(f"within --keep-limit ({format_size(limit)})")
 
     def _evict_one(self, to_stay: str) -> None:
         if not self._spares[0]:
@@ -428,6 +527,8 @@ class CopyStore:
 
     def _break(self, error: OSError) -> None:
         self._broken_until = time.monotonic() + RETRY_AFTER
+        if is_lack_of_room(error):
+            self.met_full_disk()
         self._cannot_write.give(
             f"Cannot keep results on disk: {error.strerror or error}. The run goes on, and what a "
             "section takes with it is computed again. Free some space, or use --state-dir."
@@ -451,6 +552,14 @@ def _put_making_room(store: KeptStore, changes: _Changes) -> None:
 
 def _delete(store: KeptStore, changes: _Changes) -> None:
     try:
+        if changes.sync:  # A crash of the host must not take a checkpoint and the one before it.
+            store.sync()
+    finally:
+        _delete_now(store, changes)
+
+
+def _delete_now(store: KeptStore, changes: _Changes) -> None:
+    try:
         store.delete(changes.to_delete)
     finally:
         # The files go last, so that no record names a file that is gone.
@@ -470,7 +579,7 @@ def _read(store: KeptStore, copies: Sequence[Copy]) -> list[Sequence[Frame] | Ex
     def read(copy: Copy) -> Sequence[Frame] | Exception:
         try:
             if copy.space:
-                return files.read_record(store.files.path_of(copy.space.name), copy.label.key)
+                return values.read_frames(store.files.path_of(copy.space.name), copy.label.key)
             assert copy.entry is not None
             return store.read(copy.entry)
         except Damaged as error:

@@ -13,7 +13,7 @@ import itertools
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
@@ -89,7 +89,7 @@ class KeptStore:
         self.earlier = self._load([other / "kept" for other in runs])
         named = {entry.label.meta.get("file", "") for entry in self.earlier}
         for other in runs:
-            self.files.remove_orphans(other, named)
+            self.files.remove_earlier_orphans(other, named)
 
     def put(self, items: Sequence[tuple[Label, Sequence[Frame]]]) -> list[Entry]:
         """Store all of the items, or none of them and raise."""
@@ -133,9 +133,6 @@ class KeptStore:
 
     def run_began_at(self, entry: Entry) -> float:
         return self._began_at.get(entry._serial >> _SERIAL_BITS, 0.0)
-
-    def remove_orphans(self, known: Collection[str], named: int) -> None:
-        self.files.remove_orphans(self._folder.parent, known, named)
 
     def sync(self) -> None:
         """Make what is written outlast a crash of the host, not only of the process."""

@@ -15,7 +15,8 @@ These are the kinds of record. Only a result and a checkpoint have a body.
 
 - result: a value in Dask's wire format, which the coordinator never unpickles. Its details have a
   `checksum`.
-- checkpoint: the state that a task has saved last.
+- checkpoint: the state that a task has saved last, in the same format. Unless its details say that
+  it is `plain`, the value is a pickle of the state.
 - checksum: the `checksum` of a result that is in use and may lack a copy.
 - shards: a file of a shuffle, with that shuffle's `token`.
 - code: `modules`, each with its path and a stamp of its version, and a `basis` that many results

@@ -17,7 +17,7 @@ from harness.waiting import TIMEOUT
 import elastic_mpi
 from elastic_mpi import ElasticMPIError
 from elastic_mpi.engine.worker.inspecting import checksum_of
-from elastic_mpi.store.results import files
+from elastic_mpi.store.results import values
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
 
@@ -116,10 +116,9 @@ async def test_a_finished_future_keeps_its_value_or_fails(pool, gate):
 
 
 async def test_a_result_is_handed_out_only_once_its_slow_copy_is_made(pool, gate, monkeypatch):
-    monkeypatch.setattr("elastic_mpi.engine.worker.saving.MIN_WRITE_WAIT", 0.01)
     ranks = await pool.section("first")
-    writing, write = threading.Event(), files.write_record
-    monkeypatch.setattr(files, "write_record", lambda *a: writing.wait(TIMEOUT) and write(*a))
+    writing, write = threading.Event(), values.write
+    monkeypatch.setattr(values, "write", lambda *a, **k: writing.wait(TIMEOUT) and write(*a, **k))
     future = pool.client.submit(draw, gate, 8 * MB)
     await pool.until(future.done, "the result")
     fetching = asyncio.ensure_future(pool.client.gather(future))

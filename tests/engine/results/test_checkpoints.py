@@ -6,6 +6,7 @@ import pytest
 from harness import disk
 
 import elastic_mpi
+from elastic_mpi.errors import ElasticMPIError
 
 pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:elastic-mpi")]
 
@@ -51,8 +52,9 @@ async def test_it_takes_the_room_of_results_and_one_too_large_leaves_the_last(po
     await pool.started(gate, 1, task=0)
     await pool.kept(results=2)
     gate.open(0)
-    await pool.started(gate, 1, task=1)
-    assert any("is not saved" in text and "--keep-limit" in text for text in pool.warnings)
+    with pytest.raises(ElasticMPIError, match=r"is not saved.*--keep-limit.*2.* MB of checkpoints"):
+        await pool.result(future)
+    await future.retry()
     assert await restored(pool, gate, ranks, future) == 2 * MB
     assert pool.store.used <= 5 * MB and len(await pool.result(results[0])) == MB
 
@@ -107,9 +109,8 @@ async def test_a_deleted_one_then_a_dead_client_then_a_full_store(pool, gate, tm
     await pool.step()
     await pool.kill(*ranks)
     shutil.rmtree(next(tmp_path.glob("state/runs/*/kept")))
-    assert (
-        await pool.result(pool.scheduler.parts.results.checkpoints.read(pool.task(future))) is None
-    )
+    checkpoints = pool.scheduler.parts.results.checkpoints
+    assert await pool.result(checkpoints.get(pool.task(future), as_file=False)) == {}
     with pool.scheduler.parts.state.client_died.set_to(True):
         pool.scheduler.client_releases_keys([future.key], pool.client.id)
     await pool.section("second")

@@ -61,7 +61,7 @@ async def test_a_worker_that_has_closed_its_connections_writes_no_copy(pool):
     await worker.rpc.close()
     answers = await worker.handlers[wire.SAVE_RESULTS](keys=["late"])
     del worker.data["late"]
-    assert answers["late"].keys() == {"size"}
+    assert answers["late"].keys() == {"size", "cpu"}
     assert not pool.files
 
 

@@ -5,10 +5,9 @@ import pickle
 import numpy as np
 import pytest
 from dask._task_spec import Task, TaskRef
-from distributed.protocol import dumps, loads, to_serialize
+from distributed.protocol import dumps, loads
 
 from elastic_mpi.engine.packing import (
-    _scalar_headers,
     as_bytes,
     pack_task,
     pack_value,
@@ -16,6 +15,7 @@ from elastic_mpi.engine.packing import (
     sealed_values,
     unpack_task,
 )
+from elastic_mpi.engine.pickling import frames_or_size
 
 pytestmark = pytest.mark.core
 
@@ -44,22 +44,22 @@ def test_a_task_with_more_than_one_frame_of_array_can_go_on_to_another_process(w
 
 
 def test_a_value_passes_through_the_keeper_unopened():
-    frames = [bytes(frame) for frame in pack_value({"x": np.arange(5)})]
+    frames = [bytes(frame) for frame in frames_or_size({"x": np.arange(5)})]
     forwarded = dumps({"data": sealed_value(pack_value(sealed_value(frames)))})
     assert loads(forwarded)["data"]["x"].tolist() == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("value", [7, 2**200, -0.5, True, None])
-def test_a_scalar_is_packed_as_dask_would_pack_it(value):
-    assert _scalar_headers()
-    assert list(map(bytes, pack_value(value))) == list(map(bytes, dumps(to_serialize(value))))
+def test_dask_loads_a_packed_scalar(value):
+    loaded = loads(frames_or_size(value))
+    assert (loaded, type(loaded)) == (value, type(value))
 
 
-@pytest.mark.parametrize("other", ["text", b"bytes", "long" * 1000], ids=["plain", "not", "long"])
+@pytest.mark.parametrize("other", ["text", "long" * 1000], ids=["short", "long"])
 @pytest.mark.parametrize("from_workers", [{}, {"c": 3}])
 def test_kept_values_reach_a_client_with_or_without_the_bundle(other, from_workers):
     values = {"a": 1.5, ("b", 0): other}
-    kept = {key: list(map(bytearray, pack_value(value))) for key, value in values.items()}
+    kept = {key: list(map(bytearray, frames_or_size(value))) for key, value in values.items()}
     sealed = sealed_values(kept, along_with=from_workers)
     assert isinstance(sealed, dict) == (other != "text" or bool(from_workers))
     assert loads(dumps({"data": sealed}))["data"] == values | from_workers

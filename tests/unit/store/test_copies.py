@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from elastic_mpi.store.folder import StateFolder
-from elastic_mpi.store.results import files
+from elastic_mpi.store.results import copies, files, values
 from elastic_mpi.store.results.copies import RETRY_AFTER, CopyStore
 from elastic_mpi.store.results.kept import KeptStore, Label
 
@@ -30,9 +30,10 @@ class Folder:
 
     def write(self, key):
         """Write a large result to a file of its own, as a worker does."""
-        label, frames = Label("result", key, "print", {}), [key.encode() * SIZE]
-        space = self.store.reserve(files.record_size(label, frames))
-        files.write_record(self.store.path_of(space), label, frames)
+        label = Label("result", key, "print", {})
+        space = self.store.reserve(values.file_size(key, SIZE))
+        path = self.store.path_of(space)
+        values.write(path, key, lambda sink: sink.write(key.encode() * SIZE) or ())
         assert self.store.path_of(space).stat().st_size <= space.size
         return label, space
 
@@ -107,14 +108,18 @@ def test_a_workers_file_counts_from_its_grant_and_only_an_accepted_one_is_found_
     play(story)
 
 
-def test_what_a_thawed_worker_writes_is_collected(play, tmp_path):
+def test_what_a_thawed_worker_writes_is_collected(play, tmp_path, monkeypatch):
     async def story(open_folder):
         folder = open_folder()
         (_, void), (_, granted) = folder.write("a"), folder.write("b")
         folder.store.release_space(void)
         await folder.store.flush()
         folder.store.path_of(void).touch()
-        await folder.store.flush(sync=True)
+        monkeypatch.setattr(copies, "SYNC_EVERY", 0)
+        writing = asyncio.ensure_future(folder.store.keep_writing())
+        await asyncio.sleep(0)
+        await folder.store.flush()
+        writing.cancel()
         assert list(tmp_path.rglob("*.dat")) == [folder.store.path_of(granted)]
 
     play(story)

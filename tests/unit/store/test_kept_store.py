@@ -114,10 +114,10 @@ def test_state_that_is_discarded_under_a_live_store_is_only_lost(state, what):
 
 def test_a_newer_format_is_refused_and_left_alone(state):
     opened(state).put([item("a")])
-    (state / "format-3").touch()
+    (state / "format-4").touch()
     before = sorted(state.rglob("*"))
     for look in (StateFolder.open, StateFolder.runs):
-        with pytest.raises(ElasticMPIError, match=r"has format 3.*Upgrade elastic-mpi"):
+        with pytest.raises(ElasticMPIError, match=r"has format 4.*Upgrade elastic-mpi"):
             look(state)
     assert sorted(state.rglob("*")) == before
 

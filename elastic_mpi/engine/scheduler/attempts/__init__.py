@@ -72,7 +72,6 @@ class Attempts:
         state.scheduler.handlers.update(
             reserve_checkpoint=checkpoint_calls.reserve,
             put_checkpoint=checkpoint_calls.put,
-            find_checkpoint=checkpoint_calls.find,
             get_checkpoint=checkpoint_calls.get,
         )
         self._reschedule = state.scheduler.stream_handlers["reschedule"]

@@ -1,9 +1,8 @@
-"""Answers a worker's calls about checkpoints, if they come from the attempt that counts."""
+"""Answers a worker's calls about checkpoints. Any but the attempt that counts gets None."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from dask.typing import Key
 from distributed.protocol import Serialized
@@ -34,7 +33,7 @@ class CheckpointCalls:
         self._consistency = consistency
         self._failures = failures
 
-    def reserve(self, key: Key, run_id: int, size: int) -> dict[str, Any] | None:
+    def reserve(self, key: Key, run_id: int, size: int) -> wire.CheckpointReply | None:
         assignment = self._state.assignments.current(key, run_id)
         return self._checkpoints.reserve(assignment, size) if assignment else None
 
@@ -44,29 +43,28 @@ class CheckpointCalls:
         run_id: int,
         sources: Mapping[str, Sequence[str]],
         report: wire.TaskReport,
-        durably: bool,
+        irreversible: bool,
         state: Serialized | None = None,
-        file: str | None = None,
-    ) -> None:
+        file: str = "",
+        is_disk_full: bool = False,
+    ) -> wire.CheckpointReply | None:
         assignment = self._state.assignments.current(key, run_id)
         if assignment is None:
-            return
+            return None
         task = assignment.task
+        if is_disk_full:
+            return self._checkpoints.on_disk_full(task, file)
         self._origins.on_sources(assignment.worker, sources)
         origin = self._origins.after_running(assignment, report)
-        if durably:
+        if irreversible:
             self._consistency.mark_irreversible(task)
+        if refusal := self._checkpoints.put(task, origin, state, file):
+            return refusal
         self._consistency.note_checkpoint_inputs(task, dict(report.get("inputs", ())))
-        if self._checkpoints.put(task, origin, state, file):
-            self._taken_items.settle(task)
-            self._failures.on_checkpoint(assignment)
-            if durably:
-                await self._state.store.flush()
+        self._taken_items.settle(task)
+        self._failures.on_checkpoint(assignment)
+        return await self._checkpoints.wait_until_safe(task)
 
-    def find(self, key: Key) -> tuple[str, int, str] | None:
-        task = self._state.tasks.get(key)
-        return self._checkpoints.file_of(task) if task and task.assignment else None
-
-    async def get(self, key: Key) -> Serialized | None:
-        task = self._state.tasks.get(key)
-        return await self._checkpoints.read(task) if task and task.assignment else None
+    async def get(self, key: Key, run_id: int, as_file: bool) -> wire.CheckpointReply | None:
+        assignment = self._state.assignments.current(key, run_id)
+        return await self._checkpoints.get(assignment.task, as_file=as_file) if assignment else None

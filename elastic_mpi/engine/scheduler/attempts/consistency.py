@@ -75,7 +75,7 @@ class Consistency:
         for each in self._state.tasks.of(task.ts.dependencies):
             if each.ts.run_spec and each.key in checksums and each.checksum is None:
                 self._checksums.set(each, checksums[each.key])
-                self._checksums.store(each)
+            self._checksums.store(each)
 
     def mark_irreversible(self, task: TaskRecord) -> None:
         """Treat a task that is about to add to a file or a table as one whose result is out."""

@@ -104,7 +104,6 @@ class Dispatch:
             alone=task.steering.alone,
             has_checkpoint=results.checkpoints.exists_for(task),
             cost=cost and tuple(cost),
-            room=results.keeper.room,
             code=code,
             was_sent_before=was_sent,
             needs_checksum=results.tracker.needs_checksum(task),

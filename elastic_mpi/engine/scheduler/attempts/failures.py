@@ -292,7 +292,6 @@ class Failures:
             "task-failed", key=str(task.key), call=call, error=error, text=text
         )
         self.failed_tasks += 1
-        self._results.checkpoints.delete(task)
         self._blame.forget(task.key)
         task.saved_seconds = None
 

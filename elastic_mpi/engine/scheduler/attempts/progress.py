@@ -92,7 +92,7 @@ class Progress:
             "kept": {
                 "results": self._results.keeper.count,
                 "bytes": state.store.used,
-                "limit": state.store.limit,
+                "limit": state.store.limit.bytes,
                 "mirrored": self._results.keeper.ledger.mirrored,
                 "reused": self._results.adoption.reused,
             },

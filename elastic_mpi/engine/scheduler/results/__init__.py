@@ -3,7 +3,9 @@
 `core/results/ledger.py` decides which results are worth a copy, and for how long each is needed.
 `tracker.py` tells it what Dask does. Most copies arrive with their task's outcome (`receiver.py`,
 `space.py`). For the others `copier.py` carries out the ledger's plans, by a fetch to the disk
-(`fetches.py`) or a mirror in another section (`mirrors.py`, `memory_manager.py`).
+(`fetches.py`) or a mirror in another section (`mirrors.py`, `memory_manager.py`). Those of
+quick results wait in `deferred.py` for their turn. `room.py` decides what gives way at the limit,
+which follows what `disk_watch.py` finds.
 
 `keeper.py` owns the copies. When a result's last worker goes, the keeper stands in as its holder,
 and `reads.py` serves it. `adoption.py` is the one way by which a task takes a copy that it has not
@@ -20,6 +22,8 @@ from elastic_mpi.engine.scheduler.results.adoption import Adoption
 from elastic_mpi.engine.scheduler.results.checkpoints import Checkpoints
 from elastic_mpi.engine.scheduler.results.checksums import Checksums
 from elastic_mpi.engine.scheduler.results.copier import Copier
+from elastic_mpi.engine.scheduler.results.deferred import DeferredCopies
+from elastic_mpi.engine.scheduler.results.disk_watch import DiskWatch
 from elastic_mpi.engine.scheduler.results.fetches import Fetches
 from elastic_mpi.engine.scheduler.results.irreplaceable import Irreplaceable
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
@@ -44,10 +48,11 @@ class Results:
         self.receiver = CopyReceiver(state, keeper, space)
         self.replicas = Replicas(state)
         self.mirrors = Mirrors(state, keeper.ledger)
-        fetches = Fetches(state, keeper.ledger, self.receiver)
-        self.copier = Copier(state, keeper, fetches, self.mirrors)
+        deferred = DeferredCopies(keeper.ledger)
+        fetches = Fetches(state, keeper.ledger, self.receiver, deferred)
+        self.copier = Copier(state, keeper, fetches, self.mirrors, deferred)
         self.reads = Reads(state, keeper)
-        self.checkpoints = Checkpoints(state, resume, keeper, space)
+        self.checkpoints = Checkpoints(state, resume, keeper.room, space)
         self.checksums = Checksums(state, resume, keeper)
         self.used_inputs = UsedInputs(state, self.receiver)
         self.tracker = ResultTracker(
@@ -66,11 +71,13 @@ class Results:
             read_copies=self.reads.serve_own_worker,
             copy_is_unusable=self.reads.on_unusable,
             reserve_result=self.receiver.reserve,
+            results_inspected=self.tracker.on_inspected,
         )
         state.scheduler.stream_handlers["add-keys"] = self.replicas.on_fetched
+        state.jobs.add(DiskWatch(state).tick)
         state.jobs.add(space.tick)
         state.jobs.add(self.mirrors.tick)
-        state.jobs.add(self.copier.plan)
+        state.jobs.add(self.copier.tick)
         state.slow_jobs.add(self.checksums.tick)
         state.slow_jobs.add(self.irreplaceable.tick)
 

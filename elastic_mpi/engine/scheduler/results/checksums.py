@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.resume import Resume
@@ -20,6 +20,7 @@ class Checksums:
         self._store = state.store
         self._resume = resume
         self._ledger = keeper.ledger
+        self._room = keeper.room
         self._with_own_copy: set[TaskRecord] = set()
         self._varying: set[str] = set()  # Tasks of these names have been seen to differ.
         state.events.task_forgotten.subscribe(self._release_copy)
@@ -54,23 +55,37 @@ class Checksums:
 
     def mark_fetched(self, results: Iterable[TaskRecord]) -> None:
         """Note that these results, and so all that they come from, cannot be taken back."""
+        for task in self.unfetched_sources(results):
+            task.was_fetched = True
+
+    def unfetched_sources(self, results: Iterable[TaskRecord]) -> Set[TaskRecord]:
+        """Return those of these results, and of all that they come from, that no client has had."""
+        found = set()
         stack = list(results)
         while stack:
             task = stack.pop()
-            if not task.was_fetched:
-                task.was_fetched = True
+            if not task.was_fetched and task not in found:
+                found.add(task)
                 stack += self._state.tasks.of(task.ts.dependencies)
+        return found
 
     def tick(self) -> None:
         for task in list(self._with_own_copy):
-            if task.ts.state in ("released", "erred") and not self._ledger.is_needed(task):
+            is_needed = self._ledger.is_needed(task) or self.is_behind_a_checkpoint(task)
+            if task.ts.state in ("released", "erred") and not is_needed:
                 self._release_copy(task)
             elif not self._needs_own_copy(task):
                 self._store.drop(self._take_copy(task))
 
     def _needs_own_copy(self, task: TaskRecord) -> bool:
         # Under --resume, the copies of a result's users may outlast its own.
-        return not task.copy or (self._state.settings.resume and len(task.ts.dependents) > 1)
+        is_outlasted = self._state.settings.resume and len(task.ts.dependents) > 1
+        return not task.copy or is_outlasted or self.is_behind_a_checkpoint(task)
+
+    def is_behind_a_checkpoint(self, task: TaskRecord) -> bool:
+        """Return whether a user has a checkpoint, which is valid only for the same value."""
+        users = task.ts.dependents if self._room.has_checkpoints else ()
+        return any(self._state.tasks[dts].checkpoint for dts in users)
 
     def _release_copy(self, task: TaskRecord) -> None:
         if task.checksum_copy:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from elastic_mpi.config.units import format_size
+from collections.abc import Iterable
+
 from elastic_mpi.core.results.cost import BIG, SMALL, timeout_for
 from elastic_mpi.core.results.ledger import Save, Unkept, Way
 from elastic_mpi.engine import wire
+from elastic_mpi.engine.scheduler.results.deferred import DeferredCopies
 from elastic_mpi.engine.scheduler.results.fetches import Fetches
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.results.mirrors import Mirrors
@@ -17,21 +19,33 @@ FULL = "full"  # This is the topic of a warning.
 
 class Copier:
     def __init__(
-        self, state: PoolState, keeper: Keeper, fetches: Fetches, mirrors: Mirrors
+        self,
+        state: PoolState,
+        keeper: Keeper,
+        fetches: Fetches,
+        mirrors: Mirrors,
+        deferred: DeferredCopies,
     ) -> None:
         self._state = state
         self._keeper = keeper
         self._ledger = keeper.ledger
         self._fetches = fetches
         self._mirrors = mirrors
+        self._deferred = deferred
         # On each of these workers, the tasks that use that result wait for its copy.
         self._awaited_on: dict[TaskRecord, WorkerRecord] = {}
         self._will_plan = False
+        self._is_full = False
         state.events.worker_withheld.subscribe(self._reconsider)
         state.events.worker_restored.subscribe(self._reconsider)
 
     def protect(
-        self, task: TaskRecord, worker: WorkerRecord | None = None, *, cannot_write: bool = False
+        self,
+        task: TaskRecord,
+        worker: WorkerRecord | None = None,
+        *,
+        cannot_write: bool = False,
+        is_writing: bool = False,
     ) -> None:
         """Get a result a copy. Its users on this worker wait meanwhile, as they might change it."""
         if not self._keeper.enabled:
@@ -39,7 +53,8 @@ class Copier:
         ts = task.ts
         holder = worker or self._any_holder(task)
         cannot_write = cannot_write or not (holder and holder.supervisor)
-        self._ledger.protect(task, peer_first=cannot_write and ts.get_nbytes() > BIG)
+        peer_first = cannot_write and ts.get_nbytes() > BIG
+        self._ledger.protect(task, peer_first=peer_first, has_room=is_writing)
         self._mirrors.on_holders_changed(task)
         # A small result that nothing waits for yet is not worth the two messages.
         may_be_used = ts.waiters or ts.get_nbytes() > SMALL or not ts.run_spec
@@ -49,12 +64,33 @@ class Copier:
             self._state.scheduler.worker_send(worker.address, order)
         self.plan_soon()
 
+    def defer(self, task: TaskRecord, worker: WorkerRecord) -> None:
+        """Get a result a copy when its worker has time for that."""
+        if self._keeper.enabled:
+            self._ledger.protect(task, deferred=True)
+            self._deferred.add(task, worker)
+
+    def hurry(self, results: Iterable[TaskRecord]) -> None:
+        for task in results:
+            self._deferred.forget(task)
+            self._ledger.hurry(task)
+        self.plan_soon()
+
+    def forget_value(self, task: TaskRecord) -> None:
+        self._deferred.forget(task)
+        self._mirrors.cancel(task)
+
+    def tick(self) -> None:
+        self._deferred.release_due(self._fetches.busy_workers)
+        self.plan()
+
     def rescue(self, worker: WorkerRecord) -> bool:
         """Save all that would leave with a worker, and return whether that is done."""
         at_risk = self._leaving_with(worker)
         for task in sorted(at_risk, key=lambda task: (not task.ts.who_wants, task.ts.nbytes)):
             peer_first = task.ts.get_nbytes() > BIG and not worker.supervisor
             self._ledger.protect(task, peer_first=peer_first, only_rescue=True)
+            self._ledger.hurry(task)
         return not any(map(self._ledger.is_being_saved, at_risk))
 
     def unsaved_on(self, worker: WorkerRecord) -> list[TaskRecord]:
@@ -68,7 +104,7 @@ class Copier:
 
     def plan(self) -> None:
         self._will_plan = False
-        while plans := list(self._ledger.plan(self._state.clock(), self._keeper.room)):
+        while plans := list(self._ledger.plan(self._state.clock(), self._keeper.room.bytes)):
             for plan in plans:
                 self._carry_out(plan)
         for task in [task for task in self._awaited_on if not self._ledger.is_being_saved(task)]:
@@ -76,6 +112,7 @@ class Copier:
             if not worker.has_left:
                 self._state.scheduler.worker_send(worker.address, wire.saving(task.key, 0))
         if not (self._ledger.leaves_unkept or self._keeper.count):
+            self._is_full = False
             self._state.log.cleared(FULL)
 
     def _reconsider(self, worker: WorkerRecord, reason: Withhold) -> None:
@@ -113,10 +150,12 @@ class Copier:
             self._mirrors.start(plan, source)
 
     def _warn_of_room(self) -> None:
+        if self._is_full:  # To say what uses the room takes a look at every copy.
+            return
+        self._is_full = True
         self._state.log.warn(
             FULL,
-            f"Some results are not kept: they do not fit in --keep-limit "
-            f"({format_size(self._state.store.limit)}) or in another section's memory. If their "
-            "section goes they are computed again. Raise the limit, with --state-dir on a "
-            "larger disk.",
+            f"Some results are not kept: they fit neither in {self._keeper.room.in_words()}, nor "
+            "in another section's memory. If their section goes they are computed again. Raise "
+            "the limit with 'elastic-mpi keep-limit', or give --state-dir a larger disk.",
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from dask.typing import Key
@@ -14,6 +14,7 @@ from distributed.worker import get_data_from_worker
 from elastic_mpi.core.results.ledger import Ledger, Save
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.packing import pack_value, size_of
+from elastic_mpi.engine.scheduler.results.deferred import DeferredCopies
 from elastic_mpi.engine.scheduler.results.receiver import CopyReceiver
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
@@ -29,13 +30,22 @@ Saves = dict[Key, Save[TaskRecord]]
 
 class Fetches:
     def __init__(
-        self, state: PoolState, ledger: Ledger[TaskRecord], receiver: CopyReceiver
+        self,
+        state: PoolState,
+        ledger: Ledger[TaskRecord],
+        receiver: CopyReceiver,
+        deferred: DeferredCopies,
     ) -> None:
         self._state = state
         self._ledger = ledger
         self._receiver = receiver
+        self._deferred = deferred
         self._queues: dict[WorkerRecord, deque[Save[TaskRecord]]] = {}
         self._slots = asyncio.Semaphore(FETCHES_AT_ONCE)
+
+    @property
+    def busy_workers(self) -> Collection[WorkerRecord]:
+        return self._queues.keys()
 
     def start(
         self, save: Save[TaskRecord], source: WorkerRecord, after_each_batch: Callable[[], None]
@@ -79,8 +89,11 @@ class Fetches:
     async def _save(self, worker: WorkerRecord, batch: Saves) -> None:
         if worker.supervisor:
             call = getattr(self._state.scheduler.rpc(worker.address), wire.SAVE_RESULTS)
-            reports: dict[Key, wire.TaskReport] = await call(keys=list(batch))
+            scattered = [key for key, save in batch.items() if not save.key.ts.run_spec]
+            reports: dict[Key, wire.TaskReport] = await call(keys=list(batch), scattered=scattered)
             for key, report in reports.items():
+                nbytes = batch[key].key.ts.get_nbytes()
+                self._deferred.measured(worker, nbytes, report.get("cpu", 0.0))
                 if "unwritten" in report:
                     self._receiver.discard(batch[key].key, worker, report)
                 else:

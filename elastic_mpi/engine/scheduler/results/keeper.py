@@ -14,6 +14,7 @@ from distributed.scheduler import SchedulerState, WorkerState
 
 from elastic_mpi.core.results.ledger import Ledger
 from elastic_mpi.engine.packing import size_of
+from elastic_mpi.engine.scheduler.results.room import Room
 from elastic_mpi.engine.scheduler.resume import Resume
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
@@ -29,9 +30,7 @@ class Keeper:
         self.enabled = state.settings.keep
         self.ledger = Ledger[TaskRecord]()
         self._owners: dict[Copy, TaskRecord] = {}
-        # Results leave so many bytes free, so that these tasks can replace their checkpoints.
-        self._headroom = 0
-        self._checkpointing: set[TaskRecord] = set()
+        self.room = Room(state, self.ledger)
 
     @functools.cached_property
     def stand_in(self) -> WorkerState:
@@ -57,43 +56,11 @@ class Keeper:
     def owner_of(self, copy: Copy) -> TaskRecord | None:
         return self._owners.get(copy)
 
-    # Room
-
-    @property
-    def room(self) -> int:
-        """Return how large a result the disk would take now."""
-        return self._store.room - self._headroom
-
-    @property
-    def has_checkpoints(self) -> bool:
-        return bool(self._checkpointing)
-
-    def keep_room_for(self, task: TaskRecord, checkpoint_size: int) -> None:
-        self._checkpointing.add(task)
-        self._headroom = max(self._headroom, checkpoint_size)
-
-    def stop_keeping_room_for(self, task: TaskRecord) -> None:
-        self._checkpointing.remove(task)
-        if not self._checkpointing:
-            self._headroom = 0
-
-    def has_room_for(self, frames: Sequence[Frame]) -> bool:
-        return size_of(frames) <= self.room and not self._store.is_behind
-
-    def make_room(self, nbytes: int) -> None:
-        """Give up copies of results for a checkpoint, if that makes it fit."""
-        short = nbytes - self._store.free
-        chosen = []
-        for task in self.ledger.expendable() if short > 0 else ():
-            assert task.copy is not None
-            chosen.append(task.copy)
-            short -= task.copy.whole_size
-            if short <= 0:
-                for copy in chosen:
-                    self._store.lose(copy)
-                return
-
     # Copies come and go
+
+    def has_room_for(self, task: TaskRecord, frames: Sequence[Frame]) -> bool:
+        size = size_of(frames)
+        return not self._store.is_behind and self.room.make_for_result(task, size)
 
     def keep(self, task: TaskRecord, frames: Sequence[Frame]) -> None:
         label = self._resume.origins.label_result(task)
@@ -105,6 +72,7 @@ class Keeper:
     def own(self, task: TaskRecord, copy: Copy) -> None:
         task.copy = copy
         self._owners[copy] = task
+        self.room.on_copy_kept(copy)
         self.release(self.ledger.copied(task))
 
     def release(self, tasks: Iterable[TaskRecord]) -> None:

@@ -10,10 +10,9 @@ from typing import Any
 from dask.typing import Key
 from distributed.comm import Comm
 from distributed.core import Status
-from distributed.protocol import to_serialize
 
 from elastic_mpi.core.results.cost import timeout_for
-from elastic_mpi.engine.packing import sealed_value
+from elastic_mpi.engine.packing import as_frames, sealed_value
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
@@ -59,16 +58,12 @@ class Reads:
 
     async def serve_own_worker(self, comm: Comm, keys: Collection[Key], as_files: bool) -> Any:
         """Answer a worker that reads files itself, and unpickles each copy by itself."""
-        paths = {}
-        labels = {}
-        for task, copy in self._copies(keys if as_files else ()).items():
-            if copy.space:
-                paths[task.key] = str(self._store.path_of(copy.space))
-                labels[task.key] = copy.label.key
+        copies = self._copies(keys if as_files else ())
+        files = {t.key: file for t, copy in copies.items() if (file := self._store.file_of(copy))}
         async with self._slots:
-            read = await self._read(key for key in keys if key not in paths)
-            frames = {k: [to_serialize(frame or b"") for frame in v] for k, v in read.items()}
-            await comm.write({"paths": paths, "labels": labels, "frames": frames})
+            read = await self._read(key for key in keys if key not in files)
+            frames = {key: as_frames(each) for key, each in read.items()}
+            await comm.write({"files": files, "frames": frames})
         return Status.dont_reply
 
     def on_unusable(self, key: Key, why: str) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from typing import Any
 
 from dask.typing import Key
 
@@ -39,17 +38,17 @@ class CopyReceiver:
         inputs = self._state.tasks.of(task.ts.dependencies) if self._refused else ()
         return list({each.local_path for each in inputs if each.local_path})
 
-    def reserve(self, key: Key, worker: str, size: int) -> dict[str, Any] | None:
+    def reserve(self, key: Key, worker: str, size: int) -> wire.Grant | None:
         task = self._state.tasks.get(key)
         writer = self._state.workers.get(worker)
-        if task and writer and size <= self._keeper.room:
+        if task and writer and self._keeper.room.make_for_result(task, size):
             return self._space.give(task, writer, size)
         return None
 
     def take(self, task: TaskRecord, worker: WorkerRecord, report: wire.TaskReport) -> bool:
         """Take a worker's report, and return whether nothing more is to be done for a copy."""
         if frames := report.get("copy"):
-            has_room = self._keeper.has_room_for(frames)
+            has_room = self._keeper.has_room_for(task, frames)
             if has_room:
                 self._keeper.keep(task, frames)
             return has_room
@@ -71,6 +70,8 @@ class CopyReceiver:
             self._space.withdraw(task, report["file"])
         if "written" in report:
             self._on_written(worker, report["size"], report["written"])
+        if report.get("disk_full"):
+            self._state.store.met_full_disk()
         if report.get("stalled"):
             self._state.store.report_stall()
         if "unwritten" in report:

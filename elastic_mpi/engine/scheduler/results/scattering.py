@@ -160,7 +160,7 @@ class Scattering:
 
     def _fits(self, nbytes: int) -> bool:
         in_memory = self._store.broken and self._store.used + nbytes <= 8 * BIG
-        return self._keeper.enabled and (nbytes <= self._keeper.room or in_memory)
+        return self._keeper.enabled and (self._keeper.room.make(nbytes) or in_memory)
 
 
 async def _answer_direct_scatter(op: str, stock: Handler, comm: Comm, **message: Any) -> Any:

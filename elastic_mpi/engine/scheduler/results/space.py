@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
+from elastic_mpi.engine.wire import Grant
 from elastic_mpi.store.results.copies import Space
 
 
@@ -14,9 +13,11 @@ class SpaceReservations:
         self._store = state.store
         self._open: dict[TaskRecord, dict[str, tuple[Space, WorkerRecord]]] = {}
 
-    def give(self, task: TaskRecord, worker: WorkerRecord, size: int) -> dict[str, Any] | None:
+    def give(
+        self, task: TaskRecord, worker: WorkerRecord, size: int, *, for_checkpoint: bool = False
+    ) -> Grant | None:
         """Return the answer for the worker, or None if there is no room."""
-        space = self._store.reserve(size)
+        space = self._store.reserve(size, for_checkpoint=for_checkpoint)
         if space is None:
             return None
         self._open.setdefault(task, {})[space.name] = space, worker

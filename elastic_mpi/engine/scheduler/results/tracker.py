@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice
 
+from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.results.cost import RecomputeCost, timeout_for
@@ -69,7 +70,11 @@ class ResultTracker:
         if not self._keeper.enabled or not can_keep(ts):
             return None
         inputs = inputs_with_users(self._state, task)
-        cost = self._ledger.recompute_cost(inputs, wanted=self._must_be_kept(task))
+        is_held = _is_held(task)
+        # A value that is computed again must be compared at once with the last.
+        cannot_wait = self._ledger.repeats.is_costly or task.checksum is not None
+        wanted = self._must_be_kept(task) or (is_held and cannot_wait)
+        cost = self._ledger.recompute_cost(inputs, wanted=wanted)._replace(is_held=is_held)
         return cost._replace(dependents_cost=_work_of_users(ts)) if len(ts.dependents) > 1 else cost
 
     def needs_checksum(self, task: TaskRecord) -> bool:
@@ -111,18 +116,37 @@ class ResultTracker:
         if worker.supervisor and "executor" not in (ts.annotations or ()):
             is_worth_it = "copy" in report or "unsaved" in report  # Its worker has judged.
         else:
-            is_worth_it = self._ledger.is_worth_a_copy(task) or len(ts.dependents) > 1
+            is_used_twice = _is_held(task) or len(ts.dependents) > 1
+            is_worth_it = is_used_twice or self._ledger.is_worth_a_copy(task)
         if is_worth_it or self._must_be_kept(task):
-            self._copier.protect(task, worker, cannot_write="unwritten" in report)
+            self._copier.protect(
+                task, worker, cannot_write="unwritten" in report, is_writing="writing" in report
+            )
+        elif _is_held(task):
+            self._copier.defer(task, worker)
+
+    def on_inspected(self, worker: str, reports: Mapping[Key, wire.TaskReport]) -> list[Key]:
+        """Take what a worker has found in results before their first use. Return those known."""
+        holder = self._state.workers.get(worker)
+        if holder is None:
+            return []
+        tasks = [task for task in self._state.tasks.find(reports) if task.ts in holder.ws.has_what]
+        for task in tasks:
+            report = reports[task.key]
+            if task.checksum is not None or task.copy or self._receiver.has_refused(task):
+                continue
+            if "checksum" in report:
+                self._checksums.set(task, report["checksum"])
+                self._checksums.store(task)
+            elif report:
+                self._receiver.take(task, holder, report)
+        return [task.key for task in tasks]
 
     def _must_be_kept(self, task: TaskRecord) -> bool:
         """Return whether something relies on a result, or Dask will forget what it comes from."""
         ts = task.ts
         tasks = self._state.tasks
-        # A resumed script asks for each stage before it shows that the next makes this needless.
-        if ts.who_wants or task.was_asked_for or self._checksums.varies(task):
-            return True
-        if self._keeper.has_checkpoints and any(tasks[dts].checkpoint for dts in ts.dependents):
+        if self._checksums.varies(task) or self._checksums.is_behind_a_checkpoint(task):
             return True
         return not all(dts.run_spec or dts.who_wants or tasks[dts].copy for dts in ts.dependencies)
 
@@ -174,18 +198,27 @@ class ResultTracker:
     def _forget_value(self, task: TaskRecord) -> None:
         task.used_by = None
         self._receiver.forget_value(task)
-        self._mirrors.cancel(task)
+        self._copier.forget_value(task)
         if not task.copy:
             self._origins.clear(task)
 
     # Questions
 
     async def wait_for_copies(self, results: list[TaskRecord]) -> None:
-        """Wait for a while until these results have their copies, and those are on the disk."""
+        """Wait for a while until these results have their copies, and those are on the disk.
+
+        So must the results that they come from. If one of those were lost and came out otherwise,
+        it would be too late to take back what a client has seen.
+        """
+        if self._ledger.leaves_unkept:
+            sources = self._checksums.unfetched_sources(results)
+            results = list({*results, *filter(self._ledger.wants_a_copy, sources)})
+            self._copier.hurry(results)
         deadline = time.monotonic() + timeout_for(sum(task.ts.get_nbytes() for task in results))
-        for task in results:
-            while self._is_being_saved(task) and time.monotonic() < deadline:
-                await asyncio.sleep(POLL_INTERVAL)
+        unsaved = results
+        while any(map(self._is_being_saved, unsaved)) and time.monotonic() < deadline:
+            await asyncio.sleep(POLL_INTERVAL)
+            unsaved = list(filter(self._ledger.wants_a_copy, unsaved))
         if not self._store.broken and any(task.copy and not task.copy.entry for task in results):
             await self._store.flush_within(FLUSH_TIMEOUT)
 
@@ -221,6 +254,11 @@ class ResultTracker:
             "Raise --keep-limit, so that results and the shards of shuffles fit in the state "
             "folder, and do not use --shuffle p2p. Or add a section that is not preempted."
         )
+
+
+def _is_held(task: TaskRecord) -> bool:
+    # A resumed script asks for each stage before it shows that the next makes this needless.
+    return bool(task.ts.who_wants) or task.was_asked_for
 
 
 def inputs_with_users(state: PoolState, task: TaskRecord) -> list[tuple[TaskRecord, int]]:

@@ -89,16 +89,16 @@ class FileShuffles:
         inputs = len(barrier.ts.dependencies)
         forecast = start.size * max(inputs, start.blocks) // start.blocks
         # The limit counts and not the room, because copies of its inputs go as their shards come.
-        is_too_large = forecast > FORECAST_MARGIN * self._store.limit
+        is_too_large = forecast > FORECAST_MARGIN * self._store.limit.bytes
         is_sure = start.blocks > 1 + FORECAST_FROM * inputs
-        fits = size <= self._results.keeper.room and not (is_too_large and is_sure)
+        fits = self._results.keeper.room.make(size) and not (is_too_large and is_sure)
         file = start.files.get(worker)
         space = self._store.reserve(size, file.space if file else None) if fits else None
         if space is None:
             self._fall_back(
                 barrier,
                 f"its shards (about {format_size(forecast)}) do not fit in "
-                f"--keep-limit ({format_size(self._store.limit)})",
+                f"--keep-limit ({format_size(self._store.limit.bytes)})",
                 "Raise --keep-limit, with --state-dir on a larger disk",
             )
             return None
