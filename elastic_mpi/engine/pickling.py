@@ -1,12 +1,14 @@
 """Pickles a result or a checkpoint piece by piece, so that memory never holds a second copy.
 
-The outcome is a plain pickle with out-of-band buffers, which any Dask client can load. Pickle
-streams most values by itself. The types that would first copy their data are taken apart here.
+Pickle streams most values by itself. The types that would first copy their data are taken apart
+here. The outcome is a plain pickle with out-of-band buffers, unless it has `batches`. Stored values
+of that kind name `load_frames`, so it stays where it is.
 """
 
 from __future__ import annotations
 
 import functools
+import io
 import math
 import pickle
 import sys
@@ -16,23 +18,40 @@ from typing import Any, BinaryIO
 
 import cloudpickle
 from distributed import protocol
+from distributed.sizeof import safe_sizeof
 
+from elastic_mpi.engine import batches
 from elastic_mpi.engine.packing import pickle_headers
 from elastic_mpi.store.results.records import Frame
 from elastic_mpi.store.results.values import MIN_BUFFER_BYTES, PIECE_BYTES, Sink, in_pieces
 
 SCALARS = frozenset({int, float, bool, types.NoneType})
+UNCUT_BYTES = 2**25  # Containers are cut into batches once a value has had so much of them.
+_OBJECT_BYTES = 64
+_CUT_CONTAINERS = frozenset({list, dict, set})
 
 
 def dump(value: object, sink: Sink) -> Sequence[Frame]:
     """Pickle a value into a sink, and return the frames that go before it in Dask's wire format."""
     buffers = _Buffers(sink)
-    _Pickler(sink, buffers).dump(value)
-    return pickle_headers(buffers.count)
+    pickler = _Pickler(sink, buffers)
+    cutter = _Cutter(buffers)
+    pickler.persistent_id = cutter.stand_in_for
+    pickler.dump(value)
+    if not cutter.has_cut:
+        return pickle_headers(buffers.count)
+    # Dask would load this pickle without a `persistent_load`, so it gets one that calls ours.
+    frames = [pickle.PickleBuffer(bytearray()) for _ in range(1 + buffers.count)]
+    call = pickle.dumps(_Reduced(load_frames, (frames,)), 5, buffer_callback=lambda _: False)
+    return [*pickle_headers(len(frames)), call]
 
 
-def load(file: BinaryIO, buffers: Iterator[bytearray]) -> Any:
-    return pickle.load(file, buffers=buffers)
+def load(file: BinaryIO, buffers: Iterable[Any]) -> Any:
+    return _Unpickler(file, buffers=buffers).load()
+
+
+def load_frames(frames: Sequence[Frame]) -> Any:
+    return load(io.BytesIO(frames[0]), frames[1:])
 
 
 def frames_or_size(value: object, limit: float = math.inf) -> list[Frame] | int:
@@ -94,6 +113,9 @@ class _Collector:
         if self.size <= self._limit:
             self.buffers.append(b"".join(pieces))
 
+    def write_batch(self, data: bytes) -> None:
+        self.write_buffer(len(data), [data])
+
 
 class _Buffers:
     """Passes the large buffers of one pickle to its sink."""
@@ -101,25 +123,92 @@ class _Buffers:
     def __init__(self, sink: Sink) -> None:
         self.count = 0
         self._sink = sink
-        self._arrays: dict[int, Any] = {}
+        self._contents: dict[int, Any] = {}
 
-    def stand_in_for(self, array: Any) -> pickle.PickleBuffer:
-        """Return an empty buffer, in whose place the sink gets the bytes of an array."""
+    def stand_in_for(self, content: Any) -> pickle.PickleBuffer:
+        """Return an empty buffer, in whose place the sink gets an array or a pickled batch.
+
+        A pickler holds on to all that it has been given, but does not see the content.
+        """
         stand_in = pickle.PickleBuffer(bytearray())
-        self._arrays[id(stand_in)] = array
+        self._contents[id(stand_in)] = content
         return stand_in
 
     def take(self, buffer: pickle.PickleBuffer) -> bool:
         """Return whether the buffer is to stay inside the pickle."""
-        array = self._arrays.pop(id(buffer), None)
-        if array is not None:
-            self._sink.write_buffer(array.nbytes, array_pieces(array))
+        content = self._contents.pop(id(buffer), None)
+        if type(content) is bytes:
+            self._sink.write_batch(content)
+        elif content is not None:
+            self._sink.write_buffer(content.nbytes, array_pieces(content))
         elif len(buffer.raw()) >= MIN_BUFFER_BYTES:
             self._sink.write_buffer(len(buffer.raw()), in_pieces(buffer.raw()))
         else:
             return True
         self.count += 1
         return False
+
+
+class _Reduced:
+    """Pickles as the value of `__reduce__` that it was given."""
+
+    def __init__(self, *reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduced
+
+
+class _Cutter:
+    """Puts batches in the place of long texts and containers, which no reducer gets to see."""
+
+    def __init__(self, buffers: _Buffers) -> None:
+        self.has_cut = False
+        self._buffers = buffers
+        self._bytes_met = 0
+        self._met: dict[int, tuple[object, _Reduced | None]] = {}
+
+    def stand_in_for(self, value: Any) -> _Reduced | None:
+        kind = type(value)
+        if kind is str:
+            if len(value) <= batches.TEXT_AT_ONCE:
+                return None
+        elif kind in _CUT_CONTAINERS:
+            if len(value) < batches.FIRST_BATCH:
+                return None
+        elif kind.__name__ != "ndarray" or value.dtype != object:
+            return None
+        if id(value) not in self._met:
+            stand_in = self._cut_text(value) if kind is str else self._cut_container(value)
+            self._met[id(value)] = value, stand_in
+            self.has_cut |= stand_in is not None
+        return self._met[id(value)][1]
+
+    def _cut_text(self, text: str) -> _Reduced:
+        pieces = map(self._pickled_apart, batches.pieces_of(text))
+        return _Reduced(batches.join, (_Reduced(list, (), None, pieces),))
+
+    def _cut_container(self, container: Any) -> _Reduced | None:
+        is_array = type(container) not in _CUT_CONTAINERS
+        self._bytes_met += _OBJECT_BYTES * container.size if is_array else safe_sizeof(container)
+        if self._bytes_met < UNCUT_BYTES or not next(batches.batches_of(container), (0, 0))[1]:
+            return None
+        parts = (
+            self._pickled_apart(batch) if is_apart else tuple(batch)
+            for batch, is_apart in batches.batches_of(container)
+        )
+        empty: Any = type(container), ()
+        if is_array:
+            empty = sys.modules["numpy"].empty, (container.shape, container.dtype)
+        return _Reduced(*empty, _Reduced(list, (), None, parts), None, None, batches.fill)
+
+    def _pickled_apart(self, batch: object) -> pickle.PickleBuffer:
+        return self._buffers.stand_in_for(cloudpickle.dumps(batch, protocol=5))
+
+
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, value: Any) -> Any:
+        return value
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

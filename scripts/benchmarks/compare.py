@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import click
 
-from benchmarks import bulk, churn, commits, overheads, reactions, report
+from benchmarks import bulk, churn, commits, keeping, overheads, reactions, report
 from benchmarks.overheads import FUTURES
 from benchmarks.testbed import BARE_DASK_MPI, DASK_MPI, OURS, System
 
@@ -20,6 +20,8 @@ EXPERIMENTS = {
     "launch": (overheads.launch, [DASK_MPI, BARE_DASK_MPI]),
     "crash": (overheads.crash, [DASK_MPI]),
     "bulk": (bulk.bulk, [DASK_MPI]),
+    "keeping": (keeping.keeping, [DASK_MPI]),
+    "slow-disk": (keeping.slow_disk, [DASK_MPI]),
 }
 
 
@@ -47,6 +49,13 @@ ROWS = [
     Row("array memory", "Its peak memory (MB)"),
     Row("shuffle time", "1 GB dataframe shuffle (s)"),
     Row("shuffle memory", "Its peak memory (MB)"),
+    Row("persist", "Persisting 1 GB (s)"),
+    Row("persist and sum", "The same, and fetching its mean (s)"),
+    Row("rounds", "The same, and eight rounds of `x = (x * 1.01 + 1).persist()` (s)"),
+    Row("small results", "1,500 results of 100 kB (s)"),
+    Row("records", "100 lists of 20,000 dicts (s)"),
+    Row("scatter", "Scattering 0.5 GB (s)"),
+    Row("slow disk", "60 tasks of 0.2 s that return 20 MB, on a disk of 100 MB/s (s)"),
 ]
 
 

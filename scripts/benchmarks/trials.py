@@ -91,7 +91,7 @@ def run(system, condition, workload, count, gap, limit):
                 check_result(result)
                 check(figures["completed"] == count, "a slow task has left no note")
                 figures |= {"seconds": end - start, "alive": jobs.worker_seconds(start, end)}
-                figures |= {"status": _goodput_by_status(jobs.pool)} if system is OURS else {}
+                figures |= _figures_by_status(jobs.pool) if system is OURS else {}
             return figures
 
 
@@ -99,6 +99,9 @@ def _ends_by(future, deadline):
     return bool(wait([future], max(0, deadline - time.monotonic())).done)
 
 
-def _goodput_by_status(pool):
+def _figures_by_status(pool):
     command = ["elastic-mpi", "status", "--json", "--scheduler-file", pool.scheduler_file]
-    return 100 * json.loads(pool.processes.run("status", command).output)["compute"]["goodput"]
+    status = json.loads(pool.processes.run("status", command).output)
+    tasks = status["tasks"]
+    runs = 1 + tasks["repeated"] / max(1, tasks["finished"])
+    return {"status": 100 * status["compute"]["goodput"], "runs of all": runs}

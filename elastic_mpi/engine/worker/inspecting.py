@@ -15,7 +15,7 @@ from distributed import Future
 from distributed.sizeof import safe_sizeof
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from elastic_mpi.engine import named_files
+from elastic_mpi.engine import batches, named_files
 from elastic_mpi.engine.pickling import SCALARS, array_pieces, is_arrow_column, plain_array
 from elastic_mpi.engine.wire import TaskReport
 
@@ -23,7 +23,7 @@ FindLocal = Callable[[bytes], bytes | None]
 
 SEARCHED_BYTES = 2**20  # Only this much of each buffer is searched for paths.
 _ROWS_AT_ONCE = 2**14  # A longer column is read in parts, since reading it makes a copy.
-_PLAIN = SCALARS | {str, bytes, tuple, list, dict}
+_PLAIN = SCALARS | {bytes, tuple, list, dict}
 
 
 class _TooLarge(Exception):
@@ -116,6 +116,9 @@ class _PickleScanner:
     def _substitute(self, value: Any) -> object:
         if (kind := type(value)) in _PLAIN:
             return None
+        if kind is str:
+            is_long = len(value) > batches.TEXT_AT_ONCE
+            return list(map(self._checksum_of, batches.pieces_of(value))) if is_long else None
         if kind is set or kind is frozenset:  # Their order depends on the hash seed.
             return [sum(map(self._checksum_of, value)), len(value)]
         if isinstance(value, type) or (kind is types.FunctionType and not value.__closure__):

@@ -8,8 +8,9 @@ The file is "EMV1" and a series of parts. Numbers are little-endian.
     8         the XXH3 of the data, seeded with 256 times the part's number plus its kind
 
 The first part has the task's key, and the last is empty. Between them come the pieces of a pickle,
-and its out-of-band buffers, each before the piece that refers to it. Header parts have the frames
-that Dask's wire format puts before a pickle, so that the coordinator can serve the value unopened.
+and its out-of-band buffers, each before the piece that refers to it. A batch is a buffer that is
+read only when its turn comes. Header parts have the frames that Dask's wire format puts before the
+pickle, so that the coordinator can serve the value unopened.
 
 A part is verified before any of it is handed on, so a damaged file is never unpickled. Format 2 of
 the state folder had one of the `records` in such a file, which `read_frames` still reads.
@@ -18,6 +19,7 @@ the state folder had one of the `records` in such a file, which `read_frames` st
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import os
 import struct
@@ -42,12 +44,16 @@ _HEAD = struct.Struct("<BQ")
 _CHECK = struct.Struct("<Q")
 
 
+_Part = tuple[int, Callable[[], bytearray]]  # This has a part's kind, and a call that reads it.
+
+
 class _Kind(IntEnum):
     KEY = 1
     PICKLE = 2
     BUFFER = 3
     HEADER = 4
     END = 5
+    BATCH = 6
 
 
 class Abandoned(Exception):
@@ -62,17 +68,18 @@ class Sink(Protocol):
 
     def write_buffer(self, size: int, pieces: Iterable[Frame]) -> None: ...
 
+    def write_batch(self, data: bytes) -> None: ...
+
 
 # This pickles a value into a sink, and returns its header frames.
 Dump = Callable[[Sink], Sequence[Frame]]
-# This unpickles a value from a file and its buffers.
-Load = Callable[[BinaryIO, Iterator[bytearray]], Any]
+# This unpickles a value from a file and its buffers. A batch is given as a call that reads it.
+Load = Callable[[BinaryIO, Iterator[Any]], Any]
 
 
 def file_size(key: str, value_size: int) -> int:
-    """Return an upper bound for the size of a value's file."""
-    parts = value_size // MIN_BUFFER_BYTES + 8
-    return value_size + parts * (_HEAD.size + _CHECK.size + 1) + 4 * len(key) + 256
+    """Return the room to reserve for a value's file."""
+    return value_size + value_size // 2000 + 4 * len(key) + 512
 
 
 def write(
@@ -110,13 +117,14 @@ def read_frames(path: str | Path, key: str) -> list[bytearray | memoryview]:
         if file.read(len(_MAGIC)) != _MAGIC:
             return _read_record(file, key)
         pickled = bytearray()
-        others: dict[int, list[bytearray]] = {_Kind.HEADER: [], _Kind.BUFFER: []}
-        for kind, data in _parts(file, key):
+        headers: list[bytearray] = []
+        buffers: list[bytearray] = []
+        for kind, read_part in _parts(file, key):
             if kind == _Kind.PICKLE:
-                pickled += data
+                pickled += read_part()
             else:
-                others[kind].append(data)
-        return [*others[_Kind.HEADER], pickled, *others[_Kind.BUFFER]]
+                (headers if kind == _Kind.HEADER else buffers).append(read_part())
+        return [*headers, pickled, *buffers]
 
 
 def in_pieces(data: Any) -> Iterator[memoryview]:
@@ -140,6 +148,9 @@ class _Writer:
 
     def write_buffer(self, size: int, pieces: Iterable[Frame]) -> None:
         self._add_pieces(_Kind.BUFFER, size, pieces)
+
+    def write_batch(self, data: bytes) -> None:
+        self.add(_Kind.BATCH, data)
 
     def finish(self, headers: Sequence[Frame]) -> None:
         self._flush()
@@ -168,8 +179,8 @@ class _Writer:
 class _PickleStream(io.RawIOBase):
     """The pickle in a file's parts. The buffers that it passes on the way wait in `buffers`."""
 
-    def __init__(self, parts: Iterator[tuple[int, bytearray]]) -> None:
-        self.buffers: deque[bytearray] = deque()
+    def __init__(self, parts: Iterator[_Part]) -> None:
+        self.buffers: deque[Any] = deque()
         self._parts = parts
         self._unread = memoryview(b"")
 
@@ -178,34 +189,47 @@ class _PickleStream(io.RawIOBase):
 
     def readinto(self, target: Any) -> int:
         while not self._unread and (part := next(self._parts, None)):
-            kind, data = part
+            kind, read_part = part
             if kind == _Kind.PICKLE:
-                self._unread = memoryview(data)
+                self._unread = memoryview(read_part())
+            elif kind == _Kind.BATCH:
+                self.buffers.append(read_part)
             elif kind == _Kind.BUFFER:
-                self.buffers.append(data)
+                self.buffers.append(read_part())
+            else:
+                read_part()
         size = min(len(target), len(self._unread))
         target[:size] = self._unread[:size]
         self._unread = self._unread[size:]
         return size
 
 
-def _parts(file: BinaryIO, key: str) -> Iterator[tuple[int, bytearray]]:
-    """Yield the kind and data of each part between the first and the last."""
+def _parts(file: BinaryIO, key: str) -> Iterator[_Part]:
+    """Yield the parts between the first and the last."""
     file_end = os.fstat(file.fileno()).st_size
+    offset = len(_MAGIC)
     for number in count():
+        file.seek(offset)
         kind, size = _HEAD.unpack(_read_exactly(file, _HEAD.size))
-        if size > file_end - file.tell():
+        read_part = functools.partial(_read_part, file, file.tell(), size, _seed(number, kind))
+        offset += _HEAD.size + size + _CHECK.size
+        if offset > file_end:
             raise Damaged("the file ends early")
-        data = _read_exactly(file, size)
-        (check,) = _CHECK.unpack(_read_exactly(file, _CHECK.size))
-        if check != xxh3_64_intdigest(data, _seed(number, kind)):
-            raise Damaged("a part fails its checksum")
         if kind == _Kind.END:
+            read_part()
             return
         if number:
-            yield kind, data
-        elif data != _encoded(key):
+            yield kind, read_part
+        elif read_part() != _encoded(key):
             raise Damaged("another value is in its place")
+
+
+def _read_part(file: BinaryIO, offset: int, size: int, seed: int) -> bytearray:
+    file.seek(offset)
+    data = _read_exactly(file, size)
+    if _CHECK.unpack(_read_exactly(file, _CHECK.size)) != (xxh3_64_intdigest(data, seed),):
+        raise Damaged("a part fails its checksum")
+    return data
 
 
 def _read_exactly(file: BinaryIO, size: int) -> bytearray:

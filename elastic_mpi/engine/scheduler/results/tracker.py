@@ -19,6 +19,7 @@ from elastic_mpi.engine.scheduler.results.copier import Copier
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.results.mirrors import Mirrors
 from elastic_mpi.engine.scheduler.results.receiver import CopyReceiver
+from elastic_mpi.engine.scheduler.results.repeatable import are_repeatable
 from elastic_mpi.engine.scheduler.resume import Resume
 from elastic_mpi.engine.scheduler.state.barriers import can_keep
 from elastic_mpi.engine.scheduler.state.pool import PoolState
@@ -207,12 +208,14 @@ class ResultTracker:
     async def wait_for_copies(self, results: list[TaskRecord]) -> None:
         """Wait for a while until these results have their copies, and those are on the disk.
 
-        So must the results that they come from. If one of those were lost and came out otherwise,
-        it would be too late to take back what a client has seen.
+        So must the results that they come from, if those may be random. If one were lost and came
+        out otherwise, it would be too late to take back what a client has seen.
         """
         if self._ledger.leaves_unkept:
             sources = self._checksums.unfetched_sources(results)
-            results = list({*results, *filter(self._ledger.wants_a_copy, sources)})
+            unkept = list(filter(self._ledger.wants_a_copy, sources - {*results}))
+            if not are_repeatable(task.ts for task in self._checksums.unfetched_sources(unkept)):
+                results = results + unkept
             self._copier.hurry(results)
         deadline = time.monotonic() + timeout_for(sum(task.ts.get_nbytes() for task in results))
         unsaved = results
