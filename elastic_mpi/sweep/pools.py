@@ -9,7 +9,7 @@ import os
 import pickle
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import Client
 from distributed.comm import CommClosedError
@@ -17,7 +17,7 @@ from distributed.comm import CommClosedError
 from elastic_mpi.cluster import ElasticCluster
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, settings_for
 from elastic_mpi.coordinator.leader_lease import inherit_settings
-from elastic_mpi.core.failover.standby import RENEW_EVERY, successor_is_due_within
+from elastic_mpi.core.failover.standby import RENEW_EVERY, Lease, successor_is_due_within
 from elastic_mpi.engine.comm.network import security_for
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.site.jobs import gpus
@@ -99,30 +99,42 @@ def _is_live(settings: Settings) -> bool:
 def _wait_for_successor(settings: Settings) -> bool:
     """Wait while a standby may still take the pool over, and return whether one has.
 
-    A pool of the sweep's own would take that standby's place, and would end with the sweep.
+    A pool of the sweep's own would take that standby's place, and would end with the sweep. The
+    lease was dated by another host's clock, so its age counts from when it was first seen here.
     """
     assert settings.scheduler_file is not None
     epochs = Epochs(settings.scheduler_file)
     first = epochs.highest()
-    deadline = time.monotonic() + settings.death_timeout
-    if _successor_is_due(epochs, first):
+    seen = _read_succession(epochs, first)
+    began = time.monotonic()
+    due = began + seen.within
+    if seen.within:
         logger.info("Waiting for a standby to take over the pool of %s.", settings.scheduler_file)
-    while time.monotonic() < deadline and _successor_is_due(epochs, first):
+    while time.monotonic() < min(due, began + settings.death_timeout):
         time.sleep(RENEW_EVERY)
         if _is_live(settings):
             return True
+        latest = _read_succession(epochs, first)
+        if latest != seen:
+            seen = latest
+            due = time.monotonic() + seen.within
     return False
 
 
-def _successor_is_due(epochs: Epochs, first: int) -> bool:
+class _Succession(NamedTuple):
+    epoch: int
+    lease: Lease
+    within: float  # A successor may appear for so long after the lease's last renewal.
+
+
+def _read_succession(epochs: Epochs, first: int) -> _Succession:
     epoch = epochs.highest()
     claim = epochs.read(epoch)
     lease = epochs.lease(epoch)
     lost_after = inherit_settings(Settings(), claim, lease).lost_after
     is_starting = epoch > first or claim.generation > 0
     within = successor_is_due_within(lease, is_starting=is_starting, lost_after=lost_after)
-    renewed_at = epochs.renewed_at(epoch) or (time.time() if epoch > first else 0.0)
-    return max(0.0, time.time() - renewed_at) < within
+    return _Succession(epoch, lease, within)
 
 
 def _non_default(settings: Settings) -> dict[str, Any]:
