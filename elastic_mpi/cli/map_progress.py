@@ -36,6 +36,9 @@ def plan(rows: int, reasons: Counter[RunReason], outdated: int, out: OutFolder) 
         text += (
             f" {counted(outdated, 'outdated result')} will be kept in {_short_path(out.earlier)}."
         )
+    if rows > out.last_flat_row:
+        first = out.last_flat_row + 1
+        text += f" Rows from {first:,} on are in groups, such as {_short_path(out.of_row(first))}."
     return text
 
 

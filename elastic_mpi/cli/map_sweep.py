@@ -98,7 +98,7 @@ def _row_job(settings: Settings, options: SweepOptions, command: Command, out: O
         command.templates,
         frozenset(command.names),
         start_folder=None if options.in_row_dir else os.getcwd(),
-        attempts_folder=str(out.running),
+        own_folder=str(out.own),
         checkpoints_folder=str(out.checkpoints),
         token=secrets.token_hex(4),
         timeout=settings.task_timeout,
@@ -129,7 +129,7 @@ def _run_rows(
     with StatusLine() as line, _interruptible():
         progress = SweepProgress(index.count, to_run, out, line)
         try:
-            write_table(out.table, index.columns, index.entries(), draft_folder=out.running)
+            write_table(out, index)
             if to_run:
                 from elastic_mpi.startup.process import prepare_process
 

@@ -7,6 +7,7 @@ output `folder`, so that only new, changed and failed rows run.
 
 `pools` connects to the live pool or starts one, and `feeding` submits a window of rows at a time.
 On a worker, `attempt` runs the program in a fresh folder. Only the `map` process moves that folder
-into the row's place, so an attempt that was preempted can never overwrite a result. `table` writes
+into the row's place, so an attempt that was preempted can never overwrite a result. `layout` names
+those places, and both processes use `syncing` to make each step survive a power cut. `table` writes
 `results.csv` from the index.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import os
@@ -10,6 +11,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +19,8 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from elastic_mpi.core.placement.batching import TASK_SECONDS
-from elastic_mpi.sweep import placeholders
+from elastic_mpi.sweep import layout, placeholders
+from elastic_mpi.sweep.syncing import sync_tree
 from elastic_mpi.tasks import draining, run_program
 
 SUCCEEDED = "succeeded"
@@ -27,6 +30,8 @@ PENDING = "pending"
 
 STDOUT = "stdout"
 STDERR = "stderr"
+
+SYNC_THREADS = 8  # A disk or a server answers calls that wait together with a single commit.
 
 
 class RowOutcome(Struct, frozen=True, omit_defaults=True):
@@ -75,7 +80,7 @@ class RowJob:
     templates: tuple[Template, ...]
     names: frozenset[str]  # These names may stand in braces.
     start_folder: str | None  # With None the program starts in the row's own folder.
-    attempts_folder: str
+    own_folder: str  # The folders of attempts are below this.
     checkpoints_folder: str
     token: str  # This tells one run of `map` from another.
     timeout: float | None = None
@@ -92,6 +97,9 @@ class RowJob:
         }
         return [placeholders.fill(word, encoded, self.names) for word in self.command]
 
+    def attempts_of(self, number: int) -> str:
+        return os.path.join(self.own_folder, layout.running(number))
+
 
 class RowRequest(Struct, frozen=True, array_like=True):
     """The part of a task that is specific to one row."""
@@ -103,16 +111,27 @@ class RowRequest(Struct, frozen=True, array_like=True):
 
 
 def run_rows(requests: Sequence[RowRequest], job: RowJob) -> dict[int, RowOutcome]:
-    """Run the first row, and as many more as there is time for. Raise if a lone row fails."""
+    """Run the first row, and as many more as there is time for. Raise if a lone row fails.
+
+    A success is reported only once its files are on the disk. Only this host can put them there,
+    which it does while the next rows run.
+    """
     outcomes = {}
+    syncs = []
     began = time.monotonic()
-    for request in requests:
-        outcome = _attempt(request, job)
-        outcomes[request.row] = outcome
-        if len(requests) == 1 and outcome.state != SUCCEEDED:
-            raise RowFailed(outcome)
-        if time.monotonic() - began > TASK_SECONDS or draining():
-            break
+    with ThreadPoolExecutor(SYNC_THREADS) as threads:
+        for request in requests:
+            outcome = _attempt(request, job)
+            outcomes[request.row] = outcome
+            if outcome.state == SUCCEEDED:
+                folder = os.path.join(job.attempts_of(request.row), outcome.folder)
+                syncs.append(threads.submit(sync_tree, folder))
+            elif len(requests) == 1:
+                raise RowFailed(outcome)
+            if time.monotonic() - began > TASK_SECONDS or draining():
+                break
+    for sync in syncs:
+        sync.result()
     return outcomes
 
 
@@ -144,18 +163,28 @@ def _attempt(request: RowRequest, job: RowJob) -> RowOutcome:
 def _new_folder(job: RowJob, number: int) -> tuple[int, str]:
     """Make the next attempt's folder. Earlier ones are still there, which gives its number."""
     for attempt in itertools.count(1):
-        folder = os.path.join(job.attempts_folder, f"{number}-{job.token}-{attempt}")
+        folder = os.path.join(job.attempts_of(number), f"{number}-{job.token}-{attempt}")
         try:
-            os.mkdir(folder)
+            _make_with_parent(folder)
         except FileExistsError:
             continue
         except FileNotFoundError:
             raise FileNotFoundError(
-                f"{socket.gethostname()} does not see {job.attempts_folder}. Give --out a folder "
+                f"{socket.gethostname()} does not see {job.own_folder}. Give --out a folder "
                 "on a file system that all jobs share."
             ) from None
         break
     return attempt, folder
+
+
+def _make_with_parent(folder: str) -> None:
+    """Make a folder and, if need be, the one around it. The rest must be there already."""
+    try:
+        os.mkdir(folder)
+    except FileNotFoundError:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(os.path.dirname(folder))
+        os.mkdir(folder)
 
 
 def _run(argv: list[str], folder: str, job: RowJob) -> tuple[str, int | None]:

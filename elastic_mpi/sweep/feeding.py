@@ -94,10 +94,7 @@ class Feeder:
     def _write_table(self) -> None:
         if self._table_is_stale:
             began = time.monotonic()
-            self._out.sync()
-            index = self._index
-            out = self._out
-            write_table(out.table, index.columns, index.entries(), draft_folder=out.running)
+            write_table(self._out, self._index)
             self._table_is_stale = False
             now = time.monotonic()
             self._table_due = now + max(TABLE_EVERY, TABLE_PAUSE_FACTOR * (now - began))
@@ -140,10 +137,9 @@ class Feeder:
         return RowRequest(entry.number, json.dumps(values), program, self._checkpoints_of(entry))
 
     def _checkpoints_of(self, entry: RowEntry) -> str | None:
-        """Name a row's checkpoints by its fingerprint, so that a changed row starts afresh."""
         if CHECKPOINTS not in self._command.used:
             return None
-        return "-".join([str(entry.number), *(part[:8] for part in entry.fingerprint)])
+        return self._out.checkpoints_of(entry.number, entry.fingerprint)
 
     # These methods receive their outcomes.
 
@@ -157,7 +153,7 @@ class Feeder:
             if entry.outcome:
                 self._out.vacate(entry.number, entry.outcome)
         records = [RowRecord(entry.number, entry.fingerprint, outcome) for entry, outcome in ended]
-        self._out.place(records, self._out.running)
+        self._out.place([(record, self._out.attempts_of(record.row)) for record in records])
         self._index.record(records)
         self._left -= len(records)
         self._table_is_stale |= bool(records)

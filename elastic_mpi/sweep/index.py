@@ -40,13 +40,14 @@ _REASON_BY_PART = {
     "templates": RunReason.CHANGED_TEMPLATE,
 }
 
-# Without the types SQLite would not use its indexes between these tables.
+# Without the types SQLite would not use its indexes between these tables. A record has a shelf
+# while its folder is in earlier/.
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE input (number INTEGER PRIMARY KEY, line, cells);
     CREATE TABLE rows (number INTEGER PRIMARY KEY, cells, fingerprint TEXT, outcome, is_done);
     CREATE TABLE records (
-        folder TEXT UNIQUE, number INTEGER, fingerprint TEXT, outcome, is_done, is_aside
+        folder TEXT UNIQUE, number INTEGER, fingerprint TEXT, outcome, is_done, shelf
     );
     CREATE TABLE folders (number INTEGER PRIMARY KEY);
 """
@@ -56,7 +57,7 @@ _MATCHING = """
     CREATE TABLE placed AS
         SELECT * FROM records
         WHERE rowid IN (SELECT max(rowid) FROM records GROUP BY number)
-            AND number IN folders AND NOT is_aside;
+            AND number IN folders AND shelf IS NULL;
     CREATE UNIQUE INDEX placed_by_number ON placed (number);
     UPDATE rows SET (outcome, is_done) = (
         SELECT outcome, is_done FROM placed WHERE number = rows.number
@@ -64,8 +65,8 @@ _MATCHING = """
     CREATE TABLE displaced AS
         SELECT placed.* FROM placed LEFT JOIN rows USING (number) WHERE rows.outcome IS NULL;
     CREATE TABLE spare AS
-        SELECT *, row_number() OVER (PARTITION BY fingerprint ORDER BY is_aside, number) AS turn
-        FROM (SELECT * FROM displaced UNION ALL SELECT * FROM records WHERE is_aside)
+        SELECT *, row_number() OVER (PARTITION BY fingerprint ORDER BY shelf, number) AS turn
+        FROM (SELECT * FROM displaced UNION ALL SELECT * FROM records WHERE shelf IS NOT NULL)
         WHERE is_done;
     CREATE INDEX spare_by_fingerprint ON spare (fingerprint, turn);
     CREATE TABLE moves AS
@@ -81,6 +82,7 @@ _MATCHING = """
     CREATE INDEX outdated_by_number ON outdated (number);
     CREATE INDEX outdated_by_fingerprint ON outdated (fingerprint);
 """
+_SHELVING = "UPDATE records SET shelf = ? WHERE folder = ?"
 
 
 class RowEntry(NamedTuple):
@@ -135,15 +137,14 @@ class Index:
     def match(self, out: OutFolder) -> None:
         """Find the rows that already have a result. This changes nothing in the folder."""
         records = ((r.outcome.folder, r.row, *_as_columns(r)) for r in out.records())
-        self._db.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, 0)", records)
+        self._db.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, NULL)", records)
         self._db.executemany("INSERT INTO folders VALUES (?)", zip(out.numbers()))
-        aside = zip(filter(str.isascii, out.earlier_folders()))
-        self._db.executemany("UPDATE records SET is_aside = 1 WHERE folder = ?", aside)
+        self._db.executemany(_SHELVING, out.earlier_folders())
         self._db.executescript(_MATCHING)
 
     def arrange(self, out: OutFolder) -> None:
         """Move the folders as `match` has decided, so that each result is in its row's place."""
-        for number, outcome in self._db.execute(
+        for number, stored in self._db.execute(
             """
             SELECT number, outcome FROM displaced
             UNION ALL SELECT number, failure FROM moves WHERE failure IS NOT NULL
@@ -151,14 +152,18 @@ class Index:
                 WHERE number NOT IN (SELECT number FROM placed)
             """
         ):
-            out.vacate(number, _outcome(outcome))
-        moves = self._db.execute("SELECT number, fingerprint, outcome FROM moves")
+            outcome = _outcome(stored)
+            shelf = out.vacate(number, outcome)
+            if outcome:
+                self._db.execute(_SHELVING, (shelf, outcome.folder))
+        moves = self._db.execute(
+            """
+            SELECT shelf, moves.number, moves.fingerprint, moves.outcome
+            FROM moves JOIN records USING (folder)
+            """
+        )
         while page := moves.fetchmany(PAGE):
-            records = [
-                RowRecord(number, Fingerprint(*fingerprint.split()), _DECODER.decode(outcome))
-                for number, fingerprint, outcome in page
-            ]
-            out.place(records, out.earlier)
+            out.place([(_as_record(*columns), out.earlier / shelf) for shelf, *columns in page])
 
     def reasons(self) -> Counter[RunReason]:
         """Count the rows that have to run, by reason."""
@@ -198,6 +203,10 @@ _DECODER = msgspec.json.Decoder(RowOutcome)
 def _as_columns(record: RowRecord) -> tuple[str, bytes, bool]:
     outcome = record.outcome
     return " ".join(record.fingerprint), msgspec.json.encode(outcome), outcome.state == SUCCEEDED
+
+
+def _as_record(number: int, fingerprint: str, outcome: bytes) -> RowRecord:
+    return RowRecord(number, Fingerprint(*fingerprint.split()), _DECODER.decode(outcome))
 
 
 def _outcome(stored: Any) -> RowOutcome | None:

@@ -1,7 +1,11 @@
 """Tests `elastic-mpi map`, on a pool of its own and on one that is live."""
 
 import csv
+import json
+import os
 import signal
+import time
+from collections import Counter
 
 import pytest
 from harness.pool import ELASTIC_MPI
@@ -71,13 +75,72 @@ def test_rows_run_on_a_pool_of_its_own_and_only_the_failed_ones_run_again(pool):
     assert sorted((pool.folder / "ran").read_text().split()) == ["bad", "crash", "slow"]
 
 
-def test_a_sweep_that_starts_during_a_takeover_leaves_the_pool_to_its_standby(pool):
+WATCHED_DISK = """
+import errno, json, os
+
+def fsync(descriptor, real=os.fsync):
+    path = os.readlink(f"/proc/self/fd/{descriptor}")
+    if path.endswith("/unlucky"):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+    content = sorted(os.listdir(path)) if os.path.isdir(path) else os.fstat(descriptor).st_size
+    real(descriptor)
+    with open(os.environ["SYNCS"], "a") as log:
+        log.write(json.dumps([os.fstat(descriptor).st_ino, content]) + "\\n")
+
+os.fsync = fsync
+"""
+
+
+def test_a_row_succeeds_only_if_all_of_its_files_have_reached_the_disk(pool):
+    (pool.folder / "site").mkdir()
+    write(pool, "site/sitecustomize.py", WATCHED_DISK)
+    env = {"PYTHONPATH": str(pool.folder / "site"), "SYNCS": str(pool.folder / "syncs")}
+    script = "mkdir -p a/b; echo {x} | tee a/b/{x} /dev/stderr; mkfifo pipe; ln -s nowhere link"
+    line = ["--grid", "x=one,unlucky,three", "--in-row-dir", "--", "sh", "-c", script]
+    sweep = start(pool, *line, env=env)
+    assert sweep.wait() == 1
+    assert [row["state"] for row in table(pool)] == ["succeeded", "failed", "succeeded"]
+    results = pool.folder / "results"
+    assert "Disk quota exceeded" in (results / "2" / "stderr").read_text()
+
+    synced = dict(map(json.loads, (pool.folder / "syncs").read_text().splitlines()))
+    own = [results, results / "results.csv", *results.glob(".elastic-mpi/journal*")]
+    for path in (*own, *results.glob("[13]"), *results.glob("[13]/**/*")):
+        if path.name not in ("pipe", "link"):
+            content = sorted(os.listdir(path)) if path.is_dir() else path.stat().st_size
+            assert synced.get(path.stat().st_ino) == content, path
+
+
+def test_a_long_sweep_has_its_later_rows_in_groups(pool):
+    write(pool, "rows.txt", "".join(f"{number}\n" for number in range(1, 4101)))
+    line = ["rows.txt", "--", "sh", "-c", 'echo "$1" > "$1/was_in"; echo $0', "{}", "{dir}"]
+    plan = start(pool, "--dry-run", *line)
+    assert plan.wait() == 0
+    results = pool.folder / "results"
+    assert f"4100 {results}/rows-4000-4999/4100\n" in plan.output
+
+    sweep = start(pool, *line)
+    assert sweep.wait(150) == 0
+    assert "Rows from 4,000 on are in groups, such as results/rows-4000-4999/4000" in sweep.output
+    rows = table(pool)
+    assert [row["dir"] for row in rows[3998:4000]] == ["3999", "rows-4000-4999/4000"]
+    assert all((results / row["dir"] / "stdout").read_text() == f"{row['row']}\n" for row in rows)
+    were_in = Counter(os.path.dirname(file.read_text()) for file in results.rglob("was_in"))
+    assert max(were_in.values()) < 1000 and not list(results.glob(".elastic-mpi/running-*"))
+    again = start(pool, *line)
+    assert again.wait() == 0 and "4,100 done already" in again.output
+
+
+@pytest.mark.parametrize("clock_error", [0, -3600])
+def test_a_sweep_that_starts_during_a_takeover_leaves_the_pool_to_its_standby(pool, clock_error):
     first, section = pool.coordinator(), pool.standby("a")
     wait_until(
         lambda: Epochs(pool.scheduler_file).lease(1).preferred_standby, "the standby to be known"
     )
     section.signal_all(signal.SIGSTOP)
     first.kill_all()
+    for lease in Epochs(pool.scheduler_file).folder.glob("*.lease"):
+        os.utime(lease, (time.time() + clock_error,) * 2)
     sweep = start(pool, "--grid", "n=1", "--", "echo", "{n}")
     sweep.wait_for_output("Waiting for a standby")
     section.signal_all(signal.SIGCONT)

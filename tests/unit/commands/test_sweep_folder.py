@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import itertools
+import json
 import os
 import shutil
 import tempfile
@@ -17,8 +18,9 @@ from hypothesis import strategies as st
 from elastic_mpi.core.placement.batching import MANY_TASKS, MOST_ROWS, TASK_SECONDS, Batching
 from elastic_mpi.core.pool.membership import SETTLE
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.sweep import layout
 from elastic_mpi.sweep.attempt import FAILED, SUCCEEDED, RowOutcome
-from elastic_mpi.sweep.command import Command
+from elastic_mpi.sweep.command import Command, Fingerprint
 from elastic_mpi.sweep.folder import OutFolder, RowRecord
 from elastic_mpi.sweep.index import Index
 from elastic_mpi.sweep.rows import Row
@@ -54,25 +56,36 @@ def sweep(path, values, failing="", *command):
             if earlier:
                 out.vacate(number, earlier)
             records = [RowRecord(number, fingerprint, RowOutcome(folder.name, state))]
-            out.place(records, out.running)
+            out.place([(records[0], out.running)])
             index.record(records)
             ran.append(cells["x"])
-        write_table(out.table, index.columns, index.entries(), draft_folder=out.running)
+        write_table(out, index)
         out.tidy(is_complete=not failing)
     return "".join(ran), dict(reasons)
 
 
 def results_in(path):
-    files = [*path.glob("[0-9]*/stdout"), *path.glob("earlier/*/stdout")]
+    files = [file for file in path.rglob("stdout") if ".elastic-mpi" not in file.parts]
     return Counter(text[0] for file in files if (text := file.read_text()).endswith(SUCCEEDED))
+
+
+def table_of(path):
+    return list(csv.DictReader((path / "results.csv").read_text().splitlines()))
+
+
+def small_groups():
+    return mock.patch.multiple(layout, LAST_FLAT_ROW=1, GROUP_SIZES=(4, 2), MAX_EARLIER=2)
 
 
 tables = st.text("abcd", min_size=1, max_size=6)
 
 
+@pytest.mark.parametrize("sizes", [contextlib.nullcontext, small_groups])
 @given(st.lists(st.tuples(tables, st.text("abcd", max_size=2), st.integers(0, 12))), tables)
-def test_after_any_edits_and_kills_each_row_has_its_own_folder_and_no_result_is_lost(runs, last):
-    with tempfile.TemporaryDirectory() as folder:
+def test_after_any_edits_and_kills_each_row_has_its_own_folder_and_no_result_is_lost(
+    sizes, runs, last
+):
+    with tempfile.TemporaryDirectory() as folder, sizes(), mock.patch("os.fsync", lambda _: None):
         path, rename = Path(folder), os.rename
         for values, failing, moves in runs:
             before, left = results_in(path), iter(range(moves))
@@ -87,8 +100,81 @@ def test_after_any_edits_and_kills_each_row_has_its_own_folder_and_no_result_is_
             assert results_in(path) >= before
         missing = Counter(last) - results_in(path)
         assert Counter(sweep(path, last)[0]) == missing
-        found = {int(file.parent.name): file.read_text() for file in path.glob("[0-9]*/stdout")}
-        assert found == {number: f"{value} succeeded" for number, value in enumerate(last, 1)}
+        files = [*path.glob("[0-9]*/stdout"), *path.glob("rows-*/**/stdout")]
+        found = {str(file.parent.relative_to(path)): file.read_text() for file in files}
+        places = [row.get("dir", row["row"]) for row in table_of(path)]
+        assert found == {at: f"{value} succeeded" for at, value in zip(places, last, strict=True)}
+
+
+@pytest.mark.parametrize(
+    ("number", "place"),
+    [
+        (3999, "3999"),
+        (4000, "rows-4000-4999/4000"),
+        (999_999, "rows-999000-999999/999999"),
+        (1_234_567, "rows-1000000-1999999/rows-1234000-1234999/1234567"),
+    ],
+)
+def test_the_place_of_a_row_follows_from_its_number(tmp_path, number, place):
+    assert OutFolder(tmp_path).of_row(number) == str(tmp_path / place)
+
+
+def test_no_folder_grows_with_the_rows_or_with_the_outdated_results(tmp_path):
+    values = [f"v{number}" for number in range(60)]
+    with mock.patch.multiple(layout, LAST_FLAT_ROW=9, GROUP_SIZES=(10,), MAX_EARLIER=10):
+        sweep(tmp_path, values)
+        sweep(tmp_path, ["other"])
+        assert max(len(folders) for _, folders, _ in os.walk(tmp_path)) == 15
+        assert not list(tmp_path.glob("rows-*"))
+        assert sweep(tmp_path, ["other", *values[::-1]])[0] == ""
+        assert max(len(folders) for _, folders, _ in os.walk(tmp_path)) == 16
+    assert not (tmp_path / "earlier").exists()
+
+
+def test_rows_that_an_earlier_release_has_stored_stay_in_their_places(tmp_path):
+    path = shutil.copytree(SAMPLES / "sweep-format-1", tmp_path / "out")
+    with small_groups():
+        assert [sweep(path, "abcde")[0] for _ in range(2)] == ["ce", ""]
+    places = {row["x"]: row["dir"] for row in table_of(path)}
+    in_group = "rows-4-7/rows-4-5"
+    assert places == {"a": "1", "b": "2", "c": "3", "d": f"{in_group}/4", "e": f"{in_group}/5"}
+    assert all((path / at / "stdout").read_text() == f"{x} succeeded" for x, at in places.items())
+
+
+def test_checkpoints_are_spread_but_those_of_an_earlier_release_are_found(tmp_path):
+    out, fingerprint = OutFolder(tmp_path), Fingerprint(*"abcd")
+    (out.checkpoints / "7000-a-b-c-d").mkdir(parents=True)
+    names = [out.checkpoints_of(number, fingerprint) for number in range(1, 10_000)]
+    assert names.pop(6999) == "7000-a-b-c-d"
+    assert max(Counter(map(os.path.dirname, names)).values()) == layout.BUCKET_ROWS
+
+
+def test_each_step_is_on_the_disk_before_the_next_begins(tmp_path, monkeypatch):
+    """Otherwise a power cut could leave the journal's word for one folder beside another one."""
+    sweep(tmp_path, "ab", "b")
+    [journal] = tmp_path.glob(".elastic-mpi/journal*")
+    unsynced, journaled = set(), set()
+    rename, fsync = os.rename, os.fsync
+
+    def watched_rename(source, target):
+        if Path(target).name.isdecimal():
+            assert (int(Path(target).name), Path(source).name) in journaled
+        rename(source, target)
+        unsynced.update(Path(path).parent for path in (source, target))
+
+    def watched_fsync(descriptor):
+        fsync(descriptor)
+        path = Path(os.readlink(f"/proc/self/fd/{descriptor}"))
+        unsynced.discard(path)
+        if path == journal:
+            assert not unsynced
+            records = map(json.loads, journal.read_text().splitlines())
+            journaled.update((record["row"], record["outcome"]["folder"]) for record in records)
+
+    monkeypatch.setattr(os, "rename", watched_rename)
+    monkeypatch.setattr(os, "fsync", watched_fsync)
+    assert sweep(tmp_path, "cba")[0] == "cb"
+    assert not unsynced
 
 
 def test_it_says_why_rows_run(tmp_path):
@@ -133,8 +219,10 @@ def test_no_cell_is_a_formula_and_numbers_stay_numbers(tmp_path):
     formulas, plain = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "\t=1", " =1"], ["-1.5e-3", "+4", "a=b"]
     command, index = Command(["{dir}/x"], (), None, in_row_dir=False), Index()
     index.fill((Row(0, {"=x": value, "host": "h"}) for value in formulas + plain), command, "")
-    write_table(tmp_path / "t.csv", index.columns, index.entries(), draft_folder=tmp_path)
-    header, *rows = csv.reader((tmp_path / "t.csv").read_text().splitlines())
+    out = OutFolder(tmp_path)
+    with out.opened():
+        write_table(out, index)
+    header, *rows = csv.reader(out.table.read_text().splitlines())
     assert header[:4] == ["row", "'=x", "param_host", "state"]
     assert [row[1] for row in rows] == [f"'{formula}" for formula in formulas] + plain
 
@@ -148,7 +236,7 @@ def test_a_table_that_is_cut_short_leaves_the_last_one_and_no_draft(tmp_path):
     out = OutFolder(tmp_path)
     before = (sorted(tmp_path.rglob("*")), out.table.read_bytes())
     with pytest.raises(Killed):
-        write_table(out.table, ["x"], entries(), draft_folder=out.running)
+        write_table(out, mock.Mock(columns=["x"], count=2, entries=entries))
     assert (sorted(tmp_path.rglob("*")), out.table.read_bytes()) == before
 
 
