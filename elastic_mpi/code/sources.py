@@ -16,8 +16,9 @@ from elastic_mpi.core.resume.validation import Freshness, Module
 
 Sources = dict[str, tuple[str, str]]  # This has the file and the stamp of each module.
 
-# These two are listed among the modules, with no file. They are stored with kept results.
+# These three are listed among the modules, with no file. They are stored with kept results.
 PYTHON = "the version of Python"
+NO_RESUME = "the setting --resume"  # A worker has run a task without noting what it depends on.
 SET_IN = "a value that the script sets in "
 # This goes before the stamp of a module that was not on the worker's original `sys.path`.
 OFF_PATH = "@"
@@ -54,6 +55,7 @@ class SourceWatcher:
         """
         self._known = {SET_IN + name: text for name, text in (set_by_script or {}).items()}
         self._known[PYTHON] = platform.python_version()
+        self._known[NO_RESUME] = "on"
         self._began_at = began_at
         self._digest_of = digest_of
         self._first_path = tuple(os.path.join(entry, "") for entry in sys.path)
@@ -74,9 +76,15 @@ class SourceWatcher:
         self._seen.discard(name)  # This may be a reload.
         self._count = -1
 
-    def stamp_new_modules(self) -> None:
-        """Stamp the modules that are new. This reads the disk, so call it on a task's thread."""
+    def stamp_new_modules(self, *, for_resume: bool = True) -> None:
+        """Stamp the modules that are new. This may read the disk, so call it on a task's thread.
+
+        Without --resume only the digests that imports have left are used, which cost no call. A
+        successor may have --resume, so from then on this worker's results are marked as unsure.
+        """
         with self._lock:
+            if not for_resume and NO_RESUME not in self._sources:
+                self._add(NO_RESUME, "", UNSURE)
             if len(sys.modules) == self._count:
                 return
             modules = sys.modules.copy()
@@ -85,12 +93,15 @@ class SourceWatcher:
                 self._seen.add(name)
                 path = file_of(modules[name])
                 if path and _is_stamped(name, path, modules):
-                    self._sources[name] = (path, self._stamp(name, path))
-                    self._unsent[name] = self._sources[name]
+                    can_stamp = for_resume or self._digest_of(name)
+                    self._add(name, path, self._stamp(name, path) if can_stamp else UNSURE)
                 values = SET_IN + name
                 if values in self._known:
-                    self._sources[values] = ("", self._known[values])
-                    self._unsent[values] = self._sources[values]
+                    self._add(values, "", self._known[values])
+
+    def _add(self, name: str, path: str, stamped: str) -> None:
+        self._sources[name] = (path, stamped)
+        self._unsent[name] = (path, stamped)
 
     def all(self) -> Sources:
         return self._sources.copy()
@@ -127,7 +138,7 @@ class SourceWatcher:
     ) -> tuple[Freshness, str]:
         name, recorded_path, recorded, since = module
         loaded_from, loaded = self._sources.get(name, (None, None))
-        if name == PYTHON or name.startswith(SET_IN):
+        if name in (PYTHON, NO_RESUME) or name.startswith(SET_IN):
             if name not in self._known:
                 return Freshness.ABSENT, name
             return Freshness.SAME if self._known[name] == recorded else Freshness.CHANGED, name

@@ -122,13 +122,22 @@ def test_default_delayed_keys_are_not_reused_and_the_log_says_what_helps(pool, g
 
 
 def test_without_the_flag_nothing_is_reused_or_deleted(pool, gate):
-    run = Run(pool, gate)
+    run = Run(pool, gate, "--resume")
     run.interrupt(signal.SIGKILL)
     run.succeed()
     assert "Found 6 results of earlier runs" in run.coordinator.output
     assert run.finish() == ("280", set(range(8)))
     assert pool.cli("stop").code == 0
     assert run.records_on_disk() == 6
+
+
+def test_what_a_pool_has_computed_without_the_flag_is_not_reused_and_not_left(pool, gate):
+    run = Run(pool, gate)
+    run.interrupt(signal.SIGKILL)
+    run.succeed("--resume")
+    assert run.finish() == ("280", set(range(8)))
+    assert pool.cli("stop").code == 0
+    assert run.records_on_disk() == 0
 
 
 def test_a_damaged_result_is_computed_again(pool, gate):

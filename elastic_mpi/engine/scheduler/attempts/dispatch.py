@@ -45,6 +45,8 @@ class Dispatch:
         self._results = results
         self._placement = placement
         self._snapshots = snapshots
+        # To note what a result depends on costs calls to shared disks, so only --resume pays that.
+        self._is_resumable = state.settings.keep and state.settings.resume
         # An attempt keeps its id under the next coordinator, so the ids of two must differ.
         self._first_run_id = (state.predecessor.generation if state.predecessor else 0) << 36
 
@@ -84,7 +86,7 @@ class Dispatch:
             error.add_note(f"The coordinator cannot pickle {task.key!r}, to send it to a worker.")
             raise Unsendable from error
         assignment.sent_bytes = packed.size
-        if self._state.settings.keep and packed.rest.size <= MAX_DIGESTED_BYTES:
+        if self._is_resumable and packed.rest.size <= MAX_DIGESTED_BYTES:
             assignment.input_origin = self._origins.before_running(task)
         return packed.for_message()
 
@@ -111,7 +113,7 @@ class Dispatch:
             input_run_ids=run_ids_of(task.ts.dependencies),
             is_final=not task.ts.dependents,
             local_paths=results.receiver.local_paths_in_inputs(task),
-            report_files=self._state.settings.keep,
+            report_files=self._is_resumable,
             graph_id=task.graph_id,
             rank_group=rank_group,
         )

@@ -1,10 +1,10 @@
 """Offers the copies that one run has stored to the tasks of a later run.
 
-Every copy is labelled with its origin (`origins.py`): a fingerprint of the task and its inputs
-(`fingerprints.py`), and the modules and files that it depended on (`dependencies.py`). When a task
-no longer needs its copy, `retention.py` deletes it or puts it in `index.py`, according to how its
-script ends (`scripts.py`, `script_ends.py`). The index also has the copies of the last coordinator,
-under their graph ids, for `failover`.
+With --resume, a copy is labelled with its origin (`origins.py`): a fingerprint of the task and its
+inputs (`fingerprints.py`), and the modules and files that it depended on (`dependencies.py`). When
+a task no longer needs its copy, `retention.py` deletes it or puts it in `index.py`, according to
+how its script ends (`scripts.py`, `script_ends.py`). The index also has the copies of the last
+coordinator, under their graph ids, for `failover`.
 
 When a graph comes, `reuse.py` asks `matching.py` for copies with the same fingerprints, and holds
 their tasks while `validator.py` has workers check the dependencies. `results` adopts those that
