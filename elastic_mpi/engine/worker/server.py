@@ -318,7 +318,8 @@ class PoolWorker(Worker):
             wrapper.unpack()
             event = await super().execute(key, *args, **kwargs)
             if not wrapper.was_called:  # Its executor has run it in another process.
-                await disk_call(self._sources.stamp_new_modules)
+                stamp = self._sources.stamp_new_modules
+                await disk_call(functools.partial(stamp, for_resume=wrapper.options.report_files))
             if not self._code.fits(wrapper.code):  # A task beside it has imported another version.
                 wrapper.void_outcome()
             if wrapper.report and ts.state in ("executing", "long-running"):

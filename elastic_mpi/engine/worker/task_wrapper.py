@@ -185,7 +185,7 @@ class TaskWrapper:
             self._files = InputFiles([self._task, *self._inputs.values()])
 
     def _evidence(self) -> TaskReport:
-        self._sources.stamp_new_modules()
+        self._sources.stamp_new_modules(for_resume=self.options.report_files)
         return self._files.report() if self._files else {}
 
     def _finish(self, result: Any, began: float) -> None:

@@ -140,6 +140,37 @@ def test_what_a_pool_has_computed_without_the_flag_is_not_reused_and_not_left(po
     assert run.records_on_disk() == 0
 
 
+@pytest.mark.parametrize("flag", ["--resume", "--no-resume"])
+def test_only_with_the_flag_do_workers_look_at_arguments_and_packages(pool, flag):
+    def watch(dask_worker):
+        dask_worker.looked_at = []
+
+        def watched(call):
+            def look(path=".", *arguments, **options):
+                dask_worker.looked_at.append(str(path))
+                return call(path, *arguments, **options)
+
+            return look
+
+        for name in ("stat", "lstat", "scandir"):
+            setattr(os, name, watched(getattr(os, name)))
+
+    def task(texts):
+        return __import__("genetics").__name__
+
+    package = pool.folder / "site-packages" / "genetics"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    pool.coordinator(flag)
+    pool.section("a", 1, env={"PYTHONPATH": str(package.parent)})
+    client = pool.client(1)
+    client.run(watch)
+    assert client.submit(task, ["BRCA1", "TP53"]).result() == "genetics"
+    [paths] = client.run(lambda dask_worker: dask_worker.looked_at).values()
+    seen = [any(part in path for path in paths) for part in ("BRCA1", str(package))]
+    assert seen == [flag == "--resume"] * 2
+
+
 def test_a_damaged_result_is_computed_again(pool, gate):
     run = Run(pool, gate, "--resume")
     run.interrupt(signal.SIGKILL)

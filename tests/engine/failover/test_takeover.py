@@ -1,6 +1,7 @@
 """A successor puts tasks together again from its clients, its workers and the state folder."""
 
 import asyncio
+import dataclasses
 from collections import Counter
 
 import pytest
@@ -252,6 +253,30 @@ async def test_a_result_that_resume_has_reused_outlives_the_next_change(pool, ga
     await change(pool, *ranks)
     assert await pool.result(future) == 7
     assert len(gate.starts()) == 1
+
+
+def read_and_hold(gate, path):
+    text = path.read_text()
+    gate.hold("read")
+    return text
+
+
+async def test_a_successor_with_resume_reuses_no_task_that_began_without_it(pool, gate, tmp_path):
+    path = tmp_path / "input"
+    path.write_text("old")
+    await pool.section("a")
+    first = pool.client.submit(read_and_hold, gate, path)
+    await pool.started(gate, 1)
+    pool._settings = dataclasses.replace(pool._settings, resume=True)
+    await change(pool)
+    gate.open()
+    assert await pool.result(first) == "old"
+    await pool.kept(results=1)
+    with pool.scheduler.parts.state.client_died.set_to(True):
+        pool.scheduler.client_releases_keys([first.key], pool.client.id)
+    path.write_text("edited")
+    async with Client(pool.scheduler.address, asynchronous=True, set_as_default=False) as other:
+        assert await pool.result(other.submit(read_and_hold, gate, path)) == "edited"
 
 
 async def test_a_call_that_may_have_been_carried_out_is_not_made_again(pool, gate):
