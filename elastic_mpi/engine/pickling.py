@@ -28,6 +28,7 @@ from elastic_mpi.store.results.values import MIN_BUFFER_BYTES, PIECE_BYTES, Sink
 SCALARS = frozenset({int, float, bool, types.NoneType})
 UNCUT_BYTES = 2**25  # Containers are cut into batches once a value has had so much of them.
 _OBJECT_BYTES = 64
+_BUFFER_OVERHEAD = 32  # Each buffer takes up to so many more bytes in a file.
 _CUT_CONTAINERS = frozenset({list, dict, set})
 
 
@@ -109,7 +110,7 @@ class _Collector:
             self.pickled.append(bytes(data))
 
     def write_buffer(self, size: int, pieces: Iterable[Frame]) -> None:
-        self.size += size
+        self.size += size + _BUFFER_OVERHEAD
         if self.size <= self._limit:
             self.buffers.append(b"".join(pieces))
 

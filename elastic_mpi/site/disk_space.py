@@ -50,12 +50,15 @@ class Mount(NamedTuple):
     kind: str
 
 
-def free_bytes(folder: Path) -> int:
+def free_bytes(folder: Path) -> int | None:
     """Return how many bytes can still be written. This blocks, and may start a command.
 
-    A soft limit counts, since it becomes a hard one after some days.
+    A soft limit counts, since it becomes a hard one after some days. A file system that does not
+    tell its size, as some FUSE mounts do not, gives None.
     """
     disk = os.statvfs(folder)
+    if not disk.f_blocks:
+        return None
     free = disk.f_bavail * disk.f_frsize
     try:
         quotas = _quotas(folder)

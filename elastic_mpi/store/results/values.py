@@ -79,7 +79,7 @@ Load = Callable[[BinaryIO, Iterator[Any]], Any]
 
 def file_size(key: str, value_size: int) -> int:
     """Return the room to reserve for a value's file."""
-    return value_size + value_size // 2000 + 4 * len(key) + 512
+    return value_size + value_size // 2**16 + 4 * len(key) + 512
 
 
 def write(

@@ -12,8 +12,9 @@ and `reads.py` serves it. `adoption.py` is the one way by which a task takes a c
 made, and `losses.py` deals with a copy that turns out to be unusable. `replicas.py` sees that no
 worker counts as a holder for an older value.
 
-The rest are special values: `checkpoints.py`, `checksums.py` (with `repeatable.py`), inputs that a task may have changed
-(`used_inputs.py`), and scattered data (`scattering.py`, `irreplaceable.py`).
+The rest are special values: `checkpoints.py`, `checksums.py` (with `repeatable.py`), inputs that
+a task may have changed (`used_inputs.py`), and scattered data (`scattering.py`,
+`irreplaceable.py`).
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ answer, since a value that is computed again is still checked.
 from __future__ import annotations
 
 import pickle
+import re
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -18,7 +19,7 @@ _LIBRARIES = frozenset(
     {"dask", "distributed", "numpy", "pandas", "pyarrow", "fsspec", "toolz", "cytoolz"}
     | {"builtins", "collections", "copyreg", "datetime", "functools", "operator", "_operator"}
 )
-_UNSEEDED = (b"sample", b"empty")  # Even the libraries have functions by these names.
+_UNSEEDED = re.compile(rb"\bsample\b")  # A task can call this method of pandas without a seed.
 
 
 class _MayBeRandom(Exception):
@@ -47,7 +48,7 @@ class _CallSearch(pickle.Pickler):
         super().__init__(self, protocol=5, buffer_callback=lambda _: False)
 
     def write(self, data: bytes) -> None:
-        if any(name in data for name in _UNSEEDED):
+        if _UNSEEDED.search(data):
             raise _MayBeRandom
 
     def reducer_override(self, value: Any) -> Any:
