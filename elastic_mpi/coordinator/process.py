@@ -20,6 +20,7 @@ from elastic_mpi.core.pool.reasons import Preemption
 from elastic_mpi.engine.scheduler.start import import_for_scheduler
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.periodic import Jobs
+from elastic_mpi.runtime.retries import DiskFault
 from elastic_mpi.section.deadlines import drain_deadline, job_ends_at
 from elastic_mpi.section.startup.world import World, time_of_queueing
 from elastic_mpi.site.checks.refusal import refuse
@@ -68,12 +69,17 @@ class CoordinatorProcess:
         import_for_scheduler(self._settings)
         try:
             while decision := standby.wait(signals.fileno(), must_leave):
-                with contextlib.suppress(TakeoverLost):
+                try:
                     was_deposed = loop.run(self._serve(*decision, None))
-                    if not (was_deposed and world):
-                        break
-                    # Its job lives on, as after a suspension, and may be the last that does.
-                    standby = Standby(self._settings, section, self._ends_at, since)
+                except TakeoverLost:
+                    continue
+                except DiskFault as fault:
+                    standby.put_off(fault)
+                    continue
+                if not (was_deposed and world):
+                    break
+                # Its job lives on, as after a suspension, and may be the last that does.
+                standby = Standby(self._settings, section, self._ends_at, since)
         except ElasticMPIError as error:
             return refuse(str(error))
         return 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 
 from elastic_mpi.core.pool.sections import PoolSection, SectionState
 from elastic_mpi.core.text import counted, one_line
@@ -28,6 +27,7 @@ class SectionLog:
     def record(self, section: PoolSection, threads: list[int], now: float) -> None:
         """Write a section to the journal. `threads` has the count for each of its workers."""
         spec = section.spec
+        to_journal = self._journal.now() - now
         self._journal.record(
             "section",
             section=section.id,
@@ -42,10 +42,10 @@ class SectionLog:
             workers=len(threads),
             threads=sum(threads),
             hosts=sorted(section.hosts),
-            ends_at=None if section.ends_at is None else time.time() + section.ends_at - now,
+            ends_at=None if section.ends_at is None else section.ends_at + to_journal,
             allocation=spec.allocation or spec.id,
             cores=spec.cores,
-            allocated_at=time.time() + section.allocated_at - now,
+            allocated_at=section.allocated_at + to_journal,
             cores_per_thread=section.cores_per_thread,
         )
 

@@ -28,7 +28,7 @@ from elastic_mpi.coordinator.state import (
     with_predecessor,
 )
 from elastic_mpi.coordinator.task_requests import TaskRequests
-from elastic_mpi.core.failover.standby import Standbys
+from elastic_mpi.core.failover.standby import ALERT_FOR, Standbys, longest_rest
 from elastic_mpi.core.pool.messages import Request, SectionSpec
 from elastic_mpi.core.pool.sections import PoolSection, SectionState
 from elastic_mpi.engine.compat.probe import dask_warning
@@ -61,6 +61,7 @@ CLOSING_SILENCE = 2.0
 LATECOMER_TIMEOUT = 60.0
 SAVE_TIMEOUT = 10.0
 DISK_TIMEOUT = 10.0  # An ending coordinator waits this long for a step beside the scheduler file.
+STOP_TIMEOUT = 30.0  # A stop is put off for this long while the epochs cannot be read.
 WARNING_SPREAD = 0.2  # Jobs that are warned together get their signals within this time.
 
 
@@ -179,7 +180,7 @@ class Coordinator:
         self.scheduler = pool.scheduler
         pool.on_output = self._output.add
         self._task_requests = TaskRequests(pool, self._output)
-        pool.membership.published(leader_lease.listened_on_disk)
+        pool.membership.published(leader_lease.may_listen_until)
         if self._own:
             pool.greeted[self._own.id] = set()
 
@@ -191,7 +192,7 @@ class Coordinator:
             pool=pool_id,
             host=leader_lease.claim.host,
             pid=leader_lease.claim.pid,
-            started=time.time(),
+            started=self.journal.now(),
             state_dir=str(settings.state_folder) if state.run else None,
             key_id=keys.key_id(key),
             campaign=leader_lease.claim.campaign,
@@ -242,7 +243,7 @@ class Coordinator:
         campaign = leader_lease.claim.campaign if leader_lease.predecessor else None
         state = await in_thread(lambda: open_state(self.settings, pool_id, campaign))
         history = with_predecessor(leader_lease.predecessor_contact, state.history)
-        self.journal = Journal(state.run, history)
+        self.journal = Journal(state.run, history, leader_lease.clock_offset)
         self._resources.push_async_callback(in_thread, self.journal.close)
         self._log = PoolLog(self.journal)
         return state
@@ -257,7 +258,7 @@ class Coordinator:
         self._handover = Handover(notes, campaign, log.warn, holds, log.cleared)
         self._resources.push_async_callback(self._handover.close)
         await in_thread(self._handover.load)
-        self._output = OutputLog(state.run, log.warn, log.cleared)
+        self._output = OutputLog(state.run, log.warn, log.cleared, self.journal.now)
         self._resources.push_async_callback(self._output.close)
 
     def _start_jobs(self) -> None:
@@ -303,7 +304,7 @@ class Coordinator:
             **start_fields(self.contact, history, why, self._leader_lease.predecessor_seen_at),
             dashboard=self._url() if has_dashboard(self.settings) else None,
             resume=self.settings.resume,
-            **own_allocation(),
+            **own_allocation(self.journal.now()),
         )
         if last:
             logger.info("Taking over from the coordinator on %s: %s.", last.host, why)
@@ -360,10 +361,15 @@ class Coordinator:
         if self._standbys.may_be_taking_over(now, membership.heard_at, self.settings.lost_after):
             membership.stop_listening()  # This lets the workers live to see the successor.
         else:
-            membership.published(self._leader_lease.listened_on_disk)
+            membership.published(self._leader_lease.may_listen_until)
 
     def _note_listening(self) -> None:
-        self._leader_lease.note(listened=round(self._pool.listened, 2))
+        """Update the lease, which rests unless a standby or a removed rank may be reading it."""
+        now = time.monotonic()
+        is_read = self._standbys.is_any_overdue(now)
+        is_read |= now - self._pool.membership.removed_at < ALERT_FOR
+        rest = 0.0 if is_read else longest_rest(self.settings.lost_after)
+        self._leader_lease.note(listened=round(self._pool.listened, 2), rest=rest)
 
     def _update_lease(self) -> None:
         hears_others = self._pool.hears_other_hosts(self._own.id if self._own else None)
@@ -393,7 +399,8 @@ class Coordinator:
                 self._pool.tick_slowly()
                 present = msgspec.to_builtins(self._pool.present())
                 present["standbys"] = self._standbys.count(time.monotonic())
-                return {"history": self.journal.snapshot(), "present": present}
+                history = self.journal.snapshot()
+                return {"history": history, "present": present, "now": self.journal.now()}
             case "standby", {"name": name, "section": section, "left": left, "leaves": leaves}:
                 self._on_standby_report(name, section, left, leaves)
                 is_preferred = name == self._standbys.preferred(time.monotonic())
@@ -440,7 +447,7 @@ class Coordinator:
         self._pool.retention.coordinator_ends()
         self._fleet_task.cancel()
         async with self._resources:
-            if not await leader_lease.still_holds():
+            if await self._is_deposed(STOP_TIMEOUT if for_good else GOODBYE_TIMEOUT):
                 return await self._end_as_deposed()
             logger.info("The %s ends: %s.", "pool" if for_good else "coordinator", reason)
             clients_go_on = not for_good and self._pool.expects_clients()
@@ -457,6 +464,18 @@ class Coordinator:
             self._pool.retention.close(clients_go_on=clients_go_on)
             self._pool.record_all()
             self.journal.record("pool-ended", reason=reason)
+
+    async def _is_deposed(self, timeout: float) -> bool:
+        """Return whether a successor is known. Each step on a job or a file asks again."""
+        try:
+            return not await self._leader_lease.still_holds(timeout)
+        except OSError as error:
+            logger.warning(
+                "This coordinator cannot tell whether it is still in charge (%s). Until it can, it "
+                "touches no job and no kept result.",
+                error,
+            )
+            return False
 
     def _hang_up(self) -> None:
         self._stop_jobs()
@@ -481,8 +500,9 @@ class Coordinator:
         path = self.settings.scheduler_file
         pool.stop(f"the pool has ended: {reason}")
         if path:
+            if_in_charge = self._leader_lease.if_in_charge
             await _finish_on_disk(
-                in_thread(lambda: scheduler_file.write_stop_marker(path, reason)),
+                in_thread(lambda: if_in_charge(scheduler_file.write_stop_marker, path, reason)),
                 "Jobs still queued will not know that the pool has ended",
             )
         elif own := self._own:  # With no marker to read, its late ranks must be told directly.

@@ -16,22 +16,29 @@ from elastic_mpi.coordinator.leader_lease import TakeoverRequest, inherit_settin
 from elastic_mpi.core.failover.standby import REPORT_EVERY, LeaderMonitor, Lease, Port
 from elastic_mpi.core.pool.messages import Reply, Request
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.recurring import RecurringWarning
+from elastic_mpi.runtime.retries import DiskFault
 from elastic_mpi.transport.control import ControlClient
 from elastic_mpi.transport.epochs import EpochClaim, Epochs
 from elastic_mpi.transport.keys import KeyMissing
 from elastic_mpi.transport.scheduler_file import (
     Contact,
-    NotReady,
+    find_contact,
     key_for,
     probe_port,
-    read_contact,
     read_stop_marker,
+    was_stopped_since,
 )
 
 logger = logging.getLogger(__name__)
 
 POLL_INTERVAL = 0.1
 CONNECT_TIMEOUT = 0.5
+RETRY_AFTER = 1.0  # After a disk fault, a standby leaves the disk alone for this long.
+
+
+class _PoolStopped(Exception):
+    """There is nothing left to stand by for."""
 
 
 class Standby:
@@ -53,7 +60,10 @@ class Standby:
         self._monitor = LeaderMonitor(self._name, settings.lost_after)
         self._report_due = 0.0
         self._answered_at = -math.inf
+        self._heard_at = -math.inf  # Unlike `_answered_at`, this outlasts the connection.
         self._has_stood_by = False
+        self._check_due = 0.0
+        self._disk_fault = RecurringWarning("takeover")
         # The coordinator has imported these for its graphs, and a successor would need them too.
         self._to_import: list[str] = []
 
@@ -70,17 +80,25 @@ class Standby:
                 now = time.monotonic()
                 if self._is_answered(now):
                     packages.load_some(self._to_import, POLL_INTERVAL)
-                elif self._pool_was_stopped():
-                    if self._section is None:
-                        logger.info("This standby ends: its pool was stopped.")
-                    return None
-                elif why := self._reason_to_take_over(now):
-                    return self._settings_to_follow(), TakeoverRequest(self._claim.epoch, why)
+                elif now >= self._check_due:
+                    try:
+                        if decision := self._check(now):
+                            return decision
+                    except (OSError, DiskFault) as error:
+                        self.put_off(error)
                 select.select([wake], [], [], POLL_INTERVAL)
             self._report(leaves=True)
-            return None
+        except _PoolStopped:
+            if self._section is None:
+                logger.info("This standby ends: its pool was stopped.")
         finally:
             self._disconnect()
+        return None
+
+    def put_off(self, fault: Exception) -> None:
+        """Note that the disk has failed a check or a takeover, which `wait` will try again."""
+        self._check_due = time.monotonic() + RETRY_AFTER
+        self._disk_fault.give(f"This standby cannot take over now, and keeps trying: {fault}")
 
     def _is_answered(self, now: float) -> bool:
         replies = self._client.receive() if self._client else []
@@ -90,6 +108,8 @@ class Standby:
             if not self._has_stood_by and self._contact:
                 logger.info("Standing by for the coordinator on %s.", self._contact.host)
             self._answered_at = now
+            self._heard_at = now
+            self._disk_fault.clear()
             self._has_stood_by = True
             self._monitor.answered(now)
         if now >= self._report_due:
@@ -106,36 +126,37 @@ class Standby:
         if self._client:
             self._client.send(Request("standby", news))
 
-    def _pool_was_stopped(self) -> bool:
-        stopped_at = read_stop_marker(self._path)
-        if stopped_at is None:
-            return False
-        return self._has_stood_by or stopped_at >= self._queued_at
-
-    def _reason_to_take_over(self, now: float) -> str | None:
-        try:
-            epoch = self._epochs.highest()
-        except OSError:  # A shared file system's errors can pass.
-            return None
-        if epoch != self._claim.epoch:
-            self._claim = self._epochs.read(epoch)
-            lost_after = inherit_settings(self._settings, self._claim, Lease()).lost_after
-            self._monitor = LeaderMonitor(self._name, lost_after)
+    def _check(self, now: float) -> tuple[Settings, TakeoverRequest] | None:
+        """Weigh the evidence on a silent coordinator, and return what `wait` does if it is gone."""
+        since = -math.inf if self._has_stood_by else self._queued_at
+        if was_stopped_since(self._path, since, must_know=True):
+            raise _PoolStopped
+        epoch = self._epochs.highest()
+        if epoch != self._claim.epoch or not self._claim.pool:
+            self._follow(self._epochs.read(epoch))
         lease = self._epochs.lease(epoch)
+        if lease.ended == "stopped" and self._has_stood_by:  # A full disk takes no stop marker.
+            raise _PoolStopped
         port = self._probe()
         if (not epoch or lease.ended) and port is Port.OPEN:
             return None  # The coordinator is closing, or its epochs have been deleted.
-        if not epoch and port is not Port.SILENT:
-            return "there was none"
-        return self._monitor.check(lease, port, now)
+        is_first = not epoch and port is not Port.SILENT
+        why = "there was none" if is_first else self._monitor.check(lease, port, now)
+        if why is None:
+            return None
+        request = TakeoverRequest(epoch, why, self._heard_at, self._monitor.serves_on_for(lease))
+        return self._settings_to_follow(lease), request
+
+    def _follow(self, claim: EpochClaim) -> None:
+        if claim != self._claim:
+            self._claim = claim
+            lost_after = inherit_settings(self._settings, claim, Lease()).lost_after
+            self._monitor = LeaderMonitor(self._name, lost_after)
 
     def _probe(self) -> Port:
         """Try the published port, and connect to a coordinator that is new there."""
-        try:
-            contact = read_contact(self._path)
-        except NotReady:
-            return Port.UNPUBLISHED
-        if 0 < contact.epoch < self._claim.epoch:
+        contact = find_contact(self._path, must_know=True)
+        if contact is None or 0 < contact.epoch < self._claim.epoch:
             return Port.UNPUBLISHED
         if error := probe_port(contact.control or contact.address, CONNECT_TIMEOUT):
             return Port.REFUSES if isinstance(error, ConnectionRefusedError) else Port.SILENT
@@ -154,9 +175,8 @@ class Standby:
                 logger.debug("The key has not appeared yet: %s", error)
         return Port.OPEN
 
-    def _settings_to_follow(self) -> Settings:
-        lease = self._epochs.lease(self._claim.epoch)
-        if lease.ended == "stopped" or read_stop_marker(self._path):
+    def _settings_to_follow(self, lease: Lease) -> Settings:
+        if lease.ended == "stopped" or read_stop_marker(self._path, must_know=True):
             return self._settings
         settings = self._settings
         if self._section:  # The flags for its own workers are not meant for the fleet's jobs.

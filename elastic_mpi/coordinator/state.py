@@ -13,9 +13,10 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.history.bill import campaign_bill
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.retries import Retries
 from elastic_mpi.site.jobs import batch
 from elastic_mpi.site.processes import linux
-from elastic_mpi.store.folder import StateFolder
+from elastic_mpi.store.folder import OPEN_TIMEOUT, StateFolder, files_in
 from elastic_mpi.store.journal.events import FILE_NAME, read_journal
 from elastic_mpi.store.results.kept import KeptStore
 from elastic_mpi.transport.scheduler_file import Contact
@@ -34,10 +35,11 @@ def open_state(settings: Settings, pool: str, campaign: str | None) -> OpenState
     """Make a new run, and read the history of the `campaign` that it continues. This blocks."""
     if settings.state_folder is None:
         return OpenState()
+    retries = Retries(OPEN_TIMEOUT)
     try:
-        folder = StateFolder.open(settings.state_folder)
-        history = _history_of(folder, campaign) if campaign else None
-        run = folder.new_run(pool)
+        folder = retries.call(StateFolder.open, settings.state_folder)
+        history = _history_of(folder, campaign, retries) if campaign else None
+        run = retries.call(folder.new_run, pool)
         return OpenState(run, KeptStore(folder, run) if settings.keep else None, history)
     except OSError as error:
         return OpenState(error=error)
@@ -73,22 +75,23 @@ def with_predecessor(last: Contact | None, history: History | None) -> History |
     return history
 
 
-def own_allocation() -> dict[str, Any]:
-    """Describe this process's batch job, for the `pool-started` event."""
+def own_allocation(now: float) -> dict[str, Any]:
+    """Describe this process's batch job, for a `pool-started` event at the time `now`."""
     job = batch.current_job()
     own = batch.current_allocation()
     if job is None or own is None or not own.cores:
         return {"job": job and job.id}
-    began_at = own.began_at or time.time() - linux.process_age()
+    began_at = now - (time.time() - own.began_at if own.began_at else linux.process_age())
     return {"job": job.id, "allocation": own.id, "cores": own.cores, "allocated_at": began_at}
 
 
-def _history_of(folder: StateFolder, campaign: str) -> History | None:
+def _history_of(folder: StateFolder, campaign: str, retries: Retries) -> History | None:
     """Read the campaign's newest journal. The last coordinator may have ended without one."""
-    journals = (run / FILE_NAME for run in reversed(folder.runs(folder.path)))
-    for journal in filter(Path.exists, journals):
+    for run in reversed(retries.call(folder.runs, folder.path)):
+        if run / FILE_NAME not in retries.call(files_in, run, FILE_NAME):
+            continue
         try:
-            history = read_journal(journal)
+            history = retries.call(read_journal, run / FILE_NAME)
         except ElasticMPIError as error:
             logger.warning("The pool's history starts afresh. %s", error)
             return None

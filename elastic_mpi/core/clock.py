@@ -1,4 +1,4 @@
-"""Counts time without the periods in which a process was suspended."""
+"""Counts time without a process's suspensions, and relates the clocks of different hosts."""
 
 from __future__ import annotations
 
@@ -6,6 +6,16 @@ import math
 from dataclasses import dataclass
 
 SUSPENDED_AFTER = 1.0  # A longer gap between two readings is a suspension.
+SAME_CLOCK_WITHIN = 3.0  # A smaller difference may be only that of a file system's coarse times.
+
+
+def clock_offset(written_at: float, age: float, now: float) -> float:
+    """Return how far the clock of a file's writer is ahead of the one that shows `now`.
+
+    The file states `written_at` by its writer's clock, and the file system gives its `age`.
+    """
+    offset = written_at + age - now
+    return offset if abs(offset) > SAME_CLOCK_WITHIN else 0.0
 
 
 @dataclass

@@ -9,6 +9,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from elastic_mpi.fleet.backend import BackendError
+from elastic_mpi.runtime.retries import Retries
+
+DISK_TIMEOUT = 5.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ def read_directives(script: Path) -> Directives:
 
 def _words(script: Path) -> list[str]:
     try:
-        lines = script.read_text(errors="surrogateescape").splitlines()
+        lines = Retries(DISK_TIMEOUT).call(script.read_text, errors="surrogateescape").splitlines()
     except OSError as error:
         raise BackendError(f"{script} cannot be read: {error.strerror}.") from None
     words = []

@@ -47,6 +47,10 @@ EXIT_TIMEOUT = 5.0  # Jobs whose sections were told to leave get this long to en
 LOG_TIMEOUT = 2.0  # After this, a failed start is reported without a quote from its log.
 
 
+class _ChargeUnknown(BackendError):
+    """The jobs may have passed to a successor, so a request is put off."""
+
+
 class _BackendCall(Enum):
     SUBMIT = auto()
     CANCEL = auto()
@@ -322,6 +326,8 @@ class FleetService:
             if not await self._may_act():
                 return
             job_id = await self._backend.submit(script.path, ticket, policy.bad_hosts)
+        except _ChargeUnknown as error:
+            policy.deferred(ticket, str(error), time.monotonic())
         except TryLater as error:
             script.notices.deferred(error)
             policy.deferred(ticket, str(error), time.monotonic())
@@ -345,7 +351,10 @@ class FleetService:
 
     async def _may_act(self) -> bool:
         """Check that Slurm's jobs have not passed to a successor while this process was frozen."""
-        return isinstance(self._backend, Local) or await self._in_charge()
+        try:
+            return isinstance(self._backend, Local) or await self._in_charge()
+        except OSError as error:
+            raise _ChargeUnknown(f"cannot read which coordinator is in charge: {error}") from None
 
     async def _query(self, asked_at: float) -> None:
         try:

@@ -27,6 +27,7 @@ import errno
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +40,8 @@ _FORMAT_NAME = re.compile(r"format-([0-9]+)")
 _DATE = "%Y%m%dT%H%M%SZ"
 _RUN_NAME = re.compile(r"([0-9]{6,7})-.+")
 
+OPEN_TIMEOUT = 30.0  # A new coordinator waits this long for a disk that fails as it reads.
+
 
 @dataclass(frozen=True)
 class StateFolder:
@@ -46,7 +49,17 @@ class StateFolder:
 
     @classmethod
     def open(cls, path: Path) -> StateFolder:
-        """Open the folder for writing, and make it if it is missing."""
+        """Open the folder for writing, and make it if it is missing and the disk has room."""
+        folder = cls(path)
+        folder.make_unless_full()
+        return folder
+
+    def make_unless_full(self) -> OSError | None:
+        """Make what is missing of the folder. If there is no room, return the error."""
+        return _unless_full(self._make)
+
+    def _make(self) -> None:
+        path = self.path
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         _check_format(path)
         # The user may keep other things in the folder, so only our subfolder is made private.
@@ -63,7 +76,6 @@ class StateFolder:
         (path / f"format-{FORMAT}").touch(mode=0o600)
         for earlier in range(1, FORMAT):  # This format includes the earlier ones.
             (path / f"format-{earlier}").unlink(missing_ok=True)
-        return cls(path)
 
     def new_run(self, pool_id: str) -> Path:
         """Make the one folder in which this coordinator writes.
@@ -76,7 +88,8 @@ class StateFolder:
         date = time.strftime(_DATE, time.gmtime())
         pool = re.sub(r"[^A-Za-z0-9_-]", "_", pool_id)[:64]
         run = self.path / "runs" / f"{number:06}-{date}-{pool}"
-        make_unless_full(run)
+        if not self.make_unless_full():
+            make_unless_full(run)
         return run
 
     @staticmethod
@@ -84,16 +97,31 @@ class StateFolder:
         """List the runs in a state folder, oldest first, without writing anything."""
         try:
             _check_format(path)
-            found = [run for run in (path / "runs").iterdir() if _RUN_NAME.fullmatch(run.name)]
+            with os.scandir(path / "runs") as entries:
+                found = [
+                    Path(e.path) for e in entries if _RUN_NAME.fullmatch(e.name) and e.is_dir()
+                ]
         except (FileNotFoundError, NotADirectoryError):
             return []
-        return sorted(filter(Path.is_dir, found), key=lambda run: (run_number(run), run.name))
+        return sorted(found, key=lambda run: (run_number(run), run.name))
 
 
 def make_unless_full(folder: Path) -> OSError | None:
     """Make a folder. If the disk has no room for it, return the error instead of raising it."""
+    return _unless_full(lambda: folder.mkdir(mode=0o700, exist_ok=True))
+
+
+def files_in(folder: Path, suffix: str) -> list[Path]:
+    """List the files with a suffix, in order. Unlike `glob`, this hides no error of the disk."""
     try:
-        folder.mkdir(mode=0o700, exist_ok=True)
+        return sorted(folder / name for name in os.listdir(folder) if name.endswith(suffix))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _unless_full(make: Callable[[], None]) -> OSError | None:
+    try:
+        make()
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

@@ -26,7 +26,9 @@ from elastic_mpi.core.results.cost import timeout_for
 from elastic_mpi.runtime.atomic import remove_drafts, replace_bytes
 from elastic_mpi.runtime.periodic import ErrorReporter
 from elastic_mpi.runtime.recurring import Cleared, RecurringWarning, Warn
+from elastic_mpi.runtime.retries import Retries
 from elastic_mpi.runtime.writer import BackgroundWriter, Step, Write
+from elastic_mpi.store.folder import OPEN_TIMEOUT, files_in
 
 T = TypeVar("T")
 
@@ -63,13 +65,18 @@ class Handover:
 
     def load(self) -> None:
         """Read the predecessor's notes, and remove those of other campaigns. This blocks."""
-        for path in self._folder.glob(f"*{SUFFIX}") if self._folder else ():
+        retries = Retries(OPEN_TIMEOUT)
+        try:
+            paths = retries.call(files_in, self._folder, SUFFIX) if self._folder else []
+        except OSError as error:
+            return self._warn_of_loss("all subjects", error)
+        for path in paths:
             try:
-                campaign, value = msgspec.msgpack.decode(path.read_bytes())
+                campaign, value = msgspec.msgpack.decode(retries.call(path.read_bytes))
                 if campaign == self._campaign:
                     self._found[path.stem] = value
                 else:
-                    path.unlink()
+                    retries.call(path.unlink, missing_ok=True)
             except (OSError, ValueError, TypeError, msgspec.DecodeError) as error:
                 self._warn_of_loss(path.stem, error)
 
@@ -110,7 +117,8 @@ class Handover:
     def _collect(self) -> Write | None:
         if folder := self._to_remove:
             self._to_remove = None
-            return Write([lambda: self._remove(folder)], self._on_written, timeout_for(0))
+            remove = functools.partial(Retries(FLUSH_TIMEOUT).call, self._remove, folder)
+            return Write([remove], self._on_written, timeout_for(0))
         is_retry_due = self._unwritten and time.monotonic() >= self._retry_at
         if self._folder is None or not (self._changed or is_retry_due):
             return None
@@ -138,7 +146,7 @@ class Handover:
 
     def _remove(self, folder: Path) -> None:
         if self._in_charge():
-            for path in folder.glob(f"*{SUFFIX}"):
+            for path in files_in(folder, SUFFIX):
                 path.unlink(missing_ok=True)
             remove_drafts(folder, f"*{SUFFIX}")
             with contextlib.suppress(OSError):  # It was never made.

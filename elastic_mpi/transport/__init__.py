@@ -1,7 +1,7 @@
 """Lets the processes of a pool find and trust each other.
 
 A coordinator publishes its addresses in the `scheduler_file`. `lock` and `epochs` ensure that only
-one coordinator is in charge of that file, and `shared_files` reads such files past NFS's caches.
+one coordinator is in charge of that file, and `shared_files` reads and dates such files.
 
 Every connection rests on the user's secret in `keys`. Ranks, standbys and commands talk to the
 coordinator over the `control` plane, in messages that `codec` encodes, and `remote` builds waiting

@@ -2,17 +2,21 @@
 
 The folder is beside the scheduler file, and each number in it is called an epoch.
 
-Making a name with `link` succeeds for exactly one caller, also on NFS, and needs no lock that a
-frozen process could keep. Listing the folder makes NFS look past its caches.
+Making a new name succeeds for exactly one caller, also on NFS, and needs no lock that a frozen
+process could keep. Listing the folder makes NFS look past its caches.
 
-The last two coordinators have two JSON files each: N is an `EpochClaim`, and N.lease a `Lease`.
-Unknown fields are ignored. The folder is private, because a claim names the job script that a
-successor would submit.
+The files are JSON: N is an `EpochClaim`, and N.lease a `Lease`. Unknown fields are ignored. A new
+coordinator removes the earlier leases, so a predecessor that still runs learns of it at its next
+renewal. The folder is private, because a claim names the job script that a successor would submit.
+
+A missing or unfinished file reads as blank. Any other disk error is raised, since it says nothing
+about who is in charge.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 from pathlib import Path
 
@@ -22,8 +26,9 @@ from msgspec import Struct
 from elastic_mpi.core.failover.standby import Lease
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.atomic import drafted
+from elastic_mpi.transport.shared_files import age_of
 
-LEASE_BYTES = 256  # A lease is padded to this size, so that one write replaces it in place.
+LEASE_BYTES = 512  # A lease is padded to this size, so that one write replaces it in place.
 
 
 class EpochClaim(Struct, frozen=True):
@@ -45,22 +50,21 @@ class Epochs:
         self.folder = Path(f"{os.path.realpath(scheduler_file)}.epochs")
 
     def highest(self) -> int:
-        try:
-            return max(
-                (int(name) for name in os.listdir(self.folder) if _is_number(name)), default=0
-            )
-        except FileNotFoundError:
-            return 0
+        return max(self._numbers(), default=0)
 
     def read(self, epoch: int) -> EpochClaim:
+        """Return a claim. An unfinished one has the campaign and settings of the one before."""
         try:
             self._check_owner()
             return msgspec.json.decode((self.folder / str(epoch)).read_bytes(), type=EpochClaim)
-        except (OSError, msgspec.DecodeError):
+        except FileNotFoundError:
             return EpochClaim(epoch)
+        except msgspec.DecodeError:
+            earlier = self.read(epoch - 1)
+            return msgspec.structs.replace(earlier, epoch=epoch, pool="", host="", pid=0)
 
     def take(self, claim: EpochClaim) -> bool:
-        """Claim an epoch. Return False if another process was quicker."""
+        """Claim an epoch. Return False if another process was quicker. It is safe to repeat."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._check_owner()
         path = self.folder / str(claim.epoch)
@@ -68,34 +72,64 @@ class Epochs:
         with drafted(path, text, mode=0o600) as draft, contextlib.suppress(FileExistsError):
             try:
                 os.link(draft, path)
-            except PermissionError:  # The file system has no hard links.
-                with path.open("x") as file:
-                    file.write(text)
+            except OSError:  # Each file system without hard links has its own error for that.
+                path.touch(mode=0o600, exist_ok=False)
+                draft.replace(path)
         # NFS can report a link that it has made as existing, and old numbers are removed.
         return self.read(claim.epoch) == claim and self.highest() == claim.epoch
 
     def forget_before(self, epoch: int) -> None:
-        for name in os.listdir(self.folder):
-            number = name.removesuffix(".lease")
-            if _is_number(number) and int(number) < epoch:
-                (self.folder / name).unlink(missing_ok=True)
+        """Remove the claims before this epoch."""
+        for earlier in self._numbers():
+            if earlier < epoch:
+                (self.folder / str(earlier)).unlink(missing_ok=True)
+
+    def begin_lease(self, epoch: int, lease: Lease) -> None:
+        """Write an epoch's first lease, and end those of the earlier epochs."""
+        self._write(epoch, lease, os.O_CREAT)
+        for earlier in self._numbers(".lease"):
+            if earlier < epoch:
+                self._lease(earlier).unlink(missing_ok=True)
 
     def renew(self, epoch: int, lease: Lease) -> None:
-        descriptor = os.open(self._lease(epoch), os.O_WRONLY | os.O_CREAT, 0o600)
-        with open(descriptor, "wb") as file:
-            file.write(msgspec.json.encode(lease).ljust(LEASE_BYTES - 1) + b"\n")
+        """Overwrite a lease. Raise `FileNotFoundError` if a successor or a user has removed it."""
+        self._write(epoch, lease, 0)
 
     def lease(self, epoch: int) -> Lease:
         try:
             return msgspec.json.decode(self._lease(epoch).read_bytes(), type=Lease)
-        except (OSError, msgspec.DecodeError):
+        except (FileNotFoundError, msgspec.DecodeError):
             return Lease()
+
+    def last_renewal(self) -> tuple[Lease, float]:
+        """Return the newest lease that was written whole, and its age in seconds."""
+        for epoch in sorted(self._numbers(".lease"), reverse=True):
+            lease = self.lease(epoch)
+            if lease != Lease():
+                with contextlib.suppress(FileNotFoundError):  # A successor has just removed it.
+                    return lease, age_of(self._lease(epoch))
+        return Lease(), math.inf
 
     def renewed_at(self, epoch: int) -> float:
         try:
             return self._lease(epoch).stat().st_mtime
         except OSError:
             return 0.0
+
+    def _write(self, epoch: int, lease: Lease, flags: int) -> None:
+        descriptor = os.open(self._lease(epoch), os.O_WRONLY | flags, 0o600)
+        try:
+            os.write(descriptor, msgspec.json.encode(lease).ljust(LEASE_BYTES - 1) + b"\n")
+        finally:
+            os.close(descriptor)
+
+    def _numbers(self, suffix: str = "") -> list[int]:
+        try:
+            names = os.listdir(self.folder)
+        except FileNotFoundError:
+            return []
+        stems = [name.removesuffix(suffix) for name in names if name.endswith(suffix)]
+        return [int(stem) for stem in stems if stem.isascii() and stem.isdecimal()]
 
     def _lease(self, epoch: int) -> Path:
         return self.folder / f"{epoch}.lease"
@@ -106,7 +140,3 @@ class Epochs:
                 f"{self.folder} belongs to another user, and can name a job script to submit. "
                 "Give this pool another --scheduler-file."
             )
-
-
-def _is_number(name: str) -> bool:
-    return name.isascii() and name.isdecimal()

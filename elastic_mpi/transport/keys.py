@@ -15,10 +15,12 @@ from pathlib import Path
 
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.atomic import drafted
+from elastic_mpi.runtime.retries import Retries, disk_error
 from elastic_mpi.transport.shared_files import open_afresh
 
 KEY_VARIABLE = "ELASTIC_MPI_KEY_FILE"
 KEY_BYTES = 32
+DISK_TIMEOUT = 2.0
 
 
 class KeyMissing(ElasticMPIError):
@@ -35,18 +37,17 @@ def key_path() -> Path:
 def read_key() -> bytes:
     path = key_path()
     try:
-        with open_afresh(path) as file:
-            mode = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
-            text = file.read(1024)
+        mode, text = Retries(DISK_TIMEOUT).call(_read, path)
     except FileNotFoundError:
         raise KeyMissing(
             f"There is no key at {path}. The coordinator makes it when it first starts. If it "
             f"runs with another home folder, copy its key here or point {KEY_VARIABLE} at it."
         ) from None
     except OSError as error:
-        raise ElasticMPIError(
+        raise disk_error(
+            error,
             f"Cannot read the key at {path}: {error.strerror}. "
-            f"Point {KEY_VARIABLE} at a key file that you own."
+            f"Point {KEY_VARIABLE} at a key file that you own.",
         ) from None
     try:
         key = bytes.fromhex(text.decode("utf-8-sig"))
@@ -72,13 +73,19 @@ def ensure_key() -> bytes:
     except KeyMissing:
         path = key_path()
     try:
-        _create(path)
+        Retries(DISK_TIMEOUT).call(_create, path)
     except OSError as error:
-        raise ElasticMPIError(
+        raise disk_error(
+            error,
             f"Cannot make the key at {path}: {error.strerror}. "
-            f"Point {KEY_VARIABLE} at a writable place that all your jobs can read."
+            f"Point {KEY_VARIABLE} at a writable place that all your jobs can read.",
         ) from None
     return read_key()
+
+
+def _read(path: Path) -> tuple[int, bytes]:
+    with open_afresh(path) as file:
+        return stat.S_IMODE(os.fstat(file.fileno()).st_mode), file.read(1024)
 
 
 def _create(path: Path) -> None:
@@ -87,8 +94,12 @@ def _create(path: Path) -> None:
         try:
             # A link never replaces, so coordinators that start together agree on one key.
             os.link(draft, path)
-        except OSError:
-            if not path.exists():  # The file system has no hard links.
+        except FileExistsError:
+            pass
+        except OSError:  # Each file system without hard links has its own error for that.
+            try:
+                open_afresh(path).close()
+            except FileNotFoundError:
                 draft.rename(path)
 
 

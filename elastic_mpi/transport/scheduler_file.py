@@ -13,6 +13,7 @@ if it gets no answer.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import os
@@ -26,11 +27,13 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from elastic_mpi.core.clock import clock_offset
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.atomic import replace_text
+from elastic_mpi.runtime.retries import disk_error, may_pass
 from elastic_mpi.transport import keys
 from elastic_mpi.transport.codec import Malformed
-from elastic_mpi.transport.shared_files import open_afresh
+from elastic_mpi.transport.shared_files import age_of, open_afresh
 
 FORMAT = 1
 BLOCK = "elastic-mpi"
@@ -143,7 +146,7 @@ def read_contact(path: Path) -> Contact:
     except FileNotFoundError:
         raise NotReady(f"the scheduler file {path} does not exist") from None
     except OSError as error:  # A shared file system's errors can pass.
-        raise NotReady(f"the scheduler file {path} cannot be read: {error.strerror}") from None
+        raise NotReady(f"the scheduler file {path} cannot be read: {error.strerror}") from error
     if owner != os.geteuid():
         raise ElasticMPIError(
             f"The scheduler file {path} belongs to another user (uid {owner}), who could lead you "
@@ -159,36 +162,61 @@ def read_contact(path: Path) -> Contact:
         raise NotReady(f"the scheduler file {path} is half-written, or is not JSON") from None
 
 
-def find_contact(path: Path) -> Contact | None:
-    """Read the scheduler file, or return None if it names no pool now."""
+def find_contact(path: Path, *, must_know: bool = False) -> Contact | None:
+    """Read the scheduler file, or return None if it names no pool now.
+
+    With `must_know`, a disk error that may pass is raised, and not taken for a missing file.
+    """
     try:
         return read_contact(path)
-    except NotReady:
+    except NotReady as error:
+        cause = error.__cause__
+        if must_know and isinstance(cause, OSError) and may_pass(cause):
+            raise cause from None
         return None
 
 
 def write_contact(path: Path, contact: Contact, identity: dict[str, Any]) -> None:
     """Publish the pool. `identity` is what Dask itself would have written."""
     try:
-        replace_text(path, json.dumps({**identity, **contact.to_json()}, indent=2) + "\n")
+        replace_text(path, _text_of(contact, identity))
     except OSError as error:
         raise unwritable(path, error) from None
 
 
+def is_as_written(path: Path, contact: Contact, identity: dict[str, Any]) -> bool:
+    """Return whether the file is as `write_contact` left it, with the fewest calls possible."""
+    expected = _text_of(contact, identity).encode()
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        return os.read(descriptor, len(expected)) == expected
+    finally:
+        os.close(descriptor)
+
+
+def _text_of(contact: Contact, identity: dict[str, Any]) -> str:
+    return json.dumps({**identity, **contact.to_json()}, indent=2) + "\n"
+
+
 def unwritable(path: Path, error: OSError) -> ElasticMPIError:
-    return ElasticMPIError(
-        f"Cannot write the scheduler file {path}: {error.strerror}. "
-        "Give --scheduler-file a path in a writable folder that all your jobs can see."
+    advice = (
+        "Check that its file system works and has room."
+        if may_pass(error)
+        else "Give --scheduler-file a path in a writable folder that all your jobs can see."
     )
+    return disk_error(error, f"Cannot write the scheduler file {path}: {error.strerror}. {advice}")
 
 
 def remove_contact(path: Path, pool: str) -> None:
     """Remove the file, unless another pool has taken it over."""
     try:
-        ours = read_contact(path).pool == pool
-    except ElasticMPIError:
-        ours = False
-    if ours:
+        contact = find_contact(path, must_know=True)
+    except ElasticMPIError:  # It is another user's, or another release's.
+        return
+    if contact and contact.pool == pool:
         Path(os.path.realpath(path)).unlink(missing_ok=True)
 
 
@@ -210,14 +238,35 @@ def write_stop_marker(path: Path, reason: str) -> None:
     replace_text(_stop_marker(path), json.dumps(marker) + "\n")
 
 
-def read_stop_marker(path: Path) -> float | None:
-    """Return when the last pool on this scheduler file was stopped, if a marker says so."""
+def read_stop_marker(path: Path, *, must_know: bool = False) -> float | None:
+    """Return when the last pool on this scheduler file was stopped, by the marker's writer's clock.
+
+    With `must_know`, a disk error that may pass is raised, and not taken for a missing marker.
+    """
     try:
         with open_afresh(_stop_marker(path)) as file:
             stopped = float(json.load(file)["stopped"])
-    except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
+    except OSError as error:
+        if must_know and may_pass(error):
+            raise
+        return None
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return None
     return stopped if math.isfinite(stopped) else None
+
+
+def was_stopped_since(path: Path, since: float, *, must_know: bool = False) -> bool:
+    """Return whether the stop marker was left after a time on this host's clock."""
+    stopped = read_stop_marker(path, must_know=must_know)
+    return stopped is not None and _on_own_clock(_stop_marker(path), stopped) >= since
+
+
+@functools.lru_cache(maxsize=1)  # A waiting rank asks again and again, and each answer is a write.
+def _on_own_clock(marker: Path, stopped: float) -> float:
+    try:
+        return stopped - clock_offset(stopped, age_of(marker), time.time())
+    except OSError:  # A host that cannot write here has only the writer's word.
+        return stopped
 
 
 def clear_stop_marker(path: Path) -> None:

@@ -20,6 +20,7 @@ from elastic_mpi.store.journal.events import ALIVE_EVERY, FILE_NAME, read_bill, 
 from elastic_mpi.store.journal.old_bills import read_old_bills
 from elastic_mpi.transport.control import Unreachable, request
 from elastic_mpi.transport.scheduler_file import Contact, find_contact, probe_port
+from elastic_mpi.transport.shared_files import age_of
 
 T = TypeVar("T")
 PoolState = Literal["running", "ended", "crashed", "unreachable"]
@@ -42,12 +43,13 @@ class Reading:
     journal: Path | None = None
     contact: Contact | None = None
     present: Present | None = None
+    answered_at: float = 0.0  # This is on the history's clock, which may not be this host's.
 
     @property
     def as_of(self) -> float:
         pool = self.history.pool
         if self.state == "running":
-            return max(time.time(), pool.updated_at)
+            return max(self.answered_at, pool.updated_at)
         return pool.ended_at or pool.updated_at
 
 
@@ -66,14 +68,13 @@ def find_history(settings: Settings, previous: int = 0, timeout: float = ANSWER_
             history = History.from_dict(reply["history"])
             present = msgspec.convert(reply["present"], Present)
             state: PoolState = "ended" if history.pool.ended_at else "running"
-            return Reading(history, state, None, contact, present)
+            return Reading(history, state, None, contact, present, reply["now"])
 
     journal = _find_journal(settings, contact, previous)
     history = read_journal(journal)
     if history.pool.ended_at:
         return Reading(history, "ended", journal)
-    stale = time.time() - history.pool.updated_at > STALE_AFTER
-    dead = previous or port == "closed" or (port == "silent" and stale)
+    dead = previous or port == "closed" or (port == "silent" and _is_stale(journal, history))
     return Reading(history, "crashed" if dead else "unreachable", journal)
 
 
@@ -97,6 +98,13 @@ def ask(reading: Reading, verb: str, kind: type[T], **arguments: Any) -> T:
     assert reading.contact is not None
     reply = request(reading.contact, verb, timeout=SEARCH_SECONDS, **arguments)
     return msgspec.convert(reply["answer"], kind)
+
+
+def _is_stale(journal: Path, history: History) -> bool:
+    try:
+        return age_of(journal) > STALE_AFTER
+    except OSError:  # A host that cannot write here has only the journal's word.
+        return time.time() - history.pool.updated_at > STALE_AFTER
 
 
 def _contact(path: Path | None) -> Contact | None:

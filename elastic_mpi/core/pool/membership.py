@@ -84,6 +84,7 @@ class Membership:
     latest: dict[str, PoolSection] = field(default_factory=dict)
     stopping: str | None = None
     heard_at: float = -math.inf  # This is when any rank was last heard.
+    removed_at: float = -math.inf  # This is when any rank was last removed.
     _live: dict[str, PoolSection] = field(default_factory=dict)  # The key is as for `latest`.
     _names: Counter[str] = field(default_factory=Counter)
     _earlier_ids: frozenset[str] = frozenset()  # Sections had these ids under earlier coordinators.
@@ -398,6 +399,7 @@ class Membership:
     def _remove(self, rank: Rank, reason: str, now: float) -> list[Instruction]:
         section = rank.section
         rank.gone = True
+        self.removed_at = now
         del self.ranks[rank.peer], section.ranks[rank.peer]
         if section.ranks:
             return [Evict(rank)]

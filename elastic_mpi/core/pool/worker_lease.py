@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from elastic_mpi.core.pool.messages import Receipt
 
-# The listening time never gets further than this ahead of what the file says.
+# The listening time never gets further than this ahead of what the file allows.
 UNPUBLISHED = 0.5
 # A coordinator takes a closed connection for a dead rank, so a live one has only this long to dial.
 REDIAL_WITHIN = 1.0
@@ -34,23 +34,29 @@ class WorkerLease:
     timeout: float = 0.0
     _epoch: int = 0
     _heard_on: float = 0.0
-    _cut_on: float | None = None
+    _cut_on: float = math.inf
 
     def confirm(self, epoch: int, receipt: Receipt) -> None:
         """Renew the lease by a receipt from the coordinator of this epoch."""
         self._epoch = epoch
         self._heard_on = receipt.heard_on
-        self._cut_on = None
+        self._cut_on = math.inf
         self.timeout = receipt.timeout
         self.ends_at = max(self.ends_at, receipt.sent_at + receipt.timeout)
 
-    def observe(self, epoch: int, listened: float, read_at: float, *, is_cut: bool) -> None:
-        """Take in what the file of the newest coordinator said, no earlier than `read_at`."""
+    def observe(
+        self, epoch: int, listened: float, read_at: float, *, is_cut: bool, rest: float = 0.0
+    ) -> None:
+        """Take in what the file of the newest coordinator said, no earlier than `read_at`.
+
+        That coordinator may have listened for its `rest` since, without a word in the file.
+        """
+        at_most = listened + rest
         if epoch == self._epoch and is_cut:
-            self._cut_on = listened if self._cut_on is None else self._cut_on
+            self._cut_on = min(self._cut_on, at_most)
             if listened - self._cut_on > REDIAL_WITHIN:
                 return self.revoke()
-        silence = listened + UNPUBLISHED - (self._heard_on if epoch == self._epoch else 0.0)
+        silence = at_most + UNPUBLISHED - (self._heard_on if epoch == self._epoch else 0.0)
         self.extend(read_at - max(0.0, silence))
 
     def extend(self, silent_from: float) -> None:

@@ -6,6 +6,7 @@ import time
 
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.retries import DiskFault
 from elastic_mpi.site.checks.surroundings import NETWORK_FILE_SYSTEMS, file_system_of
 from elastic_mpi.transport.keys import KeyMissing, key_path
 from elastic_mpi.transport.scheduler_file import (
@@ -45,6 +46,8 @@ class Finder:
                     "with 'elastic-mpi coordinator', or join this scheduler with dask-mpi."
                 )
             return contact, key_for(contact)
+        except DiskFault as error:
+            raise NotReady(str(error), Missing.KEY) from None
         except ElasticMPIError as error:
             if not is_listening(contact):
                 raise NotReady(f"nothing answers at {contact.address}", Missing.ANSWER) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
@@ -35,7 +36,7 @@ from elastic_mpi.transport.scheduler_file import (
     Missing,
     NotReady,
     probe_port,
-    read_stop_marker,
+    was_stopped_since,
 )
 
 logger = logging.getLogger(__name__)
@@ -186,8 +187,7 @@ class RankLink:
     def _search(self) -> None:
         """Search for a coordinator while none is heard, or for word that none will come."""
         self._extend_lease()
-        stopped_at = self._stopped_at()
-        if stopped_at is not None and stopped_at >= self._world.queued_at:
+        if self._was_stopped_since(self._world.queued_at):
             raise PoolStopped
         try:
             contact, key = self._finder.find()
@@ -215,9 +215,11 @@ class RankLink:
         if self._epochs:
             with contextlib.suppress(OSError):  # This host may be cut off from the disk too.
                 epoch = self._epochs.highest()
-                listened = self._epochs.lease(epoch).listened
-                if listened is not None:
-                    self.lease.observe(epoch, listened, now, is_cut=self._is_cut)
+                found = self._epochs.lease(epoch)
+                if found.listened is not None:
+                    self.lease.observe(
+                        epoch, found.listened, now, is_cut=self._is_cut, rest=found.rest
+                    )
         elif self.contact and self.contact.control:
             # With no file there is no successor, and beats that have arrived will be heard.
             self._was_unreachable |= probe_port(self.contact.control, CONNECT_TIMEOUT) is not None
@@ -228,7 +230,7 @@ class RankLink:
         """Log a long wait for a coordinator, and give up after --death-timeout."""
         timeout = format_duration(self._settings.death_timeout)
         if self._silence > self._settings.death_timeout:
-            if self._stopped_at() is not None:
+            if self._was_stopped_since(-math.inf):
                 raise PoolStopped
             raise ElasticMPIError(
                 f"Gave up waiting for a coordinator after {timeout}: {self._awaited}. Check "
@@ -239,9 +241,9 @@ class RankLink:
             self._remind_due = now + REMIND_EVERY
             self._log(f"is waiting up to {timeout} for a coordinator: {self._awaited}")
 
-    def _stopped_at(self) -> float | None:
+    def _was_stopped_since(self, since: float) -> bool:
         path = self._settings.scheduler_file
-        return read_stop_marker(path) if path else None
+        return path is not None and was_stopped_since(path, since)
 
     def _log(self, text: str) -> None:
         if self._world.speaks:

@@ -27,6 +27,7 @@ from elastic_mpi.core.text import plain, shorten
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.atomic import remove_drafts, replace_bytes
 from elastic_mpi.runtime.recurring import RecurringWarning
+from elastic_mpi.runtime.retries import disk_error
 from elastic_mpi.runtime.writer import BackgroundWriter, Step, Write
 from elastic_mpi.store.journal.old_bills import add_old_bill
 from elastic_mpi.store.journal.output_log import remove_output
@@ -50,9 +51,15 @@ _MALFORMED = (MsgspecError, ValueError, TypeError, LookupError, AttributeError, 
 class Journal:
     """Folds events into `history` at once, and writes them on a thread of its own."""
 
-    def __init__(self, run: Path | None, history: History | None = None) -> None:
-        """`history` is that of the last coordinator, if this one continues its campaign."""
+    def __init__(
+        self, run: Path | None, history: History | None = None, clock_offset: float = 0.0
+    ) -> None:
+        """`history` is that of the last coordinator, if this one continues its campaign.
+
+        The clock of that history is `clock_offset` seconds ahead of this host's.
+        """
         self.history = history or History()
+        self._clock_offset = clock_offset
         # Until it has its own start, an inherited history would look like a copy of the last run.
         self._has_begun = history is None
         self._run = run
@@ -68,10 +75,14 @@ class Journal:
         if run is not None:
             self._writer.run_every(FLUSH_EVERY, retry_after=RETRY_EVERY)
 
+    def now(self) -> float:
+        """Return the time for events. It is one clock for all hosts that a campaign passes over."""
+        return time.time() + self._clock_offset
+
     def record(self, kind: str, **fields: Any) -> None:
         """Add an event. This never waits for the disk and never raises."""
         try:
-            event = _as_data({"t": round(time.time(), 3), "kind": kind, **fields})
+            event = _as_data({"t": round(self.now(), 3), "kind": kind, **fields})
             with self._lock:
                 self.history.apply(event)
                 self._has_begun |= kind == "pool-started"
@@ -100,7 +111,7 @@ class Journal:
     def _collect(self) -> Write | None:
         assert self._run is not None
         steps: list[Step] = []
-        is_quiet = time.time() - self.history.pool.updated_at > ALIVE_EVERY
+        is_quiet = self.now() - self.history.pool.updated_at > ALIVE_EVERY
         if self._is_first_write:
             self._is_first_write = False
             steps.append(functools.partial(_remove_old_journals, self._run))
@@ -140,7 +151,7 @@ def read_journal(path: Path) -> History:
     try:
         lines = path.read_bytes().split(b"\n")[:-1]  # The last piece is no whole record.
     except OSError as error:
-        raise ElasticMPIError(f"Cannot read the journal {path}: {error.strerror}.") from None
+        raise disk_error(error, f"Cannot read the journal {path}: {error.strerror}.") from None
     history = History()
     for line in lines:
         try:

@@ -39,8 +39,15 @@ class OutputEntry(msgspec.Struct, omit_defaults=True):
 
 
 class OutputLog:
-    def __init__(self, run: Path | None, warn: Warn, cleared: Cleared | None = None) -> None:
+    def __init__(
+        self,
+        run: Path | None,
+        warn: Warn,
+        cleared: Cleared | None = None,
+        now: Callable[[], float] = time.time,
+    ) -> None:
         self.run = run
+        self._now = now
         self._lines: list[bytes] = []
         self._backlog_bytes = 0
         self._file_bytes = 0
@@ -53,7 +60,7 @@ class OutputLog:
         if self._backlog_bytes > BACKLOG_BYTES:
             self._warn_of_loss("the disk is too slow")
         elif self.run:
-            where = round(time.time(), 3), place.section, place.rank, place.host
+            where = round(self._now(), 3), place.section, place.rank, place.host
             lines = [msgspec.json.encode(OutputEntry(*where, each)) for each in printed.excerpts]
             self._lines += lines
             self._backlog_bytes += sum(map(len, lines))

@@ -18,7 +18,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from elastic_mpi.store.folder import StateFolder, make_unless_full, run_began_at, run_number
+from elastic_mpi.runtime.retries import Retries
+from elastic_mpi.store.folder import (
+    OPEN_TIMEOUT,
+    StateFolder,
+    files_in,
+    make_unless_full,
+    run_began_at,
+    run_number,
+)
 from elastic_mpi.store.results import records
 from elastic_mpi.store.results.files import WorkerFiles
 from elastic_mpi.store.results.records import Damaged, Frame, Label
@@ -75,8 +83,10 @@ class KeptStore:
     def __init__(self, folder: StateFolder, run: Path) -> None:
         self.disk_bytes = 0  # This includes the files of earlier runs.
         self._folder = run / "kept"
+        self._state = folder
+        retries = Retries(OPEN_TIMEOUT)
         # On a full disk this holds the error, and each write tries to make the folders again.
-        self.lack_of_room = self._make_folders()
+        self.lack_of_room = retries.call(self._make_folders)
         self._serials = itertools.count(run_number(run) << _SERIAL_BITS)
         self._segment_numbers = itertools.count(1)
         self._shared: _Segment | None = None  # Small entries go into this segment.
@@ -84,12 +94,10 @@ class KeptStore:
         self._unsynced: set[Path] = set()
         self.files = WorkerFiles(run)
         order = run_number(run), run.name
-        runs = [r for r in StateFolder.runs(folder.path) if (run_number(r), r.name) < order]
+        every_run = retries.call(StateFolder.runs, folder.path)
+        runs = [r for r in every_run if (run_number(r), r.name) < order]
         self._began_at = {run_number(other): run_began_at(other) for other in runs}
-        self.earlier = self._load([other / "kept" for other in runs])
-        named = {entry.label.meta.get("file", "") for entry in self.earlier}
-        for other in runs:
-            self.files.remove_orphans(other, named)
+        self.earlier = self._load(runs, retries)
 
     def put(self, items: Sequence[tuple[Label, Sequence[Frame]]]) -> list[Entry]:
         """Store all of the items, or none of them and raise."""
@@ -153,39 +161,55 @@ class KeptStore:
     # These methods open the store.
 
     def _make_folders(self) -> OSError | None:
-        return make_unless_full(self._folder.parent) or make_unless_full(self._folder)
+        return (
+            self._state.make_unless_full()
+            or make_unless_full(self._folder.parent)
+            or make_unless_full(self._folder)
+        )
 
     def _require_folders(self) -> None:
         self.lack_of_room = self.lack_of_room and self._make_folders()
         if self.lack_of_room:
             raise self.lack_of_room
 
-    def _load(self, folders: list[Path]) -> list[Entry]:
+    def _load(self, runs: list[Path], retries: Retries) -> list[Entry]:
+        """Read the entries of earlier runs, and remove the files that none of them needs."""
+        folders = [run / "kept" for run in runs]
         tombstones: dict[str, list[Path]] = defaultdict(list)
         for folder in folders:
-            for path in folder.glob("*.dead"):
+            for path in retries.call(files_in, folder, ".dead"):
                 tombstones[path.name].append(path)
         entries: dict[int, Entry] = {}
+        has_read_all = True
         for folder in folders:
-            for path in sorted(folder.glob("*.seg")):
-                segment = _Segment(path)
+            for path in retries.call(files_in, folder, ".seg"):
+                its_tombstones = tombstones.pop(_Segment(path).tombstone_name, [])
                 try:
-                    self._load_segment(segment, tombstones.pop(segment.tombstone_name, []))
+                    segment = retries.call(self._load_segment, path, its_tombstones)
                 except OSError as error:
                     logger.warning("Cannot read the results kept in %s: %s", path, error.strerror)
+                    has_read_all = False
                     continue
                 for entry in list(segment.live.values()):
                     if entry._serial in entries:  # A compaction was killed half way.
                         self._release(entries[entry._serial])
                     entries[entry._serial] = entry
-        self._remove_empty()
-        for path in itertools.chain.from_iterable(tombstones.values()):
-            path.unlink(missing_ok=True)
+        named = {entry.label.meta.get("file", "") for entry in entries.values()}
+        try:
+            retries.call(self._remove_empty)
+            for path in itertools.chain.from_iterable(tombstones.values()):
+                retries.call(path.unlink, missing_ok=True)
+            # A segment that could not be read may name any file, and may be read next time.
+            for run in runs if has_read_all else ():
+                retries.call(self.files.remove_orphans, run, named)
+        except OSError as error:
+            logger.warning("Cannot remove the needless files of earlier runs: %s", error)
         for folder in folders:
             self._tidy(folder)
         return [entries[serial] for serial in sorted(entries)]
 
-    def _load_segment(self, segment: _Segment, tombstones: list[Path]) -> None:
+    def _load_segment(self, location: Path, tombstones: list[Path]) -> _Segment:
+        segment = _Segment(location)
         dead: set[int] = set()
         trusted = True
         for path in tombstones:
@@ -204,6 +228,7 @@ class KeptStore:
         self.disk_bytes += segment.size + sum(segment.tombstones.values())
         if segment.sparse or not segment.live:
             self._changed.add(segment)
+        return segment
 
     # These methods write records.
 

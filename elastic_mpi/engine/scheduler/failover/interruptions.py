@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable
 
 from elastic_mpi.core.failover.handover import Underway
@@ -73,7 +72,7 @@ class Interruptions:
                 self._failures.record_attempt(underway.label, attempt, underway.saved)
 
     def note_resumed(self) -> None:
-        self._resumed_at = self._resumed_at or time.time()
+        self._resumed_at = self._resumed_at or self._state.journal.now()
 
     def record(self) -> None:
         if self._state.predecessor is None:

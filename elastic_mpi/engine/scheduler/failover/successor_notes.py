@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 
 from elastic_mpi.core.failover.handover import KnownSection, Members, Past, Underway
 from elastic_mpi.core.pool.sections import PoolSection
@@ -98,7 +97,7 @@ class SuccessorNotes:
         for assignment in self._state.assignments.begun:
             task = assignment.task
             place = assignment.worker.place
-            began = time.time() - self._state.assignments.age_of(assignment)
+            began = self._state.journal.now() - self._state.assignments.age_of(assignment)
             saved = (task.saved_seconds or {}).get(place, 0.0)
             underway[repr(task.key)] = Underway(
                 task.graph_id, label_of(task.key), place, began, saved
