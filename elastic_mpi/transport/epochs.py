@@ -26,9 +26,11 @@ from msgspec import Struct
 from elastic_mpi.core.failover.standby import Lease
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.atomic import drafted
+from elastic_mpi.runtime.retries import Retries
 from elastic_mpi.transport.shared_files import age_of
 
 LEASE_BYTES = 512  # A lease is padded to this size, so that one write replaces it in place.
+FINISH_WITHIN = 1.0  # A claim that stays empty costs its epoch, as nobody can tell whose it is.
 
 
 class EpochClaim(Struct, frozen=True):
@@ -64,7 +66,7 @@ class Epochs:
             return msgspec.structs.replace(earlier, epoch=epoch, pool="", host="", pid=0)
 
     def take(self, claim: EpochClaim) -> bool:
-        """Claim an epoch. Return False if another process was quicker. It is safe to repeat."""
+        """Claim an epoch. Return False if another process was quicker."""
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self._check_owner()
         path = self.folder / str(claim.epoch)
@@ -74,7 +76,7 @@ class Epochs:
                 os.link(draft, path)
             except OSError:  # Each file system without hard links has its own error for that.
                 path.touch(mode=0o600, exist_ok=False)
-                draft.replace(path)
+                Retries(FINISH_WITHIN).call(draft.replace, path)
         # NFS can report a link that it has made as existing, and old numbers are removed.
         return self.read(claim.epoch) == claim and self.highest() == claim.epoch
 

@@ -69,8 +69,11 @@ def hold_lock(path: Path, *, by_force: bool = False) -> Iterator[None]:
             refuse_if_live(path)
         yield
     finally:
-        if _is_at(descriptor, lock):
-            lock.unlink(missing_ok=True)
+        try:
+            if _is_at(descriptor, lock):
+                lock.unlink(missing_ok=True)
+        except OSError as error:  # Closing it releases the lock all the same.
+            logger.debug("Leaving %s behind: %s", lock, error)
         os.close(descriptor)
 
 

@@ -198,8 +198,13 @@ def _encode(record: dict[str, Any]) -> bytes:
 
 def _append(run: Path, lines: list[bytes]) -> None:
     # Other hosts of a network file system see the lines only once the file is closed.
-    with open(os.open(run / FILE_NAME, os.O_WRONLY | os.O_APPEND), "wb") as file:
-        file.write(b"".join(lines))
+    descriptor = os.open(run / FILE_NAME, os.O_WRONLY | os.O_APPEND)
+    try:
+        data = b"".join(lines)
+        while data:
+            data = data[os.write(descriptor, data) :]
+    finally:
+        os.close(descriptor)
 
 
 def _write_snapshot(run: Path, snapshot: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import threading
 from types import SimpleNamespace
 
@@ -36,7 +37,7 @@ async def in_charge():
     return True
 
 
-async def why_it_pauses(tmp_path, monkeypatch, backlog=Backlog):
+async def why_it_pauses(tmp_path, monkeypatch, backlog=Backlog, in_charge=in_charge):
     backend = FailingJobs(tmp_path / "job.txt")
     monkeypatch.setattr(service, "_choose_backend", lambda *_: backend)
     settings = Settings.load(sbatch="job.sh", sections="1:2", scheduler_file=tmp_path / "pool")
@@ -60,6 +61,21 @@ def test_a_bug_in_counting_the_backlog_stops_no_submission(tmp_path, monkeypatch
     cause = asyncio.run(why_it_pauses(tmp_path, monkeypatch, backlog=lambda: 1 / 0))
     assert cause.endswith("module not found")
     assert len(internal_errors.expected()) == 1
+
+
+def test_a_submission_is_put_off_while_the_epochs_cannot_be_read(tmp_path, monkeypatch):
+    asked = []
+
+    async def unknown_at_first():
+        asked.append(True)
+        if len(asked) < 10:
+            raise OSError(errno.EIO, "Input/output error")
+        return True
+
+    (tmp_path / "job.txt").write_text("module not found\n")
+    monkeypatch.setattr("elastic_mpi.core.fleet.policy.REFUSAL_RETRY", 0)
+    cause = asyncio.run(why_it_pauses(tmp_path, monkeypatch, in_charge=unknown_at_first))
+    assert cause.endswith("module not found")
 
 
 def test_failed_starts_are_reported_while_their_logs_hang(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from elastic_mpi.coordinator.leader_lease import (
     inherit_settings,
 )
 from elastic_mpi.core.failover.rejoin_window import RejoinWindow
-from elastic_mpi.core.failover.standby import LeaderMonitor, Lease, Port, Standbys
+from elastic_mpi.core.failover.standby import LeaderMonitor, Lease, Port, Standbys, is_renewal_due
 from elastic_mpi.transport.epochs import EpochClaim, Epochs
 from elastic_mpi.transport.scheduler_file import write_stop_marker
 
@@ -43,6 +43,8 @@ def takes_over_after(port, *, renewed=False, **lease):
         (Port.OPEN, {"renewed": True}, math.inf),  # It is busy.
         (Port.SILENT, {"renewed": True}, 20),  # It is cut off.
         (Port.SILENT, {"renewed": True, "hears_others": True}, math.inf),
+        (Port.REFUSES, {"rest": 2.8}, 4),
+        (Port.UNPUBLISHED, {"rest": 2.8}, 5.8),  # A job script has deleted the scheduler file.
         # A firewall refuses the standby.
         (Port.REFUSES, {"renewed": True, "hears_others": True}, math.inf),
     ],
@@ -60,6 +62,32 @@ def test_it_is_quicker_if_the_port_and_the_lease_stop_together(last_renewal, sec
     assert next(look[2] for look in looks if monitor.check(*look)) == pytest.approx(
         seconds, abs=0.15
     )
+
+
+def test_a_rest_does_not_delay_a_standby_that_the_coordinator_would_miss():
+    monitor, standbys = LeaderMonitor("me", lost_after=20), Standbys()
+    monitor.answered(0)
+    standbys.heard("me", 100, 0)
+    times = [step / 10 for step in range(99)]
+    lease = Lease(rest=2.8)
+    assert next(now for now in times if monitor.check(lease, Port.REFUSES, now)) == 0.5
+    assert monitor.serves_on_for(lease) == 0
+    assert [standbys.is_any_overdue(now) for now in (0.5, 0.7, 2.9, 9)] == [0, 1, 1, 0]
+
+
+def test_a_successor_gives_a_resting_coordinator_that_lives_time_to_notice():
+    monitor = LeaderMonitor("me", lost_after=20)
+    looks = ((Lease(beat=step // 30, rest=2.8), Port.SILENT, step / 10) for step in range(999))
+    lease, _, now = next(look for look in looks if monitor.check(*look))
+    assert (round(now), monitor.serves_on_for(lease)) == (20, 2.8)
+
+
+def test_a_rest_ends_when_it_is_over_or_there_is_news():
+    written = Lease(listened=5, rest=2.8)
+    assert not is_renewal_due(written, Lease(listened=7, rest=2.8), 2)
+    assert is_renewal_due(written, Lease(listened=8, rest=2.8), 3)
+    assert is_renewal_due(written, Lease(listened=5), 0.2)
+    assert is_renewal_due(written, Lease(listened=5, rest=2.8, sections=(1, 2)), 0.2)
 
 
 def test_a_standbys_own_freeze_is_not_the_coordinators_silence():
