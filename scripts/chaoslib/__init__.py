@@ -2,8 +2,8 @@
 
 A *round* starts a pool of three sections, strikes it about once a second, lets the work finish, and
 stops the pool. `plan` makes the faults from the round's seed, and `stage` carries them out. Those
-of the state folder are simulated, by `disk`. The `client` runs `workloads`, whose `tasks` and
-`effects` mostly sleep, so a core can carry two or three rounds.
+of the shared file system are simulated, by `disk`. The `client` runs `workloads`, whose `tasks`
+and `effects` mostly sleep, so a core can carry two or three rounds.
 
 Tasks, client and script note what they do in a `ledger`. The `checks` rely on that, and hardly on
 what the pool says of itself. `round` runs all this, and `tally` counts it. A fault counts only if

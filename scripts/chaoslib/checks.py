@@ -17,9 +17,10 @@ SAFE_AFTER = 6  # such answers in a row: a clock that slows down when the machin
 WHOLE_AFTER = 2  # such answers
 MAX_FRUITLESS_FAULTS = 15
 HAS_VARIED = "has another value now"
+REFUSES_WRITES = ("fill_disk", "fill_whole_disk", "fail_disk")
 _ENDED_BY = {
     "freeze": ("thaw", "kill_at_once"),
-    **dict.fromkeys(("slow_disk", "fill_disk", "hang_disk"), ("mend_disk",)),
+    **dict.fromkeys(("slow_disk", "hang_disk", *REFUSES_WRITES), ("mend_disk",)),
 }
 
 
@@ -35,8 +36,8 @@ def troubles(entries):
         action, target, at = entry["action"], entry["target"], entry["at"]
         if target in lasting and action in _ENDED_BY[lasting[target]["action"]]:
             fault = lasting.pop(target)
-            # A pool tries a disk that was full again only after a while.
-            fault.update(mended=at, until=at + RETRY_AFTER * (fault["action"] == "fill_disk"))
+            # A pool tries a disk that refused a write again only after a while.
+            fault.update(mended=at, until=at + RETRY_AFTER * (fault["action"] in REFUSES_WRITES))
         if entry["event"] == "fault":
             found.append({**entry, "until": math.inf if action in _ENDED_BY else at})
             if action in _ENDED_BY:
@@ -118,12 +119,10 @@ def repeated(entries):
 def _may_be_dropped(end, start, faults):
     """Whether this result may rightly go, however long ago it was computed."""
 
-    def struck(action, since, until):
-        return [fault for fault in _during(faults, since, until) if fault["action"] == action]
-
+    refused = any(fault["action"] in REFUSES_WRITES for fault in _during(faults, 0, start["at"]))
     return bool(
         any(map(_kills_client, _during(faults, end["submitted"], start["at"])))  # and its graph
-        or (end.get("is_shuffled") and struck("fill_disk", 0, start["at"]))  # it has become P2P
+        or (end.get("is_shuffled") and refused)  # it has become P2P
     )
 
 

@@ -4,6 +4,7 @@ Run again after its own death, it repeats the workload that it was in.
 """
 
 import contextlib
+import errno
 import os
 import random
 import signal
@@ -45,12 +46,22 @@ def noting_answers(client):
         over.set()
 
 
+def connect(path):
+    """Dask itself reads the file here, and gives up if the disk fails or the file goes."""
+    while True:
+        try:
+            return Client(scheduler_file=str(path), timeout=60)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.ENOENT):
+                raise
+
+
 def main(seed, folder):
     signal.signal(RESET, break_connections)
     order = workloads_for(Kind(seed))
     random.Random(seed).shuffle(order)
     number = len(ledger.Reader().read("done"))
-    client = Client(scheduler_file=str(folder / "scheduler.json"), timeout=60)
+    client = connect(folder / "scheduler.json")
     with client, noting_answers(client):
         while True:
             last = (folder / "calm").exists()  # one whole workload runs after the last fault

@@ -1,5 +1,6 @@
 """A round's kind and its faults, as pure functions of its seed."""
 
+import errno
 import itertools
 import random
 import signal
@@ -10,6 +11,7 @@ SECTIONS = 3  # about how many are alive
 COORDINATOR = "coordinator"  # whichever process that is at the time
 CLIENT = "client"
 DISK = "disk"
+FILE = "file"  # the scheduler file
 RESET = signal.SIGUSR2  # has the client break all its connections
 GAPS = (0.2, 0.8, 1.5, 2.5)  # mostly there is time to recover, but trouble also comes in bursts
 
@@ -33,8 +35,9 @@ OTHERS = (
     "terminate_coordinator",
     "depose_coordinator",
     "kill_client_and_coordinator",
+    "delete_scheduler_file",
 )
-DISK_FAULTS = ("slow_disk", "hang_disk") * 2 + ("fill_disk",)
+DISK_FAULTS = ("slow_disk", "hang_disk") * 2 + ("fill_disk", "fill_whole_disk") + ("fail_disk",) * 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,12 @@ class Kind:
     @property
     def has_disk_faults(self):
         return self.seed % 3 == 0
+
+    @property
+    def link_error(self):
+        """The errno with which its file system refuses hard links, if it does."""
+        errors = (errno.EOPNOTSUPP, None, errno.ENOSYS, None, errno.EPERM, None, None)
+        return errors[self.seed % 7] if self.has_disk_faults else None
 
     @property
     def has_collections(self):
@@ -74,7 +83,7 @@ class Step:
 
 
 def make_plan(seed, length):
-    planner = _Planner(random.Random(seed))
+    planner = _Planner(random.Random(seed), Kind(seed))
     for _ in range(SECTIONS):
         planner.add(0.0)
     now = 2.0
@@ -92,8 +101,8 @@ def _deal(random, deck):
 
 
 class _Planner:
-    def __init__(self, random):
-        self.random = random
+    def __init__(self, random, kind):
+        self.random, self._kind = random, kind
         self.steps = []
         self._incident = 0
         self._free_from = {}  # when each live section may next be struck
@@ -112,6 +121,8 @@ class _Planner:
         free = [name for name, since in self._free_from.items() if since <= at]
         if fault == "reset_client":
             self._do(at, fault, CLIENT)
+        elif fault == "delete_scheduler_file":
+            self._do(at, fault, FILE)
         elif fault in DISK_FAULTS:
             self._strike_disk(fault, at)
         elif fault.endswith("_coordinator"):
@@ -144,11 +155,15 @@ class _Planner:
             self._do(at, fault, name)
 
     def _strike_disk(self, fault, at):
+        if fault == "fill_whole_disk" and not self._kind.sections_stand_by:
+            fault = "fill_disk"  # a coordinator that is no standby would rightly refuse to start
         if at >= self._disk_free_from:
             mended_at = at + self.random.choice((1.0, 3.0, 7.0))  # a pool's timeout is 5 s
             self._do(at, fault, DISK)
             self._do(mended_at, "mend_disk", DISK)
             self._disk_free_from = mended_at + 0.1
+            if fault in ("fill_whole_disk", "fail_disk"):  # these matter most to a successor
+                self._strike_coordinator("kill_coordinator", at)
 
     def _strike_coordinator(self, fault, at):
         if at < self._coordinator_free_from:

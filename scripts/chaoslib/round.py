@@ -181,5 +181,7 @@ def _isolate(folder, kind):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every rank compiles the package again
     if kind.has_disk_faults:
         os.environ[disk.FOLDER] = str(folder / "scheduler.json.state")
+        if kind.link_error:
+            os.environ[disk.LINK_ERROR] = str(kind.link_error)
         os.environ["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).with_name('startup')}"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -160,7 +160,7 @@ class Stage:
         chance = self._random(f"{name} {crashes}")
         return _send([chance.choice(workers)], chance.choice((signal.SIGSEGV, signal.SIGKILL)))
 
-    # Faults of the coordinator, the client and the state folder
+    # Faults of the coordinator, the client and the disk
 
     def kill_coordinator(self, name):
         return self._end_coordinator(signal.SIGKILL)
@@ -185,6 +185,21 @@ class Stage:
     def fill_disk(self, name):
         disk.spoil("full")
         return True
+
+    def fill_whole_disk(self, name):
+        disk.spoil("full-everywhere")
+        return True
+
+    def fail_disk(self, name):
+        disk.spoil("faulty")
+        return True
+
+    def delete_scheduler_file(self, name):
+        """As `rm -f scheduler.json*` does, which leaves folders alone."""
+        files = [path for path in self.folder.glob("scheduler.json*") if path.is_file()]
+        for path in files:
+            path.unlink(missing_ok=True)
+        return self.pool.scheduler_file in files
 
     def hang_disk(self, name):
         disk.spoil("hung")

@@ -1,4 +1,4 @@
-"""Python runs this in every process of a round whose state folder has faults."""
+"""Python runs this in every process of a round whose disk has faults."""
 
 from chaoslib import disk
 

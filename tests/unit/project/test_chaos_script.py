@@ -54,9 +54,8 @@ def test_a_seed_fixes_the_plan_and_a_few_seeds_use_every_fault(chaos):
     assert used == methods - {"apply", "is_complete", "is_computing"}
     for plan in plans:
         first = {fault.target: fault.action for fault in reversed(plan)}
-        assert {first[name] for name in first if name not in ("coordinator", "client", "disk")} == {
-            "add"
-        }
+        others = ("coordinator", "client", "disk", "file")
+        assert {first[name] for name in first if name not in others} == {"add"}
 
 
 @pytest.mark.parametrize(
@@ -259,3 +258,19 @@ def test_the_state_folder_alone_has_the_trouble(chaos, monkeypatch, tmp_path, tr
             chaos.disk.mend()
         assert (os.strerror(errno.ENOSPC) in writer.communicate()[1]) is (trouble == "full")
     assert (state / "file").exists() is (trouble == "hung")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "number"), [("full-everywhere", errno.ENOSPC), ("faulty", errno.EIO)]
+)
+@pytest.mark.parametrize("name", ["pool.json", ".pool.json.draft", "pool.json.epochs", "other"])
+def test_some_troubles_strike_beside_the_scheduler_file_too(
+    chaos, monkeypatch, tmp_path, trouble, number, name
+):
+    monkeypatch.setenv(chaos.ledger.LEDGER, str(tmp_path / "ledger"))
+    monkeypatch.setenv(chaos.disk.FOLDER, str(tmp_path / "pool.json.state"))
+    monkeypatch.setenv("PYTHONPATH", f"{SCRIPTS}:{SCRIPTS / 'chaoslib' / 'startup'}")
+    chaos.disk.spoil(trouble)
+    argv = [sys.executable, "-c", f"for _ in range(500): open('{tmp_path / name}', 'w')"]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    assert (os.strerror(number) in done.stderr) is (name != "other")
