@@ -241,7 +241,10 @@ class Coordinator:
         """Open the state folder, and begin this run's journal."""
         leader_lease = self._leader_lease
         campaign = leader_lease.claim.campaign if leader_lease.predecessor else None
-        state = await in_thread(lambda: open_state(self.settings, pool_id, campaign))
+        opening = in_thread(lambda: open_state(self.settings, pool_id, campaign))
+        if not await ends_within(opening, DISK_TIMEOUT):
+            logger.warning("Waiting for %s, which is slow or failing.", self.settings.state_folder)
+        state = await opening
         history = with_predecessor(leader_lease.predecessor_contact, state.history)
         self.journal = Journal(state.run, history, leader_lease.clock_offset)
         self._resources.push_async_callback(in_thread, self.journal.close)

@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from elastic_mpi.config.settings import Settings
+from elastic_mpi.core.clock import clock_offset
 from elastic_mpi.core.failover.handover import Process
 from elastic_mpi.core.pool.messages import SectionSpec
 from elastic_mpi.core.pool.slots import Slot
@@ -136,6 +137,7 @@ def _meet(comm: Any, settings: Settings, passive: Collection[int], me: _RankInfo
         facts = _find_facts(settings, len(workers), cores, me.began_at) if rank == 0 else None
         findings = comm.allgather((problems, facts))
         spec, queued_at = findings[0][1]
+        queued_at -= clock_offset(everyone[0].began_at, 0.0, me.began_at)  # Ranks start together.
         refused = any(problems for problems, _ in findings)
         if refused:
             _refuse_together(comm, [problem for found, _ in findings for problem in found])
