@@ -8,6 +8,7 @@ VERBS = {
     "launch": ("launch:command", "Wrap mpirun or srun, so that ranks hear of a preemption."),
     "wait": ("control:wait", "Wait until the pool is running."),
     "scale": ("scale:command", "Change how many sections the pool keeps submitted."),
+    "keep-limit": ("control:keep_limit", "Change how much disk space the pool may use."),
     "drain": ("control:drain", "Let a section finish its running tasks and leave."),
     "unban": ("control:unban", "Let sections use a banned host again."),
     "stop": ("control:stop", "End the pool and all its sections."),

@@ -271,6 +271,14 @@ class LivePool:
     def banned_hosts(self) -> Collection[str]:
         return self._parts.attempts.failures.bans().keys()
 
+    @property
+    def room(self) -> Room:
+        return self._parts.results.keeper.room
+
+    def set_keep_limit(self, limit: int | None) -> None:
+        self._parts.state.store.set_limit(limit)
+        self._parts.state.log.note(f"The pool now has {self.room.in_words()}.")
+
     def unban(self, hosts: Sequence[str]) -> list[str]:
         """Lift the bans on these hosts, or on all if none is given, and return the hosts."""
         banned = sorted(self.banned_hosts())

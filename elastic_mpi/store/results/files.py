@@ -12,10 +12,11 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+from elastic_mpi.store.folder import files_in
 from elastic_mpi.store.results.records import Frame
 
 FILES_IN_A_FOLDER = 1000  # This holds for each kind of file.
@@ -31,11 +32,11 @@ def place_of(number: int, name: str) -> Path:
     return Path(f"{group:05}", name) if group else Path(name)
 
 
-def files_in(kept: Path) -> Iterator[Path]:
-    """List a run's kept files. Unlike `glob`, raise if the disk fails."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-        for path in list(kept.iterdir()):
-            yield from files_in(path) if path.name.isdecimal() else [path]
+def kept_files(kept: Path, suffix: str) -> list[Path]:
+    """List a run's files of one kind, with those in its numbered subfolders."""
+    entries = files_in(kept, "")
+    below = [path for each in entries if each.name.isdecimal() for path in files_in(each, suffix)]
+    return [path for path in entries if path.name.endswith(suffix)] + below
 
 
 def remove_empty_folders(folder: Path, up_to: Path) -> None:
@@ -69,7 +70,8 @@ class WorkerFiles:
                 remove_empty_folders(path.parent, up_to=self._run.parent)
 
     def remove_earlier_orphans(self, run: Path, known: Collection[str]) -> None:
-        names = (path.relative_to(run.parent).as_posix() for path in files_in(run / "kept"))
+        paths = kept_files(run / "kept", ".dat")
+        names = (path.relative_to(run.parent).as_posix() for path in paths)
         self.remove(name for name in names if name not in known)
 
     def remove_orphans(self, known: Collection[str], named: int) -> None:
@@ -97,13 +99,11 @@ def create(path: str | Path) -> int:
 
     No other folder is made, because only the one that the coordinator has made will do.
     """
-    try:
-        return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
-    except FileNotFoundError:
-        if not Path(path).parent.name.isdecimal():
-            raise
-    with contextlib.suppress(FileExistsError):
-        Path(path).parent.mkdir(mode=0o700)
+    folder = Path(path).parent
+    for _ in range(2 * folder.name.isdecimal()):  # The coordinator removes it while it is empty.
+        with contextlib.suppress(FileNotFoundError):
+            return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+        folder.mkdir(mode=0o700, exist_ok=True)
     return os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
 
 
