@@ -281,6 +281,7 @@ class Coordinator:
     def _stop_jobs(self) -> None:
         for task in self._periodic_tasks:
             task.cancel()
+        self._leader_lease.note(rest=0.0)  # Once the ports close, standbys go by the lease.
 
     def _own_section(self) -> PoolSection | None:
         return self._pool.section_of(self._own.id) if self._own else None

@@ -103,6 +103,26 @@ def test_a_pool_stops_though_its_stop_marker_cannot_be_written(settings, monkeyp
     assert "will not know that the pool has ended: the disk does not answer" in caplog.text
 
 
+def test_a_coordinator_that_has_hung_up_shows_that_it_lives_while_it_saves(settings, monkeypatch):
+    epochs = Epochs(settings.scheduler_file)
+    hang = Hang(monkeypatch, Journal, "close")
+
+    async def main():
+        coordinator = Coordinator(settings)
+        await coordinator.start()
+        await until(lambda: epochs.lease(1).rest)
+        leaving = asyncio.create_task(coordinator.hand_over("the test is over"))
+        await until(hang.reached.is_set)
+        beat = epochs.lease(1).beat
+        await until(lambda: epochs.lease(1).beat > beat)
+        lease = epochs.lease(1)
+        hang.released.set()
+        await leaving
+        assert (lease.rest, lease.ended) == (0, None)
+
+    asyncio.run(main())
+
+
 def test_a_stop_that_comes_as_the_file_is_published_ends_the_pool_in_order(settings, monkeypatch):
     def write_and_get_stopped(path, contact, identity, write=scheduler_file.write_contact):
         write(path, contact, identity)
