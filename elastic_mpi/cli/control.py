@@ -1,26 +1,31 @@
-"""Defines `wait`, `stop`, `drain` and `unban`, the short commands that are sent to a pool."""
+"""Defines `wait`, `stop`, `drain`, `unban` and `keep-limit`, the short commands to a pool."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from elastic_mpi.cli.options import Parsed, settings_options
 from elastic_mpi.config import values
-from elastic_mpi.config.settings import Settings
+from elastic_mpi.config.settings import Settings, read
+from elastic_mpi.core.results.limit import SMALLEST
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.retries import Retries
 from elastic_mpi.transport.control import request
 from elastic_mpi.transport.remote import read_pool_contact, stop_pool, wait_for_pool
 from elastic_mpi.transport.scheduler_file import (
     Contact,
     Missing,
     NotReady,
+    find_contact,
     is_listening,
     read_contact,
     write_stop_marker,
 )
 
+DISK_TIMEOUT = 5.0
 REPORT_WAIT_AFTER = 1.0  # A shorter wait is not worth a line of output.
 
 
@@ -67,13 +72,16 @@ def stop(settings: Settings) -> None:
     """
     path = _scheduler_file(settings)
     try:
-        contact = read_contact(path)
+        found = Retries(DISK_TIMEOUT).call(find_contact, path, must_know=True)
+        contact = found or read_contact(path)  # The second call says why there is none.
         if not is_listening(contact):
             raise NotReady(f"the coordinator named in {path} does not answer", Missing.ANSWER)
     except NotReady as error:
         _leave_stop_marker(path)
         click.echo(f"No pool is running: {error}. Its waiting and queued sections will exit.")
         return
+    except OSError as error:
+        raise ElasticMPIError(f"Cannot read {path}: {error.strerror}. Try again.") from None
     stop_pool(contact, path)
     click.echo("The pool has stopped.")
 
@@ -101,6 +109,23 @@ def unban(settings: Settings, hosts: tuple[str, ...]) -> None:
     """
     lifted = request(_live_pool(settings), "unban", hosts=list(hosts))["hosts"]
     click.echo(f"Sections may use {', '.join(lifted)} again." if lifted else "No host is banned.")
+
+
+@click.command(epilog="Example:  elastic-mpi keep-limit 500GB")
+@click.argument("size", metavar="[SIZE|auto]", required=False)
+@settings_options("scheduler_file")
+def keep_limit(settings: Settings, size: str | None) -> None:
+    """Change the --keep-limit of a running pool, and show what uses it.
+
+    Under a lower limit the pool deletes the copies that save least work. Checkpoints, scattered
+    data and the data of shuffles stay. Without SIZE, nothing changes.
+    """
+    change: dict[str, Any] = {}
+    if size is not None:
+        change["limit"] = read(values.SIZE_OR_AUTO, "The limit", size)
+        if size.strip().isdecimal() and 0 < int(size) < SMALLEST:
+            raise ElasticMPIError(f"The limit {size} would be in bytes. Write it like {size}GB.")
+    click.echo(f"The pool has {request(_live_pool(settings), 'keep-limit', **change)['room']}.")
 
 
 def _live_pool(settings: Settings) -> Contact:

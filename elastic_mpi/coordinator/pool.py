@@ -30,6 +30,7 @@ from elastic_mpi.core.pool.messages import (
 from elastic_mpi.core.pool.sections import PoolSection, Rank
 from elastic_mpi.core.progress.present import Present
 from elastic_mpi.engine.scheduler.commands.backlog import backlog
+from elastic_mpi.engine.scheduler.results.room import Room
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import chosen_worker_ttl, start_scheduler
 from elastic_mpi.engine.scheduler.state.pool import Predecessor, Surroundings

@@ -13,7 +13,7 @@ from elastic_mpi.config.settings import Settings
 from elastic_mpi.core.history.bill import campaign_bill
 from elastic_mpi.core.history.fold import History
 from elastic_mpi.errors import ElasticMPIError
-from elastic_mpi.runtime.retries import Retries
+from elastic_mpi.runtime.retries import DiskFault, Retries, may_pass
 from elastic_mpi.site.jobs import batch
 from elastic_mpi.site.processes import linux
 from elastic_mpi.store.folder import OPEN_TIMEOUT, StateFolder, files_in
@@ -32,7 +32,10 @@ class OpenState(NamedTuple):
 
 
 def open_state(settings: Settings, pool: str, campaign: str | None) -> OpenState:
-    """Make a new run, and read the history of the `campaign` that it continues. This blocks."""
+    """Make a new run, and read the history of the `campaign` that it continues. This blocks.
+
+    Raise `DiskFault` if the disk keeps failing, since a pool would do without it to its end.
+    """
     if settings.state_folder is None:
         return OpenState()
     retries = Retries(OPEN_TIMEOUT)
@@ -42,6 +45,11 @@ def open_state(settings: Settings, pool: str, campaign: str | None) -> OpenState
         run = retries.call(folder.new_run, pool)
         return OpenState(run, KeptStore(folder, run) if settings.keep else None, history)
     except OSError as error:
+        if may_pass(error):
+            raise DiskFault(
+                f"The state folder {settings.state_folder} fails: {error.strerror}. Start again "
+                "when its file system works, or give --state-dir a folder on another."
+            ) from None
         return OpenState(error=error)
 
 

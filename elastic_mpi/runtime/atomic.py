@@ -30,6 +30,12 @@ def drafted(path: Path, content: str | bytes, mode: int, *, sync: bool = True) -
         draft.unlink(missing_ok=True)
 
 
+def file_time_beside(path: Path) -> float:
+    """Return the time by the clock of a file system, which only a new file there shows."""
+    with drafted(path, b"", mode=0o600, sync=False) as new:
+        return new.stat().st_mtime
+
+
 def replace_bytes(path: Path, data: bytes, *, mode: int = 0o600, sync: bool = True) -> None:
     """Replace the file at `path`. Without `sync`, a crash of the host may leave it damaged."""
     with drafted(path, data, mode, sync=sync) as draft:

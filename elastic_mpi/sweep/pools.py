@@ -16,10 +16,11 @@ from distributed.comm import CommClosedError
 
 from elastic_mpi.cluster import ElasticCluster
 from elastic_mpi.config.settings import DEFINITIONS, For, Settings, flag_of, settings_for
-from elastic_mpi.coordinator.leader_lease import inherit_settings
+from elastic_mpi.coordinator.leader_lease import DISK_TIMEOUT, inherit_settings
 from elastic_mpi.core.failover.standby import RENEW_EVERY, Lease, successor_is_due_within
 from elastic_mpi.engine.comm.network import security_for
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.retries import Retries
 from elastic_mpi.site.jobs import gpus
 from elastic_mpi.site.jobs.shares import read_allowance
 from elastic_mpi.transport.epochs import Epochs
@@ -104,8 +105,9 @@ def _wait_for_successor(settings: Settings) -> bool:
     """
     assert settings.scheduler_file is not None
     epochs = Epochs(settings.scheduler_file)
-    first = epochs.highest()
-    seen = _read_succession(epochs, first)
+    retries = Retries(DISK_TIMEOUT)
+    first = retries.call(epochs.highest)
+    seen = retries.call(_read_succession, epochs, first)
     began = time.monotonic()
     due = began + seen.within
     if seen.within:
@@ -114,7 +116,7 @@ def _wait_for_successor(settings: Settings) -> bool:
         time.sleep(RENEW_EVERY)
         if _is_live(settings):
             return True
-        latest = _read_succession(epochs, first)
+        latest = retries.call(_read_succession, epochs, first)
         if latest != seen:
             seen = latest
             due = time.monotonic() + seen.within

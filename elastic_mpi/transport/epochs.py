@@ -112,12 +112,6 @@ class Epochs:
                     return lease, age_of(self._lease(epoch))
         return Lease(), math.inf
 
-    def renewed_at(self, epoch: int) -> float:
-        try:
-            return self._lease(epoch).stat().st_mtime
-        except OSError:
-            return 0.0
-
     def _write(self, epoch: int, lease: Lease, flags: int) -> None:
         descriptor = os.open(self._lease(epoch), os.O_WRONLY | flags, 0o600)
         try:

@@ -7,18 +7,14 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from elastic_mpi.runtime.atomic import drafted
+from elastic_mpi.runtime.atomic import file_time_beside
 
 
 def age_of(path: Path) -> float:
-    """Return the seconds since a file was written, by the clock of its file system.
-
-    This host's clock may differ from that one, which only a new file shows.
-    """
+    """Return the seconds since a file was written, by the clock of its file system."""
     with open_afresh(path) as file:  # Opening makes NFS ask for the present attributes.
         written_at = os.fstat(file.fileno()).st_mtime
-    with drafted(path, b"", mode=0o600, sync=False) as new:
-        return max(0.0, new.stat().st_mtime - written_at)
+    return max(0.0, file_time_beside(path) - written_at)
 
 
 def open_afresh(path: Path) -> BinaryIO:

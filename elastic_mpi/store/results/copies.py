@@ -106,6 +106,7 @@ class CopyStore:
         self.backlog = 0  # This many bytes are waiting to be written.
         self.on_lost: Callable[[Copy], None] = lambda _: None
         self._store = store
+        self.clock_lag = store.clock_lag if store else 0.0
         self._in_charge = in_charge
         self._is_deposed = False
         # Spare copies are kept for a later run. Eviction empties the first queue first.

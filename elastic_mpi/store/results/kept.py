@@ -12,12 +12,14 @@ import contextlib
 import itertools
 import logging
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from elastic_mpi.runtime.atomic import file_time_beside
 from elastic_mpi.runtime.retries import Retries
 from elastic_mpi.store.folder import (
     OPEN_TIMEOUT,
@@ -87,6 +89,7 @@ class KeptStore:
         retries = Retries(OPEN_TIMEOUT)
         # On a full disk this holds the error, and each write tries to make the folders again.
         self.lack_of_room = retries.call(self._make_folders)
+        self.clock_lag = _clock_lag(self._folder)
         self._serials = itertools.count(run_number(run) << _SERIAL_BITS)
         self._segment_numbers = itertools.count(1)
         self._shared: _Segment | None = None  # Small entries go into this segment.
@@ -333,6 +336,14 @@ class KeptStore:
         """Remove a folder if nothing is left in it, and those above it but for this run's own."""
         is_own = folder.is_relative_to(self._folder)
         files.remove_empty_folders(folder, self._folder if is_own else self._folder.parents[1])
+
+
+def _clock_lag(folder: Path) -> float:
+    """Return how far the clock that dates files here is behind this host's, if it is."""
+    try:
+        return max(0.0, time.time() - file_time_beside(folder / "clock"))
+    except OSError:  # The first write reports a disk that is full or failing.
+        return 0.0
 
 
 def _read(file: BinaryIO, entry: Entry) -> list[bytearray | memoryview]:

@@ -17,6 +17,7 @@ from elastic_mpi.coordinator import state
 from elastic_mpi.coordinator.leader_lease import LeaderLease, TakeoverRequest
 from elastic_mpi.coordinator.service import Coordinator
 from elastic_mpi.core.failover.standby import Lease
+from elastic_mpi.runtime.retries import DiskFault
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal.events import Journal
@@ -105,6 +106,13 @@ def test_the_files_of_an_unreadable_segment_stay_for_the_next_coordinator(tmp_pa
     store = KeptStore(folder, folder.new_run("third"))
     assert [entry.label.key for entry in store.earlier] == ["live"]
     assert store.files.path_of(name).exists()
+
+
+def test_no_coordinator_starts_without_a_state_folder_that_only_fails_for_now(tmp_path, monkeypatch):
+    monkeypatch.setattr(state, "OPEN_TIMEOUT", 0)
+    failing = before_each_call(lambda _, path, __: ".state" in path and fail(errno.EIO))
+    with failing, pytest.raises(DiskFault, match="Input/output error"):
+        state.open_state(settings_in(tmp_path), "pool", None)
 
 
 @pytest.mark.parametrize("number", [errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EMLINK])

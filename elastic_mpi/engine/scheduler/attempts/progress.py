@@ -29,7 +29,7 @@ class Progress:
         self._begin_batch()
 
     def _begin_batch(self) -> None:
-        self._since = time.time()
+        self._since = self._state.journal.now()
         # For each section, these have a count of tasks and their thread-seconds.
         self._work: dict[str, list[float]] = {}
         self._repeats: dict[str, list[float]] = {}

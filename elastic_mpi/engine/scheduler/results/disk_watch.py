@@ -33,7 +33,6 @@ class DiskWatch:
             except OSError as error:  # The next write tells the user, if the fault lasts.
                 logger.debug("Cannot tell how much room the state folder has: %s", error)
         folder = self._store.folder
-        is_due = self._store.limit.given is None and self._clock() >= self._due_at
-        if folder and is_due and not self._asking:
+        if folder and self._clock() >= self._due_at and not self._asking:
             self._due_at = self._clock() + MEASURE_EVERY
             self._asking = in_thread(functools.partial(free_bytes, folder))

@@ -63,7 +63,8 @@ class FileHistories:
         history = self._histories.get(script)
         if history is None or not history.last_seen:
             return
-        history.ran_until = max(history.ran_until, int(when * 1e9))
+        # A time that is too late would pass off an edit after the script's end as its own output.
+        history.ran_until = max(history.ran_until, int((when - self._store.clock_lag) * 1e9))
         if at_once or when >= history.due:
             history.due = when + STORE_EVERY * (1 + len(history.busy) / 1000)
             totals = itertools.accumulate(len(name) + 3 for name in history.busy)
