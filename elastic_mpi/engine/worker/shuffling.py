@@ -2,32 +2,41 @@
 
 A transfer writes its input's shards and returns a receipt. The barrier returns all receipts, so
 exactly one attempt of each transfer counts. An output reads its shards, on any worker.
+
+A block that gets no room there stays with its worker, and the barrier's result is then not kept.
+The receipts are held instead, so the loss of that worker repeats only the inputs that it had.
 """
 
 from __future__ import annotations
 
 import asyncio
+import errno
 import functools
-import os
+import itertools
 import time
+from collections import defaultdict
 from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
+from dask.typing import Key
 from distributed import Reschedule, Worker
 from distributed.shuffle._exceptions import ShuffleClosedError
 
 from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.worker.folder import FolderAccess
-from elastic_mpi.engine.worker.splitting import Pieces, Splitter, splitter_for
+from elastic_mpi.engine.worker.local_shards import LocalShards
+from elastic_mpi.engine.worker.read_ahead import Neighbours, Source
+from elastic_mpi.engine.worker.splitting import Piece, Pieces, Splitter, splitter_for
 from elastic_mpi.store.results import files, shards
-from elastic_mpi.store.results.records import Damaged
-from elastic_mpi.store.results.shards import Block, ShardReader
+from elastic_mpi.store.results.records import Damaged, Frame
+from elastic_mpi.store.results.shards import Block
 
 T = TypeVar("T")
 
-FORGET_AFTER = 5.0  # An open file keeps its room on the disk, even when it is deleted.
+FORGET_AFTER = 5.0  # The coordinator is then asked again, since the shuffle may be over.
 MIXED = -1  # This is reported in place of a token when the receipts have different ones.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _STALE_RECEIPTS = "it met the remains of its earlier start"
 
 # Receipts are plain tuples, so that a stock worker can load them and then fail cleanly. Each has
@@ -38,9 +47,9 @@ Receipts = tuple[int, dict[Any, tuple[Any, ...]]]
 
 @dataclass
 class _OpenShuffle:
+    id: str
     token: int
     splitter: Splitter
-    reader: ShardReader = field(default_factory=ShardReader)
 
 
 class FileShufflePlugin:
@@ -54,6 +63,7 @@ class FileShufflePlugin:
         self._folder = folder
         self._p2p = p2p
         self._loop = asyncio.get_running_loop()
+        self._local = LocalShards.of(worker)
         self._open: dict[str, _OpenShuffle] = {}
 
     def __getattr__(self, name: str) -> Any:
@@ -71,13 +81,13 @@ class FileShufflePlugin:
         if place is None:
             self._open.pop(id, None)  # The shuffle has started again, or gone to P2P.
             return self.add_partition(data, partition_id, id, **kwargs)
-        path, offset = place
-        try:
-            self._wait(self._folder.call(lambda: files.write_at(path, offset, pieces), size))
-        except OSError as error:
-            self._give_up(id, shuffle.token, f"a worker cannot write its shards ({error})")
+        layout = size, len(head), shards.digest_of(head)
+        if place and self._write(shuffle, place, pieces, size):
+            block = Block(place[0], place[1], *layout)
+        else:
+            name, offset = self._local.hold(shuffle.token, pieces, size)
+            block = Block(name, offset, *layout, self._worker.address, _current_key())
         _keep_result()
-        block = Block(path, offset, size, len(head), shards.digest_of(head))
         return shuffle.token, partition_id, tuple(block), shards.checksum_of(pieces)
 
     def barrier(self, shuffle_id: str, run_ids: Sequence[Any]) -> Receipts | int:
@@ -88,7 +98,8 @@ class FileShufflePlugin:
         if shuffle is None or tokens != {shuffle.token}:
             self._report(shuffle_id, MIXED, _STALE_RECEIPTS, lost=True)
             raise Reschedule
-        _keep_result()
+        if not any(Block(*block).holder for _, _, block, _ in run_ids):
+            _keep_result()
         _checksum_as({(input_id, checksum) for _, input_id, _, checksum in run_ids})
         return shuffle.token, {input_id: block for _, input_id, block, _ in run_ids}
 
@@ -101,16 +112,74 @@ class FileShufflePlugin:
         shuffle = self._open_shuffle(shuffle_id, run_id)
         if shuffle is None or shuffle.token != token:
             self._give_up(shuffle_id, MIXED, _STALE_RECEIPTS, lost=True)
-        sources = shuffle.splitter.sources(partition_id, blocks)
-        wanted = [(Block(*blocks[input_id]), slot) for input_id, slot in sources]
-        read = functools.partial(_read_with_retries, shuffle.reader, wanted)
+        return shuffle.splitter.join(partition_id, self._read(shuffle, partition_id, blocks))
+
+    def _write(
+        self, shuffle: _OpenShuffle, place: tuple[str, int], pieces: Sequence[Frame], size: int
+    ) -> bool:
+        """Write a block to the state folder, and return whether its disk had room."""
+        write = functools.partial(files.write_at, *place, shards.coalesce(pieces))
         try:
-            # A skewed output can be far larger than the average one.
-            pieces = self._wait(self._folder.call(read, max(block.size for block, _ in wanted) * 8))
+            self._wait(self._folder.call(write, size))
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                why = f"a worker cannot write its shards ({error})"
+                self._give_up(shuffle.id, shuffle.token, why)
+            self._wait(self._worker.scheduler.shards_met_full_disk(why=error.strerror))
+            return False
+        return True
+
+    def _read(self, shuffle: _OpenShuffle, output_id: Any, blocks: dict[Any, Any]) -> Pieces:
+        """Return the shards of an output in order, wherever their blocks are."""
+        inputs: dict[Block, Any] = {}
+        by_holder: dict[str, list[Source]] = defaultdict(list)
+        for input_id, slot in shuffle.splitter.sources(output_id, blocks):
+            block = Block(*blocks[input_id])
+            inputs[block] = input_id
+            by_holder[block.holder].append((block, slot))
+
+        def neighbours() -> Neighbours:
+            ask = self._worker.scheduler.outputs_near
+            before, after = self._wait(ask(key=_current_key(), worker=self._worker.address))
+            slots_of = shuffle.splitter.slots_near(output_id, before, after)
+            return Neighbours(before + after, lambda block: slots_of(inputs[block]))
+
+        in_folder = by_holder.pop("", [])
+        pieces = self._fetch(shuffle, by_holder, blocks) if by_holder else {}
+        try:
+            found = self._local.read_ahead(shuffle.token).read(in_folder, neighbours)
         except (OSError, Damaged) as error:
             why = f"a worker cannot read its shards ({error})"
-            self._give_up(shuffle_id, token, why, lost=isinstance(error, Damaged))
-        return shuffle.splitter.join(partition_id, pieces)
+            self._give_up(shuffle.id, shuffle.token, why, lost=isinstance(error, Damaged))
+        pieces.update(zip((block for block, _ in in_folder), found, strict=True))
+        return [pieces[block] for block in inputs]
+
+    def _fetch(
+        self, shuffle: _OpenShuffle, by_holder: dict[str, list[Source]], blocks: dict[Any, Any]
+    ) -> dict[Block, Piece]:
+        """Get the shards whose blocks have stayed with their workers."""
+        pauses = iter(files.READ_RETRIES)
+        while True:
+            self._check_holders(shuffle, blocks)
+            try:
+                return self._wait(self._local.fetch(shuffle.token, by_holder))
+            except (OSError, Damaged) as error:
+                if (pause := next(pauses, None)) is None:
+                    why = f"a worker cannot get its shards from another ({error})"
+                    self._give_up(shuffle.id, shuffle.token, why, lost=True)
+            time.sleep(pause)  # The coordinator may be about to hear that a worker has gone.
+
+    def _check_holders(self, shuffle: _OpenShuffle, blocks: dict[Any, Any]) -> None:
+        """Give this output up if blocks have gone with their workers, and have them made again."""
+        scheduler = self._worker.scheduler
+        held = [block for block in itertools.starmap(Block, blocks.values()) if block.holder]
+        present = self._wait(scheduler.ncores(workers=list({block.holder for block in held})))
+        if makers := [block.maker for block in held if block.holder not in present]:
+            self._open.pop(shuffle.id, None)
+            reader = {"reader": _current_key(), "worker": self._worker.address}
+            start = {"shuffle_id": shuffle.id, "token": shuffle.token}
+            self._wait(scheduler.blocks_lost(**start, **reader, makers=makers))
+            raise ShuffleClosedError  # Dask then runs the output again.
 
     def _open_shuffle(self, shuffle_id: str, known: Any = None) -> _OpenShuffle | None:
         """Return a shuffle's state, or None if it uses P2P.
@@ -124,7 +193,7 @@ class FileShufflePlugin:
         splitter = splitter_for(answer["spec"]) if answer else None
         if splitter is None:
             return None
-        shuffle = _OpenShuffle(answer["token"], splitter)
+        shuffle = _OpenShuffle(shuffle_id, answer["token"], splitter)
         self._open[shuffle_id] = shuffle
         forget = functools.partial(self._open.pop, shuffle_id, None)
         self._loop.call_soon_threadsafe(self._loop.call_later, FORGET_AFTER, forget)
@@ -153,21 +222,7 @@ def _keep_result() -> None:
         task.wrote_shards()
 
 
-def _read_with_retries(reader: ShardReader, wanted: list[tuple[Block, int]]) -> Pieces:
-    for pause in files.READ_RETRIES:
-        try:
-            return _read(reader, wanted)
-        except OSError:
-            time.sleep(pause)
-    try:
-        return _read(reader, wanted)
-    except FileNotFoundError as error:
-        if os.path.isdir(os.path.dirname(os.path.dirname(error.filename))):
-            raise Damaged(f"{error.filename} is gone") from None
-        raise  # This host does not see the folder.
-
-
-def _read(reader: ShardReader, wanted: list[tuple[Block, int]]) -> Pieces:
-    alike = {block.head_digest: block for block, _ in wanted}
-    heads = {digest: reader.head(block) for digest, block in alike.items()}
-    return [(heads[block.head_digest], reader.shard(block, slot)) for block, slot in wanted]
+def _current_key() -> Key:
+    task = current_task.get()
+    assert task is not None
+    return task.key

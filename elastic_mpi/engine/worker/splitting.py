@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 from distributed.shuffle._arrow import _INPUT_PARTITION_ID_COLUMN, convert_shards
@@ -14,7 +16,8 @@ from distributed.shuffle._shuffle import DataFrameShuffleSpec
 from elastic_mpi.store.results.records import Frame
 
 Shards = Sequence[Sequence[Frame]]  # They are indexed by slot.
-Pieces = list[tuple[bytes, bytearray]]  # Each shard of one output is paired with its head.
+Piece = tuple[bytes, bytearray]  # A shard is paired with its head.
+Pieces = list[Piece]
 
 
 class Splitter(Protocol):
@@ -25,6 +28,9 @@ class Splitter(Protocol):
 
     def sources(self, output_id: Any, input_ids: Iterable[Any]) -> Iterator[tuple[Any, int]]:
         """Yield the input and slot of each of an output's shards, in order."""
+
+    def slots_near(self, output_id: Any, before: int, after: int) -> Callable[[Any], range]:
+        """Return a function that gives an input's slots for an output and so many neighbours."""
 
     def join(self, output_id: Any, pieces: Pieces) -> Any: ...
 
@@ -44,6 +50,7 @@ class _FrameSplitter:
     def __init__(self, spec: DataFrameShuffleSpec) -> None:
         self._spec = spec
         self._wanted = frozenset(spec.output_partitions)
+        self._outputs = sorted(self._wanted)
 
     def split(self, data: Any, input_id: int) -> tuple[bytes, Shards]:
         import numpy as np
@@ -82,6 +89,11 @@ class _FrameSplitter:
 
     def sources(self, output_id: int, input_ids: Iterable[int]) -> Iterator[tuple[int, int]]:
         return ((input_id, output_id) for input_id in sorted(input_ids))
+
+    def slots_near(self, output_id: int, before: int, after: int) -> Callable[[int], range]:
+        place = bisect.bisect_left(self._outputs, output_id)
+        near = self._outputs[max(0, place - before) : place + after + 1]
+        return lambda _: range(near[0], near[-1] + 1)
 
     def join(self, output_id: int, pieces: Pieces) -> Any:
         import numpy as np
@@ -132,6 +144,31 @@ class _ArraySplitter:
             for axis, (old, place) in zip(self._splits, parts, strict=True):
                 slot = slot * len(axis[old]) + place
             yield tuple(old for old, _ in parts), slot
+
+    def slots_near(
+        self, output_id: tuple[int, ...], before: int, after: int
+    ) -> Callable[[tuple[int, ...]], range]:
+        import numpy as np
+
+        shape = [len(parts) for parts in self._parts]
+        place = int(np.ravel_multi_index(output_id, shape))
+        ends = max(0, place - before), min(math.prod(shape) - 1, place + after)
+        first, last = ([int(index) for index in np.unravel_index(end, shape)] for end in ends)
+        last[-1] += 1
+        return lambda old: range(self._slots_before(old, first), self._slots_before(old, last))
+
+    def _slots_before(self, input_id: tuple[int, ...], output_id: Sequence[int]) -> int:
+        """Count the shards of an input that are for outputs earlier than this one."""
+        count = 0
+        is_level = True  # The input has shards for this output along all axes so far.
+        for axis, old, new in zip(self._splits, input_id, output_id, strict=True):
+            splits = axis[old]
+            count *= len(splits)
+            if is_level:
+                place = bisect.bisect_left(splits, new, key=lambda split: split.chunk_index)
+                count += place
+                is_level = place < len(splits) and splits[place].chunk_index == new
+        return count
 
     def join(self, output_id: tuple[int, ...], pieces: Pieces) -> Any:
         places = itertools.product(*(range(len(parts)) for parts in self._parts_of(output_id)))

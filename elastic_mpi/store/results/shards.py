@@ -9,6 +9,7 @@ has three parts:
 - The shards are Arrow record batches, or pickled arrays.
 
 The table of slots is in the file, so nothing in the coordinator grows with inputs times outputs.
+The shards are in the order of their outputs, so one read gets those of many neighbouring outputs.
 """
 
 from __future__ import annotations
@@ -16,15 +17,17 @@ from __future__ import annotations
 import hashlib
 import os
 import struct
+import tempfile
+import threading
 import weakref
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 from zlib import crc32
 
 from elastic_mpi.store.results.records import Damaged, Frame
 
 _SLOT = struct.Struct("<QQI")  # A slot has a shard's offset in the block, size and checksum.
-FILES_KEPT_OPEN = 128
+_LARGE_WRITE = 2**20
 
 
 class Block(NamedTuple):
@@ -35,6 +38,22 @@ class Block(NamedTuple):
     size: int
     head_size: int
     head_digest: bytes
+    # A block that got no room is in a scratch file of the worker with this address. `path` is then
+    # only a name, and the task with the key `maker` has to run again if that worker goes.
+    holder: str = ""
+    maker: Any = None
+
+    @property
+    def span(self) -> Span:
+        return Span(self.offset + self.head_size, self.offset, range(self.size))
+
+
+class Span(NamedTuple):
+    """The place of some shards of a block in a file, which need not have the rest of it."""
+
+    table_at: int  # Slot zero is here, or would be.
+    block_at: int
+    extent: range  # The file has the shards with these offsets in the block.
 
 
 def encode(head: bytes, shards: Sequence[Sequence[Frame]]) -> tuple[list[Frame], int]:
@@ -63,42 +82,60 @@ def digest_of(head: bytes) -> bytes:
     return hashlib.blake2b(head, digest_size=12).digest()
 
 
-class ShardReader:
-    """Reads shards on any thread. It keeps files open, because each output reads them all."""
+def coalesce(pieces: Iterable[Frame]) -> Iterator[Frame]:
+    """Join small pieces, since each write can be a call to a file server."""
+    batch = bytearray()
+    for piece in pieces:
+        is_large = memoryview(piece).nbytes >= _LARGE_WRITE
+        if batch and (is_large or len(batch) >= _LARGE_WRITE):
+            yield batch
+            batch = bytearray()
+        if is_large:
+            yield piece
+        else:
+            batch += piece
+    if batch:
+        yield batch
 
-    def __init__(self) -> None:
-        self._files: dict[str, _OpenFile] = {}
 
-    def head(self, block: Block) -> bytes:
-        head = bytes(self._open(block.path).read(block.offset, block.head_size))
-        if digest_of(head) != block.head_digest:
-            raise Damaged(f"{block.path} fails its checksum")
-        return head
+class ShardFile:
+    """An open file with shards, which any thread may use. It is closed with its last reference.
 
-    def shard(self, block: Block, slot: int) -> bytearray:
-        file = self._open(block.path)
-        slot_at = block.offset + block.head_size + slot * _SLOT.size
-        start, size, check = _SLOT.unpack(file.read(slot_at, _SLOT.size))
-        if start + size <= block.size:
-            shard = file.read(block.offset + start, size)
-            if crc32(shard, _seed(slot)) == check:
-                return shard
-        raise Damaged(f"{block.path} fails its checksum")
+    A scratch file has no name on the disk, so even a killed worker leaves none behind.
+    """
 
-    def _open(self, path: str) -> _OpenFile:
-        file = self._files.get(path)
-        if file is None:
-            file = _OpenFile(path)
-            if len(self._files) < FILES_KEPT_OPEN:
-                self._files[path] = file
+    def __init__(self, descriptor: int, title: str) -> None:
+        self.title = title
+        self.appended = 0
+        self._descriptor = descriptor
+        self._lock = threading.Lock()
+        weakref.finalize(self, os.close, descriptor)
+
+    @classmethod
+    def at(cls, path: str) -> ShardFile:
+        file = cls(os.open(path, os.O_RDONLY), path)
+        if hasattr(os, "posix_fadvise"):  # The kernel would read on into other workers' shards.
+            os.posix_fadvise(file._descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         return file
 
+    @classmethod
+    def in_scratch(cls, folder: str) -> ShardFile:
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
+            return cls(os.dup(file.fileno()), f"a scratch file in {folder}")
 
-class _OpenFile:
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+    def append(self, pieces: Iterable[Frame], size: int) -> int:
+        """Write pieces that have `size` bytes in all, and return where they begin."""
+        with self._lock:
+            offset = self.appended
+            self.appended += size
+        position = offset
+        for piece in pieces:
+            rest = memoryview(piece)
+            while rest:
+                count = os.pwrite(self._descriptor, rest, position)
+                position += count
+                rest = rest[count:]
+        return offset
 
     def read(self, offset: int, size: int) -> bytearray:
         data = bytearray(size)
@@ -106,9 +143,78 @@ class _OpenFile:
         while done < size:
             count = os.preadv(self._descriptor, [memoryview(data)[done:]], offset + done)
             if not count:
-                raise Damaged(f"{self._path} ends early")
+                raise Damaged(f"{self.title} ends early")
             done += count
         return data
+
+    def head(self, block: Block) -> bytes:
+        head = bytes(self.read(block.offset, block.head_size))
+        if digest_of(head) != block.head_digest:
+            raise self._damaged()
+        return head
+
+    def shard(self, span: Span, slot: int) -> bytearray:
+        start, size, check = _SLOT.unpack(self.read(span.table_at + slot * _SLOT.size, _SLOT.size))
+        if span.extent.start <= start and start + size <= span.extent.stop:
+            shard = self.read(span.block_at + start, size)
+            if crc32(shard, _seed(slot)) == check:
+                return shard
+        raise self._damaged()
+
+    def excerpt(self, block: Block, slot: int, slots: range, limit: int) -> Excerpt:
+        """Read a slot with as many of `slots` around it as fit in `limit` bytes, in two calls."""
+        table_at = block.offset + block.head_size + slots.start * _SLOT.size
+        table = self.read(table_at, len(slots) * _SLOT.size)
+        entries = list(_SLOT.iter_unpack(table))
+        sizes = [size + _SLOT.size for _, size, _ in entries]
+        first, last = _widest_around(slot - slots.start, sizes, limit)
+        extent = range(entries[first][0], entries[last][0] + entries[last][1])
+        if not extent.start <= extent.stop <= block.size:
+            raise self._damaged()
+        data = self.read(block.offset + extent.start, len(extent))
+        table = table[first * _SLOT.size : (last + 1) * _SLOT.size]
+        return Excerpt(slots[first : last + 1], extent, table, data, self.title)
+
+    def _damaged(self) -> Damaged:
+        return Damaged(f"{self.title} fails its checksum")
+
+
+class Excerpt(NamedTuple):
+    """Neighbouring shards of one block in memory, with their part of its table."""
+
+    slots: range
+    extent: range  # The shards have these offsets in their block.
+    table: bytearray
+    data: bytearray
+    source: str
+
+    def shard(self, slot: int) -> bytearray:
+        start, size, check = _SLOT.unpack_from(self.table, self.slots.index(slot) * _SLOT.size)
+        start -= self.extent.start
+        shard = self.data if size == len(self.data) else self.data[start : start + size]
+        if crc32(shard, _seed(slot)) != check:
+            raise Damaged(f"{self.source} fails its checksum")
+        return shard
+
+    def copy_to(self, file: ShardFile) -> Span:
+        offset = file.append([self.table, self.data], len(self.table) + len(self.data))
+        table_at = offset - self.slots.start * _SLOT.size
+        return Span(table_at, offset + len(self.table) - self.extent.start, self.extent)
+
+
+def _widest_around(middle: int, sizes: Sequence[int], limit: int) -> tuple[int, int]:
+    """Return the first and last of the neighbours of `middle` whose sizes are within `limit`."""
+    first = 0
+    last = len(sizes) - 1
+    total = sum(sizes)
+    while total > limit and first < last:
+        if last - middle > middle - first:
+            total -= sizes[last]
+            last -= 1
+        else:
+            total -= sizes[first]
+            first += 1
+    return first, last
 
 
 def _seed(slot: int) -> int:

@@ -48,14 +48,21 @@ def collections():
 
 
 @pytest.mark.core
-async def test_results_equal_dasks_own_in_their_order(pool):
+@pytest.mark.parametrize(
+    ("pool", "fits"),
+    [({}, True), ({"keep_limit": 30_000}, False), ({"keep_limit": 1}, False)],
+    ids=["all fit", "some fit", "none fit"],
+    indirect=["pool"],
+)
+async def test_results_equal_dasks_own_in_their_order(pool, fits):
     async def compute(client):
         with dask.config.set({"dataframe.shuffle.method": "p2p"}):
             return [await client.compute(collection) for collection in collections()]
 
     await pool.section("one", 2)
     ours = await asyncio.wait_for(compute(pool.client), 60)
-    assert not pool.scheduler.extensions["shuffle"]._shuffles and not pool.warnings
+    assert not pool.scheduler.extensions["shuffle"]._shuffles
+    assert not pool.warnings if fits else any("Part of a shuffle" in w for w in pool.warnings)
     async with (
         Scheduler(host="127.0.0.1", dashboard_address="127.0.0.1:0") as stock,
         pool.stock_worker(stock),
@@ -203,14 +210,15 @@ async def test_lost_shards_are_made_again(pool, gate, damage):
 
 
 @pytest.mark.pool(keep_limit=3000)
-async def test_shards_that_do_not_fit_fall_back_with_one_warning(pool, gate):
+async def test_shards_that_do_not_fit_stay_with_their_workers_with_one_warning(pool, gate):
     await pool.section("one", 2)
     for _ in range(2):
         await is_right(pool, gate, rechunk(pool, gate, 99))
+        await pool.emptied()
     [warning] = [text for text in pool.warnings if "shuffle" in text]
-    assert all(flag in warning for flag in ("--keep-limit", "--state-dir", "--shuffle p2p"))
-    await pool.store.flush(sync=True)  # a transfer may have written after its file was deleted
-    assert not pool.files
+    assert all(flag in warning for flag in ("--keep-limit", "--state-dir"))
+    assert inputs_run(gate) == 2 * 8
+    await pool.until(lambda: not pool.files, "the shards to go")
 
 
 @pytest.mark.pool(keep_limit=10**7)

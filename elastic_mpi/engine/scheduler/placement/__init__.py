@@ -4,7 +4,7 @@ Dask places most tasks. `choice.py` takes over where its choice would be wrong o
 that is held, has failed before, declares a duration (`durations.py`) or is one of many with
 resources (`resources.py`), and in a large pool. A task that gets no worker waits in one of the
 `lines.py`, under the shortage that keeps it there. `queueing.py` serves Dask's own queue, and sends
-quick tasks ahead.
+quick tasks ahead. `shuffle_outputs.py` gives each worker `stretches.py` of neighbouring outputs.
 
 `rebalancing.py` picks tasks that would do better on another worker, and `retractions.py` takes them
 back. A wide task needs several ranks at once: `rank_candidates.py` finds where it could run, and
@@ -25,6 +25,7 @@ from elastic_mpi.engine.scheduler.placement.rank_candidates import RankCandidate
 from elastic_mpi.engine.scheduler.placement.rebalancing import Rebalancing
 from elastic_mpi.engine.scheduler.placement.reservations import Reservations
 from elastic_mpi.engine.scheduler.placement.retractions import Retractions
+from elastic_mpi.engine.scheduler.placement.shuffle_outputs import ShuffleOutputs
 from elastic_mpi.engine.scheduler.shuffle import Shuffles
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 
@@ -33,13 +34,15 @@ class Placement:
     def __init__(self, state: PoolState, shuffles: Shuffles) -> None:
         self._state = state
         self.lines = Lines(state)
-        self.choice = WorkerChoice(state, self.lines)
+        outputs = ShuffleOutputs(state, shuffles.files)
+        self.choice = WorkerChoice(state, self.lines, outputs)
         self.retractions = Retractions(state, shuffles.p2p)
-        self.queueing = Queueing(state, self.lines, self.choice, self.retractions)
+        self.queueing = Queueing(state, self.lines, self.choice, self.retractions, outputs)
         self.rebalancing = Rebalancing(state, self.choice, self.retractions)
         self.rank_candidates = RankCandidates(state, self.lines, self.choice)
         self.reservations = Reservations(state, self.lines, self.rank_candidates)
 
+        state.scheduler.handlers["outputs_near"] = outputs.near
         state.scheduler.stream_handlers[wire.RETRACT_REPLY] = self.retractions.on_answer
         state.quick_jobs.add(self.retractions.tick)
         state.quick_jobs.add(self.queueing.retract_overtaken)

@@ -21,8 +21,9 @@ from distributed.scheduler import TaskState, WorkerState
 from elastic_mpi.core.failures.blame import FREE, Steering
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.placement.durations import too_short
-from elastic_mpi.engine.scheduler.placement.lines import Lines, Shape
+from elastic_mpi.engine.scheduler.placement.lines import OUTPUTS, Lines, Shape
 from elastic_mpi.engine.scheduler.placement.resources import ResourceIndex, ResourceQuotas
+from elastic_mpi.engine.scheduler.placement.shuffle_outputs import ShuffleOutputs
 from elastic_mpi.engine.scheduler.state.annotations import DURATION, RANKS, needs_one_node, width_of
 from elastic_mpi.engine.scheduler.state.barriers import is_barrier
 from elastic_mpi.engine.scheduler.state.pool import PoolState
@@ -43,11 +44,12 @@ RETRY_WAIT = 10.0
 
 
 class WorkerChoice:
-    def __init__(self, state: PoolState, lines: Lines) -> None:
+    def __init__(self, state: PoolState, lines: Lines, outputs: ShuffleOutputs) -> None:
         self._state = state
         self._scheduler = state.scheduler
         self._workers = state.workers
         self._lines = lines
+        self._outputs = outputs
         self._resources = ResourceIndex(state)
         self._quotas = ResourceQuotas(state)
         self._with_a_free_thread: set[WorkerState] = set()
@@ -58,6 +60,9 @@ class WorkerChoice:
 
     def is_special(self, task: TaskRecord) -> bool:
         """Return whether Dask must neither queue a task nor choose its worker."""
+        return self._has_own_needs(task) or self._outputs.applies_to(task)
+
+    def _has_own_needs(self, task: TaskRecord) -> bool:
         if task.holds or task.orphan or task.destination or task.steering is not FREE:
             return True
         annotations = task.ts.annotations
@@ -146,6 +151,10 @@ class WorkerChoice:
         target = task.destination
         if target and target.ws in self._scheduler.running and not target.is_reserved:
             return target.ws
+        if not self._has_own_needs(task) and self._outputs.applies_to(task):
+            self._lines.add(task, OUTPUTS)
+            self._outputs.add(task)
+            return None
         return None if self._waits_for_a_turn(task) else self._best_for(task)
 
     def _leader_for(self, task: TaskRecord, width: int) -> WorkerState | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 from distributed.collections import HeapSet
@@ -17,6 +17,9 @@ from distributed.scheduler import TaskState
 
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import Line, Shortage, TaskRecord
+
+# The outputs of shuffles wait here. Which of them is next depends on the worker that has room.
+OUTPUTS = Line(Shortage.ROOM, "outputs of shuffles")
 
 
 class Shape(NamedTuple):
@@ -40,6 +43,8 @@ class Lines:
         self._budget = state.budget
         self._lines: dict[Shortage, dict[Line, HeapSet[TaskRecord]]] = {s: {} for s in Shortage}
         self._supplied: set[Shortage] = set()
+        # This tries the next of the OUTPUTS, unless a task with the given priority comes first.
+        self.place_output: Callable[[tuple[float, ...] | None, str], bool] = lambda *_: False
         state.events.task_forgotten.subscribe(self.discard)
 
     def add(self, task: TaskRecord, line: Line) -> None:
@@ -130,9 +135,18 @@ class Lines:
         scheduler = self._scheduler
         order = itertools.count()
         heads = self.heads(Shortage.ROOM) if self._lines[Shortage.ROOM] else []
-        heap = [(priority_of(head.task), next(order), head.line) for head in heads]
+        heap = [
+            (priority_of(head.task), next(order), head.line)
+            for head in heads
+            if head.line != OUTPUTS
+        ]
         while scheduler.idle_task_count and not self._budget.is_spent:
             queued = scheduler.queued.peek() if scheduler.queued else None
+            if OUTPUTS in self._lines[Shortage.ROOM]:
+                rivals = [queued.priority or ()] if queued else []
+                rivals += [heap[0][0]] if heap else []
+                if self.place_output(min(rivals, default=None), stimulus_id):
+                    continue
             if queued and not (heap and heap[0][0] < (queued.priority or ())):
                 self.take_from_queue(queued, stimulus_id)
                 if queued.state == "queued":

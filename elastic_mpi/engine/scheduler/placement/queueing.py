@@ -1,4 +1,7 @@
-"""Chooses the worker for the next task in Dask's queue, and sends quick tasks ahead."""
+"""Chooses the worker for the next task in Dask's queue, or the next output of a shuffle.
+
+It also sends quick tasks ahead.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,11 @@ from distributed.scheduler import TaskState, WorkerState
 from elastic_mpi.core.placement.pacing import prefetch_depth
 from elastic_mpi.engine.compat.probe import works
 from elastic_mpi.engine.compat.uses import Patch
-from elastic_mpi.engine.scheduler.placement.choice import FEW_WORKERS, WorkerChoice
-from elastic_mpi.engine.scheduler.placement.lines import Lines, urgency_of
+from elastic_mpi.engine.scheduler.placement.choice import FEW_WORKERS, WorkerChoice, bound_for
+from elastic_mpi.engine.scheduler.placement.lines import OUTPUTS, Lines, urgency_of
 from elastic_mpi.engine.scheduler.placement.retractions import Retractions
+from elastic_mpi.engine.scheduler.placement.shuffle_outputs import ShuffleOutputs
+from elastic_mpi.engine.scheduler.placement.stretches import Priority
 from elastic_mpi.engine.scheduler.state.assignments import AssignmentGroup
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import Assignment
@@ -20,19 +25,26 @@ OVERDUE_AFTER = 0.1
 
 class Queueing:
     def __init__(
-        self, state: PoolState, lines: Lines, choice: WorkerChoice, retractions: Retractions
+        self,
+        state: PoolState,
+        lines: Lines,
+        choice: WorkerChoice,
+        retractions: Retractions,
+        outputs: ShuffleOutputs,
     ) -> None:
         self._state = state
         self._scheduler = state.scheduler
         self._lines = lines
         self._choice = choice
         self._retractions = retractions
+        self._outputs = outputs
         self._prefetches = works(Patch.PREFETCH)
         self._chooses = works(Patch.QUEUE_CHOICE)
         # While it is set, this worker gets the next task in the queue.
         self.prefetcher: WorkerState | None = None
         self._emptiest: list[WorkerState] = []
         self._least_load = 0.0
+        lines.place_output = self._place_output
 
     @property
     def must_wait(self) -> bool:
@@ -42,6 +54,17 @@ class Queueing:
     def choose(self) -> WorkerState | None:
         """Return the worker for the next task, or None to leave the choice to Dask."""
         return self.prefetcher or (self._least_loaded() if self._chooses else None)
+
+    def _place_output(self, rival: Priority | None, stimulus_id: str) -> bool:
+        """Try the next output for a worker with room, and return whether there was one."""
+        ws = self._least_loaded() or min(self._scheduler.idle_task_count, key=_load)
+        worker = self._state.workers[ws]
+        task = self._outputs.take(worker, rival)
+        if task and task.ts.state == "no-worker" and task.line == OUTPUTS:
+            self._lines.discard(task)
+            with bound_for(task, worker):
+                self._scheduler.transitions({task.key: "processing"}, stimulus_id)
+        return task is not None
 
     def _least_loaded(self) -> WorkerState | None:
         """Choose as Dask does, but without a walk over all workers for each task."""

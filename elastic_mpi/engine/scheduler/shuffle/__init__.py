@@ -2,10 +2,10 @@
 
 P2P keeps a shuffle's rows on the workers, so it starts again whenever one of them leaves. With
 `files.py` the workers write their shards to the state folder instead, and a loss costs only the
-tasks that were running. A shuffle falls back to P2P if its shards do not fit, if the folder cannot
-be used, or if a stock worker takes part. It is P2P from the start if Dask's
-`distributed.p2p.storage.disk` is off. `p2p.py` adapts Dask's own plugin to a pool whose workers
-drain.
+tasks that were running. Shards that get no room there stay with their worker, and its loss also
+costs the inputs that they came from. A shuffle falls back to P2P if a worker cannot use the folder,
+or if a stock worker takes part. It is P2P from the start if Dask's `distributed.p2p.storage.disk`
+is off. `p2p.py` adapts Dask's own plugin to a pool whose workers drain.
 """
 
 from __future__ import annotations
@@ -25,6 +25,9 @@ class Shuffles:
             open_shuffle=self.files.open,
             reserve_shards=self.files.reserve,
             shards_in_trouble=self.files.on_trouble,
+            shards_met_full_disk=self.files.on_full_disk,
+            blocks_lost=self.files.on_blocks_lost,
+            ended_shuffles=self.files.ended,
             shuffle_get_or_create=self.files.get_or_create_p2p,
         )
         state.slow_jobs.add(self.files.tick)

@@ -1,15 +1,18 @@
 """Manages shuffles whose shards are in the state folder, so that no loss starts them again.
 
-`engine/worker/shuffling.py` does the work. Here each is given room, or handed to Dask's own P2P.
+`engine/worker/shuffling.py` does the work. Here each is given room, has its lost shards made again,
+or is handed to Dask's own P2P.
 """
 
 from __future__ import annotations
 
 import secrets
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from dask.typing import Key
 from distributed.protocol.serialize import ToPickle
 from distributed.shuffle._core import ShuffleId, barrier_key
 
@@ -17,15 +20,13 @@ from elastic_mpi.config.units import format_size
 from elastic_mpi.engine.scheduler.results import Results
 from elastic_mpi.engine.scheduler.results.adoption import FindCopy
 from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
-from elastic_mpi.engine.scheduler.state.barriers import transfers_of
+from elastic_mpi.engine.scheduler.state.barriers import transfers_of, with_aliases
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import Assignment, TaskRecord
 from elastic_mpi.store.results.copies import Copy
 from elastic_mpi.store.results.kept import Label
 
 RESTARTS = 2  # A shuffle starts again so often for lost shards, before P2P takes over.
-FORECAST_FROM = 0.05  # Its size is forecast once this part of its inputs is written.
-FORECAST_MARGIN = 1.5
 _OVER = frozenset({"released", "erred"})
 
 
@@ -36,8 +37,7 @@ class _Start:
     token: int  # This tells it from an earlier start.
     files: dict[str, Copy] = field(default_factory=dict)  # There is one for each worker.
     was_inherited: bool = False
-    blocks: int = 0
-    size: int = 0
+    size: int = 0  # This includes the blocks that have stayed with their workers.
 
 
 @dataclass(eq=False)
@@ -69,7 +69,7 @@ class FileShuffles:
         spec = self._p2p._retrieve_spec(shuffle_id)
         if shuffle.start is None:
             is_wanted = self._state.settings.shuffle == "files" and spec.disk
-            if not is_wanted or self._store.broken or self._p2p.is_active(barrier.ts):
+            if not is_wanted or not self._store.has_disk or self._p2p.is_active(barrier.ts):
                 shuffle.is_left_to_p2p = True
                 return None
             shuffle.start = _Start(secrets.randbits(60))
@@ -78,37 +78,59 @@ class FileShuffles:
 
     def reserve(
         self, shuffle_id: ShuffleId, token: int, worker: str, size: int
-    ) -> tuple[str, int] | None:
-        """Return the file and offset for an input's shards, or None if that start is over."""
+    ) -> tuple[str, int] | tuple[()] | None:
+        """Return the file and offset for an input's shards, or None if that start is over.
+
+        The answer is empty if there is no room, and the shards then stay with their worker.
+        """
         barrier = self._barrier_of(shuffle_id)
         start = self._start_of(barrier)
         if barrier is None or start is None or start.token != token:
             return None
-        start.blocks += 1
         start.size += size
-        inputs = len(barrier.ts.dependencies)
-        forecast = start.size * max(inputs, start.blocks) // start.blocks
-        # The limit counts and not the room, because copies of its inputs go as their shards come.
-        is_too_large = forecast > FORECAST_MARGIN * self._store.limit
-        is_sure = start.blocks > 1 + FORECAST_FROM * inputs
-        fits = size <= self._results.keeper.room and not (is_too_large and is_sure)
+        self._results.keeper.make_room(size)
         file = start.files.get(worker)
+        fits = size <= self._results.keeper.room
         space = self._store.reserve(size, file.space if file else None) if fits else None
         if space is None:
-            self._fall_back(
-                barrier,
-                f"its shards (about {format_size(forecast)}) do not fit in "
-                f"--keep-limit ({format_size(self._store.limit)})",
-                "Raise --keep-limit, with --state-dir on a larger disk",
-            )
-            return None
+            if not start.files:  # A successor needs a record, if only for the token.
+                start.files[""] = self._store.add(_label_of(barrier, start), (), 0, pinned=True)
+            if not self._store.broken:  # The store has warned of that itself.
+                limit = format_size(self._store.limit)
+                self._warn_of_room(f"--keep-limit is {limit}", "Raise --keep-limit")
+            return ()
         if file:
             self._store.relabel(file, size=space.size)
         else:
-            meta = {"token": token, "mark": barrier.graph_id}  # A successor finds it by these.
-            label = Label("shards", repr(barrier.key), None, meta)
-            start.files[worker] = self._store.add_file(label, space)
+            start.files[worker] = self._store.add_file(_label_of(barrier, start), space)
         return str(self._store.path_of(space)), space.size - size
+
+    def on_full_disk(self, why: str) -> None:
+        """Hear that a worker's write has met a full disk or quota, and that it keeps the block."""
+        self._warn_of_room(why, "Free some space")
+
+    def on_blocks_lost(
+        self, shuffle_id: ShuffleId, token: int, reader: Key, worker: str, makers: Sequence[Key]
+    ) -> None:
+        """Run the transfers again whose blocks have gone with their workers, and the barrier."""
+        barrier = self._barrier_of(shuffle_id)
+        start = self._start_of(barrier)
+        output = self._state.tasks.get(reader)
+        if barrier is None or start is None or start.token != token or output is None:
+            return
+        # Many outputs report the same loss. The first report takes them all off their workers.
+        if output.assignment is None or output.assignment.worker.address != worker:
+            return
+        transfers = with_aliases(task.ts for task in self._state.tasks.find(makers))
+        stale = [*self._state.tasks.of(transfers), barrier]
+        for task in stale:
+            self._results.tracker.discard_copy(task)
+        self._results.losses.recompute([task for task in stale[::-1] if task.ts.state == "memory"])
+
+    def ended(self, tokens: Sequence[int]) -> list[int]:
+        """Return those of these starts whose shards a worker may delete."""
+        going_on = {each.start.token for each in self._by_barrier.values() if each.start}
+        return [token for token in tokens if token not in going_on]
 
     def on_trouble(self, shuffle_id: ShuffleId, token: int, why: str, lost: bool) -> None:
         """Hear that shards are `lost` or damaged, or that a worker cannot use the folder at all."""
@@ -151,8 +173,18 @@ class FileShuffles:
             self._store.unmark_spare(file)
             if file.label.meta["token"] == start.token:
                 start.files[str(number)] = file
+                start.size += file.whole_size
             else:
                 self._store.drop(file)
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self._by_barrier)
+
+    def size_of(self, barrier: TaskRecord) -> int:
+        """Return the bytes of a shuffle's shards, or zero for a task that has none."""
+        start = self._start_of(barrier)
+        return start.size if start else 0
 
     def was_inherited(self, barrier: TaskRecord) -> bool:
         start = self._start_of(barrier)
@@ -170,13 +202,26 @@ class FileShuffles:
 
     def tick(self) -> None:
         for barrier, shuffle in list(self._by_barrier.items()):
-            if barrier.ts.state in _OVER and not barrier.copy:
+            if barrier.ts.state in _OVER and not self._may_be_read_again(barrier):
                 self._end(barrier)
             if shuffle.input_holder and not self.is_under_way(barrier):
                 self._release_inputs(shuffle.input_holder)
                 shuffle.input_holder = None
             if barrier.ts.state == "forgotten":
                 del self._by_barrier[barrier]
+
+    def _may_be_read_again(self, barrier: TaskRecord) -> bool:
+        """Return whether an output that has no copy would be made again from the shards."""
+        is_relied_on = self._results.keeper.ledger.is_needed(barrier)
+        return bool(barrier.copy) or (is_relied_on and barrier.ts.state == "released")
+
+    def _warn_of_room(self, why: str, fix: str) -> None:
+        self._state.log.warn(
+            f"shuffle: {fix}",
+            f"Part of a shuffle does not fit in the state folder ({why}), and stays in the "
+            "workers' scratch folders. If one of those workers leaves, the inputs of its part are "
+            f"computed again. {fix}, or put --state-dir on a larger disk.",
+        )
 
     def _release_inputs(self, holder: str) -> None:
         # A later shuffle with the same key has the same holder.
@@ -224,3 +269,8 @@ class FileShuffles:
             self._by_barrier[barrier].start = None
             for file in start.files.values():
                 self._store.drop(file)
+
+
+def _label_of(barrier: TaskRecord, start: _Start) -> Label:
+    meta = {"token": start.token, "mark": barrier.graph_id}  # A successor finds it by these.
+    return Label("shards", repr(barrier.key), None, meta)

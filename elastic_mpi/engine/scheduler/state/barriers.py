@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from dask._task_spec import Alias
 from distributed.scheduler import TaskState
 from distributed.shuffle._core import id_from_key
@@ -37,4 +39,12 @@ def transfers_of(barrier: TaskState) -> list[TaskState]:
     for ts in found:
         if isinstance(ts.run_spec, Alias):
             found += ts.dependencies
+    return found
+
+
+def with_aliases(transfers: Iterable[TaskState]) -> list[TaskState]:
+    """List these transfers, and the aliases through which their barrier gets their results."""
+    found = list(transfers)
+    for ts in found:
+        found += [dts for dts in ts.dependents if isinstance(dts.run_spec, Alias)]
     return found
