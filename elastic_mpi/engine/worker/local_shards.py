@@ -1,4 +1,4 @@
-"""Has the shards that are in a worker's scratch folder, until their shuffle is over.
+"""Has the shards that a worker holds itself, until their shuffle is over.
 
 Those are the blocks that got no room in the state folder, which this worker serves to the others,
 and the shards that it has read ahead. Both outlast a change of coordinator.
@@ -22,7 +22,7 @@ from distributed.protocol.serialize import ToPickle
 from tornado.ioloop import PeriodicCallback
 
 from elastic_mpi.engine.worker.folder import FolderAccess
-from elastic_mpi.engine.worker.read_ahead import READERS, ReadAhead, Source
+from elastic_mpi.engine.worker.read_ahead import READERS, ReadAhead, Source, WindowMemory
 from elastic_mpi.engine.worker.splitting import Piece, Pieces
 from elastic_mpi.store.results import shards
 from elastic_mpi.store.results.records import Damaged, Frame
@@ -52,6 +52,7 @@ class LocalShards:
         self._worker = worker
         self._loop = asyncio.get_running_loop()
         self._readers = FolderAccess(READERS)
+        self._memory = WindowMemory(worker.memory_manager.memory_limit)
         self._by_token: dict[int, _Holdings] = {}
         self._lock = threading.Lock()
         self._answering = asyncio.Semaphore(ANSWERS_AT_ONCE)
@@ -87,8 +88,7 @@ class LocalShards:
     def _holdings(self, token: int) -> _Holdings:
         with self._lock:
             if token not in self._by_token:
-                limit = self._worker.memory_manager.memory_limit
-                read_ahead = ReadAhead(self._worker.local_directory, limit, self._run_all)
+                read_ahead = ReadAhead(self._worker.local_directory, self._memory, self._run_all)
                 self._by_token[token] = _Holdings(read_ahead)
                 self._loop.call_soon_threadsafe(self._start_checks)
             return self._by_token[token]

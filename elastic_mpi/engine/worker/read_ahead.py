@@ -1,7 +1,8 @@
 """Reads a shuffle's shards from the state folder in few large calls.
 
 An output needs a small shard of every input. So a worker also reads the shards of the neighbouring
-outputs that it is going to run, and sets them aside in a scratch file, which is called a window.
+outputs that it is going to run, and sets them aside in a window. A little of that is in memory,
+and the rest in a scratch file.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import os
 import shutil
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -29,6 +31,9 @@ logger = logging.getLogger(__name__)
 READERS = 8  # So many calls are under way at once, which hides the file server's latency.
 LARGEST_READ = 2 * 2**20  # Only a single shard can make a read larger.
 MAX_WINDOWS = 8
+# The windows of all shuffles take at most so much memory, and this part of the worker's limit.
+MAX_IN_MEMORY = 64 * 2**20
+MEMORY_SHARE = 1 / 20
 SCRATCH_SHARE = 1 / 8  # A shuffle's windows take at most this part of the free scratch space.
 
 Source = tuple[Block, int]  # It names a shard by its block and slot.
@@ -43,19 +48,65 @@ class Neighbours(NamedTuple):
     slots_of: Callable[[Block], range]  # These include the slot of the output itself.
 
 
+class WindowMemory:
+    """Counts the memory that the windows of one worker take."""
+
+    def __init__(self, worker_limit: int | None) -> None:
+        self.worker_limit = worker_limit
+        self._free = min(MAX_IN_MEMORY, (worker_limit or math.inf) * MEMORY_SHARE)
+        self._lock = threading.RLock()  # The garbage collector may end an owner at any point.
+
+    def lend(self, owner: object, nbytes: int) -> bool:
+        """Return whether these bytes are free. They are then taken while `owner` lives."""
+        with self._lock:
+            if nbytes > self._free:
+                return False
+            self._free -= nbytes
+        weakref.finalize(owner, self._take_back, nbytes)
+        return True
+
+    def _take_back(self, nbytes: int) -> None:
+        with self._lock:
+            self._free += nbytes
+
+
 class _Window:
     """The shards that were read for later outputs."""
 
-    def __init__(self, scratch: str, uses: int) -> None:
+    def __init__(self, scratch: str, memory: WindowMemory, uses: int) -> None:
         self.uses_left = uses
-        self.spans: dict[Block, tuple[range, Span]] = {}
-        self.heads: dict[bytes, tuple[int, int]] = {}  # Each digest has an offset and a size.
         self.file = ShardFile.in_scratch(scratch)
+        self._memory = memory
+        self._in_memory: dict[Block, tuple[bytes, Excerpt]] = {}
+        self._in_file: dict[Block, tuple[range, Span]] = {}
+        self._heads: dict[bytes, tuple[int, int]] = {}  # Each digest has an offset and a size.
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._in_memory or self._in_file)
 
     def add(self, block: Block, head: bytes, excerpt: Excerpt) -> None:
-        if block.head_digest not in self.heads:
-            self.heads[block.head_digest] = self.file.append([head], len(head)), len(head)
-        self.spans[block] = excerpt.slots, excerpt.copy_to(self.file)
+        if self._memory.lend(self, len(head) + excerpt.nbytes):
+            self._in_memory[block] = head, excerpt
+            return
+        if block.head_digest not in self._heads:
+            self._heads[block.head_digest] = self.file.append([head], len(head)), len(head)
+        self._in_file[block] = excerpt.slots, excerpt.copy_to(self.file)
+
+    def find(self, sources: Sequence[Source]) -> dict[Block, Piece]:
+        """Return those of these shards that the window has."""
+        pieces: dict[Block, Piece] = {}
+        read_head = functools.cache(lambda digest: bytes(self.file.read(*self._heads[digest])))
+        for block, slot in sources:
+            if block in self._in_memory:
+                head, excerpt = self._in_memory[block]
+                if slot in excerpt.slots:
+                    pieces[block] = head, excerpt.shard(slot)
+            elif block in self._in_file:
+                slots, span = self._in_file[block]
+                if slot in slots:
+                    pieces[block] = read_head(block.head_digest), self.file.shard(span, slot)
+        return pieces
 
 
 class _Load:
@@ -93,7 +144,9 @@ class _Load:
             window = None if self.scratch_error else self._window
             slots = self._near.slots_of(block) if window else range(slot, slot + 1)
             excerpt = file.excerpt(block, slot, slots, self._allowance - len(head))
-            self.pieces[block] = head, excerpt.shard(slot)
+            shard = excerpt.shard(slot)
+            # A view would keep the whole excerpt in memory.
+            self.pieces[block] = head, shard if len(excerpt.slots) == 1 else bytearray(shard)
             if window and len(excerpt.slots) > 1:
                 try:
                     window.add(block, head, excerpt)
@@ -104,9 +157,9 @@ class _Load:
 class ReadAhead:
     """Reads the shards of one shuffle for all of a worker's threads."""
 
-    def __init__(self, scratch: str, memory_limit: int | None, run_all: RunAll) -> None:
+    def __init__(self, scratch: str, memory: WindowMemory, run_all: RunAll) -> None:
         self._scratch = scratch
-        self._memory_limit = memory_limit
+        self._memory = memory
         self._run_all = run_all
         self._windows: list[_Window] = []  # The one that was used last comes first.
         self._has_scratch = True
@@ -127,20 +180,10 @@ class ReadAhead:
     ) -> Sequence[Source]:
         """Add the shards that are in a window to `pieces`, and return the others."""
         for window in list(self._windows):
-            heads: dict[bytes, bytes] = {}
-            missing = []
-            for block, slot in sources:
-                slots, span = window.spans.get(block, ((), None))
-                if span is None or slot not in slots:
-                    missing.append((block, slot))
-                    continue
-                digest = block.head_digest
-                if digest not in heads:
-                    heads[digest] = bytes(window.file.read(*window.heads[digest]))
-                pieces[block] = heads[digest], window.file.shard(span, slot)
-            if heads:
+            if found := window.find(sources):
                 self._note_use(window)
-            sources = missing
+                pieces |= found
+                sources = [source for source in sources if source[0] not in found]
         return sources
 
     def _note_use(self, window: _Window) -> None:
@@ -156,7 +199,7 @@ class ReadAhead:
         if near.outputs and self._has_scratch:
             try:
                 room = self._room_for_a_window(inputs)
-                window = _Window(self._scratch, near.outputs)
+                window = _Window(self._scratch, self._memory, near.outputs)
             except OSError as error:
                 self._do_without_scratch(error)
         load = _Load(near, window, room // inputs)
@@ -165,7 +208,7 @@ class ReadAhead:
         self._run_all(calls, room + 8 * max(block.size for block, _ in sources))
         if load.scratch_error:
             self._do_without_scratch(load.scratch_error)
-        elif window and window.spans:
+        elif window and not window.is_empty:
             self._keep(window, 2 * room)
         return load.pieces
 
@@ -173,8 +216,8 @@ class ReadAhead:
         """Return half of what the windows may take, since the last one may still be in use."""
         in_use = sum(window.file.appended for window in self._windows)
         free = shutil.disk_usage(self._scratch).free + in_use
-        if self._memory_limit and self._is_scratch_in_memory:
-            free = min(free, self._memory_limit)
+        if self._memory.worker_limit and self._is_scratch_in_memory:
+            free = min(free, self._memory.worker_limit)
         return min(inputs * LARGEST_READ, int(free * SCRATCH_SHARE / 2))
 
     @functools.cached_property

@@ -16,7 +16,7 @@ from distributed.shuffle._shuffle import DataFrameShuffleSpec
 from elastic_mpi.store.results.records import Frame
 
 Shards = Sequence[Sequence[Frame]]  # They are indexed by slot.
-Piece = tuple[bytes, bytearray]  # A shard is paired with its head.
+Piece = tuple[bytes, bytearray | memoryview]  # A shard is paired with its head.
 Pieces = list[Piece]
 
 

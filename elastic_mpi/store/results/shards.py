@@ -27,7 +27,7 @@ from zlib import crc32
 from elastic_mpi.store.results.records import Damaged, Frame
 
 _SLOT = struct.Struct("<QQI")  # A slot has a shard's offset in the block, size and checksum.
-_LARGE_WRITE = 2**20
+_LARGE_WRITE = 2**16
 
 
 class Block(NamedTuple):
@@ -83,7 +83,7 @@ def digest_of(head: bytes) -> bytes:
 
 
 def coalesce(pieces: Iterable[Frame]) -> Iterator[Frame]:
-    """Join small pieces, since each write can be a call to a file server."""
+    """Join small pieces, since each write has a cost of its own."""
     batch = bytearray()
     for piece in pieces:
         is_large = memoryview(piece).nbytes >= _LARGE_WRITE
@@ -188,16 +188,20 @@ class Excerpt(NamedTuple):
     data: bytearray
     source: str
 
-    def shard(self, slot: int) -> bytearray:
+    @property
+    def nbytes(self) -> int:
+        return len(self.table) + len(self.data)
+
+    def shard(self, slot: int) -> memoryview:
         start, size, check = _SLOT.unpack_from(self.table, self.slots.index(slot) * _SLOT.size)
         start -= self.extent.start
-        shard = self.data if size == len(self.data) else self.data[start : start + size]
+        shard = memoryview(self.data)[start : start + size]
         if crc32(shard, _seed(slot)) != check:
             raise Damaged(f"{self.source} fails its checksum")
         return shard
 
     def copy_to(self, file: ShardFile) -> Span:
-        offset = file.append([self.table, self.data], len(self.table) + len(self.data))
+        offset = file.append([self.table, self.data], self.nbytes)
         table_at = offset - self.slots.start * _SLOT.size
         return Span(table_at, offset + len(self.table) - self.extent.start, self.extent)
 
