@@ -8,7 +8,7 @@ import time
 import click
 from harness.waiting import wait_until
 
-from benchmarks import report, shuffle_workloads, slow_opens
+from benchmarks import report, shuffle_workloads, slow_calls
 from benchmarks.testbed import OURS, TIMEOUT, Pool, check, owned_processes
 
 WORKERS = 2
@@ -28,8 +28,8 @@ def all_pools():
         for name, flags in POOLS.items():
             pool = pools[name] = Pool(OURS, processes, ["--no-dashboard", *flags], name)
             clients.callback(pool.client.close)
-            preload = ["--preload", slow_opens.__name__] if name == "slow" else []
-            env = {slow_opens.FOLDER_VARIABLE: f"{pool.scheduler_file}.state"}
+            preload = ["--preload", slow_calls.__name__] if name == "slow" else []
+            env = {slow_calls.FOLDER_VARIABLE: f"{pool.scheduler_file}.state"}
             pool.section(f"{name}-section", WORKERS, *preload, env=env)
         for pool in pools.values():
             pool.wait_for_workers(WORKERS)
@@ -40,8 +40,8 @@ def all_pools():
 def _check_delay(pool):
     for worker in pool.client.nthreads():
         probe = f"{pool.scheduler_file}.state/probe"
-        seconds = pool.client.run(slow_opens.quickest_open, probe, workers=[worker])[worker]
-        check(seconds >= slow_opens.DELAY, "a worker's opens are not delayed")
+        calls = pool.client.run(slow_calls.calls_in_a_round_trip, probe, workers=[worker])[worker]
+        check(calls >= 5, "a worker's calls are not all delayed")
 
 
 def timed(pool, workload, pieces, nbytes):
@@ -110,6 +110,7 @@ def main(names, rounds, size, pieces):
     print(report.table([*header, "Files, slow disk (s)", "Ratio"], rows))
     print(
         f"\nMedian of {rounds} rounds, of {nbytes / 1e6:g} MB on {WORKERS} workers. The slow disk "
-        f"adds {slow_opens.DELAY * 1000:g} ms to each open in the state folder. {report.machine()}."
+        f"adds {slow_calls.DELAY * 1000:g} ms to each open, read, write and close in the "
+        f"state folder. {report.machine()}."
     )
     sys.exit(failed)
