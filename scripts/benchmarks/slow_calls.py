@@ -36,9 +36,9 @@ def dask_setup(worker):
             time.sleep(DELAY * math.ceil(size / LARGEST_READ))
         return size
 
-    def slow_write(path, offset, pieces, **options):
+    def slow_write(path, offset, pieces):
         pieces = list(pieces)
-        write_at(path, offset, pieces, **options)
+        write_at(path, offset, pieces)
         writes = math.ceil(sum(memoryview(piece).nbytes for piece in pieces) / WRITE_BUFFER)
         time.sleep(DELAY * (writes + 1))  # The last call closes the file.
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import logging
 import math
-import os
 import shutil
 import threading
 import time
@@ -129,7 +128,7 @@ class _Load:
         try:
             return self._read(path, sources)
         except FileNotFoundError:
-            if os.path.isdir(os.path.dirname(os.path.dirname(path))):
+            if _sees_the_run_of(Path(path)):
                 raise Damaged(f"{path} is gone") from None
             raise  # This host does not see the folder.
 
@@ -239,6 +238,12 @@ class ReadAhead:
             self._scratch,
             error,
         )
+
+
+def _sees_the_run_of(path: Path) -> bool:
+    """Return whether the folder of a file's run is there. Files may be in numbered subfolders."""
+    kept = next(folder for folder in path.parents if not folder.name.isdecimal())
+    return kept.parent.is_dir()
 
 
 def _share_out(sources: Sequence[Source]) -> list[tuple[str, list[Source]]]:

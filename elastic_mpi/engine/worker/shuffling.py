@@ -10,7 +10,6 @@ The receipts are held instead, so the loss of that worker repeats only the input
 from __future__ import annotations
 
 import asyncio
-import errno
 import functools
 import itertools
 import time
@@ -28,6 +27,7 @@ from elastic_mpi.engine.worker.folder import FolderAccess
 from elastic_mpi.engine.worker.local_shards import LocalShards
 from elastic_mpi.engine.worker.read_ahead import Neighbours, Source
 from elastic_mpi.engine.worker.splitting import Piece, Pieces, Splitter, splitter_for
+from elastic_mpi.store.folder import is_lack_of_room
 from elastic_mpi.store.results import files, shards
 from elastic_mpi.store.results.records import Damaged, Frame
 from elastic_mpi.store.results.shards import Block
@@ -36,7 +36,6 @@ T = TypeVar("T")
 
 FORGET_AFTER = 5.0  # The coordinator is then asked again, since the shuffle may be over.
 MIXED = -1  # This is reported in place of a token when the receipts have different ones.
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 _STALE_RECEIPTS = "it met the remains of its earlier start"
 
 # Receipts are plain tuples, so that a stock worker can load them and then fail cleanly. Each has
@@ -122,7 +121,7 @@ class FileShufflePlugin:
         try:
             self._wait(self._folder.call(write, size))
         except OSError as error:
-            if error.errno not in _NO_ROOM:
+            if not is_lack_of_room(error):
                 why = f"a worker cannot write its shards ({error})"
                 self._give_up(shuffle.id, shuffle.token, why)
             self._wait(self._worker.scheduler.shards_met_full_disk(why=error.strerror))

@@ -120,21 +120,22 @@ async def test_a_loss_after_a_change_of_coordinator_repeats_no_more(pool, gate):
     assert repeated_inputs(gate) == sorted(s.task for s in done[3:] if s.section == "leaving")
 
 
+@pytest.mark.pool(keep_limit=10**9)
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT], ids=errno.errorcode.get)
 async def test_a_full_disk_repeats_nothing(pool, gate, monkeypatch, code):
     write_at = files.write_at
 
-    def write_until_full(path, offset, pieces, **options):
+    def write_until_full(path, offset, pieces):
         if offset:
             raise OSError(code, os.strerror(code), path)
-        write_at(path, offset, pieces, **options)
+        write_at(path, offset, pieces)
 
     monkeypatch.setattr(files, "write_at", write_until_full)
     await pool.section("one", 2)
     await is_right(pool, gate, rechunk(pool, gate))
     assert repeated_inputs(gate) == []
-    [warning] = [text for text in pool.warnings if "shuffle" in text]
-    assert os.strerror(code) in warning
+    assert sum(os.strerror(code) in warning for warning in pool.warnings) == 1
+    assert pool.store.limit.bytes < 10**9
 
 
 @pytest.mark.pool(keep_limit=3_100_000)
@@ -149,7 +150,7 @@ async def test_shards_take_the_room_of_results(pool, gate):
     await pool.kill(*leaving)
     await is_right(pool, gate, future)
     assert repeated_inputs(gate) == []
-    assert not any("shuffle" in warning for warning in pool.warnings)
+    assert not any("Part of a shuffle" in warning for warning in pool.warnings)
     assert {each.status for each in held} == {"finished"}
 
 

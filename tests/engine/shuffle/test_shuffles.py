@@ -215,7 +215,7 @@ async def test_shards_that_do_not_fit_stay_with_their_workers_with_one_warning(p
     for _ in range(2):
         await is_right(pool, gate, rechunk(pool, gate, 99))
         await pool.emptied()
-    [warning] = [text for text in pool.warnings if "shuffle" in text]
+    [warning] = [text for text in pool.warnings if "a shuffle" in text.lower()]
     assert all(flag in warning for flag in ("--keep-limit", "--state-dir"))
     assert inputs_run(gate) == 2 * 8
     await pool.until(lambda: not pool.files, "the shards to go")

@@ -16,7 +16,6 @@ from dask.typing import Key
 from distributed.protocol.serialize import ToPickle
 from distributed.shuffle._core import ShuffleId, barrier_key
 
-from elastic_mpi.config.units import format_size
 from elastic_mpi.engine.scheduler.results import Results
 from elastic_mpi.engine.scheduler.results.adoption import FindCopy
 from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
@@ -37,6 +36,7 @@ class _Start:
     token: int  # This tells it from an earlier start.
     files: dict[str, Copy] = field(default_factory=dict)  # There is one for each worker.
     was_inherited: bool = False
+    has_overflowed: bool = False
     size: int = 0  # This includes the blocks that have stayed with their workers.
 
 
@@ -88,16 +88,15 @@ class FileShuffles:
         if barrier is None or start is None or start.token != token:
             return None
         start.size += size
-        self._results.keeper.make_room(size)
         file = start.files.get(worker)
-        fits = size <= self._results.keeper.room
+        fits = self._results.keeper.room.make(size)
         space = self._store.reserve(size, file.space if file else None) if fits else None
         if space is None:
             if not start.files:  # A successor needs a record, if only for the token.
                 start.files[""] = self._store.add(_label_of(barrier, start), (), 0, pinned=True)
-            if not self._store.broken:  # The store has warned of that itself.
-                limit = format_size(self._store.limit)
-                self._warn_of_room(f"--keep-limit is {limit}", "Raise --keep-limit")
+            if not (start.has_overflowed or self._store.broken):  # A broken store warns itself.
+                start.has_overflowed = True
+                self._warn_of_room(self._results.keeper.room.in_words(), "Raise --keep-limit")
             return ()
         if file:
             self._store.relabel(file, size=space.size)
@@ -107,7 +106,8 @@ class FileShuffles:
 
     def on_full_disk(self, why: str) -> None:
         """Hear that a worker's write has met a full disk or quota, and that it keeps the block."""
-        self._warn_of_room(why, "Free some space")
+        self._store.met_full_disk()
+        self._warn_of_room(f"the state folder ({why})", "Free some space")
 
     def on_blocks_lost(
         self, shuffle_id: ShuffleId, token: int, reader: Key, worker: str, makers: Sequence[Key]
@@ -215,12 +215,12 @@ class FileShuffles:
         is_relied_on = self._results.keeper.ledger.is_needed(barrier)
         return bool(barrier.copy) or (is_relied_on and barrier.ts.state == "released")
 
-    def _warn_of_room(self, why: str, fix: str) -> None:
+    def _warn_of_room(self, where: str, fix: str) -> None:
         self._state.log.warn(
             f"shuffle: {fix}",
-            f"Part of a shuffle does not fit in the state folder ({why}), and stays in the "
-            "workers' scratch folders. If one of those workers leaves, the inputs of its part are "
-            f"computed again. {fix}, or put --state-dir on a larger disk.",
+            f"Part of a shuffle does not fit in {where}. It stays in the workers' scratch folders, "
+            "and its inputs are computed again if one of those workers leaves. "
+            f"{fix}, or put --state-dir on a larger disk.",
         )
 
     def _release_inputs(self, holder: str) -> None:
