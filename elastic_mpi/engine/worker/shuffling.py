@@ -124,7 +124,8 @@ class FileShufflePlugin:
             if not is_lack_of_room(error):
                 why = f"a worker cannot write its shards ({error})"
                 self._give_up(shuffle.id, shuffle.token, why)
-            self._wait(self._worker.scheduler.shards_met_full_disk(why=error.strerror))
+            report = self._worker.scheduler.shards_met_full_disk
+            self._wait(report(shuffle_id=shuffle.id, why=error.strerror))
             return False
         return True
 

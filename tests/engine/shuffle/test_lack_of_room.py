@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from dask._task_spec import Alias
 
+from elastic_mpi.core.results import limit
 from elastic_mpi.engine.scheduler.state.barriers import is_barrier, transfers_of
 from elastic_mpi.engine.worker import local_shards
 from elastic_mpi.store.results import files
@@ -131,11 +132,13 @@ async def test_a_full_disk_repeats_nothing(pool, gate, monkeypatch, code):
         write_at(path, offset, pieces)
 
     monkeypatch.setattr(files, "write_at", write_until_full)
+    monkeypatch.setattr(limit, "SMALLEST", 1)
     await pool.section("one", 2)
     await is_right(pool, gate, rechunk(pool, gate))
     assert repeated_inputs(gate) == []
-    assert sum(os.strerror(code) in warning for warning in pool.warnings) == 1
-    assert pool.store.limit.bytes < 10**9
+    [warning] = [text for text in pool.warnings if "Part of a shuffle" in text]
+    assert os.strerror(code) in warning
+    assert pool.store.room < 10**8  # the pool gives room back
 
 
 @pytest.mark.pool(keep_limit=3_100_000)

@@ -54,6 +54,7 @@ def rechunk():
     return columns.sum(axis=0), PIECES, cube.size
 
 
+@pytest.mark.pool(without="prefetch")  # It would send neighbouring outputs to a worker by chance.
 @pytest.mark.parametrize("workload", [shuffle, join, rechunk])
 async def test_reads_grow_with_the_inputs_and_not_with_the_outputs(pool, reads, workload):
     await pool.section("one", 3)

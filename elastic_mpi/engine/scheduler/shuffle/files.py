@@ -104,9 +104,12 @@ class FileShuffles:
             start.files[worker] = self._store.add_file(_label_of(barrier, start), space)
         return str(self._store.path_of(space)), space.size - size
 
-    def on_full_disk(self, why: str) -> None:
+    def on_full_disk(self, shuffle_id: ShuffleId, why: str) -> None:
         """Hear that a worker's write has met a full disk or quota, and that it keeps the block."""
         self._store.met_full_disk()
+        # The limit falls now, and advice to raise it would be wrong.
+        if start := self._start_of(self._barrier_of(shuffle_id)):
+            start.has_overflowed = True
         self._warn_of_room(f"the state folder ({why})", "Free some space")
 
     def on_blocks_lost(
