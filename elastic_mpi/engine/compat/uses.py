@@ -409,5 +409,6 @@ PATCHES: Mapping[Patch, Uses] = {
             calls=["convert_chunk(shards)", "split_axes(old, new)"], attributes="ArrayRechunkSpec"
         ),
         "distributed.shuffle._shuffle": Used(attributes="DataFrameShuffleSpec"),
+        "distributed.worker:Worker": Used(attributes="extensions"),
     },
 }
