@@ -122,7 +122,7 @@ def _may_be_dropped(end, start, faults):
     refused = any(fault["action"] in REFUSES_WRITES for fault in _during(faults, 0, start["at"]))
     return bool(
         any(map(_kills_client, _during(faults, end["submitted"], start["at"])))  # and its graph
-        or (end.get("is_shuffled") and refused)  # it has become P2P
+        or (end.get("is_shuffled") and refused)  # its shards stayed with a worker
     )
 
 

@@ -9,10 +9,10 @@ caught up on its `stream` and has the right version of the user's modules (`task
 repeat, and `tracebacks` hides these wrappers. Afterwards `inspecting` and `evidence` describe the
 result and what it was made from.
 
-`saving` (with `late_inspections`), `restoring`, `checkpoints` and `shuffling` (with `splitting`)
-move data through the state `folder`.
+`saving` (with `late_inspections`), `restoring`, `checkpoints` and `shuffling` (with `splitting`,
+`read_ahead` and `local_shards`) move data through the state `folder`.
 
-`rejoining` takes the worker to a new coordinator, and `gone_peers` and `replicas` deal
-with peers and values that are out of date. `health` shows the rank that the worker lives, and
-`nanny_plugins` runs the plugins that expect a Nanny.
+`rejoining` takes the worker to a new coordinator, and `gone_peers` and `replicas` deal with peers
+and values that are out of date. `health` shows the rank that the worker lives, and `nanny_plugins`
+runs the plugins that expect a Nanny.
 """

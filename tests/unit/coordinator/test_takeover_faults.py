@@ -108,7 +108,9 @@ def test_the_files_of_an_unreadable_segment_stay_for_the_next_coordinator(tmp_pa
     assert store.files.path_of(name).exists()
 
 
-def test_no_coordinator_starts_without_a_state_folder_that_only_fails_for_now(tmp_path, monkeypatch):
+def test_no_coordinator_starts_without_a_state_folder_that_only_fails_for_now(
+    tmp_path, monkeypatch
+):
     monkeypatch.setattr(state, "OPEN_TIMEOUT", 0)
     failing = before_each_call(lambda _, path, __: ".state" in path and fail(errno.EIO))
     with failing, pytest.raises(DiskFault, match="Input/output error"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 from elastic_mpi.core.pool.sections import PoolSection

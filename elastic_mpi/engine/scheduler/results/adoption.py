@@ -19,6 +19,7 @@ from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.results.tracker import inputs_with_users
 from elastic_mpi.engine.scheduler.resume import Resume
 from elastic_mpi.engine.scheduler.resume.origins import CHECKSUM
+from elastic_mpi.engine.scheduler.state.barriers import is_barrier
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
 from elastic_mpi.engine.scheduler.state.scripts import Match
@@ -80,7 +81,8 @@ class Adoption:
         else:
             self._enter(task, nbytes)
         transition = self._put_in_memory(task, [worker.ws for worker in holders])
-        if not copy:
+        # A barrier's copy would free its receipts, which a loss of some shards needs again.
+        if not copy and not is_barrier(task.ts):
             self._copier.protect(task, holders[0])
         return transition
 

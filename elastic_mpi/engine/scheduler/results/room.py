@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from elastic_mpi.config.units import format_size
 from elastic_mpi.core.results.cost import SMALL
 from elastic_mpi.core.results.ledger import Ledger
+from elastic_mpi.engine.scheduler.state.barriers import can_keep
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
 from elastic_mpi.store.results.copies import Copy
@@ -138,6 +139,8 @@ class Room:
 
     def _sort(self) -> None:
         ledger = self._ledger
-        self._expendable = deque((ledger.worth(t), t.copy) for t in ledger.expendable() if t.copy)
+        # The result of a shuffle's own task says where its shards are, and is worth them all.
+        tasks = (task for task in ledger.expendable() if can_keep(task.ts))
+        self._expendable = deque((ledger.worth(task), task.copy) for task in tasks if task.copy)
         self._sorted_at = self._state.clock()
         self._bytes_since = 0
