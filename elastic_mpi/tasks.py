@@ -23,7 +23,7 @@ def checkpoint(state: object) -> None:
 
 
 def restore(default: Any = None) -> Any:
-    """Return the task's last checkpoint if an earlier attempt has saved one, or else `default`."""
+    """Return the last state that an earlier attempt of this task saved, or `default`."""
     current = _calling_task("restore")
     return default if current is None else current.restore(default)
 

@@ -35,7 +35,7 @@ _CUT_CONTAINERS = frozenset({list, dict, set})
 def dump(value: object, sink: Sink) -> Sequence[Frame]:
     """Pickle a value into a sink, and return the frames that go before it in Dask's wire format."""
     buffers = _Buffers(sink)
-    pickler = _Pickler(sink, buffers)
+    pickler = _ValuePickler(sink, buffers)
     cutter = _Cutter(buffers)
     pickler.persistent_id = cutter.stand_in_for
     pickler.dump(value)
@@ -212,7 +212,7 @@ class _Unpickler(pickle.Unpickler):
         return value
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, sink: Sink, buffers: _Buffers) -> None:
         super().__init__(sink, protocol=5, buffer_callback=buffers.take)
         self._buffers = buffers

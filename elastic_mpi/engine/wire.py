@@ -236,7 +236,7 @@ class TaskReport(TypedDict, total=False):
     altered: list[bytes]  # These named files changed while the task ran.
 
 
-class Grant(TypedDict):
+class FileGrant(TypedDict):
     """The file that a worker may write."""
 
     name: str
@@ -252,7 +252,7 @@ class CheckpointReply(TypedDict, total=False):
 
     refused: str  # This says why it is not saved, and what would help.
     for_good: bool  # It would be of no use to try again.
-    grant: Grant
+    grant: FileGrant
     file: ValueFile
     state: Sequence[Any]  # These are its frames.
     is_plain: bool  # Otherwise the frames hold a pickle of the state.

@@ -23,7 +23,7 @@ _CPU_SPEED = 2e9  # A core hashes and writes about so many bytes of an array in 
 _CPU_OVERHEAD = 0.0005
 
 
-class Allowance:
+class CopyAllowance:
     """The time that the ends of one worker's tasks may still spend on such copies."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Allowance:
         self._seconds = max(-ALLOWANCE, self._seconds - seconds)
 
 
-class Backlog(Generic[K]):
+class CopyBacklog(Generic[K]):
     """The results on one worker whose copies have been put off, oldest first."""
 
     def __init__(self, now: float) -> None:

@@ -11,8 +11,9 @@ import logging
 import os
 import pickle
 import time
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+import weakref
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
 
 from dask.typing import Key
 from distributed import Worker, protocol
@@ -45,6 +46,41 @@ class TaskReleased(ElasticMPIError):
     """Nobody wants the outcome of the calling task any more."""
 
 
+class Checkpoint(Protocol):
+    def load(self, default: Any) -> Any:
+        """Return a fresh copy of the state, or `default` if it turns out to be damaged."""
+
+
+class _SentCheckpoint:
+    def __init__(self, reply: CheckpointReply) -> None:
+        self._frames = reply["state"]
+        self._is_plain = reply["is_plain"]
+
+    def load(self, default: Any) -> Any:
+        state = protocol.loads(list(map(bytearray, self._frames)))
+        return state if self._is_plain else pickle.loads(state)
+
+
+class _FileCheckpoint:
+    """Holds a file open, so that it can still be read after the task has replaced it."""
+
+    def __init__(self, path: str, label: str, ask: Callable[[], Checkpoint | None]) -> None:
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._label = label
+        self._ask = ask
+
+    def load(self, default: Any) -> Any:
+        try:
+            return read_value(f"/proc/self/fd/{self._descriptor}", self._label)
+        except (OSError, Damaged) as error:
+            # The coordinator alone judges the file. NFS does not keep a replaced one, and the
+            # task then gets its own newer checkpoint.
+            logger.debug("Cannot load the checkpoint of %s: %r", self._label, error)
+        checkpoint = self._ask()
+        return checkpoint.load(default) if checkpoint else default
+
+
 class Checkpointer:
     def __init__(self, worker: Worker, calls: RetryingCalls, sources: SourceWatcher) -> None:
         self._worker = worker
@@ -53,20 +89,21 @@ class Checkpointer:
         self._loop = asyncio.get_running_loop()
         self._pid = os.getpid()
 
-    def load(self, key: Key, default: Any) -> Any:
-        """Return a task's last checkpoint, from its file if this worker can read that."""
+    def last_checkpoint(self, key: Key) -> Checkpoint | None:
+        """Find a task's last checkpoint, and hold on to it without loading it."""
         reply = self._call("get_checkpoint", key, as_file=True)
         if "file" in reply:
             path, _, label = reply["file"]
             try:
-                return read_value(path, label)
-            except (OSError, Damaged) as error:  # The coordinator alone judges the file.
-                logger.debug("Cannot load a checkpoint from %s: %r", path, error)
-            reply = self._call("get_checkpoint", key, as_file=False)
-        if "state" not in reply:
-            return default
-        state = protocol.loads(list(reply["state"]))
-        return state if reply["is_plain"] else pickle.loads(state)
+                return _FileCheckpoint(path, label, lambda: self._from_coordinator(key))
+            except OSError as error:
+                logger.debug("Cannot open the checkpoint in %s: %r", path, error)
+                return self._from_coordinator(key)
+        return _SentCheckpoint(reply) if "state" in reply else None
+
+    def _from_coordinator(self, key: Key) -> Checkpoint | None:
+        reply = self._call("get_checkpoint", key, as_file=False)
+        return _SentCheckpoint(reply) if "state" in reply else None
 
     def save(self, key: Key, state: object, report: TaskReport, *, irreversible: bool) -> None:
         """Return when the state is on the disk, or raise."""

@@ -12,7 +12,7 @@ from dask.typing import Key
 
 from elastic_mpi.core.results.cost import timeout_for
 from elastic_mpi.engine import pickling
-from elastic_mpi.engine.wire import Grant, TaskReport
+from elastic_mpi.engine.wire import FileGrant, TaskReport
 from elastic_mpi.runtime.disk_threads import DiskThreads, ends_within
 from elastic_mpi.store.folder import is_lack_of_room
 from elastic_mpi.store.results import values
@@ -27,7 +27,7 @@ def file_size(key: Key, value_size: int) -> int:
     return values.file_size(repr(key), value_size)
 
 
-def write_value(grant: Grant, key: Key, value: object, **options: Any) -> None:
+def write_value(grant: FileGrant, key: Key, value: object, **options: Any) -> None:
     values.write(grant["path"], repr(key), functools.partial(pickling.dump, value), **options)
 
 
@@ -64,7 +64,7 @@ class FolderAccess:
         return {"unwritten": self._failure} if time.monotonic() < self._retry_at else {}
 
     async def write(
-        self, grant: Grant, key: Key, value: object, nbytes: int, is_wanted: Callable[[], bool]
+        self, grant: FileGrant, key: Key, value: object, nbytes: int, is_wanted: Callable[[], bool]
     ) -> TaskReport:
         """Write a result to its file. Raise if it cannot be pickled, or is no longer wanted."""
 

@@ -23,7 +23,7 @@ from elastic_mpi.engine.worker.splitting import Piece, Pieces
 from elastic_mpi.site.checks.surroundings import MEMORY_FILE_SYSTEMS, file_system_of
 from elastic_mpi.store.results import files
 from elastic_mpi.store.results.records import Damaged
-from elastic_mpi.store.results.shards import Block, Excerpt, ShardFile, Span
+from elastic_mpi.store.results.shards import Block, ShardFile, ShardRange, Span
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class _Window:
         self.uses_left = uses
         self.file = ShardFile.in_scratch(scratch)
         self._memory = memory
-        self._in_memory: dict[Block, tuple[bytes, Excerpt]] = {}
+        self._in_memory: dict[Block, tuple[bytes, ShardRange]] = {}
         self._in_file: dict[Block, tuple[range, Span]] = {}
         self._heads: dict[bytes, tuple[int, int]] = {}  # Each digest has an offset and a size.
 
@@ -84,7 +84,7 @@ class _Window:
     def is_empty(self) -> bool:
         return not (self._in_memory or self._in_file)
 
-    def add(self, block: Block, head: bytes, excerpt: Excerpt) -> None:
+    def add(self, block: Block, head: bytes, excerpt: ShardRange) -> None:
         if self._memory.lend(self, len(head) + excerpt.nbytes):
             self._in_memory[block] = head, excerpt
             return

@@ -20,7 +20,7 @@ from distributed import Worker
 from distributed.sizeof import safe_sizeof
 
 from elastic_mpi.core.results.cost import MIN_SAVING_FACTOR, SMALL, RecomputeCost, timeout_for
-from elastic_mpi.core.results.pacing import Allowance
+from elastic_mpi.core.results.pacing import CopyAllowance
 from elastic_mpi.engine import pickling
 from elastic_mpi.engine.comm.calls import RetryingCalls
 from elastic_mpi.engine.compat.logs import dask_log_muted
@@ -66,7 +66,7 @@ class Saver:
         self._folder = folder
         self._is_in_use = is_in_use
         self._loop = asyncio.get_running_loop()
-        self._allowance = Allowance()
+        self._allowance = CopyAllowance()
         self._copies: dict[Key, _Copy] = {}  # The coordinator has yet to hear of these.
         # The tasks that use each of these results wait until the given time.
         self._awaited: dict[Key, float] = {}

@@ -21,7 +21,7 @@ from elastic_mpi.engine.current import current_task, running
 from elastic_mpi.engine.packing import as_bytes, unpack_task, why_not_loaded
 from elastic_mpi.engine.wire import RunOptions, TaskReport
 from elastic_mpi.engine.worker import printing, subprocesses, writers
-from elastic_mpi.engine.worker.checkpoints import Checkpointer, TaskReleased
+from elastic_mpi.engine.worker.checkpoints import Checkpoint, Checkpointer, TaskReleased
 from elastic_mpi.engine.worker.evidence import InputFiles
 from elastic_mpi.engine.worker.inspecting import checksum_of
 from elastic_mpi.engine.worker.saving import Saver
@@ -81,7 +81,8 @@ class TaskWrapper:
         self.alone = options.alone
         self.graph_id = options.graph_id
         self.code = code
-        self._had_checkpoint = options.has_checkpoint
+        self._is_checkpoint_due = options.has_checkpoint
+        self._earlier: Checkpoint | None = None  # An earlier attempt has saved this.
         self.ranks: Sequence[int] = options.rank_group["ranks"] if options.rank_group else ()
         self.slots: Sequence[Slot] = ()
         if options.rank_group:
@@ -201,6 +202,7 @@ class TaskWrapper:
         slot = self.slot
         self.slot = None
         running.discard(self)
+        self._earlier = None
         self._inputs = {}
         if slot is not None:
             self._shared.end(slot)
@@ -233,16 +235,23 @@ class TaskWrapper:
     def last_saved(self, default: Any) -> Any:
         self._inputs = {}
         try:
-            return self._checkpointer.load(self.key, default) if self._had_checkpoint else default
+            self._find_earlier_checkpoint()
+            return self._earlier.load(default) if self._earlier else default
         except TaskReleased:
             self.void_outcome()  # A task that is submitted again would take over this attempt.
             raise
+
+    def _find_earlier_checkpoint(self) -> None:
+        if self._is_checkpoint_due:
+            self._earlier = self._checkpointer.last_checkpoint(self.key)
+            self._is_checkpoint_due = False
 
     def save(self, state: object, *, irreversible: bool = False) -> None:
         self._checksum_inputs()
         report = self._evidence()
         report["inputs"] = self._input_checksums
         with contextlib.suppress(TaskReleased):  # Its checkpoint has been deleted with it.
+            self._find_earlier_checkpoint()
             self._checkpointer.save(self.key, state, report, irreversible=irreversible)
 
     @property

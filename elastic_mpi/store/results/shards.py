@@ -161,7 +161,7 @@ class ShardFile:
                 return shard
         raise self._damaged()
 
-    def excerpt(self, block: Block, slot: int, slots: range, limit: int) -> Excerpt:
+    def excerpt(self, block: Block, slot: int, slots: range, limit: int) -> ShardRange:
         """Read a slot with as many of `slots` around it as fit in `limit` bytes, in two calls."""
         table_at = block.offset + block.head_size + slots.start * _SLOT.size
         table = self.read(table_at, len(slots) * _SLOT.size)
@@ -173,13 +173,13 @@ class ShardFile:
             raise self._damaged()
         data = self.read(block.offset + extent.start, len(extent))
         table = table[first * _SLOT.size : (last + 1) * _SLOT.size]
-        return Excerpt(slots[first : last + 1], extent, table, data, self.title)
+        return ShardRange(slots[first : last + 1], extent, table, data, self.title)
 
     def _damaged(self) -> Damaged:
         return Damaged(f"{self.title} fails its checksum")
 
 
-class Excerpt(NamedTuple):
+class ShardRange(NamedTuple):
     """Neighbouring shards of one block in memory, with their part of its table."""
 
     slots: range

@@ -208,14 +208,20 @@ def save_when_open(gate):
     if elastic_mpi.restore(None):
         return "restored"
     gate.hold("saves")
+    gate.note("is-saving")
     elastic_mpi.checkpoint("state")
-    gate.note("has-saved")
+    return gate.note("has-saved")
+
+
+def submit_when_open(gate):
+    gate.hold("submits")
+    gate.note("is-submitting")
     with worker_client() as client:
         return client.submit(gate.hold, "late-child").result()
 
 
 def test_tasks_that_hold_the_gil_or_a_lock_or_call_the_pool_run_on(pool, gate):
-    run = Succession(pool, ranks=5)
+    run = Succession(pool, ranks=6)
     client = run.client
     names = {
         name: address for address, name in client.run(lambda dask_worker: dask_worker.name).items()
@@ -223,20 +229,39 @@ def test_tasks_that_hold_the_gil_or_a_lock_or_call_the_pool_run_on(pool, gate):
     gil = client.submit(gate.hold_the_gil, "gil", workers=names["a-0"], allow_other_workers=True)
     gate.wait_for_starts(1)
     saves = client.submit(save_when_open, gate)
+    submits = client.submit(submit_when_open, gate)
     parent = client.submit(hold_with_child, gate, Lock("the lock"))
-    gate.wait_for_starts(3)
+    gate.wait_for_starts(4)
     fire_and_forget(client.submit(gate.note, "unattended", parent))
 
     run.end()
     gate.open("saves")
-    gate.wait_for_starts(1, "has-saved")
+    gate.open("submits")
+    gate.wait_for_starts(1, "is-saving")
+    gate.wait_for_starts(1, "is-submitting")
+    assert not gate.starts("has-saved")
     run.start()
     assert not Lock("the lock").acquire(timeout=0.5)
     assert client.submit(abs, -1).result(TIMEOUT) == 1
     gate.open()
-    assert client.gather([gil, saves, parent]) == ["gil", "late-child", "child"]
+    assert client.gather([gil, saves, submits, parent]) == [
+        "gil",
+        "has-saved",
+        "late-child",
+        "child",
+    ]
     gate.wait_for_starts(1, "unattended")
-    assert starts(gate) == once("gil", "saves", "has-saved", "late-child", "child", "unattended")
+    assert starts(gate) == once(
+        "gil",
+        "saves",
+        "is-saving",
+        "has-saved",
+        "submits",
+        "is-submitting",
+        "late-child",
+        "child",
+        "unattended",
+    )
     assert Lock("the lock").acquire(timeout=TIMEOUT)
 
 

@@ -253,7 +253,7 @@ def test_large_results_and_checkpoints_outlive_everything_and_bypass_the_coordin
 def test_a_signalled_coordinator_fetches_mirrored_results_for_its_successor(pool, gate):
     def cannot_write():
         files = sys.modules["elastic_mpi.store.results.files"]
-        files.write_at = lambda *_, **__: os.stat("/proc/none")
+        files.opened_to_write = lambda *_, **__: os.stat("/proc/none")
 
     first = pool.coordinator("--resume")
     for name in ("one", "two"):

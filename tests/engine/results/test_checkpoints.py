@@ -231,3 +231,20 @@ async def test_a_thread_of_a_task_saves_only_with_the_tasks_context(pool):
     await pool.section("one")
     errors = await pool.result(pool.client.submit(in_threads))
     assert all("copy_context" in error for error in errors)
+
+
+@pytest.mark.parametrize("size", [10, MB])
+async def test_restore_gives_the_earlier_attempts_state_also_after_a_new_one(pool, gate, size):
+    def save_and_look(number):
+        elastic_mpi.checkpoint(bytes([len(gate.starts())]) * number)
+        gate.hold("look")
+        return elastic_mpi.restore()
+
+    ranks = await pool.section("first")
+    future = pool.client.submit(save_and_look, size)
+    await pool.started(gate, 1)
+    await pool.replace(ranks, "second")
+    await pool.started(gate, 2)
+    await pool.until(lambda: len(pool.files) == (size == MB), "the first file to go")
+    gate.open()
+    assert await pool.result(future) == bytes(size)

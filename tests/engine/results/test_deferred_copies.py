@@ -22,7 +22,7 @@ MB = 10**6
 def never_idle(monkeypatch):
     """No worker has time to spare, so a quick result is copied only if something needs that."""
     monkeypatch.setattr(pacing, "ALLOWANCE", 0)
-    monkeypatch.setattr(pacing.Backlog, "take_due", lambda *_, **__: [])
+    monkeypatch.setattr(pacing.CopyBacklog, "take_due", lambda *_, **__: [])
 
 
 @pytest.fixture
@@ -50,8 +50,8 @@ async def test_the_next_task_runs_while_a_copy_is_written(pool, gate, slow_disk)
     await finished(pool, costly, pool.client.submit(gate.note, "next", priority=-1))
     assert not pool.files
     slow_disk.set()
-    await pool.kept(results=1)
-    assert pool.task(costly).copy and len(pool.files) == 1
+    await pool.until(lambda: pool.task(costly).copy, "its copy")
+    assert len(pool.files) == 1
 
 
 @pytest.mark.pool(keep_limit=9 * MB)

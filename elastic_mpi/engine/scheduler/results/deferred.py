@@ -6,20 +6,20 @@ import time
 from collections.abc import Collection
 
 from elastic_mpi.core.results.ledger import Ledger
-from elastic_mpi.core.results.pacing import Backlog
+from elastic_mpi.core.results.pacing import CopyBacklog
 from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
 
 
 class DeferredCopies:
     def __init__(self, ledger: Ledger[TaskRecord]) -> None:
         self._ledger = ledger
-        self._backlogs: dict[WorkerRecord, Backlog[TaskRecord]] = {}
+        self._backlogs: dict[WorkerRecord, CopyBacklog[TaskRecord]] = {}
         self._worker_of: dict[TaskRecord, WorkerRecord] = {}
 
     def add(self, task: TaskRecord, worker: WorkerRecord) -> None:
         self.forget(task)
         if worker not in self._backlogs:
-            self._backlogs[worker] = Backlog(time.monotonic())
+            self._backlogs[worker] = CopyBacklog(time.monotonic())
         self._backlogs[worker].add(task, task.ts.get_nbytes())
         self._worker_of[task] = worker
 

@@ -38,7 +38,7 @@ class CopyReceiver:
         inputs = self._state.tasks.of(task.ts.dependencies) if self._refused else ()
         return list({each.local_path for each in inputs if each.local_path})
 
-    def reserve(self, key: Key, worker: str, size: int) -> wire.Grant | None:
+    def reserve(self, key: Key, worker: str, size: int) -> wire.FileGrant | None:
         task = self._state.tasks.get(key)
         writer = self._state.workers.get(worker)
         if task and writer and self._keeper.room.make_for_result(task, size):

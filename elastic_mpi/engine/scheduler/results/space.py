@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord, WorkerRecord
-from elastic_mpi.engine.wire import Grant
+from elastic_mpi.engine.wire import FileGrant
 from elastic_mpi.store.results.copies import Space
 
 
@@ -15,7 +15,7 @@ class SpaceReservations:
 
     def give(
         self, task: TaskRecord, worker: WorkerRecord, size: int, *, for_checkpoint: bool = False
-    ) -> Grant | None:
+    ) -> FileGrant | None:
         """Return the answer for the worker, or None if there is no room."""
         space = self._store.reserve(size, for_checkpoint=for_checkpoint)
         if space is None:

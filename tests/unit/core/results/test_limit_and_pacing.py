@@ -3,7 +3,7 @@
 import pytest
 
 from elastic_mpi.core.results.limit import FIRST_PAUSE, KeepLimit
-from elastic_mpi.core.results.pacing import ALLOWANCE, IDLE_BYTES, TINY, Allowance, Backlog
+from elastic_mpi.core.results.pacing import ALLOWANCE, IDLE_BYTES, TINY, CopyAllowance, CopyBacklog
 
 GB = 10**9
 
@@ -44,7 +44,7 @@ def test_a_disk_that_others_have_filled_is_tried_again_soon():
 
 
 def backlog_of(count, nbytes):
-    backlog = Backlog(0.0)
+    backlog = CopyBacklog(0.0)
     for key in range(count):
         backlog.add(key, nbytes)
     return backlog
@@ -74,7 +74,7 @@ def test_an_idle_worker_copies_a_slice_at_a_time_but_not_between_two_graphs():
 
 
 def test_the_allowance_runs_out_and_comes_back_and_always_covers_a_tiny_result():
-    allowance = Allowance()
+    allowance = CopyAllowance()
     assert allowance.nbytes(0, speed=GB) > 10**7
     allowance.spend(5)
     assert (allowance.seconds(0), allowance.nbytes(0, speed=GB)) == (0, TINY)
