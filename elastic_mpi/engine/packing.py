@@ -11,6 +11,7 @@ import copy
 import functools
 import hashlib
 import inspect
+import itertools
 import pickle
 import socket
 import sys
@@ -212,9 +213,19 @@ def pickle_headers(buffers: int) -> tuple[Frame, ...]:
     return tuple(pack_value(Serialized(header, frames))[: -len(frames)])
 
 
-def as_frames(frames: Sequence[Frame]) -> list[Any]:
-    """Wrap frames so that a worker gets them as they are, and unpickles each value by itself."""
-    return [protocol.to_serialize(frame or b"") for frame in frames]
+def as_one_frame(frames: Sequence[Frame]) -> tuple[Any, list[int]]:
+    """Wrap frames so that a worker gets them unopened, and side by side.
+
+    Dask can then use the parts of a large array where they lie, and need not join them in a copy.
+    """
+    joined = memoryview(bytearray().join(frames))
+    return protocol.to_serialize(joined), [size_of([frame]) for frame in frames]
+
+
+def frames_in(joined: Frame, sizes: Sequence[int]) -> list[memoryview]:
+    """Undo `as_one_frame`."""
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [memoryview(joined)[start:end] for start, end in bounds]
 
 
 def sealed_value(frames: Sequence[Frame]) -> Serialized:

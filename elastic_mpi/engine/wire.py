@@ -254,7 +254,7 @@ class CheckpointReply(TypedDict, total=False):
     for_good: bool  # It would be of no use to try again.
     grant: FileGrant
     file: ValueFile
-    state: Sequence[Any]  # These are its frames.
+    state: tuple[Any, Sequence[int]]  # These are its joined frames, and their sizes.
     is_plain: bool  # Otherwise the frames hold a pickle of the state.
 
 

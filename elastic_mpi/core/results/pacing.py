@@ -17,6 +17,7 @@ K = TypeVar("K", bound=Hashable)
 TINY = 16 * 1024  # A result of this size is always copied as its task ends.
 ALLOWANCE = 0.03  # Tasks may wait so many seconds for copies in one go,
 ALLOWANCE_SHARE = 0.02  # and this share of their time in the long run.
+FIRST_WAIT = 1.0  # Many results are released sooner, as those of one round in a loop are.
 IDLE_AFTER = 0.1  # A shorter pause is only the gap between two graphs.
 IDLE_BYTES = 2**27  # An idle worker gets so much to copy at a time, since work may come.
 _CPU_SPEED = 2e9  # A core hashes and writes about so many bytes of an array in a second.
@@ -48,46 +49,51 @@ class CopyBacklog(Generic[K]):
     """The results on one worker whose copies have been put off, oldest first."""
 
     def __init__(self, now: float) -> None:
-        self._sizes: OrderedDict[K, int] = OrderedDict()
+        # Each has its size, and the time before which a busy worker does not copy it.
+        self._waiting: OrderedDict[K, tuple[int, float]] = OrderedDict()
         self._credit = 0.0  # So many seconds of the worker's processor may go to copies.
         self._read_at = now
         self._busy_at = now
 
     def __bool__(self) -> bool:
-        return bool(self._sizes)
+        return bool(self._waiting)
 
-    def add(self, key: K, nbytes: int) -> None:
-        self._sizes[key] = nbytes
+    def add(self, key: K, nbytes: int, seconds: float, now: float) -> None:
+        """Add a result that took so many `seconds`. Only a very quick one must wait."""
+        has_earned_it = seconds > MIN_SAVING_FACTOR * _cpu_seconds(nbytes)
+        self._waiting[key] = nbytes, now if has_earned_it else now + FIRST_WAIT
 
     def discard(self, key: K) -> None:
-        self._sizes.pop(key, None)
+        self._waiting.pop(key, None)
 
     def measured(self, nbytes: int, cpu_seconds: float) -> None:
         """Charge what a copy has cost beyond its estimate, as one of many small objects does."""
         self._credit -= max(0.0, cpu_seconds - _cpu_seconds(nbytes))
 
     def take_all(self) -> list[K]:
-        keys = list(self._sizes)
-        self._sizes.clear()
+        keys = list(self._waiting)
+        self._waiting.clear()
         return keys
 
     def take_due(self, now: float, *, is_busy: bool, is_copying: bool) -> list[K]:
         """Return the results to copy now. `is_busy` says that no thread of the worker is free."""
-        self._credit += (now - self._read_at) / MIN_SAVING_FACTOR
+        first_size, _ = next(iter(self._waiting.values()), (0, 0.0))
+        most = _cpu_seconds(first_size) + FIRST_WAIT / MIN_SAVING_FACTOR
+        self._credit = min(most, self._credit + (now - self._read_at) / MIN_SAVING_FACTOR)
         self._read_at = now
         if is_busy:
             self._busy_at = now
         spare_bytes = IDLE_BYTES if now - self._busy_at >= IDLE_AFTER else 0
         due = []
-        while self._sizes and not is_copying:
-            key, nbytes = next(iter(self._sizes.items()))
+        while self._waiting and not is_copying:
+            key, (nbytes, not_before) = next(iter(self._waiting.items()))
             if spare_bytes > 0:
                 spare_bytes -= nbytes
-            elif self._credit >= _cpu_seconds(nbytes):
+            elif now >= not_before and self._credit >= _cpu_seconds(nbytes):
                 self._credit -= _cpu_seconds(nbytes)
             else:
                 break
-            del self._sizes[key]
+            del self._waiting[key]
             due.append(key)
         return due
 

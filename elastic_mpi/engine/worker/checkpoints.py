@@ -26,7 +26,7 @@ from elastic_mpi.core.results.cost import SMALL
 from elastic_mpi.engine import pickling
 from elastic_mpi.engine.comm.calls import RetryingCalls
 from elastic_mpi.engine.comm.disk import start_disk_call
-from elastic_mpi.engine.packing import sealed_value
+from elastic_mpi.engine.packing import frames_in, sealed_value
 from elastic_mpi.engine.wire import CheckpointReply, TaskReport
 from elastic_mpi.engine.worker.folder import file_size, read_value, write_value
 from elastic_mpi.errors import ElasticMPIError
@@ -53,11 +53,11 @@ class Checkpoint(Protocol):
 
 class _SentCheckpoint:
     def __init__(self, reply: CheckpointReply) -> None:
-        self._frames = reply["state"]
+        self._joined, self._sizes = reply["state"]
         self._is_plain = reply["is_plain"]
 
     def load(self, default: Any) -> Any:
-        state = protocol.loads(list(map(bytearray, self._frames)))
+        state = protocol.loads(frames_in(bytearray(self._joined), self._sizes))
         return state if self._is_plain else pickle.loads(state)
 
 

@@ -12,6 +12,7 @@ from distributed.comm.utils import from_frames
 from distributed.core import PooledRPCCall
 
 from elastic_mpi.engine.compat.logs import dask_log_muted
+from elastic_mpi.engine.packing import frames_in
 from elastic_mpi.engine.worker.folder import FolderAccess, read_value
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ async def restore(
         key, frames = copies.popitem()
         token = dask_log_muted.set(True)
         try:
-            values[key] = await from_frames(list(frames))
+            values[key] = await from_frames(frames_in(*frames))
         except Exception as error:
             await scheduler.copy_is_unusable(key=key, why=repr(error)[:300])
         finally:

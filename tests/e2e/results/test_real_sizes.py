@@ -66,6 +66,18 @@ def test_a_value_of_half_a_workers_memory_is_kept_and_restored(pool, gate, kind)
 
 
 @pytest.mark.slow
+def test_a_scattered_array_is_restored_without_a_second_copy(pool):
+    pool.coordinator()
+    client = pool.client()
+    value = client.scatter(large("array"), hash=False)
+    pool.section("one", 1, "--memory-limit", "1.4GB")
+    client.submit(size_of, b"").result(TIMEOUT)
+    before = peak_of(client)
+    assert client.submit(size_of, value).result(TIMEOUT) == 700 * MB
+    assert peak_of(client) - before < 800 * MB
+
+
+@pytest.mark.slow
 def test_a_large_checkpoint_is_safe_on_return_and_takes_no_second_copy(pool, gate):
     def train():
         if (state := elastic_mpi.restore()) is None:

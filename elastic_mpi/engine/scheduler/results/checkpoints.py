@@ -8,7 +8,7 @@ from distributed.protocol import Serialized
 
 from elastic_mpi.config.units import format_size
 from elastic_mpi.core.resume.origins import Origin
-from elastic_mpi.engine.packing import as_frames, pack_value, size_of
+from elastic_mpi.engine.packing import as_one_frame, pack_value, size_of
 from elastic_mpi.engine.scheduler.results.room import Room
 from elastic_mpi.engine.scheduler.results.space import SpaceReservations
 from elastic_mpi.engine.scheduler.resume import Resume
@@ -93,7 +93,7 @@ class Checkpoints:
         if as_file and is_plain and (file := self._store.file_of(copy)):
             return {"file": file}
         frames = (await self._store.read([copy], math.inf)).get(copy)
-        return {} if frames is None else {"state": as_frames(frames), "is_plain": is_plain}
+        return {} if frames is None else {"state": as_one_frame(frames), "is_plain": is_plain}
 
     def delete(self, task: TaskRecord) -> None:
         if copy := self._take_from(task):

@@ -64,11 +64,11 @@ class Copier:
             self._state.scheduler.worker_send(worker.address, order)
         self.plan_soon()
 
-    def defer(self, task: TaskRecord, worker: WorkerRecord) -> None:
-        """Get a result a copy when its worker has time for that."""
+    def defer(self, task: TaskRecord, worker: WorkerRecord, seconds: float) -> None:
+        """Get a result that took so many seconds a copy when its worker has time for that."""
         if self._keeper.enabled:
             self._ledger.protect(task, deferred=True)
-            self._deferred.add(task, worker)
+            self._deferred.add(task, worker, seconds)
 
     def hurry(self, results: Iterable[TaskRecord]) -> None:
         for task in results:

@@ -16,11 +16,11 @@ class DeferredCopies:
         self._backlogs: dict[WorkerRecord, CopyBacklog[TaskRecord]] = {}
         self._worker_of: dict[TaskRecord, WorkerRecord] = {}
 
-    def add(self, task: TaskRecord, worker: WorkerRecord) -> None:
+    def add(self, task: TaskRecord, worker: WorkerRecord, seconds: float) -> None:
         self.forget(task)
         if worker not in self._backlogs:
             self._backlogs[worker] = CopyBacklog(time.monotonic())
-        self._backlogs[worker].add(task, task.ts.get_nbytes())
+        self._backlogs[worker].add(task, task.ts.get_nbytes(), seconds, time.monotonic())
         self._worker_of[task] = worker
 
     def forget(self, task: TaskRecord) -> None:

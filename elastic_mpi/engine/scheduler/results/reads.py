@@ -12,7 +12,7 @@ from distributed.comm import Comm
 from distributed.core import Status
 
 from elastic_mpi.core.results.cost import timeout_for
-from elastic_mpi.engine.packing import as_frames, sealed_value
+from elastic_mpi.engine.packing import as_one_frame, sealed_value
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
@@ -62,7 +62,7 @@ class Reads:
         files = {t.key: file for t, copy in copies.items() if (file := self._store.file_of(copy))}
         async with self._slots:
             read = await self._read(key for key in keys if key not in files)
-            frames = {key: as_frames(each) for key, each in read.items()}
+            frames = {key: as_one_frame(each) for key, each in read.items()}
             await comm.write({"files": files, "frames": frames})
         return Status.dont_reply
 

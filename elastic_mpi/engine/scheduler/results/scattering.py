@@ -13,6 +13,7 @@ from dask.typing import Key
 from distributed.comm import Comm
 from distributed.core import error_message
 from distributed.protocol import Serialized
+from xxhash import xxh3_128
 
 from elastic_mpi.core.results.cost import BIG
 from elastic_mpi.engine import wire
@@ -69,7 +70,9 @@ class Scattering:
         if self._store.is_behind:
             await self._store.flush()
         packed = {key: pack_value(value) for key, value in data.items()}
-        hashes = await asyncio.to_thread(lambda: list(map(_hash_of, packed.values())))
+        # Stored fingerprints were made with SHA-256, which is ten times as slow.
+        kind = hashlib.sha256 if self._state.settings.resume else xxh3_128
+        hashes = await asyncio.to_thread(lambda: [_hash_of(f, kind()) for f in packed.values()])
         arriving = dict(zip(packed, map(_Arriving, packed.values(), hashes), strict=True))
         token = _arriving.set(arriving)
         try:
@@ -175,9 +178,8 @@ def _arriving_for(task: TaskRecord) -> _Arriving | None:
     return (_arriving.get() or {}).get(task.key)
 
 
-def _hash_of(frames: Sequence[Frame]) -> str:
-    digest = hashlib.sha256()
+def _hash_of(frames: Sequence[Frame], digest: Any) -> str:
     for frame in frames:
         digest.update(b"%d:" % size_of([frame]))
         digest.update(frame)
-    return digest.hexdigest()[:32]
+    return str(digest.hexdigest()[:32])

@@ -124,7 +124,7 @@ class ResultTracker:
                 task, worker, cannot_write="unwritten" in report, is_writing="writing" in report
             )
         elif _is_held(task):
-            self._copier.defer(task, worker)
+            self._copier.defer(task, worker, seconds)
 
     def on_inspected(self, worker: str, reports: Mapping[Key, wire.TaskReport]) -> list[Key]:
         """Take what a worker has found in results before their first use. Return those known."""

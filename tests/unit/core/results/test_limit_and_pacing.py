@@ -43,10 +43,10 @@ def test_a_disk_that_others_have_filled_is_tried_again_soon():
         assert limit.bytes_at(now + FIRST_PAUSE) == 100 * GB
 
 
-def backlog_of(count, nbytes):
+def backlog_of(count, nbytes, seconds=0.0):
     backlog = CopyBacklog(0.0)
     for key in range(count):
-        backlog.add(key, nbytes)
+        backlog.add(key, nbytes, seconds, now=0.0)
     return backlog
 
 
@@ -64,6 +64,11 @@ def test_a_busy_worker_gives_copies_a_tenth_of_its_time_oldest_first(cpu):
     taken = taken_while_busy(backlog_of(1000, 20 * 10**6), 100, cpu)
     assert taken == list(range(len(taken)))
     assert len(taken) * cpu == pytest.approx(10, rel=0.05)
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(0.01, []), (0.2, [0])])
+def test_only_a_very_quick_result_waits_to_see_whether_it_is_released(seconds, expected):
+    assert taken_while_busy(backlog_of(1, 20 * 10**6, seconds), 1) == expected
 
 
 def test_an_idle_worker_copies_a_slice_at_a_time_but_not_between_two_graphs():
