@@ -38,6 +38,7 @@ from elastic_mpi.engine.scheduler.state.sections import Clock
 from elastic_mpi.errors import ElasticMPIError
 from elastic_mpi.runtime.periodic import Jobs
 from elastic_mpi.site.checks import surroundings
+from elastic_mpi.site.jobs import batch
 from elastic_mpi.store.handover import Handover
 from elastic_mpi.store.journal.events import Journal
 from elastic_mpi.store.journal.pool_log import PoolLog
@@ -79,6 +80,7 @@ class LivePool:
         )
         self._inspections = Inspections(send)
         self.greeted: dict[str, set[int]] = {}  # These ranks of awaited specs have come.
+        self.own_section: str | None = None  # The section with this id has the coordinator too.
         self._section_log = SectionLog(journal)
         self._unrecorded: dict[PoolSection, None] = {}
         self._todo: deque[Instruction] = deque()
@@ -239,6 +241,10 @@ class LivePool:
 
     def sections(self) -> list[PoolSection]:
         return list(self.membership.sections.values())
+
+    def ends_with_coordinator(self, section: PoolSection) -> bool:
+        job = batch.current_job()
+        return section.spec.id == self.own_section or bool(job and job.id == section.spec.job)
 
     def section_of(self, spec: str) -> PoolSection | None:
         """Return the latest section that has this spec."""

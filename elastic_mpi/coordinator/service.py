@@ -183,6 +183,7 @@ class Coordinator:
         pool.membership.published(leader_lease.may_listen_until)
         if self._own:
             pool.greeted[self._own.id] = set()
+            pool.own_section = self._own.id
 
         host, _ = host_and_port(self.scheduler.address)
         server = ControlServer(host, key, settings.control_port)

@@ -117,6 +117,7 @@ CURRENT_VALUES = "current-values"
 CAUGHT_UP = "caught-up"
 REFRESH_NANNY_PLUGINS = "refresh_nanny_plugins"
 SAVE_RESULTS = "save_results"
+SET_GRAPH_IDS = "set_graph_ids"
 VALIDATE = "validate_dependencies"
 
 

@@ -115,7 +115,9 @@ class Saver:
         began = time.monotonic()
         affordable = self._allowance.nbytes(began, cost.speed)
         report = inspect_if_within(result, find_local, affordable) if nbytes <= affordable else None
-        if report is None and not options.is_final:
+        # An array is quick to read while it is in the cache, and a derived one is often used again.
+        is_derived_array = options.input_run_ids and pickling.plain_array(result) is not None
+        if report is None and (is_derived_array or not options.is_final):
             return inspect(result, find_local)
         if report is None:
             report = inspect_shallowly(result, find_local)

@@ -112,6 +112,7 @@ class PoolWorker(Worker):
     def _add_handlers(self) -> None:
         self.handlers[wire.REFRESH_NANNY_PLUGINS] = self._stand_in_nanny.refresh
         self.handlers[wire.SAVE_RESULTS] = self._saver.save_results
+        self.handlers[wire.SET_GRAPH_IDS] = self._set_graph_ids
         self.handlers[wire.VALIDATE] = self._validate_dependencies
         for name in ("run", "plugin-add", "plugin-remove", wire.REFRESH_NANNY_PLUGINS):
             self.handlers[name] = count_calls(self.handlers[name], self._shared)
@@ -266,6 +267,10 @@ class PoolWorker(Worker):
         self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
         self._replicas.note({**options.input_run_ids, task["key"]: task["run_id"]})
         self._rejoining.set_graph_id(task["key"], options.graph_id)
+
+    def _set_graph_ids(self, graph_ids: Iterable[tuple[Key, str | None]]) -> None:
+        for key, graph_id in graph_ids:
+            self._rejoining.set_graph_id(key, graph_id)
 
     def _on_retract(self, key: Key, stimulus_id: str) -> None:
         if key in self._held or self._is_about_to_be_held(key):

@@ -1,8 +1,8 @@
 """Copies of results and checkpoints on disk, as opaque bytes.
 
 The scheduler talks to `copies.CopyStore`, which lives on its event loop, keeps to `--keep-limit`
-and writes in the background. Beneath it, `kept.KeptStore` does the blocking work on the
-coordinator's own files, in the format of `records`.
+and writes its `changes` in the background. Beneath it, `kept.KeptStore` does the blocking work on
+the coordinator's own files, in the format of `records`.
 
 Large `values` and the `shards` of shuffles do not pass through the coordinator. Workers write them
 to `files` that the coordinator names and deletes. `discarding` deletes results when no coordinator

@@ -7,14 +7,12 @@ of the last `SYNC_EVERY`.
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
 import functools
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from elastic_mpi.config.units import format_size
@@ -23,11 +21,14 @@ from elastic_mpi.core.results.limit import KeepLimit
 from elastic_mpi.runtime.disk_threads import ends_within
 from elastic_mpi.runtime.periodic import ErrorReporter, Jobs
 from elastic_mpi.runtime.recurring import Cleared, RecurringWarning, Warn
-from elastic_mpi.runtime.writer import BackgroundWriter, Step, Write
+from elastic_mpi.runtime.writer import BackgroundWriter, Write
 from elastic_mpi.store.folder import is_lack_of_room
 from elastic_mpi.store.results import files, values
-from elastic_mpi.store.results.kept import Damaged, Entry, KeptStore, Label
+from elastic_mpi.store.results.changes import Changes, Copy, Space
+from elastic_mpi.store.results.kept import Damaged, KeptStore, Label
 from elastic_mpi.store.results.records import Frame
+
+__all__ = ["Copy", "CopyStore", "Space"]
 
 WRITE_EVERY = 0.1  # A result that is released sooner never touches the disk.
 SYNC_EVERY = 30.0
@@ -38,53 +39,6 @@ MAX_BACKLOG = 64 * 2**20
 MAX_SPARES = 500_000  # The label of each spare copy takes memory in the coordinator.
 _RECORD_OVERHEAD = 200
 _STAYS_IN_MEMORY = 512  # A copy's bookkeeping takes about as many bytes anyway.
-
-
-@dataclass(eq=False, slots=True)
-class Space:
-    """A reservation of disk space for a file that a worker writes."""
-
-    name: str
-    size: int
-
-
-@dataclass(eq=False, slots=True)
-class Copy:
-    """One kept value, which is in memory as `frames`, on disk as an `entry`, or both."""
-
-    label: Label
-    size: int  # This counts only the bytes in the coordinator's own files.
-    frames: Sequence[Frame] | None
-    pinned: bool = False  # It cannot be recomputed, so it stays in memory if the disk fails.
-    entry: Entry | None = None
-    space: Space | None = None  # A worker's file has the value, and the entry only names that.
-    replaces: Copy | None = None  # That copy stays until this one is on disk.
-
-    @property
-    def whole_size(self) -> int:
-        return self.size + (self.space.size if self.space else 0)
-
-
-@dataclass
-class _Changes:
-    """The changes that the disk does not show yet."""
-
-    unwritten: dict[Copy, None] = dataclasses.field(default_factory=dict)
-    relabelled: dict[Copy, None] = dataclasses.field(default_factory=dict)
-    to_delete: list[Entry] = dataclasses.field(default_factory=list)
-    to_unlink: list[str] = dataclasses.field(default_factory=list)
-    sync: bool = False
-    tidy: bool = False
-    close: bool = False
-    has_begun: bool = False
-
-    def __bool__(self) -> bool:
-        return any(vars(self).values())
-
-    def put_before(self, later: _Changes) -> None:
-        for name, change in vars(self).items():
-            other = getattr(later, name)
-            setattr(later, name, change + other if isinstance(change, list) else change | other)
 
 
 class CopyStore:
@@ -108,7 +62,6 @@ class CopyStore:
         self._store = store
         self.clock_lag = store.clock_lag if store else 0.0
         self._in_charge = in_charge
-        self._is_deposed = False
         # Spare copies are kept for a later run. Eviction empties the first queue first.
         self._spares: tuple[OrderedDict[Copy, None], ...] = OrderedDict(), OrderedDict()
         self._spare_bytes = 0
@@ -116,7 +69,7 @@ class CopyStore:
         self._spaces: set[Space] = set()
         self._space_bytes = 0
         self._granted: set[Space] = set()  # No copy has these yet.
-        self._changes = _Changes()
+        self._changes = Changes()
         self._writer = BackgroundWriter(self._collect)
         self._wake = asyncio.Event()
         self._is_urgent = False
@@ -219,6 +172,7 @@ class CopyStore:
             return
         self.unmark_spare(copy)
         self.copies.remove(copy)
+        copy.is_dropped = True
         self._changes.relabelled.pop(copy, None)
         self.used -= copy.size
         if copy in self._changes.unwritten:
@@ -407,42 +361,16 @@ class CopyStore:
         if not (self._store and self._changes) or time.monotonic() < self._paused_until:
             return None
         changes = self._changes
-        self._changes = _Changes()
+        self._changes = Changes()
         size = sum(copy.size for copy in changes.unwritten)
         # Spaces are reserved on the loop, so the writer's thread gets a list of them as of now.
         known = {space.name for space in self._spaces} if changes.tidy else set()
-        steps = self._steps(self._store, changes, known, self._store.files.named)
+        steps = changes.steps(self._store, self._in_charge, known, self._store.files.named)
         finish = functools.partial(self._on_written, self._store, changes, size)
         return Write(steps, finish, timeout_for(size))
 
-    def _steps(
-        self, store: KeptStore, changes: _Changes, known: set[str], named: int
-    ) -> Iterator[Step]:
-        """Yield the steps of one write. This runs on the writer's thread.
-
-        New copies are written before old ones are deleted. An old one is often needless only
-        because of a new one, and a kill must not take both.
-        """
-        if not self._in_charge():
-            self._is_deposed = True
-            return
-        changes.has_begun = True
-        yield functools.partial(_put_making_room, store, changes)
-        for copy in changes.unwritten:
-            if copy.entry is None:  # One copy that cannot be stored has failed the whole batch.
-                yield functools.partial(_put, store, [copy])
-        yield functools.partial(_delete, store, changes)
-        for copy in changes.relabelled:
-            yield functools.partial(_rewrite, store, copy)
-        if changes.tidy:
-            yield functools.partial(store.files.remove_orphans, known, named)
-        if changes.sync:
-            yield store.sync
-        if changes.close:
-            yield store.close
-
     def _on_written(
-        self, store: KeptStore, changes: _Changes, size: int, error: Exception | None
+        self, store: KeptStore, changes: Changes, size: int, error: Exception | None
     ) -> None:
         self.backlog -= size
         if isinstance(error, OSError):
@@ -456,7 +384,7 @@ class CopyStore:
             self._changes.to_unlink += changes.to_unlink
         elif changes.unwritten:  # A full disk allows deletions, so only new copies prove anything.
             self._cannot_write.clear()
-        if not self._is_deposed:
+        if changes.has_begun:  # Otherwise a successor has taken over.
             for copy in (*changes.unwritten, *changes.relabelled):
                 try:
                     self._settle(copy)
@@ -466,7 +394,7 @@ class CopyStore:
         if self._is_urgent:
             self._wake.set()
 
-    def _try_again(self, changes: _Changes) -> None:
+    def _try_again(self, changes: Changes) -> None:
         """Put changes back that could not begin, as it is not known who is in charge."""
         for waiting in (changes.unwritten, changes.relabelled):
             for copy in waiting.keys() - self.copies:
@@ -534,44 +462,6 @@ class CopyStore:
             f"Cannot keep results on disk: {error.strerror or error}. The run goes on, and what a "
             "section takes with it is computed again. Free some space, or use --state-dir."
         )
-
-
-def _put(store: KeptStore, copies: list[Copy]) -> None:
-    entries = store.put([(copy.label, copy.frames or ()) for copy in copies])
-    for copy, entry in zip(copies, entries, strict=True):
-        copy.entry = entry
-
-
-def _put_making_room(store: KeptStore, changes: _Changes) -> None:
-    try:
-        _put(store, list(changes.unwritten))
-    except OSError:  # A full disk needs the room first.
-        store.files.remove(changes.to_unlink)
-        store.delete(changes.to_delete)
-        _put(store, list(changes.unwritten))
-
-
-def _delete(store: KeptStore, changes: _Changes) -> None:
-    try:
-        if changes.sync:  # A crash of the host must not take a checkpoint and the one before it.
-            store.sync()
-    finally:
-        _delete_now(store, changes)
-
-
-def _delete_now(store: KeptStore, changes: _Changes) -> None:
-    try:
-        store.delete(changes.to_delete)
-    finally:
-        # The files go last, so that no record names a file that is gone.
-        store.files.remove(changes.to_unlink)
-
-
-def _rewrite(store: KeptStore, copy: Copy) -> None:
-    with contextlib.suppress(Damaged):  # Its next reader is told.
-        if old := copy.entry:
-            (copy.entry,) = store.put([(copy.label, () if copy.space else store.read(old))])
-            store.delete([old])
 
 
 def _read(store: KeptStore, copies: Sequence[Copy]) -> list[Sequence[Frame] | Exception]:

@@ -141,10 +141,13 @@ class _Writer:
         file.write(_MAGIC)
 
     def write(self, data: Any) -> None:
-        for piece in in_pieces(data):
-            self._pickled += piece
-            if len(self._pickled) >= PIECE_BYTES:
-                self._flush()
+        # Parts of one size let a reader use the same memory for each.
+        view = memoryview(data).cast("B")
+        while len(view) >= (missing := PIECE_BYTES - len(self._pickled)):
+            self._pickled += view[:missing]
+            view = view[missing:]
+            self._flush()
+        self._pickled += view
 
     def write_buffer(self, size: int, pieces: Iterable[Frame]) -> None:
         self._add_pieces(_Kind.BUFFER, size, pieces)
@@ -190,6 +193,7 @@ class _PickleStream(io.RawIOBase):
     def readinto(self, target: Any) -> int:
         while not self._unread and (part := next(self._parts, None)):
             kind, read_part = part
+            self._unread = memoryview(b"")  # This frees the last piece before the next is read.
             if kind == _Kind.PICKLE:
                 self._unread = memoryview(read_part())
             elif kind == _Kind.BATCH:

@@ -160,3 +160,20 @@ def test_the_pool_leaves_room_on_a_small_disk_for_the_users_output(small_disk, p
     wait_until(lambda: 20 * MB < shutil.disk_usage(small_disk).used < 32 * MB, "half of the disk")
     (small_disk / "output").write_bytes(bytes(25 * MB))
     assert len(gate.starts()) == 16
+
+
+@pytest.mark.parametrize("lost", ["the coordinator", "the worker", "both, in one job"])
+def test_large_scattered_data_survives_one_loss_as_soon_as_the_call_returns(pool, lost):
+    if lost == "both, in one job":
+        victim = pool.standby("one")
+    else:
+        coordinator = pool.coordinator()
+        pool.lone_standby()
+        section = pool.section("one", 1)
+        victim = section if lost == "the worker" else coordinator
+        pool.wait_for_standbys(1)
+    client = pool.client(1)
+    data = client.scatter(np.ones(50 * MB, "u1"))
+    victim.kill_all()
+    pool.standby("two")
+    assert client.submit(np.count_nonzero, data).result(TIMEOUT) == 50 * MB

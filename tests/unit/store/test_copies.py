@@ -3,6 +3,7 @@ import errno
 import os
 import shutil
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -237,3 +238,46 @@ def test_an_error_that_passes_is_no_damage(play, monkeypatch):
         assert await folder.value(copy) == b"a" and not errors and not folder.lost
 
     play(story)
+
+
+def test_changes_wait_while_it_is_not_known_who_is_in_charge(tmp_path, monkeypatch):
+    def in_charge():
+        if errors:
+            raise errors.pop()
+        return True
+
+    async def story():
+        folder = StateFolder.open(tmp_path)
+        store = CopyStore(KeptStore(folder, folder.new_run("a")), 10**6, pytest.fail, in_charge)
+        old = store.add(Label("result", "old", None, {}), [b"old"], 3)
+        await store.flush()
+        errors.append(OSError(errno.EIO, "the epochs cannot be read"))
+        new = store.add(Label("result", "new", None, {}), [b"new"], 3)
+        store.drop(old)
+        await store.flush()
+        assert not store.is_on_disk(new) and keys_on_disk(folder) == ["old"]
+        await store.flush()
+        assert store.is_on_disk(new) and keys_on_disk(folder) == ["new"] and not store.backlog
+
+    def keys_on_disk(folder):
+        return [entry.label.key for entry in KeptStore(folder, folder.new_run("b")).earlier]
+
+    errors = []
+    monkeypatch.setattr(copies, "ASK_AGAIN_AFTER", 0)
+    asyncio.run(story())
+
+
+def test_segments_and_tombstones_are_spread_over_subfolders(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "FILES_IN_A_FOLDER", 2)
+    monkeypatch.setattr("elastic_mpi.store.results.kept.SEGMENT_BYTES", 1)
+    folder = StateFolder.open(tmp_path)
+    first = KeptStore(folder, folder.new_run("first"))
+    for number in range(9):
+        pair = [(Label("result", f"{kind}{number}", None, {}), [b"value"]) for kind in "ab"]
+        first.delete(first.put(pair)[:1])
+    assert max(Counter(path.parent for path in tmp_path.rglob("0*.*")).values()) == 4
+    second = KeptStore(folder, folder.new_run("second"))
+    assert [entry.label.key for entry in second.earlier] == [f"b{number}" for number in range(9)]
+    second.delete(second.earlier)
+    second.close()
+    assert not list(tmp_path.rglob("kept"))

@@ -51,6 +51,12 @@ class Checksums:
         if task.checksum is not None and not task.checksum_copy and self._needs_own_copy(task):
             label = self._resume.origins.label(CHECKSUM, task, task.origin)
             self._give_copy(task, self._store.add(label, (), 0, pinned=True))
+            if task.ts.dependents:
+                self._store.write_soon()
+
+    def before_use(self, inputs: Iterable[TaskRecord]) -> None:
+        """Hasten the write of checksums whose results had no user when they were stored."""
+        if any(each.checksum_copy and not each.checksum_copy.entry for each in inputs):
             self._store.write_soon()
 
     def mark_fetched(self, results: Iterable[TaskRecord]) -> None:

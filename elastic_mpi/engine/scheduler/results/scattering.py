@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import secrets
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -79,8 +80,36 @@ class Scattering:
             keys = await self._spread(packed, client, to_workers, anywhere=anywhere)
         finally:
             _arriving.reset(token)
-        await self._store.flush_within(WRITE_TIMEOUT)
+        # A large write takes longer than the scatter, and can follow if no one loss takes the data.
+        is_large = sum(map(size_of, packed.values())) > BIG
+        self._store.write_soon()
+        if not (is_large and await self._would_outlast_coordinator(self._state.tasks.find(keys))):
+            await self._store.flush_within(WRITE_TIMEOUT)
         return keys
+
+    async def _would_outlast_coordinator(self, tasks: Iterable[TaskRecord]) -> bool:
+        """Return whether a successor would find all of this data on workers of other jobs."""
+        sections = self._state.sections
+        graph_ids: dict[str, list[tuple[Key, str | None]]] = defaultdict(list)
+        for task in tasks:
+            holders = self._state.workers.of((task.ts.who_has or set()) - {self._keeper.stand_in})
+            for worker in holders:
+                rank = worker.supervisor
+                if rank and not sections.ends_with_coordinator(rank.section):
+                    graph_ids[worker.address].append((task.key, task.graph_id))
+                    break
+            else:
+                return False
+        # A successor knows a value by its graph id, which may still be waiting in a stream.
+        calls = [
+            getattr(self._scheduler.rpc(address), wire.SET_GRAPH_IDS)(graph_ids=of_worker)
+            for address, of_worker in graph_ids.items()
+        ]
+        try:
+            await asyncio.gather(*calls)
+        except OSError:  # A worker has left.
+            return False
+        return True
 
     async def _spread(
         self,

@@ -84,7 +84,9 @@ class ResultTracker:
 
     def on_task_begun(self, task: TaskRecord) -> None:
         if task.ts.dependencies:
-            self._ledger.began(task, self._state.tasks.of(task.ts.dependencies))
+            inputs = self._state.tasks.of(task.ts.dependencies)
+            self._ledger.began(task, inputs)
+            self._checksums.before_use(inputs)
 
     def on_task_stopped(self, task: TaskRecord) -> None:
         self._ledger.stopped(task)

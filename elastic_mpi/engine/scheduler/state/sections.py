@@ -26,6 +26,9 @@ class Sections(Protocol):
     def supply_trouble(self) -> str | None:
         """Say why the batch system cannot be asked, or takes no jobs."""
 
+    def ends_with_coordinator(self, section: PoolSection) -> bool:
+        """Return whether one cancellation would take both this section and the coordinator."""
+
     def section_of(self, spec: str) -> PoolSection | None: ...
     def rank_of(self, peer: str) -> Rank | None: ...
     def worker_joined(self, rank: Rank, serial: int) -> None: ...
