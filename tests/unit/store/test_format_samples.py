@@ -7,6 +7,7 @@ from pathlib import Path
 
 import msgspec
 import pytest
+from distributed import protocol
 
 from elastic_mpi.core.failover.handover import (
     KnownSection,
@@ -18,8 +19,10 @@ from elastic_mpi.core.failover.handover import (
 )
 from elastic_mpi.core.failover.standby import Lease
 from elastic_mpi.core.pool.attempts import FailedAttempt, Place, Verdict
+from elastic_mpi.engine import pickling
 from elastic_mpi.store.folder import StateFolder
 from elastic_mpi.store.handover import Handover
+from elastic_mpi.store.results import values
 from elastic_mpi.store.results.copies import CopyStore
 from elastic_mpi.store.results.kept import KeptStore, Label
 from elastic_mpi.transport import codec, control, handshake, keys, scheduler_file
@@ -45,6 +48,13 @@ def test_a_workers_file_of_format_2(tmp_path):
     [copy] = store.earlier
     assert (copy.label.key, copy.label.fingerprint) == ("'large'", "f1")
     assert asyncio.run(store.read([copy], 10)) == {copy: [b"head", b"body"]}
+
+
+def test_a_workers_file_of_format_3():
+    path = SAMPLES / "value-format-3" / "00000001.dat"
+    expected = {"items": [[n] for n in range(200)], "text": "é" * 250, "buffer": b"0123456789" * 4}
+    assert values.read(path, "'large'", pickling.load) == expected
+    assert protocol.loads(values.read_frames(path, "'large'")) == expected
 
 
 def test_the_scheduler_file_stop_marker_and_key_of_format_1():
