@@ -427,6 +427,7 @@ class PoolWorker(Worker):
     async def get_data(
         self, comm: Comm, keys: Collection[Key], *args: Any, serializers: Any = None, **kwargs: Any
     ) -> Any:
+        self._replicas.disown_missing(keys)
         await self._saver.inspections.before_use(keys)
         # Dask passes a caller's serializers only to a handler that names them.
         return await super().get_data(comm, keys, *args, serializers=serializers, **kwargs)
