@@ -98,10 +98,15 @@ async def test_what_needs_it_after_its_copy_has_gone_is_cancelled(pool, gate):
 
 
 @pytest.mark.parametrize("user_is_on", ["first-0", "second-0"])
-async def test_data_that_a_late_order_has_freed_comes_from_its_copy(pool, user_is_on):
+async def test_data_that_a_late_order_has_freed_comes_from_its_copy(pool, monkeypatch, user_is_on):
     [rank], _ = await pool.section("first"), await pool.section("second")
     data = await pool.client.scatter(b"data", workers=[rank.worker.address])
     await pool.kept(results=1)
-    rank.worker.stream_handlers["free-keys"](keys=[data.key], stimulus_id="late")
-    assert data.key not in rank.worker.data
+    # The scheduler ignores the news of that if it comes before the answer to the scatter.
+    ignored = []
+    with monkeypatch.context() as patch:
+        handlers = pool.scheduler.stream_handlers
+        patch.setitem(handlers, "release-worker-data", lambda **news: ignored.append(news))
+        rank.worker.stream_handlers["free-keys"](keys=[data.key], stimulus_id="late")
+        await pool.until(lambda: ignored, "the news")
     assert await pool.result(pool.client.submit(len, data, workers=user_is_on)) == 4
