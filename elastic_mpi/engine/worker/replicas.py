@@ -6,7 +6,7 @@ also has the run id of the attempt that made its value, which comes with the ord
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from weakref import WeakKeyDictionary
 
 from dask.typing import Key
@@ -41,23 +41,20 @@ class HeldReplicas:
         if ts := self._state.tasks.get(key):
             self._drop(ts, stimulus_id)
         self._drop_unlisted(inputs, who_has, stimulus_id)
-        if who_has:
-            self.disown_missing(k for k in who_has if self._worker.contact_address in who_has[k])
         # Dask never fetches these again if the task's own old value is in the same transfer.
         stale = self._stale_transfers
         if again := {each: who_has[each] for each in who_has if each in stale}:
             nbytes = {each: task["nbytes"][each] for each in again}
             self._fetch(who_has=again, nbytes=nbytes, stimulus_id=stimulus_id)
 
-    def disown_missing(self, keys: Iterable[Key]) -> None:
-        """Tell the scheduler which of these values are not here, as it seems to think they are.
+    def confirm(self, key: Key) -> None:
+        """Tell the scheduler if a value that it has just listed here is missing.
 
         An order to free a value can cross a scatter of its key. Dask would then ask for ever.
         """
-        for key in keys:
-            if key not in self._worker.data and key not in self._state.actors:
-                news = {"op": "release-worker-data", "key": key, "stimulus_id": "missing"}
-                self._worker.batched_send(news)
+        if key not in self._worker.data and key not in self._state.actors:
+            news = {"op": "release-worker-data", "key": key, "stimulus_id": "missing"}
+            self._worker.batched_send(news)
 
     def note(self, run_ids: wire.RunIds) -> None:
         """Note which values the scheduler means by these keys, once Dask has made their tasks."""

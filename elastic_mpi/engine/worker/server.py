@@ -127,7 +127,7 @@ class PoolWorker(Worker):
                 wire.REPORT_END: self._on_end_request,
                 wire.PEERS_LEFT: self._on_peers_left,
                 wire.SAVING: self._saver.hold_users,
-                wire.GRAPH_ID: self._rejoining.set_graph_id,
+                wire.GRAPH_ID: self._on_listed,
                 wire.CAUGHT_UP: self._on_caught_up,
                 "remove-worker": GonePeers(self).remove,
             }
@@ -267,6 +267,10 @@ class PoolWorker(Worker):
         self.handle_stimulus(ComputeTaskEvent(run_spec=wrapper, **task))  # type: ignore[arg-type]
         self._replicas.note({**options.input_run_ids, task["key"]: task["run_id"]})
         self._rejoining.set_graph_id(task["key"], options.graph_id)
+
+    def _on_listed(self, key: Key, graph_id: str) -> None:
+        self._rejoining.set_graph_id(key, graph_id)
+        self._replicas.confirm(key)
 
     def _set_graph_ids(self, graph_ids: Iterable[tuple[Key, str | None]]) -> None:
         for key, graph_id in graph_ids:
@@ -427,7 +431,6 @@ class PoolWorker(Worker):
     async def get_data(
         self, comm: Comm, keys: Collection[Key], *args: Any, serializers: Any = None, **kwargs: Any
     ) -> Any:
-        self._replicas.disown_missing(keys)
         await self._saver.inspections.before_use(keys)
         # Dask passes a caller's serializers only to a handler that names them.
         return await super().get_data(comm, keys, *args, serializers=serializers, **kwargs)

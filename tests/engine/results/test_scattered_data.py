@@ -1,5 +1,7 @@
 """Scattered data that its client has dropped, while what was computed from it is still in use."""
 
+import asyncio
+
 import pytest
 from dask import delayed
 from distributed.client import FutureCancelledError
@@ -98,15 +100,19 @@ async def test_what_needs_it_after_its_copy_has_gone_is_cancelled(pool, gate):
 
 
 @pytest.mark.parametrize("user_is_on", ["first-0", "second-0"])
-async def test_data_that_a_late_order_has_freed_comes_from_its_copy(pool, monkeypatch, user_is_on):
+async def test_data_that_a_late_order_has_freed_comes_from_its_copy(pool, user_is_on):
     [rank], _ = await pool.section("first"), await pool.section("second")
-    data = await pool.client.scatter(b"data", workers=[rank.worker.address])
-    await pool.kept(results=1)
-    # The scheduler ignores the news of that if it comes before the answer to the scatter.
-    ignored = []
-    with monkeypatch.context() as patch:
-        handlers = pool.scheduler.stream_handlers
-        patch.setitem(handlers, "release-worker-data", lambda **news: ignored.append(news))
-        rank.worker.stream_handlers["free-keys"](keys=[data.key], stimulus_id="late")
-        await pool.until(lambda: ignored, "the news")
+    worker, handlers = rank.worker, pool.scheduler.stream_handlers
+    heard, release = asyncio.Event(), handlers["release-worker-data"]
+    handlers["release-worker-data"] = lambda **news: heard.set() or release(**news)
+
+    async def store_and_free(data, **options):
+        answer = worker.update_data(data, **options)
+        worker.stream_handlers["free-keys"](keys=list(data), stimulus_id="late")
+        await heard.wait()  # The scheduler ignores that news, as it knows of no such data yet.
+        return answer
+
+    worker.handlers["update_data"] = store_and_free
+    data = await pool.client.scatter(b"data", workers=[worker.address])
+    await pool.until(lambda: not pool.scheduler.workers[worker.address].has_what, "the truth")
     assert await pool.result(pool.client.submit(len, data, workers=user_is_on)) == 4
