@@ -304,6 +304,12 @@ class Ledger(Generic[K]):
             self._pending[save.key].save = None
             self._review(save.key)
 
+    def try_a_peer_first(self, save: Save[K]) -> None:
+        """Plan the copy anew as a mirror, unless that has been tried."""
+        if self.stands(save) and self._pending[save.key].ways[0] is Way.DISK:
+            self._pending[save.key].ways = Way.PEER, Way.DISK
+            self.try_another(save)
+
     def try_again(self, key: K) -> None:
         """Plan the copy anew at once, even by a way that has failed before."""
         if pending := self._pending.get(key):

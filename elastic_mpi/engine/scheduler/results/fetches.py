@@ -11,6 +11,7 @@ from typing import Any
 from dask.typing import Key
 from distributed.worker import get_data_from_worker
 
+from elastic_mpi.core.results.cost import BIG
 from elastic_mpi.core.results.ledger import Ledger, Save
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.packing import pack_value, size_of
@@ -96,6 +97,8 @@ class Fetches:
                 self._deferred.measured(worker, nbytes, report.get("cpu", 0.0))
                 if "unwritten" in report:
                     self._receiver.discard(batch[key].key, worker, report)
+                    if report["size"] > BIG:
+                        self._ledger.try_a_peer_first(batch[key])
                 else:
                     self._on_report(worker, batch[key], report)
         if rest := {key: save for key, save in batch.items() if self._ledger.stands(save)}:
