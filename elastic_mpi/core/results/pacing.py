@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from elastic_mpi.core.results.cost import MIN_SAVING_FACTOR, copy_seconds
 
@@ -18,7 +18,8 @@ TINY = 16 * 1024  # A result of this size is always copied as its task ends.
 ALLOWANCE = 0.03  # Tasks may wait so many seconds for copies in one go,
 ALLOWANCE_SHARE = 0.02  # and this share of their time in the long run.
 FIRST_WAIT = 1.0  # Many results are released sooner, as those of one round in a loop are.
-IDLE_AFTER = 0.1  # A shorter pause is only the gap between two graphs.
+QUICK_WEIGHT = 4  # The copy of a very quick result saves little, so its time counts so many times.
+IDLE_AFTER = 0.25  # A shorter pause is only the gap between two graphs.
 IDLE_BYTES = 2**27  # An idle worker gets so much to copy at a time, since work may come.
 _CPU_SPEED = 2e9  # A core hashes and writes about so many bytes of an array in a second.
 _CPU_OVERHEAD = 0.0005
@@ -45,12 +46,22 @@ class CopyAllowance:
         self._seconds = max(-ALLOWANCE, self._seconds - seconds)
 
 
+class _Waiting(NamedTuple):
+    nbytes: int
+    weight: int
+    not_before: float  # A busy worker does not copy it before this time.
+
+    @property
+    def price(self) -> float:
+        return self.weight * _cpu_seconds(self.nbytes)
+
+
 class CopyBacklog(Generic[K]):
     """The results on one worker whose copies have been put off, oldest first."""
 
     def __init__(self, now: float) -> None:
-        # Each has its size, and the time before which a busy worker does not copy it.
-        self._waiting: OrderedDict[K, tuple[int, float]] = OrderedDict()
+        self._waiting: OrderedDict[K, _Waiting] = OrderedDict()
+        self._weight = 1  # This is of the last result that was taken, or 0 if the worker was idle.
         self._credit = 0.0  # So many seconds of the worker's processor may go to copies.
         self._read_at = now
         self._busy_at = now
@@ -60,15 +71,17 @@ class CopyBacklog(Generic[K]):
 
     def add(self, key: K, nbytes: int, seconds: float, now: float) -> None:
         """Add a result that took so many `seconds`. Only a very quick one must wait."""
-        has_earned_it = seconds > MIN_SAVING_FACTOR * _cpu_seconds(nbytes)
-        self._waiting[key] = nbytes, now if has_earned_it else now + FIRST_WAIT
+        if seconds > MIN_SAVING_FACTOR * _cpu_seconds(nbytes):
+            self._waiting[key] = _Waiting(nbytes, 1, now)
+        else:
+            self._waiting[key] = _Waiting(nbytes, QUICK_WEIGHT, now + FIRST_WAIT)
 
     def discard(self, key: K) -> None:
         self._waiting.pop(key, None)
 
     def measured(self, nbytes: int, cpu_seconds: float) -> None:
         """Charge what a copy has cost beyond its estimate, as one of many small objects does."""
-        self._credit -= max(0.0, cpu_seconds - _cpu_seconds(nbytes))
+        self._credit -= self._weight * max(0.0, cpu_seconds - _cpu_seconds(nbytes))
 
     def take_all(self) -> list[K]:
         keys = list(self._waiting)
@@ -77,8 +90,8 @@ class CopyBacklog(Generic[K]):
 
     def take_due(self, now: float, *, is_busy: bool, is_copying: bool) -> list[K]:
         """Return the results to copy now. `is_busy` says that no thread of the worker is free."""
-        first_size, _ = next(iter(self._waiting.values()), (0, 0.0))
-        most = _cpu_seconds(first_size) + FIRST_WAIT / MIN_SAVING_FACTOR
+        first = next(iter(self._waiting.values()), None)
+        most = (first.price if first else 0.0) + FIRST_WAIT / MIN_SAVING_FACTOR
         self._credit = min(most, self._credit + (now - self._read_at) / MIN_SAVING_FACTOR)
         self._read_at = now
         if is_busy:
@@ -86,11 +99,13 @@ class CopyBacklog(Generic[K]):
         spare_bytes = IDLE_BYTES if now - self._busy_at >= IDLE_AFTER else 0
         due = []
         while self._waiting and not is_copying:
-            key, (nbytes, not_before) = next(iter(self._waiting.items()))
+            key, first = next(iter(self._waiting.items()))
             if spare_bytes > 0:
-                spare_bytes -= nbytes
-            elif now >= not_before and self._credit >= _cpu_seconds(nbytes):
-                self._credit -= _cpu_seconds(nbytes)
+                spare_bytes -= first.nbytes
+                self._weight = 0
+            elif now >= first.not_before and self._credit >= first.price:
+                self._credit -= first.price
+                self._weight = first.weight
             else:
                 break
             del self._waiting[key]

@@ -60,10 +60,11 @@ def taken_while_busy(backlog, seconds, cpu=0.0):
 
 
 @pytest.mark.parametrize("cpu", [0.02, 0.1])
-def test_a_busy_worker_gives_copies_a_tenth_of_its_time_oldest_first(cpu):
-    taken = taken_while_busy(backlog_of(1000, 20 * 10**6), 100, cpu)
+@pytest.mark.parametrize(("seconds", "share"), [(1, 0.1), (0, 0.025)])
+def test_a_busy_worker_gives_copies_a_share_of_its_time_oldest_first(cpu, seconds, share):
+    taken = taken_while_busy(backlog_of(1000, 20 * 10**6, seconds), 100, cpu)
     assert taken == list(range(len(taken)))
-    assert len(taken) * cpu == pytest.approx(10, rel=0.05)
+    assert len(taken) * cpu == pytest.approx(100 * share, rel=0.05)
 
 
 @pytest.mark.parametrize(("seconds", "expected"), [(0.01, []), (0.2, [0])])
@@ -73,9 +74,9 @@ def test_only_a_very_quick_result_waits_to_see_whether_it_is_released(seconds, e
 
 def test_an_idle_worker_copies_a_slice_at_a_time_but_not_between_two_graphs():
     backlog = backlog_of(10, IDLE_BYTES // 2)
-    assert backlog.take_due(0.05, is_busy=False, is_copying=False) == []
-    assert backlog.take_due(0.15, is_busy=False, is_copying=False) == [0, 1]
-    assert backlog.take_due(0.2, is_busy=False, is_copying=True) == []
+    assert backlog.take_due(0.2, is_busy=False, is_copying=False) == []
+    assert backlog.take_due(0.3, is_busy=False, is_copying=False) == [0, 1]
+    assert backlog.take_due(0.4, is_busy=False, is_copying=True) == []
 
 
 def test_the_allowance_runs_out_and_comes_back_and_always_covers_a_tiny_result():
