@@ -27,9 +27,9 @@ FIRST_BATCH = 64
 BATCH_BYTES = 2**23
 SMALL_OBJECT = 1024  # Beside larger objects, what a pickle remembers of them is little.
 
-_NUMBERS = frozenset({int, float, bool, types.NoneType})
+SCALARS = frozenset({int, float, bool, types.NoneType})
 _IMMUTABLE = (
-    *_NUMBERS,
+    *SCALARS,
     *(str, bytes, complex, decimal.Decimal),
     *(datetime.date, datetime.datetime, datetime.timedelta),
 )
@@ -109,7 +109,7 @@ def _size_if_apart(
     while level and nbytes <= BATCH_BYTES:
         kinds = set(map(type, level))
         count += len(level)
-        if kinds <= _NUMBERS:
+        if kinds <= SCALARS:
             return nbytes + 32 * len(level)
         roles = {kind: role_of(kind) for kind in kinds}
         if _Role.OPAQUE in roles.values() or (only_leaves and _Role.PARENT in roles.values()):

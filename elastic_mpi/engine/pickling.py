@@ -12,7 +12,6 @@ import io
 import math
 import pickle
 import sys
-import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -25,7 +24,6 @@ from elastic_mpi.engine.packing import pickle_headers
 from elastic_mpi.store.results.records import Frame
 from elastic_mpi.store.results.values import MIN_BUFFER_BYTES, PIECE_BYTES, Sink, in_pieces
 
-SCALARS = frozenset({int, float, bool, types.NoneType})
 UNCUT_BYTES = 2**25  # Containers are cut into batches once a value has had so much of them.
 _OBJECT_BYTES = 64
 _BUFFER_OVERHEAD = 32  # Each buffer takes up to so many more bytes in a file.
@@ -57,7 +55,7 @@ def load_frames(frames: Sequence[Frame]) -> Any:
 
 def frames_or_size(value: object, limit: float = math.inf) -> list[Frame] | int:
     """Return a value in Dask's wire format, or only its size if that is over the limit."""
-    if type(value) in SCALARS:
+    if type(value) in batches.SCALARS:
         return [*pickle_headers(0), pickle.dumps(value, protocol=5)]
     sink = _Collector(limit)
     headers = dump(value, sink)

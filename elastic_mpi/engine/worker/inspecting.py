@@ -16,7 +16,8 @@ from distributed.sizeof import safe_sizeof
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from elastic_mpi.engine import batches, named_files
-from elastic_mpi.engine.pickling import SCALARS, array_pieces, is_arrow_column, plain_array
+from elastic_mpi.engine.batches import SCALARS
+from elastic_mpi.engine.pickling import array_pieces, is_arrow_column, plain_array
 from elastic_mpi.engine.wire import TaskReport
 
 FindLocal = Callable[[bytes], bytes | None]
@@ -77,7 +78,7 @@ def is_tied(report: TaskReport) -> bool:
 
 
 def _limit_without_memo(value: object) -> int:
-    return 2**26 + (0 if type(value) in SCALARS else 8 * int(safe_sizeof(value)))
+    return 2**26 + 8 * int(safe_sizeof(value))
 
 
 class _PickleScanner:

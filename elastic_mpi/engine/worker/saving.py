@@ -22,6 +22,7 @@ from distributed.sizeof import safe_sizeof
 from elastic_mpi.core.results.cost import MIN_SAVING_FACTOR, SMALL, RecomputeCost, timeout_for
 from elastic_mpi.core.results.pacing import CopyAllowance
 from elastic_mpi.engine import pickling
+from elastic_mpi.engine.batches import SCALARS
 from elastic_mpi.engine.comm.calls import RetryingCalls
 from elastic_mpi.engine.compat.logs import dask_log_muted
 from elastic_mpi.engine.wire import RunOptions, TaskReport
@@ -81,7 +82,7 @@ class Saver:
         self.inspections.forget(key)
         find_local = functools.partial(self._find_local, options.local_paths)
         nbytes = safe_sizeof(result)
-        if cost.worth_a_copy(seconds, nbytes) or (cost.is_held and _is_scalar(result)):
+        if cost.worth_a_copy(seconds, nbytes) or (cost.is_held and type(result) in SCALARS):
             report = inspect(result, find_local)
         elif cost.is_held:
             return self._on_quick_result(key, result, nbytes, options, cost, find_local)
@@ -268,10 +269,6 @@ class Saver:
         except Exception as error:
             outcome = _unpicklable(error)
         return report if copy.is_void else report | outcome
-
-
-def _is_scalar(result: object) -> bool:
-    return type(result) in pickling.SCALARS
 
 
 def _examined(result: Any, find_local: FindLocal) -> tuple[TaskReport, TaskReport]:

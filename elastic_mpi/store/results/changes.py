@@ -75,7 +75,7 @@ class Changes:
         yield functools.partial(_put_making_room, store, together, self)
         for copy in self.unwritten:
             # It is written alone, or one copy that cannot be stored has failed the whole batch.
-            if copy.entry is None and (not copy.is_dropped or not _is_written_alone(copy)):
+            if copy.entry is None and not (copy.is_dropped and _is_written_alone(copy)):
                 yield functools.partial(_put_making_room, store, [copy], self)
         yield functools.partial(_delete, store, self)
         for copy in self.relabelled:

@@ -123,6 +123,10 @@ class CopyStore:
         return self._needed - self.limit.bytes_at(time.monotonic())
 
     @property
+    def _granted_bytes(self) -> int:
+        return sum(space.size for space in self._granted)
+
+    @property
     def _needed(self) -> int:
         return self.used + self._waste - self._spare_bytes
 
@@ -199,7 +203,7 @@ class CopyStore:
                 self._evict_one(f"their number within {MAX_SPARES:,}")
 
     def unmark_spare(self, copy: Copy) -> None:
-        """Undo `set_aside`, because the copy is needed again."""
+        """Undo `mark_spare`, because the copy is needed again."""
         for spares in self._spares:
             if copy in spares:
                 del spares[copy]
@@ -225,7 +229,7 @@ class CopyStore:
 
     def measured(self, free: int) -> None:
         """Take the news of how many bytes the disk has free."""
-        unwritten = self.backlog + sum(space.size for space in self._granted)
+        unwritten = self.backlog + self._granted_bytes
         self.limit.measured(free, self.used + self._waste - unwritten)
         self._shrink()
 
@@ -234,7 +238,7 @@ class CopyStore:
         now = time.monotonic()
         if now > self._gave_back_at + GIVE_BACK_EVERY:
             self._gave_back_at = now
-            unwritten = sum(space.size for space in self._granted)
+            unwritten = self._granted_bytes
             self.limit.met_full_disk(self.used + self._waste - unwritten, now)
             self._shrink()
             self.limit.gave_back(self.used - unwritten)

@@ -119,8 +119,8 @@ class ResultTracker:
         if worker.supervisor and "executor" not in (ts.annotations or ()):
             is_worth_it = "copy" in report or "unsaved" in report  # Its worker has judged.
         else:
-            is_used_twice = _is_held(task) or len(ts.dependents) > 1
-            is_worth_it = is_used_twice or self._ledger.is_worth_a_copy(task)
+            is_held_or_shared = _is_held(task) or len(ts.dependents) > 1
+            is_worth_it = is_held_or_shared or self._ledger.is_worth_a_copy(task)
         if is_worth_it or self._must_be_kept(task):
             self._copier.protect(
                 task, worker, cannot_write="unwritten" in report, is_writing="writing" in report
