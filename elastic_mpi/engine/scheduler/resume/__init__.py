@@ -44,7 +44,7 @@ class Resume:
         self.scripts = Scripts(state)
         self.origins = Origins(state, lists, histories, self.scripts)
         reports = ReuseReports(state, self.index)
-        self.retention = Retention(state, self.index, self.scripts, lists, histories, reports)
+        self.retention = Retention(state, self.index, self.scripts, lists, reports)
         self.retention.offer_all(chain.from_iterable(earlier.values()))
         matcher = Matcher(state, self.index, self.origins, lists)
         validator = CacheValidator(state, histories)
@@ -52,7 +52,6 @@ class Resume:
         self.script_ends = ScriptEnds(state, self.scripts, self.retention)
 
         state.jobs.add(reports.tick)
-        state.jobs.add(self.retention.note_running_scripts)
 
     def on_graph(
         self, graph: Graph, wanted: list[TaskRecord], tasks: list[TaskRecord], *, is_replayed: bool

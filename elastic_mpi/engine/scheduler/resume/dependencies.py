@@ -111,29 +111,27 @@ class DependencyStore:
         files = [File(name, -1, int(since * 1e9), 0, "") for name in names]
         return self.join([[self._list_of(modules, frozenset())], files])
 
-    def collect(self, labels: Iterable[Label]) -> set[str]:
-        """Drop the lists that no label needs, and return the scripts that read the files."""
-        stack = list(labels)
+    def collect(self) -> None:
+        """Drop the lists that no copy needs."""
+        self._keep_only([copy.label for copy in self._store.copies if copy.label.fingerprint])
+
+    def _keep_only(self, stack: list[Label]) -> None:
         needed: set[str] = set()
-        scripts: set[str] = set()
         while stack:
             label = stack.pop()
-            files = (item for item in label.meta.get("basis", ()) if type(item) is not str)
-            scripts.update(file[-1] for file in files)
             for name in [*_names_in(label), label.meta.get("code")]:
                 if name in self._stored and name not in needed:
                     needed.add(name)
                     stack.append(self._stored[name].label)
         for name in self._stored.keys() - needed:
             self._store.drop(self._stored.pop(name))
-        return scripts
 
     def void_all(self) -> None:
         for each in list(self._lists.values()):
             each.is_void = True
         self._lists.clear()
         self._salt = secrets.token_bytes(8)
-        self.collect(())
+        self._keep_only([])
 
 
 def _encode(depends_on: Dependencies) -> list[Any]:

@@ -6,13 +6,11 @@ and otherwise offered to the next.
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable
 from typing import Any
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
-from elastic_mpi.engine.scheduler.resume.file_histories import FileHistories
 from elastic_mpi.engine.scheduler.resume.index import CopyIndex, graph_id_on, key_on
 from elastic_mpi.engine.scheduler.resume.reports import ReuseReports
 from elastic_mpi.engine.scheduler.resume.scripts import Scripts
@@ -22,10 +20,6 @@ from elastic_mpi.engine.scheduler.state.scripts import Fate, ScriptRecord
 from elastic_mpi.store.results import discarding
 from elastic_mpi.store.results.copies import Copy
 
-# A file that is edited as soon as its script has ended must not pass for one that the script wrote.
-DEATH_IS_NOTICED_WITHIN = 0.5
-END_IS_NOTICED_WITHIN = 0.05
-
 
 class Retention:
     def __init__(
@@ -34,7 +28,6 @@ class Retention:
         index: CopyIndex,
         scripts: Scripts,
         lists: DependencyStore,
-        histories: FileHistories,
         reports: ReuseReports,
     ) -> None:
         self._state = state
@@ -43,7 +36,6 @@ class Retention:
         self._index = index
         self._scripts = scripts
         self._lists = lists
-        self._histories = histories
         self._reports = reports
         self._enabled = state.settings.resume
         self._retainers: dict[Copy, ScriptRecord] = {}
@@ -68,12 +60,6 @@ class Retention:
                 if self._enabled
                 else f"Found {found}. Only --resume reuses them; they go when the room is needed."
             )
-
-    def note_running_scripts(self) -> None:
-        alive_at = time.time() - DEATH_IS_NOTICED_WITHIN
-        for script in self._scripts.open:
-            if script.connected:
-                self._histories.ran_until(script.name, alive_at, at_once=False)
 
     # Copies
 
@@ -149,9 +135,7 @@ class Retention:
             self._store.drop(copy)
 
     def _collect_garbage(self) -> None:
-        labels = [copy.label for copy in self._store.copies if copy.label.fingerprint]
-        running = {script.name for script in self._scripts.open}
-        self._histories.keep_only(self._lists.collect(labels) | running)
+        self._lists.collect()
 
     # A change of coordinator
 
@@ -183,8 +167,6 @@ class Retention:
             self._collect_garbage()  # It has held some results to the last.
         if script is None or script.fate is not Fate.OPEN:
             return
-        margin = DEATH_IS_NOTICED_WITHIN if died else END_IS_NOTICED_WITHIN
-        self._histories.ran_until(script.name, time.time() - margin, at_once=True)
         if self._is_ending or (self._enabled and self._is_told_the_end):
             return
         if died:
@@ -200,7 +182,6 @@ class Retention:
         if succeeded:
             self._succeed(script)
             return None
-        self._histories.ran_until(script.name, time.time() - END_IS_NOTICED_WITHIN, at_once=True)
         own = (task for task in self._state.tasks if self._scripts.owner_of(task) is script)
         in_use = filter(None, (task.copy or task.checkpoint for task in own))
         return self._fail(script, "A script has failed", filter(self._is_reusable, in_use))
@@ -220,7 +201,7 @@ class Retention:
         self._scripts.end(script, Fate.SUCCEEDED)
         self._reports.report_now(script)
         needless = self._needless_after(script)
-        if needless or script.name in self._histories:
+        if needless:
             self._drop(needless)
             self._collect_garbage()
         script.clear_copies()
