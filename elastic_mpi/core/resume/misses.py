@@ -50,10 +50,10 @@ class Asked:
         parts = (fingerprint[:PART], fingerprint[: 2 * PART]) if fingerprint else (None,)
         self.prefixes.setdefault(stem, set()).update(parts)
 
-    def miss(self, key: str, name: str, fingerprint: str, *, is_old: bool) -> Miss:
+    def miss(self, key: str, name: str, fingerprint: str) -> Miss:
         """Explain why no task has the fingerprint of a kept result.
 
-        `name` is the name of the result's task, and `is_old` says that an earlier release kept it.
+        `name` is the name of the result's task.
         """
         if name not in self.names:
             return NOT_SUBMITTED
@@ -63,10 +63,6 @@ class Asked:
         if prefixes == {None}:
             why = "it is very large, or follows a shuffle, an actor or a stock worker"
             return Miss(f"{{name}} cannot be compared now: {why}", is_certain=True)
-        if is_old:
-            return Miss(
-                "{name} has another key, function, arguments or inputs now", is_certain=True
-            )
         if fingerprint[:PART] not in prefixes:
             return Miss(
                 "the function of {name}, or a global that it uses, has changed", is_certain=True

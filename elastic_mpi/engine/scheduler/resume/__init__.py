@@ -46,7 +46,7 @@ class Resume:
         reports = ReuseReports(state, self.index)
         self.retention = Retention(state, self.index, self.scripts, lists, reports)
         self.retention.offer_all(chain.from_iterable(earlier.values()))
-        matcher = Matcher(state, self.index, self.origins, lists)
+        matcher = Matcher(self.index, self.origins, lists)
         validator = CacheValidator(state, histories)
         self.reuse = Reuse(state, self.scripts, self.retention, matcher, validator, reports)
         self.script_ends = ScriptEnds(state, self.scripts, self.retention)

@@ -71,8 +71,7 @@ class DependencyStore:
 
     def backs(self, label: Label) -> bool:
         """Return whether the lists that a label names are stored. Their parts are not checked."""
-        names = _names_in(label) if "basis" in label.meta else [label.meta.get("code")]
-        return all(name in self._stored for name in names)
+        return "basis" in label.meta and all(name in self._stored for name in _names_in(label))
 
     def of_label(self, label: Label) -> Dependencies | None:
         """Decode a label's dependencies, or return None if a part was lost or discarded."""
@@ -95,22 +94,6 @@ class DependencyStore:
                 self._lists[name] = found[name]
         return _decode(label.meta["basis"], found)
 
-    def of_old_copy(
-        self, copy: Copy, names: Iterable[bytes], packages: Iterable[str]
-    ) -> Dependencies | None:
-        """Make up the dependencies of a copy from the first releases, which stamped too little.
-
-        What they did not stamp must be older than the run that made the copy.
-        """
-        code = self._stored.get(copy.label.meta["code"])
-        if code is None:
-            return None
-        since = self._store.run_began_at(copy)
-        stamped = dict.fromkeys(packages, ("", "")) | code.label.meta["sources"]
-        modules = tuple(Module(name, *stamped[name], since) for name in sorted(stamped))  # type: ignore[call-arg]
-        files = [File(name, -1, int(since * 1e9), 0, "") for name in names]
-        return self.join([[self._list_of(modules, frozenset())], files])
-
     def collect(self) -> None:
         """Drop the lists that no copy needs."""
         self._keep_only([copy.label for copy in self._store.copies if copy.label.fingerprint])
@@ -119,7 +102,7 @@ class DependencyStore:
         needed: set[str] = set()
         while stack:
             label = stack.pop()
-            for name in [*_names_in(label), label.meta.get("code")]:
+            for name in _names_in(label):
                 if name in self._stored and name not in needed:
                     needed.add(name)
                     stack.append(self._stored[name].label)

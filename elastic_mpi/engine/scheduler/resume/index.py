@@ -13,7 +13,6 @@ from itertools import chain
 
 from elastic_mpi.core.resume.misses import may_be_random, without_token
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.scheduler.resume import old_fingerprints
 from elastic_mpi.engine.scheduler.resume.origins import CHECKSUM
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
 from elastic_mpi.store.results.copies import Copy, CopyStore
@@ -28,7 +27,6 @@ class CopyIndex:
         # These say which keys the offers have, so that most tasks need no fingerprint.
         self._stems: Counter[str] = Counter()
         self._hashed_stems: set[str] = set()
-        self._old_keys: Counter[str] = Counter()
         for copy in filter(graph_id_on, awaited):
             self._awaited.setdefault(_slot_of(copy), []).append(copy)
 
@@ -64,9 +62,6 @@ class CopyIndex:
         """Return whether an offer with this stem has had a token that is surely not random."""
         return stem in self._hashed_stems
 
-    def has_old_copy(self, key: str) -> bool:
-        return self._old_keys[key] > 0
-
     def offer(self, copy: Copy) -> None:
         if not self.is_offered(copy):
             self._offered.setdefault(copy.label.fingerprint, {})[copy] = None
@@ -86,8 +81,6 @@ class CopyIndex:
         _add(self._stems, stem, change)
         if stem != key and not may_be_random(key):
             self._hashed_stems.add(stem)
-        if is_old(copy):
-            _add(self._old_keys, key, change)
 
     # By key and graph id
 
@@ -138,11 +131,6 @@ def graph_id_on(copy: Copy) -> str:
 def key_on(copy: Copy) -> str:
     """Return the key of a copy's last task. Reuse can give it to a task with another key."""
     return str(copy.label.meta.get("for", copy.label.key))
-
-
-def is_old(copy: Copy) -> bool:
-    """Return whether a copy has the kind of fingerprint that the first releases stored."""
-    return len(copy.label.fingerprint or "") == old_fingerprints.LENGTH
 
 
 def _slot_of(copy: Copy) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from dask.utils import key_split
 
 from elastic_mpi.core.resume.misses import Miss, in_words
 from elastic_mpi.core.text import counted
-from elastic_mpi.engine.scheduler.resume.index import CopyIndex, is_old
+from elastic_mpi.engine.scheduler.resume.index import CopyIndex
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.scripts import ScriptRecord
 from elastic_mpi.store.results.copies import Copy
@@ -33,14 +33,6 @@ class ReuseReports:
     def postpone(self, script: ScriptRecord) -> None:
         """Say nothing until workers have answered, since nothing true could be said."""
         self._due[script] = math.inf
-
-    def note_busy_file(self, script: ScriptRecord, file: bytes) -> None:
-        if not script.has_overlooked:
-            script.has_overlooked = True
-            self._log.note(
-                f"{file.decode(errors='replace')} changed while the earlier run went on. Such a "
-                "file counts as a log or an output, and does not keep results from being reused."
-            )
 
     def tick(self) -> None:
         now = self._clock()
@@ -83,5 +75,5 @@ class ReuseReports:
                 key = copy.label.key
                 name = key_split(key.strip("'"))
                 fingerprint = copy.label.fingerprint or ""
-                miss = script.asked.miss(key, name, fingerprint, is_old=is_old(copy))
+                miss = script.asked.miss(key, name, fingerprint)
                 yield copy, miss._replace(text=miss.text.format(name=repr(name)))

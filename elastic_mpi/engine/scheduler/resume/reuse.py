@@ -133,21 +133,17 @@ class Reuse:
                 elif self._matcher.is_offered(match):
                     valid.append(match)
             if task.stage in _UNSENT:
-                self._accept(script, task, valid, validation)
+                self._accept(script, task, valid)
 
-    def _accept(
-        self, script: ScriptRecord, task: TaskRecord, matches: list[Match], validation: Validation
-    ) -> None:
+    def _accept(self, script: ScriptRecord, task: TaskRecord, matches: list[Match]) -> None:
         checksums = [match for match in matches if match.copy.label.kind == CHECKSUM]
         values = [match for match in matches if match.copy.label.kind != CHECKSUM]
         if checksums:
             self._state.events.match_accepted(task, checksums[0])
-        best = _best(task, values, validation)
+        best = _best(task, values)
         if best and self._matcher.still_fits(task, best):
             self._state.events.match_accepted(task, best)
             script.reused += best.copy.label.kind == "result" and not self._matcher.is_offered(best)
-            if name := validation.busy_file(best.origin.dependencies):
-                self._reports.note_busy_file(script, name)
 
     def _unhold(self, batch: _Batch) -> None:
         free = batch.held.difference(*(other.held for other in self._batches.values()))
@@ -155,15 +151,11 @@ class Reuse:
             self._state.tasks.unhold(task, Hold.VALIDATION)
 
 
-def _best(task: TaskRecord, matches: list[Match], validation: Validation) -> Match | None:
+def _best(task: TaskRecord, matches: list[Match]) -> Match | None:
     """Choose the oldest result, or else the newest checkpoint.
 
     A call that is repeated so gets its values in their first order.
     """
-
-    def doubts(match: Match) -> tuple[bool, bool]:
-        has_busy_file = bool(validation.busy_file(match.origin.dependencies))
-        return has_busy_file, match.copy.label.key != repr(task.key)
-
     results = [match for match in matches if match.copy.label.kind == "result"]
-    return min(results or matches[::-1], key=doubts, default=None)
+    key = repr(task.key)
+    return min(results or matches[::-1], key=lambda m: m.copy.label.key != key, default=None)

@@ -49,7 +49,6 @@ class ScriptRecord:
     asked: Asked = field(default_factory=Asked)
     objections: dict[Copy, str] = field(default_factory=dict)
     reused: int = 0
-    has_overlooked: bool = False
     last_report: str = ""
 
     def clear_copies(self) -> None:
