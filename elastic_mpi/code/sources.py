@@ -136,7 +136,7 @@ class SourceWatcher:
     def _compare(
         self, module: Module, script: str, pinned: Mapping[str, str]
     ) -> tuple[Freshness, str]:
-        name, recorded_path, recorded, since = module
+        name, recorded_path, recorded = module
         loaded_from, loaded = self._sources.get(name, (None, None))
         if name in (PYTHON, NO_RESUME) or name.startswith(SET_IN):
             if name not in self._known:
@@ -151,11 +151,7 @@ class SourceWatcher:
         if path is None:
             return Freshness.ABSENT, f"the module {name}"
         now = self._on_disk(path, script)
-        if since is not None and (is_installed(path) or not recorded):
-            is_same = recorded in ("", _stamp_of_format_1(path)) and now.changed_at <= since
-        else:
-            is_same = recorded.removeprefix(OFF_PATH) == now.text
-        if not is_same or now.text == UNSURE:
+        if recorded.removeprefix(OFF_PATH) != now.text or now.text == UNSURE:
             return Freshness.CHANGED, path
         if loaded and loaded.removeprefix(OFF_PATH) != now.text:
             return Freshness.STALE, path
@@ -179,12 +175,3 @@ def _is_stamped(name: str, path: str, modules: Mapping[str, object]) -> bool:
     parts = name.split(".")
     parents = (modules.get(".".join(parts[:count])) for count in range(1, len(parts)))
     return not (is_installed(path) and any(map(file_of, parents)))
-
-
-def _stamp_of_format_1(path: str) -> str:
-    """Stamp a file as the first format of kept results did."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return UNSURE
-    return f"{status.st_size} {int(status.st_mtime)}"

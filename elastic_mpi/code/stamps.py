@@ -42,14 +42,19 @@ def is_compared(name: str, path: str) -> bool:
     return not is_pythons and name.partition(".")[0] not in _OURS
 
 
-def _is_users(name: str, path: str) -> bool:
+def is_in_python(path: str) -> bool:
+    """Return whether a file is a part of Python or of an installed package, which has a stamp."""
+    return path.startswith(_STANDARD_LIBRARY) or is_installed(path)
+
+
+def is_users(name: str, path: str) -> bool:
     return is_compared(name, path) and not is_installed(path)
 
 
 def is_own_source(name: str, path: str) -> bool:
     """Return whether a module is the user's Python code, and not Dask or a `pip --target`."""
     is_dask = name.partition(".")[0] in ("dask", "distributed")
-    is_candidate = path.endswith(".py") and _is_users(name, path) and not is_dask
+    is_candidate = path.endswith(".py") and is_users(name, path) and not is_dask
     return is_candidate and not _has_installed_packages(root_of(name, path))
 
 

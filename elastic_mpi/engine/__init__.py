@@ -5,7 +5,7 @@
 installed release has it.
 
 The modules beside them are shared. `wire` defines the messages, and `packing` turns tasks and
-results into bytes. `current` names the running task, `named_files` finds the files that a task
-names, and `import_order` makes concurrent imports safe. `carried` passes arguments through those
+results into bytes. `current` names the running task, `texts` finds the texts in a task or a
+result, and `import_order` makes concurrent imports safe. `carried` passes arguments through those
 calls of Dask's that have no room for them.
 """

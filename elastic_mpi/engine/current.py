@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -29,6 +30,11 @@ class CurrentTask(Protocol):
 
     def void_outcome(self) -> None:
         """Have the task run again, whatever comes of this attempt."""
+
+    def running_program(
+        self, words: Sequence[str], folder: Any, environ: Mapping[Any, Any] | None
+    ) -> AbstractContextManager[None]:
+        """Count a command among the task's inputs, but not the pool's way of starting it."""
 
     def program_failed(self, *, signalled: bool) -> None:
         """Record a failed program. `signalled` says that a job's cancellation is a likely cause."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import hashlib
 import inspect
 import itertools
 import pickle
@@ -59,16 +58,6 @@ class PackedTask(NamedTuple):
     def size(self) -> int:
         return self.rest.size + (self.function.size if self.function else 0)
 
-    def digest(self) -> bytes | None:
-        """Hash the task as the stored fingerprints of earlier releases do.
-
-        Those stay valid only as long as a task's bytes do not change.
-        """
-        if self.size > MAX_DIGESTED_BYTES:
-            return None
-        function = self.function.data if self.function else b""
-        return hashlib.sha256(b"%b\0%b" % (function, self.rest.data)).digest()
-
     def for_message(self) -> tuple[Any, ...]:
         """Return the arguments of `unpack_task`, in a form that Dask can send."""
         function, rest = self
@@ -86,36 +75,32 @@ def _for_message(data: bytes | memoryview) -> Any:
     return bytes(data)
 
 
-def pack_task(task: GraphNode, *, with_buffers: bool = False) -> PackedTask:
-    """Pickle a task. The fingerprints of format 1 need it to be done without buffers."""
+def pack_task(task: GraphNode) -> PackedTask:
     if type(task) is Task and type(task.func) is types.FunctionType:
         try:
-            arguments = _pickled(_dump_plainly, (task.args, task.kwargs), with_buffers)
+            arguments = _pickled(_dump_plainly, (task.args, task.kwargs))
         except Exception:
             arguments = None  # They need cloudpickle.
         # Arguments from the user's script may share its globals, so they travel with it.
         if arguments and b"__main__" not in arguments.data:
-            function = pickled_function(task.func)
-            if function.buffers and not with_buffers:
-                function = Pickled(dask_pickle.dumps(task.func))
-            return PackedTask(function, arguments)
-    return PackedTask(None, _pickled_as_by_dask(task, with_buffers))
+            return PackedTask(pickled_function(task.func), arguments)
+    return PackedTask(None, _pickled_as_by_dask(task))
 
 
 _dump_plainly = functools.partial(pickle.dumps, protocol=5)
 
 
-def _pickled(dumps: Callable[..., bytes], value: object, with_buffers: bool) -> Pickled:
+def _pickled(dumps: Callable[..., bytes], value: object) -> Pickled:
     buffers: list[pickle.PickleBuffer] = []
-    data = dumps(value, buffer_callback=buffers.append if with_buffers else None)
+    data = dumps(value, buffer_callback=buffers.append)
     return Pickled(data, [buffer.raw() for buffer in buffers] if buffers else ())
 
 
-def _pickled_as_by_dask(value: object, with_buffers: bool) -> Pickled:
+def _pickled_as_by_dask(value: object) -> Pickled:
     if retired.has_retired_modules():
         with contextlib.suppress(Exception):  # Dask has more ways, and says why they fail.
-            return _pickled(retired.dumps, value, with_buffers)
-    return _pickled(dask_pickle.dumps, value, with_buffers)
+            return _pickled(retired.dumps, value)
+    return _pickled(dask_pickle.dumps, value)
 
 
 # This cache has the oldest entry first. An entry is dropped with its function, and so with the last
@@ -126,7 +111,7 @@ _functions: weakref.WeakKeyDictionary[types.FunctionType, Pickled] = weakref.Wea
 def pickled_function(function: types.FunctionType) -> Pickled:
     """Return a function's pickle from a bounded cache, as many tasks share one function."""
     if (pickled := _functions.get(function)) is None:
-        pickled = _pickled_as_by_dask(function, with_buffers=True)
+        pickled = _pickled_as_by_dask(function)
         for oldest in list(_functions):
             size = sum(len(known.data) for known in (pickled, *_functions.values()))
             if len(_functions) < _MAX_FUNCTIONS and size <= _MAX_FUNCTION_BYTES:

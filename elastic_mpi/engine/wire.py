@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from elastic_mpi.core.pool.slots import Slot
 
-VERSION = 4
+VERSION = 5
 
 # These are entries of a worker's start-up information, which the scheduler has as
 # `WorkerState.extra`.
@@ -67,6 +67,7 @@ class Home(Struct, frozen=True):
     pool: str = ""  # This is empty if the coordinator can have no successor.
     epoch: int = 0
     shared_folders: tuple[str, ...] = ()  # All jobs of the pool see these.
+    own_paths: tuple[str, ...] = ()  # These files and folders are the pool's own.
 
 
 class HeldLocks(TypedDict):
@@ -135,7 +136,7 @@ class RunOptions(NamedTuple):
     input_run_ids: RunIds
     is_final: bool  # No other task uses its result.
     local_paths: Sequence[bytes]  # Its inputs name these paths in the local folders of any job.
-    report_files: bool  # The worker must report which files the task has read.
+    is_observed: bool  # The worker must report what the task has read and written.
     graph_id: str | None
     # A multi-rank task has the numbers of its `ranks`, and their `slots`.
     rank_group: Mapping[str, Any] | None
@@ -232,9 +233,9 @@ class TaskReport(TypedDict, total=False):
     shielded: bool  # All subprocesses that ended were shielded from warnings, and succeeded.
     interrupted: bool  # The outcome is void, as when the pool has signalled the task's program.
     program_failed: bool  # A program that `run_program` started has failed.
-    # The arguments name these files, each given with the fields of a `File`.
-    read: list[tuple[bytes, int, int, int]]
-    altered: list[bytes]  # These named files changed while the task ran.
+    # An observed attempt depends on these, each given with the fields of a `Fact`.
+    facts: list[tuple[Any, ...]]
+    unused: list[str]  # It does not depend on these modules, which its worker has loaded.
 
 
 class FileGrant(TypedDict):

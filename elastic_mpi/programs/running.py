@@ -52,6 +52,8 @@ def run(
     connections = None
     shield = Shield.but_for(warning, *(() if is_shielded else JOB_WIDE_SIGNALS))
     with contextlib.ExitStack() as stack:
+        words = [executable, *argv[1:]]
+        stack.enter_context(task.running_program(words, options.get("cwd"), options.get("env")))
         stack.enter_context(subprocesses.shielded())
         if slots and mpi:
             alone = len({slot.node for slot in slots}) == 1

@@ -471,4 +471,8 @@ class Supervisor:
 
 def _home_at(contact: Contact, welcome: Welcome) -> Home:
     shared = tuple(map(os.path.dirname, filter(None, [welcome.scheduler_file, contact.state_dir])))
-    return Home(contact.address, (contact.campaign and contact.pool) or "", contact.epoch, shared)
+    own = [os.path.join(contact.state_dir, "runs")] if contact.state_dir else []
+    if file := welcome.scheduler_file:
+        own += (file + suffix for suffix in ("", ".lock", ".stopped", ".epochs"))
+    pool = (contact.campaign and contact.pool) or ""
+    return Home(contact.address, pool, contact.epoch, shared, tuple(own))

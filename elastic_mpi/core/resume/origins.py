@@ -1,4 +1,4 @@
-"""Records what a result was computed from: its task, its inputs, and the modules and files used."""
+"""Records what a result was computed from: its task, its inputs, and the modules and facts."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from elastic_mpi.core.resume.validation import File, Module
+from elastic_mpi.core.resume.validation import Fact, Module
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -19,11 +19,11 @@ class DependencyList:
     is_void: bool = False  # It was discarded, so what depends on it is never offered.
 
 
-Dependencies = frozenset[DependencyList | File]
+Dependencies = frozenset[DependencyList | Fact]
 
 
 class Origin(NamedTuple):
-    """The fingerprint of a result's task, with the modules and files that the result depends on."""
+    """The fingerprint of a result's task, with the modules and facts that the result depends on."""
 
     fingerprint: str
     dependencies: Dependencies = frozenset()

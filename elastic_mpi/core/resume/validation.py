@@ -1,8 +1,13 @@
-"""Judges whether the modules and files that a kept result was made from are still the same."""
+"""Describes what a result was made from, and judges whether that is still the same.
+
+A `Module` or a `Fact` has a stamp of something as a task found or left it. A worker stamps the same
+thing again, and the result may be reused if the two stamps are equal.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+import os
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -12,72 +17,89 @@ class Module(NamedTuple):
 
     name: str
     path: str
-    stamp: str  # This is empty if no stamp was taken.
-    # Earlier releases stamped too little. For their results, this is when the coordinator began.
-    since: float | None = None
+    stamp: str
 
 
-class File(NamedTuple):
-    """A file that a task's arguments named, as the task found it."""
+class Subject(IntEnum):
+    """What a fact is about. The numbers are stored with kept results."""
 
+    INPUT = 0  # The task has read this path, or has looked for it.
+    OUTPUT = 1  # The task has written or removed this path.
+    ADDITION = 2  # The task has appended to this table. The detail is the size that it left.
+    LISTING = 3  # The task has listed the names in this folder.
+    MATCHES = 4  # The task has listed the paths that match this pattern.
+    FOLDER = 5  # Any file below this folder may have been read. The detail has the exceptions.
+    VARIABLE = 6
+    PROGRAM = 7  # The task has run the program that the PATH has under this name.
+    START_FOLDER = 8  # The task may have made absolute paths out of relative ones.
+    GLOBAL = 9  # The task's module had this global before tasks were observed.
+    DATED_INPUT = 10  # State folder format 2 has only the size and date of an input.
+    UNKNOWN = 11  # The name says why the pool cannot know what the task has read.
+
+
+class Fact(NamedTuple):
+    """One thing that a result depends on, besides its task and the modules."""
+
+    subject: int
     name: bytes
-    # For a result of an earlier release, `size` is negative and `time` is when its coordinator
-    # began.
-    size: int
-    time: int  # This is the modification time in nanoseconds.
-    place: int  # This checksum of its real path changes with a link or another folder.
-    script: str  # The task belonged to this script.
-
-
-class FileNow(NamedTuple):
-    """A file as a worker finds it now."""
-
-    size: int
-    mtime: int
-    ctime: int
-    place: int
+    stamp: str = ""  # This is empty for what was missing.
+    detail: str = ""
 
 
 class Freshness(IntEnum):
-    """One worker's finding about a module or a file. The highest of several findings counts."""
+    """One worker's finding about a module or a fact. The highest of several findings counts."""
 
     ABSENT = 0  # Another section, with other modules or disks, may well have it.
     SAME = 1
-    BUSY = 2  # The file changed while its script ran, so it is not an input.
-    STALE = 3  # The module is the same on disk, but the worker has loaded another version.
-    CHANGED = 4
+    STALE = 2  # The module is the same on disk, but the worker has loaded another version.
+    CHANGED = 3
 
 
-def judge_file(
-    file: File, now: FileNow | None, *, busy: Container[bytes], ran_until: int
-) -> Freshness:
-    """Compare a file as a task found it with the file as it is now.
+_WORDS: dict[int, str] = {
+    Subject.INPUT: "the input {}",
+    Subject.OUTPUT: "the output {}",
+    Subject.ADDITION: "the output {}",
+    Subject.LISTING: "the list of files in {}",
+    Subject.MATCHES: "the list of files that match {}",
+    Subject.FOLDER: "the folder {}",
+    Subject.VARIABLE: "the variable {}",
+    Subject.PROGRAM: "the program {}",
+    Subject.START_FOLDER: "the workers' start folder",
+    Subject.GLOBAL: "the value of {}",
+    Subject.DATED_INPUT: "the input {}",
+}
 
-    `busy` holds the files that were seen to change while the task's script ran, and `ran_until` is
-    when that script ended.
-    """
-    if file.size < 0:  # Any text may have been taken for a file's name, so an absent file is fine.
-        return Freshness.CHANGED if now and now.ctime > file.time else Freshness.SAME
-    if now and (now.size, now.mtime) == (file.size, file.time):
+
+def unknown(why: str) -> Fact:
+    """Return a fact that never holds. `why` continues the words "a task"."""
+    return Fact(Subject.UNKNOWN, os.fsencode(why))
+
+
+def judge(fact: Fact, stamp: str) -> Freshness:
+    """Compare a fact with the stamp that a worker gives its subject now."""
+    if fact.subject == Subject.UNKNOWN:
+        return Freshness.CHANGED
+    if stamp == fact.stamp:
         return Freshness.SAME
-    if file.name in busy or (now and now.place == file.place and now.ctime <= ran_until):
-        return Freshness.BUSY
-    return Freshness.CHANGED if now else Freshness.ABSENT
+    return Freshness.CHANGED if stamp else Freshness.ABSENT
 
 
-def objection(item: Module | File, findings: Sequence[tuple[Freshness, str]]) -> str | None:
+def objection(item: Module | Fact, findings: Sequence[tuple[Freshness, str]]) -> str | None:
     """Return why the workers' findings forbid reusing what was made from `item`, or None."""
     finding, what = max(findings)
-    if isinstance(item, File):
-        what = f"the input {item.name.decode(errors='replace')}"
-    match finding:
-        case Freshness.ABSENT:
-            return f"the workers do not find {what}"
-        case Freshness.STALE:
-            return f"workers still run another version of {what} (client.restart() renews them)"
-        case Freshness.CHANGED if isinstance(item, Module) and what.startswith("/"):
-            is_moved = item.path not in ("", what)
-            return f"{what} differs from {item.path}" if is_moved else f"{what} has changed since"
-        case Freshness.CHANGED:
-            return f"{what} has changed since"
-    return None
+    if finding is Freshness.SAME:
+        return None
+    if isinstance(item, Fact):
+        name = item.name.decode(errors="replace")
+        if item.subject == Subject.UNKNOWN:
+            return f"a task {name}"
+        what = _WORDS[item.subject].format(name)
+        if not item.stamp:
+            return f"{what} was missing, and is there now"
+    if finding is Freshness.ABSENT:
+        return f"the workers do not find {what}"
+    if finding is Freshness.STALE:
+        return f"workers still run another version of {what} (client.restart() renews them)"
+    if isinstance(item, Module) and what.startswith("/") and item.path not in ("", what):
+        return f"{what} differs from {item.path}"
+    return f"{what} has changed since"

@@ -6,8 +6,8 @@ caught up on its `stream` and has the right version of the user's modules (`task
 
 `task_wrapper` runs one attempt. Meanwhile `printing` gives the task its own output pipes,
 `subprocesses` notices its children, `writers` and `undo_log` make Dask's file writers safe to
-repeat, and `tracebacks` hides these wrappers. Afterwards `inspecting` and `evidence` describe the
-result and what it was made from.
+repeat, and `tracebacks` hides these wrappers. `observing` finds what the task reads and writes, and
+afterwards `inspecting` describes its result.
 
 `saving` (with `late_inspections`), `restoring`, `checkpoints` and `shuffling` (with `splitting`,
 `read_ahead` and `local_shards`) move data through the state `folder`.

@@ -15,14 +15,16 @@ from distributed import Future
 from distributed.sizeof import safe_sizeof
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from elastic_mpi.engine import batches, named_files
+from elastic_mpi.engine import batches
 from elastic_mpi.engine.batches import SCALARS
 from elastic_mpi.engine.pickling import array_pieces, is_arrow_column, plain_array
+from elastic_mpi.engine.texts import texts_in
 from elastic_mpi.engine.wire import TaskReport
 
 FindLocal = Callable[[bytes], bytes | None]
 
 SEARCHED_BYTES = 2**20  # Only this much of each buffer is searched for paths.
+SEARCHED_VALUES = 200  # So many of the outer values are searched, if the whole is not read.
 _ROWS_AT_ONCE = 2**14  # A longer column is read in parts, since reading it makes a copy.
 _PLAIN = SCALARS | {bytes, tuple, list, dict}
 
@@ -33,16 +35,10 @@ class _TooLarge(Exception):
 
 def inspect_shallowly(value: object, find_local: FindLocal) -> TaskReport:
     """Look for a local path near the top of a value, without pickling it."""
-    report: TaskReport = {}
-
-    def is_local(text: bytes) -> bool:
-        if "local" not in report and (path := find_local(text)):
-            report["local"] = path
-        return "local" in report
-
-    if type(value) not in SCALARS:
-        named_files.search([value], is_local)
-    return report
+    texts = () if type(value) in SCALARS else texts_in([value], SEARCHED_VALUES).texts
+    paths = "\0".join(text for text in texts if os.sep in text)
+    path = paths and find_local(paths.encode(errors="replace"))
+    return {"local": path} if path else {}
 
 
 def inspect(value: object, find_local: FindLocal) -> TaskReport:

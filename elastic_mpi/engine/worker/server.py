@@ -41,11 +41,11 @@ from elastic_mpi.engine.compat.uses import Patch
 from elastic_mpi.engine.current import current_task
 from elastic_mpi.engine.worker import subprocesses
 from elastic_mpi.engine.worker.checkpoints import Checkpointer
-from elastic_mpi.engine.worker.evidence import validate_dependencies
 from elastic_mpi.engine.worker.folder import FolderAccess
 from elastic_mpi.engine.worker.gone_peers import GonePeers
 from elastic_mpi.engine.worker.health import count_calls
 from elastic_mpi.engine.worker.nanny_plugins import StandInNanny
+from elastic_mpi.engine.worker.observing.service import Observing
 from elastic_mpi.engine.worker.rejoining import Rejoining
 from elastic_mpi.engine.worker.replicas import HeldReplicas
 from elastic_mpi.engine.worker.restoring import restore
@@ -76,7 +76,10 @@ class PoolWorker(Worker):
         local = LocalFolders(self.local_directory, map(Path, home.shared_folders))
         self._saver = Saver(self, self._calls, self._folder, local, self._is_in_use)
         checkpointer = Checkpointer(self, self._calls, sources)
-        self._task_services = TaskServices(shared, self._saver, checkpointer, sources)
+        self._observing = Observing(self, sources, home.own_paths)
+        self._task_services = TaskServices(
+            shared, self._saver, checkpointer, sources, self._observing
+        )
         self._stream = SchedulerStream(self.batched_stream, super().batched_send)
         self._code = TaskCode()
         self._replicas = HeldReplicas(self)
@@ -329,7 +332,7 @@ class PoolWorker(Worker):
             event = await super().execute(key, *args, **kwargs)
             if not wrapper.was_called:  # Its executor has run it in another process.
                 stamp = self._sources.stamp_new_modules
-                await disk_call(functools.partial(stamp, for_resume=wrapper.options.report_files))
+                await disk_call(functools.partial(stamp, for_resume=wrapper.options.is_observed))
             if not self._code.fits(wrapper.code):  # A task beside it has imported another version.
                 wrapper.void_outcome()
             if wrapper.report and ts.state in ("executing", "long-running"):
@@ -461,7 +464,7 @@ class PoolWorker(Worker):
             self._unreached.discard(peer)
 
     async def _validate_dependencies(self, **question: Any) -> dict[str, Any]:
-        return await disk_call(functools.partial(validate_dependencies, self._sources, **question))
+        return await disk_call(self._observing.validator(**question))
 
 
 def _scatter(client: Client, *args: Any, **kwargs: Any) -> Any:

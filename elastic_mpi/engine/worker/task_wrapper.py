@@ -7,7 +7,8 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import msgspec
@@ -19,13 +20,16 @@ from elastic_mpi.core.pool.slots import Slot
 from elastic_mpi.core.results.cost import RecomputeCost
 from elastic_mpi.engine.current import current_task, running
 from elastic_mpi.engine.packing import as_bytes, unpack_task, why_not_loaded
-from elastic_mpi.engine.wire import RunOptions, TaskReport
+from elastic_mpi.engine.wire import RunOptions, TaskReport, process_of
 from elastic_mpi.engine.worker import printing, subprocesses, writers
 from elastic_mpi.engine.worker.checkpoints import Checkpoint, Checkpointer, TaskReleased
-from elastic_mpi.engine.worker.evidence import InputFiles
 from elastic_mpi.engine.worker.inspecting import checksum_of
+from elastic_mpi.engine.worker.observing import hooks
+from elastic_mpi.engine.worker.observing.service import ObservedAttempt, Observing
 from elastic_mpi.engine.worker.saving import Saver
 from elastic_mpi.engine.worker.tracebacks import WrappersHidden
+
+_UNOBSERVED = contextlib.nullcontext()
 
 
 class RankMemory(Protocol):
@@ -63,6 +67,7 @@ class TaskServices(NamedTuple):
     saver: Saver
     checkpointer: Checkpointer
     sources: SourceWatcher
+    observing: Observing
 
 
 class TaskWrapper:
@@ -99,7 +104,8 @@ class TaskWrapper:
         self._saver = services.saver
         self._checkpointer = services.checkpointer
         self._sources = services.sources
-        self._files: InputFiles | None = None
+        self._observing = services.observing
+        self._observed: ObservedAttempt | None = None
         self.was_called = False
         self._task: Any = None
         self._wrote_output = False
@@ -123,8 +129,11 @@ class TaskWrapper:
         Threads that import one package at the same time can break it.
         """
         slot = self._shared.begin(self.run_id, self.key)
+        if self.options.is_observed:
+            self._observed = self._observing.new_attempt(is_coroutine=self.is_coro)
         try:
-            self._task = unpack_task(self.key, *self._packed, loads=writers.loads)
+            with self._observed.unpickling() if self._observed else _UNOBSERVED:
+                self._task = unpack_task(self.key, *self._packed, loads=writers.loads)
         except Exception as error:
             self._task = functools.partial(_raise, _explained(error))
         if slot is not None:  # A SystemExit skips this, so that the rank sees which task raised it.
@@ -135,9 +144,9 @@ class TaskWrapper:
             return self._call_async(data)
         before = self._begin(data)
         try:
-            self._stamp_input_files()
+            self._stamp_names()
             began = time.monotonic()
-            with WrappersHidden():
+            with WrappersHidden(), self._observed or _UNOBSERVED:
                 result = self._task(data)
             if type(result) is writers.WrittenPath and self.options.is_final:
                 result = str(result)  # A client need not have this package.
@@ -153,9 +162,9 @@ class TaskWrapper:
     async def _call_async(self, data: dict[Key, Any]) -> Any:
         before = self._begin(data)
         try:
-            await asyncio.to_thread(self._stamp_input_files)
+            await asyncio.to_thread(self._stamp_names)
             began = time.monotonic()
-            with WrappersHidden():
+            with WrappersHidden(), self._observed or _UNOBSERVED:
                 result = await self._task(data)
             await asyncio.to_thread(self._finish, result, began)
             return result
@@ -173,20 +182,24 @@ class TaskWrapper:
         printing.on_task_start(self, self.run_id, self.key)
         return subprocesses.count()
 
-    def _stamp_input_files(self) -> None:
-        if self.options.report_files:
-            self._files = InputFiles([self._task, *self._inputs.values()])
+    def _stamp_names(self) -> None:
+        if self._observed:
+            inputs = list(self._inputs.values())
+            self._observed.prepare(self._task, self._packed[0], inputs, process_of(self.graph_id))
 
-    def _evidence(self) -> TaskReport:
-        self._sources.stamp_new_modules(for_resume=self.options.report_files)
-        return self._files.report() if self._files else {}
+    def _evidence(self, *, is_finished: bool) -> TaskReport:
+        report = self._observed.report(is_finished=is_finished) if self._observed else {}
+        self._sources.stamp_new_modules(for_resume=self.options.is_observed)
+        return report
 
     def _finish(self, result: Any, began: float) -> None:
         seconds = time.monotonic() - began
-        self._task = None  # Dask keeps this wrapper for as long as the result.
+        self.report |= self._evidence(is_finished=True)
+        # Dask keeps this wrapper for as long as the result.
+        self._task = None
+        self._observed = None
         if self._cost:
             self.report = self._save_result(result, self._cost, seconds) | self.report
-        self.report |= self._evidence()
 
     def _save_result(self, result: Any, cost: RecomputeCost, seconds: float) -> TaskReport:
         if self._wrote_output:
@@ -194,6 +207,9 @@ class TaskWrapper:
         return self._saver.on_result(self.key, result, self.options, cost, seconds)
 
     def _end(self, before: subprocesses.SubprocessCount) -> None:
+        if self._observed:  # The task has failed, but may have filled a cache for the next.
+            self._observed.report(is_finished=False)
+            self._observed = None
         if (signalled := subprocesses.ended_since(before)) is not None:
             self._on_subprocess_end(signalled=signalled, shielded=False)
         if self.slots:
@@ -235,8 +251,9 @@ class TaskWrapper:
     def last_saved(self, default: Any) -> Any:
         self._inputs = {}
         try:
-            self._find_earlier_checkpoint()
-            return self._earlier.load(default) if self._earlier else default
+            with self._unobserved():
+                self._find_earlier_checkpoint()
+                return self._earlier.load(default) if self._earlier else default
         except TaskReleased:
             self.void_outcome()  # A task that is submitted again would take over this attempt.
             raise
@@ -247,12 +264,22 @@ class TaskWrapper:
             self._is_checkpoint_due = False
 
     def save(self, state: object, *, irreversible: bool = False) -> None:
-        self._checksum_inputs()
-        report = self._evidence()
-        report["inputs"] = self._input_checksums
-        with contextlib.suppress(TaskReleased):  # Its checkpoint has been deleted with it.
-            self._find_earlier_checkpoint()
-            self._checkpointer.save(self.key, state, report, irreversible=irreversible)
+        with self._unobserved():
+            self._checksum_inputs()
+            report = self._evidence(is_finished=False)
+            report["inputs"] = self._input_checksums
+            with contextlib.suppress(TaskReleased):  # Its checkpoint has been deleted with it.
+                self._find_earlier_checkpoint()
+                self._checkpointer.save(self.key, state, report, irreversible=irreversible)
+
+    def _unobserved(self) -> AbstractContextManager[None]:
+        return hooks.unobserved() if self._observed else _UNOBSERVED
+
+    def running_program(
+        self, words: Sequence[str], folder: Any, environ: Mapping[Any, Any] | None
+    ) -> AbstractContextManager[None]:
+        hooks.tell_of_program(words, folder, environ)
+        return self._unobserved()
 
     @property
     def guard_lease_seconds(self) -> float:

@@ -21,6 +21,7 @@ _URL = re.compile(r"\b(?!file:|sqlite:)[a-z][a-z0-9+]*://[\w\[]")
 _VARIABLE = re.compile(
     r"""\$\{?([A-Za-z_]\w*)|["']([A-Z][A-Z0-9_]+)["']|(?:environ|getenv|ENV)(?:\.get)?\W{1,3}(\w+)"""
 )
+_LEADING_VARIABLE = re.compile(r"^(?:\$\{[^}]*\}|\$\w+)?/")
 _OUTPUT = re.compile(r"""(?:(?<!>)>|(?<!\S)(?:-o|--out[\w-]*)[=\s])\s*["']?([^\s"';|&<>()]+)""")
 _APPENDED = re.compile(r""">>\s*["']?([^\s"';|&<>()]+)""")
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+([\w., \t]+)", re.MULTILINE)
@@ -106,11 +107,8 @@ def _note_text(named: Named, text: str, folder: str) -> None:
 
 def _files_named_in(text: str, folders: set[str]) -> set[str]:
     # A path may begin with a variable, as in `$HERE/common.sh`, or be put together in a call.
-    names = {
-        word.partition(os.sep)[2] if "$" in word else word
-        for word in words_in(text)
-        if "." in word or os.sep in word
-    }
+    names = {word for word in words_in(text) if "." in word or os.sep in word}
+    names |= {_LEADING_VARIABLE.sub("", name) for name in names}
     names.update(quoted for _, quoted in _QUOTED.findall(text))
     paths = {os.path.join(folder, name) for folder in folders for name in names}
     modules = {path for folder in folders for path in _imported_by(text, folder)}

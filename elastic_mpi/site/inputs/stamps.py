@@ -22,6 +22,7 @@ SPECIAL = "special"  # This is a pipe, a socket or a device.
 SMALL_FILE = 2**18
 MAX_FILES = 50_000
 
+_SYSTEM = ("/usr/bin/", "/usr/sbin/", "/usr/lib", "/usr/share/", "/bin/", "/sbin/", "/lib/")
 _LOCK = struct.Struct("hhqqi4x")  # This is Linux's `struct flock`.
 _left_open: dict[tuple[int, int], int] = {}
 
@@ -60,7 +61,7 @@ def look_at(path: str) -> Look:
             return Look(SPECIAL)
         with contextlib.suppress(PermissionError):  # A program may be executable and no more.
             return _read(path, SMALL_FILE)
-        return _by_status(found)
+        return _by_status(path, found)
     except (OSError, ValueError):
         return Look(MISSING)
 
@@ -132,9 +133,11 @@ def _status_of(entry: os.DirEntry[str], *, fresh: bool) -> Status | None:
         return None
 
 
-def _by_status(found: os.stat_result) -> Look:
+def _by_status(path: str, found: os.stat_result) -> Look:
     status = Status.of(found)
-    return Look(" ".join(map(str, status)), status)
+    # Each node has installed its own copy of the system's files, at a time of its own.
+    fields = status[:2] if path.startswith(_SYSTEM) else status
+    return Look(" ".join(map(str, fields)), status)
 
 
 def _read(path: str, max_size: int) -> Look:
@@ -145,7 +148,7 @@ def _read(path: str, max_size: int) -> Look:
     try:
         found = os.fstat(descriptor)
         if found.st_size > max_size:
-            return _by_status(found)
+            return _by_status(path, found)
         content = os.pread(descriptor, max_size, 0)
         return Look(xxh3_128_hexdigest(content), Status.of(found))
     finally:

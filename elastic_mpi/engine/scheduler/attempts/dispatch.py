@@ -81,7 +81,7 @@ class Dispatch:
         task = assignment.task
         assert task.ts.run_spec is not None
         try:
-            packed = pack_task(task.ts.run_spec, with_buffers=True)
+            packed = pack_task(task.ts.run_spec)
         except Exception as error:
             error.add_note(f"The coordinator cannot pickle {task.key!r}, to send it to a worker.")
             raise Unsendable from error
@@ -112,7 +112,7 @@ class Dispatch:
             input_run_ids=run_ids_of(task.ts.dependencies),
             is_final=not task.ts.dependents,
             local_paths=results.receiver.local_paths_in_inputs(task),
-            report_files=self._is_resumable,
+            is_observed=self._is_resumable,
             graph_id=task.graph_id,
             rank_group=rank_group,
         )

@@ -1,7 +1,7 @@
 """Offers the copies that one run has stored to the tasks of a later run.
 
 With --resume, a copy is labelled with its origin (`origins.py`): a fingerprint of the task and its
-inputs (`fingerprints.py`), and the modules and files that it depended on (`dependencies.py`). When
+inputs (`fingerprints.py`), and the modules and facts that it depended on (`dependencies.py`). When
 a task no longer needs its copy, `retention.py` deletes it or puts it in `index.py`, according to
 how its script ends (`scripts.py`, `script_ends.py`). The index also has the copies of the last
 coordinator, under their graph ids, for `failover`.
@@ -16,7 +16,7 @@ from __future__ import annotations
 from collections import defaultdict
 from itertools import chain
 
-from elastic_mpi.engine.scheduler.resume import dependencies, file_histories
+from elastic_mpi.engine.scheduler.resume import dependencies
 from elastic_mpi.engine.scheduler.resume.index import CopyIndex
 from elastic_mpi.engine.scheduler.resume.matching import Matcher
 from elastic_mpi.engine.scheduler.resume.origins import Origins
@@ -40,17 +40,17 @@ class Resume:
         store.earlier.clear()
 
         lists = dependencies.DependencyStore(store, earlier.pop(dependencies.KIND, []))
-        histories = file_histories.FileHistories(store, earlier.pop(file_histories.KIND, []))
         self.scripts = Scripts(state)
-        self.origins = Origins(state, lists, histories, self.scripts)
+        self.origins = Origins(state, lists)
         reports = ReuseReports(state, self.index)
         self.retention = Retention(state, self.index, self.scripts, lists, reports)
         self.retention.offer_all(chain.from_iterable(earlier.values()))
         matcher = Matcher(self.index, self.origins, lists)
-        validator = CacheValidator(state, histories)
+        validator = CacheValidator(state)
         self.reuse = Reuse(state, self.scripts, self.retention, matcher, validator, reports)
         self.script_ends = ScriptEnds(state, self.scripts, self.retention)
 
+        state.jobs.add(lists.tick)
         state.jobs.add(reports.tick)
 
     def on_graph(

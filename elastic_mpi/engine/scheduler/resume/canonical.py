@@ -2,6 +2,7 @@
 
 A plain pickle has sets in the order of the hash seed, shows which equal strings are one object, and
 has a script's functions and classes with their line numbers, their file's name and a random id.
+xarray's open files and locks have random ids too.
 """
 
 from __future__ import annotations
@@ -25,6 +26,9 @@ MAX_BYTES_WITH_SETS = 2**18
 
 _SORTED = "(sorted set)"
 _READS_A_GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+_LOCK = "SerializableLock"
+_FILE_MANAGER = "CachingFileManager"
+_VARYING = (b"__main__", _LOCK.encode(), _FILE_MANAGER.encode())
 _BOOKKEEPING = frozenset(
     {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl", "__annotations__"}
 )
@@ -60,7 +64,7 @@ def _large_plain_pickle(value: object, on_buffer: OnBuffer) -> bytes | None:
         return None
     may_have_sets = pickle.EMPTY_SET in pickled or pickle.FROZENSET in pickled
     is_large = len(pickled) > (MAX_BYTES_WITH_SETS if may_have_sets else MAX_BYTES)
-    return pickled if is_large and b"__main__" not in pickled else None
+    return pickled if is_large and not any(name in pickled for name in _VARYING) else None
 
 
 def _canonical_pickle(value: object, on_buffer: OnBuffer = None) -> bytes:
@@ -100,6 +104,12 @@ class _CanonicalPickler(cloudpickle.Pickler):  # type: ignore[misc]
             ignored = _BOOKKEEPING | {"__doc__"} if is_dataclass(value) else _BOOKKEEPING
             members = sorted(item for item in vars(value).items() if item[0] not in ignored)
             return str, (value.__qualname__,), (type(value), value.__bases__, members)
+        kind = type(value)
+        if kind.__name__ == _LOCK and kind.__module__.startswith(("xarray.", "dask.")):
+            return str, (_LOCK,)
+        if kind.__name__ == _FILE_MANAGER and kind.__module__.startswith("xarray."):
+            own_id = value._manager_id
+            return str, (_FILE_MANAGER,), [p for p in value.__getstate__() if p is not own_id]
         return super().reducer_override(value)
 
 

@@ -1,4 +1,4 @@
-"""Stores the dependencies of results: the modules that were loaded, and the files that were read.
+"""Stores the dependencies of results: the modules that were loaded, and the facts of their tasks.
 
 Most results have the same few lists of modules, so a list is stored once and named in the labels.
 In a label the dependencies are called "basis".
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,13 +16,14 @@ import msgpack
 
 from elastic_mpi.code.sources import Sources
 from elastic_mpi.core.resume.origins import Dependencies, DependencyList
-from elastic_mpi.core.resume.validation import File, Module
+from elastic_mpi.core.resume.validation import Fact, Module, Subject
 from elastic_mpi.store.results.copies import Copy, CopyStore
 from elastic_mpi.store.results.kept import Label
 
 KIND = "code"
 MAX_IN_A_LABEL = 16
 MAX_IN_A_LIST = 2000
+MIN_GARBAGE = 1000
 
 
 class DependencyStore:
@@ -30,13 +31,14 @@ class DependencyStore:
         self._store = store
         self._stored = {copy.label.key: copy for copy in earlier}
         self._lists = WeakValueDictionary[str, DependencyList]()
+        self._collect_at = MIN_GARBAGE
         self._salt = secrets.token_bytes(8)  # It keeps a name from coming back once it is void.
 
-    def of_sources(self, sources: Sources) -> DependencyList:
-        modules = (Module(name, *sources[name]) for name in sorted(sources))
+    def of_sources(self, sources: Sources, unused: Collection[str]) -> DependencyList:
+        modules = (Module(name, *sources[name]) for name in sorted(sources.keys() - unused))
         return self._list_of(tuple(modules), frozenset())
 
-    def join(self, several: Iterable[Iterable[DependencyList | File]]) -> Dependencies:
+    def join(self, several: Iterable[Iterable[DependencyList | Fact]]) -> Dependencies:
         """Return their union, folded into lists until it fits in a label."""
         items = list(frozenset().union(*several))
         while len(items) > MAX_IN_A_LABEL:
@@ -89,10 +91,15 @@ class DependencyStore:
                 stack += unknown
             else:
                 meta = self._stored[name].label.meta
-                modules = tuple(Module(*module) for module in meta["modules"])
+                modules = tuple(Module(*module[:3]) for module in meta["modules"])
                 found[name] = DependencyList(name, modules, _decode(meta["basis"], found))
                 self._lists[name] = found[name]
         return _decode(label.meta["basis"], found)
+
+    def tick(self) -> None:
+        """Collect whenever the lists have doubled, so that a long script cannot pile them up."""
+        if len(self._stored) >= self._collect_at:
+            self.collect()
 
     def collect(self) -> None:
         """Drop the lists that no copy needs."""
@@ -108,6 +115,7 @@ class DependencyStore:
                     stack.append(self._stored[name].label)
         for name in self._stored.keys() - needed:
             self._store.drop(self._stored.pop(name))
+        self._collect_at = 2 * len(self._stored) + MIN_GARBAGE
 
     def void_all(self) -> None:
         for each in list(self._lists.values()):
@@ -122,7 +130,13 @@ def _encode(depends_on: Dependencies) -> list[Any]:
 
 
 def _decode(encoded: Iterable[Any], lists: dict[str, DependencyList]) -> Dependencies:
-    return frozenset(lists[item] if type(item) is str else File(*item) for item in encoded)
+    return frozenset(lists[item] if type(item) is str else _fact_of(item) for item in encoded)
+
+
+def _fact_of(fields: Sequence[Any]) -> Fact:
+    if isinstance(fields[0], bytes):  # Format 2 has a file's name, size and date, and two more.
+        return Fact(Subject.DATED_INPUT.value, fields[0], f"{fields[1]} {fields[2]}")
+    return Fact(*fields)
 
 
 def _names_in(label: Label) -> list[str]:

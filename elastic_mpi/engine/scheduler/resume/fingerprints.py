@@ -30,10 +30,11 @@ from distributed.scheduler import TaskState
 
 from elastic_mpi.core.resume.misses import PART, may_be_random, without_token
 from elastic_mpi.engine.packing import MAX_DIGESTED_BYTES, pickled_function
-from elastic_mpi.engine.scheduler.resume import canonical, writers
+from elastic_mpi.engine.scheduler.resume import canonical
 from elastic_mpi.engine.scheduler.state.barriers import is_barrier
 
 MAX_FUNCTIONS = 1024
+MAX_MAPPED_NAMES = 100_000
 # This is in the key of the task that puts a computed collection together.
 FINAL = "finalizecompute-"
 
@@ -50,7 +51,6 @@ Resolve = Callable[[Key], object]
 class _FunctionDigest(NamedTuple):
     digest: str
     has_sets: bool = False
-    writes: bool = False
 
 
 class Fingerprints:
@@ -64,6 +64,8 @@ class Fingerprints:
     def note_mapped(self, keys: Collection[Key]) -> None:
         """Remember the name of these keys, if they look like those of one `Client.map`."""
         if len(keys) > 1 and isinstance(key := next(iter(keys)), str) and without_token(key) != key:
+            if len(self._mapped) >= MAX_MAPPED_NAMES:
+                self._mapped.clear()
             self._mapped.add(without_token(key))
 
     def of(self, ts: TaskState, known: Callable[[TaskState], str | None]) -> str | None:
@@ -84,8 +86,6 @@ class Fingerprints:
                 else canonical.bytes_of(shape, MAX_DIGESTED_BYTES)
             )
         except Exception:  # The call is nested too deeply, is too large, or cannot be pickled.
-            return None
-        if any(f.writes for f in outline.functions) or writers.are_named_in(call):
             return None
         in_order = [inputs.pop(key, None) for key in outline.places]
         if inputs:
@@ -128,9 +128,7 @@ class Fingerprints:
                 if len(self._by_pickle) >= MAX_FUNCTIONS:
                     self._by_pickle.clear()
                 pickled = canonical.bytes_of(function)
-                known = _FunctionDigest(
-                    _hash(pickled), canonical.has_sets(pickled), writers.are_named_in(pickled)
-                )
+                known = _FunctionDigest(_hash(pickled), canonical.has_sets(pickled))
             self._functions[function] = known
             self._by_pickle[name] = known
         return known

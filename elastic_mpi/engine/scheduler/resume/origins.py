@@ -9,27 +9,24 @@ from dask.typing import Key
 from distributed.scheduler import TaskState
 
 from elastic_mpi.code import sources
-from elastic_mpi.core.resume.origins import Dependencies, Origin
+from elastic_mpi.core.resume.origins import Dependencies, DependencyList, Origin
+from elastic_mpi.core.resume.validation import Fact, unknown
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
-from elastic_mpi.engine.scheduler.resume.file_histories import FileHistories
 from elastic_mpi.engine.scheduler.resume.fingerprints import Fingerprints, of_scattered
-from elastic_mpi.engine.scheduler.resume.scripts import Scripts
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import Assignment, TaskRecord, WorkerRecord
 from elastic_mpi.store.results.kept import Label
 
 CHECKSUM = "checksum"  # This is a detail in a label, and the kind of a copy that has only that.
+MAX_SOURCE_LISTS = 64
+_UNOBSERVED = unknown("ran where it could not be observed")
 
 
 class Origins:
-    def __init__(
-        self, state: PoolState, lists: DependencyStore, histories: FileHistories, scripts: Scripts
-    ) -> None:
+    def __init__(self, state: PoolState, lists: DependencyStore) -> None:
         self._tasks = state.tasks
         self._lists = lists
-        self._histories = histories
-        self._scripts = scripts
         self.fingerprints = Fingerprints()
         self._foreseen: dict[TaskRecord, str | None] = {}
         state.events.task_forgotten.subscribe(self.clear)
@@ -96,25 +93,34 @@ class Origins:
         task = assignment.task
         worker = assignment.worker
         origin = assignment.input_origin
-        script = self._scripts.owner_of(task)
-        files = self._histories.read_by(script.name, report, worker.failure_domain)
-        if worker.sources is None:
+        if worker.sources is None or not (origin or task.parents):
             return None
-        if worker.source_list is None or worker.source_list.is_void:
-            worker.source_list = self._lists.of_sources(worker.sources)
+        facts = [Fact(*fact) for fact in report["facts"]] if "facts" in report else [_UNOBSERVED]
+        # Scattered data may be of a class from any module.
+        has_data = any(dts.run_spec is None for dts in task.ts.dependencies)
+        modules = self._modules_of(worker, () if has_data else tuple(report.get("unused", ())))
         of_inputs = origin.dependencies if origin else ()
-        joined = self._lists.join([of_inputs, [worker.source_list], files, task.child_dependencies])
+        joined = self._lists.join([of_inputs, [modules], facts, task.child_dependencies])
         if origin is None:
             self._pass_to_parents(task, joined)
             return None
         return Origin(origin.fingerprint, joined)
+
+    def _modules_of(self, worker: WorkerRecord, unused: tuple[str, ...]) -> DependencyList:
+        known = worker.source_lists.get(unused)
+        if known is None or known.is_void:
+            if len(worker.source_lists) >= MAX_SOURCE_LISTS:
+                worker.source_lists.clear()
+            known = self._lists.of_sources(worker.sources or {}, unused)
+            worker.source_lists[unused] = known
+        return known
 
     def on_sources(self, worker: WorkerRecord, news: Mapping[str, Sequence[str]]) -> None:
         """Note the modules that a worker has imported since it last said."""
         if worker.sources is None:
             worker.sources = {}
         if sources.merge(worker.sources, news):
-            worker.source_list = None
+            worker.source_lists.clear()
 
     # Labels
 

@@ -1,4 +1,4 @@
-"""Asks workers whether the modules and files of kept results are still what they were."""
+"""Asks workers whether the modules and facts of kept results are still what they were."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from typing import Any
 from distributed.scheduler import WorkerState
 
 from elastic_mpi.core.resume.origins import Dependencies, DependencyList, lists_in
-from elastic_mpi.core.resume.validation import File, FileNow, Freshness, Module, objection
+from elastic_mpi.core.resume.validation import Fact, Freshness, Module, objection
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.scheduler.resume.file_histories import FileHistories
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.scripts import ScriptRecord
 
@@ -25,7 +24,7 @@ ANSWER_TIMEOUT = 1.0
 QUIET_WAIT = 5.0
 POLL_INTERVAL = 0.05
 _NONE_CAN = "stock Dask workers cannot check what they were computed with"
-Findings = dict[Module | File, list[tuple[Freshness, str]]]
+Findings = dict[Module | Fact, list[tuple[Freshness, str]]]
 Answer = dict[str, Any]
 
 
@@ -36,54 +35,41 @@ class Validation:
         """Judge each list from the findings. A list must come after its parts."""
         self._is_unchecked = findings is None
         self._objections: dict[object, str | None] = {}
-        self._busy: dict[object, bytes | None] = {}
         for item, found in (findings or {}).items():
             self._objections[item] = objection(item, found)
-            if isinstance(item, File) and max(found)[0] is Freshness.BUSY:
-                self._busy[item] = item.name
         for each in lists:
             own = "they were discarded" if each.is_void else self._first_objection(each.modules)
             self._objections[each] = own or self._first_objection(each.parts)
-            self._busy[each] = self.busy_file(each.parts)
 
     def objection(self, depends_on: Dependencies) -> str | None:
         return _NONE_CAN if self._is_unchecked else self._first_objection(depends_on)
-
-    def busy_file(self, items: Iterable[object]) -> bytes | None:
-        """Return a file among these that has changed, and is not held against them."""
-        return next(filter(None, map(self._busy.get, items)), None)
 
     def _first_objection(self, items: Iterable[object]) -> str | None:
         return min(filter(None, map(self._objections.get, items)), default=None)
 
 
 class CacheValidator:
-    def __init__(self, state: PoolState, histories: FileHistories) -> None:
+    def __init__(self, state: PoolState) -> None:
         self._state = state
-        self._histories = histories
 
     async def validate(self, script: ScriptRecord, needed: Collection[Dependencies]) -> Validation:
         """Have workers check these dependencies. It waits for a worker, as the tasks would."""
         lists = list(lists_in(needed))
         modules = list({module for each in lists for module in each.modules})
         items = chain(*needed, *(each.parts for each in lists))
-        files = {item for item in items if isinstance(item, File)}
-        names = list({file.name for file in files})
+        facts = list({item for item in items if isinstance(item, Fact)})
         answers = await self._ask(
             script=script.name,
             pinned=script.modules,
             modules=list(map(tuple, modules)),
-            files=names,
+            facts=list(map(tuple, facts)),
         )
         findings: Findings = {}
         for answer in answers:
             for module, (finding, what) in zip(modules, answer["modules"], strict=True):
                 findings.setdefault(module, []).append((Freshness(finding), what))
-            stamps = zip(names, answer["files"], strict=True)
-            now = {name: FileNow(*stamp) for name, stamp in stamps if stamp}
-            for file in files:
-                finding = self._histories.judge(file, now.get(file.name))
-                findings.setdefault(file, []).append((finding, ""))
+            for fact, finding in zip(facts, answer["facts"], strict=True):
+                findings.setdefault(fact, []).append((Freshness(finding), ""))
         return Validation(lists, findings if answers else None)
 
     async def _ask(self, **question: Any) -> list[Answer]:

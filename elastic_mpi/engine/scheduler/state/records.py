@@ -207,7 +207,8 @@ class WorkerRecord:
 
     # These are written by `resume`.
     sources: Sources | None = None  # It has imported these modules.
-    source_list: DependencyList | None = None
+    # These list its modules, less those in the key.
+    source_lists: dict[tuple[str, ...], DependencyList] = field(default_factory=dict)
 
     # This is written by `results`.
     incoming_bytes: int = 0  # Mirrors of this size are on their way to it.
