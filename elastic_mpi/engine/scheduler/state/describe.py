@@ -2,6 +2,8 @@
 
 This runs inside the scheduler, so it calls none of the user's code: a `__repr__` or a property
 can be slow, huge, or the very thing that crashes. Objects are shown by their stored attributes.
+
+Every kept result is described, so the commonest types are found first, by one look-up.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import pathlib
 import types
 from collections.abc import Callable, Iterable
 from enum import Enum
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import Any
 
 from dask._task_spec import (
@@ -39,7 +41,6 @@ MAX_ITEMS = 6
 MAX_STRING = 100
 
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", frozenset: "{}"}
-_SHORT_REPR = (bool, float, complex, types.NoneType, types.EllipsisType)
 _DATES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta)
 
 _Item = tuple[str, Any]  # An item is a label, such as "size=", and a value.
@@ -67,9 +68,15 @@ class _Describer:
         self._values_left -= 1
         if self._values_left < 0 or depth > MAX_DEPTH:
             return "..."
+        kind = type(value)
+        if kind is Task:
+            return self._call(value.func, value.args, value.kwargs, depth)
+        if type(kind) is type and kind in _SCALARS:  # `in` would call another metaclass to hash.
+            return _SCALARS[kind](value)
+        if kind is types.MethodType:
+            return self.value(value.__func__, depth)
         return (
-            _scalar(value)
-            or self._graph_node(value, depth)
+            self._graph_node(value, depth)
             or self._container(value, depth)
             or _array(value)
             or self._object(value, depth)
@@ -77,11 +84,12 @@ class _Describer:
 
     def _graph_node(self, node: Any, depth: int) -> str | None:
         kind = type(node)
+        if _inherits(kind, TaskRef):
+            return f"<result of {self.value(node.key, 1)}>"
+        if _inherits(kind, Alias):
+            return f"<result of {self.value(node.target, 1)}>"
         if _inherits(kind, DataNode):
             return self.value(node.value, depth)
-        if _inherits(kind, Alias) or _inherits(kind, TaskRef):
-            key = node.target if _inherits(kind, Alias) else node.key
-            return f"<result of {self.value(key, 1)}>"
         if _inherits(kind, Dict):
             return self._mapping(zip(node.args[::2], node.args[1::2], strict=True), depth)
         if _inherits(kind, NestedContainer):
@@ -98,14 +106,17 @@ class _Describer:
             function = args[0]
             kwargs = args[2] if len(args) > 2 else {}
             args = args[1]
-        keywords = _keywords(kwargs) if type(kwargs) is dict else [("**", kwargs)]
+        items = _unlabelled(args)
         if type(function) is functools.partial:
-            args = chain(function.args, args)
-            keywords = chain(_keywords(function.keywords), keywords)
+            items = chain(_unlabelled(function.args), items, _keywords(function.keywords))
             function = function.func
+        if type(kwargs) is not dict:
+            items = chain(items, [("**", kwargs)])
+        elif kwargs:
+            items = chain(items, _keywords(kwargs))
         # The name comes first, because the arguments may use up the budget.
         name = self.value(function, depth + 1)
-        return f"{name}({self._items(chain(_unlabelled(args), keywords), MAX_ARGUMENTS, depth)})"
+        return f"{name}({self._items(items, MAX_ARGUMENTS, depth)})"
 
     def _container(self, value: Any, depth: int) -> str | None:
         kind = type(value)
@@ -125,6 +136,8 @@ class _Describer:
         return None
 
     def _object(self, value: Any, depth: int) -> str:
+        if _inherits(type(value), type):
+            return _name(value)
         name = _name(type(value))
         attributes = _attributes(value)
         if _inherits(type(value), Enum):
@@ -149,25 +162,40 @@ class _Describer:
         return separator.join(shown)
 
 
-def _scalar(value: Any) -> str | None:
-    kind = type(value)
-    if _is_one_of(kind, *_SHORT_REPR):
-        return repr(value)
-    if kind is int:
-        return repr(value) if value.bit_length() < 256 else f"<int of {value.bit_length()} bits>"
-    if kind is str:
-        return repr(shorten(value, MAX_STRING))
-    if _is_one_of(kind, bytes, bytearray):
-        return repr(value) if len(value) <= 20 else f"<{len(value):,} bytes>"
-    if kind is pathlib.PosixPath:
-        return f"Path({shorten(str(value), MAX_STRING)!r})"
-    if _is_one_of(kind, *_DATES):  # A time zone can be the user's object.
-        return str(value.replace(tzinfo=None) if hasattr(value, "tzinfo") else value)
-    if _is_one_of(kind, types.FunctionType, types.BuiltinFunctionType):
-        return shorten(value.__qualname__.rpartition("<locals>.")[2], MAX_STRING)
-    if kind is types.MethodType:
-        return _scalar(value.__func__)
-    return _name(value) if _inherits(kind, type) else None
+def _integer(value: int) -> str:
+    return repr(value) if value.bit_length() < 256 else f"<int of {value.bit_length()} bits>"
+
+
+def _text(value: str) -> str:
+    return repr(shorten(value, MAX_STRING))
+
+
+def _bytes(value: bytes | bytearray) -> str:
+    return repr(value) if len(value) <= 20 else f"<{len(value):,} bytes>"
+
+
+def _path(value: pathlib.Path) -> str:
+    return f"Path({_text(str(value))})"
+
+
+def _date(value: Any) -> str:
+    """Leave out the time zone, which can be the user's object."""
+    return str(value.replace(tzinfo=None) if hasattr(value, "tzinfo") else value)
+
+
+def _function(value: types.FunctionType) -> str:
+    return shorten(value.__qualname__.rpartition("<locals>.")[2], MAX_STRING)
+
+
+_SCALARS: dict[type, Callable[[Any], str]] = {
+    int: _integer,
+    str: _text,
+    pathlib.PosixPath: _path,
+    **dict.fromkeys((bool, float, complex, types.NoneType, types.EllipsisType), repr),
+    **dict.fromkeys((bytes, bytearray), _bytes),
+    **dict.fromkeys(_DATES, _date),
+    **dict.fromkeys((types.FunctionType, types.BuiltinFunctionType), _function),
+}
 
 
 def _array(value: Any) -> str | None:
@@ -185,7 +213,7 @@ def _array(value: Any) -> str | None:
     if value.size <= MAX_ITEMS and value.ndim <= 1 and value.dtype.kind in "biufcmM":
         return f"array({value.tolist()})" if value.ndim else str(value)
     if _name(kind) == "str_":
-        return _scalar(str(value))
+        return _text(str(value))
     return f"<{_name(kind)} {value.shape} {value.dtype.name}>"
 
 
@@ -216,10 +244,6 @@ def _static(kind: type, name: str) -> Any:
     return None
 
 
-def _is_one_of(kind: type, *kinds: type) -> bool:
-    return type(kind) is type and kind in kinds  # `in` would call another metaclass for `==`.
-
-
 def _inherits(kind: type, base: type) -> bool:
     """Do as `issubclass` does, but let no abstract base hash or compare `kind`."""
     return type.__subclasscheck__(base, kind)
@@ -234,8 +258,8 @@ def _label(name: object) -> str:
 
 
 def _keywords(kwargs: dict[str, Any]) -> Iterable[_Item]:
-    return ((_label(name), value) for name, value in kwargs.items())
+    return zip(map(_label, kwargs), kwargs.values(), strict=True)
 
 
 def _unlabelled(values: Iterable[Any]) -> Iterable[_Item]:
-    return (("", value) for value in values)
+    return zip(repeat(""), values)
