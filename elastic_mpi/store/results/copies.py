@@ -164,7 +164,9 @@ class CopyStore:
         return self._add(copy, replaces, to_disk=True)
 
     def relabel(self, copy: Copy, **details: object) -> None:
-        copy.label = dataclasses.replace(copy.label, meta={**copy.label.meta, **details})
+        # The new record belongs to this run, so it must say which run has computed the value.
+        first = {"run": copy.entry.run} if copy.entry else {}
+        copy.label = dataclasses.replace(copy.label, meta={**first, **copy.label.meta, **details})
         if copy not in self._changes.unwritten:
             self._changes.relabelled[copy] = None
 

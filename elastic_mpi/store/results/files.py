@@ -39,6 +39,25 @@ def kept_files(kept: Path, suffix: str) -> list[Path]:
     return [path for path in entries if path.name.endswith(suffix)] + below
 
 
+def tombstone_name(segment: Path) -> str:
+    """Return the name of the files, in whichever run, that list a segment's deleted records."""
+    run = segment.parents[2 if segment.parent.name.isdecimal() else 1]
+    return f"{run.name}.{segment.stem}.dead"
+
+
+def tombstone_files(kept_folders: Iterable[Path]) -> dict[str, list[Path]]:
+    """List the tombstone files of several runs by their names."""
+    found: dict[str, list[Path]] = {}
+    for kept in kept_folders:
+        for path in kept_files(kept, ".dead"):
+            found.setdefault(path.name, []).append(path)
+    return found
+
+
+def is_worker_file(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
 def remove_empty_folders(folder: Path, up_to: Path) -> None:
     """Remove a folder and those above it, but not `up_to`, for as long as they are empty."""
     with contextlib.suppress(OSError):  # It is not empty, or is gone already.
@@ -61,7 +80,7 @@ class WorkerFiles:
         return self._run.parent / name
 
     def remove(self, names: Iterable[str]) -> None:
-        for name in filter(_NAME.fullmatch, names):
+        for name in filter(is_worker_file, names):
             path = self.path_of(name)
             path.unlink(missing_ok=True)
             if path.is_relative_to(self._run):
@@ -84,7 +103,7 @@ class WorkerFiles:
         for folder in list(self._searches_left):
             for path in folder.glob("*.dat"):
                 name = path.relative_to(self._run.parent).as_posix()
-                if _NAME.fullmatch(name) and name not in known and int(path.stem) <= named:
+                if is_worker_file(name) and name not in known and int(path.stem) <= named:
                     path.unlink(missing_ok=True)
             is_full = folder != kept and int(folder.name) < named // FILES_IN_A_FOLDER
             if is_full and folder not in in_use:

@@ -13,7 +13,6 @@ import itertools
 import logging
 import os
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,7 +29,7 @@ from elastic_mpi.store.folder import (
 )
 from elastic_mpi.store.results import files, records
 from elastic_mpi.store.results.files import WorkerFiles, kept_files
-from elastic_mpi.store.results.records import Damaged, Frame, Label
+from elastic_mpi.store.results.records import SERIAL_BITS, Damaged, Frame, Label
 
 __all__ = ["Damaged", "Entry", "KeptStore", "Label"]
 
@@ -39,9 +38,6 @@ logger = logging.getLogger(__name__)
 LARGE_BYTES = 2**20  # An entry this big gets a segment to itself.
 SEGMENT_BYTES = 2**23  # A shared segment takes no more once it is this big.
 MIN_WASTE_BYTES = 2**14  # Less waste than this is not worth a compaction.
-
-# The low bits of a serial number count entries, and the others hold the run's number.
-_SERIAL_BITS = 40
 
 
 @dataclass(eq=False, slots=True)
@@ -52,6 +48,10 @@ class Entry:
     _segment: _Segment | None = field(default=None, repr=False)
     _offset: int = 0
 
+    @property
+    def run(self) -> int:
+        return self._serial >> SERIAL_BITS
+
 
 @dataclass(eq=False)
 class _Segment:
@@ -61,11 +61,6 @@ class _Segment:
     live_bytes: int = 0
     unmarked: list[int] = field(default_factory=list)  # These are dead but lack a tombstone.
     tombstones: dict[Path, int] = field(default_factory=dict)  # The values are file sizes.
-
-    @property
-    def tombstone_name(self) -> str:
-        run = self.path.parents[2 if self.path.parent.name.isdecimal() else 1]
-        return f"{run.name}.{self.path.stem}.dead"
 
     @property
     def sparse(self) -> bool:
@@ -90,7 +85,7 @@ class KeptStore:
         # On a full disk this holds the error, and each write tries to make the folders again.
         self.lack_of_room = retries.call(self._make_folders)
         self.clock_lag = _clock_lag(self._folder)
-        self._serials = itertools.count(run_number(run) << _SERIAL_BITS)
+        self._serials = itertools.count(run_number(run) << SERIAL_BITS)
         self._segment_numbers = itertools.count(1)
         self._shared: _Segment | None = None  # Small entries go into this segment.
         self._changed: set[_Segment] = set()  # The disk does not show their deletions yet.
@@ -143,7 +138,7 @@ class KeptStore:
             self._compact(segment)
 
     def run_began_at(self, entry: Entry) -> float:
-        return self._began_at.get(entry._serial >> _SERIAL_BITS, 0.0)
+        return self._began_at.get(entry.run, 0.0)
 
     def sync(self) -> None:
         """Make what is written outlast a crash of the host, not only of the process."""
@@ -175,15 +170,12 @@ class KeptStore:
     def _load(self, runs: list[Path], retries: Retries) -> list[Entry]:
         """Read the entries of earlier runs, and remove the files that none of them needs."""
         folders = [run / "kept" for run in runs]
-        tombstones: dict[str, list[Path]] = defaultdict(list)
-        for folder in folders:
-            for path in retries.call(kept_files, folder, ".dead"):
-                tombstones[path.name].append(path)
+        tombstones = retries.call(files.tombstone_files, folders)
         entries: dict[int, Entry] = {}
         has_read_all = True
         for folder in folders:
             for path in retries.call(kept_files, folder, ".seg"):
-                its_tombstones = tombstones.pop(_Segment(path).tombstone_name, [])
+                its_tombstones = tombstones.pop(files.tombstone_name(path), [])
                 try:
                     segment = retries.call(self._load_segment, path, its_tombstones)
                 except OSError as error:
@@ -285,7 +277,8 @@ class KeptStore:
 
     def _write_tombstones(self, segment: _Segment) -> None:
         if segment.unmarked:
-            path = self._folder / files.place_of(int(segment.path.stem), segment.tombstone_name)
+            name = files.tombstone_name(segment.path)
+            path = self._folder / files.place_of(int(segment.path.stem), name)
             size = segment.tombstones.setdefault(path, 0)
             data = records.encode_tombstones(segment.unmarked)
             try:

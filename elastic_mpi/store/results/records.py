@@ -14,7 +14,8 @@ A segment is a series of records. Numbers are little-endian, and checksums are C
 These are the kinds of record. Only a result and a checkpoint have a body.
 
 - result: a value in Dask's wire format, which the coordinator never unpickles. Its details have a
-  `checksum`.
+  `checksum`. From format 3 on, a task's result also has its `call` in words, the time `at` which it
+  finished, and the seconds that it `took`. It is `inner` if no client had asked for it.
 - checkpoint: the state that a task has saved last, in the same format. Unless its details say that
   it is `plain`, the value is a pickle of the state.
 - checksum: the `checksum` of a result that is in use and may lack a copy.
@@ -26,7 +27,8 @@ These are the kinds of record. Only a result and a checkpoint have a body.
   deletes those results if it succeeds.
 
 If a worker has written the value, the segment has a record with no body, whose details give the
-`file` below runs/ and its `size`.
+`file` below runs/ and its `size`. A record whose label changes is written anew, and its details
+then give the number of the `run` that first stored it.
 
 A fingerprint has 48 hexadecimal digits: 8 for the function, 8 for the call, and 32 for the call
 with its key and inputs. The detail `basis` lists what the result was made from: modules as the keys
@@ -59,10 +61,15 @@ _HEAD = struct.Struct("<4sIQIQI")
 _CHECKED = struct.Struct("<QIQI")  # The first checksum covers these fields and the label.
 _TOMBSTONE = struct.Struct("<QI")
 MAX_LABEL_BYTES = 2**24
+SERIAL_BITS = 40  # So many low bits of a serial number count records. The rest is the run's number.
 
 
 class Damaged(Exception):
     """What is on disk is not what was written. The value must be computed again."""
+
+
+class Truncated(Damaged):
+    """A file ends within a record's head, as it does while that record is being written."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,11 +115,13 @@ def _flat(frame: Frame) -> Frame:
 def read_head(file: BinaryIO) -> Head:
     fixed = file.read(_HEAD.size)
     if len(fixed) < _HEAD.size:
-        raise Damaged("the file ends early")
+        raise Truncated("the file ends early")
     magic, check, serial, label_size, body_size, body_check = _HEAD.unpack(fixed)
     if magic != _MAGIC or label_size > MAX_LABEL_BYTES:
         raise Damaged("no record starts there")
     packed = file.read(label_size)
+    if len(packed) < label_size:
+        raise Truncated("the file ends early")
     if crc32(packed, crc32(fixed[-_CHECKED.size :])) != check:
         raise Damaged("its label fails its checksum")
     try:
@@ -143,12 +152,11 @@ def read_body(file: BinaryIO, head: Head) -> list[bytearray | memoryview]:
     return frames
 
 
-def scan(file: BinaryIO, file_size: int) -> Iterator[tuple[int, Head]]:
+def scan(file: BinaryIO, file_size: int, offset: int = 0) -> Iterator[tuple[int, Head]]:
     """Yield the offset and head of each whole record, without reading bodies.
 
     The scan stops at the first bad head, because a search could take a body for a record.
     """
-    offset = 0
     while offset < file_size:
         file.seek(offset)
         try:

@@ -7,6 +7,7 @@ as a result's holder only while no worker holds that result, under the scheduler
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Iterable, Sequence
 
 from distributed.core import Status
@@ -16,10 +17,11 @@ from elastic_mpi.core.results.ledger import Ledger
 from elastic_mpi.engine.packing import size_of
 from elastic_mpi.engine.scheduler.results.room import Room
 from elastic_mpi.engine.scheduler.resume import Resume
+from elastic_mpi.engine.scheduler.state.describe import describe_call
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
 from elastic_mpi.store.results.copies import Copy, Space
-from elastic_mpi.store.results.records import Frame
+from elastic_mpi.store.results.records import Frame, Label
 
 
 class Keeper:
@@ -63,13 +65,27 @@ class Keeper:
         return not self._store.is_behind and self.room.make_for_result(task, size)
 
     def keep(self, task: TaskRecord, frames: Sequence[Frame]) -> None:
-        label = self._resume.origins.label_result(task)
+        label = self._label(task)
         self.own(task, self._store.add(label, frames, size_of(frames), pinned=not task.ts.run_spec))
 
     def keep_file(self, task: TaskRecord, space: Space) -> None:
-        self.own(task, self._store.add_file(self._resume.origins.label_result(task), space))
+        self.own(task, self._store.add_file(self._label(task), space))
+
+    def _label(self, task: TaskRecord) -> Label:
+        """Label a result, with what `elastic-mpi results` shows of it. Scattered data has no call.
+
+        The call is described now, so that a copy never holds its task's arguments alive.
+        """
+        label = self._resume.origins.label_result(task)
+        if task.ts.run_spec:
+            label.meta["call"] = describe_call(task.ts.run_spec)
+            label.meta["at"] = task.finished_at or time.time()
+            label.meta["took"] = task.took
+        return label
 
     def own(self, task: TaskRecord, copy: Copy) -> None:
+        if copy.label.meta.get("inner") and task.ts.who_wants:  # A later script has asked for it.
+            self._store.relabel(copy, inner=False)
         task.copy = copy
         self._owners[copy] = task
         self.room.on_copy_kept(copy)

@@ -106,6 +106,8 @@ class ResultTracker:
         is_receipt = report.get("shards", False)
         self._origins.set(task, None if is_receipt or task.has_varied else origin)
         ts.set_nbytes(nbytes)
+        task.finished_at = time.time()
+        task.took = seconds
         self._checksums.set(task, report.get("checksum"))
 
         keepable = is_receipt or can_keep(ts)

@@ -127,6 +127,8 @@ class TaskRecord:
     child_dependencies: Dependencies = frozenset()  # The tasks that it has submitted have these.
 
     # These are written by `results`.
+    finished_at: float | None = None  # This coordinator has last seen it finish then.
+    took: float | None = None  # That attempt ran for so many seconds.
     copy: Copy | None = None
     match: Match | None = None  # It is set while the task passes through "released" to adopt it.
     checkpoint: Copy | None = None
