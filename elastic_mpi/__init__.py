@@ -24,6 +24,7 @@ __all__ = [
     "initialize",
     "local_rank",
     "read_history",
+    "read_results",
     "restore",
     "run_program",
     "send_close_signal",
@@ -38,6 +39,7 @@ _MODULES = {
     "initialize": "dask_mpi_api",
     "local_rank": "tasks",
     "read_history": "views.api",
+    "read_results": "views.api",
     "restore": "tasks",
     "run_program": "tasks",
     "send_close_signal": "dask_mpi_api",
@@ -52,7 +54,7 @@ if TYPE_CHECKING:
         send_close_signal,
     )
     from elastic_mpi.tasks import checkpoint, draining, local_rank, restore, run_program
-    from elastic_mpi.views.api import read_history
+    from elastic_mpi.views.api import read_history, read_results
 else:
 
     def __getattr__(name: str) -> object:

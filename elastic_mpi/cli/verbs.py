@@ -15,6 +15,7 @@ VERBS = {
     "discard": ("discard:command", "Delete the results that are kept for --resume."),
     "status": ("status:command", "Show the sections, the progress and the compute lost."),
     "tasks": ("tasks:tasks", "List the tasks that run, wait or have failed."),
+    "results": ("results:command", "List the results that are kept, with or without a pool."),
     "explain": ("explain:command", "Say why a task waits or failed, or why a section left."),
     "logs": ("tasks:logs", "Show what a task or a section has printed."),
     "cancel": ("tasks:cancel", "End tasks, whatever they are doing."),

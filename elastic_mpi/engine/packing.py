@@ -12,6 +12,7 @@ import functools
 import hashlib
 import inspect
 import itertools
+import logging
 import pickle
 import socket
 import sys
@@ -232,6 +233,20 @@ def sealed_value(frames: Sequence[Frame]) -> Serialized:
     """Wrap frames so that Dask can send them on, for the receiver to unpickle."""
     sealed: Serialized = protocol.loads(list(frames), deserialize=False)
     return sealed
+
+
+def opened_value(frames: Sequence[Frame]) -> Any:
+    """Unpickle a value from its frames. A failure is raised, and not also logged by Dask."""
+
+    def is_logged(_: logging.LogRecord) -> bool:
+        return False
+
+    dasks_log = logging.getLogger("distributed.protocol.core")
+    dasks_log.addFilter(is_logged)
+    try:
+        return protocol.loads(list(frames))
+    finally:
+        dasks_log.removeFilter(is_logged)
 
 
 def sealed_values(kept: Mapping[Key, Sequence[Frame]], along_with: dict[Key, Any]) -> Any:

@@ -8,4 +8,7 @@ Only what runs and waits right now has to be asked of the coordinator.
 `status`, `tasks`, `explain` and `logs` return lines that are built with `terminal`, which makes
 users' text harmless. `report` fills the HTML page in `templates`, with the geometry from `charts`.
 `words` has the phrases that they share, and `api` hands the model to Python.
+
+Kept results are no part of the history. `kept_results` finds them in the state folder for
+`read_results`, and `results` lays them out for the command of that name.
 """

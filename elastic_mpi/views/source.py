@@ -93,6 +93,13 @@ def find_bill(settings: Settings, reading: Reading) -> Bill:
     return add_up([old.bill, *others, bill_of(reading.history, reading.as_of)])
 
 
+def find_state(settings: Settings, previous: int) -> tuple[Path, int | None]:
+    """Return the state folder, and the number of the run that `previous` goes back to, if any."""
+    contact = _contact(settings.scheduler_file)
+    run = run_number(_find_journal(settings, contact, previous).parent) if previous else None
+    return _state_folder(settings, contact), run
+
+
 def ask(reading: Reading, verb: str, kind: type[T], **arguments: Any) -> T:
     """Ask the coordinator that gave the reading about its tasks."""
     assert reading.contact is not None

@@ -6,5 +6,5 @@ the coordinator's own files, in the format of `records`.
 
 Large `values` and the `shards` of shuffles do not pass through the coordinator. Workers write them
 to `files` that the coordinator names and deletes. `discarding` deletes results when no coordinator
-is running.
+is running. `reader` lists and loads them from any process, and changes nothing.
 """

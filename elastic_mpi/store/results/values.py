@@ -75,6 +75,8 @@ class Sink(Protocol):
 Dump = Callable[[Sink], Sequence[Frame]]
 # This unpickles a value from a file and its buffers. A batch is given as a call that reads it.
 Load = Callable[[BinaryIO, Iterator[Any]], Any]
+# This unpickles a value from its frames in Dask's wire format.
+LoadFrames = Callable[[Sequence[Frame]], Any]
 
 
 def file_size(key: str, value_size: int) -> int:
@@ -103,12 +105,14 @@ def read(path: str | Path, key: str, load: Load) -> Any:
     with _opened(path, key) as file:
         if file.read(len(_MAGIC)) != _MAGIC:
             raise Damaged("no value starts there")
-        stream = _PickleStream(_parts(file, key))
-        pickled = io.BufferedReader(stream)
-        value = load(pickled, iter(stream.buffers.popleft, None))
-        if pickled.read():
-            raise Damaged("it has more than one value")
-        return value
+        return _load_parts(file, key, load)
+
+
+def read_any_format(file: BinaryIO, key: str, load: Load, load_frames: LoadFrames) -> Any:
+    """Load the value in an open file, which may be of format 2."""
+    if file.read(len(_MAGIC)) != _MAGIC:
+        return load_frames(_read_record(file, key))
+    return _load_parts(file, key, load)
 
 
 def read_frames(path: str | Path, key: str) -> list[bytearray | memoryview]:
@@ -206,6 +210,15 @@ class _PickleStream(io.RawIOBase):
         target[:size] = self._unread[:size]
         self._unread = self._unread[size:]
         return size
+
+
+def _load_parts(file: BinaryIO, key: str, load: Load) -> Any:
+    stream = _PickleStream(_parts(file, key))
+    pickled = io.BufferedReader(stream)
+    value = load(pickled, iter(stream.buffers.popleft, None))
+    if pickled.read():
+        raise Damaged("it has more than one value")
+    return value
 
 
 def _parts(file: BinaryIO, key: str) -> Iterator[_Part]:
