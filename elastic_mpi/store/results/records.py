@@ -49,6 +49,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, BinaryIO, NamedTuple
 from zlib import crc32
 
@@ -60,6 +61,7 @@ _MAGIC = b"EMK1"
 _HEAD = struct.Struct("<4sIQIQI")
 _CHECKED = struct.Struct("<QIQI")  # The first checksum covers these fields and the label.
 _TOMBSTONE = struct.Struct("<QI")
+_PIECE_UNIT = 2**24  # Dask cuts an array into pieces whose size is a multiple of this.
 MAX_LABEL_BYTES = 2**24
 SERIAL_BITS = 40  # So many low bits of a serial number count records. The rest is the run's number.
 
@@ -138,18 +140,34 @@ def read_head(file: BinaryIO) -> Head:
 
 
 def read_body(file: BinaryIO, head: Head) -> list[bytearray | memoryview]:
-    """Read each frame into its own buffer, so that arrays are aligned and can be freed singly."""
-    frames: list[bytearray | memoryview] = []
+    frames = list(_empty_frames(head.frame_sizes))
     check = 0
-    for size in head.frame_sizes:
-        frame = bytearray(size)
-        if file.readinto(frame) != size:  # type: ignore[attr-defined]
+    for frame in frames:
+        if file.readinto(frame) != len(frame):  # type: ignore[attr-defined]
             raise Damaged("the file ends early")
         check = crc32(frame, check)
-        frames.append(frame)
     if check != head.body_check:
         raise Damaged("its body fails its checksum")
     return frames
+
+
+def _empty_frames(sizes: Sequence[int]) -> Iterator[bytearray | memoryview]:
+    """Give each frame its own buffer, so that arrays are aligned and can be freed singly.
+
+    Only the pieces into which Dask has cut a large array share one, which spares it a copy.
+    """
+    pieces: list[int] = []
+    for number, size in enumerate(sizes, 1):
+        pieces.append(size)
+        if size and size % _PIECE_UNIT == 0 and number < len(sizes):
+            continue
+        buffer = bytearray(sum(pieces))
+        if len(pieces) == 1:
+            yield buffer
+        else:
+            bounds = pairwise(accumulate(pieces, initial=0))
+            yield from (memoryview(buffer)[start:end] for start, end in bounds)
+        pieces = []
 
 
 def scan(file: BinaryIO, file_size: int, offset: int = 0) -> Iterator[tuple[int, Head]]:

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy
 import pandas
 import pytest
+from distributed import protocol
 from harness.pool import ELASTIC_MPI
 
 from elastic_mpi import ElasticMPIError, read_results
@@ -221,14 +222,21 @@ def test_another_users_results_are_listed_but_not_loaded(tmp_path, monkeypatch):
             result.load()
 
 
-def test_a_large_array_loads_without_a_second_copy(tmp_path):
-    array = numpy.ones(4_000_000)
-    put_file(new_run(tmp_path), "large", array)
+def put_in_pieces(store, key, value):
+    """Store a value as Dask sends it, which is how format 2 and stock workers have it."""
+    store.put([(label(key), protocol.dumps(protocol.to_serialize(value)))])
+
+
+@pytest.mark.parametrize("store", [put_file, put_in_pieces])
+def test_a_large_array_loads_without_a_second_copy(store, tmp_path):
+    array = numpy.arange(9_000_000)
+    store(new_run(tmp_path), "large", array)
     [result] = read_results(state_dir=tmp_path)
     tracemalloc.start()
     try:
-        result.load()
+        value = result.load()
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
+    assert numpy.array_equal(value, array)
     assert array.nbytes <= peak < 1.1 * array.nbytes
