@@ -130,7 +130,9 @@ class KeptReader:
 
     def _scan(self, folders: list[Path]) -> list[Path]:
         """Read the records that are new since the last scan, and return the segments."""
-        paths = [path for folder in folders for path in files.kept_files(folder, ".seg")]
+        # One listing of a large folder can miss both places of a record that moves meanwhile.
+        listed = (path for folder in 2 * folders for path in files.kept_files(folder, ".seg"))
+        paths = list(dict.fromkeys(listed))
         for path in paths:
             segment = self._segments.setdefault(path, _Scanned())
             if not segment.is_damaged:
