@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import logging
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ MAX_LENGTH = 4096
 _NO_TEXT = frozenset({int, float, complex, bool, types.NoneType, bytearray, memoryview})
 _SEQUENCES = (list, tuple, set, frozenset)
 _CODE = (type, types.FunctionType, types.ModuleType, types.CodeType)
-_OPAQUE = (types.BuiltinFunctionType, types.FrameType, TaskRef)
+_OPAQUE = (types.BuiltinFunctionType, types.FrameType, logging.Logger, TaskRef)
 
 PartsOfCode = Callable[[Any], Iterable[Any]]
 
@@ -82,6 +83,8 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return (value.value,) if issubclass(kind, DataNode) else ()
     if issubclass(kind, functools.partial):
         return (value.func, *value.args, *value.keywords.values())
+    if kind.__name__ == "CachingFileManager":  # xarray's also leads to all other open files.
+        return (vars(value).get("_args"),)
     return () if issubclass(kind, _OPAQUE) else gc.get_referents(value)
 
 

@@ -1,10 +1,11 @@
-"""The state folder of a real run of release 641fb54, whose coordinator was killed.
+"""The state folders of real runs of two releases, which wrote formats 1 and 2.
 
-It had kept the results of `stored_tasks.submit` and a checkpoint of `train`, seen `crash` fail, and
-lost a section. Beside it are the values that it gave, and what its `read_history` made of it.
+Each had kept the results of its `stored_tasks.submit`, and a checkpoint of `train`. The first had
+also seen `crash` fail, and lost a section. Beside each are the values that it gave.
 """
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import pytest
 import elastic_mpi
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "release-641fb54"
+FORMAT_2 = SAMPLE.with_name("release-de4d360")
 
 pytestmark = pytest.mark.core
 
@@ -33,48 +35,47 @@ def test_the_journal_tells_the_same_history(tmp_path):
     assert only_as_much_as(expected, history) == expected
 
 
-def test_results_and_the_checkpoint_are_reused(pool, monkeypatch):
-    monkeypatch.syspath_prepend(SAMPLE)
-    monkeypatch.setenv("PYTHONPATH", str(SAMPLE))
-    import stored_tasks
-
-    shutil.copytree(SAMPLE / "state", f"{pool.scheduler_file}.state")
-    pool.coordinator("--resume")
-    pool.section("next", 1)
-    client = pool.client(1)
-
-    expected = json.loads((SAMPLE / "results.json").read_text())
-    expected["large"] *= 5000
-    assert client.gather(stored_tasks.submit(client)) == expected
-    assert client.submit(stored_tasks.train, key="train").result(60) == {"epoch": 7}
-    assert pool.history().totals.kept["reused"] == len(expected)
-
-
-DRAW = """
-import stored_tasks
+RERUN = """
+import json, stored_tasks
 from distributed import Client
 with Client(scheduler_file="scheduler.json") as client:
-    print("drew", client.submit(stored_tasks.draw, key="alone").result())
+    values = client.gather(stored_tasks.submit(client))
+    if values["alone"] == {alone!r}:
+        values["train"] = client.submit(stored_tasks.train, key="train").result(60)
+    print("values", json.dumps(values))
 """
 
 
-@pytest.mark.parametrize("edited_for", ["script", "workers"])
-def test_their_reuse_goes_by_the_scripts_version_of_their_module(pool, edited_for):
-    (edited := pool.folder / "edited").mkdir()
-    (edited / "stored_tasks.py").write_text((SAMPLE / "stored_tasks.py").read_text() + "# edited\n")
+@pytest.mark.parametrize(
+    "edited", ["nothing", "the input", "the script's module", "the workers' module"]
+)
+def test_results_of_format_2_are_reused_where_their_records_match(pool, edited):
+    stored = json.loads((FORMAT_2 / "results.json").read_text())
+    (data := pool.folder / "input.txt").write_text(stored["input"]["content"])
+    if edited != "the input":
+        os.utime(data, ns=(stored["input"]["mtime_ns"],) * 2)
+    (other := pool.folder / "other").mkdir()
+    (other / "stored_tasks.py").write_text((FORMAT_2 / "stored_tasks.py").read_text() + "# edit\n")
+    # The stored results are tied to the Python that computed them.
+    (python := pool.folder / "python").mkdir()
+    pretence = f"import platform; platform.python_version = lambda: {stored['python']!r}"
+    (python / "sitecustomize.py").write_text(pretence)
 
-    def path_of(whom):
-        return {"PYTHONPATH": str(edited if whom == edited_for else SAMPLE)}
+    def path_of(whose):
+        folder = other if edited == f"the {whose} module" else FORMAT_2
+        return {"PYTHONPATH": f"{folder}{os.pathsep}{python}"}
 
-    shutil.copytree(SAMPLE / "state", f"{pool.scheduler_file}.state")
-    coordinator = pool.coordinator("--resume", env=path_of("coordinator"))
-    pool.section("next", 1, env=path_of("workers"))
-    script = pool.processes.run("script", [sys.executable, "-c", DRAW], path_of("script"))
-    assert script.code == 0
-    stored = json.loads((SAMPLE / "results.json").read_text())
-    assert (f"drew {stored['alone']}" in script.output) == (edited_for == "workers")
-    if edited_for == "script":
-        coordinator.wait_for_output("/scratch/sweep/stored_tasks.py has changed since")
+    shutil.copytree(FORMAT_2 / "state", f"{pool.scheduler_file}.state")
+    pool.coordinator("--resume", env=path_of("coordinator's"))
+    pool.section("next", 1, env=path_of("workers'"))
+    rerun = [sys.executable, "-c", RERUN.format(alone=stored["values"]["alone"])]
+    script = pool.processes.run("script", rerun, path_of("script's"))
+    values = json.loads(script.output.partition("values ")[2].splitlines()[0])
+
+    expected = stored["values"] | {"train": {"epoch": 7}}
+    differing = {name for name, value in expected.items() if values.get(name) != value}
+    stale = {"the input": {"from-file"}, "the script's module": set(expected)}
+    assert differing == stale.get(edited, set())
 
 
 def test_they_can_be_discarded(pool):

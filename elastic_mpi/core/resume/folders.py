@@ -6,13 +6,14 @@ use `run_3.csv` does not depend on `run_4.csv`.
 
 from __future__ import annotations
 
-import fnmatch
-import glob
 import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple, Protocol, TypeVar
 
 _NUMBER = r"\d+(?:\.\d+)?"
+_SIGNED = rf"-?{_NUMBER}(?:e[-+]\d+)?"
+_MAX_PARTS = 4
+ANY_NAME = r"[\s\S]*"
 
 
 class Dated(Protocol):
@@ -24,7 +25,7 @@ File = TypeVar("File", bound=Dated)
 
 
 class Exemption(NamedTuple):
-    """Files that match the pattern are no inputs, if they were last changed after `since`.
+    """Files that match the regular expression are no inputs, if they were last changed after `since`.
 
     `since` is the date of another file in the folder, so no host's clock plays a part.
     """
@@ -36,11 +37,15 @@ class Exemption(NamedTuple):
 def shape_of(name: str, arguments: Collection[str]) -> str:
     """Return a pattern for the names that the same code would make from other arguments."""
     stem, suffix = _split_suffix(name)
-    parts = {_split_suffix(text)[0] for text in arguments} - {""}
-    own = sorted((part for part in parts if part in stem), key=len, reverse=True)
-    varying = [rf"(?<![A-Za-z]){re.escape(part)}(?![A-Za-z])" for part in own]
-    fixed = re.split("|".join([*varying, _NUMBER]), stem)
-    return "*".join(map(glob.escape, fixed)) + glob.escape(suffix)
+    texts = {_split_suffix(text)[0] for text in arguments if not re.fullmatch(_SIGNED, text)}
+    own = sorted((text for text in texts if text and text in stem), key=len, reverse=True)
+    varying = [rf"(?<![A-Za-z]){re.escape(text)}(?![A-Za-z])" for text in own]
+    parts = re.split("|".join(varying) or "(?!)", stem)
+    shapes = (_SIGNED.join(map(re.escape, re.split(_SIGNED, part))) for part in parts)
+    # Each wildcard can multiply the time that a match takes.
+    return ("[^/]*".join(shapes) if len(parts) <= _MAX_PARTS else re.escape(stem)) + re.escape(
+        suffix
+    )
 
 
 def own_outputs(changed: Collection[str], arguments: Collection[str]) -> list[str]:
@@ -51,7 +56,7 @@ def own_outputs(changed: Collection[str], arguments: Collection[str]) -> list[st
     wanted = set().union(*map(_pieces_of, arguments))
     named = {name for name in changed if _pieces_of(_split_suffix(name)[0]) & wanted}
     shapes = _matcher(shape_of(name, arguments) for name in named)
-    return [name for name in changed if name in named or not shapes.match(name)]
+    return [name for name in changed if name in named or not shapes.fullmatch(name)]
 
 
 def inputs_among(files: Mapping[str, File], exemptions: Iterable[Exemption]) -> dict[str, File]:
@@ -60,7 +65,7 @@ def inputs_among(files: Mapping[str, File], exemptions: Iterable[Exemption]) -> 
         by_date.setdefault(since, []).append(pattern)
     left = dict(files)
     for since, patterns in by_date.items():
-        matches = _matcher(patterns).match
+        matches = _matcher(patterns).fullmatch
         left = {n: file for n, file in left.items() if not (file.changed > since and matches(n))}
     return left
 
@@ -70,7 +75,7 @@ def newest_date(files: Mapping[str, Dated]) -> int:
 
 
 def _matcher(patterns: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(fnmatch.translate, sorted(set(patterns)))) or "(?!)")
+    return re.compile("|".join(sorted(set(patterns))) or "(?!)")
 
 
 def _split_suffix(name: str) -> tuple[str, str]:

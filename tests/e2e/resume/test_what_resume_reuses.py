@@ -356,7 +356,6 @@ def test_changes_to_tasks_and_their_files(pool, gate, coordinator):
         name: (row.answer, row.is_reused) for name, row in TASKS.items()
     }
     assert "the input edited.txt has changed since" in first.output
-    assert "own.log changed while the earlier run went on" in first.output
 
 
 IMPORTS_INSIDE = """

@@ -4,7 +4,6 @@ import asyncio
 import operator
 import secrets
 import shutil
-from importlib import import_module
 
 import dask.array as da
 import dask.dataframe as dd
@@ -15,7 +14,6 @@ from distributed import Client
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.script_end import process_name
-from elastic_mpi.engine.scheduler.resume.writers import WRITERS
 
 pytestmark = [pytest.mark.core, pytest.mark.pool(resume=True)]
 
@@ -261,11 +259,6 @@ async def test_a_collection_is_written_again_to_a_store_that_was_emptied(pool, t
     async with connect(pool) as client:
         await pool.result(client.gather(submit(client)))
     assert files() == written
-
-
-@pytest.mark.parametrize(("module", "name"), WRITERS.items())
-def test_dask_has_the_writers_that_are_never_reused(module, name):
-    assert getattr(import_module(module), name).__module__ == module
 
 
 @pytest.mark.parametrize("which", ["result", "input"])

@@ -69,7 +69,7 @@ def test_every_private_attribute_that_is_not_ours_is_listed():
     ours |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
     ours |= {node.target.id for node in nodes(ast.AnnAssign) if isinstance(node.target, ast.Name)}
     private = {node.attr for node in attributes if node.attr[0] == "_" and node.attr[1] != "_"}
-    of_python = {"_register_atexit", "_DeadlockError"}
+    of_python = {"_register_atexit", "_DeadlockError", "_getframe"}
     of_xarray = {"_manager", "_manager_id"}
     assert private - ours - set(listed_names()) == of_python | of_xarray
 

@@ -29,15 +29,14 @@ def test_tasks_survive_packing_and_pack_alike_each_time():
         copies = (
             [pickle.loads(pickle.dumps(task)) for _ in "ab"] if task.func is sum else [task] * 2
         )
-        assert pack_task(copies[0]).digest() == pack_task(copies[1]).digest()
+        assert pack_task(copies[0]) == pack_task(copies[1])
 
 
-@pytest.mark.parametrize("with_buffers", [True, False])
-def test_a_task_with_more_than_one_frame_of_array_can_go_on_to_another_process(with_buffers):
+def test_a_task_with_more_than_one_frame_of_array_can_go_on_to_another_process():
     table = np.ones(10**7)
     task = Task("k", lambda other: table.sum() + other.sum(), np.ones(3))
-    packed = pack_task(task, with_buffers=with_buffers)
-    assert (len(packed.function.data) < 10**4) == with_buffers
+    packed = pack_task(task)
+    assert len(packed.function.data) < 10**4
     received = loads(dumps([{"run_spec": packed.for_message()}]))[0]["run_spec"]
     for parts in (received, pickle.loads(pickle.dumps(as_bytes(received)))):
         assert unpack_task("k", *parts)({}) == 10**7 + 3

@@ -56,6 +56,11 @@ def has_sets(canonical: bytes) -> bool:
     return _SORTED.encode() in canonical
 
 
+def has_open_files(canonical: bytes) -> bool:
+    """Return whether a value has one of xarray's open files."""
+    return _FILE_MANAGER.encode() in canonical
+
+
 def _large_plain_pickle(value: object, on_buffer: OnBuffer) -> bytes | None:
     """Return the plain pickle if it is too large to make canonical, and has no part of a script."""
     try:

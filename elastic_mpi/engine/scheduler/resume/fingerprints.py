@@ -109,6 +109,8 @@ class Fingerprints:
         if isinstance(key, str) and FINAL not in key:
             name = without_token(key)
             return name in self._mapped or (isinstance(task, Task) and name == funcname(task.func))
+        if canonical.has_open_files(call):
+            return True
         # A collection that reads files puts their dates or checksums in its token.
         has_sets = canonical.has_sets(call) or any(f.has_sets for f in outline.functions)
         return bool(ts.dependencies or has_sets) and not _PATH.search(call)

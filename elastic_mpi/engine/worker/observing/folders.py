@@ -20,7 +20,7 @@ REST_FACTOR = 100  # A larger one is scanned again after so many times as long a
 MAX_SCANS = 64
 MAX_SHAPES = 64
 # The start folder also has the script, and the logs of its jobs.
-_IN_THE_START_FOLDER = ("*.py", "*.ipynb", "*.sh", "*.log", "*.out", "*.err", ".*")
+_IN_THE_START_FOLDER = r"\..*|.*\.(?:py|ipynb|sh|log|out|err)"
 
 Files = dict[str, Status]
 
@@ -77,7 +77,7 @@ class Folders:
             return
         shapes = {rules.shape_of(name, use.arguments) for name in use.seen}
         if os.path.realpath(folder) == os.getcwd():
-            shapes.update(_IN_THE_START_FOLDER)
+            shapes.add(_IN_THE_START_FOLDER)
         exemptions = [Exemption(shape) for shape in sorted(shapes)[:MAX_SHAPES]]
         is_large = len(before) > SMALL_FOLDER
         outputs = []
@@ -92,7 +92,7 @@ class Folders:
             shapes = {rules.shape_of(name, use.arguments) for name in outputs}
             exemptions += (Exemption(shape, scan.first_date) for shape in sorted(shapes))
             if outputs or use.has_written:  # Whatever appears there later is an output too.
-                exemptions.append(Exemption("*", rules.newest_date(before)))
+                exemptions.append(Exemption(rules.ANY_NAME, rules.newest_date(before)))
             stamp = stamps.digest_of(rules.inputs_among(before, exemptions))
             yield Fact(Subject.FOLDER, os.fsencode(folder), stamp, json.dumps(exemptions))
 

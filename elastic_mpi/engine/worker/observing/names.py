@@ -76,7 +76,7 @@ def survey_as_needed(values: Collection[Any], sample: int) -> Code:
     if code.is_complete:
         return code
     paths = islice(filter(looks_like_a_path, code.texts), MAX_LOOKUPS)
-    return survey(values, MAX_VALUES) if any(map(_exists, paths)) else code
+    return survey(values, MAX_VALUES) if any(map(os.path.exists, paths)) else code
 
 
 def _is_users(module: object) -> bool:
@@ -158,7 +158,7 @@ def _add(names: Names, base: str, candidates: list[str]) -> None:
     for name in candidates:
         path = os.path.join(base, name)
         may_exist = present is None or name.partition(os.sep)[0] in present
-        if may_exist and _exists(path):
+        if may_exist and os.path.exists(path):
             (names.folders if os.path.isdir(path) else names.files).add(path)
         elif looks_like_a_path(name):
             missing.append(path)
@@ -167,17 +167,10 @@ def _add(names: Names, base: str, candidates: list[str]) -> None:
     names.files.update(path for path in missing[:MAX_MISSING] if not _PATTERN.search(path))
 
 
-def _exists(path: str) -> bool:
-    try:
-        return os.access(path, os.F_OK)
-    except ValueError:  # No file can have such a name.
-        return False
-
-
 def _folder_of_piece(path: str) -> str | None:
     """Return the folder that a pattern or the start of a path lies in, as for "data/run_"."""
     pattern = _PATTERN.search(path)
     if pattern is None and os.path.splitext(path)[1]:
         return None
     folder = os.path.dirname(path[: pattern.start()] if pattern else path)
-    return folder if _exists(folder) and os.path.isdir(folder) else None
+    return folder if os.path.isdir(folder) else None

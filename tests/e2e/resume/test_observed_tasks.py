@@ -1,0 +1,137 @@
+"""Reuse when files change during a run, when tasks use different modules, and what it costs."""
+
+import json
+import sys
+import textwrap
+
+import pytest
+from harness.waiting import wait_until
+
+PRELUDE = """
+import json, os, subprocess, sys, time
+from distributed import Client
+
+client = Client(scheduler_file="scheduler.json")
+
+def note(name):
+    with open("starts", "a") as file: print(name, file=file)
+    return 0
+
+def wait_for(path):
+    subprocess.run(f"until [ -e {path}-now ]; do sleep 0.05; done", shell=True, timeout=150)
+"""
+EPILOGUE = """
+print("answers", json.dumps(client.gather(futures)), flush=True)
+while not os.path.exists("end"): time.sleep(0.05)
+raise SystemError("so that its results stay")
+"""
+
+
+@pytest.fixture
+def sweep(pool):
+    def start(code):
+        (pool.folder / "sweep.py").write_text(PRELUDE + textwrap.dedent(code) + EPILOGUE)
+        (pool.folder / "starts").write_text("")
+        return pool.processes.start("sweep", [sys.executable, "-B", "sweep.py"])
+
+    return start
+
+
+def finish(pool, script):
+    """Return the script's answers, and the tasks that it has started."""
+    (pool.folder / "end").touch()
+    script.wait()
+    answers = json.loads(script.output.partition("answers ")[2].splitlines()[0])
+    return answers, sorted((pool.folder / "starts").read_text().split())
+
+
+def test_inputs_that_are_edited_while_the_script_or_their_tasks_run(pool, sweep):
+    code = """
+        def read(name, path, is_slow):
+            value = int(open(path).read() if name == "python" else subprocess.check_output(["cat", path]))
+            note(name)
+            if is_slow: wait_for("go")
+            return value
+        futures = [client.submit(read, "finished", "a.txt", False)]
+        futures[0].result()
+        futures += [client.submit(read, name, f"{name}.txt", True) for name in ("python", "program")]
+    """
+    inputs = [pool.folder / f"{name}.txt" for name in ("a", "python", "program")]
+    for path in inputs:
+        path.write_text("1")
+    coordinator = pool.coordinator("--resume")
+    pool.section("one", 1, "--nthreads", "2")
+    script = sweep(code)
+    wait_until(lambda: len((pool.folder / "starts").read_text().split()) == 3, "all to have read")
+    for path in inputs:
+        path.write_text("2")
+    (pool.folder / "go-now").touch()
+    assert finish(pool, script)[0] == [1, 1, 1]
+    assert finish(pool, sweep(code)) == ([2, 2, 2], ["finished", "program", "python"])
+    assert "program.txt, which changed while it ran" in coordinator.output
+
+
+def test_an_edited_module_spares_the_tasks_that_do_not_use_it(pool, sweep):
+    code = """
+        import first, second
+        def through_a_name(name): return note(name) + sys.modules[name].value()
+        def call(name, function): return note(name) + function()
+        futures = [client.submit(call, "second", second.value)]
+        futures[0].result()
+        futures.append(client.submit(call, "first", first.value))
+        futures.append(client.submit(through_a_name, "sec" + "ond"))
+    """
+    (pool.folder / "first.py").write_text("def value():\n import common\n return common.V")
+    (pool.folder / "common.py").write_text("V = 1")
+    (pool.folder / "second.py").write_text("def value(): return 10")
+    pool.coordinator("--resume")
+    pool.section("one", 1, env={"PYTHONDONTWRITEBYTECODE": "1"})
+    assert finish(pool, sweep(code))[0] == [10, 1, 10]
+    (pool.folder / "second.py").write_text("def value(): return 20")
+    assert finish(pool, sweep(code)) == ([20, 1, 20], ["second", "second"])
+    (pool.folder / "common.py").write_text("V = 2")
+    answers, starts = finish(pool, sweep(code))
+    assert (answers, starts.count("first")) == ([20, 2, 20], 1)
+
+
+def test_siblings_that_write_in_compiled_code_at_the_same_time(pool, sweep):
+    code = """
+        def task(folder, n):
+            import netCDF4
+            with netCDF4.Dataset(f"{folder}/{n:03}.nc", "w") as data:
+                note(n)
+                if n == 0: wait_for("go")
+                data.title = "done"
+            if n == 2: open("go-now", "w").close()
+        futures = client.map(task, ["out"] * 3, range(3))
+    """
+    (pool.folder / "out").mkdir()
+    pool.coordinator("--resume")
+    pool.section("one", 3)
+    pool.client(3).close()
+    assert finish(pool, sweep(code))[1] == ["0", "1", "2"]
+    assert finish(pool, sweep(code))[1] == []
+    (pool.folder / "out" / "001.nc").write_text("spoilt")
+    assert "1" in finish(pool, sweep(code))[1]
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--no-resume"])
+def test_only_a_pool_that_reuses_results_has_hooks_and_they_change_no_behaviour(pool, flag):
+    def task():
+        import os
+        import pickle
+        import shutil
+
+        assert pickle.loads(pickle.dumps(os.stat)) is os.stat
+        assert {os.stat, os.access} <= os.supports_dir_fd and shutil.rmtree.avoids_symlink_attacks
+        assert os.stat(path=".").st_ino == os.stat(os.open(".", os.O_RDONLY)).st_ino
+        with pytest.raises(ValueError, match="null"):
+            open("a\0b")  # noqa: SIM115
+        with pytest.raises(TypeError):
+            os.fspath(3)
+        return type(os.stat).__name__
+
+    pool.coordinator(flag)
+    pool.section("one", 1)
+    kind = pool.client(1).submit(task).result(60)
+    assert (kind == "builtin_function_or_method") == (flag == "--no-resume")
