@@ -25,7 +25,7 @@ File = TypeVar("File", bound=Dated)
 
 
 class Exemption(NamedTuple):
-    """Files that match the regular expression are no inputs, if they were last changed after `since`.
+    """Files that match this regular expression are no inputs, if they changed after `since`.
 
     `since` is the date of another file in the folder, so no host's clock plays a part.
     """

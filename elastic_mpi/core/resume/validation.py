@@ -7,7 +7,7 @@ thing again, and the result may be reused if the two stamps are equal.
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -35,6 +35,8 @@ class Subject(IntEnum):
     GLOBAL = 9  # The task's module had this global before tasks were observed.
     DATED_INPUT = 10  # State folder format 2 has only the size and date of an input.
     UNKNOWN = 11  # The name says why the pool cannot know what the task has read.
+    PRESENCE = 12  # Only the existence of this path matters.
+    SETTING = 13  # The task names this key of Dask's configuration.
 
 
 class Fact(NamedTuple):
@@ -67,12 +69,27 @@ _WORDS: dict[int, str] = {
     Subject.START_FOLDER: "the workers' start folder",
     Subject.GLOBAL: "the value of {}",
     Subject.DATED_INPUT: "the input {}",
+    Subject.PRESENCE: "the file {}",
+    Subject.SETTING: "Dask's setting {}",
 }
 
 
 def unknown(why: str) -> Fact:
     """Return a fact that never holds. `why` continues the words "a task"."""
     return Fact(Subject.UNKNOWN, os.fsencode(why))
+
+
+def presence(name: bytes, stamp: str) -> Fact:
+    return Fact(Subject.PRESENCE, name, stamp and "present")
+
+
+def of_checkpoint(facts: Iterable[Fact]) -> set[Fact]:
+    """Loosen the facts of an attempt that goes on after its checkpoint, and may write again."""
+    return {
+        presence(fact.name, fact.stamp) if fact.subject == Subject.OUTPUT else fact
+        for fact in facts
+        if fact.stamp or fact.subject != Subject.OUTPUT
+    }
 
 
 def judge(fact: Fact, stamp: str) -> Freshness:

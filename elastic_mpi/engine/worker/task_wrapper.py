@@ -188,8 +188,12 @@ class TaskWrapper:
             self._observed.prepare(self._task, self._packed[0], inputs, process_of(self.graph_id))
 
     def _evidence(self, *, is_finished: bool) -> TaskReport:
-        report = self._observed.report(is_finished=is_finished) if self._observed else {}
-        self._sources.stamp_new_modules(for_resume=self.options.is_observed)
+        if self._observed is None:
+            self._sources.stamp_new_modules(for_resume=False)
+            return {}
+        with hooks.Aside():
+            report = self._observed.report(is_finished=is_finished)
+            self._sources.stamp_new_modules()
         return report
 
     def _finish(self, result: Any, began: float) -> None:
@@ -208,7 +212,7 @@ class TaskWrapper:
 
     def _end(self, before: subprocesses.SubprocessCount) -> None:
         if self._observed:  # The task has failed, but may have filled a cache for the next.
-            self._observed.report(is_finished=False)
+            self._evidence(is_finished=False)
             self._observed = None
         if (signalled := subprocesses.ended_since(before)) is not None:
             self._on_subprocess_end(signalled=signalled, shielded=False)

@@ -5,11 +5,14 @@ What a program opens by itself cannot be seen, so this is all that is known of i
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+
+from elastic_mpi.site.inputs.stamps import SYSTEM
 
 MAX_SCRIPTS = 100
 MAX_SCRIPT_BYTES = 2**20
@@ -22,6 +25,7 @@ _VARIABLE = re.compile(
     r"""\$\{?([A-Za-z_]\w*)|["']([A-Z][A-Z0-9_]+)["']|(?:environ|getenv|ENV)(?:\.get)?\W{1,3}(\w+)"""
 )
 _LEADING_VARIABLE = re.compile(r"^(?:\$\{[^}]*\}|\$\w+)?/")
+_PATTERN = re.compile(r"(?!.*\*\*)(?=.*[*?])(?=.*[./]\w|.*\w/)[\w$./{}\[\]*?-]+")
 _OUTPUT = re.compile(r"""(?:(?<!>)>|(?<!\S)(?:-o|--out[\w-]*)[=\s])\s*["']?([^\s"';|&<>()]+)""")
 _APPENDED = re.compile(r""">>\s*["']?([^\s"';|&<>()]+)""")
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+([\w., \t]+)", re.MULTILINE)
@@ -34,6 +38,8 @@ class Named:
 
     paths: set[str] = field(default_factory=set)  # The command's own words have these.
     in_scripts: set[str] = field(default_factory=set)  # Its scripts name these existing files.
+    folders_in_scripts: set[str] = field(default_factory=set)
+    patterns: set[str] = field(default_factory=set)  # A shell would expand these to paths.
     programs: set[str] = field(default_factory=set)  # These words are looked up on the PATH.
     variables: set[str] = field(default_factory=set)
     outputs: set[str] = field(default_factory=set)  # These follow `>`, `-o` or `--out`.
@@ -47,6 +53,7 @@ def named_by(words: Iterable[str], folder: str = "", search_path: str | None = N
     named = Named(has_url=any(map(has_url, words)))
     _note_text(named, " ".join(words), folder)
     parts = {part for word in words for part in (word, *words_in(word))}
+    parts |= {os.path.expandvars(part) for part in parts if "$" in part}
     named.paths = {os.path.join(folder, os.path.expanduser(part)) for part in parts if part}
     found = {part: shutil.which(part, path=search_path) for part in parts if os.sep not in part}
     named.programs = {part for part, path in found.items() if path}
@@ -61,7 +68,10 @@ def named_by(words: Iterable[str], folder: str = "", search_path: str | None = N
         if surveyed < MAX_SCRIPTS and (text := text_of_script(script)):
             surveyed += 1
             _note_text(named, text, folder)
-            new = _files_named_in(text, {folder, os.path.dirname(script)}) - named.in_scripts
+            paths = _paths_named_in(text, {folder, os.path.dirname(script)})
+            if not script.startswith(SYSTEM):
+                named.folders_in_scripts.update(filter(os.path.isdir, paths))
+            new = set(filter(os.path.isfile, paths)) - named.in_scripts
             named.in_scripts |= new
             scripts += sorted(new - named.paths)
     named.in_scripts -= named.paths
@@ -101,18 +111,20 @@ def text_of_script(path: str) -> str | None:
 
 def _note_text(named: Named, text: str, folder: str) -> None:
     named.variables |= variables_in(text)
+    patterns = (os.path.expandvars(word) for word in words_in(text) if _PATTERN.fullmatch(word))
+    named.patterns.update(os.path.join(glob.escape(folder), word) for word in patterns)
     named.outputs.update(os.path.join(folder, name) for name in _OUTPUT.findall(text))
     named.logs.update(os.path.join(folder, name) for name in _APPENDED.findall(text))
 
 
-def _files_named_in(text: str, folders: set[str]) -> set[str]:
+def _paths_named_in(text: str, folders: set[str]) -> set[str]:
     # A path may begin with a variable, as in `$HERE/common.sh`, or be put together in a call.
     names = {word for word in words_in(text) if "." in word or os.sep in word}
     names |= {_LEADING_VARIABLE.sub("", name) for name in names}
     names.update(quoted for _, quoted in _QUOTED.findall(text))
     paths = {os.path.join(folder, name) for folder in folders for name in names}
     modules = {path for folder in folders for path in _imported_by(text, folder)}
-    return modules.union(filter(os.path.isfile, paths))
+    return modules | paths
 
 
 def _imported_by(text: str, folder: str) -> Iterator[str]:

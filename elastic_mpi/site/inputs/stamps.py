@@ -22,7 +22,7 @@ SPECIAL = "special"  # This is a pipe, a socket or a device.
 SMALL_FILE = 2**18
 MAX_FILES = 50_000
 
-_SYSTEM = ("/usr/bin/", "/usr/sbin/", "/usr/lib", "/usr/share/", "/bin/", "/sbin/", "/lib/")
+SYSTEM = ("/usr/bin/", "/usr/sbin/", "/usr/lib", "/usr/share/", "/bin/", "/sbin/", "/lib/")
 _LOCK = struct.Struct("hhqqi4x")  # This is Linux's `struct flock`.
 _left_open: dict[tuple[int, int], int] = {}
 
@@ -136,7 +136,7 @@ def _status_of(entry: os.DirEntry[str], *, fresh: bool) -> Status | None:
 def _by_status(path: str, found: os.stat_result) -> Look:
     status = Status.of(found)
     # Each node has installed its own copy of the system's files, at a time of its own.
-    fields = status[:2] if path.startswith(_SYSTEM) else status
+    fields = status[:2] if path.startswith(SYSTEM) else status
     return Look(" ".join(map(str, fields)), status)
 
 

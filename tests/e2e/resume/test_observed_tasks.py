@@ -48,13 +48,14 @@ def finish(pool, script):
 def test_inputs_that_are_edited_while_the_script_or_their_tasks_run(pool, sweep):
     code = """
         def read(name, path, is_slow):
-            value = int(open(path).read() if name == "python" else subprocess.check_output(["cat", path]))
+            if name == "python": value = int(open(path).read())
+            else: value = int(subprocess.check_output(["cat", path]))
             note(name)
             if is_slow: wait_for("go")
             return value
         futures = [client.submit(read, "finished", "a.txt", False)]
         futures[0].result()
-        futures += [client.submit(read, name, f"{name}.txt", True) for name in ("python", "program")]
+        futures += [client.submit(read, n, f"{n}.txt", True) for n in ("python", "program")]
     """
     inputs = [pool.folder / f"{name}.txt" for name in ("a", "python", "program")]
     for path in inputs:
@@ -135,3 +136,30 @@ def test_only_a_pool_that_reuses_results_has_hooks_and_they_change_no_behaviour(
     pool.section("one", 1)
     kind = pool.client(1).submit(task).result(60)
     assert (kind == "builtin_function_or_method") == (flag == "--no-resume")
+
+
+@pytest.mark.parametrize("removed", ["nothing", "first.txt"])
+def test_a_checkpoint_outlasts_later_outputs_but_not_the_loss_of_earlier_ones(pool, sweep, removed):
+    code = """
+        def task():
+            import elastic_mpi
+            if not elastic_mpi.restore():
+                note("from-the-start")
+                with open("first.txt", "w") as file: file.write("before")
+                elastic_mpi.checkpoint("half way")
+            for name in ("first.txt", "last.txt"):
+                with open(name, "w") as file: file.write("after")
+            note("waiting")
+            wait_for("go")
+        futures = [client.submit(task)]
+    """
+    pool.coordinator("--resume")
+    section = pool.section("one", 1)
+    script = sweep(code)
+    wait_until(lambda: "waiting" in (pool.folder / "starts").read_text(), "the checkpoint")
+    script.kill_all()
+    section.kill_all()
+    (pool.folder / removed).unlink(missing_ok=True)
+    (pool.folder / "go-now").touch()
+    pool.section("two", 1)
+    assert ("from-the-start" in finish(pool, sweep(code))[1]) == (removed != "nothing")

@@ -177,7 +177,7 @@ READS = {
         text_file("in.txt"),
     ),
     "a_thread": stale(
-        "with ThreadPoolExecutor() as threads: return threads.submit(read, NAME + '/' + 'IN'.lower()).result()",
+        "return ThreadPoolExecutor().submit(read, NAME + '/IN'.lower()).result()",
         text_file("in"),
     ),
     "a_coroutine": stale(
@@ -204,7 +204,10 @@ READS = {
         lambda here, n: put(here / "deep" / f"{n}.c", ""),
     ),
     "a_database": stale(
-        "return sqlite3.connect('file:HERE/db?mode=ro', uri=True).execute('select v from t').fetchone()[0]",
+        """
+        db = sqlite3.connect("file:HERE/db?mode=ro", uri=True)
+        return db.execute("select v from t").fetchone()[0]
+        """,
         database,
     ),
     "code_that_it_executes": stale(
@@ -214,6 +217,7 @@ READS = {
     "a_variable": stale("return int(os.environ['SCALE'])", lambda *_: None),
     "a_variable_in_a_copy": stale("return int(dict(os.environ)['SCALE'])", lambda *_: None),
     "a_variable_that_was_unset": stale("return int(os.getenv('LATER', 1))", lambda *_: None),
+    "a_setting_of_dask": stale("import dask; return dask.config.get('my.scale')", lambda *_: None),
     "a_variable_at_import": stale(
         "import HERE; return HERE.V", module("import os; V = int(os.environ['SCALE'])")
     ),
@@ -268,6 +272,7 @@ READS = {
     ),
     "a_glob_in_the_start_folder": reused("return len(glob.glob('*.json'))"),
     "common_constants": reused("return len('/'.join('a.b'.split('.'))) - len(__file__[:2])"),
+    "the_path_of_its_script": reused("return pathlib.Path(__file__).resolve().is_file() + 0"),
     "a_warning": reused("import warnings; warnings.warn('so its line is read'); return 1"),
     "temporary_files": reused(
         """
@@ -369,7 +374,8 @@ PROGRAMS = {
     "a_word_for_run_program": stale(
         """
         import elastic_mpi
-        return int(elastic_mpi.run_program(["cat", NAME + "/IN".lower()], capture_output=True).stdout)
+        done = elastic_mpi.run_program(["cat", NAME + "/IN".lower()], capture_output=True)
+        return int(done.stdout)
         """,
         text_file("in"),
     ),
@@ -382,6 +388,10 @@ PROGRAMS = {
     ),
     "the_folder_of_a_program": stale(
         "return int(subprocess.check_output('cat i?', shell=True, cwd=NAME))", text_file("in")
+    ),
+    "a_pattern_for_a_shell": stale(
+        "return int(os.popen('cat HERE/*.txt | wc -c').read())",
+        lambda here, n: put(here / f"{n}.txt", n),
     ),
     "a_program_for_each_file": four(
         "return int(subprocess.check_output(['cat', f'HERE/{n}.txt']))",
@@ -490,7 +500,7 @@ def run_twice(pool, server, rows):
         (pool.folder / "sweep.py").write_text(f"# Run {run}\n" * run + code)
         (scratch := pool.folder / f"tmp{run}").mkdir()
         env = {"SCALE": str(run), "SERVER": server, "TMPDIR": str(scratch)}
-        env |= {"PATH": f"{pool.folder}/bin:{os.environ['PATH']}", "PBS_JOBNAME": str(run)}
+        env |= {"PATH": f"{pool.folder}/bin:{os.environ['PATH']}", "DASK_MY__SCALE": str(run)}
         env |= {"LATER": "2"} if run == 2 else {}
         section = pool.section(f"run{run}", 1, env=env)
         sweep = pool.processes.run("sweep", [sys.executable, "sweep.py", run])

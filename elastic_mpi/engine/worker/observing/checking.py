@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from xxhash import xxh3_128_hexdigest
 
-from elastic_mpi.core.resume.validation import Fact, Subject
+from elastic_mpi.core.resume.validation import Fact, Subject, presence
 from elastic_mpi.engine.worker.observing import variables
 from elastic_mpi.engine.worker.observing.folders import Folders
 from elastic_mpi.engine.worker.observing.paths import stamp_of_tail
@@ -20,15 +20,7 @@ from elastic_mpi.site.inputs import stamps
 
 THREADS = 16  # Each stamp waits for a file server.
 FACTS_PER_THREAD = 64
-_ABOUT_PATHS = (
-    Subject.INPUT,
-    Subject.OUTPUT,
-    Subject.ADDITION,
-    Subject.DATED_INPUT,
-    Subject.LISTING,
-    Subject.FOLDER,
-    Subject.MATCHES,
-)
+_NO_PATHS = (Subject.VARIABLE, Subject.SETTING, Subject.GLOBAL, Subject.UNKNOWN)
 
 
 def stamp_listing(folder: str) -> str:
@@ -54,7 +46,7 @@ def stamp_all(
     refreshed: set[str] = set()
     details = defaultdict(set)
     for fact in facts:
-        if fact.subject in _ABOUT_PATHS:
+        if fact.subject not in _NO_PATHS:
             stamps.refresh_folders_of(os.fsdecode(fact.name), refreshed)
         if fact.subject == Subject.FOLDER:
             details[fact.name].add(fact.detail)
@@ -79,6 +71,10 @@ def _stamp(subject: int, name: str) -> str:
     match subject:
         case Subject.INPUT | Subject.OUTPUT:
             return stamps.look_at(name).stamp
+        case Subject.PRESENCE:
+            return presence(b"", stamps.look_at(name).stamp).stamp
+        case Subject.SETTING:
+            return variables.stamp_setting(name)
         case Subject.LISTING:
             return stamp_listing(name)
         case Subject.MATCHES:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from elastic_mpi.code.stamps import is_in_python
-from elastic_mpi.core.resume.validation import Fact, Subject, unknown
+from elastic_mpi.core.resume.validation import Fact, Subject, of_checkpoint, unknown
 from elastic_mpi.engine.worker.observing import checking, counters, names
 from elastic_mpi.engine.worker.observing.folders import Folders, Scan, Use
 from elastic_mpi.engine.worker.observing.paths import (
@@ -73,6 +73,7 @@ class Observer:
         self._listings: dict[str, str] = {}
         self._folders: dict[str, Scan] = {}
         self._handed_over: set[str] = set()
+        self._refreshed: set[str] = set()
         self._mentions_left = MAX_MENTIONS
         self._has_run_a_program = False
         self._bytes_opened = 0
@@ -84,6 +85,10 @@ class Observer:
         self._counts: counters.Counts | None = None
         self._process_count: int | None = None
         self._thread = 0
+
+    @property
+    def has_facts(self) -> bool:
+        return bool(self._paths or self._facts or self._listings or self._folders or self.variables)
 
     def hears_this_thread(self) -> bool:
         """The event loop works for the pool, even in a callback that a task has caused."""
@@ -223,9 +228,12 @@ class Observer:
             self._note(path, Access.APPENDED)
         for path in named.outputs:
             self._note(path, Access.TARGET)
-        for path in named.paths | named.in_scripts:
+        paths = named.paths | named.in_scripts | named.folders_in_scripts
+        for pattern in named.patterns:
+            self.globs("", pattern)
+            paths.update(glob.iglob(pattern))
+        for path in paths:
             self._note(path, Access.IN_COMMAND)
-        for path in named.paths:
             if os.path.isdir(path):
                 self._name_folder(path, may_be_the_start=path in words)
         if folder:
@@ -259,14 +267,21 @@ class Observer:
             if len(self._paths) >= MAX_PATHS:
                 self.doubt(f"used more than {MAX_PATHS:,} files")
                 return
-            record = self._paths.setdefault(path, PathRecord(self._look_at(path), Access(0)))
-        elif record.before.stamp == stamps.MISSING and (record.access | access) in _LOOKS:
-            # A task that waits for a file depends on what it finds in the end.
-            record.before = self._look_at(path)
+            record = self._paths.setdefault(
+                path, PathRecord(self._look_at(path, access), Access(0))
+            )
+        elif record.before.stamp == stamps.MISSING and access in _LOOKS:
+            look = self._look_at(path, access)
+            if record.access in _LOOKS:  # A task that waits for a file depends on what it finds.
+                record.before = look
         record.add(access)
 
-    def _look_at(self, path: str) -> stamps.Look:
+    def _look_at(self, path: str, access: Access) -> stamps.Look:
         look = stamps.look_at(path)
+        if look.stamp == stamps.MISSING and access in _LOOKS:
+            # NFS may remember an earlier miss of ours, and so hide a new file from the task.
+            stamps.refresh_folders_of(path, self._refreshed if access == Access.NAMED else set())
+            look = stamps.look_at(path)
         if look.status and look.status.size <= stamps.SMALL_FILE:
             counters.leave_out(look.status.size)
         return look
@@ -296,8 +311,13 @@ class Observer:
         """Return what the result depends on, or a checkpoint if the attempt is not finished."""
         read, written, read_by_all = self._count()
         paths = self._paths.copy()
-        for path, record in paths.items():
+        refreshed: set[str] = set()
+        for path, record in list(paths.items()):
+            if self._has_run_a_program:  # It may have written on another host.
+                stamps.refresh_folders_of(path, refreshed)
             record.look_again(path)
+            if not is_finished and record.is_a_mere_name:  # It may be an output that is to come.
+                del paths[path]
         unseen = Unseen(
             max(0, read_by_all - self._bytes_opened),
             max(0, written - sum(record.growth for record in paths.values())),
@@ -308,15 +328,12 @@ class Observer:
         for folder, scan in self._folders_to_judge(paths).items():
             use = self._use_of(folder, paths, unseen, is_finished=is_finished)
             facts.update(self._site.folders.facts(folder, scan, use))
-        is_partly_unseen = self._has_run_a_program or "ctypes" in self._texts
-        facts.update(self.variables.facts(self._texts, is_partly_unseen=is_partly_unseen))
+        facts.update(self.variables.facts(self._texts, has_run_a_program=self._has_run_a_program))
         if self._has_read_a_nameless_file(read, paths):
             facts.add(unknown("read a file in compiled code, and no text of it names that file"))
         if "multiprocessing" in sys.modules and sys.modules["multiprocessing"].active_children():
             facts.add(unknown("may have used Python processes, whose reads cannot be seen"))
-        # An attempt goes on writing after its checkpoint, and the next one must cope with that.
-        outputs = (Subject.OUTPUT, Subject.ADDITION)
-        return facts if is_finished else {fact for fact in facts if fact.subject not in outputs}
+        return facts if is_finished else of_checkpoint(facts)
 
     def _count(self) -> tuple[int, int, int]:
         """Return the bytes that the task's thread has read and written, and that all have read."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from elastic_mpi.core.resume.validation import Fact, Subject, unknown
+from elastic_mpi.core.resume.validation import Fact, Subject, presence, unknown
 from elastic_mpi.site.inputs import stamps
 from elastic_mpi.site.inputs.commands import is_named_like_a_log
 from elastic_mpi.site.inputs.stamps import FOLDER, MISSING, SPECIAL, Look, Status
@@ -71,6 +71,10 @@ class PathRecord:
         return self.after is not None and self.after.stamp != self.before.stamp
 
     @property
+    def is_a_mere_name(self) -> bool:
+        return self.access == Access.NAMED and self.before.stamp == MISSING and not self.has_changed
+
+    @property
     def growth(self) -> int:
         """Return how many bytes Python has written to it, at most."""
         if not (self.after and self.after.status):
@@ -106,6 +110,8 @@ def _facts_without_a_write(path: str, record: PathRecord, unseen: Unseen) -> Ite
             yield Fact(Subject.INPUT, name, record.before.stamp)
     elif record.before.stamp == SPECIAL:
         yield from [unknown(f"read {path}, which is a pipe or a device")] if is_used else []
+    elif path.endswith(".py") and not record.access & (Access.READ | Access.IN_COMMAND):
+        yield presence(name, record.before.stamp)  # A task may resolve its script's `__file__`.
     elif not record.has_changed:
         yield Fact(Subject.INPUT, name, record.before.stamp)
     elif record.after and _was_written_unseen(record, unseen):

@@ -14,7 +14,7 @@ from elastic_mpi.code.sources import SourceWatcher
 from elastic_mpi.core.resume.validation import Fact, Module, judge, unknown
 from elastic_mpi.engine.texts import texts_in
 from elastic_mpi.engine.wire import TaskReport
-from elastic_mpi.engine.worker.observing import checking, hooks, names
+from elastic_mpi.engine.worker.observing import checking, hooks, names, variables
 from elastic_mpi.engine.worker.observing.folders import Folders
 from elastic_mpi.engine.worker.observing.observer import Observer, Site
 from elastic_mpi.engine.worker.observing.user_modules import user_modules
@@ -119,6 +119,8 @@ class ObservedAttempt:
         self._identifiers.update(*(code.identifiers for code in surveys))
         self._words = self._identifiers | texts
         self._facts.update(user_modules.globals_among(self._identifiers))
+        if {"dask", "config"} <= self._identifiers:
+            self._facts.update(variables.settings_among(texts))
         return texts
 
     def _survey_function(self, function: object, pickled: bytes) -> names.Code:
@@ -134,7 +136,7 @@ class ObservedAttempt:
         """Say what the result or the checkpoint depends on. Call this where no observer listens."""
         own = _facts_of(self.observer, is_finished=is_finished)
         used = user_modules.used_by(self._words | self.observer.modules)
-        others = hooks.running() - {self.observer}
+        others = [other for other in hooks.running() - {self.observer} if other.has_facts]
         if own or others:  # Another task may have filled a cache that this one has used.
             of_others = (_facts_of(other, is_finished=False) for other in others)
             user_modules.note_caching(used, functools.cache(lambda: own.union(*of_others)))

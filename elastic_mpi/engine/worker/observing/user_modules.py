@@ -13,7 +13,7 @@ import re
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,7 @@ from elastic_mpi.engine.worker.inspecting import checksum_of
 
 MAX_FACTS = 256
 MAX_HOLDERS = 2000
-MAX_COMPARED = 256  # A container with more items is compared only by its length.
+MAX_COMPARED = 2000  # A container with more items is compared only by its length.
 _WORD = re.compile(rb"[A-Za-z_]\w*")
 _ANY_MODULE = frozenset({"__import__", "eval", "exec", "modules"})
 _CODE = (type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType)
@@ -153,22 +153,24 @@ def _holders_in(module: types.ModuleType) -> list[Any]:
 
 
 def _contents_of(holder: Any) -> list[Any]:
+    """Return the values in a closure's cell or in a mapping, unless it is large."""
     if isinstance(holder, types.CellType):
         return [holder.cell_contents] if holder != types.CellType() else []
-    if not isinstance(holder, Mapping) or len(holder) > MAX_COMPARED * 10:
+    if type(holder) not in (dict, types.MappingProxyType) or len(holder) > MAX_COMPARED:
         return []
-    items = list(holder.items())
-    return [value for key, value in items if not (isinstance(key, str) and key.startswith("__"))]
+    if "__spec__" not in holder:
+        return list(holder.values())
+    # Python itself adds to a module's globals, for a warning or a submodule.
+    items = holder.copy().items()
+    return [v for key, v in items if key[:2] != "__" and not isinstance(v, types.ModuleType)]
 
 
 def _state_of(holders: list[Any]) -> list[object]:
     def state(holder: Any) -> object:
         if hasattr(type(holder), "cache_info"):
             return holder.cache_info().misses
-        contents = _contents_of(holder)
-        if contents or isinstance(holder, types.CellType):
-            return [id(value) for value in contents if not isinstance(value, types.ModuleType)]
-        return len(holder) if not isinstance(holder, Mapping) or len(holder) > MAX_COMPARED else []
+        identities = list(map(object.__hash__, _contents_of(holder)))
+        return identities or (isinstance(holder, Sized) and len(holder))
 
     return list(map(state, holders))
 

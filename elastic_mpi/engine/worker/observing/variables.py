@@ -1,4 +1,4 @@
-"""Notes the variables of the environment that a task depends on. Only their digests are stored."""
+"""Notes the variables and settings that a task depends on. Only their digests are stored."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 
+import dask.config
+
 from elastic_mpi.core.resume.validation import Fact, Subject
 
+MAX_GUESSES = 100
+_KEY = re.compile(r"[\w-]+(\.[\w-]+)*")
 _TEMPORARY_FOLDERS = ("TMPDIR", "TEMP", "TMP")
 # These say where a task runs. Libraries look them up, so they count only if the task names them.
 _PLACEMENT = re.compile(
@@ -29,7 +33,21 @@ def note_change(name: str, *, by_a_task: bool) -> None:
 
 
 def stamp_of(name: str) -> str:
-    value = _originals[name] if name in _originals else _value_of(name)
+    return _digest(_originals[name] if name in _originals else _value_of(name))
+
+
+def stamp_setting(key: str) -> str:
+    value = dask.config.get(key, None)
+    return _digest(None if value is None else repr(value))
+
+
+def settings_among(texts: Iterable[str]) -> Iterator[Fact]:
+    """Stamp each text that may be a key, for a task that uses Dask's configuration."""
+    for key in sorted(filter(_KEY.fullmatch, texts))[:MAX_GUESSES]:
+        yield Fact(Subject.SETTING, key.encode(), stamp_setting(key))
+
+
+def _digest(value: str | None) -> str:
     return "" if value is None else hashlib.sha256(os.fsencode(value)).hexdigest()[:16]
 
 
@@ -46,6 +64,9 @@ class Variables:
         self._stamps: dict[str, str] = {}
         self._being_copied: set[str] = set()
         self._has_copied_all = False
+
+    def __bool__(self) -> bool:
+        return bool(self._stamps) or self._has_copied_all
 
     def look_up(self, name: object) -> None:
         if not isinstance(name, str | bytes):
@@ -66,13 +87,14 @@ class Variables:
         self._being_copied = set(map(os.fsdecode, vars(os.environ)["_data"]))
         self._has_copied_all = True
 
-    def facts(self, texts: Collection[str], *, is_partly_unseen: bool) -> Iterator[Fact]:
+    def facts(self, texts: Collection[str], *, has_run_a_program: bool) -> Iterator[Fact]:
         """Yield the facts. `texts` stand in for lookups in a copy, or by compiled code."""
-        if self._has_copied_all or is_partly_unseen:
-            named = tuple(filter(_NAME.fullmatch, texts))
+        named = list(filter(_NAME.fullmatch, texts))
+        if self._has_copied_all or has_run_a_program:
             prefixes = tuple(name for name in named if name.endswith("_"))
-            self.add(named[:100])
+            self.add(named[:MAX_GUESSES])
             self.add([name for name in os.environ if name.startswith(prefixes)])
+        self.add(name for name in named if _value_of(name) and not _PLACEMENT.fullmatch(name))
         for name, stamp in self._stamps.copy().items():
             if name in texts or not _PLACEMENT.fullmatch(name):
                 yield Fact(Subject.VARIABLE, os.fsencode(name), stamp)
