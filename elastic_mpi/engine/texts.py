@@ -92,5 +92,6 @@ def _parts_of_dict(value: dict[Any, Any]) -> Iterable[Any]:
     for key, item in dict.items(value):
         # Most keys are the names of attributes or columns.
         if not (type(key) is str and key.isidentifier()):
-            yield key
-        yield item
+            yield from (key, item)
+        elif not key.startswith("__") or key == "__wrapped__":
+            yield item

@@ -80,7 +80,11 @@ def named_by(words: Iterable[str], folder: str = "", search_path: str | None = N
 
 def words_in(text: str) -> set[str]:
     """Split a text wherever a shell, a flag or a query may have put a file's name into it."""
-    return {*_WORD.findall(text), *(quoted for _, quoted in _QUOTED.findall(text))}
+    return {*_WORD.findall(text), *quoted_in(text)}
+
+
+def quoted_in(text: str) -> list[str]:
+    return [quoted for _, quoted in _QUOTED.findall(text)]
 
 
 def variables_in(text: str) -> set[str]:
@@ -121,7 +125,7 @@ def _paths_named_in(text: str, folders: set[str]) -> set[str]:
     # A path may begin with a variable, as in `$HERE/common.sh`, or be put together in a call.
     names = {word for word in words_in(text) if "." in word or os.sep in word}
     names |= {_LEADING_VARIABLE.sub("", name) for name in names}
-    names.update(quoted for _, quoted in _QUOTED.findall(text))
+    names.update(quoted_in(text))
     paths = {os.path.join(folder, name) for folder in folders for name in names}
     modules = {path for folder in folders for path in _imported_by(text, folder)}
     return modules | paths

@@ -421,6 +421,14 @@ WRITES = {
     "an_output_of_a_program": four(
         "return 1 + subprocess.call(['touch', f'HERE/{n}.done'])", None, answer=4
     )._replace(make=remove("3.done"), check=lambda here: (here / "3.done").exists()),
+    "an_old_output_of_a_program": reused(
+        "return 1 + subprocess.call(['cp', 'HERE/in', 'HERE/copy'])",
+        once(both(text_file("in"), lambda here, _: put(here / "copy", "of an earlier run"))),
+    ),
+    "an_old_output_of_compiled_code": reused(
+        "to_netcdf('HERE/out.nc'); return 1",
+        once(netcdf_file("out.nc")),
+    ),
     "a_table_that_the_script_empties": Row(
         """
         open("HERE/rows.csv", "w").close()

@@ -132,21 +132,22 @@ def paths_among(texts: Collection[str]) -> Names:
     """Find what texts name, from the working folder or from a folder that another one names."""
     candidates = {name for text in texts for name in _candidates_in(text)}
     names = Names()
-    relative = sorted(name for name in candidates if not os.path.isabs(name))
-    _add(names, "", [*sorted(candidates.difference(relative)), *relative])
+    _add(names, "", sorted(candidates))
     # A path is often put together, as in f"{folder}/table.nc" or Path(__file__).parent / "data".
     bases = names.folders | {os.path.dirname(file) for file in names.files if file.endswith(".py")}
-    pieces = sorted({name.lstrip(os.sep) for name in candidates} - {"", os.curdir, os.pardir})
     for base in islice(sorted(bases - {"", os.sep, os.curdir}), MAX_FOLDERS):
-        _add(names, base, pieces)
+        pieces = {name.lstrip(os.sep) for name in candidates} - {"", os.curdir, os.pardir}
+        _add(names, base, sorted(pieces))
     return names
 
 
-def _candidates_in(text: str) -> Iterator[str]:
-    if "'" in text or '"' in text:  # A query may quote the name of a file.
-        yield from filter(looks_like_a_path, commands.words_in(text))
-    if not ("\n" in text or "\0" in text or (len(text) > 32 and _KEY.fullmatch(text))):
-        yield without_scheme(os.path.expanduser(text) if text[0] == "~" else text)
+@functools.lru_cache(4096)
+def _candidates_in(text: str) -> tuple[str, ...]:
+    # A query may quote the name of a file.
+    quoted = tuple(filter(looks_like_a_path, commands.quoted_in(text)))
+    if "\n" in text or "\0" in text or _KEY.fullmatch(text):
+        return quoted
+    return *quoted, without_scheme(os.path.expanduser(text) if text[0] == "~" else text)
 
 
 def _add(names: Names, base: str, candidates: list[str]) -> None:

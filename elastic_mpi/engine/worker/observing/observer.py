@@ -23,7 +23,7 @@ from elastic_mpi.engine.worker.observing.paths import (
     is_a_plain_folder,
 )
 from elastic_mpi.engine.worker.observing.variables import Variables
-from elastic_mpi.site.inputs import commands, stamps
+from elastic_mpi.site.inputs import commands, first_use, stamps
 
 MAX_PATHS = 100_000
 MAX_MENTIONS = 1000
@@ -47,6 +47,7 @@ _NO_FILES = (
 )
 _WRITING = os.O_WRONLY | os.O_RDWR
 _LOOKS = Access.NAMED | Access.LOOKED_FOR | Access.READ
+_GUESSES = Access.NAMED | Access.IN_COMMAND
 _MADE = Access.WRITTEN | Access.MADE
 
 
@@ -274,6 +275,9 @@ class Observer:
             look = self._look_at(path, access)
             if record.access in _LOOKS:  # A task that waits for a file depends on what it finds.
                 record.before = look
+        if access in _GUESSES and record.before.status and not record.is_input:
+            with counters.uncounted():
+                record.watch = first_use.watch(path)
         record.add(access)
 
     def _look_at(self, path: str, access: Access) -> stamps.Look:

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from elastic_mpi.core.resume.validation import Fact, Subject, presence, unknown
 from elastic_mpi.site.inputs import stamps
 from elastic_mpi.site.inputs.commands import is_named_like_a_log
+from elastic_mpi.site.inputs.first_use import Watch
 from elastic_mpi.site.inputs.stamps import FOLDER, MISSING, SPECIAL, Look, Status
 
 TAIL = 256
@@ -49,6 +50,7 @@ class PathRecord:
     access: Access
     is_input: bool = False  # It was read before it was written.
     after: Look | None = None
+    watch: Watch | None = None
 
     def add(self, access: Access) -> None:
         is_its_own = self.access & (Access.WRITTEN | Access.TARGET) or self.before.stamp == MISSING
@@ -122,12 +124,15 @@ def _facts_without_a_write(path: str, record: PathRecord, unseen: Unseen) -> Ite
 
 def _was_written_unseen(record: PathRecord, unseen: Unseen) -> bool:
     """Tell a file that compiled code or a program has written from one that was edited."""
-    if record.is_input:
+    if not (unseen.has_run_a_program or unseen.written >= _LEAST_OUTPUT):
         return False
-    is_new = record.before.stamp == MISSING
+    if record.before.stamp == MISSING or (record.watch and record.watch.was_overwritten_unread):
+        return True
     if unseen.has_run_a_program:
-        return is_new or Access.TARGET in record.access
-    return unseen.written >= _LEAST_OUTPUT and (is_new or not unseen.read)
+        return Access.TARGET in record.access and not record.is_input
+    # A library may read a few bytes to learn the format of a file that it replaces.
+    size = record.before.status.size if record.before.status else 0
+    return unseen.read < min(size, _LEAST_OUTPUT) and not record.is_input
 
 
 def is_a_plain_folder(record: PathRecord) -> bool:
