@@ -47,6 +47,10 @@ class Look(NamedTuple):
     stamp: str
     status: Status | None = None  # Only a regular file has one.
 
+    @property
+    def size(self) -> int:
+        return self.status.size if self.status else 0
+
 
 def look_at(path: str) -> Look:
     """Stamp what is at a path, without a folder's content.

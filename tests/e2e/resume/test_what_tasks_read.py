@@ -161,6 +161,14 @@ def four(code, make, runs=1, answer=5):
     return Row(whole, both(*others, *([make(3)] if make else [])), answer, runs)
 
 
+READ_ELSEWHERE = stale(
+    """
+    os.chdir(NAME)
+    try: return read("in.txt")
+    finally: os.chdir("..")
+    """,
+    text_file("in.txt"),
+)
 READS = {
     "a_constant": stale("return read('HERE/in.txt')", text_file("in.txt")),
     "a_name_from_a_file": stale(
@@ -168,14 +176,7 @@ READS = {
         both(lambda here, _: put(here / "which", here / "other"), text_file("other")),
     ),
     "pathlib": stale("return int((pathlib.Path(NAME) / 'in').read_text())", text_file("in")),
-    "another_folder": stale(
-        """
-        os.chdir(NAME)
-        try: return read("in.txt")
-        finally: os.chdir("..")
-        """,
-        text_file("in.txt"),
-    ),
+    "another_folder": READ_ELSEWHERE,
     "a_thread": stale(
         "return ThreadPoolExecutor().submit(read, NAME + '/IN'.lower()).result()",
         text_file("in"),
@@ -273,10 +274,14 @@ READS = {
     "a_glob_in_the_start_folder": reused("return len(glob.glob('*.json'))"),
     "common_constants": reused("return len('/'.join('a.b'.split('.'))) - len(__file__[:2])"),
     "the_path_of_its_script": reused("return pathlib.Path(__file__).resolve().is_file() + 0"),
+    "an_unchanged_file_in_another_folder": READ_ELSEWHERE._replace(
+        make=once(text_file("in.txt")), answer=1, runs=0
+    ),
     "a_warning": reused("import warnings; warnings.warn('so its line is read'); return 1"),
     "temporary_files": reused(
         """
-        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile():
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as spill:
+            spill.write(bytes(10**6)), spill.seek(0), spill.read()
             pathlib.Path(folder, "x").write_text("1")
             return read(os.path.join(folder, *os.listdir(folder)))
         """
@@ -314,6 +319,16 @@ COMPILED = {
         future = client.submit(task, "HERE/in.nc"[::-1])
         """,
         netcdf_file("in.nc"),
+    ),
+    "netcdf_that_a_file_names": stale(
+        """
+        pathlib.Path("HERE/result").write_bytes(bytes(10**6))
+        return in_netcdf(json.load(open("HERE/config.json"))["path"])
+        """,
+        both(
+            lambda here, _: put(here / "config.json", json.dumps({"path": f"{here}/in.nc"})),
+            netcdf_file("in.nc"),
+        ),
     ),
     "netcdf_that_was_missing": stale(
         """

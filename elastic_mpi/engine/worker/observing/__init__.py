@@ -1,7 +1,7 @@
 """Finds out what each task reads and writes, in a pool that reuses results.
 
-An `observer` follows one attempt, and turns what it learns into facts (`core/resume`). It has three
-sources, each of which covers a gap in the one before:
+An `observer` follows one attempt, and writes a `trace` of its `paths` and `variables`.
+`conclusions` turns that into facts (`core/resume`). Each of three sources covers a gap in the last:
 
 - `hooks` see exactly which files Python opens, lists and looks for, which variables it looks up,
   which programs it starts, and whether it uses the network.

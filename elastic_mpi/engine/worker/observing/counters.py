@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 
 _OWN_THREAD = "/proc/thread-self/io"
-are_available = os.access(_OWN_THREAD, os.R_OK)
+_ARE_AVAILABLE = os.access(_OWN_THREAD, os.R_OK)
 
 
 class Counts(NamedTuple):
@@ -33,13 +34,48 @@ class _ThisThread(threading.local):
 
 
 _thread = _ThisThread()
-# This has the bytes that each thread has read and that do not count, by the thread's id.
-_uncounted_reads: dict[int, int] = {}
+_uncounted_reads = 0  # All threads but the event loop's have read so many bytes that do not count.
+_loop_threads: set[int] = set()
 _files: dict[str, _CounterFile] = {}
 
 
-def of_thread() -> Counts:
-    if not are_available:
+class Reading(NamedTuple):
+    """The bytes that an attempt's thread has read and written, and that all threads have read."""
+
+    by_thread: int
+    written: int
+    by_all: int
+
+
+class Meter:
+    """Measures one attempt. Where it cannot, anything may have been read and written."""
+
+    def __init__(self, loop_thread: int) -> None:
+        _loop_threads.add(loop_thread)
+        self._loop_thread = loop_thread
+        self._thread = 0
+        self._of_thread = Counts()
+        self._of_process: int | None = None
+
+    def start(self, *, with_all_threads: bool) -> None:
+        if _ARE_AVAILABLE:
+            self._thread = threading.get_native_id()
+            self._of_process = _read_by_process(self._loop_thread) if with_all_threads else None
+            self._of_thread = _of_thread()
+
+    def read(self) -> Reading:
+        if threading.get_native_id() != self._thread:
+            return Reading(0, sys.maxsize, sys.maxsize)
+        now = _of_thread()
+        read = now.read - self._of_thread.read
+        by_all = read
+        if self._of_process is not None:
+            by_all = max(read, _read_by_process(self._loop_thread) - self._of_process)
+        return Reading(read, now.written - self._of_thread.written, by_all)
+
+
+def _of_thread() -> Counts:
+    if not _ARE_AVAILABLE:
         return Counts()
     if _thread.file is None:
         _thread.file = _CounterFile(_OWN_THREAD)
@@ -48,11 +84,9 @@ def of_thread() -> Counts:
     return Counts(total.read - read, total.written - written)
 
 
-def read_by_process(loop_thread: int) -> int:
+def _read_by_process(loop_thread: int) -> int:
     """Count the bytes that all threads but the event loop's have read, with their subprocesses."""
-    if not are_available:
-        return 0
-    uncounted = sum(count for id_, count in _uncounted_reads.copy().items() if id_ != loop_thread)
+    uncounted = _uncounted_reads
     paths = "/proc/self/io", f"/proc/self/task/{loop_thread}/io"
     for path in paths:
         if path not in _files:
@@ -64,11 +98,11 @@ def read_by_process(loop_thread: int) -> int:
 @contextlib.contextmanager
 def uncounted() -> Iterator[None]:
     """Leave out what this thread reads and writes meanwhile."""
-    before = of_thread()
+    before = _of_thread()
     try:
         yield
     finally:
-        after = of_thread()
+        after = _of_thread()
         leave_out(after.read - before.read, after.written - before.written)
 
 
@@ -80,6 +114,7 @@ def _read(file: _CounterFile) -> Counts:
 
 
 def leave_out(read: int, written: int = 0) -> None:
+    global _uncounted_reads
     _thread.uncounted = Counts(_thread.uncounted.read + read, _thread.uncounted.written + written)
-    id_ = threading.get_native_id()
-    _uncounted_reads[id_] = _uncounted_reads.get(id_, 0) + read
+    if threading.get_native_id() not in _loop_threads:
+        _uncounted_reads += read

@@ -28,8 +28,10 @@ Files = dict[str, Status]
 @dataclass
 class Scan:
     files: Files | None  # This is None if the folder has too many.
-    first_date: int  # No file was newer than this when the script's tasks first named the folder.
-    good_until: float
+    first_date: int = (
+        -1
+    )  # No file was newer than this when the script's tasks first named the folder.
+    good_until: float = 0.0
 
 
 @dataclass
@@ -37,8 +39,9 @@ class Use:
     """What is known of one attempt's use of a folder. Paths are relative to that folder."""
 
     seen: Collection[str]  # These files are known to be its inputs, outputs or logs.
-    has_written: bool
     arguments: Collection[str]
+    is_the_start: bool
+    has_written: bool
     has_read_unseen: bool
     has_written_unseen: bool
 
@@ -55,7 +58,7 @@ class Folders:
 
         An old scan is safe to use, because a later change makes it differ from the folder.
         """
-        key = script, os.path.abspath(folder)
+        key = script, folder
         last = self._scans.pop(key, None)
         began = time.monotonic()
         if last is None or began > last.good_until:
@@ -72,11 +75,11 @@ class Folders:
     def facts(self, folder: str, scan: Scan, use: Use) -> Iterator[Fact]:
         before = scan.files
         if before is None:
-            why = f"may have read in {folder}, which has over {stamps.MAX_FILES:,} files"
+            why = f"may have read in {folder}, and names too many files to compare"
             yield from [unknown(why)] if use.has_read_unseen else []
             return
         shapes = {rules.shape_of(name, use.arguments) for name in use.seen}
-        if os.path.realpath(folder) == os.getcwd():
+        if use.is_the_start:
             shapes.add(_IN_THE_START_FOLDER)
         exemptions = [Exemption(shape) for shape in sorted(shapes)[:MAX_SHAPES]]
         is_large = len(before) > SMALL_FOLDER

@@ -25,7 +25,8 @@ from typing import Any
 from distributed import Client, Queue, Variable
 
 from elastic_mpi.engine.worker.observing import counters, variables
-from elastic_mpi.engine.worker.observing.observer import Observer, Site
+from elastic_mpi.engine.worker.observing.observer import Observer
+from elastic_mpi.engine.worker.observing.trace import Site
 from elastic_mpi.engine.worker.observing.user_modules import is_users, user_modules
 
 # These read sources and list the folders of `sys.path`, which is no input of a task.
@@ -177,7 +178,7 @@ def _on_open(observer: Observer, file: Any, _mode: object, flags: int) -> None:
     if not _is_machinery(path):
         observer.opens(path, flags)
     elif not _thread.imports:
-        observer.reads_no_input(path)
+        observer.accounts_for(path)
         if _caller() == "_frozen_importlib_external" and ".pyc." not in path:
             # A module is executed from its file's path, and not by an import.
             is_cached = "__pycache__" in path

@@ -23,7 +23,7 @@ MAX_VALUES = 100_000
 SAMPLE_OF_ARGUMENTS = 5000
 SAMPLE_OF_INPUTS = 200
 MAX_MISSING = 32
-MAX_FOLDERS = 16
+MAX_BASES = 16
 MAX_LOOKUPS = 16  # For more names than this, listing their folder is the fewer calls.
 
 _PATH = re.compile(r"[^\n\0]*(?:/|\.[A-Za-z]\w{0,9}$)")
@@ -128,6 +128,10 @@ def looks_like_a_path(text: str) -> bool:
     return _PATH.match(text) is not None
 
 
+def has_suffix(path: str) -> bool:
+    return looks_like_a_path(os.path.basename(path))
+
+
 def paths_among(texts: Collection[str]) -> Names:
     """Find what texts name, from the working folder or from a folder that another one names."""
     candidates = {name for text in texts for name in _candidates_in(text)}
@@ -135,7 +139,7 @@ def paths_among(texts: Collection[str]) -> Names:
     _add(names, "", sorted(candidates))
     # A path is often put together, as in f"{folder}/table.nc" or Path(__file__).parent / "data".
     bases = names.folders | {os.path.dirname(file) for file in names.files if file.endswith(".py")}
-    for base in islice(sorted(bases - {"", os.sep, os.curdir}), MAX_FOLDERS):
+    for base in islice(sorted(bases - {"", os.sep, os.curdir}), MAX_BASES):
         pieces = {name.lstrip(os.sep) for name in candidates} - {"", os.curdir, os.pardir}
         _add(names, base, sorted(pieces))
     return names

@@ -14,9 +14,10 @@ from elastic_mpi.core.resume.validation import Fact, Subject, presence, unknown
 from elastic_mpi.site.inputs import stamps
 from elastic_mpi.site.inputs.commands import is_named_like_a_log
 from elastic_mpi.site.inputs.first_use import Watch
-from elastic_mpi.site.inputs.stamps import FOLDER, MISSING, SPECIAL, Look, Status
+from elastic_mpi.site.inputs.stamps import MISSING, SPECIAL, Look, Status
 
 TAIL = 256
+_NOTHING = Look(MISSING)
 _LEAST_OUTPUT = 64  # Fewer bytes are more likely a printed line than a file of compiled code.
 # What is appended to such a file is a result. Any other file that is only appended to is a log.
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".dat", ".bin", ".pkl", ".npy", ".gz")
@@ -49,7 +50,7 @@ class PathRecord:
     before: Look  # This is what was there before the attempt's first access.
     access: Access
     is_input: bool = False  # It was read before it was written.
-    after: Look | None = None
+    after: Look = _NOTHING
     watch: Watch | None = None
 
     def add(self, access: Access) -> None:
@@ -70,37 +71,36 @@ class PathRecord:
 
     @property
     def has_changed(self) -> bool:
-        return self.after is not None and self.after.stamp != self.before.stamp
+        return self.after.stamp != self.before.stamp
+
+    def is_unchanged(self, stamp: str) -> bool:
+        return self.before.stamp == self.after.stamp == stamp
 
     @property
     def is_a_mere_name(self) -> bool:
-        return self.access == Access.NAMED and self.before.stamp == MISSING and not self.has_changed
+        return self.access == Access.NAMED and self.is_unchanged(MISSING)
 
     @property
     def growth(self) -> int:
         """Return how many bytes Python has written to it, at most."""
-        if not (self.after and self.after.status):
-            return 0
         if Access.WRITTEN in self.access:
-            return self.after.status.size
-        size_before = self.before.status.size if self.before.status else 0
-        return self.after.status.size - size_before if Access.APPENDED in self.access else 0
+            return self.after.size
+        return self.after.size - self.before.size if Access.APPENDED in self.access else 0
 
 
 def facts_of(path: str, record: PathRecord, unseen: Unseen) -> Iterator[Fact]:
     """Say what must hold of a path for the attempt's result to be reused."""
     name = os.fsencode(path)
     access = record.access
-    after = record.after or record.before
     if not access & (Access.WRITTEN | Access.APPENDED):
         yield from _facts_without_a_write(path, record, unseen)
         return
     if record.is_input:
         yield Fact(Subject.INPUT, name, record.before.stamp)
     if Access.WRITTEN in access:
-        yield Fact(Subject.OUTPUT, name, after.stamp)
-    elif path.endswith(_TABLES) and after.status:
-        size = after.status.size
+        yield Fact(Subject.OUTPUT, name, record.after.stamp)
+    elif path.endswith(_TABLES) and record.after.status:
+        size = record.after.size
         yield Fact(Subject.ADDITION, name, stamp_of_tail(path, size), str(size))
 
 
@@ -116,7 +116,7 @@ def _facts_without_a_write(path: str, record: PathRecord, unseen: Unseen) -> Ite
         yield presence(name, record.before.stamp)  # A task may resolve its script's `__file__`.
     elif not record.has_changed:
         yield Fact(Subject.INPUT, name, record.before.stamp)
-    elif record.after and _was_written_unseen(record, unseen):
+    elif _was_written_unseen(record, unseen):
         yield Fact(Subject.OUTPUT, name, record.after.stamp)
     else:
         yield unknown(f"may have read {path}, which changed while it ran")
@@ -131,12 +131,7 @@ def _was_written_unseen(record: PathRecord, unseen: Unseen) -> bool:
     if unseen.has_run_a_program:
         return Access.TARGET in record.access and not record.is_input
     # A library may read a few bytes to learn the format of a file that it replaces.
-    size = record.before.status.size if record.before.status else 0
-    return unseen.read < min(size, _LEAST_OUTPUT) and not record.is_input
-
-
-def is_a_plain_folder(record: PathRecord) -> bool:
-    return record.before.stamp == FOLDER and not record.has_changed
+    return unseen.read < min(record.before.size, _LEAST_OUTPUT) and not record.is_input
 
 
 def stamp_of_tail(path: str, size: int) -> str:

@@ -16,7 +16,8 @@ from elastic_mpi.engine.texts import texts_in
 from elastic_mpi.engine.wire import TaskReport
 from elastic_mpi.engine.worker.observing import checking, hooks, names, variables
 from elastic_mpi.engine.worker.observing.folders import Folders
-from elastic_mpi.engine.worker.observing.observer import Observer, Site
+from elastic_mpi.engine.worker.observing.observer import Observer
+from elastic_mpi.engine.worker.observing.trace import Site
 from elastic_mpi.engine.worker.observing.user_modules import user_modules
 
 MAX_FUNCTIONS = 64
@@ -32,7 +33,7 @@ class Observing:
         scratch = os.path.join(os.path.abspath(worker.local_directory), "")
         own = tuple(os.path.join(os.path.abspath(path), "") for path in own)
         folders = Folders((*own, scratch))
-        self._site = Site(os.getcwd(), scratch, own, folders, threading.get_native_id())
+        self._site = Site(scratch, own, folders, threading.get_native_id())
         self._is_installed = False
         self._functions: dict[tuple[bytes, int], names.Code] = {}
 
