@@ -172,6 +172,10 @@ def _is_stamped(name: str, path: str, modules: Mapping[str, object]) -> bool:
     """Return whether a module needs its own stamp. That of an installed package covers it."""
     if not is_compared(name, path):
         return False
+    # Cython enters some modules of a package under a second name, which other packages use too.
+    spec = object.__getattribute__(modules[name], "__dict__").get("__spec__")
+    if is_installed(path) and getattr(spec, "name", name) != name:
+        return False
     parts = name.split(".")
     parents = (modules.get(".".join(parts[:count])) for count in range(1, len(parts)))
     return not (is_installed(path) and any(map(file_of, parents)))

@@ -187,7 +187,7 @@ def _on_open(observer: Observer, file: Any, _mode: object, flags: int) -> None:
 
 def _on_look(observer: Observer, file: Any = None, *_: object, **options: Any) -> None:
     path = _path(options.get("path", file), options.get("dir_fd"))
-    if path and not _is_machinery(path):
+    if path and not _caller().startswith(_MACHINERY):
         observer.looks_for(path)
 
 
