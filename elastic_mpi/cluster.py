@@ -46,7 +46,9 @@ class ElasticCluster(ClusterBase):
     asynchronous, loop, name
         As for any Dask cluster.
     **settings
-        The flags of `elastic-mpi run`, such as `ranks=4`, `interface="ib0"` or `resume=True`.
+        The flags of `elastic-mpi run`, such as `ranks=4`, `interface="ib0"` or `cache=True`.
+        A local cluster deletes its results as it closes, unless it has `cache`, `resume`,
+        `scheduler_file` or `state_dir`.
 
     Examples
     --------
@@ -136,7 +138,7 @@ class ElasticCluster(ClusterBase):
         """Choose a scheduler file if none was given, and check the settings. This uses the disk."""
         settings = self._settings
         if settings.scheduler_file is None:
-            if not (settings.sbatch or settings.resume):  # No job or later run needs to find it.
+            if not (settings.sbatch or settings.reuses):  # No job or later run needs to find it.
                 self._temporary = tempfile.mkdtemp(prefix="elastic-mpi-")
             path = Path(self._temporary or Path.cwd(), "scheduler.json")
             settings = dataclasses.replace(settings, scheduler_file=path)
@@ -144,7 +146,9 @@ class ElasticCluster(ClusterBase):
 
     async def _stop_pool(self) -> None:
         if self._coordinator:
-            await self._coordinator.stop("the program that started it has closed it")
+            is_lasting = not self._temporary or self._settings.state_dir is not None
+            reason = "the program that started it has closed it"
+            await self._coordinator.stop(reason, saves_results=is_lasting)
         if self._temporary:
             await asyncio.to_thread(shutil.rmtree, self._temporary, ignore_errors=True)
 

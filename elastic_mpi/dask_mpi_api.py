@@ -180,16 +180,14 @@ def execute(
         return
 
     def call() -> None:
-        succeeded = False
         try:
             rank.await_pool()
             client_function(*client_args, **(client_kwargs or {}))
-            succeeded = True
-        except SystemExit as ending:
-            succeeded = not ending.code
+        except BaseException as error:
+            if not isinstance(error, SystemExit) or error.code:
+                script_end.report_failure()  # The script may catch this, and exit with 0.
             raise
         finally:
-            script_end.report(succeeded=succeeded)
             rank.stop_pool()
 
     try:

@@ -100,7 +100,9 @@ class MapCommand(GroupedCommand):
     type=Parsed(values.RESOURCES),
     help="What a row needs of a worker, such as GPU=1.  [default: its --gpus-per-worker]",
 )
-@settings_options(*(n for n in settings_for(~(For.SECTION | For.STANDBY)) if n != "resume"))
+@settings_options(
+    *(n for n in settings_for(~(For.SECTION | For.STANDBY)) if n not in ("resume", "cache"))
+)
 @click.pass_obj
 def command(
     program: list[str],

@@ -40,13 +40,13 @@ async def _run(settings: Settings, argv: list[str]) -> int:
             asyncio.get_running_loop().add_signal_handler(number, script.on_signal, number)
     coordinator = Coordinator(settings, local_fleet=not settings.sbatch)
     await coordinator.start()
-    resume = coordinator.retention
-    resume.await_exit_code()
+    coordinator.script_ends.await_exit_code()
     try:
         await script.start(argv, client_variables(settings, coordinator.contact.address))
         with StatusLine() as line:
             code = await _wait_for_script(script, coordinator, line)
-        resume.run_ended(succeeded=code == 0 and not script.was_signalled)
+        if code == 0 and not script.was_signalled:
+            await coordinator.script_ends.run_succeeded()
     finally:
         await script.close()
         await coordinator.stop("its script ended")

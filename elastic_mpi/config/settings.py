@@ -199,8 +199,11 @@ class Settings:
         "survives a preemption. p2p is Dask's own method, which starts again whenever a worker "
         "leaves.")
     resume: bool = _define(False, v.SWITCH, KEEPING, For.COORDINATOR,
-        "Keep the results of a script that fails, and reuse them when it is run again, for the "
-        "tasks that have not changed.")
+        "When a script that has not succeeded is run again, reuse its results for the tasks that "
+        "have not changed.")
+    cache: bool = _define(False, v.SWITCH, KEEPING, For.COORDINATOR,
+        "As --resume, but reuse results after a success too, so that a change recomputes only what "
+        "depends on it.")
 
     sbatch: tuple[Path, ...] | None = _define(None, v.SCRIPTS, FLEET, For.FLEET,
         "A Slurm job script that starts one section. The pool submits it unchanged, and replaces "
@@ -251,6 +254,15 @@ class Settings:
         if self.state_dir or not self.scheduler_file:
             return self.state_dir
         return Path(f"{self.scheduler_file}.state")
+
+    @property
+    def reuses(self) -> bool:
+        """Return whether tasks may take the results that equal tasks have left."""
+        return self.resume or self.cache
+
+    @property
+    def reuse_flag(self) -> str:
+        return flag_of("cache" if self.cache else "resume")
 
     @property
     def scripts(self) -> tuple[Path, ...]:

@@ -112,6 +112,7 @@ class LivePool:
         self.scheduler = await start_scheduler(given, before_closing)
         self._parts = self.scheduler.parts
         self.retention = self._parts.resume.retention
+        self.script_ends = self._parts.resume.script_ends
         self.ledger = self._parts.results.keeper.ledger
 
     # The coordinator calls these periodically.

@@ -32,7 +32,7 @@ from elastic_mpi.core.failover.standby import ALERT_FOR, Standbys, longest_rest
 from elastic_mpi.core.pool.messages import Request, SectionSpec
 from elastic_mpi.core.pool.sections import PoolSection, SectionState
 from elastic_mpi.engine.compat.probe import dask_warning
-from elastic_mpi.engine.scheduler.resume.retention import Retention
+from elastic_mpi.engine.scheduler.resume.script_ends import ScriptEnds
 from elastic_mpi.engine.scheduler.server import PoolScheduler
 from elastic_mpi.engine.scheduler.start import has_dashboard, http_address
 from elastic_mpi.engine.scheduler.state.pool import Predecessor
@@ -88,6 +88,7 @@ class Coordinator:
         self._lease_thread = DiskThreads(1)
         self._publishing = asyncio.Lock()
         self._started = False
+        self._saves_at_the_end = True
 
     async def start(self, takeover: TakeoverRequest | None = None) -> None:
         try:
@@ -101,13 +102,14 @@ class Coordinator:
     async def finished(self) -> None:
         await self.scheduler.finished()  # type: ignore[no-untyped-call]
 
-    async def stop(self, reason: str) -> None:
-        """End the pool and all its sections."""
+    async def stop(self, reason: str, *, saves_results: bool = True) -> None:
+        """End the pool and all its sections, once the copies that are on their way have arrived."""
+        self._saves_at_the_end = saves_results
         await self.scheduler.close(reason=reason)
 
     @property
-    def retention(self) -> Retention:
-        return self._pool.retention
+    def script_ends(self) -> ScriptEnds:
+        return self._pool.script_ends
 
     @property
     def has_standbys(self) -> bool:
@@ -143,9 +145,12 @@ class Coordinator:
 
         await _wait_until(may_go, deadline - time.monotonic())
         if not self.has_standbys:
-            self._pool.ledger.coordinator_ends()
-            await _wait_until(lambda: not self._pool.ledger.is_busy, SAVE_TIMEOUT)
+            await self._save_results()
         await self.hand_over(reason)
+
+    async def _save_results(self) -> None:
+        self._pool.ledger.coordinator_ends()
+        await _wait_until(lambda: not self._pool.ledger.is_busy, SAVE_TIMEOUT)
 
     async def hand_over(self, reason: str) -> None:
         """End, and leave the sections, the clients and the fleet to a successor."""
@@ -308,7 +313,7 @@ class Coordinator:
             "pool-started",
             **start_fields(self.contact, history, why, self._leader_lease.predecessor_seen_at),
             dashboard=self._url() if has_dashboard(self.settings) else None,
-            resume=self.settings.resume,
+            resume=self.settings.reuses,
             **own_allocation(self.journal.now()),
         )
         if last:
@@ -346,10 +351,10 @@ class Coordinator:
                 "open",
                 "With --protocol tcp, anyone who can reach this pool's ports can run code as you.",
             )
-        if settings.resume and settings.protocol in ("tcp", "tls"):
+        if settings.resume and not settings.cache and settings.protocol in ("tcp", "tls"):
             self._log.note(
-                f"With --protocol {settings.protocol}, --resume cannot tell a script's exception "
-                "from its success, and deletes its results. Only 'elastic-mpi run' can."
+                f"With --protocol {settings.protocol}, --resume cannot tell that a script has "
+                "succeeded, so it reuses results after a success too. Only 'elastic-mpi run' can."
             )
         if untested := dask_warning():
             self._log.warn("dask", untested)
@@ -466,6 +471,8 @@ class Coordinator:
             clients_go_on = not for_good and self._pool.expects_clients()
             if for_good:
                 leader_lease.note(ended="stopped")
+                if self._saves_at_the_end and not self._store.broken:
+                    await self._save_results()
                 await _reported(self._dismiss_all(reason))
                 self._handover.discard()
             else:

@@ -30,7 +30,7 @@ DIALS_FROM = "elastic-mpi-dials-from"
 LINKS_PREFIX = "elastic-mpi-links"
 LINKS = f"{LINKS_PREFIX}-{VERSION}"  # A coordinator gives its `LinkOptions`.
 SCRIPT = f"elastic-mpi-script-{VERSION}"  # A script gives its name.
-RESUMES = f"elastic-mpi-resumes-{VERSION}"  # A coordinator with --resume says where its files are.
+RESUMES = f"elastic-mpi-resumes-{VERSION}"  # A coordinator that reuses says where its files are.
 
 # This names three things about a snapshot of the user's modules: the message that brings one to the
 # scheduler or a worker, the field of a graph that names one, and the start-up information that
@@ -326,11 +326,11 @@ def process_of(graph_id: str | None) -> str:
 
 # A script sends this to the scheduler.
 
-SCRIPT_ENDED = "script_ended"
+SCRIPT_FAILED = "script_failed"
 
 
-def script_ended(process: str, succeeded: bool) -> Message:
-    return {"op": SCRIPT_ENDED, "process": process, "succeeded": succeeded}
+def script_failed(process: str) -> Message:
+    return {"op": SCRIPT_FAILED, "process": process}
 
 
 def guest_of(peer: str, serial: int, _worker: object) -> tuple[str, int]:

@@ -4,6 +4,8 @@
     runs/                           private, since loading a result unpickles it
       earlier-runs.json             the cost of the runs whose journals were removed
       handover/                     notes for the next coordinator, until the pool is stopped
+      exit-codes/SCRIPT.succeeded   empty, and --resume ignores the results of that script
+      exit-codes/SCRIPT.exit        an exit code as one byte, until a coordinator has read it
       NUMBER-START-POOL/            one run
         journal.jsonl               its history
         output.jsonl                what its tasks have printed
@@ -13,9 +15,9 @@
         kept/RUN.00000003.dead      which records of that run's third segment are deleted
         kept/00001/                 the same three kinds, for the numbers from 1,000 to 1,999
 
-A coordinator and its workers write only in their own run and in handover/. The files of earlier
-runs are read and removed but never changed, so no lock is needed. A command that deletes results
-while no coordinator runs makes a run of its own, with no journal.
+A coordinator and its workers write only in their own run, handover/ and exit-codes/. The files of
+earlier runs are read and removed but never changed, so no lock is needed. A command that deletes
+results while no coordinator runs makes a run of its own, with no journal.
 
 Format 2 has no numbered subfolders, and a record in place of a value in a .dat file. Format 1 has
 no .dat files. Both are read as they are, so opening them only renames the marker. A newer format is

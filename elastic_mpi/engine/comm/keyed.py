@@ -97,7 +97,7 @@ class KeyedComm(TCP):
             await self._authenticate()
         if isinstance(msg, dict) and msg.get("op") == "register-client":
             if not msg["client"].startswith(wire.WORKER_CLIENT):
-                script_end.follow(None, self)
+                script_end.follow(self)
             self._link = open_link(self, msg)
             if self._link:
                 return 0

@@ -268,7 +268,7 @@ class ClientLink(ResumableStream):
             raise PoolIsGone("the coordinator has given it up for dead")
         is_successor = self._pool not in (None, options.pool)
         if options.pool != self._options.pool and not self._worker_calls:
-            script_end.follow(self._options.pool, comm)
+            script_end.follow(comm)
         self._pool = options.pool
         self._options = options
         self._calls.redirect(address, options.epoch)

@@ -91,6 +91,7 @@ class PoolScheduler(Scheduler):
     async def close(self, *args: Any, reason: str = "unknown", **kwargs: Any) -> None:
         await self._before_closing(_REASONS_TO_CLOSE.get(reason, reason))
         self.parts.resume.reuse.close()
+        self.parts.resume.script_ends.close()
         await self.parts.attempts.scratch_folders.close(for_good=not self._has_hung_up)
         await self.parts.clients.links.say_stopped()
         # Dask waits without end for a frozen peer, and can stop half way if one is dialling.
@@ -114,8 +115,9 @@ class PoolScheduler(Scheduler):
             comm.abort()
 
     async def _shut_down(self) -> None:
-        self.parts.resume.retention.on_shutdown()
-        for cs in self.clients.values():
+        self.parts.resume.retention.coordinator_ends()
+        for cs in list(self.clients.values()):
+            self.parts.results.last_copies.before_client_leaves(cs.client_key)
             self.client_releases_keys([ts.key for ts in cs.wants_what], cs.client_key)
         await self.close(reason="a client shut it down")
 
@@ -481,6 +483,7 @@ class PoolScheduler(Scheduler):
         client = kwargs["client"]
         submitter = kwargs["submitting_task"]
         parts.clients.children.before_graph(keys)
+        parts.results.last_copies.before_graph(kwargs["dsk"])
         parts.results.irreplaceable.forget_now(kwargs["dsk"])
         if {"type": "Future"} in (kwargs["span_metadata"] or {}).get("collections", ()):
             parts.resume.origins.fingerprints.note_mapped(keys)
@@ -517,6 +520,7 @@ class PoolScheduler(Scheduler):
         for task in tasks:
             if task.ts.state == "memory" and task.ts.run_spec:  # It may have been a mere input.
                 self.parts.results.copier.protect(task)
+                self.parts.resume.retention.on_wanted(task)
 
     def client_releases_keys(
         self, keys: Collection[Key], client: str, *args: Any, **kwargs: Any
@@ -525,7 +529,9 @@ class PoolScheduler(Scheduler):
         super().client_releases_keys(keys, client, *args, **kwargs)
 
     def _close_client(self, client: str, **kwargs: Any) -> None:
-        super().remove_client(client, **kwargs)
+        self.parts.results.last_copies.before_client_leaves(client)
+        with self.parts.resume.retention.client_closes.set_to(True):
+            super().remove_client(client, **kwargs)
         self.parts.resume.retention.on_client_left(client, died=False)
         self.parts.clients.snapshots.on_client_left(client)
 
@@ -533,6 +539,7 @@ class PoolScheduler(Scheduler):
         """Remove a client that has died, and may be run again. One that closes says so first."""
         if self._has_hung_up:
             return
+        self.parts.results.last_copies.before_client_leaves(client)
         with self.parts.state.client_died.set_to(True):
             super().remove_client(client, *args, **kwargs)
         self.parts.resume.retention.on_client_left(client, died=True)

@@ -55,7 +55,7 @@ async def start_scheduler(
         await scheduler
     except (OSError, RuntimeError) as error:
         raise ElasticMPIError(f"The scheduler cannot start: {error.__cause__ or error}.") from error
-    scheduler.parts.resume.script_ends.invite()
+    await scheduler.parts.resume.script_ends.start()
     await scheduler.parts.failover.plugins.restore()
     add_metrics(given.journal)
     given.log.also_warn(functools.partial(_warn_clients, scheduler))

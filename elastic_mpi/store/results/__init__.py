@@ -5,6 +5,6 @@ and writes its `changes` in the background. Beneath it, `kept.KeptStore` does th
 the coordinator's own files, in the format of `records`.
 
 Large `values` and the `shards` of shuffles do not pass through the coordinator. Workers write them
-to `files` that the coordinator names and deletes. `discarding` deletes results when no coordinator
-is running.
+to `files` that the coordinator names and deletes. Copies that no task needs stay as `spares`,
+and `exit_codes` says whose have finished. `discarding` deletes them when no coordinator is running.
 """

@@ -11,7 +11,6 @@ import dataclasses
 import functools
 import math
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -27,6 +26,7 @@ from elastic_mpi.store.results import files, values
 from elastic_mpi.store.results.changes import Changes, Copy, Space
 from elastic_mpi.store.results.kept import Damaged, KeptStore, Label
 from elastic_mpi.store.results.records import Frame
+from elastic_mpi.store.results.spares import MAX_SPARES, Spares, Tier
 
 __all__ = ["Copy", "CopyStore", "Space"]
 
@@ -36,7 +36,6 @@ RETRY_AFTER = 30.0
 ASK_AGAIN_AFTER = 1.0
 GIVE_BACK_EVERY = 2.0  # Many writes fail together, and the deletions take a moment.
 MAX_BACKLOG = 64 * 2**20
-MAX_SPARES = 500_000  # The label of each spare copy takes memory in the coordinator.
 _RECORD_OVERHEAD = 200
 _STAYS_IN_MEMORY = 512  # A copy's bookkeeping takes about as many bytes anyway.
 
@@ -62,9 +61,7 @@ class CopyStore:
         self._store = store
         self.clock_lag = store.clock_lag if store else 0.0
         self._in_charge = in_charge
-        # Spare copies are kept for a later run. Eviction empties the first queue first.
-        self._spares: tuple[OrderedDict[Copy, None], ...] = OrderedDict(), OrderedDict()
-        self._spare_bytes = 0
+        self.spares = Spares()
         self._waste = 0  # These bytes of deleted entries are still on disk.
         self._spaces: set[Space] = set()
         self._space_bytes = 0
@@ -128,7 +125,7 @@ class CopyStore:
 
     @property
     def _needed(self) -> int:
-        return self.used + self._waste - self._spare_bytes
+        return self.used + self._waste - self.spares.bytes
 
     @property
     def room(self) -> int:
@@ -164,7 +161,11 @@ class CopyStore:
         return self._add(copy, replaces, to_disk=True)
 
     def relabel(self, copy: Copy, **details: object) -> None:
-        copy.label = dataclasses.replace(copy.label, meta={**copy.label.meta, **details})
+        """Change some details of a label. One that is given as None is removed."""
+        meta = {**copy.label.meta, **details}
+        for name in [name for name, value in details.items() if value is None]:
+            del meta[name]
+        copy.label = dataclasses.replace(copy.label, meta=meta)
         if copy not in self._changes.unwritten:
             self._changes.relabelled[copy] = None
 
@@ -194,23 +195,21 @@ class CopyStore:
             self.drop(copy)
             self.on_lost(copy)
 
-    def mark_spare(self, copy: Copy, *, goes_first: bool = False) -> None:
+    def mark_spare(self, copy: Copy, tier: Tier = Tier.WANTED) -> None:
         """Keep a copy that nobody needs now, until its room is needed."""
-        if copy in self.copies and not self.is_spare(copy):
-            self._spares[not goes_first][copy] = None
-            self._spare_bytes += copy.whole_size
-            if sum(map(len, self._spares)) > MAX_SPARES:
+        if copy in self.copies:
+            self.spares.add(copy, tier)
+            while oldest := self.spares.dropped_in_excess():
+                self.lose(oldest)
+            if self.spares.are_too_many:
                 self._evict_one(f"their number within {MAX_SPARES:,}")
 
     def unmark_spare(self, copy: Copy) -> None:
         """Undo `mark_spare`, because the copy is needed again."""
-        for spares in self._spares:
-            if copy in spares:
-                del spares[copy]
-                self._spare_bytes -= copy.whole_size
+        self.spares.remove(copy)
 
     def is_spare(self, copy: Copy) -> bool:
-        return copy in self._spares[0] or copy in self._spares[1]
+        return copy in self.spares
 
     def has_failed(self, copy: Copy) -> bool:
         """Return whether a copy's write has failed, though the disk would take it now."""
@@ -431,14 +430,15 @@ class CopyStore:
 
     def _evict(self) -> None:
         limit = self.limit.bytes_at(time.monotonic())
-        while self._spare_bytes and self.used + self._waste > limit:
+        while self.spares.bytes and self.used + self._waste > limit:
             self._evict_one(f"within --keep-limit ({format_size(limit)})")
 
     def _evict_one(self, to_stay: str) -> None:
-        if not self._spares[0]:
+        copy = self.spares.least_useful()
+        if self.spares.tier_of(copy) is Tier.WANTED:
             text = "Deleting the oldest results that were left for a later run, to keep"
             self._warn("evict", f"{text} {to_stay}.")
-        self.lose(next(iter(self._spares[0] or self._spares[1])))
+        self.lose(copy)
 
     def _settle(self, copy: Copy) -> None:
         """Act on the outcome of a copy's write."""

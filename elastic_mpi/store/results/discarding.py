@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from elastic_mpi.config.units import format_size
+from elastic_mpi.core.resume.retention import SCRIPT
 from elastic_mpi.core.text import counted
 from elastic_mpi.store.folder import StateFolder
-from elastic_mpi.store.results.copies import Copy, CopyStore
-from elastic_mpi.store.results.kept import Entry, KeptStore, Label
+from elastic_mpi.store.results.copies import Copy
+from elastic_mpi.store.results.kept import Entry, KeptStore
 
 VALUES = ("result", "checkpoint")  # The other kinds of record only describe these.
-_CLAIM = "claim"
-_CLAIMED_CHARACTERS = 16
 
 
 def tally(kept: Iterable[Copy | Entry]) -> dict[str, int]:
@@ -31,9 +30,15 @@ def in_words(counts: Mapping[str, int], of_what: str = "") -> str:
     return f"{counted(counts['results'], 'result')}{more}{of_what} ({format_size(counts['bytes'])})"
 
 
-def left_behind(counts: Mapping[str, int]) -> str:
+def left_behind(counts: Mapping[str, int], flag: str) -> str:
     return (
-        f"Left {in_words(counts)} for the next run with --resume. "
+        f"Left {in_words(counts)} for the next run with {flag}. 'elastic-mpi discard' deletes them."
+    )
+
+
+def left_to_load(counts: Mapping[str, int]) -> str:
+    return (
+        f"The state folder has {in_words(counts)}. 'elastic-mpi results' lists them, and "
         "'elastic-mpi discard' deletes them."
     )
 
@@ -44,32 +49,11 @@ def discard_all(state: Path) -> dict[str, int]:
         return _delete(store, store.earlier) if store else tally(())
 
 
-def claim(store: CopyStore, process: str, copies: Collection[Copy]) -> None:
-    """Note what a script that outlives its coordinator is to delete, if it succeeds."""
-    if copies:
-        claimed = [_short(copy.label) for copy in copies]
-        label = Label(_CLAIM, process, None, {"claimed": claimed})
-        store.add(label, (), 0, pinned=True)
-
-
-def settle_claims(state: Path, process: str, *, succeeded: bool) -> dict[str, int]:
-    """Count what a script has claimed, and delete it if the script has succeeded.
-
-    The caller holds the pool's lock.
-    """
+def tally_of_script(state: Path, script: str) -> dict[str, int]:
+    """Count what a script has left for a later run. The caller holds the pool's lock."""
     with _opened(state) as store:
         entries = store.earlier if store else []
-        claims = [e for e in entries if (e.label.kind, e.label.key) == (_CLAIM, process)]
-        claimed = {short for entry in claims for short in entry.label.meta["claimed"]}
-        values = [entry for entry in entries if entry.label.kind in VALUES]
-        spent = [entry for entry in values if _short(entry.label) in claimed]
-        if store and succeeded and spent:
-            _delete(store, entries if len(spent) == len(values) else spent + claims)
-        return tally(spent)
-
-
-def _short(label: Label) -> str:
-    return (label.fingerprint or "")[-_CLAIMED_CHARACTERS:]
+        return tally(entry for entry in entries if entry.label.meta.get(SCRIPT) == script)
 
 
 @contextlib.contextmanager

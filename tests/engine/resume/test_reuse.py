@@ -229,7 +229,7 @@ async def test_a_call_that_was_repeated_gets_its_values_in_turn(pool):
     await pool.section("one")
     async with connect(pool) as client:
         drawn = [await draw(client) for _ in range(3)]
-        pool.scheduler.parts.resume.retention.on_script_ended(process_name(), False)
+        pool.scheduler.parts.resume.retention.on_script_failed(process_name())
     assert len(set(drawn)) == 3
     async with connect(pool) as client:
         again = [await draw(client) for _ in range(4)]

@@ -84,7 +84,7 @@ class Recovery:
             self._roll_call.on_client_returned(client)
             self._earlier.on_client_returned(client, process)
             if process:
-                self._retention.on_client_returned(client, process)
+                self._retention.on_client_returned(process)
         tasks = [task for replay in started.values() for task in replay.tasks]
         self._interruptions.inherit_pasts(tasks)
         self._interruptions.release_displaced()

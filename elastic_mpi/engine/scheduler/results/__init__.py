@@ -5,7 +5,7 @@
 `space.py`). For the others `copier.py` carries out the ledger's plans, by a fetch to the disk
 (`fetches.py`) or a mirror in another section (`mirrors.py`, `memory_manager.py`). Those of
 quick results wait in `deferred.py` for their turn. `room.py` decides what gives way at the limit,
-which follows what `disk_watch.py` finds.
+which follows what `disk_watch.py` finds. `last_copies.py` sees them through when a client leaves.
 
 `keeper.py` owns the copies. When a result's last worker goes, the keeper stands in as its holder,
 and `reads.py` serves it. `adoption.py` is the one way by which a task takes a copy that it has not
@@ -28,6 +28,7 @@ from elastic_mpi.engine.scheduler.results.disk_watch import DiskWatch
 from elastic_mpi.engine.scheduler.results.fetches import Fetches
 from elastic_mpi.engine.scheduler.results.irreplaceable import Irreplaceable
 from elastic_mpi.engine.scheduler.results.keeper import Keeper
+from elastic_mpi.engine.scheduler.results.last_copies import LastCopies
 from elastic_mpi.engine.scheduler.results.losses import Losses
 from elastic_mpi.engine.scheduler.results.mirrors import Mirrors
 from elastic_mpi.engine.scheduler.results.reads import Reads
@@ -52,6 +53,7 @@ class Results:
         deferred = DeferredCopies(keeper.ledger)
         fetches = Fetches(state, keeper.ledger, self.receiver, deferred)
         self.copier = Copier(state, keeper, fetches, self.mirrors, deferred)
+        self.last_copies = LastCopies(state, resume, keeper, self.copier)
         self.reads = Reads(state, keeper)
         self.checkpoints = Checkpoints(state, resume, keeper.room, space)
         self.checksums = Checksums(state, resume, keeper)
@@ -79,6 +81,7 @@ class Results:
         state.jobs.add(space.tick)
         state.jobs.add(self.mirrors.tick)
         state.jobs.add(self.copier.tick)
+        state.jobs.add(self.last_copies.tick)
         state.slow_jobs.add(self.checksums.tick)
         state.slow_jobs.add(self.irreplaceable.tick)
 

@@ -59,6 +59,7 @@ class Checkpoints:
         If both are given, the file is one that the worker could not write.
         """
         label = self._resume.origins.label("checkpoint", task, origin)
+        label = self._resume.retention.sign(task, label)
         label.meta[_PLAIN] = True
         last = self._last(task)
         if value is not None:

@@ -50,6 +50,7 @@ class Checksums:
         """Write a checksum for a successor, before anything that is computed from its result."""
         if task.checksum is not None and not task.checksum_copy and self._needs_own_copy(task):
             label = self._resume.origins.label(CHECKSUM, task, task.origin)
+            label = self._resume.retention.sign(task, label)
             self._give_copy(task, self._store.add(label, (), 0, pinned=True))
             if task.ts.dependents:
                 self._store.write_soon()
@@ -84,8 +85,8 @@ class Checksums:
                 self._store.drop(self._take_copy(task))
 
     def _needs_own_copy(self, task: TaskRecord) -> bool:
-        # Under --resume, the copies of a result's users may outlast its own.
-        is_outlasted = self._state.settings.resume and len(task.ts.dependents) > 1
+        # If results are reused, the copies of a result's users may outlast its own.
+        is_outlasted = self._state.settings.reuses and len(task.ts.dependents) > 1
         return not task.copy or is_outlasted or self.is_behind_a_checkpoint(task)
 
     def is_behind_a_checkpoint(self, task: TaskRecord) -> bool:

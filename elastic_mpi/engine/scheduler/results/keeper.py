@@ -19,7 +19,7 @@ from elastic_mpi.engine.scheduler.resume import Resume
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
 from elastic_mpi.store.results.copies import Copy, Space
-from elastic_mpi.store.results.records import Frame
+from elastic_mpi.store.results.records import Frame, Label
 
 
 class Keeper:
@@ -63,11 +63,14 @@ class Keeper:
         return not self._store.is_behind and self.room.make_for_result(task, size)
 
     def keep(self, task: TaskRecord, frames: Sequence[Frame]) -> None:
-        label = self._resume.origins.label_result(task)
+        label = self._label(task)
         self.own(task, self._store.add(label, frames, size_of(frames), pinned=not task.ts.run_spec))
 
     def keep_file(self, task: TaskRecord, space: Space) -> None:
-        self.own(task, self._store.add_file(self._resume.origins.label_result(task), space))
+        self.own(task, self._store.add_file(self._label(task), space))
+
+    def _label(self, task: TaskRecord) -> Label:
+        return self._resume.retention.sign(task, self._resume.origins.label_result(task))
 
     def own(self, task: TaskRecord, copy: Copy) -> None:
         task.copy = copy

@@ -72,7 +72,7 @@ class Scattering:
             await self._store.flush()
         packed = {key: pack_value(value) for key, value in data.items()}
         # Stored fingerprints were made with SHA-256, which is ten times as slow.
-        kind = hashlib.sha256 if self._state.settings.resume else xxh3_128
+        kind = hashlib.sha256 if self._state.settings.reuses else xxh3_128
         hashes = await asyncio.to_thread(lambda: [_hash_of(f, kind()) for f in packed.values()])
         arriving = dict(zip(packed, map(_Arriving, packed.values(), hashes), strict=True))
         token = _arriving.set(arriving)
@@ -191,7 +191,8 @@ class Scattering:
         return self._fits(size_of(frames)) and not (self._store.is_behind and self._store.stalled)
 
     def _fits(self, nbytes: int) -> bool:
-        in_memory = self._store.broken and self._store.used + nbytes <= 8 * BIG
+        in_use = self._store.used - self._store.spares.bytes
+        in_memory = self._store.broken and in_use + nbytes <= 8 * BIG
         return self._keeper.enabled and (self._keeper.room.make(nbytes) or in_memory)
 
 

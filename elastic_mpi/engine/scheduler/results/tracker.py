@@ -13,6 +13,7 @@ from dask.typing import Key
 from distributed.scheduler import TaskState, WorkerState
 
 from elastic_mpi.core.results.cost import RecomputeCost, timeout_for
+from elastic_mpi.core.resume.misses import has_random_id
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.results.checksums import Checksums
 from elastic_mpi.engine.scheduler.results.copier import Copier
@@ -146,9 +147,13 @@ class ResultTracker:
         return [task.key for task in tasks]
 
     def _must_be_kept(self, task: TaskRecord) -> bool:
-        """Return whether something relies on a result, or Dask will forget what it comes from."""
+        """Return whether a result is cached, is relied on, or comes from what Dask will forget."""
         ts = task.ts
         tasks = self._state.tasks
+        # The parts of Dask's collections, whose keys are tuples, are too many to write them all.
+        is_a_stage = isinstance(ts.key, str) and task.was_asked_for
+        if self._state.settings.cache and is_a_stage and not has_random_id(repr(ts.key)):
+            return True
         if self._checksums.varies(task) or self._checksums.is_behind_a_checkpoint(task):
             return True
         return not all(dts.run_spec or dts.who_wants or tasks[dts].copy for dts in ts.dependencies)

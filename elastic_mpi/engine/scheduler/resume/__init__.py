@@ -41,15 +41,15 @@ class Resume:
 
         lists = dependencies.DependencyStore(store, earlier.pop(dependencies.KIND, []))
         histories = file_histories.FileHistories(store, earlier.pop(file_histories.KIND, []))
-        self.scripts = Scripts(state)
+        self.scripts = Scripts()
         self.origins = Origins(state, lists, histories, self.scripts)
         reports = ReuseReports(state, self.index)
         self.retention = Retention(state, self.index, self.scripts, lists, reports)
-        self.retention.offer_all(chain.from_iterable(earlier.values()))
-        matcher = Matcher(self.index, self.origins, lists)
+        self.retention.take_leftovers(chain.from_iterable(earlier.values()))
+        matcher = Matcher(state, self.index, self.origins, lists, self.scripts)
         validator = CacheValidator(state, histories)
-        self.reuse = Reuse(state, self.scripts, self.retention, matcher, validator, reports)
-        self.script_ends = ScriptEnds(state, self.scripts, self.retention)
+        self.script_ends = ends = ScriptEnds(state, self.scripts, self.retention)
+        self.reuse = Reuse(state, self.scripts, ends, self.retention, matcher, validator, reports)
 
         state.jobs.add(reports.tick)
 

@@ -9,20 +9,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 
 from elastic_mpi.core.resume.misses import may_be_random, without_token
 from elastic_mpi.engine import wire
-from elastic_mpi.engine.scheduler.resume.origins import CHECKSUM
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
 from elastic_mpi.store.results.copies import Copy, CopyStore
+
+
+@dataclass(slots=True)
+class Offer:
+    dropped_by: str | None  # Under --resume, nobody gets the copy while this process has a client.
+    matched_by: str | None = None  # This process was the last to submit a task like the copy's.
 
 
 class CopyIndex:
     def __init__(self, store: CopyStore, awaited: Iterable[Copy]) -> None:
         self._store = store
         # Both have the oldest copy first.
-        self._offered: dict[str | None, dict[Copy, None]] = {}
+        self._offered: dict[str | None, dict[Copy, Offer]] = {}
         self._awaited: dict[tuple[str, str], list[Copy]] = {}
         # These say which keys the offers have, so that most tasks need no fingerprint.
         self._stems: Counter[str] = Counter()
@@ -48,10 +54,14 @@ class CopyIndex:
     def offers(self) -> Iterator[Copy]:
         return chain.from_iterable(self._offered.values())
 
-    def offered_values(self) -> list[Copy]:
-        return [copy for copy in self.offers() if copy.label.kind != CHECKSUM]
+    def newest_offers(self) -> Iterator[tuple[Copy, Offer]]:
+        """Yield the offers backwards, with those that have one fingerprint together."""
+        return chain.from_iterable(reversed(c.items()) for c in reversed(self._offered.values()))
 
-    def with_fingerprint(self, fingerprint: str) -> dict[Copy, None]:
+    def offer_of(self, copy: Copy) -> Offer:
+        return self._offered[copy.label.fingerprint][copy]
+
+    def with_fingerprint(self, fingerprint: str) -> dict[Copy, Offer]:
         return self._offered.get(fingerprint, {})
 
     def has_stem(self, stem: str) -> bool:
@@ -62,10 +72,15 @@ class CopyIndex:
         """Return whether an offer with this stem has had a token that is surely not random."""
         return stem in self._hashed_stems
 
-    def offer(self, copy: Copy) -> None:
+    def offer(self, copy: Copy, dropped_by: str | None) -> None:
         if not self.is_offered(copy):
-            self._offered.setdefault(copy.label.fingerprint, {})[copy] = None
+            self._offered.setdefault(copy.label.fingerprint, {})[copy] = Offer(dropped_by)
             self._count(copy, 1)
+
+    def renew(self, copy: Copy) -> None:
+        """Make an offer the newest of those with its fingerprint."""
+        copies = self._offered[copy.label.fingerprint]
+        copies[copy] = copies.pop(copy)
 
     def withdraw(self, copy: Copy) -> None:
         if self.is_offered(copy):
@@ -79,7 +94,9 @@ class CopyIndex:
         key = copy.label.key
         stem = without_token(key)
         _add(self._stems, stem, change)
-        if stem != key and not may_be_random(key):
+        if stem not in self._stems:
+            self._hashed_stems.discard(stem)
+        elif stem != key and not may_be_random(key):
             self._hashed_stems.add(stem)
 
     # By key and graph id

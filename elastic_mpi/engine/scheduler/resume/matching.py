@@ -2,31 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import islice
 
 from elastic_mpi.core.resume.misses import may_be_random, without_token
 from elastic_mpi.core.resume.origins import Origin
+from elastic_mpi.core.resume.retention import SCRIPT
 from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
 from elastic_mpi.engine.scheduler.resume.fingerprints import FINAL
-from elastic_mpi.engine.scheduler.resume.index import CopyIndex
+from elastic_mpi.engine.scheduler.resume.index import CopyIndex, Offer
 from elastic_mpi.engine.scheduler.resume.origins import Origins
+from elastic_mpi.engine.scheduler.resume.scripts import Scripts
 from elastic_mpi.engine.scheduler.state.barriers import can_keep
+from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
 from elastic_mpi.engine.scheduler.state.scripts import Match, ScriptRecord
 from elastic_mpi.store.results.copies import Copy
 
-# This many of the oldest copies with one fingerprint are compared, and as many of the newest.
+# --resume compares so many of the oldest copies with one fingerprint, and as many of the newest.
 COMPARED = 64
+# --cache compares so many of those that were last made or found valid.
+COMPARED_IN_CACHE = 1000
 _RANDOM = "their keys end in a random id, which makes each run's tasks new ones"
 _NO_DEPENDENCIES = "the note of the code that computed them was lost or discarded"
 
 
 class Matcher:
-    def __init__(self, index: CopyIndex, origins: Origins, lists: DependencyStore) -> None:
+    def __init__(
+        self,
+        state: PoolState,
+        index: CopyIndex,
+        origins: Origins,
+        lists: DependencyStore,
+        scripts: Scripts,
+    ) -> None:
         self._index = index
         self._origins = origins
         self._lists = lists
+        self._scripts = scripts
+        self._is_cache = state.settings.cache
 
     @property
     def has_offers(self) -> bool:
@@ -42,42 +56,61 @@ class Matcher:
     def match_all(
         self, script: ScriptRecord, tasks: Iterable[TaskRecord]
     ) -> dict[TaskRecord, list[Match]]:
+        """Return the matches of the tasks that have any, oldest first."""
         found = {}
         for task in tasks:
             if can_keep(task.ts) and (matches := self._match(script, task)):
                 found[task] = matches
         return found
 
+    def alike(self, match: Match) -> list[Copy]:
+        """Return all copies with a match's fingerprint that a script could get, however many."""
+        offers = self._index.with_fingerprint(match.origin.fingerprint)
+        return [copy for copy, offer in offers.items() if self._is_free(offer)]
+
     def _match(self, script: ScriptRecord, task: TaskRecord) -> list[Match]:
         key = repr(task.key)
         stem = without_token(key)
-        script.asked.names.add(task.ts.prefix.name)
-        if not self._index.has_stem(stem):
-            return []
-        fingerprint = self._origins.foresee(task)
-        script.asked.add(stem, fingerprint)
-        if fingerprint is None:
+        fingerprint = None
+        if self._index.has_stem(stem):
+            fingerprint = self._origins.foresee(task)
+            script.asked.add(stem, fingerprint)
+        candidates = self._candidates(script, fingerprint) if fingerprint else []
+        script.asked.add_name(task.ts.prefix.name, is_matched=bool(candidates))
+        if not (fingerprint and candidates):
             return []
         is_random = may_be_random(key) and not self._index.has_hashed_token(stem)
         found = []
-        for copy in self._candidates(script, fingerprint):
+        objection = None
+        for copy in candidates:
             if is_random and FINAL not in key and copy.label.key != key:
-                script.objections[copy] = _RANDOM
+                objection = _RANDOM
             elif depends_on := self._lists.of_label(copy.label):
                 found.append(Match(copy, Origin(fingerprint, depends_on)))
             else:
-                script.objections[copy] = _NO_DEPENDENCIES
+                objection = _NO_DEPENDENCIES
+        if objection and not found:
+            script.asked.add_objection(objection)
         return found
 
-    def _candidates(self, script: ScriptRecord, fingerprint: str) -> Iterator[Copy]:
-        copies = self._index.with_fingerprint(fingerprint)
-        if copies and next(reversed(copies)) not in script.matched:
-            script.matched.update(copies)
-        return (copy for copy in _both_ends(copies) if copy not in script.lent)
+    def _candidates(self, script: ScriptRecord, fingerprint: str) -> list[Copy]:
+        offers = self._index.with_fingerprint(fingerprint)
+        if offers and offers[next(reversed(offers))].matched_by != script.process:
+            for offer in offers.values():
+                offer.matched_by = script.process
+        # The bounds are for a script that repeats one call, and so leaves a copy for each time.
+        if self._is_cache:
+            return _newest(offers, COMPARED_IN_CACHE)
+        ends = dict.fromkeys([*islice(offers, COMPARED), *_newest(offers, COMPARED)])
+        candidates = [copy for copy in ends if self._is_free(offers[copy])]
+        if candidates:
+            script.asked.add_predecessor(candidates[-1].label.meta.get(SCRIPT))
+        return candidates
+
+    def _is_free(self, offer: Offer) -> bool:
+        """Return whether no running script has dropped the copy."""
+        return offer.dropped_by is None or self._scripts.of_process(offer.dropped_by) is None
 
 
-def _both_ends(copies: dict[Copy, None]) -> Iterable[Copy]:
-    """Bound the work for a script that repeats one call, and so leaves a copy for each time."""
-    if len(copies) <= 2 * COMPARED:
-        return copies
-    return [*islice(copies, COMPARED), *reversed(list(islice(reversed(copies), COMPARED)))]
+def _newest(offers: dict[Copy, Offer], count: int) -> list[Copy]:
+    return list(islice(reversed(offers), count))[::-1]

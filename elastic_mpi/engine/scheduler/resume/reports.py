@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 
 from dask.utils import key_split
 
 from elastic_mpi.core.resume.misses import Miss, in_words
+from elastic_mpi.core.resume.retention import SCRIPT
 from elastic_mpi.core.text import counted
 from elastic_mpi.engine.scheduler.resume.index import CopyIndex
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.scripts import ScriptRecord
-from elastic_mpi.store.results.copies import Copy
+from elastic_mpi.store.results.discarding import VALUES
 
 REPORT_AFTER = 1.0  # A report waits so long for another graph, so that a loop of submits gets one.
 REST_FACTOR = 50  # Reports are apart by so many times as long as one takes to make.
+MAX_EXPLAINED = 100_000  # A report looks at so many of the newest offers.
 
 
 class ReuseReports:
     def __init__(self, state: PoolState, index: CopyIndex) -> None:
         self._index = index
+        self._is_cache = state.settings.cache
         self._log = state.log
         self._clock = state.clock
         self._due: dict[ScriptRecord, float] = {}
@@ -45,35 +50,44 @@ class ReuseReports:
     def report_now(self, script: ScriptRecord) -> None:
         if self._due.pop(script, None) is None:
             return
-        misses = [miss for _, miss in self._misses(script, self._index.offered_values())]
-        why = in_words(miss.text for miss in misses)
+        misses = list(self._misses(script))
+        why = in_words(script.asked.objections + Counter(miss.text for miss in misses))
+        is_certain = bool(script.asked.objections) or any(miss.is_certain for miss in misses)
         if script.reused:
             text = f"Reused {counted(script.reused, 'kept result')}."
-            text += f" Not reused: {why}." if misses else ""
+            text += f" Not reused: {why}." if why else ""
         else:
-            text = f"No kept result was reused: {why}." if misses else ""
+            text = f"No kept result was reused: {why}." if why else ""
         is_first = not script.last_report
         if text and text != script.last_report:
             script.last_report = text
-            if is_first and not script.reused and any(miss.is_certain for miss in misses):
+            if is_first and not script.reused and is_certain:
                 self._log.warn(f"resume {script.name}", text)
             else:
                 self._log.note(text)
 
-    def useless_to(self, script: ScriptRecord) -> set[Copy]:
-        """Return the offers that are of this script's tasks, and that no run of it can take."""
-        if not script.asked.names:
-            return set()
-        return {copy for copy, miss in self._misses(script, self._index.offers()) if miss.is_final}
+    def _misses(self, script: ScriptRecord) -> Iterator[Miss]:
+        """Explain the offers that have matched no task, as far as they concern this script.
 
-    def _misses(self, script: ScriptRecord, offers: Iterable[Copy]) -> Iterator[tuple[Copy, Miss]]:
-        own = script.lent if script.connected else script.lent | script.orphaned
-        for copy in offers:
-            if objection := script.objections.get(copy):
-                yield copy, Miss(objection, True)
-            elif copy not in script.matched and copy not in own:  # The others were not needed.
-                key = copy.label.key
-                name = key_split(key.strip("'"))
-                fingerprint = copy.label.fingerprint or ""
-                miss = script.asked.miss(key, name, fingerprint)
-                yield copy, miss._replace(text=miss.text.format(name=repr(name)))
+        Those are the ones of a run that it resumes. For a task that has found nothing, they are
+        also the ones with its name, from the last script to have had such tasks.
+        """
+        asked = script.asked
+        if not (asked.unmatched or asked.predecessors):
+            return
+        last_to_have: dict[str, str | None] = {}
+        for copy, offer in islice(self._index.newest_offers(), MAX_EXPLAINED):
+            label = copy.label
+            signature = label.meta.get(SCRIPT)
+            # What a client held as it died is the next client's to miss, even in the same process.
+            is_own = signature == script.signature and (self._is_cache or not script.connected)
+            was_seen = script.process in (offer.matched_by, offer.dropped_by)
+            if is_own or was_seen or label.kind not in VALUES:
+                continue
+            name = key_split(label.key.strip("'"))
+            is_last = (
+                name in asked.unmatched and last_to_have.setdefault(name, signature) == signature
+            )
+            if is_last or signature in asked.predecessors:
+                miss = asked.miss(label.key, name, label.fingerprint or "")
+                yield miss._replace(text=miss.text.format(name=repr(name)))

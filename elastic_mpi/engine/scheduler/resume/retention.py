@@ -1,24 +1,34 @@
 """Decides what becomes of a copy that its task no longer needs.
 
-With --resume it is retained until its script ends. It is then deleted if the script has succeeded,
-and otherwise offered to the next.
+It stays as a spare if a later run can reuse it, or if a user has asked for it and may want to load
+it. Only `discard` or a lack of room deletes a spare. --cache offers each reusable one at once.
+--resume waits until its script has left, and offers it until that is known to have succeeded.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from elastic_mpi.engine import wire
+from elastic_mpi.core.results.cost import SMALL
+from elastic_mpi.core.resume.retention import INNER, SCRIPT, is_for_the_user
+from elastic_mpi.engine.carried import Carried
 from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
 from elastic_mpi.engine.scheduler.resume.index import CopyIndex, graph_id_on, key_on
 from elastic_mpi.engine.scheduler.resume.reports import ReuseReports
 from elastic_mpi.engine.scheduler.resume.scripts import Scripts
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
-from elastic_mpi.engine.scheduler.state.scripts import Fate, ScriptRecord
+from elastic_mpi.engine.scheduler.state.scripts import ScriptRecord
 from elastic_mpi.store.results import discarding
 from elastic_mpi.store.results.copies import Copy
+from elastic_mpi.store.results.kept import Label
+from elastic_mpi.store.results.spares import Tier
+
+# Needless lists of dependencies are looked for after so many evictions, plus one for each copy.
+COLLECT_AFTER = 1000
+_SWEEP_MODULE = "elastic_mpi.sweep.attempt"  # `map` keeps its rows in a folder of its own.
 
 
 class Retention:
@@ -31,242 +41,281 @@ class Retention:
         reports: ReuseReports,
     ) -> None:
         self._state = state
+        self._settings = state.settings
         self._store = state.store
         self._log = state.log
         self._index = index
         self._scripts = scripts
         self._lists = lists
         self._reports = reports
-        self._enabled = state.settings.resume
+        self.client_closes = Carried(False)  # Dask is releasing what a client has held to its end.
         self._retainers: dict[Copy, ScriptRecord] = {}
-        self._returned: dict[str, ScriptRecord] = {}  # These processes had the last coordinator.
-        self._is_told_the_end = False
+        self._leftovers: list[Copy] = []  # These wait for the exit codes to be read.
+        self._losses = 0
         self._is_ending = False
-        self._was_shut_down = False
-        self._run_succeeded = False
-        self._store.on_lost = self.withdraw  # `results` takes this over, and passes such copies on.
+        self._store.on_lost = self.on_lost  # `results` takes this over, and passes such copies on.
+        state.slow_jobs.add(self._collect_after_many_losses)
 
-    def offer_all(self, earlier: Iterable[Copy]) -> None:
-        """Offer the copies that the state folder had when this coordinator began."""
+    # The coordinator begins
+
+    def take_leftovers(self, earlier: Iterable[Copy]) -> None:
+        """Take over the copies that the state folder had when this coordinator began."""
         for copy in earlier:
+            self._set_aside(copy)
+            if self._settings.reuses:
+                self._leftovers.append(copy)
+        self._lists.collect()
+
+    def offer_leftovers(self) -> None:
+        for copy in self._leftovers:
             self._offer(copy)
-        self._collect_garbage()
+        self._leftovers.clear()
 
     def announce(self) -> None:
-        if self._index.offered_values() and (self._enabled or not self._index.has_awaited):
-            found = _amount(self._index.offers(), " of earlier runs")
-            self._log.note(
-                f"Offering {found} to tasks that have not changed."
-                if self._enabled
-                else f"Found {found}. Only --resume reuses them; they go when the room is needed."
-            )
+        if self._settings.reuses:
+            if offered := _values_among(self._index.offers()):
+                found = _amount(offered, " of earlier runs")
+                self._log.note(f"Offering {found} to tasks that have not changed.")
+        elif not self._index.has_awaited and (kept := _values_among(self._store.copies)):
+            found = _amount(kept, " of earlier runs")
+            self._log.note(f"Found {found}. They stay until their room is needed.")
 
-    # Copies
+    # Copies that tasks have
 
-    def release(self, task: TaskRecord, copy: Copy) -> None:
-        """Take over a copy that this task has had."""
-        script = self._scripts.owner_of(task)
-        self._release_for(script, copy, client_died=self._state.client_died.value)
+    def sign(self, task: TaskRecord, label: Label) -> Label:
+        """Add to a new copy's label what will decide its fate."""
+        if not _is_the_users(task):
+            return dataclasses.replace(label, fingerprint=None, meta={**label.meta, INNER: True})
+        if label.fingerprint:
+            label.meta[SCRIPT] = self._scripts.owner_of(task).signature
+        return label
 
-    def _release_for(self, script: ScriptRecord, copy: Copy, *, client_died: bool) -> None:
-        if self._enabled and script.fate is Fate.SUCCEEDED:
-            self._store.drop(copy)
-        elif self._enabled and script.fate is Fate.OPEN and not client_died:
-            self._retain(copy, script)
-        elif self._enabled or client_died or self._is_ending:
-            if self._offer(copy) and self._enabled and script.fate is Fate.OPEN:
-                script.orphaned.add(copy)  # The script may yet succeed, with another client.
-        else:
-            self._store.drop(copy)
+    def on_wanted(self, task: TaskRecord) -> None:
+        """Note that a client asks for a result, which may have been a mere input."""
+        if task.copy:
+            self._unmark_inner(task, task.copy)
+
+    def _unmark_inner(self, task: TaskRecord, copy: Copy) -> None:
+        if INNER in copy.label.meta and _is_the_users(task):
+            self._store.relabel(copy, **{INNER: None})
 
     def give(self, task: TaskRecord, copy: Copy) -> None:
         """Hand a stored copy to a task, and relabel it so that a successor finds it there."""
-        self.withdraw(copy)
+        self._withdraw(copy)
         self._index.remove(copy)
         self._store.unmark_spare(copy)
         key = repr(task.key)
         if task.graph_id and (graph_id_on(copy), key_on(copy)) != (task.graph_id, key):
             self._store.relabel(copy, **{"mark": task.graph_id, "for": key})
+        if task.ts.who_wants:
+            self._unmark_inner(task, copy)
+        self._sign_over(copy, self._scripts.owner_of(task))
 
-    def withdraw(self, copy: Copy) -> None:
-        """Stop retaining or offering a copy."""
-        self._index.withdraw(copy)
-        if script := self._retainers.pop(copy, None):
-            script.retained.pop(copy, None)
-            script.lent.discard(copy)
-
-    def lend_to(self, asker: ScriptRecord) -> None:
-        """Offer the copies of scripts without clients, which may have been killed unnoticed."""
-        for script in self._scripts.open:
-            if script is not asker and not script.connected:
-                self._lend(script)
-
-    def _retain(self, copy: Copy, script: ScriptRecord) -> None:
-        if self._set_aside(copy):
+    def release(self, task: TaskRecord, copy: Copy) -> None:
+        """Take over a copy that this task has had."""
+        is_left = self._state.client_died.value or self.client_closes.value or self._is_ending
+        if not self._is_reusable(copy):
+            self._set_aside(copy, was_dropped=not is_left)
+            return
+        self._set_aside(copy)
+        script = self._scripts.owner_of(task)
+        if self._settings.cache or self._state.client_died.value:
+            self._offer(copy)
+        elif not script.connected:
+            self._offer(copy, dropped_by=script.process)
+        elif self._store.is_spare(copy):
             script.retained[copy] = None
             self._retainers[copy] = script
 
-    def _lend(self, script: ScriptRecord) -> None:
-        for copy in script.retained:
-            self._index.offer(copy)
-        script.lent.update(script.retained)
-        script.retained.clear()
+    # Spare copies
 
-    def _offer(self, copy: Copy) -> bool:
-        is_kept = self._set_aside(copy)
+    def on_compared(self, copy: Copy, *, is_outdated: bool) -> None:
+        """Move an offer that workers have checked forward or back in the order of eviction."""
+        # Without its checksum, the users of a value that has changed would seem to fit.
+        if is_outdated and copy.label.kind in discarding.VALUES:
+            self._store.mark_spare(copy, Tier.OUTDATED)
+        elif not is_outdated:
+            self._store.mark_spare(copy, _tier_of(copy))
+            if self._settings.cache:
+                self._index.renew(copy)
+
+    def inherit(self, script: ScriptRecord, copies: Iterable[Copy]) -> None:
+        """Have a script's success finish these copies too, as it has tasks like theirs."""
+        for copy in copies:
+            if not self._scripts.is_finished(copy):
+                self._sign_over(copy, script)
+
+    def on_lost(self, copy: Copy) -> None:
+        self._withdraw(copy)
+        self._losses += 1
+
+    def _sign_over(self, copy: Copy, script: ScriptRecord) -> None:
+        if copy.label.fingerprint and copy.label.meta.get(SCRIPT) != script.signature:
+            self._store.relabel(copy, **{SCRIPT: script.signature})
+
+    def _set_aside(self, copy: Copy, *, was_dropped: bool = False) -> None:
+        """Keep a copy until its room is needed, or delete it if it can serve nobody."""
+        if was_dropped:
+            is_kept = copy.whole_size <= SMALL and self._is_of_use(copy)
+        else:
+            is_kept = self._is_of_use(copy) or self._index.is_awaited(copy)
         if is_kept:
-            self._index.offer(copy)
-        return is_kept
-
-    def _set_aside(self, copy: Copy) -> bool:
-        """Keep a copy until its room is needed, and return whether it can be offered."""
-        is_reusable = self._is_reusable(copy)
-        if not (is_reusable or self._index.is_awaited(copy)):
+            self._store.mark_spare(copy, Tier.DROPPED if was_dropped else _tier_of(copy))
+        else:
             self._store.drop(copy)
-        self._store.mark_spare(copy, goes_first="inner" in copy.label.meta)
-        return is_reusable and copy in self._store.copies
+
+    def _offer(self, copy: Copy, dropped_by: str | None = None) -> None:
+        is_open = self._settings.cache or not self._scripts.is_finished(copy)
+        is_usable = self._store.is_spare(copy) and self._is_reusable(copy)
+        if self._settings.reuses and is_open and is_usable:
+            self._index.offer(copy, dropped_by)
+
+    def _withdraw(self, copy: Copy) -> None:
+        self._index.withdraw(copy)
+        if script := self._retainers.pop(copy, None):
+            del script.retained[copy]
+
+    def _is_of_use(self, copy: Copy) -> bool:
+        label = copy.label
+        is_listed = is_for_the_user(label.kind, label.fingerprint, label.meta)
+        return (is_listed and self._store.has_disk) or self._is_reusable(copy)
 
     def _is_reusable(self, copy: Copy) -> bool:
         return copy.label.fingerprint is not None and self._lists.backs(copy.label)
 
     def _drop(self, copies: Iterable[Copy]) -> None:
         for copy in list(copies):
-            self.withdraw(copy)
+            self._withdraw(copy)
             self._store.drop(copy)
 
-    def _collect_garbage(self) -> None:
-        self._lists.collect()
+    def _collect_after_many_losses(self) -> None:
+        if self._losses > COLLECT_AFTER + len(self._store.copies):
+            self._losses = 0
+            self._lists.collect()
 
     # A change of coordinator
 
-    def on_client_returned(self, client: str, process: str) -> None:
-        """Offer what the client's script has computed to nobody, as before the change."""
-        script = self._scripts.of_client(client)
-        if script and process not in self._returned:
-            self._returned[process] = script
-            for copy in self._index.awaited_by_process(process):
-                self.withdraw(copy)
+    def on_client_returned(self, process: str) -> None:
+        """Withhold what a script has computed for as long as it runs, as before the change."""
+        if not self._settings.cache:
+            for copy in filter(self._index.is_offered, self._index.awaited_by_process(process)):
+                self._index.offer_of(copy).dropped_by = process
 
     def give_up_awaited(self) -> None:
-        """Treat what no task has claimed as released, or as left by a script that has died."""
-        for copy in self._index.give_up_awaited():
-            script = self._returned.get(wire.process_of(graph_id_on(copy)))
-            if script:
-                self._release_for(script, copy, client_died=script.fate is Fate.FAILED)
-            elif not self._is_reusable(copy):
-                self._drop([copy])
-        self._returned.clear()
-        self._collect_garbage()
+        """Delete the copies that stayed only for tasks which have not come back."""
+        self._drop(copy for copy in self._index.give_up_awaited() if not self._is_of_use(copy))
+        self._lists.collect()
 
     # Scripts end
 
     def on_client_left(self, client: str, *, died: bool) -> None:
-        """End a script with its last client, unless it will tell. Its keys are released by now."""
+        """Offer what a script has dropped, if this was its last client. Its keys are released."""
         script = self._scripts.remove_client(client)
-        if script and script.fate is Fate.SUCCEEDED:
-            self._collect_garbage()  # It has held some results to the last.
-        if script is None or script.fate is not Fate.OPEN:
+        if script is None:
             return
-        if self._is_ending or (self._enabled and self._is_told_the_end):
-            return
-        if died:
-            self._fail(script, "A script's client has died")
-        elif not (self._enabled and script.process):
-            self._succeed(script)
-
-    def on_script_ended(self, process: str, succeeded: bool) -> str | None:
-        """End a script at its own word, and return what it should tell its user."""
-        script = self._scripts.of_process(process)
-        if script is None or self._is_ending or self._is_told_the_end:
-            return None
-        if succeeded:
-            self._succeed(script)
-            return None
-        own = (task for task in self._state.tasks if self._scripts.owner_of(task) is script)
-        in_use = filter(None, (task.copy or task.checkpoint for task in own))
-        return self._fail(script, "A script has failed", filter(self._is_reusable, in_use))
-
-    def await_exit_code(self) -> None:
-        """Leave it to `run_ended` to say how scripts have ended."""
-        self._is_told_the_end = True
-
-    def run_ended(self, *, succeeded: bool) -> None:
-        """End all scripts under `elastic-mpi run`, which share its exit code."""
-        self._run_succeeded = succeeded and self._enabled
-        if self._run_succeeded:
-            for script in list(self._scripts.open):
-                self._succeed(script)
-
-    def _succeed(self, script: ScriptRecord) -> None:
-        self._scripts.end(script, Fate.SUCCEEDED)
         self._reports.report_now(script)
-        needless = self._needless_after(script)
-        if needless:
-            self._drop(needless)
-            self._collect_garbage()
-        script.clear_copies()
+        self._offer_retained(script, dropped_by=None if died else script.process)
+        if died and not self._is_ending and (text := self._left_by(script.process)):
+            self._log.note(f"A script's client has died. {text}")
 
-    def _fail(self, script: ScriptRecord, what: str, in_use: Iterable[Copy] = ()) -> str | None:
-        self._scripts.end(script, Fate.FAILED)
-        self._reports.report_now(script)
-        self._lend(script)
-        usable = (script.matched - script.objections.keys()) | script.orphaned
-        left = _values_among({*script.lent, *filter(self._index.is_offered, usable), *in_use})
-        for copy in script.lent:
-            del self._retainers[copy]
-        script.clear_copies()
-        if not (self._enabled and left):
-            return None
-        text = _left_behind(left)
-        self._log.note(f"{what}. {text}")
+    def on_script_failed(self, process: str) -> str | None:
+        """Take a script's word that it has failed, and return what it should tell its user."""
+        if script := self._scripts.of_process(process):
+            self._reports.report_now(script)
+            self._offer_retained(script, dropped_by=None)
+        text = self._left_by(process)
+        if text:
+            self._log.note(f"A script has failed. {text}")
         return text
 
-    def _needless_after(self, script: ScriptRecord) -> set[Copy]:
-        """Return the copies that a script's success makes needless."""
-        offers = script.lent | script.orphaned | script.matched | self._reports.useless_to(script)
-        return {*script.retained, *filter(self._index.is_offered, offers)}
+    def on_scripts_succeeded(self, signatures: set[str]) -> None:
+        if signatures <= self._scripts.succeeded:
+            return
+        self._scripts.succeeded |= signatures
+        if not self._settings.cache:
+            for copy in list(filter(self._scripts.is_finished, self._index.offers())):
+                self._index.withdraw(copy)
+        self._demote_superseded()
+
+    def _demote_superseded(self) -> None:
+        """Let a finished result give way first, if the same call has a newer one."""
+        seen = set()
+        superseded = []
+        for copy in self._store.spares.newest_first():
+            label = copy.label
+            if label.fingerprint and label.kind == "result":
+                if label.fingerprint in seen and self._scripts.is_finished(copy):
+                    superseded.append(copy)
+                seen.add(label.fingerprint)
+        for copy in reversed(superseded):
+            self._store.mark_spare(copy, Tier.OUTDATED)
+
+    def signatures_in_use(self) -> set[str | None]:
+        signed = {copy.label.meta.get(SCRIPT) for copy in self._store.copies}
+        return signed | {script.signature for script in self._scripts.open}
+
+    def _offer_retained(self, script: ScriptRecord, dropped_by: str | None) -> None:
+        for copy in list(script.retained):
+            self._withdraw(copy)
+            self._offer(copy, dropped_by)
+
+    def _left_by(self, signature: str) -> str | None:
+        if not self._settings.reuses:
+            return None
+        own = (copy for copy in self._store.copies if copy.label.meta.get(SCRIPT) == signature)
+        return self._left_for_reuse(own)
+
+    def _left_for_reuse(self, copies: Iterable[Copy]) -> str | None:
+        left = [
+            copy
+            for copy in _values_among(copies)
+            if self._is_reusable(copy)
+            and self._store.spares.tier_of(copy) is not Tier.OUTDATED
+            and (self._settings.cache or not self._scripts.is_finished(copy))
+        ]
+        flag = self._settings.reuse_flag
+        return discarding.left_behind(discarding.tally(left), flag) if left else None
 
     # The coordinator ends
 
-    def on_shutdown(self) -> None:
-        """Note that a client has shut the pool down. Its script has yet to end."""
-        self._was_shut_down = True
-
     def coordinator_ends(self) -> None:
-        """Keep all that is released from now on for the next run, as no client has given it up."""
+        """Count all that is released from now on as held to the end, since no client drops it."""
         self._is_ending = True
 
     def close(self, *, clients_go_on: bool) -> None:
         for script in self._scripts.open:
             self._reports.report_now(script)
-        if not clients_go_on:
-            self.give_up_awaited()
         for copy in list(self._store.copies):
-            is_in_use = not self._store.is_spare(copy)
-            is_useless = not self._is_reusable(copy) or (self._run_succeeded and is_in_use)
             is_awaited = clients_go_on and graph_id_on(copy)
-            if copy.label.kind in (*discarding.VALUES, "shards") and is_useless and not is_awaited:
+            is_a_value = copy.label.kind in (*discarding.VALUES, "shards")
+            if is_a_value and not (is_awaited or self._is_of_use(copy)):
                 self._store.drop(copy)
-        self._collect_garbage()
-        for script in self._scripts.open:
-            may_succeed = not script.connected or self._was_shut_down
-            if script.process and may_succeed and not self._is_told_the_end:
-                discarding.claim(self._store, script.process, self._needless_after(script))
+        self._lists.collect()
         left = _values_among(self._store.copies)
-        is_news = self._enabled or not all(map(self._index.is_offered, left))
-        if left and is_news and self._store.has_disk and not clients_go_on:
-            self._log.note(_left_behind(left))
+        if left and self._store.has_disk and not clients_go_on:
+            text = self._left_for_reuse(left) if self._settings.reuses else None
+            self._log.note(text or discarding.left_to_load(discarding.tally(left)))
 
     def discard(self) -> dict[str, Any]:
-        """Delete all spare copies. Those in use stay until released, but are never offered."""
+        """Delete all spare copies. Those in use stay, but are never offered."""
         values = _values_among(self._store.copies)
         spare = list(filter(self._store.is_spare, values))
         self._drop(spare)
         self._lists.void_all()
-        self._collect_garbage()
         self._store.write_soon()
         self._log.note(f"Discarded {_amount(spare)} (elastic-mpi discard).")
         return discarding.tally(spare) | {"in_use": len(values) - len(spare)}
+
+
+def _is_the_users(task: TaskRecord) -> bool:
+    """Return whether a task's value is neither scattered data nor a batch of `map`'s rows."""
+    spec = task.ts.run_spec
+    module = getattr(getattr(spec, "func", None), "__module__", None)
+    return spec is not None and module != _SWEEP_MODULE
+
+
+def _tier_of(copy: Copy) -> Tier:
+    return Tier.INNER if copy.label.meta.get(INNER) else Tier.WANTED
 
 
 def _values_among(copies: Iterable[Copy]) -> list[Copy]:
@@ -275,7 +324,3 @@ def _values_among(copies: Iterable[Copy]) -> list[Copy]:
 
 def _amount(copies: Iterable[Copy], of_what: str = "") -> str:
     return discarding.in_words(discarding.tally(copies), of_what)
-
-
-def _left_behind(copies: Iterable[Copy]) -> str:
-    return discarding.left_behind(discarding.tally(copies))

@@ -12,10 +12,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
+from elastic_mpi.core.resume.retention import SCRIPT
 from elastic_mpi.engine.scheduler.resume.matching import Matcher
 from elastic_mpi.engine.scheduler.resume.origins import CHECKSUM
 from elastic_mpi.engine.scheduler.resume.reports import ReuseReports
 from elastic_mpi.engine.scheduler.resume.retention import Retention
+from elastic_mpi.engine.scheduler.resume.script_ends import ScriptEnds
 from elastic_mpi.engine.scheduler.resume.scripts import Scripts
 from elastic_mpi.engine.scheduler.resume.validator import CacheValidator, Validation
 from elastic_mpi.engine.scheduler.state.pool import PoolState
@@ -39,13 +41,16 @@ class Reuse:
         self,
         state: PoolState,
         scripts: Scripts,
+        script_ends: ScriptEnds,
         retention: Retention,
         matcher: Matcher,
         validator: CacheValidator,
         reports: ReuseReports,
     ) -> None:
         self._state = state
+        self._is_cache = state.settings.cache
         self._scripts = scripts
+        self._script_ends = script_ends
         self._retention = retention
         self._matcher = matcher
         self._validator = validator
@@ -59,11 +64,11 @@ class Reuse:
         self.look_for_copies(self._scripts.submitter(client, None), wanted)
 
     def look_for_copies(self, script: ScriptRecord, wanted: list[TaskRecord]) -> None:
-        if not self._state.settings.resume:
+        if not self._state.settings.reuses:
             return
-        for task in wanted:
+        # A cache is to spare each stage of a graph, however cheap that is to compute again.
+        for task in self._to_compute(wanted) if self._is_cache else wanted:
             task.was_asked_for = True
-        self._retention.lend_to(script)
         if not self._matcher.has_offers:
             return
         if found := self._matcher.match_all(script, self._to_compute(wanted)):
@@ -112,10 +117,8 @@ class Reuse:
             script = next(iter(self._batches))
             batch = self._batches.pop(script)
             self._being_checked = script, batch
-            matches = chain.from_iterable(batch.matches.values())
-            needed = {match.origin.dependencies for match in matches}
             try:
-                self._settle(script, batch, await self._validator.validate(script, needed))
+                await self._check(script, batch)
             except Exception:
                 logger.exception("The coordinator met an internal error, and reuses nothing.")
             self._being_checked = None
@@ -123,17 +126,38 @@ class Reuse:
             if script not in self._batches:
                 self._reports.schedule(script)
 
+    async def _check(self, script: ScriptRecord, batch: _Batch) -> None:
+        if not self._is_cache:
+            await self._script_ends.catch_up()  # The copies' script may just have succeeded.
+        matches = filter(self._matcher.is_offered, chain.from_iterable(batch.matches.values()))
+        if needed := {match.origin.dependencies for match in matches}:
+            self._settle(script, batch, await self._validator.validate(script, needed))
+
     def _settle(self, script: ScriptRecord, batch: _Batch, validation: Validation) -> None:
         """Accept later stages first, since they may make the earlier ones needless."""
-        for task, matches in list(reversed(batch.matches.items())):
-            valid = []
-            for match in matches:
-                if objection := validation.objection(match.origin.dependencies):
-                    script.objections[match.copy] = objection
-                elif self._matcher.is_offered(match):
-                    valid.append(match)
+        for task, found in list(reversed(batch.matches.items())):
+            matches = list(filter(self._matcher.is_offered, found))
+            if any(match.copy.label.meta.get(SCRIPT) != script.signature for match in matches):
+                self._retention.inherit(script, self._matcher.alike(matches[0]))
+            valid = self._valid_among(script, matches, validation)
             if task.stage in _UNSENT:
                 self._accept(script, task, valid)
+
+    def _valid_among(
+        self, script: ScriptRecord, matches: list[Match], validation: Validation
+    ) -> list[Match]:
+        """Return the matches that still hold. A cache has use only for the newest of each kind."""
+        objections = {match: validation.objection(match.origin.dependencies) for match in matches}
+        valid = [match for match in matches if not objections[match]]
+        values = [match for match in matches if match.copy.label.kind != CHECKSUM]
+        if values and all(map(objections.get, values)):
+            script.asked.add_objection(str(objections[values[-1]]))
+        newest = {match.copy.label.kind: match for match in valid}
+        for match in matches:
+            is_superseded = self._is_cache and match is not newest.get(match.copy.label.kind)
+            is_outdated = is_superseded or bool(objections[match])
+            self._retention.on_compared(match.copy, is_outdated=is_outdated)
+        return list(newest.values()) if self._is_cache else valid
 
     def _accept(self, script: ScriptRecord, task: TaskRecord, matches: list[Match]) -> None:
         checksums = [match for match in matches if match.copy.label.kind == CHECKSUM]

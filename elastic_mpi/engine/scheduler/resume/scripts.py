@@ -1,14 +1,16 @@
-"""Knows which script each client and each task belongs to."""
+"""Knows which script each client and each task belongs to, and which scripts have succeeded."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import secrets
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from elastic_mpi.code.snapshot import Snapshot
-from elastic_mpi.engine.scheduler.state.pool import PoolState
+from elastic_mpi.core.resume.retention import SCRIPT
 from elastic_mpi.engine.scheduler.state.records import TaskRecord
-from elastic_mpi.engine.scheduler.state.scripts import Fate, ScriptRecord
+from elastic_mpi.engine.scheduler.state.scripts import ScriptRecord
+from elastic_mpi.store.results.copies import Copy
 
 
 class Graph(NamedTuple):
@@ -20,43 +22,50 @@ class Graph(NamedTuple):
 
 
 class Scripts:
-    def __init__(self, state: PoolState) -> None:
-        self._state = state
-        self.open: dict[ScriptRecord, None] = {}
+    def __init__(self) -> None:
+        self.succeeded: set[str] = set()  # These are signatures.
+        self._common_signature: str | None = None
         self._by_process: dict[str, ScriptRecord] = {}
         self._by_client: dict[str, ScriptRecord] = {}
-        self._latest = ScriptRecord(None)  # This is the last one to have submitted anything.
+        self._latest = self._new_record(None)  # This is the last one to have submitted anything.
+
+    @property
+    def open(self) -> Collection[ScriptRecord]:
+        """Return the scripts that have a client."""
+        return self._by_process.values()
 
     def of_process(self, process: str) -> ScriptRecord | None:
         return self._by_process.get(process)
 
-    def of_client(self, client: str) -> ScriptRecord | None:
-        return self._by_client.get(client)
-
     def owner_of(self, task: TaskRecord) -> ScriptRecord:
         return task.script or self._latest
 
+    def is_finished(self, copy: Copy) -> bool:
+        """Return whether the last script that had a use for a copy is known to have succeeded."""
+        return copy.label.meta.get(SCRIPT) in self.succeeded
+
+    def share_a_signature(self) -> str:
+        """Give all scripts that are yet to come one signature, so that one exit code ends them."""
+        self._common_signature = secrets.token_hex(8)
+        return self._common_signature
+
     def add_client(self, client: str, process: str | None) -> None:
-        script = self._by_process.get(process or "") or ScriptRecord(process)
-        if process:
-            self._by_process[process] = script
+        script = self._by_process.get(process or client) or self._new_record(process or client)
         script.connected.add(client)
+        self._by_process[script.process] = script
         self._by_client[client] = script
-        self.open[script] = None
+
+    def _new_record(self, process: str | None) -> ScriptRecord:
+        process = process or secrets.token_hex(8)
+        return ScriptRecord(process, self._common_signature or process)
 
     def remove_client(self, client: str) -> ScriptRecord | None:
-        """Forget a client, and return its script if that has no other."""
+        """Forget a client. If it was the last of its script, forget that too, and return it."""
         script = self._by_client.pop(client, None)
-        if script:
-            script.connected.discard(client)
-        return script if script and not script.connected else None
-
-    def end(self, script: ScriptRecord, fate: Fate) -> None:
-        """Close a script's record. If its process connects again, that is a new script."""
-        script.fate = fate
-        self.open.pop(script, None)
-        if script.process and self._by_process.get(script.process) is script:
-            del self._by_process[script.process]
+        if script is None:
+            return None
+        script.connected.discard(client)
+        return None if script.connected else self._by_process.pop(script.process)
 
     def submitter(self, client: str, parent: TaskRecord | None) -> ScriptRecord:
         """Return the script behind a graph. What a task submits belongs to that task's script."""

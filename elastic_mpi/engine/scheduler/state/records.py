@@ -121,7 +121,7 @@ class TaskRecord:
 
     # These are written by `resume`.
     script: ScriptRecord | None = None
-    was_asked_for: bool = False  # A script has wanted it for its own sake, if only for a moment.
+    was_asked_for: bool = False  # A script has wanted it, if only for a moment, or --cache does.
     origin: Origin | None = None  # It has one while its value is in memory or has a copy.
     parents: set[TaskRecord] | None = None  # These tasks have submitted it.
     child_dependencies: Dependencies = frozenset()  # The tasks that it has submitted have these.
