@@ -351,6 +351,11 @@ class Coordinator:
                 "open",
                 "With --protocol tcp, anyone who can reach this pool's ports can run code as you.",
             )
+        if settings.reuses and not (settings.keep and settings.state_folder):
+            remedy = "Give scheduler_file or state_dir" if settings.keep else "Leave out --no-keep"
+            self._log.warn(
+                "reuse", f"{settings.reuse_flag} has no effect, as no result is kept. {remedy}."
+            )
         if settings.resume and not settings.cache and settings.protocol in ("tcp", "tls"):
             self._log.note(
                 f"With --protocol {settings.protocol}, --resume cannot tell that a script has "

@@ -1,37 +1,15 @@
 """The manual's notebook runs in a real Jupyter kernel, with its sections in a real Slurm."""
 
 import re
-import sys
 
 import pytest
+from harness.kernel import Kernel
 from harness.manual import Page
-from harness.waiting import TIMEOUT, wait_until
+from harness.waiting import wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.slow]
 
 CELLS = re.split(r"(?m)^(?=# %%)", Page("docs/recipes.md").files()["notebook.py"])
-
-
-class Kernel:
-    def __init__(self, processes):
-        from jupyter_client import BlockingKernelClient, write_connection_file
-
-        folder = processes.folder
-        file, _ = write_connection_file(str(folder / "kernel.json"), ip="127.0.0.1", key=b"test")
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", file]
-        self.process = processes.start("kernel", argv, {"IPYTHONDIR": str(folder / "ipython")})
-        self.client = BlockingKernelClient(connection_file=file)
-        self.client.load_connection_file()
-        self.client.start_channels()
-        self.client.wait_for_ready(TIMEOUT)
-
-    def run(self, cell):
-        """Return what the cell has printed."""
-        messages = []
-        reply = self.client.execute_interactive(cell, timeout=TIMEOUT, output_hook=messages.append)
-        assert reply["content"]["status"] == "ok", reply["content"]
-        contents = [message["content"] for message in messages]
-        return "".join(each["text"] for each in contents if each.get("name") == "stdout")
 
 
 @pytest.fixture

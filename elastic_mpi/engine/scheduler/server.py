@@ -32,6 +32,7 @@ from elastic_mpi.engine.scheduler.attempts.dispatch import Unsendable
 from elastic_mpi.engine.scheduler.clients import large_maps
 from elastic_mpi.engine.scheduler.clients.fusion import carry_annotations_through_fusion
 from elastic_mpi.engine.scheduler.parts import Parts
+from elastic_mpi.engine.scheduler.results import last_copies
 from elastic_mpi.engine.scheduler.results.memory_manager import PoolMemoryManager
 from elastic_mpi.engine.scheduler.resume.scripts import Graph
 from elastic_mpi.engine.scheduler.shuffle.p2p import PoolShuffles
@@ -116,7 +117,7 @@ class PoolScheduler(Scheduler):
 
     async def _shut_down(self) -> None:
         self.parts.resume.retention.coordinator_ends()
-        for cs in list(self.clients.values()):
+        for cs in [cs for cs in self.clients.values() if cs.client_key != last_copies.HOLDER]:
             self.parts.results.last_copies.before_client_leaves(cs.client_key)
             self.client_releases_keys([ts.key for ts in cs.wants_what], cs.client_key)
         await self.close(reason="a client shut it down")

@@ -22,6 +22,7 @@ from distributed import (
     worker_client,
 )
 from distributed.diagnostics.plugin import Environ, SchedulerPlugin
+from harness.kept import kept_results
 from harness.tasks import crash
 from harness.waiting import TIMEOUT, wait_until
 
@@ -398,7 +399,9 @@ print(client.gather(futures) == [Case(n) for n in range(6)], total.result())
 """
 
 
-def test_an_unchanged_script_with_its_own_classes_goes_on_and_leaves_nothing(pool, gate):
+def test_an_unchanged_script_with_its_own_classes_goes_on_and_is_known_to_have_succeeded(
+    pool, gate
+):
     run = Succession(pool, "--resume")
     run.client.close()
     script = pool.processes.start("script", [sys.executable, "-c", SCRIPT, gate.folder])
@@ -413,7 +416,9 @@ def test_an_unchanged_script_with_its_own_classes_goes_on_and_leaves_nothing(poo
     assert script.wait() == 0, script.output
     assert "True 100000.0" in script.output
     assert starts(gate) == once(*range(6))
-    wait_until(lambda: pool.json("status")["kept"]["bytes"] == 0, "its results to be deleted")
+    assert pool.cli("stop").code == 0
+    assert len(kept_results(pool)) == 7
+    assert "Offering" not in pool.coordinator("--resume").output
 
 
 def test_the_tasks_of_a_client_that_has_died_too_are_ended(pool, gate):

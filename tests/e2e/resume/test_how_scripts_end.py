@@ -1,9 +1,10 @@
-"""With --resume, a script that fails leaves its results and one that succeeds does not."""
+"""A script leaves its results however it ends, and --resume reuses them unless it has succeeded."""
 
 import signal
 import sys
 
 import pytest
+from harness.kept import kept_results
 from harness.pool import ELASTIC_MPI, mpirun
 from harness.waiting import wait_until
 
@@ -78,30 +79,103 @@ def start(pool, *flags):
     [
         pytest.param("closed", "typo", None, marks=pytest.mark.core),
         pytest.param("open", "typo", None, marks=slow),
+        ("closed", "sys.exit(1)", None),
+        pytest.param("open", "sys.exit('the plot has failed')", None, marks=slow),
+        pytest.param("closed", "os._exit(0)", None, marks=slow),
         ("open", "wait", signal.SIGINT),
+        pytest.param("open", "wait", signal.SIGTERM, marks=slow),
         pytest.param("open", "wait", signal.SIGKILL, marks=slow),
         ("closed", "wait", signal.SIGKILL),
     ],
 )
-def test_a_failure_leaves_even_what_was_dropped_and_a_success_nothing(
+def test_a_failure_is_resumed_with_what_it_had_dropped_and_a_success_is_not(
     pool, sweep, body, ending, number
 ):
     start(pool)
     failed = sweep(body, ending, number=number)
-    assert (failed.computed, LEFT in failed.output) == (TASKS, number != signal.SIGKILL)
-    mended = sweep(body, "(f := client.submit(abs, 1)).result()" if body == "open" else "pass")
+    has_raised = ending == "typo" or number == signal.SIGINT
+    assert (failed.computed, LEFT in failed.output) == (TASKS, has_raised)
+    mended = sweep(body, "pass")
     assert (mended.code, mended.computed, mended.output) == (0, 0, "")
-    wait_until(lambda: not on_disk(pool), "its results to go")
     assert sweep(body, "pass").computed == TASKS
+    assert pool.cli("stop").code == 0
+    assert len(kept_results(pool)) == 2 * TASKS
 
 
-def test_a_script_that_shuts_its_pool_down_and_fails_afterwards(pool, sweep):
+STAGES = """
+import sys, dask
+from distributed import Client
+from harness.tasks import Gate
+
+def draw(gate):
+    return gate.note("draw") and __import__("secrets").token_hex()
+
+first = dask.delayed(draw)(Gate("gate"), dask_key_name="draw")
+with Client(scheduler_file="scheduler.json") as client:
+    second = client.compute(dask.delayed(str.upper)(first, dask_key_name="upper"))
+    if "both" in sys.argv:
+        client.compute(first).result()
+    print(second.result())
+sys.exit(int(sys.argv[1]))
+"""
+
+
+def test_only_the_runs_since_the_last_success_are_resumed_also_by_a_later_coordinator(pool):
+    def run(*arguments):
+        done = pool.processes.run("stages", [sys.executable, "-c", STAGES, *arguments])
+        assert done.code == int(arguments[0]), done.output
+        return done.output
+
+    coordinator = start(pool)
+    first = run("0", "both")
+    second = run("1", "both")
+    assert second != first
+    assert run("0") == second  # This one has no need of the first stage, and finishes that too.
+    coordinator.signal(signal.SIGTERM)
+    assert coordinator.wait() == 0
+    assert "Offering" not in pool.coordinator("--resume").output
+    assert run("0") not in (first, second)
+
+
+def test_a_success_whose_note_is_lost_counts_as_unfinished(pool, sweep):
+    start(pool)
+    assert sweep("closed", "pass").computed == TASKS
+    [note] = pool.folder.glob("*.state/runs/exit-codes/*")
+    note.unlink()
+    assert sweep("closed", "pass").computed == 0
+
+
+def test_leaving_an_interactive_interpreter_is_no_success(pool, sweep):
+    start(pool)
+    left = sweep("closed", "pass", sys.executable, "-i")
+    assert (left.code, left.computed, sweep("closed", "pass").computed) == (0, TASKS, 0)
+
+
+@slow
+def test_over_tcp_a_client_that_closes_is_not_known_to_have_succeeded(pool, sweep):
+    coordinator = pool.coordinator("--resume", "--protocol", "tcp")
+    pool.section("one", 1, "--protocol", "tcp")
+    assert [sweep("closed", ending).computed for ending in ("typo", "pass", "pass")] == [
+        TASKS,
+        0,
+        0,
+    ]
+    assert "reuses results after a success too" in coordinator.output
+
+
+def test_a_script_that_shuts_its_pool_down_and_ends_afterwards(pool, sweep):
     for ending, computed in (("typo", TASKS), ("pass", 0)):
         coordinator = start(pool)
         script = sweep("shut down", ending)
         assert (coordinator.wait(), script.computed) == (0, computed)
-        assert (LEFT in script.output, bool(on_disk(pool))) == (ending == "typo",) * 2
+        assert (LEFT in script.output, len(kept_results(pool))) == (ending == "typo", TASKS)
     assert "ended" in pool.cli("status").output
+    start(pool)
+    assert sweep("closed", "pass").computed == TASKS
+
+
+RUN = [ELASTIC_MPI, "run", "--sections", "1", "--ranks", "1", "--no-dashboard"]
+RUN += ["--dashboard-address", "127.0.0.1:0"]
 
 
 @pytest.mark.parametrize(
@@ -109,20 +183,53 @@ def test_a_script_that_shuts_its_pool_down_and_fails_afterwards(pool, sweep):
     [
         ("bare", "sys.exit(3)"),
         ("initialize", "typo"),
+        pytest.param("initialize", "sys.exit(3)", marks=slow),
         pytest.param("execute", "typo", marks=slow),
+        pytest.param("execute", "sys.exit(3)", marks=slow),
         pytest.param("cluster", "typo", marks=slow),
+        pytest.param("cluster", "sys.exit(3)", marks=slow),
     ],
 )
 def test_a_script_that_brings_its_own_pool(pool, sweep, body, failure):
-    run = [ELASTIC_MPI, "run", *pool.flags, "--resume", "--sections", "1", "--ranks", "1"]
     launcher = {
-        "bare": [*run, "--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
+        "bare": [*RUN, *pool.flags, "--resume"],
         "cluster": [sys.executable],
     }.get(body, [*mpirun(3), sys.executable])
     failed = sweep(body, failure, *launcher)
-    assert (failed.code != 0, failed.computed, LEFT in failed.output) == (True, TASKS, True)
+    assert (failed.code != 0, failed.computed) == (True, TASKS)
+    # A cluster shows no log, and nothing that can print sees the argument of `sys.exit`.
+    assert (LEFT in failed.output) == ((body, failure) != ("cluster", "sys.exit(3)"))
     mended = sweep(body, "pass", *launcher)
-    assert (mended.code, mended.computed, on_disk(pool)) == (0, 0, [])
+    assert (mended.code, mended.computed, len(kept_results(pool))) == (0, 0, TASKS)
+    assert sweep(body, "pass", *launcher).computed == TASKS
+
+
+HOLDING = """
+import dask
+from distributed import Client, wait
+
+client = Client()
+client.gather(client.map(abs, range(3), pure=False))
+client.gather(client.submit(bytes, 10**6, key="dropped"))
+total = client.compute(dask.delayed(sum)([dask.delayed(abs)(-1)], dask_key_name="total"))
+quick = client.map(bytes, [4 * 10**7, 4 * 10**7 + 1], key="quick")
+wait([total, client.scatter(b"data"), *quick])
+"""
+
+
+def test_a_default_pool_leaves_what_its_script_has_asked_for_but_no_large_dropped_result(pool):
+    (pool.folder / "holding.py").write_text(HOLDING)
+    done = pool.processes.run("run", [*RUN, *pool.flags, "holding.py"])
+    assert (done.code, "The state folder has 6 results" in done.output) == (0, True), done.output
+    assert kept_results(pool) == ["abs"] * 3 + ["quick"] * 2 + ["total"]
+
+
+def test_map_leaves_no_copy_of_its_batches(pool):
+    start(pool)
+    (pool.folder / "rows.csv").write_text("n\n1\n2\n")
+    done = pool.cli("map", "rows.csv", "--", "echo", "{n}")
+    assert done.code == 0, done.output
+    wait_until(lambda: not kept_results(pool), "the copies to go")
 
 
 def test_the_log_counts_what_a_killed_script_found_and_not_what_it_left(pool, sweep):

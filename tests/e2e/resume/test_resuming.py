@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness.kept import kept_results
 from harness.waiting import wait_until
 
 MODEL = """
@@ -92,7 +93,7 @@ def test_a_resumed_sweep_computes_only_what_was_unfinished(pool, gate, number):
     assert run.finish() == ("280", {6, 7})
     run.coordinator.wait_for_output("Reused 6 kept results")
     assert pool.cli("stop").code == 0
-    assert run.records_on_disk() == 0  # the client has released them
+    assert len(kept_results(pool)) == 9
 
 
 def test_a_client_that_died_is_run_again_on_the_same_coordinator(pool, gate):
@@ -128,16 +129,16 @@ def test_without_the_flag_nothing_is_reused_or_deleted(pool, gate):
     assert "Found 6 results of earlier runs" in run.coordinator.output
     assert run.finish() == ("280", set(range(8)))
     assert pool.cli("stop").code == 0
-    assert run.records_on_disk() == 6
+    assert len(kept_results(pool)) == 6 + 9
 
 
-def test_what_a_pool_has_computed_without_the_flag_is_not_reused_and_not_left(pool, gate):
+def test_what_a_pool_has_computed_without_the_flag_stays_and_is_not_reused(pool, gate):
     run = Run(pool, gate)
     run.interrupt(signal.SIGKILL)
     run.succeed("--resume")
     assert run.finish() == ("280", set(range(8)))
     assert pool.cli("stop").code == 0
-    assert run.records_on_disk() == 0
+    assert len(kept_results(pool)) == 6 + 9
 
 
 @pytest.mark.parametrize("flag", ["--resume", "--no-resume"])

@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import pytest
 
 from elastic_mpi.store.folder import StateFolder
-from elastic_mpi.store.results import copies, files, values
+from elastic_mpi.store.results import copies, files, spares, values
 from elastic_mpi.store.results.copies import RETRY_AFTER, CopyStore
 from elastic_mpi.store.results.kept import KeptStore, Label
+from elastic_mpi.store.results.spares import Tier
 
 SIZE = 10_000
 
@@ -75,6 +76,34 @@ def test_what_is_set_aside_makes_room_oldest_first_with_a_warning(play):
         folder.add("d")
         assert (folder.lost, folder.warnings) == ([old[1]], ["evict"])
 
+    play(story)
+
+
+def test_the_least_useful_spares_make_room_first_and_silently(play):
+    async def story(open_folder):
+        folder = open_folder(limit=int(4.5 * SIZE))
+        old = {tier: folder.add("a") for tier in reversed(Tier)}
+        for tier, copy in old.items():
+            folder.store.mark_spare(copy, tier)
+        for key in "bcd":
+            folder.add(key)
+        assert folder.lost == [old[Tier.OUTDATED], old[Tier.INNER], old[Tier.DROPPED]]
+        assert folder.warnings == []
+
+    play(story)
+
+
+@pytest.mark.parametrize(("bound", "value"), [("MAX_DROPPED", 2), ("MAX_DROPPED_BYTES", 25_000)])
+def test_dropped_results_have_bounds_of_their_own(play, monkeypatch, bound, value):
+    async def story(open_folder):
+        folder = open_folder()
+        wanted, *dropped = (folder.add(key) for key in "abcde")
+        folder.store.mark_spare(wanted)
+        for copy in dropped:
+            folder.store.mark_spare(copy, Tier.DROPPED)
+        assert folder.lost == dropped[:2]
+
+    monkeypatch.setattr(spares, bound, value)
     play(story)
 
 

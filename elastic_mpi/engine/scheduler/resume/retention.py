@@ -28,7 +28,7 @@ from elastic_mpi.store.results.spares import Tier
 
 # Needless lists of dependencies are looked for after so many evictions, plus one for each copy.
 COLLECT_AFTER = 1000
-_SWEEP_MODULE = "elastic_mpi.sweep.attempt"  # `map` keeps its rows in a folder of its own.
+_SWEEP_PACKAGE = "elastic_mpi.sweep."  # `map` keeps its rows in a folder of its own.
 
 
 class Retention:
@@ -300,7 +300,7 @@ class Retention:
         """Delete all spare copies. Those in use stay, but are never offered."""
         values = _values_among(self._store.copies)
         spare = list(filter(self._store.is_spare, values))
-        self._drop(spare)
+        self._drop([*spare, *self._index.offers()])  # Checksums are on offer too.
         self._lists.void_all()
         self._store.write_soon()
         self._log.note(f"Discarded {_amount(spare)} (elastic-mpi discard).")
@@ -311,7 +311,7 @@ def _is_the_users(task: TaskRecord) -> bool:
     """Return whether a task's value is neither scattered data nor a batch of `map`'s rows."""
     spec = task.ts.run_spec
     module = getattr(getattr(spec, "func", None), "__module__", None)
-    return spec is not None and module != _SWEEP_MODULE
+    return spec is not None and not str(module).startswith(_SWEEP_PACKAGE)
 
 
 def _tier_of(copy: Copy) -> Tier:

@@ -43,10 +43,10 @@ class ScriptEnds:
 
     async def start(self) -> None:
         """Offer what earlier runs have left, and ask new scripts for their exit codes."""
-        if self._folder is None:
-            return
         await self.catch_up()
         self._retention.offer_leftovers()
+        if self._folder is None:
+            return
         settings = self._state.settings
         lock = str(settings.scheduler_file.absolute()) if settings.scheduler_file else None
         told = {"state": str(self._folder.absolute()), "lock": lock, "flag": settings.reuse_flag}
