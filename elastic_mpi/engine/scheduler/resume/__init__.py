@@ -2,7 +2,7 @@
 
 With --resume, a copy is labelled with its origin (`origins.py`): a fingerprint of the task and its
 inputs (`fingerprints.py`), and the modules and files that it depended on (`dependencies.py`). When
-a task no longer needs its copy, `retention.py` deletes it or puts it in `index.py`, according to
+a task no longer needs its copy, `retention.py` keeps it, and offers it in `index.py` according to
 how its script ends (`scripts.py`, `script_ends.py`). The index also has the copies of the last
 coordinator, under their graph ids, for `failover`.
 

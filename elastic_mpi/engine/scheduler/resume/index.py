@@ -19,7 +19,7 @@ from elastic_mpi.store.results.copies import Copy, CopyStore
 
 
 @dataclass(slots=True)
-class Offer:
+class OfferTerms:
     dropped_by: str | None  # Under --resume, nobody gets the copy while this process has a client.
     matched_by: str | None = None  # This process was the last to submit a task like the copy's.
 
@@ -28,7 +28,7 @@ class CopyIndex:
     def __init__(self, store: CopyStore, awaited: Iterable[Copy]) -> None:
         self._store = store
         # Both have the oldest copy first.
-        self._offered: dict[str | None, dict[Copy, Offer]] = {}
+        self._offered: dict[str | None, dict[Copy, OfferTerms]] = {}
         self._awaited: dict[tuple[str, str], list[Copy]] = {}
         # These say which keys the offers have, so that most tasks need no fingerprint.
         self._stems: Counter[str] = Counter()
@@ -54,14 +54,14 @@ class CopyIndex:
     def offers(self) -> Iterator[Copy]:
         return chain.from_iterable(self._offered.values())
 
-    def newest_offers(self) -> Iterator[tuple[Copy, Offer]]:
+    def newest_offers(self) -> Iterator[tuple[Copy, OfferTerms]]:
         """Yield the offers backwards, with those that have one fingerprint together."""
         return chain.from_iterable(reversed(c.items()) for c in reversed(self._offered.values()))
 
-    def offer_of(self, copy: Copy) -> Offer:
+    def offer_of(self, copy: Copy) -> OfferTerms:
         return self._offered[copy.label.fingerprint][copy]
 
-    def with_fingerprint(self, fingerprint: str) -> dict[Copy, Offer]:
+    def with_fingerprint(self, fingerprint: str) -> dict[Copy, OfferTerms]:
         return self._offered.get(fingerprint, {})
 
     def has_stem(self, stem: str) -> bool:
@@ -74,7 +74,7 @@ class CopyIndex:
 
     def offer(self, copy: Copy, dropped_by: str | None) -> None:
         if not self.is_offered(copy):
-            self._offered.setdefault(copy.label.fingerprint, {})[copy] = Offer(dropped_by)
+            self._offered.setdefault(copy.label.fingerprint, {})[copy] = OfferTerms(dropped_by)
             self._count(copy, 1)
 
     def renew(self, copy: Copy) -> None:

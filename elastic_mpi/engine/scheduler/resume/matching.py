@@ -10,7 +10,7 @@ from elastic_mpi.core.resume.origins import Origin
 from elastic_mpi.core.resume.retention import SCRIPT
 from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
 from elastic_mpi.engine.scheduler.resume.fingerprints import FINAL
-from elastic_mpi.engine.scheduler.resume.index import CopyIndex, Offer
+from elastic_mpi.engine.scheduler.resume.index import CopyIndex, OfferTerms
 from elastic_mpi.engine.scheduler.resume.origins import Origins
 from elastic_mpi.engine.scheduler.resume.scripts import Scripts
 from elastic_mpi.engine.scheduler.state.barriers import can_keep
@@ -107,10 +107,10 @@ class Matcher:
             script.asked.add_predecessor(candidates[-1].label.meta.get(SCRIPT))
         return candidates
 
-    def _is_free(self, offer: Offer) -> bool:
+    def _is_free(self, offer: OfferTerms) -> bool:
         """Return whether no running script has dropped the copy."""
         return offer.dropped_by is None or self._scripts.of_process(offer.dropped_by) is None
 
 
-def _newest(offers: dict[Copy, Offer], count: int) -> list[Copy]:
+def _newest(offers: dict[Copy, OfferTerms], count: int) -> list[Copy]:
     return list(islice(reversed(offers), count))[::-1]

@@ -62,7 +62,7 @@ class ReuseReports:
         if text and text != script.last_report:
             script.last_report = text
             if is_first and not script.reused and is_certain:
-                self._log.warn(f"resume {script.name}", text)
+                self._log.warn(f"resume {script.process}", text)
             else:
                 self._log.note(text)
 
