@@ -81,7 +81,7 @@ class Keeper:
             label.meta["call"] = describe_call(task.ts.run_spec)
             label.meta["at"] = task.finished_at or time.time()
             label.meta["took"] = task.took
-        return label
+        return self._resume.retention.sign(task, label)
 
     def own(self, task: TaskRecord, copy: Copy) -> None:
         if copy.label.meta.get("inner") and task.ts.who_wants:  # A later script has asked for it.

@@ -2,7 +2,7 @@
 
 With --resume, a copy is labelled with its origin (`origins.py`): a fingerprint of the task and its
 inputs (`fingerprints.py`), and the modules and facts that it depended on (`dependencies.py`). When
-a task no longer needs its copy, `retention.py` deletes it or puts it in `index.py`, according to
+a task no longer needs its copy, `retention.py` keeps it, and offers it in `index.py` according to
 how its script ends (`scripts.py`, `script_ends.py`). The index also has the copies of the last
 coordinator, under their graph ids, for `failover`.
 
@@ -40,15 +40,15 @@ class Resume:
         store.earlier.clear()
 
         lists = dependencies.DependencyStore(store, earlier.pop(dependencies.KIND, []))
-        self.scripts = Scripts(state)
+        self.scripts = Scripts()
         self.origins = Origins(state, lists)
         reports = ReuseReports(state, self.index)
         self.retention = Retention(state, self.index, self.scripts, lists, reports)
-        self.retention.offer_all(chain.from_iterable(earlier.values()))
-        matcher = Matcher(self.index, self.origins, lists)
+        self.retention.take_leftovers(chain.from_iterable(earlier.values()))
+        matcher = Matcher(state, self.index, self.origins, lists, self.scripts)
         validator = CacheValidator(state)
-        self.reuse = Reuse(state, self.scripts, self.retention, matcher, validator, reports)
-        self.script_ends = ScriptEnds(state, self.scripts, self.retention)
+        self.script_ends = ends = ScriptEnds(state, self.scripts, self.retention)
+        self.reuse = Reuse(state, self.scripts, ends, self.retention, matcher, validator, reports)
 
         state.jobs.add(lists.tick)
         state.jobs.add(reports.tick)
