@@ -12,7 +12,7 @@ VERBS = {
     "drain": ("control:drain", "Let a section finish its running tasks and leave."),
     "unban": ("control:unban", "Let sections use a banned host again."),
     "stop": ("control:stop", "End the pool and all its sections."),
-    "discard": ("discard:command", "Delete the results that are kept for --resume."),
+    "discard": ("discard:command", "Delete the results that are kept."),
     "status": ("status:command", "Show the sections, the progress and the compute lost."),
     "tasks": ("tasks:tasks", "List the tasks that run, wait or have failed."),
     "results": ("results:command", "List the results that are kept, with or without a pool."),

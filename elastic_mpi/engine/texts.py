@@ -83,9 +83,17 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return (value.value,) if issubclass(kind, DataNode) else ()
     if issubclass(kind, functools.partial):
         return (value.func, *value.args, *value.keywords.values())
-    if kind.__name__ == "CachingFileManager":  # xarray's also leads to all other open files.
-        return (vars(value).get("_args"),)
+    if str(kind.__module__).startswith("xarray."):
+        return _parts_in_xarray(value)
     return () if issubclass(kind, _OPAQUE) else gc.get_referents(value)
+
+
+def _parts_in_xarray(value: Any) -> Iterable[Any]:
+    if type(value).__name__ == "CachingFileManager":  # It also leads to all other open files.
+        return (vars(value).get("_args"),)
+    # Attributes only describe the data, and often cite an address.
+    attributes = getattr(value, "_attrs", None) if hasattr(type(value), "_attrs") else None
+    return [part for part in gc.get_referents(value) if part is not attributes]
 
 
 def _parts_of_dict(value: dict[Any, Any]) -> Iterable[Any]:

@@ -171,6 +171,10 @@ class CopyStore:
         if copy not in self._changes.unwritten:
             self._changes.relabelled[copy] = None
 
+    def set_fingerprint(self, copy: Copy, fingerprint: str | None) -> None:
+        copy.label = dataclasses.replace(copy.label, fingerprint=fingerprint)
+        self.relabel(copy)
+
     def is_on_disk(self, copy: Copy) -> bool:
         return copy.entry is not None and copy.entry.label is copy.label
 

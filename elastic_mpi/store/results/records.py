@@ -22,20 +22,19 @@ These are the kinds of record. Only a result and a checkpoint have a body.
 - shards: a file of a shuffle, with that shuffle's `token`.
 - code: `modules`, each with its path and a stamp of its version, and a `basis` that many results
   share.
-- script: `until` when a script ran, and which files were `busy` changing meanwhile.
-- claim: the ends of the fingerprints that are `claimed` by a script that has outlived its pool. It
-  deletes those results if it succeeds.
 
 If a worker has written the value, the segment has a record with no body, whose details give the
 `file` below runs/ and its `size`. A record whose label changes is written anew, and its details
 then give the number of the `run` that first stored it.
 
 A fingerprint has 48 hexadecimal digits: 8 for the function, 8 for the call, and 32 for the call
-with its key and inputs. The detail `basis` lists what the result was made from: modules as the keys
-of code records, and files as [name, size, time, checksum of the real path, script]. `mark` is the
-id of the task's graph, and `for` is the task's key if it has reused a copy that had another. An
-older record has a fingerprint of 32 digits, and in place of a basis the key of one `code` record,
-which lists `sources`.
+with its key and inputs. The detail `basis` lists what the result was made from: code records by
+their keys, and facts as [subject, name, stamp, detail] (see `core/resume/validation.py`). `script`
+names the script whose success finishes the result. `mark` is the id of the task's graph, and `for`
+is the task's key if it has reused a copy that had another.
+
+In format 2 a basis has files as [name, size, time, and two more], and the kinds script and claim
+exist, which are now dropped. Format 1 has no basis, so its results are loaded but never reused.
 
 A tombstone has the offset of a deleted record in 8 bytes, and a checksum of that in 4.
 

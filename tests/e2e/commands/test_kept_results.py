@@ -166,6 +166,8 @@ def test_results_of_a_running_pool_load_after_it_has_moved_them(pool):
     segments = list(pool.folder.glob("scheduler.json.state/runs/*/kept/*.seg"))
 
     del futures[1:]
+    wait_until(lambda: len(client.who_has()) == 1, "their release")
+    assert pool.cli("discard").code == 0
     wait_until(lambda: not any(path.exists() for path in segments), "a compaction")
     assert results["padded", 0].load() == "0" * 1000
     assert list(by_key(pool)) == [("padded", 0)]

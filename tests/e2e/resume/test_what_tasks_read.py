@@ -370,10 +370,27 @@ import xarray as xr
 array = xr.open_mfdataset("HERE/*.nc", combine="nested", concat_dim="x").v.data
 future = client.compute(array.map_blocks(lambda x: x + note(NAME), meta=array._meta).max())
 """
+FRAME = """
+import dask.dataframe as dd
+column = dd.read_parquet("HERE/parts").v
+future = client.compute(column.map_partitions(lambda v: v + note(NAME), meta=column._meta).sum())
+"""
 COMPILED |= {
     "xarray_changed": stale(XARRAY, both(once(netcdf_file("a.nc")), netcdf_file("b.nc")), runs=2),
     "xarray_unchanged": reused(XARRAY, once(both(netcdf_file("a.nc"), netcdf_file("b.nc")))),
+    "a_whole_dataset_of_xarray": reused(
+        """
+        import xarray as xr
+        data = xr.open_dataset("HERE/a.nc", chunks={}).assign_attrs(source="https://example.org/a")
+        array = data.v.data
+        data["v"] = "x", array.map_blocks(lambda x: x + note(NAME), meta=array._meta)
+        future = client.submit(lambda data: int(data.v.max()), client.compute(data))
+        """,
+        once(netcdf_file("a.nc")),
+    ),
     "zarr_unchanged": COMPILED["from_zarr"]._replace(make=once(zarr_store), answer=1, runs=0),
+    "dataframe_unchanged": reused(FRAME, once(parquet_file("parts/0.parquet"))),
+    "dataframe_changed": stale(FRAME, parquet_file("parts/0.parquet")),
     "netcdf_unchanged": reused("return in_netcdf(f'HERE/{len([])}.nc')", once(netcdf_file("0.nc"))),
 }
 

@@ -1,6 +1,7 @@
 """Results that one client has left, on their way to the tasks of the next."""
 
 import asyncio
+import functools
 import operator
 import secrets
 import shutil
@@ -14,6 +15,8 @@ from distributed import Client
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.script_end import process_name
+from elastic_mpi.engine.scheduler.resume.fingerprints import Fingerprints
+from elastic_mpi.engine.scheduler.resume.migration import Migration
 
 pytestmark = [pytest.mark.core, pytest.mark.pool(resume=True)]
 
@@ -286,3 +289,30 @@ async def test_a_task_that_is_dropped_and_submitted_again_while_it_is_held(pool,
         await pool.section("two")
         assert await pool.result(client.gather(futures)) == values
     assert len(gate.starts()) == 3
+
+
+async def test_a_collection_of_format_2_is_found_under_its_old_fingerprints(
+    pool, gate, monkeypatch
+):
+    def submit(client):
+        def load(block):
+            return block + gate.note(1)
+
+        ones = da.ones(4, chunks=2)
+        return [client.compute(ones.map_blocks(load, meta=ones._meta).sum())]
+
+    await pool.section("one")
+    with monkeypatch.context() as patched:
+        patched.setattr(
+            Fingerprints, "of", functools.partialmethod(Fingerprints.of, as_in_format_2=True)
+        )
+        assert await leave(pool, submit) == [8]
+    resume = pool.scheduler.parts.resume
+    old = {copy.label.fingerprint for copy in resume.index.offers()}
+    migration = Migration(pool.scheduler.parts.state, resume.index, resume.origins)
+    monkeypatch.setattr(resume.reuse._matcher, "_migration", migration)
+    async with connect(pool) as client:
+        futures = submit(client)
+        assert await pool.result(client.gather(futures)) == [8]
+        assert pool.task(futures[0]).copy.label.fingerprint not in old
+    assert len(gate.starts()) == 2

@@ -84,8 +84,6 @@ class Keeper:
         return self._resume.retention.sign(task, label)
 
     def own(self, task: TaskRecord, copy: Copy) -> None:
-        if copy.label.meta.get("inner") and task.ts.who_wants:  # A later script has asked for it.
-            self._store.relabel(copy, inner=False)
         task.copy = copy
         self._owners[copy] = task
         self.room.on_copy_kept(copy)

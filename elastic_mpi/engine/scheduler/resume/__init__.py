@@ -1,6 +1,6 @@
 """Offers the copies that one run has stored to the tasks of a later run.
 
-With --resume, a copy is labelled with its origin (`origins.py`): a fingerprint of the task and its
+Where results are reused, a copy has its origin (`origins.py`): a fingerprint of the task and its
 inputs (`fingerprints.py`), and the modules and facts that it depended on (`dependencies.py`). When
 a task no longer needs its copy, `retention.py` keeps it, and offers it in `index.py` according to
 how its script ends (`scripts.py`, `script_ends.py`). The index also has the copies of the last
@@ -8,7 +8,8 @@ coordinator, under their graph ids, for `failover`.
 
 When a graph comes, `reuse.py` asks `matching.py` for copies with the same fingerprints, and holds
 their tasks while `validator.py` has workers check the dependencies. `results` adopts those that
-pass, and `reports.py` tells the user why the others did not.
+pass, and `reports.py` tells the user why the others did not. `migration.py` updates the
+fingerprints of an earlier format.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from itertools import chain
 from elastic_mpi.engine.scheduler.resume import dependencies
 from elastic_mpi.engine.scheduler.resume.index import CopyIndex
 from elastic_mpi.engine.scheduler.resume.matching import Matcher
+from elastic_mpi.engine.scheduler.resume.migration import Migration, is_of_format_2
 from elastic_mpi.engine.scheduler.resume.origins import Origins
 from elastic_mpi.engine.scheduler.resume.reports import ReuseReports
 from elastic_mpi.engine.scheduler.resume.retention import Retention
@@ -45,7 +47,9 @@ class Resume:
         reports = ReuseReports(state, self.index)
         self.retention = Retention(state, self.index, self.scripts, lists, reports)
         self.retention.take_leftovers(chain.from_iterable(earlier.values()))
-        matcher = Matcher(state, self.index, self.origins, lists, self.scripts)
+        is_old = any(is_of_format_2(copy.label) for copy in earlier["result"])
+        migration = Migration(state, self.index, self.origins) if is_old else None
+        matcher = Matcher(state, self.index, self.origins, lists, self.scripts, migration)
         validator = CacheValidator(state)
         self.script_ends = ends = ScriptEnds(state, self.scripts, self.retention)
         self.reuse = Reuse(state, self.scripts, ends, self.retention, matcher, validator, reports)

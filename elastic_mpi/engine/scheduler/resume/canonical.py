@@ -12,6 +12,7 @@ import hashlib
 import io
 import math
 import pickle
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ MAX_BYTES_WITH_SETS = 2**18
 
 _SORTED = "(sorted set)"
 _READS_A_GLOBAL = frozenset({"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"})
+# The canonical form of code has the `repr` of four tuples of names.
+_NAMES_OF_CODE = re.compile(rb"\((?:\([^()]*\), ){3}\([^()]*\)\)")
 _LOCK = "SerializableLock"
 _FILE_MANAGER = "CachingFileManager"
 _VARYING = (b"__main__", _LOCK.encode(), _FILE_MANAGER.encode())
@@ -56,9 +59,9 @@ def has_sets(canonical: bytes) -> bool:
     return _SORTED.encode() in canonical
 
 
-def has_open_files(canonical: bytes) -> bool:
-    """Return whether a value has one of xarray's open files."""
-    return _FILE_MANAGER.encode() in canonical
+def has_code(canonical: bytes) -> bool:
+    """Return whether a value has a function of the user's script."""
+    return _NAMES_OF_CODE.search(canonical) is not None
 
 
 def _large_plain_pickle(value: object, on_buffer: OnBuffer) -> bytes | None:

@@ -51,6 +51,7 @@ Resolve = Callable[[Key], object]
 class _FunctionDigest(NamedTuple):
     digest: str
     has_sets: bool = False
+    has_code: bool = False
 
 
 class Fingerprints:
@@ -68,7 +69,13 @@ class Fingerprints:
                 self._mapped.clear()
             self._mapped.add(without_token(key))
 
-    def of(self, ts: TaskState, known: Callable[[TaskState], str | None]) -> str | None:
+    def of(
+        self,
+        ts: TaskState,
+        known: Callable[[TaskState], str | None],
+        *,
+        as_in_format_2: bool = False,
+    ) -> str | None:
         """Return a task's fingerprint. `known` gives those of its inputs.
 
         It is None for a task that must never be reused, and so for all that is computed from it.
@@ -91,29 +98,36 @@ class Fingerprints:
         if inputs:
             in_order += (inputs[key] for key in sorted(inputs, key=repr))
         name = repr(ts.key)
-        if self._is_token_redundant(ts, outline, call):
+        if self._is_token_redundant(ts, outline, call, as_in_format_2=as_in_format_2):
             name = without_token(name)
         call_hash = _hash(call)
         whole = _hash(f"{call_hash}{name}{in_order}".encode(errors="backslashreplace"))
         return _hash_functions(*outline.functions) + call_hash[:PART] + whole[:32]
 
-    def _is_token_redundant(self, ts: TaskState, outline: _Outline, call: bytes) -> bool:
+    def _is_token_redundant(
+        self, ts: TaskState, outline: _Outline, call: bytes, *, as_in_format_2: bool
+    ) -> bool:
         """Return whether Dask made the key's token of nothing but the call and the inputs.
 
-        Such a token follows the hash seed, and is random if a future went into it.
+        Such a token follows the hash seed and the script's line numbers, and is random if a future
+        went into it. It may also stand for the dates of files, which workers compare themselves.
         """
         key = ts.key
         task = ts.run_spec
-        if outline.has_own_token:
+        if isinstance(key, str) and FINAL in key and ts.dependencies and not as_in_format_2:
+            return True
+        if outline.own_tokens - (set() if as_in_format_2 else {"dask"}):
             return False
         if isinstance(key, str) and FINAL not in key:
             name = without_token(key)
             return name in self._mapped or (isinstance(task, Task) and name == funcname(task.func))
-        if canonical.has_open_files(call):
-            return True
-        # A collection that reads files puts their dates or checksums in its token.
         has_sets = canonical.has_sets(call) or any(f.has_sets for f in outline.functions)
-        return bool(ts.dependencies or has_sets) and not _PATH.search(call)
+        has_path = _PATH.search(call) is not None
+        if as_in_format_2:
+            return bool(ts.dependencies or has_sets) and not has_path
+        has_code = canonical.has_code(call) or any(f.has_code for f in outline.functions)
+        # The token of a remote file has its checksum, which no worker can compare.
+        return bool(ts.dependencies or has_sets or has_code or has_path) and b"://" not in call
 
     def _digest_function(self, function: types.FunctionType) -> _FunctionDigest:
         """Return a function's digest, from a cache if possible.
@@ -130,7 +144,9 @@ class Fingerprints:
                 if len(self._by_pickle) >= MAX_FUNCTIONS:
                     self._by_pickle.clear()
                 pickled = canonical.bytes_of(function)
-                known = _FunctionDigest(_hash(pickled), canonical.has_sets(pickled))
+                known = _FunctionDigest(
+                    _hash(pickled), canonical.has_sets(pickled), canonical.has_code(pickled)
+                )
             self._functions[function] = known
             self._by_pickle[name] = known
         return known
@@ -166,7 +182,8 @@ class _Outline:
         self.places: dict[Key, int] = {}
         self.functions: list[_FunctionDigest] = []
         self.is_plain = True  # The repr of each value says all about it.
-        self.has_own_token = False  # A value's own token may stand for more than is pickled.
+        # Values of these packages make their own tokens, which may stand for more than is pickled.
+        self.own_tokens: set[str] = set()
 
     def number_input(self, key: Key) -> object:
         return _INPUT, self.places.setdefault(key, len(self.places))
@@ -194,15 +211,20 @@ class _Outline:
     def _value(self, value: object) -> object:
         if type(value) not in _PLAIN:
             self.is_plain = False
-            self.has_own_token |= hasattr(type(value), "__dask_tokenize__")
+            self._note_own_token(type(value))
         return _VALUE, value
+
+    def _note_own_token(self, kind: type) -> None:
+        if hasattr(kind, "__dask_tokenize__"):
+            self.own_tokens.add(kind.__module__.partition(".")[0])
 
     def _callable(self, function: Any, resolve: Resolve) -> object:
         if type(function) is types.FunctionType:
             self.functions.append(self._digest_function(function))
             return self.functions[-1].digest
         self.functions.append(_FunctionDigest(funcname(function)))
-        self.has_own_token |= hasattr(getattr(function, "__self__", None), "__dask_tokenize__")
+        owner = getattr(function, "__self__", None)
+        self._note_own_token(owner if isinstance(owner, type) else type(owner))
         return self.build(function, resolve)
 
     def _fused(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import islice
 
 from elastic_mpi.core.resume.misses import may_be_random, without_token
@@ -11,6 +11,7 @@ from elastic_mpi.core.resume.retention import SCRIPT
 from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
 from elastic_mpi.engine.scheduler.resume.fingerprints import FINAL
 from elastic_mpi.engine.scheduler.resume.index import CopyIndex, OfferTerms
+from elastic_mpi.engine.scheduler.resume.migration import Migration
 from elastic_mpi.engine.scheduler.resume.origins import Origins
 from elastic_mpi.engine.scheduler.resume.scripts import Scripts
 from elastic_mpi.engine.scheduler.state.barriers import can_keep
@@ -35,7 +36,9 @@ class Matcher:
         origins: Origins,
         lists: DependencyStore,
         scripts: Scripts,
+        migration: Migration | None,
     ) -> None:
+        self._migration = migration
         self._index = index
         self._origins = origins
         self._lists = lists
@@ -54,9 +57,11 @@ class Matcher:
         return self._origins.foresee(task) == match.origin.fingerprint
 
     def match_all(
-        self, script: ScriptRecord, tasks: Iterable[TaskRecord]
+        self, script: ScriptRecord, tasks: Collection[TaskRecord]
     ) -> dict[TaskRecord, list[Match]]:
         """Return the matches of the tasks that have any, oldest first."""
+        if self._migration:
+            self._migration.migrate(tasks)
         found = {}
         for task in tasks:
             if can_keep(task.ts) and (matches := self._match(script, task)):

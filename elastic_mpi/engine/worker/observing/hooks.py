@@ -280,7 +280,7 @@ _HANDLERS: dict[str, Handler] = {
     "http.client.send": _doubting(_NETWORK),
     "sqlite3.connect": _on_database,
     "ctypes.dlopen": _on_look,
-    "pickle.find_class": lambda observer, module, _: observer.imports(module),
+    "pickle.find_class": Observer.unpickles_from,
 }
 _EVENTS = frozenset({*_HANDLERS, "os.putenv", "os.unsetenv"})
 

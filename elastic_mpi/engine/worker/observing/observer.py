@@ -27,6 +27,7 @@ from elastic_mpi.site.inputs import commands, stamps
 
 MAX_MENTIONS = 1000
 _UNSIZED_FILE = 2**16  # A file in /proc has no size, and is taken to have at most this.
+_REMOTE_FILE_SYSTEMS = {f"pyarrow._{name}" for name in ("s3fs", "gcsfs", "hdfs", "azurefs")}
 _WRITING = os.O_WRONLY | os.O_RDWR
 _MADE = Access.WRITTEN | Access.MADE
 
@@ -87,6 +88,11 @@ class Observer:
 
     def doubt(self, why: str) -> None:
         self.trace.doubt(why)
+
+    def unpickles_from(self, module: str, _name: str) -> None:
+        if module in _REMOTE_FILE_SYSTEMS:  # These use the network in compiled code.
+            self.doubt("used a remote file system")
+        self.imports(module)
 
     def imports(self, module: str) -> None:
         self.modules.add(module.partition(".")[0])

@@ -45,7 +45,7 @@ class Observing:
         if not self._is_installed:
             self._is_installed = True
             hooks.install(self._site)
-            user_modules.add_holder("the attributes of its worker", vars(self._worker))
+            user_modules.add_worker(self._worker)
 
     def validator(self, **question: Any) -> functools.partial[dict[str, Any]]:
         """Return a call that answers `wire.VALIDATE`. It reads the disk, so give it a thread."""
@@ -73,6 +73,7 @@ class ObservedAttempt:
 
     def __init__(self, observer: Observer, functions: dict[tuple[bytes, int], names.Code]) -> None:
         self.observer = observer
+        observer.trace.before_first_path = _accept_earlier_changes
         self._functions = functions
         self._words: set[str] = set()
         self._identifiers: set[str] = set()
@@ -141,11 +142,18 @@ class ObservedAttempt:
         if own or others:  # Another task may have filled a cache that this one has used.
             of_others = (_facts_of(other, is_finished=False) for other in others)
             user_modules.note_caching(used, functools.cache(lambda: own.union(*of_others)))
-        facts = own | self._facts | user_modules.remembered_by(used)
+        loaded = user_modules.loaded_for(used)
+        facts = own | self._facts | user_modules.remembered_by(used, loaded)
         report: TaskReport = {"facts": [(int(subject), *rest) for subject, *rest in facts]}
-        if unused := user_modules.unused(used):
+        if unused := user_modules.all_but(loaded):
             report["unused"] = unused
         return report
+
+
+def _accept_earlier_changes() -> None:
+    """Keep a task's files from being blamed for what has changed in modules before it read any."""
+    if not any(each.trace.paths or each.variables for each in hooks.running()):
+        user_modules.accept_changes()
 
 
 def _facts_of(observer: Observer, *, is_finished: bool) -> set[Fact]:

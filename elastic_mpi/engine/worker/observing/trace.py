@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from elastic_mpi.code.stamps import is_in_python
@@ -47,6 +47,7 @@ class Trace:
         self.has_run_a_program = False
         self.bytes_opened = 0  # The files that Python has opened to read have so many.
         self.may_read_back = False  # Python has opened a file both to write and to read.
+        self.before_first_path: Callable[[], object] = tuple
         self._refreshed: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -78,6 +79,8 @@ class Trace:
             if len(self.paths) >= MAX_PATHS:
                 self.doubt(f"used more than {MAX_PATHS:,} files")
                 return
+            if not self.paths:
+                self.before_first_path()
             record = self.paths.setdefault(path, PathRecord(self._look_at(path, access), Access(0)))
         elif record.before.stamp == stamps.MISSING and access in _LOOKS:
             look = self._look_at(path, access)

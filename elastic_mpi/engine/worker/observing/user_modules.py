@@ -13,7 +13,7 @@ import re
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +26,7 @@ MAX_FACTS = 256
 MAX_HOLDERS = 2000
 MAX_COMPARED = 2000  # A container with more items is compared only by its length.
 _WORD = re.compile(rb"[A-Za-z_]\w*")
+_WORKER = "get_worker"  # Code that uses the worker has this word.
 _ANY_MODULE = frozenset({"__import__", "eval", "exec", "modules"})
 _CODE = (type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType)
 _OUTPUTS = (Subject.OUTPUT, Subject.ADDITION)
@@ -37,7 +38,8 @@ class _Module:
     words: frozenset[str]  # It can import only what its source names.
     holders: list[Any]  # A cache would change one of these.
     state: list[object]
-    facts: set[Fact] = field(default_factory=set)
+    of_import: set[Fact]
+    of_caches: set[Fact] = field(default_factory=set)
 
 
 class UserModuleRecords:
@@ -56,21 +58,21 @@ class UserModuleRecords:
         source = modules.loaded.get(name)
         words = frozenset(map(bytes.decode, _WORD.findall(source.data))) if source else _ANY_MODULE
         holders = _holders_in(sys.modules[name])
-        module = _Module(is_shared or not source, words, holders, _state_of(holders))
-        self._modules[name] = module
-        _remember(name, module, facts)
+        of_import = _bounded(name, facts)
+        is_shared = is_shared or not source
+        self._modules[name] = _Module(is_shared, words, holders, _state_of(holders), of_import)
 
-    def add_holder(self, name: str, attributes: Mapping[str, Any]) -> None:
-        """Watch an object to which any task may add an attribute, as many do to their worker."""
-        holders = [attributes.keys()]
-        self._modules[name] = _Module(True, frozenset(), holders, _state_of(holders))
+    def add_worker(self, worker: object) -> None:
+        """Watch the attributes of the worker, where many tasks keep what they have loaded."""
+        holders = [vars(worker).keys()]
+        self._modules[_WORKER] = _Module(False, frozenset(), holders, _state_of(holders), set())
 
     def used_by(self, words: Collection[str]) -> list[str]:
-        """Return the modules that a task with these words may use. A package counts as a whole."""
+        """Return the modules that code with these words may use. A package counts as a whole."""
         known = self._modules.copy()
-        used = [name for name, module in known.items() if module.is_shared]
-        left = known.keys() - used
-        named: list[Collection[str]] = [words, *(known[name].words for name in used)]
+        used: list[str] = []
+        left = set(known)
+        named = [words]
         for some in named:  # The list grows meanwhile.
             is_open = not _ANY_MODULE.isdisjoint(some)
             found = [name for name in left if is_open or name.partition(".")[0] in some]
@@ -81,8 +83,18 @@ class UserModuleRecords:
                 break
         return used
 
-    def unused(self, used: Collection[str]) -> list[str]:
-        return sorted(self._modules.copy().keys() - used)
+    def loaded_for(self, used: Collection[str]) -> set[str]:
+        """Add to the modules that a task uses those that any worker has, which may set things."""
+        shared = {name.partition(".")[0] for name, m in self._modules.copy().items() if m.is_shared}
+        return {*used, *self.used_by(shared)} if shared else set(used)
+
+    def all_but(self, names: Collection[str]) -> list[str]:
+        return sorted(self._modules.copy().keys() - {_WORKER, *names})
+
+    def accept_changes(self) -> None:
+        """Take note of changes that cannot have come from a file, as no task has read one."""
+        for module in self._modules.copy().values():
+            module.state = _state_of(module.holders)
 
     def note_caching(self, used: Iterable[str], facts: Callable[[], Iterable[Fact]]) -> None:
         """Have each module whose state has changed remember the facts of the running tasks."""
@@ -90,11 +102,14 @@ class UserModuleRecords:
             module = self._modules[name]
             state = _state_of(module.holders)
             if state != module.state:
-                _remember(name, module, facts())
+                module.of_caches = _bounded(name, [*module.of_caches, *facts()])
                 module.state = state
 
-    def remembered_by(self, used: Iterable[str]) -> set[Fact]:
-        return set().union(*(self._modules[name].facts for name in used))
+    def remembered_by(self, used: Iterable[str], loaded: Iterable[str]) -> set[Fact]:
+        return set().union(
+            *(self._modules[name].of_caches for name in used),
+            *(self._modules[name].of_import for name in loaded),
+        )
 
     def globals_among(self, identifiers: set[str]) -> Iterator[Fact]:
         """Stamp the globals that may come from a file or a variable that nobody saw being read."""
@@ -120,11 +135,10 @@ def is_users(name: str) -> bool:
     return path is not None and is_own_source(name, path)
 
 
-def _remember(name: str, module: _Module, facts: Iterable[Fact]) -> None:
+def _bounded(name: str, facts: Iterable[Fact]) -> set[Fact]:
     too_many = unknown(f"used {name}, which may have cached more than {MAX_FACTS} files")
-    if too_many not in module.facts:
-        kept = module.facts | {fact for fact in facts if fact.subject not in _OUTPUTS}
-        module.facts = kept if len(kept) <= MAX_FACTS else {too_many}
+    kept = {fact for fact in facts if fact.subject not in _OUTPUTS}
+    return {too_many} if len(kept) > MAX_FACTS or too_many in kept else kept
 
 
 def _holders_in(module: types.ModuleType) -> list[Any]:
@@ -139,9 +153,10 @@ def _holders_in(module: types.ModuleType) -> list[Any]:
             continue
         if issubclass(kind, dict | types.MappingProxyType | list | set | deque | types.CellType):
             holders[id(value)] = value
-            queue += _contents_of(value)
+            queue += _contents_of(value) or ()
         elif hasattr(kind, "cache_info"):
-            holders[id(value)] = value
+            if getattr(value, "__module__", None) == module.__name__:
+                holders[id(value)] = value
         elif issubclass(kind, types.FunctionType):
             if value.__globals__ is vars(module) or hasattr(value, "__wrapped__"):
                 queue += (vars(value), *(value.__defaults__ or ()), *(value.__closure__ or ()))
@@ -152,12 +167,12 @@ def _holders_in(module: types.ModuleType) -> list[Any]:
     return list(holders.values())
 
 
-def _contents_of(holder: Any) -> list[Any]:
+def _contents_of(holder: Any) -> list[Any] | None:
     """Return the values in a closure's cell or in a mapping, unless it is large."""
     if isinstance(holder, types.CellType):
         return [holder.cell_contents] if holder != types.CellType() else []
     if type(holder) not in (dict, types.MappingProxyType) or len(holder) > MAX_COMPARED:
-        return []
+        return None
     if "__spec__" not in holder:
         return list(holder.values())
     # Python itself adds to a module's globals, for a warning or a submodule.
@@ -169,8 +184,8 @@ def _state_of(holders: list[Any]) -> list[object]:
     def state(holder: Any) -> object:
         if hasattr(type(holder), "cache_info"):
             return holder.cache_info().misses
-        identities = list(map(object.__hash__, _contents_of(holder)))
-        return identities or (isinstance(holder, Sized) and len(holder))
+        contents = _contents_of(holder)
+        return len(holder) if contents is None else list(map(object.__hash__, contents))
 
     return list(map(state, holders))
 

@@ -77,6 +77,8 @@ def test_a_fused_task_is_known_by_its_steps_and_not_by_their_keys():
         (1, True, True),
         ({"a", "b"}, False, True),
         (1, False, False),  # nothing explains the other token
+        (lambda: 1, False, True),  # it follows the script's line numbers
+        ("/data/table.csv", False, True),  # workers compare the file
         ("s3://bucket/table.csv", True, False),  # it may have the file's checksum
     ],
 )
