@@ -62,6 +62,13 @@ class MapCommand(GroupedCommand):
 @click.option("--in-row-dir", is_flag=True, help="Run the command in the row's own folder.")
 @click.option("--dry-run", is_flag=True, help="Print the commands that would run, and run none.")
 @click.option(
+    "--keep-finished",
+    is_flag=True,
+    help="Keep the finished rows although the program, its scripts, a file near it or a variable "
+    "has changed. A row still runs again if a file that it names has changed.",
+)
+@click.option("--redo", is_flag=True, help="Run the finished rows again too.")
+@click.option(
     "--retries",
     type=Parsed(values.COUNT),
     default=0,
@@ -126,6 +133,8 @@ def command(
         raise click.UsageError(f"Give one file of rows, not {' and '.join(words[:3])}.")
     if not options["task_ranks"] and (options["launcher"] or not options["mpi"]):
         raise click.UsageError("--launcher and --no-mpi need --task-ranks.")
+    if options["keep_finished"] and options["redo"]:
+        raise click.UsageError("Give --keep-finished or --redo, not both.")
 
     from elastic_mpi.cli.map_sweep import SweepOptions, run_sweep
 

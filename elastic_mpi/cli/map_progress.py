@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import click
 
@@ -16,8 +16,10 @@ from elastic_mpi.core.text import counted, one_line, shorten
 from elastic_mpi.sweep.attempt import STDERR, SUCCEEDED
 from elastic_mpi.sweep.folder import OutFolder, RowRecord
 from elastic_mpi.sweep.index import RunReason
+from elastic_mpi.sweep.review import Doubts
 
 FAILURES_SHOWN = 10
+NAMES_SHOWN = 10
 MAX_LOG_INTERVAL = 60.0  # Without a terminal, progress goes to the log ever less often, up to this.
 
 
@@ -42,6 +44,24 @@ def plan(rows: int, reasons: Counter[RunReason], outdated: int, out: OutFolder) 
     return text
 
 
+def listed(names: Collection[str]) -> str:
+    shown = ", ".join(shorten(one_line(name), 200) for name in sorted(names)[:NAMES_SHOWN])
+    return f"{shown} and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else shown
+
+
+def question(doubts: Doubts) -> str:
+    """Say why it is not known whether the finished rows hold, and how to go on."""
+    kinds = (
+        ("Edited or deleted, and perhaps read by the program", doubts.files),
+        ("Variables with another value", doubts.variables),
+        ("Changed while rows ran, by the program or by an edit", doubts.outputs_or_edits),
+        ("Folders with too many files to compare", doubts.large_folders),
+    )
+    lines = [f"  {kind}: {listed(names)}" for kind, names in kinds if names]
+    advice = "Add --keep-finished if that makes no difference to them, or --redo to run them again."
+    return "\n".join(["The finished rows may be out of date, so nothing was run.", *lines, advice])
+
+
 class SweepProgress:
     """Counts the rows that have ended, and shows the count on the status line or in the log."""
 
@@ -59,8 +79,12 @@ class SweepProgress:
         self._first_ended = 0
 
     @property
+    def all_ended(self) -> bool:
+        return self._ended == self._to_run
+
+    @property
     def all_succeeded(self) -> bool:
-        return self._ended == self._to_run and not self._failed
+        return self.all_ended and not self._failed
 
     def report(self, records: Sequence[RowRecord]) -> None:
         """Count the rows that have just ended, if any, and update the display."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import secrets
 import shlex
@@ -15,7 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from elastic_mpi.cli.map_progress import SweepProgress, plan, say
+from elastic_mpi.cli.map_progress import SweepProgress, listed, plan, question, say
 from elastic_mpi.cli.run_progress import StatusLine
 from elastic_mpi.config.settings import Settings
 from elastic_mpi.errors import ElasticMPIError
@@ -26,8 +27,13 @@ from elastic_mpi.sweep.attempt import RowJob
 from elastic_mpi.sweep.command import Command
 from elastic_mpi.sweep.folder import OutFolder
 from elastic_mpi.sweep.index import Index
+from elastic_mpi.sweep.names import RowNames
 from elastic_mpi.sweep.placeholders import CHECKPOINTS, DIR, ROW
+from elastic_mpi.sweep.review import Answer, Review
+from elastic_mpi.sweep.survey import Survey
 from elastic_mpi.sweep.table import write_table
+
+ROWS_SEARCHED_FOR_SCRIPTS = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +48,8 @@ class SweepOptions:
     templates: Sequence[Path]
     in_row_dir: bool
     dry_run: bool
+    keep_finished: bool
+    redo: bool
     retries: int
     warning_signal: int | None
     shield: bool
@@ -49,6 +57,19 @@ class SweepOptions:
     mpi: bool
     launcher: str | None
     task_resources: dict[str, float] | None
+
+    @property
+    def answer(self) -> Answer | None:
+        return Answer.REDO if self.redo else Answer.KEEP if self.keep_finished else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sweep:
+    index: Index
+    out: OutFolder
+    command: Command
+    names: RowNames
+    job: RowJob
 
 
 class _Signalled(BaseException):
@@ -65,14 +86,17 @@ def run_sweep(settings: Settings, options: SweepOptions) -> int:
             out.check()
             _read_rows(options, command, index)
             job = _row_job(settings, options, command, out)
+            names = RowNames(command, job.start_folder, str(out.running))
             with contextlib.nullcontext() if options.dry_run else out.opened():
-                index.match(out)
-                reasons = index.reasons()
-                say(plan(index.count, reasons, index.outdated(), out))
+                survey = _survey(settings, options, index, out, command, names)
+                review = Review(index, out, command, names, survey)
+                _plan(review, options.answer, index, out)
                 if options.dry_run:
                     return _print_commands(index, command, job, out)
+                job = dataclasses.replace(job, orders=review.begin(job.token))
                 index.arrange(out)
-                return _run_rows(settings, options, index, out, command, job, reasons.total())
+                sweep = _Sweep(index, out, command, names, job)
+                return _run_rows(settings, options, sweep, review)
     except sqlite3.OperationalError as error:
         raise ElasticMPIError(f"The rows cannot be indexed: {error}. Check $TMPDIR.") from None
     except OSError as error:
@@ -109,6 +133,34 @@ def _row_job(settings: Settings, options: SweepOptions, command: Command, out: O
     )
 
 
+def _survey(
+    settings: Settings,
+    options: SweepOptions,
+    index: Index,
+    out: OutFolder,
+    command: Command,
+    names: RowNames,
+) -> Survey:
+    first = itertools.islice(index.entries(), ROWS_SEARCHED_FOR_SCRIPTS)
+    samples = [
+        name for row in first for name in names.of_row(row.number, command.values_of(row.cells))
+    ]
+    of_the_pool = (settings.scheduler_file, settings.state_folder, settings.local_directory)
+    known = (options.path, *options.templates, *command.binaries)
+    return Survey(names, samples, out, filter(None, of_the_pool), filter(None, known))
+
+
+def _plan(review: Review, answer: Answer | None, index: Index, out: OutFolder) -> None:
+    """Say which rows will run and why, or stop if that is for the user to decide."""
+    if doubts := review.judge(answer):
+        raise ElasticMPIError(question(doubts))
+    say(plan(index.count, index.reasons(), index.outdated(), out))
+    if review.changed:
+        say(f"Changed: {listed(review.changed)}.")
+    if review.too_large:
+        say(f"Not compared, as they have too many files: {listed(review.too_large)}.")
+
+
 def _print_commands(index: Index, command: Command, job: RowJob, out: OutFolder) -> int:
     for number, cells, *_ in index.entries(only_to_run=True):
         own = {ROW: str(number), DIR: out.of_row(number), CHECKPOINTS: str(out.checkpoints)}
@@ -117,15 +169,9 @@ def _print_commands(index: Index, command: Command, job: RowJob, out: OutFolder)
     return 0
 
 
-def _run_rows(
-    settings: Settings,
-    options: SweepOptions,
-    index: Index,
-    out: OutFolder,
-    command: Command,
-    job: RowJob,
-    to_run: int,
-) -> int:
+def _run_rows(settings: Settings, options: SweepOptions, sweep: _Sweep, review: Review) -> int:
+    index, out = sweep.index, sweep.out
+    to_run = index.count - index.done()
     with StatusLine() as line, _interruptible():
         progress = SweepProgress(index.count, to_run, out, line)
         try:
@@ -137,13 +183,18 @@ def _run_rows(
                 from elastic_mpi.sweep.feeding import Feeder
                 from elastic_mpi.sweep.pools import pool_for
 
-                feeder = Feeder(index, out, command, job, _annotations(settings, options))
+                annotations = _annotations(settings, options)
+                feeder = Feeder(index, out, sweep.command, sweep.names, sweep.job, annotations)
                 pool_settings = dataclasses.replace(settings, task_timeout=None)
                 with pool_for(pool_settings, options.task_ranks) as pool:
                     feeder.run(pool, to_run, progress.report)
             code = int(not progress.all_succeeded)
         except _Signalled as signalled:
             code = 128 + signalled.args[0]
+        finally:
+            unclear = review.end(was_cut_short=not progress.all_ended)
+    if unclear:
+        say(f"Changed while the rows ran: {listed(unclear)}. Run again to bring them up to date.")
     out.tidy(is_complete=progress.all_succeeded)
     say(progress.summary())
     return code

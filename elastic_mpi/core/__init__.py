@@ -5,5 +5,6 @@ time. The only dependency is msgspec. `pool` knows the sections and ranks, `fail
 went wrong, and `failover` covers a change of coordinator. `placement` paces tasks, `results`
 decides which results get copies, and `resume` which may be reused. `fleet` decides which jobs to
 submit, and `supervision` how a rank treats its worker. `progress` describes the present, and
-`history` the past. `clock` and `text` serve them all.
+`history` the past. `sweeps` decides which rows of `map` still hold. `clock` and `text` serve them
+all.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import itertools
 import json
@@ -13,14 +14,17 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import msgspec
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from elastic_mpi.core.placement.batching import TASK_SECONDS
+from elastic_mpi.core.sweeps.named_files import MISSING, Sighting
 from elastic_mpi.sweep import layout, placeholders
 from elastic_mpi.sweep.syncing import sync_tree
+from elastic_mpi.sweep.watching import NamedPath, Watch, WatchOrders, prepare_checkpoints
 from elastic_mpi.tasks import draining, run_program
 
 SUCCEEDED = "succeeded"
@@ -44,6 +48,12 @@ class RowOutcome(Struct, frozen=True, omit_defaults=True):
     seconds: float | None = None
     attempts: int | None = None  # This includes preempted ones, but none of an earlier `map`.
     host: str | None = None
+    baseline: str | None = None  # Earlier releases stored neither this nor `files`.
+    files: tuple[Sighting, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The pool does not keep a result in whose pickle it finds a path such as /tmp/in.txt.
+        return _unpickle_outcome, (base64.b64encode(msgspec.json.encode(self)),)
 
     def in_words(self) -> str:
         if self.state == TIMEOUT:
@@ -51,6 +61,10 @@ class RowOutcome(Struct, frozen=True, omit_defaults=True):
         if self.signal:
             return f"it was killed by {self.signal}"
         return "it has no exit code" if self.exit_code is None else f"exit code {self.exit_code}"
+
+
+def _unpickle_outcome(data: bytes) -> RowOutcome:
+    return msgspec.json.decode(base64.b64decode(data), type=RowOutcome)
 
 
 class RowFailed(Exception):
@@ -88,6 +102,7 @@ class RowJob:
     launcher: str | None = None
     warning_signal: int | None = None
     shield: bool = False
+    orders: WatchOrders = WatchOrders()  # noqa: RUF009
 
     def argv(self, values: Mapping[str, str]) -> list[str]:
         """Fill in the command. A column's value reaches it in UTF-8, whatever the locale."""
@@ -108,40 +123,52 @@ class RowRequest(Struct, frozen=True, array_like=True):
     cells: str  # This is a JSON object of the columns that the command uses.
     program: str | None  # This is None if the program is one of the row's own files.
     checkpoints: str | None  # This names the row's folder of checkpoints, if the command uses one.
+    names: tuple[NamedPath, ...]  # These come from the row's values.
 
 
 def run_rows(requests: Sequence[RowRequest], job: RowJob) -> dict[int, RowOutcome]:
     """Run the first row, and as many more as there is time for. Raise if a lone row fails.
 
     A success is reported only once its files are on the disk. Only this host can put them there,
-    which it does while the next rows run.
+    which it does while the next rows run. What all rows name is stamped once for all of them.
     """
     outcomes = {}
     syncs = []
     began = time.monotonic()
+    refreshed: set[str] = set()
+    common = Watch(job.orders.common, job.orders, refreshed, row=None)
     with ThreadPoolExecutor(SYNC_THREADS) as threads:
         for request in requests:
-            outcome = _attempt(request, job)
+            outcome = _attempt(request, job, common, refreshed)
             outcomes[request.row] = outcome
             if outcome.state == SUCCEEDED:
                 folder = os.path.join(job.attempts_of(request.row), outcome.folder)
                 syncs.append(threads.submit(sync_tree, folder))
-            elif len(requests) == 1:
-                raise RowFailed(outcome)
             if time.monotonic() - began > TASK_SECONDS or draining():
                 break
+        files = common.end()
     for sync in syncs:
         sync.result()
+    outcomes = {row: replace(each, files=(*files, *each.files)) for row, each in outcomes.items()}
+    if len(requests) == 1 and outcome.state != SUCCEEDED:
+        raise RowFailed(outcomes[request.row])
     return outcomes
 
 
-def _attempt(request: RowRequest, job: RowJob) -> RowOutcome:
-    number, cells, program, saved_as = astuple(request)
+def _attempt(request: RowRequest, job: RowJob, common: Watch, refreshed: set[str]) -> RowOutcome:
+    number, cells, program, saved_as, names = astuple(request)
     attempts, folder = _new_folder(job, number)
+    own = Watch(names, job.orders, refreshed, number)
+    # What was missing when the run began has been left by the attempt that was cut short.
+    earlier = dict.fromkeys(job.orders.absent, MISSING) if attempts > 1 else {}
     values = {**json.loads(cells), placeholders.ROW: str(number), placeholders.DIR: folder}
     if saved_as:
         values[placeholders.CHECKPOINTS] = os.path.join(job.checkpoints_folder, saved_as)
-        os.makedirs(values[placeholders.CHECKPOINTS], exist_ok=True)
+        now = common.stamps_before() | own.stamps_before()
+        earlier = prepare_checkpoints(values[placeholders.CHECKPOINTS], now, job.orders) | earlier
+    if earlier:
+        common.backdate(earlier)
+        own.backdate(earlier)
     for name, text, mode in job.templates:
         descriptor = os.open(os.path.join(folder, name), os.O_WRONLY | os.O_CREAT, mode)
         with open(descriptor, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
@@ -149,14 +176,19 @@ def _attempt(request: RowRequest, job: RowJob) -> RowOutcome:
     typed, *arguments = job.argv(values)
     began = time.monotonic()
     state, code = _run([program or typed, *arguments], folder, job)
+    seconds = time.monotonic() - began
+    if seconds > TASK_SECONDS:  # Other hosts have had time to make files.
+        refreshed.clear()
     return RowOutcome(
         os.path.basename(folder),
         state,
         exit_code=code if code is not None and code >= 0 else None,
         signal=_signal_name(-code) if code is not None and code < 0 else None,
-        seconds=round(time.monotonic() - began, 3),
+        seconds=round(seconds, 3),
         attempts=attempts,
         host=socket.gethostname(),
+        baseline=job.orders.baseline,
+        files=tuple(own.end()),
     )
 
 

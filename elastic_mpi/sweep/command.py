@@ -13,16 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from elastic_mpi.errors import CRLF_ADVICE, ElasticMPIError
+from elastic_mpi.site.inputs.commands import SCRIPT_SUFFIXES, text_of_script
 from elastic_mpi.sweep import placeholders
 from elastic_mpi.sweep.attempt import STDERR, STDOUT, Template
 from elastic_mpi.sweep.placeholders import BUILT_IN, CHECKPOINTS, DIR, ROW
 from elastic_mpi.sweep.rows import LINE
 
-_SCRIPTS = (".py", ".sh", ".bash", ".r", ".jl", ".pl", ".rb", ".m", ".js", ".lua", ".tcl", ".jar")
-
 
 class Fingerprint(NamedTuple):
-    """Digests of all that a row's result is taken to depend on. They are stored in the journal."""
+    """Digests of what a row is asked to do. They are stored in the journal."""
 
     values: str
     command: str
@@ -47,12 +46,16 @@ class Command:
         self.templates = _read_templates(templates)
         self._typed = _digest([words, launch_options, in_row_dir])
         self._templates = _digest([template[:2] for template in self.templates])
-        scripts = list(filter(_is_script, words[1:]))
+        scripts = list(filter(is_program, words[1:]))
         self._scripts = list(map(_content_digest, scripts))
         self.words = tuple(
             os.path.abspath(word) if in_row_dir and place and word in scripts else word
             for place, word in enumerate(words)
         )
+        # The fingerprint has the content of these, so a new date on one is no change.
+        programs = filter(is_program, self.words)
+        self.binaries = {word for word in programs if text_of_script(word) is None}
+        self.digest = _digest([self._typed, self._templates])
         self._texts = [("The command", word) for word in words]
         self._texts += [(f"The template {each.name}", each.text) for each in self.templates]
         self.names: list[str] = []
@@ -115,12 +118,10 @@ def _read_templates(paths: Sequence[Path]) -> tuple[Template, ...]:
     return tuple(templates.values())
 
 
-def _is_script(word: str) -> bool:
-    """Return whether an argument is a script, as in `python model.py`.
-
-    Other files stay out of the fingerprint, because the command may write to them.
-    """
-    return os.path.isfile(word) and (word.lower().endswith(_SCRIPTS) or _is_executable(word))
+def is_program(path: str) -> bool:
+    """Return whether a file is a script or an executable. Stored fingerprints depend on this."""
+    is_named_so = path.lower().endswith((*SCRIPT_SUFFIXES, ".jar"))
+    return os.path.isfile(path) and (is_named_so or _is_executable(path))
 
 
 def _is_executable(path: str) -> bool:

@@ -25,6 +25,7 @@ from elastic_mpi.sweep.attempt import (
 from elastic_mpi.sweep.command import Command
 from elastic_mpi.sweep.folder import OutFolder, RowRecord
 from elastic_mpi.sweep.index import Index, RowEntry
+from elastic_mpi.sweep.names import RowNames
 from elastic_mpi.sweep.placeholders import CHECKPOINTS
 from elastic_mpi.sweep.pools import SweepPool
 from elastic_mpi.sweep.table import write_table
@@ -51,12 +52,14 @@ class Feeder:
         index: Index,
         out: OutFolder,
         command: Command,
+        names: RowNames,
         job: RowJob,
         annotations: Mapping[str, Any],
     ) -> None:
         self._index = index
         self._out = out
         self._command = command
+        self._names = names
         self._job = job
         self._annotations = dict(annotations)
         self._retries = annotations.get("retries", 0)
@@ -134,7 +137,9 @@ class Feeder:
     def _request_for(self, entry: RowEntry) -> RowRequest:
         values = self._command.values_of(entry.cells)
         program = self._command.program_of(entry.number, values)
-        return RowRequest(entry.number, json.dumps(values), program, self._checkpoints_of(entry))
+        names = tuple(self._names.of_row(entry.number, values).values())
+        checkpoints = self._checkpoints_of(entry)
+        return RowRequest(entry.number, json.dumps(values), program, checkpoints, names)
 
     def _checkpoints_of(self, entry: RowEntry) -> str | None:
         if CHECKPOINTS not in self._command.used:

@@ -8,10 +8,12 @@ Each of these steps is synced before the next, since a disk may otherwise store 
     results.csv, 1/, 2/, ..., earlier/   what the user reads
     rows-4000-4999/4000/, ...            the folders of later rows
     .elastic-mpi/journal-1.jsonl         a `RowRecord` on each line. The name gives the format
+    .elastic-mpi/inputs-1.json           a `SweepMemory`: the stamps that finished rows agree with
     .elastic-mpi/running*/               attempts that have not been accepted
     .elastic-mpi/checkpoints/            what rows have saved in {checkpoints}
 
 A damaged line of the journal is skipped. Its row runs again, and its old folder goes to earlier/.
+Without the stamps, all rows run again.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ import contextlib
 import errno
 import fcntl
 import functools
+import json
 import os
 import secrets
 import shutil
@@ -29,7 +32,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from elastic_mpi.core.sweeps.surroundings import SweepMemory
 from elastic_mpi.errors import ElasticMPIError
+from elastic_mpi.runtime.atomic import drafted
 from elastic_mpi.sweep import layout
 from elastic_mpi.sweep.attempt import STDERR, STDOUT, SUCCEEDED, RowOutcome
 from elastic_mpi.sweep.command import Fingerprint
@@ -59,6 +64,7 @@ class OutFolder:
         self.running = self.own / layout.RUNNING
         self.checkpoints = self.own / "checkpoints"
         self._journal = self.own / f"journal-{FORMAT}.jsonl"
+        self._memory = self.own / f"inputs-{FORMAT}.json"
         self._unsynced: set[str] = set()  # The names in these folders have changed.
         self._shelves = self._free_shelves()
 
@@ -88,6 +94,11 @@ class OutFolder:
         """List the checkpoints of earlier releases, which had them all in one folder."""
         return frozenset(_names_in(self.checkpoints))
 
+    def is_own_name(self, name: str) -> bool:
+        """Return whether `map` puts results under this name in the output folder."""
+        is_of_rows = name.isdecimal() or layout.GROUP.fullmatch(name) is not None
+        return is_of_rows or name in (TABLE, self.earlier.name)
+
     def check(self) -> None:
         """Refuse a folder of a later release, or one with files that `map` would replace."""
         if self._journal.exists():
@@ -95,11 +106,7 @@ class OutFolder:
         if newer := next(self.own.glob("journal-*"), None):
             raise ElasticMPIError(f"{newer} is of a later release of elastic-mpi. Use that one.")
         for name in _names_in(self.path):
-            if (
-                name.isdecimal()
-                or layout.GROUP.fullmatch(name)
-                or name in (TABLE, self.earlier.name)
-            ):
+            if self.is_own_name(name):
                 raise ElasticMPIError(
                     f"{self.path} has {name}, which 'elastic-mpi map' has not made and would "
                     "replace. Give --out a new folder."
@@ -135,6 +142,17 @@ class OutFolder:
             for line in file:
                 with contextlib.suppress(msgspec.DecodeError, UnicodeDecodeError):
                     yield decoder.decode(line)
+
+    def memory(self) -> SweepMemory:
+        """Read the stamps of earlier runs. If they are damaged, no row will agree with them."""
+        try:
+            return msgspec.convert(json.loads(self._memory.read_bytes()), SweepMemory)
+        except (FileNotFoundError, ValueError, msgspec.ValidationError):
+            return SweepMemory(secrets.token_hex(8))
+
+    def has_checkpoints(self) -> bool:
+        """Return whether an unfinished row has saved anything."""
+        return any(self.checkpoints.glob("*/*-*-*/*"))
 
     def numbers(self) -> Iterator[int]:
         """List the numbers of the rows that have a folder."""
@@ -178,22 +196,33 @@ class OutFolder:
             self._move(self.of_row(number), target)
         return shelf
 
+    def remember(self, memory: SweepMemory) -> None:
+        # Unlike msgspec, json can hold the name of a file that is not UTF-8.
+        text = json.dumps(msgspec.to_builtins(memory))
+        with drafted(self.running / self._memory.name, text, 0o666) as draft:
+            draft.replace(self._memory)
+        sync(self.own)
+
     def place(self, moves: Sequence[tuple[RowRecord, str | Path]]) -> None:
         """Journal the records, and move their folders from the given ones to the vacant places."""
         if not moves:
             return
+        self.journal([record for record, _ in moves])
+        for record, source in moves:
+            self._move(os.path.join(source, record.outcome.folder), self.of_row(record.row))
+        self._sync_folders()
+
+    def journal(self, records: Sequence[RowRecord]) -> None:
+        """Append records to the journal. The last record of a folder replaces its others."""
         self._sync_folders()
         records = [
             msgspec.structs.replace(record, is_grouped=record.row > self.last_flat_row)
-            for record, _ in moves
+            for record in records
         ]
         lines = memoryview(msgspec.json.Encoder().encode_lines(records))
         while lines:
             lines = lines[self._file.write(lines) :]
         os.fsync(self._file.fileno())
-        for record, source in moves:
-            self._move(os.path.join(source, record.outcome.folder), self.of_row(record.row))
-        self._sync_folders()
 
     def _move(self, source: str, target: str) -> None:
         try:
@@ -223,6 +252,7 @@ class OutFolder:
 
     def remove_checkpoints(self, name: str) -> None:
         shutil.rmtree(self.checkpoints / name, ignore_errors=True)
+        (self.checkpoints / f"{name}.json").unlink(missing_ok=True)
 
     def tidy(self, *, is_complete: bool) -> None:
         """Remove leftovers. What an abandoned attempt still writes is removed by the next run."""

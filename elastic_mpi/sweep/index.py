@@ -32,6 +32,10 @@ class RunReason(enum.StrEnum):
     CHANGED_COMMAND = "with a changed command"
     CHANGED_PROGRAM = "with a changed program"
     CHANGED_TEMPLATE = "with a changed template"
+    CHANGED_FILE = "with a changed file"
+    EDITED_MEANWHILE = "with a file that changed during the run"
+    OTHER_SURROUNDINGS = "made before other changes"
+    REDONE = "to redo"
 
 
 _REASON_BY_PART = {
@@ -41,33 +45,60 @@ _REASON_BY_PART = {
 }
 
 # Without the types SQLite would not use its indexes between these tables. A record has a shelf
-# while its folder is in earlier/.
+# while its folder is in earlier/, and an objection if its result may not be reused.
 _TABLES = """
     PRAGMA journal_mode = OFF;
     CREATE TABLE input (number INTEGER PRIMARY KEY, line, cells);
     CREATE TABLE rows (number INTEGER PRIMARY KEY, cells, fingerprint TEXT, outcome, is_done);
     CREATE TABLE records (
-        folder TEXT UNIQUE, number INTEGER, fingerprint TEXT, outcome, is_done, shelf
+        folder TEXT UNIQUE, number INTEGER, fingerprint TEXT, outcome, is_done, shelf, objection
     );
     CREATE TABLE folders (number INTEGER PRIMARY KEY);
+    CREATE TABLE amended (folder TEXT PRIMARY KEY, outcome);
+    CREATE TABLE objections (folder TEXT PRIMARY KEY, objection);
+"""
+_PLACES = """
+    CREATE TABLE places (record INTEGER PRIMARY KEY);
+    INSERT INTO places SELECT rowid FROM records
+        WHERE rowid IN (SELECT max(rowid) FROM records GROUP BY number)
+            AND number IN folders AND shelf IS NULL;
+    CREATE INDEX rows_by_fingerprint ON rows (fingerprint);
+"""
+# The third part of a fingerprint, from its 43rd character to its 62nd, is the program's.
+_KEEPING_PROGRAMS = """
+    CREATE TABLE kept AS
+        SELECT records.rowid AS record, folder, records.outcome, min(rows.fingerprint) AS renewed
+        FROM records JOIN rows ON rows.fingerprint
+            BETWEEN substr(records.fingerprint, 1, 42) AND substr(records.fingerprint, 1, 42) || '~'
+        WHERE records.rowid IN places AND records.is_done
+            AND records.fingerprint NOT IN (SELECT fingerprint FROM rows)
+            AND substr(rows.fingerprint, 63) = substr(records.fingerprint, 63)
+        GROUP BY record;
+    CREATE UNIQUE INDEX kept_by_record ON kept (record);
+    UPDATE records SET fingerprint = (SELECT renewed FROM kept WHERE record = records.rowid)
+        WHERE rowid IN (SELECT record FROM kept);
+    INSERT INTO amended SELECT folder, outcome FROM kept;
 """
 # A row keeps the result in its place if their fingerprints match. Any other result goes to the
 # first row that has its fingerprint.
 _MATCHING = """
-    CREATE TABLE placed AS
-        SELECT * FROM records
-        WHERE rowid IN (SELECT max(rowid) FROM records GROUP BY number)
-            AND number IN folders AND shelf IS NULL;
+    UPDATE records SET outcome = (SELECT outcome FROM amended WHERE folder = records.folder)
+        WHERE folder IN (SELECT folder FROM amended);
+    UPDATE records SET objection = (SELECT objection FROM objections WHERE folder = records.folder)
+        WHERE folder IN (SELECT folder FROM objections);
+    CREATE TABLE placed AS SELECT * FROM records WHERE rowid IN places;
     CREATE UNIQUE INDEX placed_by_number ON placed (number);
     UPDATE rows SET (outcome, is_done) = (
         SELECT outcome, is_done FROM placed WHERE number = rows.number
-    ) WHERE (number, fingerprint) IN (SELECT number, fingerprint FROM placed);
+    ) WHERE (number, fingerprint) IN (
+        SELECT number, fingerprint FROM placed WHERE objection IS NULL
+    );
     CREATE TABLE displaced AS
         SELECT placed.* FROM placed LEFT JOIN rows USING (number) WHERE rows.outcome IS NULL;
     CREATE TABLE spare AS
         SELECT *, row_number() OVER (PARTITION BY fingerprint ORDER BY shelf, number) AS turn
         FROM (SELECT * FROM displaced UNION ALL SELECT * FROM records WHERE shelf IS NOT NULL)
-        WHERE is_done;
+        WHERE is_done AND objection IS NULL;
     CREATE INDEX spare_by_fingerprint ON spare (fingerprint, turn);
     CREATE TABLE moves AS
         SELECT wanted.number, fingerprint, spare.outcome, folder, wanted.outcome AS failure
@@ -94,8 +125,17 @@ class RowEntry(NamedTuple):
     outcome: RowOutcome | None
 
 
+class Candidate(NamedTuple):
+    """A stored result, with a row that has its fingerprint."""
+
+    number: int
+    cells: dict[str, str]
+    outcome: RowOutcome
+    is_in_place: bool
+
+
 class Index:
-    """The rows of one sweep. Call `fill`, then `match`, then `arrange`."""
+    """The rows of one sweep. Call `fill`, `load`, `match` and `arrange`, in that order."""
 
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
@@ -134,16 +174,74 @@ class Index:
         self._db.executemany("INSERT INTO rows VALUES (?, ?, ?, NULL, 0)", fingerprinted())
         self._db.execute("DROP TABLE input")
 
-    def match(self, out: OutFolder) -> None:
-        """Find the rows that already have a result. This changes nothing in the folder."""
+    def load(self, out: OutFolder) -> None:
+        """Read which results the folder has. This changes nothing in it, and nor does `match`."""
         records = ((r.outcome.folder, r.row, *_as_columns(r)) for r in out.records())
-        self._db.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, NULL)", records)
+        insert = "INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?, ?, NULL, NULL)"
+        self._db.executemany(insert, records)
         self._db.executemany("INSERT INTO folders VALUES (?)", zip(out.numbers()))
         self._db.executemany(_SHELVING, out.earlier_folders())
+        self._db.executescript(_PLACES)
+
+    def attempts(self) -> Iterator[tuple[RowOutcome, bool]]:
+        """Yield the outcome of each attempt that was ever accepted, and whether it is in place."""
+        query = "SELECT outcome, rowid IN places FROM records"
+        for outcome, is_in_place in self._db.execute(query):
+            yield _DECODER.decode(outcome), bool(is_in_place)
+
+    def outcomes(self) -> Iterator[RowOutcome]:
+        """Yield the outcomes that the rows have now."""
+        for (outcome,) in self._db.execute("SELECT outcome FROM rows WHERE outcome IS NOT NULL"):
+            yield _DECODER.decode(outcome)
+
+    def replaced_outcomes(self) -> Iterator[RowOutcome]:
+        """Yield the stored outcomes that no row has now."""
+        query = """
+            SELECT outcome FROM records
+            WHERE outcome NOT IN (SELECT outcome FROM rows WHERE outcome IS NOT NULL)
+        """
+        for (outcome,) in self._db.execute(query):
+            yield _DECODER.decode(outcome)
+
+    def keep_results_of_other_programs(self) -> None:
+        """Let the results that are in place count for the program as it is now."""
+        self._db.executescript(_KEEPING_PROGRAMS)
+
+    def candidates(self) -> Iterator[Candidate]:
+        """Yield the results that `match` would reuse. Each may get `object_to` or `amend`."""
+        query = """
+            SELECT rows.number, cells, records.outcome, records.rowid IN places
+            FROM records JOIN rows ON rows.number = (
+                SELECT number FROM rows WHERE fingerprint = records.fingerprint
+            )
+            WHERE records.is_done AND (records.rowid IN places OR shelf IS NOT NULL)
+        """
+        for number, cells, outcome, is_in_place in self._db.execute(query):
+            yield Candidate(number, json.loads(cells), _DECODER.decode(outcome), bool(is_in_place))
+
+    def object_to(self, outcome: RowOutcome, reason: RunReason) -> None:
+        self._db.execute("INSERT INTO objections VALUES (?, ?)", (outcome.folder, reason.value))
+
+    def amend(self, outcome: RowOutcome) -> None:
+        """Replace the stored outcome of a result. `arrange` puts that into the journal."""
+        encoded = msgspec.json.encode(outcome)
+        self._db.execute("INSERT OR REPLACE INTO amended VALUES (?, ?)", (outcome.folder, encoded))
+
+    def match(self) -> None:
+        """Give each row the result that it can reuse, if there is one."""
         self._db.executescript(_MATCHING)
+
+    def done(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM rows WHERE is_done").fetchone()[0])
 
     def arrange(self, out: OutFolder) -> None:
         """Move the folders as `match` has decided, so that each result is in its row's place."""
+        amended = self._db.execute(
+            "SELECT number, fingerprint, amended.outcome FROM placed JOIN amended USING (folder) "
+            "WHERE objection IS NULL"
+        )
+        while page := amended.fetchmany(PAGE):
+            out.journal([_as_record(*columns) for columns in page])
         for number, stored in self._db.execute(
             """
             SELECT number, outcome FROM displaced
@@ -172,6 +270,8 @@ class Index:
             SELECT fingerprint, outcome IS NOT NULL, number IN (SELECT number FROM outdated), (
                 SELECT fingerprint FROM outdated WHERE fingerprint
                 BETWEEN substr(rows.fingerprint, 1, 21) AND substr(rows.fingerprint, 1, 21) || '~'
+            ), (
+                SELECT objection FROM outdated WHERE fingerprint = rows.fingerprint
             ) FROM rows WHERE NOT is_done
             """
         )
@@ -213,12 +313,16 @@ def _outcome(stored: Any) -> RowOutcome | None:
     return None if stored is None else _DECODER.decode(stored)
 
 
-def _reason(fingerprint: str, has_failed: bool, was_another: bool, alike: str | None) -> RunReason:
+def _reason(
+    fingerprint: str, has_failed: bool, was_another: bool, alike: str | None, objection: str | None
+) -> RunReason:
     """Say why a row has to run.
 
     `was_another` says that a different row had its number. `alike` is the fingerprint of an
     outdated result with the same values.
     """
+    if objection and not has_failed:
+        return RunReason(objection)
     if has_failed or alike == fingerprint:
         return RunReason.FAILED_BEFORE
     if alike:

@@ -37,7 +37,8 @@ class Killed(Exception):
 def indexed(out, values, words=("{dir}/program", "{x}"), templates=()):
     index, command = Index(), Command(words, templates, None, in_row_dir=False)
     index.fill((Row(0, {"x": value}) for value in values), command, "test")
-    index.match(out)
+    index.load(out)
+    index.match()
     return index
 
 
@@ -272,7 +273,8 @@ def test_the_work_of_a_rerun_grows_with_the_rows_and_no_faster(tmp_path, edit):
         index.fill((Row(0, {"x": value}) for value in edit(values)), command, "test")
         index._db.set_progress_handler(lambda: counter.append(None), 100)
         with out.opened():
-            index.match(out)
+            index.load(out)
+            index.match()
             index.reasons()
             index.arrange(out)
         return len(counter)
