@@ -124,8 +124,8 @@ def command(
     {row} its number and {dir} its folder. No shell is involved.
 
     If a pool is running on --scheduler-file, map uses it, and otherwise starts one. Run the same
-    command again to do only the rows that failed, are new or have changed. The exit code is 0 if
-    all rows succeeded.
+    command again to do only the rows that failed, are new, or name a file that has changed. The
+    exit code is 0 if all rows succeeded.
     """
     if not program:
         raise click.UsageError("Put -- before the command, as in: map cases.csv -- ./model {re}.")

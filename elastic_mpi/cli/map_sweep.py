@@ -172,32 +172,38 @@ def _print_commands(index: Index, command: Command, job: RowJob, out: OutFolder)
 def _run_rows(settings: Settings, options: SweepOptions, sweep: _Sweep, review: Review) -> int:
     index, out = sweep.index, sweep.out
     to_run = index.count - index.done()
-    with StatusLine() as line, _interruptible():
-        progress = SweepProgress(index.count, to_run, out, line)
-        try:
+    line = StatusLine()
+    progress = SweepProgress(index.count, to_run, out, line)
+    try:
+        with line, _interruptible():
             write_table(out, index)
             if to_run:
-                from elastic_mpi.startup.process import prepare_process
-
-                prepare_process()
-                from elastic_mpi.sweep.feeding import Feeder
-                from elastic_mpi.sweep.pools import pool_for
-
-                annotations = _annotations(settings, options)
-                feeder = Feeder(index, out, sweep.command, sweep.names, sweep.job, annotations)
-                pool_settings = dataclasses.replace(settings, task_timeout=None)
-                with pool_for(pool_settings, options.task_ranks) as pool:
-                    feeder.run(pool, to_run, progress.report)
-            code = int(not progress.all_succeeded)
-        except _Signalled as signalled:
-            code = 128 + signalled.args[0]
-        finally:
-            unclear = review.end(was_cut_short=not progress.all_ended)
+                _feed_pool(settings, options, sweep, to_run, progress)
+        code = int(not progress.all_succeeded)
+    except _Signalled as signalled:
+        code = 128 + signalled.args[0]
+    finally:
+        unclear = review.end(was_cut_short=not progress.all_ended)
     if unclear:
         say(f"Changed while the rows ran: {listed(unclear)}. Run again to bring them up to date.")
     out.tidy(is_complete=progress.all_succeeded)
     say(progress.summary())
     return code
+
+
+def _feed_pool(
+    settings: Settings, options: SweepOptions, sweep: _Sweep, rows: int, progress: SweepProgress
+) -> None:
+    from elastic_mpi.startup.process import prepare_process
+
+    prepare_process()
+    from elastic_mpi.sweep.feeding import Feeder
+    from elastic_mpi.sweep.pools import pool_for
+
+    annotations = _annotations(settings, options)
+    feeder = Feeder(sweep.index, sweep.out, sweep.command, sweep.names, sweep.job, annotations)
+    with pool_for(dataclasses.replace(settings, task_timeout=None), options.task_ranks) as pool:
+        feeder.run(pool, rows, progress.report)
 
 
 def _annotations(settings: Settings, options: SweepOptions) -> dict[str, Any]:

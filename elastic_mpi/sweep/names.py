@@ -12,13 +12,14 @@ from elastic_mpi.sweep.command import Command
 from elastic_mpi.sweep.placeholders import CHECKPOINTS, DIR, ROW
 from elastic_mpi.sweep.watching import NamedPath
 
-MAX_MISSING_IN_TEMPLATES = 100
+MAX_MISSING_IN_TEMPLATES = 500
 MAX_PATH = 4096
 
 # While a text is split into words, one character of a private plane stands for each placeholder.
 _FIRST_MARK = 0xF0000
 _MARK = re.compile("[\U000f0000-\U000fffff]")
 _ONE_WORD = re.compile(r"\w[\w./+-]*")
+_LIKE_A_PATH = re.compile(r"[./$]")
 _NUMBER = re.compile(r"[-+]?[\d.]+([eEdD][-+]?\d+)?")
 _NO_FILES = re.compile(r"/(proc|sys|dev(?!/shm))/")
 _OF_A_JOB = re.compile(
@@ -61,11 +62,19 @@ class RowNames:
         self.variables = {name for text in texts.values() for name in variables_in(text)}
 
         named = named_by(self.texts)
-        self.outputs = {name.translate(self._to_slot) for name in named.outputs | named.logs}
-        self.logs = {name for name in named.logs if not _MARK.search(name)}
+        # In a script, `x > data` or `>>> data` may have nothing to do with a file.
+        typed_text = " ".join(self.texts)
+        written = {
+            name
+            for name in named.outputs | named.logs
+            if _LIKE_A_PATH.search(name) or _follows(r">|-o|--out[\w-]*=?", name, typed_text)
+        }
+        self.outputs = {name.translate(self._to_slot) for name in written}
+        self.logs = {name for name in written & named.logs if not _MARK.search(name)}
+        appended = {name for name in self.logs if _follows(">>", name, typed_text)}
 
-        typed = {part for word in words for part in _parts_of(word)} - command.binaries - self.logs
-        in_templates = {part for text in texts.values() for part in words_in(text)} - self.logs
+        typed = {part for word in words for part in _parts_of(word)} - command.binaries - appended
+        in_templates = {part for text in texts.values() for part in words_in(text)} - appended
         own_folders = {marks[name] for name in (DIR, CHECKPOINTS) if name in marks}
         self._varying = [
             (part, _storable(part.translate(self._to_slot)), words_in(part) == {part})
@@ -86,8 +95,9 @@ class RowNames:
         for name, found in self.common.items():
             if name in self._typed or os.path.lexists(found.local_path):
                 chosen.append(found)
-            elif ("." in name or os.sep in name) and not _NUMBER.fullmatch(name):
+            elif not _NUMBER.fullmatch(name):
                 missing.append(found)
+        missing.sort(key=lambda found: not _LIKE_A_PATH.search(found.name))
         return (*chosen, *missing[:MAX_MISSING_IN_TEMPLATES])
 
     def of_row(self, number: int, values: Mapping[str, str]) -> dict[str, NamedPath]:
@@ -135,6 +145,10 @@ def _parts_of(word: str) -> Iterator[str]:
             yield part
         elif part[1:2].isalpha():
             yield part[2:]
+
+
+def _follows(pattern: str, name: str, text: str) -> bool:
+    return re.search(rf"""({pattern})\s*["']?{re.escape(name)}""", text) is not None
 
 
 def _is_script_text(name: str, text: str) -> bool:

@@ -84,7 +84,7 @@ class Review:
         self._evidence = self._weigh(self._index.attempts())
         if self._baseline.rows_done_at_start is not None:  # The last run was killed.
             self._baseline.was_cut_short = True
-            self._record_run(self._evidence.finished)
+            self._record_run(self._evidence.finished, was_killed=True)
         if self._baseline.was_cut_short:
             self._note_shared()
         in_folders = self._changes_in_folders(answer)
@@ -186,15 +186,15 @@ class Review:
         return {named: problems[named] for named in problems.keys() - scripts - in_doubt}
 
     def _find_other_changes(self) -> None:
+        if self._index.done():
+            self.too_large |= self._survey.too_large - self._names.outputs
+            self._doubts.large_folders = self.too_large - self._memory.large_folders
         seen = self._baseline.seen
         files = differing(seen.files, self._now.files) - self._memory.written
         files = {path for path in files if not self._survey.is_no_input(path)}
         self._doubts.files = files and self._not_named_by_rows(files)
         variables = self._now.variables
         self._doubts.variables = differing(seen.variables, variables) & variables.keys()
-        if self._index.done():
-            self.too_large |= self._survey.too_large - self._names.outputs
-            self._doubts.large_folders = self.too_large - self._memory.large_folders
 
     def _not_named_by_rows(self, paths: set[str]) -> set[str]:
         """Leave out the files that have been compared for the rows that name them."""
@@ -208,7 +208,7 @@ class Review:
                 written_to.update(file.name for file in entry.outcome.files if file.has_changed)
             else:
                 names.update(self._own_names(entry))
-        named = {self._survey.key_of_name(name) for name in names}
+        named = {self._survey.key_of_name(name) for name in names - self.too_large}
         named.update(list(map(self._survey.real_key, filter(os.path.lexists, named))))
         folders = named - set(map(self._survey.key_of_name, written_to - self._names.common.keys()))
 
@@ -269,14 +269,14 @@ class Review:
         for name in self._survey.too_large:
             self._baseline.seen.folders.pop(name, None)
         self._baseline.was_cut_short = was_cut_short
-        self._record_run(self._index.done())
+        self._record_run(self._index.done(), was_killed=False)
         self._note_shared()
         self._out.remember(self._memory)
         files = (file for each in self._index.outcomes() for file in each.files if file.has_changed)
         unclear = {file.name for file in files if not self._evidence.is_own_write(file)}
         return unclear | self._baseline.changed_meanwhile
 
-    def _record_run(self, rows_done: int) -> None:
+    def _record_run(self, rows_done: int, *, was_killed: bool) -> None:
         declared = set(map(self._survey.key_of_name, self._names.outputs))
         named = self._named_outputs() | declared
         folders = {path for path in declared if not is_too_wide(path, self._survey.landmarks)}
@@ -291,6 +291,7 @@ class Review:
             self._baseline,
             self._now,
             rows_run,
+            was_killed=was_killed,
             is_output=is_output,
             is_source=is_program,
         )

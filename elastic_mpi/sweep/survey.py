@@ -13,7 +13,7 @@ import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from elastic_mpi.core.sweeps.surroundings import Stamps, SweepSnapshot
+from elastic_mpi.core.sweeps.surroundings import NOT_STAMPED, Stamps, SweepSnapshot
 from elastic_mpi.site.inputs import commands, stamps
 from elastic_mpi.sweep.folder import OutFolder
 from elastic_mpi.sweep.names import RowNames, is_job_variable
@@ -113,7 +113,7 @@ class Survey:
         return top is not None and not self.landmarks[1].startswith(top[0])
 
     def take(self, salt: str, also: Iterable[str], written: Collection[str]) -> SweepSnapshot:
-        """Stamp the surroundings, and the files in `also`. Those in `written` are only listed."""
+        """Stamp the surroundings, and the files in `also`. The rows have made `written`."""
         refreshed: set[str] = set()
         folders = {}
         roots = [os.curdir]
@@ -137,7 +137,8 @@ class Survey:
         for key in {*nearby, *self._in_scripts, *of_this_node, *also}:
             if not self.is_no_input(key):
                 stamps.refresh_folders_of(key, refreshed)
-                files[key] = stamps.SPECIAL if key in written else stamps.look_at(key).stamp
+                is_stamped = key not in written or key in self._in_scripts
+                files[key] = stamps.look_at(key).stamp if is_stamped else NOT_STAMPED
         return SweepSnapshot(
             {key: stamp for key, stamp in files.items() if stamp != stamps.MISSING},
             {name: listing for name, listing in folders.items() if name not in self.too_large},

@@ -61,7 +61,7 @@ class WriteEvidence:
         self._outputs = outputs
         self._common = common
         self._like_logs = like_logs
-        self._created: set[str] = set()  # Some row has made a file in each of these slots.
+        self._created: set[str] = set()  # Some row has made or removed a file in these slots.
         self._read: set[str] = set()  # Some finished row has left a file in each untouched.
         # These have each new state of a file that was there already: by slot, and by name.
         self._changes: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
@@ -86,7 +86,7 @@ class WriteEvidence:
                 self._add_change(file, is_in_place=is_in_place)
 
     def _add_change(self, file: Sighting, *, is_in_place: bool) -> None:
-        if file.before == MISSING or file.has_only_grown:
+        if MISSING in (file.before, file.last) or file.has_only_grown:
             self._created.add(file.slot)
             return
         if not is_in_place:
@@ -96,7 +96,8 @@ class WriteEvidence:
             self._changes_of[file.name] += 1
 
     def output_slots(self) -> set[str]:
-        return {*self._outputs, *(self._created - self._read)}
+        """Return the slots whose changes say nothing about a row's inputs."""
+        return {*self._outputs, *({*self._created, *self._like_logs} - self._read)}
 
     def shared_names(self, *, was_cut_short: bool) -> set[str]:
         """Return the names that several rows have changed. One may be a row that was cut short."""

@@ -12,7 +12,9 @@ from typing import TypeAlias
 
 from msgspec import Struct, field
 
-from elastic_mpi.core.sweeps.named_files import MISSING
+from elastic_mpi.core.sweeps.named_files import MANY_CHANGES, MISSING
+
+NOT_STAMPED = "listed"  # The rows have written this file, and no script names it.
 
 Stamps: TypeAlias = dict[str, str]
 PathTest: TypeAlias = Callable[[str], bool]
@@ -60,15 +62,18 @@ def record_run(
     now: SweepSnapshot,
     rows_run: int,
     *,
+    was_killed: bool,
     is_output: PathTest,
     is_source: PathTest,
 ) -> None:
     """Take what the rows of a run have written into the baseline, and leave the rest as it was.
 
     `is_output` knows some files to be the rows' own, and `is_source` some not to be. A file that
-    changes in two runs in a row is taken for the rows' own too.
+    changes in two runs in a row is taken for the rows' own too. If the run `was_killed`, the
+    changes may be from after its end, and so they prove less.
     """
     seen = baseline.seen
+    enough_outputs = max(MANY_CHANGES if was_killed else 2, rows_run / 2)
     unexplained = set()
     in_folders: set[str] = set()
     for name in {*seen.folders, *now.folders}:
@@ -77,10 +82,7 @@ def record_run(
         in_folders.update(before, after)
         new = after.keys() - before.keys()
         is_for_outputs = (
-            not before
-            or not memory.written.isdisjoint(before)
-            or len(new) >= max(2, rows_run / 2)
-            or not rows_run
+            not before or not memory.written.isdisjoint(before) or len(new) >= enough_outputs
         )
         for path in new | differing(before, after):
             is_known = path in memory.written or is_output(path)
@@ -95,15 +97,18 @@ def record_run(
     memory.written.update(path for path in new if not is_source(path))
     changed = differing(seen.files, now.files)
     for path in changed:
-        is_again = path in memory.suspects and not is_source(path)
-        if is_again or path in memory.written or is_output(path):
+        if is_output(path):
+            memory.written.add(path)
+        if path in memory.written or (path in memory.suspects and not is_source(path)):
             _copy_stamp(path, now.files, seen.files)
         else:
             unexplained.add(path)
 
     if rows_run:
         memory.suspects &= changed
-    baseline.changed_meanwhile = unexplained
+        # A script names these, and yet its rows have left them alone. So they are inputs by now.
+        memory.written -= seen.files.keys() - changed - in_folders
+    baseline.changed_meanwhile = set() if was_killed else unexplained
     baseline.rows_done_at_start = None
 
 
@@ -119,7 +124,7 @@ def renew(memory: SweepMemory, baseline: Baseline, now: SweepSnapshot, *, adds_f
     files = {
         path: stamp
         for path, stamp in now.files.items()
-        if path not in memory.written and (adds_files or path in seen.files)
+        if stamp != NOT_STAMPED and (adds_files or path in seen.files)
     }
     baseline.seen = SweepSnapshot(files, now.folders, now.variables)
     memory.suspects |= baseline.changed_meanwhile

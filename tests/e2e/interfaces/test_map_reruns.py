@@ -148,6 +148,17 @@ MATRIX = {
     "a deleted output": Case("sh writer.sh {n}.res", "rm a.res", "a"),
     "an edited output": Case("sh writer.sh {n}.res", "echo > b.res", "b"),
     "an output that is replaced": Case("sh writer.sh {n}.res {n}.txt", "echo > a.txt", "a"),
+    "inputs that the rows use up": Case("gzip {n}.txt", ":", ""),
+    "a template's output folder": Case(
+        "--template in.cfg -- sh model.sh {n}", ":", "",
+        "echo folder = new >> in.cfg; echo 'mkdir -p new; date > new/$1' > model.sh",
+    ),
+    "an example in a script": Case(
+        "sh model.sh {n} data", "echo 2 > data/x", "ab", "echo '# >>> data' > model.sh"
+    ),
+    "a log that a script names": Case(
+        "sh model.sh {n}", "rm old.log", "", "echo 'date | tee -a old.log' > model.sh"
+    ),
     "outputs that were there": Case(sh("date +%N > {n}.txt"), ":", ""),
     "an output in a named folder": Case(sh("mkdir -p o; date +%N > o/{n}"), "rm o/a", "a"),
     "an output folder": Case(INTO_FOLDER, "echo > out/plot.png", "", "mkdir out"),

@@ -1,6 +1,8 @@
 """Tests the rules by which `map` tells a row's writes from edits, and the names that it finds."""
 
+import contextlib
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -19,8 +21,12 @@ from elastic_mpi.site.inputs import stamps
 from elastic_mpi.sweep import survey, watching
 from elastic_mpi.sweep.command import Command
 from elastic_mpi.sweep.folder import OutFolder
+from elastic_mpi.sweep.index import Index
 from elastic_mpi.sweep.names import RowNames, is_job_variable
+from elastic_mpi.sweep.review import Review
+from elastic_mpi.sweep.rows import Row
 
+SAMPLES = Path(__file__).parents[2] / "samples"
 HOLDS, CHANGED, EDITED, IN_DOUBT = NameVerdict
 
 
@@ -83,9 +89,9 @@ def test_a_name_like_a_log_counts_only_if_the_rows_write_it():
     assert verdict(common("x", "y", "all.log"), "y", [common("y", None, "all.log")]) == EDITED
 
 
-def after_run(memory, baseline, now, rows=2):
+def after_run(memory, baseline, now, rows=2, *, was_killed=False):
     tests = {"is_output": lambda path: False, "is_source": lambda path: path.endswith(".py")}
-    record_run(memory, baseline, now, rows, **tests)
+    record_run(memory, baseline, now, rows, was_killed=was_killed, **tests)
 
 
 @pytest.mark.parametrize(
@@ -112,6 +118,46 @@ def test_only_a_file_that_changes_in_consecutive_runs_is_excused_and_never_a_scr
         found.append(differing(baseline.seen.files, now.files))
         renew(memory, baseline, now, adds_files=True)
     assert found == [{"state", "model.py"}, {"model.py"}, set(), {"state", "model.py"}]
+
+
+def test_a_file_that_appeared_during_a_run_is_an_input_once_a_later_run_has_left_it_alone():
+    memory, baseline = SweepMemory(""), Baseline("", SweepSnapshot())
+    now = SweepSnapshot({"config": "1"})
+    after_run(memory, baseline, now)
+    assert memory.written == {"config"}
+    renew(memory, baseline, now, adds_files=True)
+    after_run(memory, baseline, now)
+    assert not memory.written and baseline.seen.files == now.files
+
+
+def test_edits_after_kills_are_never_taken_for_the_rows_own():
+    memory, baseline = SweepMemory(""), Baseline("", SweepSnapshot({"config": "0"}))
+    for stamp in "123":
+        now = SweepSnapshot({"config": stamp})
+        after_run(memory, baseline, now, was_killed=True)
+        assert differing(baseline.seen.files, now.files) == {"config"}
+        renew(memory, baseline, now, adds_files=True)
+
+
+def test_the_rows_of_the_first_format_are_given_stamps(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    out = OutFolder(shutil.copytree(SAMPLES / "sweep-format-1", tmp_path / "out"))
+
+    def rows_to_run():
+        command = Command(["{dir}/program", "{x}"], (), None, in_row_dir=False)
+        with contextlib.closing(Index()) as index, out.opened():
+            index.fill((Row(0, {"x": value}) for value in "abcd"), command, "test")
+            names = RowNames(command, os.getcwd(), str(out.running))
+            review = Review(index, out, command, names, survey.Survey(names, [], out, [], []))
+            assert not review.judge(None)
+            review.begin("run")
+            index.arrange(out)
+            return "".join(entry.cells["x"] for entry in index.entries(only_to_run=True))
+
+    assert rows_to_run() == "c"
+    Path("a").touch()
+    Path("d").touch()
+    assert rows_to_run() == "acd"
 
 
 def names_of(*words, folder="/start"):
