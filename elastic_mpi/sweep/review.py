@@ -292,6 +292,7 @@ class Review:
             self._now,
             rows_run,
             was_killed=was_killed,
+            touched=self._evidence.touched,
             is_output=is_output,
             is_source=is_program,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -71,8 +72,14 @@ def look_at_name(
     look = stamps.look_at(path)
     if not stamps.is_folder(look.stamp):
         return look, None
-    if landmarks is None or is_too_wide(path, landmarks):
-        return Look(look.stamp.encode(errors="backslashreplace").decode()), None
+    stamp = look.stamp.encode(errors="backslashreplace").decode()
+    if landmarks is None:
+        # The dates show whether a file has come or gone during a row.
+        with contextlib.suppress(FileNotFoundError):
+            return Look(stamp, Status.of(os.stat(path))), None
+        return Look(MISSING), None
+    if is_too_wide(path, landmarks):
+        return Look(stamp), None
     try:
         files = stamps.scan(path, fresh=True)
     except stamps.TooManyFiles:

@@ -69,6 +69,7 @@ class WriteEvidence:
         self._changed_earlier: set[str] = set()  # The attempts that saw these are in no place.
         self._writers: Counter[str] = Counter()
         self.finished = 0
+        self.touched: set[str] = set()  # Something has written to these common names during a row.
         self._finders: Counter[str] = Counter()
 
     def add(self, files: Iterable[Sighting], *, is_in_place: bool, has_succeeded: bool) -> None:
@@ -78,6 +79,8 @@ class WriteEvidence:
         for file in files:
             if is_finished and file.name in self._common:
                 self._finders[file.name] += 1
+                if file.after is not None:
+                    self.touched.add(file.name)
             if file.after is None:
                 if is_finished:
                     self._read.add(file.slot)

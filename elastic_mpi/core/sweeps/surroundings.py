@@ -63,6 +63,7 @@ def record_run(
     rows_run: int,
     *,
     was_killed: bool,
+    touched: Collection[str],
     is_output: PathTest,
     is_source: PathTest,
 ) -> None:
@@ -70,10 +71,10 @@ def record_run(
 
     `is_output` knows some files to be the rows' own, and `is_source` some not to be. A file that
     changes in two runs in a row is taken for the rows' own too. If the run `was_killed`, the
-    changes may be from after its end, and so they prove less.
+    changes may be from after its end, and so they prove less. Files have come or gone in the
+    `touched` folders while a row ran.
     """
     seen = baseline.seen
-    enough_outputs = max(MANY_CHANGES if was_killed else 2, rows_run / 2)
     unexplained = set()
     in_folders: set[str] = set()
     for name in {*seen.folders, *now.folders}:
@@ -81,6 +82,7 @@ def record_run(
         after = now.folders.get(name, {})
         in_folders.update(before, after)
         new = after.keys() - before.keys()
+        enough_outputs = max(2 if name in touched else MANY_CHANGES, rows_run / 2)
         is_for_outputs = (
             not before or not memory.written.isdisjoint(before) or len(new) >= enough_outputs
         )

@@ -91,7 +91,7 @@ def test_a_name_like_a_log_counts_only_if_the_rows_write_it():
 
 def after_run(memory, baseline, now, rows=2, *, was_killed=False):
     tests = {"is_output": lambda path: False, "is_source": lambda path: path.endswith(".py")}
-    record_run(memory, baseline, now, rows, was_killed=was_killed, **tests)
+    record_run(memory, baseline, now, rows, was_killed=was_killed, touched={"f"}, **tests)
 
 
 @pytest.mark.parametrize(
