@@ -62,6 +62,13 @@ class MapCommand(GroupedCommand):
 @click.option("--in-row-dir", is_flag=True, help="Run the command in the row's own folder.")
 @click.option("--dry-run", is_flag=True, help="Print the commands that would run, and run none.")
 @click.option(
+    "--keep-finished",
+    is_flag=True,
+    help="Keep the finished rows although the program, its scripts, a file near it or a variable "
+    "has changed. A row still runs again if a file that it names has changed.",
+)
+@click.option("--redo", is_flag=True, help="Run the finished rows again too.")
+@click.option(
     "--retries",
     type=Parsed(values.COUNT),
     default=0,
@@ -119,8 +126,8 @@ def command(
     {row} its number and {dir} its folder. No shell is involved.
 
     If a pool is running on --scheduler-file, map uses it, and otherwise starts one. Run the same
-    command again to do only the rows that failed, are new or have changed. The exit code is 0 if
-    all rows succeeded.
+    command again to do only the rows that failed, are new, or name a file that has changed. The
+    exit code is 0 if all rows succeeded.
     """
     if not program:
         raise click.UsageError("Put -- before the command, as in: map cases.csv -- ./model {re}.")
@@ -128,6 +135,8 @@ def command(
         raise click.UsageError(f"Give one file of rows, not {' and '.join(words[:3])}.")
     if not options["task_ranks"] and (options["launcher"] or not options["mpi"]):
         raise click.UsageError("--launcher and --no-mpi need --task-ranks.")
+    if options["keep_finished"] and options["redo"]:
+        raise click.UsageError("Give --keep-finished or --redo, not both.")
 
     from elastic_mpi.cli.map_sweep import SweepOptions, run_sweep
 
