@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from elastic_mpi.site.inputs.commands import SCRIPT_SUFFIXES, named_by, variables_in, words_in
+from elastic_mpi.site.processes.environment import is_job_variable
 from elastic_mpi.sweep import placeholders
 from elastic_mpi.sweep.command import Command
 from elastic_mpi.sweep.placeholders import CHECKPOINTS, DIR, ROW
@@ -22,21 +23,6 @@ _ONE_WORD = re.compile(r"\w[\w./+-]*")
 _LIKE_A_PATH = re.compile(r"[./$]")
 _NUMBER = re.compile(r"[-+]?[\d.]+([eEdD][-+]?\d+)?")
 _NO_FILES = re.compile(r"/(proc|sys|dev(?!/shm))/")
-_OF_A_JOB = re.compile(
-    r"""
-    (SLURMD?|SRUN|PBS|LSB|LSF|SGE|FLUX|COBALT|_CONDOR|PALS|PMIX?|OMPI|HYDRA|ELASTIC_MPI|DASK
-        |SSH|XDG|DBUS|BASH)_.*
-    | MPI_LOCAL.* | JOB_(ID|NAME|SCRIPT) | NSLOTS | NCPUS | PE_HOSTFILE | .*_VISIBLE_DEVICES
-    | .*TMPDIR | TMP | (OLD)?PWD | HOST(NAME)? | DISPLAY | TERM | TMUX.* | STY | SHLVL
-    | COLUMNS | LINES | KRB5CCNAME | _
-    """,
-    re.VERBOSE,
-)
-
-
-def is_job_variable(name: str) -> bool:
-    """Return whether a variable describes a job or a login, and so differs in every run."""
-    return _OF_A_JOB.fullmatch(name) is not None
 
 
 class RowNames:
@@ -62,15 +48,9 @@ class RowNames:
         self.variables = {name for text in texts.values() for name in variables_in(text)}
 
         named = named_by(self.texts)
-        # In a script, `x > data` or `>>> data` may have nothing to do with a file.
+        self.outputs = {name.translate(self._to_slot) for name in named.outputs | named.logs}
+        self.logs = {name for name in named.logs if not _MARK.search(name)}
         typed_text = " ".join(self.texts)
-        written = {
-            name
-            for name in named.outputs | named.logs
-            if _LIKE_A_PATH.search(name) or _follows(r">|-o|--out[\w-]*=?", name, typed_text)
-        }
-        self.outputs = {name.translate(self._to_slot) for name in written}
-        self.logs = {name for name in written & named.logs if not _MARK.search(name)}
         appended = {name for name in self.logs if _follows(">>", name, typed_text)}
 
         typed = {part for word in words for part in _parts_of(word)} - command.binaries - appended

@@ -15,8 +15,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from elastic_mpi.core.sweeps.surroundings import NOT_STAMPED, Stamps, SweepSnapshot
 from elastic_mpi.site.inputs import commands, stamps
+from elastic_mpi.site.processes.environment import is_job_variable
 from elastic_mpi.sweep.folder import OutFolder
-from elastic_mpi.sweep.names import RowNames, is_job_variable
+from elastic_mpi.sweep.names import RowNames
 from elastic_mpi.sweep.watching import busy_folders, is_too_wide
 
 # These bound the look at the start folder. The files that scripts name come on top.

@@ -143,6 +143,7 @@ def command_sweep(client, name, random):
     names, out = [f"{name}.{index}" for index in range(24)], Path(name)
     argv = [sys.executable, "-m", "elastic_mpi", "map", "--grid", f"name={','.join(names)}"]
     argv += ["--scheduler-file", client.scheduler_file, "--out", out, *NO_POOL_OF_ITS_OWN]
+    argv += ["--keep-finished"]  # the round's own files change in the start folder
     argv += ["--", "bash", Path(__file__).with_name("row.sh"), "{name}", "{dir}"]
     while (done := subprocess.run(argv, capture_output=True, text=True)).returncode:
         if NO_POOL not in done.stderr:

@@ -13,7 +13,6 @@ from typing import NamedTuple, Protocol, TypeVar
 _NUMBER = r"\d+(?:\.\d+)?"
 _SIGNED = rf"-?{_NUMBER}(?:e[-+]\d+)?"
 _MAX_PARTS = 4
-ANY_NAME = r"[\s\S]*"
 
 
 class Dated(Protocol):
@@ -57,6 +56,15 @@ def own_outputs(changed: Collection[str], arguments: Collection[str]) -> list[st
     named = {name for name in changed if _pieces_of(_split_suffix(name)[0]) & wanted}
     shapes = _matcher(shape_of(name, arguments) for name in named)
     return [name for name in changed if name in named or not shapes.fullmatch(name)]
+
+
+def unlike(inputs: Iterable[str]) -> str:
+    """Return a pattern for the names whose suffix none of these has.
+
+    In a folder that tasks write to, such a new file is taken for an output, as a plot would be.
+    """
+    suffixes = sorted({_split_suffix(name)[1] for name in inputs} - {""})
+    return rf"(?![\s\S]*(?:{'|'.join(map(re.escape, suffixes)) or '(?!)'})\Z)[\s\S]*"
 
 
 def inputs_among(files: Mapping[str, File], exemptions: Iterable[Exemption]) -> dict[str, File]:

@@ -7,11 +7,13 @@ the next start has been changed by somebody.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
 from msgspec import Struct, field
 
+from elastic_mpi.core.resume.folders import unlike
 from elastic_mpi.core.sweeps.named_files import MANY_CHANGES, MISSING
 
 NOT_STAMPED = "listed"  # The rows have written this file, and no script names it.
@@ -153,9 +155,12 @@ def changes_in_folders(
     for name, before in baseline.seen.folders.items():
         after = now.folders.get(name, {})
         found = differing(before, after)
-        if not _has_only_outputs(before, written):  # A plot among the outputs is no input.
-            found |= after.keys() - before.keys()
-        changes |= found
+        new = after.keys() - before.keys()
+        inputs = [path for path in before if path not in written]
+        if len(inputs) < len(before):
+            outputs = re.compile(unlike(inputs))
+            new = {path for path in new if not outputs.fullmatch(path)}
+        changes |= found | new
     if baseline.was_cut_short:
         return {path for path in changes if path not in written}
     return changes

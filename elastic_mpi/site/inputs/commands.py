@@ -26,8 +26,9 @@ _VARIABLE = re.compile(
 )
 _LEADING_VARIABLE = re.compile(r"^(?:\$\{[^}]*\}|\$\w+)?/")
 _PATTERN = re.compile(r"(?!.*\*\*)(?=.*[*?])(?=.*[./]\w|.*\w/)[\w$./{}\[\]*?-]+")
-_OUTPUT = re.compile(r"""(?:(?<!>)>|(?<!\S)(?:-o|--out[\w-]*)[=\s])\s*["']?([^\s"';|&<>()]+)""")
-_APPENDED = re.compile(r""">>\s*["']?([^\s"';|&<>()]+)""")
+_OUTPUT = re.compile(r"""(?:(?<![>=-])>|(?<!\S)(?:-o|--out[\w-]*)[=\s])\s*["']?([^\s"';|&<>()]+)""")
+_APPENDED = re.compile(r"""(?<!>)>>\s*["']?([^\s"';|&<>()]+)""")
+_SHELL = re.compile(r"#![^\n]*sh\b|\S*\b(?:ba|da|z|k|t?c)?sh$")
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+([\w., \t]+)", re.MULTILINE)
 _LOG = re.compile(r"\.(?:log|out|err)$|\.[oe]\d+$")
 
@@ -51,7 +52,11 @@ def named_by(words: Iterable[str], folder: str = "", search_path: str | None = N
     """Survey a command that starts in `folder`, and the scripts that it leads to."""
     words = list(words)
     named = Named(has_url=any(map(has_url, words)))
-    _note_text(named, " ".join(words), folder)
+    # Without a shell, a word with spaces is other code, in which `x > data` names no output.
+    has_a_shell = any(_SHELL.match(word) for word in words)
+    for_a_shell = [word for word in words if has_a_shell or len(word.split()) == 1]
+    _note_text(named, " ".join(words), folder, is_for_a_shell=False)
+    _note_text(named, " ".join(for_a_shell), folder, is_for_a_shell=True)
     parts = {part for word in words for part in (word, *words_in(word))}
     parts |= {os.path.expandvars(part) for part in parts if "$" in part}
     named.paths = {os.path.join(folder, os.path.expanduser(part)) for part in parts if part}
@@ -67,7 +72,8 @@ def named_by(words: Iterable[str], folder: str = "", search_path: str | None = N
     for script in scripts:  # The list grows meanwhile.
         if surveyed < MAX_SCRIPTS and (text := text_of_script(script)):
             surveyed += 1
-            _note_text(named, text, folder)
+            is_for_a_shell = any(map(_SHELL.match, (script, text)))
+            _note_text(named, text, folder, is_for_a_shell=is_for_a_shell)
             paths = _paths_named_in(text, {folder, os.path.dirname(script)})
             if not script.startswith(SYSTEM):
                 named.folders_in_scripts.update(filter(os.path.isdir, paths))
@@ -113,12 +119,15 @@ def text_of_script(path: str) -> str | None:
         return None
 
 
-def _note_text(named: Named, text: str, folder: str) -> None:
+def _note_text(named: Named, text: str, folder: str, *, is_for_a_shell: bool) -> None:
+    def paths(names: Iterable[str], folder: str) -> Iterator[str]:
+        return (os.path.join(folder, name) for name in names)
+
     named.variables |= variables_in(text)
-    patterns = (os.path.expandvars(word) for word in words_in(text) if _PATTERN.fullmatch(word))
-    named.patterns.update(os.path.join(glob.escape(folder), word) for word in patterns)
-    named.outputs.update(os.path.join(folder, name) for name in _OUTPUT.findall(text))
-    named.logs.update(os.path.join(folder, name) for name in _APPENDED.findall(text))
+    named.patterns.update(paths(filter(_PATTERN.fullmatch, words_in(text)), glob.escape(folder)))
+    if is_for_a_shell:
+        named.outputs.update(paths(_OUTPUT.findall(text), folder))
+        named.logs.update(paths(_APPENDED.findall(text), folder))
 
 
 def _paths_named_in(text: str, folders: set[str]) -> set[str]:

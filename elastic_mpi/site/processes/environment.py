@@ -43,7 +43,22 @@ _HARMLESS = re.compile(
     """,
     re.VERBOSE,
 )
+_OF_A_JOB = re.compile(
+    r"""
+    (SLURMD?|SRUN|PBS|LSB|LSF|SGE|FLUX|COBALT|_CONDOR|PALS|PMIX?|OMPI|HYDRA|ELASTIC_MPI|DASK
+        |SSH|XDG|DBUS|BASH)_.*
+    | MPI_LOCAL.* | JOB_(ID|NAME|SCRIPT) | NSLOTS | NCPUS | PE_HOSTFILE | .*_VISIBLE_DEVICES
+    | .*TMPDIR | TMP | (OLD)?PWD | HOST(NAME)? | DISPLAY | TERM | TMUX.* | STY | SHLVL
+    | COLUMNS | LINES | KRB5CCNAME | _
+    """,
+    re.VERBOSE,
+)
 THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def is_job_variable(name: str) -> bool:
+    """Return whether a variable describes a job or a login, and so differs in every run."""
+    return _OF_A_JOB.fullmatch(name) is not None
 
 
 def launcher_variables(environ: Mapping[str, str]) -> list[str]:

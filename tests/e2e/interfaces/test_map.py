@@ -171,10 +171,8 @@ def test_it_outlives_a_section_and_its_own_kill_on_a_live_pool(pool, gate, progr
     programs.wait_for_starts(3, "y")
     second.signal(signal.SIGINT)
     assert second.wait() == 130 and "2 of 3 rows succeeded, 1 did not finish" in second.output
-    third = start(pool, *line)
-    programs.wait_for_starts(4, "y")
-    gate.open()  # The command names the gate's folder, so before the run this would be a new input.
-    assert third.wait() == 0
+    gate.open()
+    assert start(pool, *line).wait() == 0
     assert [row["attempts"] for row in table(pool)] == ["1", "2", "1"]
     assert (pool.folder / "results" / "3" / "stdout").read_text() == "y on 1\n"
     assert len(programs.starts("early")) == 1 and pool.history().pool.ended_at is None

@@ -382,9 +382,7 @@ COMPILED |= {
         """
         import xarray as xr
         data = xr.open_dataset("HERE/a.nc", chunks={}).assign_attrs(source="https://example.org/a")
-        array = data.v.data
-        data["v"] = "x", array.map_blocks(lambda x: x + note(NAME), meta=array._meta)
-        future = client.submit(lambda data: int(data.v.max()), client.compute(data))
+        future = client.submit(lambda data: note(NAME) + int(data.v.max()), client.compute(data))
         """,
         once(netcdf_file("a.nc")),
     ),
@@ -424,6 +422,13 @@ PROGRAMS = {
     "a_pattern_for_a_shell": stale(
         "return int(os.popen('cat HERE/*.txt | wc -c').read())",
         lambda here, n: put(here / f"{n}.txt", n),
+    ),
+    "a_new_input_beside_its_output": stale(
+        """
+        subprocess.call("cat $(ls | grep csv) > all.sum", shell=True, cwd=NAME)
+        return len(open("HERE/all.sum").read())
+        """,
+        lambda here, n: put(here / f"{n}.csv", n),
     ),
     "a_program_for_each_file": four(
         "return int(subprocess.check_output(['cat', f'HERE/{n}.txt']))",

@@ -18,11 +18,12 @@ from elastic_mpi.core.sweeps.surroundings import (
     renew,
 )
 from elastic_mpi.site.inputs import stamps
+from elastic_mpi.site.processes.environment import is_job_variable
 from elastic_mpi.sweep import survey, watching
 from elastic_mpi.sweep.command import Command
 from elastic_mpi.sweep.folder import OutFolder
 from elastic_mpi.sweep.index import Index
-from elastic_mpi.sweep.names import RowNames, is_job_variable
+from elastic_mpi.sweep.names import RowNames
 from elastic_mpi.sweep.review import Review
 from elastic_mpi.sweep.rows import Row
 

@@ -65,7 +65,7 @@ def test_what_a_command_and_its_scripts_name(tmp_path):
     files = {
         "run.sh": 'source "$(dirname $0)/common.sh"; python model.py "${MODE}"',
         "common.sh": "",
-        "model.py": "import os, physics\nopen('my table.csv'); os.getenv('level')",
+        "model.py": "import os, physics\nopen('my table.csv'); os.getenv('level'); x >> y > z",
         "physics.py": "import os; G = os.environ['GRAVITY']",
         "my table.csv": "",
         "unrelated.txt": "",

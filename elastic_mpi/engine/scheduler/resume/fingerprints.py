@@ -114,8 +114,8 @@ class Fingerprints:
         """
         key = ts.key
         task = ts.run_spec
-        if isinstance(key, str) and FINAL in key and ts.dependencies and not as_in_format_2:
-            return True
+        if isinstance(key, str) and FINAL in key and not as_in_format_2:
+            return True  # This token is random.
         if outline.own_tokens - (set() if as_in_format_2 else {"dask"}):
             return False
         if isinstance(key, str) and FINAL not in key:

@@ -94,9 +94,10 @@ class Folders:
         if use.has_read_unseen or (is_large and use.has_written_unseen):
             shapes = {rules.shape_of(name, use.arguments) for name in outputs}
             exemptions += (Exemption(shape, scan.first_date) for shape in sorted(shapes))
-            if outputs or use.has_written:  # Whatever appears there later is an output too.
-                exemptions.append(Exemption(rules.ANY_NAME, rules.newest_date(before)))
-            stamp = stamps.digest_of(rules.inputs_among(before, exemptions))
+            inputs = rules.inputs_among(before, exemptions)
+            if outputs or use.has_written:
+                exemptions.append(Exemption(rules.unlike(inputs), rules.newest_date(before)))
+            stamp = stamps.digest_of(inputs)
             yield Fact(Subject.FOLDER, os.fsencode(folder), stamp, json.dumps(exemptions))
 
     def stamp_now(self, folder: str, details: Collection[str]) -> dict[str, str]:

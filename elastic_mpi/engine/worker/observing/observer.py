@@ -198,12 +198,12 @@ class Observer:
                 self.trace.add(Subject.PROGRAM, program, checking.stamp_program(program))
             else:
                 self.trace.note(shutil.which(program, path=search_path) or program, Access.READ)
-        for path in named.logs:
+        for path in map(os.path.expandvars, named.logs):
             self.trace.note(path, Access.APPENDED)
-        for path in named.outputs:
+        for path in map(os.path.expandvars, named.outputs):
             self.trace.note(path, Access.TARGET)
         paths = named.paths | named.in_scripts | named.folders_in_scripts
-        for pattern in named.patterns:
+        for pattern in map(os.path.expandvars, named.patterns):
             self.globs("", pattern)
             paths.update(glob.iglob(pattern))
         for path in paths:

@@ -10,18 +10,19 @@ from collections.abc import Collection, Iterable, Iterator
 import dask.config
 
 from elastic_mpi.core.resume.validation import Fact, Subject
+from elastic_mpi.site.processes.environment import THREAD_COUNTS, is_job_variable
 
 MAX_GUESSES = 100
 _KEY = re.compile(r"[\w-]+(\.[\w-]+)*")
 _TEMPORARY_FOLDERS = ("TMPDIR", "TEMP", "TMP")
-# These say where a task runs. Libraries look them up, so they count only if the task names them.
-_PLACEMENT = re.compile(
-    r"(SLURMD?|PBS|LSB|SGE|FLUX|PMIX?|OMPI|HYDRA|MPI|I_MPI|ELASTIC_MPI|DASK_ELASTIC_MPI|XDG)_.*"
-    r"|.*_(NUM_THREADS|VISIBLE_DEVICES)|HOSTNAME|PATH|PWD|COLUMNS|LINES|TERM|DISPLAY"
-)
 _NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 # Tasks and imports have set these, which a new worker would have with these values.
 _originals: dict[str, str | None] = {}
+
+
+def _is_placement(name: str) -> bool:
+    """Libraries look these up to learn where they run, so they count only if a task names them."""
+    return is_job_variable(name) or name in ("PATH", *THREAD_COUNTS)
 
 
 def note_change(name: str, *, by_a_task: bool) -> None:
@@ -94,7 +95,7 @@ class Variables:
             prefixes = tuple(name for name in named if name.endswith("_"))
             self.add(named[:MAX_GUESSES])
             self.add([name for name in os.environ if name.startswith(prefixes)])
-        self.add(name for name in named if _value_of(name) and not _PLACEMENT.fullmatch(name))
+        self.add(name for name in named if _value_of(name) and not _is_placement(name))
         for name, stamp in self._stamps.copy().items():
-            if name in texts or not _PLACEMENT.fullmatch(name):
+            if name in texts or not _is_placement(name):
                 yield Fact(Subject.VARIABLE, os.fsencode(name), stamp)
