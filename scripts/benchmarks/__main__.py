@@ -4,7 +4,7 @@ from importlib import import_module
 
 import click
 
-NAMES = ["headline", "compare", "shuffles", "gigabytes", "sweeps", "patches", "scale"]
+NAMES = ["headline", "compare", "shuffles", "gigabytes", "sweeps", "observing", "patches", "scale"]
 
 
 class Benchmarks(click.Group):

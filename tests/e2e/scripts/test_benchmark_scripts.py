@@ -143,3 +143,9 @@ def test_a_command_sweep_is_timed(processes):
     output = benchmark(processes, "sweeps", "--rows", "20", "--rounds", "1", "--alone")
     [row] = [line for line in output.splitlines() if line.startswith("| elastic-mpi map")]
     assert float(row.split("|")[2]) > 0
+
+
+def test_the_cost_of_observing_can_be_measured(processes):
+    output = benchmark(processes, "observing", "no-ops", "--rounds", "1", "--size", "0.05")
+    [row] = [line for line in output.splitlines() if line.startswith("| 1,000 no-ops")]
+    assert row.count(" x") == 2
