@@ -6,7 +6,6 @@ thing again, and the result may be reused if the two stamps are equal.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
@@ -76,7 +75,7 @@ _WORDS: dict[int, str] = {
 
 def unknown(why: str) -> Fact:
     """Return a fact that never holds. `why` continues the words "a task"."""
-    return Fact(Subject.UNKNOWN, os.fsencode(why))
+    return Fact(Subject.UNKNOWN, why.encode(errors="backslashreplace"))
 
 
 def presence(name: bytes, stamp: str) -> Fact:

@@ -22,10 +22,10 @@ _EVENT = struct.Struct("iIII")
 
 _libc = ctypes.CDLL(None)
 _lock = threading.Lock()
-_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
+_watches: weakref.WeakValueDictionary[int, FileWatch] = weakref.WeakValueDictionary()
 
 
-class Watch:
+class FileWatch:
     """Waits for the first use of one file, for as long as it is referred to."""
 
     def __init__(self, number: int) -> None:
@@ -38,7 +38,7 @@ class Watch:
         return bool(self._first_event & _WRITES)
 
 
-def watch(path: str) -> Watch | None:
+def watch(path: str) -> FileWatch | None:
     """Begin to watch a file. It gives None if the system allows no more watches."""
     _collect_events()
     with _lock:
@@ -47,7 +47,7 @@ def watch(path: str) -> Watch | None:
         if number < 0:
             return None
         # Those who watch one file at the same time are given one number.
-        found = _watches.get(number) or Watch(number)
+        found = _watches.get(number) or FileWatch(number)
         _watches[number] = found
         return found
 

@@ -10,7 +10,7 @@ import psutil
 from elastic_mpi.code.stamps import is_in_python
 from elastic_mpi.core.resume.validation import Fact, Subject, unknown
 from elastic_mpi.engine.worker.observing import names
-from elastic_mpi.engine.worker.observing.counters import Reading
+from elastic_mpi.engine.worker.observing.counters import MeterReading
 from elastic_mpi.engine.worker.observing.folders import Scan, Use
 from elastic_mpi.engine.worker.observing.paths import SEEN, Access, PathRecord, Unseen, facts_of
 from elastic_mpi.engine.worker.observing.trace import Trace, folders_above
@@ -27,7 +27,7 @@ Paths = Mapping[str, PathRecord]
 
 
 def conclude(
-    trace: Trace, reading: Reading, arguments: Callable[[], set[str]], *, is_finished: bool
+    trace: Trace, reading: MeterReading, arguments: Callable[[], set[str]], *, is_finished: bool
 ) -> set[Fact]:
     if not trace and reading.by_thread <= STRAY_BYTES:
         return set()
@@ -113,7 +113,7 @@ def _use_of(folder: str, trace: Trace, paths: Paths, unseen: Unseen, arguments: 
     )
 
 
-def _has_read_a_nameless_file(trace: Trace, paths: Paths, reading: Reading) -> bool:
+def _has_read_a_nameless_file(trace: Trace, paths: Paths, reading: MeterReading) -> bool:
     """Return whether the task's thread has read more than any known file can account for."""
     known = trace.bytes_opened + (reading.written if trace.may_read_back else 0)
     left = reading.by_thread - STRAY_BYTES - REREADS * known

@@ -28,18 +28,18 @@ class _CounterFile:
         weakref.finalize(self, os.close, self.descriptor)
 
 
-class _ThisThread(threading.local):
+class _ThreadCounts(threading.local):
     file: _CounterFile | None = None
     uncounted = Counts()
 
 
-_thread = _ThisThread()
+_thread = _ThreadCounts()
 _uncounted_reads = 0  # All threads but the event loop's have read so many bytes that do not count.
 _loop_threads: set[int] = set()
 _files: dict[str, _CounterFile] = {}
 
 
-class Reading(NamedTuple):
+class MeterReading(NamedTuple):
     """The bytes that an attempt's thread has read and written, and that all threads have read."""
 
     by_thread: int
@@ -63,15 +63,15 @@ class Meter:
             self._of_process = _read_by_process(self._loop_thread) if with_all_threads else None
             self._of_thread = _of_thread()
 
-    def read(self) -> Reading:
+    def read(self) -> MeterReading:
         if threading.get_native_id() != self._thread:
-            return Reading(0, sys.maxsize, sys.maxsize)
+            return MeterReading(0, sys.maxsize, sys.maxsize)
         now = _of_thread()
         read = now.read - self._of_thread.read
         by_all = read
         if self._of_process is not None:
             by_all = max(read, _read_by_process(self._loop_thread) - self._of_process)
-        return Reading(read, now.written - self._of_thread.written, by_all)
+        return MeterReading(read, now.written - self._of_thread.written, by_all)
 
 
 def _of_thread() -> Counts:

@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 from elastic_mpi.core.resume.validation import Fact, Subject, presence, unknown
 from elastic_mpi.site.inputs import stamps
 from elastic_mpi.site.inputs.commands import is_named_like_a_log
-from elastic_mpi.site.inputs.first_use import Watch
+from elastic_mpi.site.inputs.first_use import FileWatch
 from elastic_mpi.site.inputs.stamps import MISSING, SPECIAL, Look, Status
 
 TAIL = 256
@@ -51,7 +51,7 @@ class PathRecord:
     access: Access
     is_input: bool = False  # It was read before it was written.
     after: Look = _NOTHING
-    watch: Watch | None = None
+    watch: FileWatch | None = None
 
     def add(self, access: Access) -> None:
         is_its_own = self.access & (Access.WRITTEN | Access.TARGET) or self.before.stamp == MISSING
