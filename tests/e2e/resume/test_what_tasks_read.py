@@ -215,6 +215,15 @@ READS = {
         "import runpy; return runpy.run_path('HERE/config.py')['V']",
         lambda here, value: put(here / "config.py", f"V = {value}"),
     ),
+    "a_module_from_a_path": stale(
+        """
+        import importlib.util
+        spec = importlib.util.spec_from_file_location("plugin", "HERE/plugin.py")
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        return module.V
+        """,
+        lambda here, value: put(here / "plugin.py", f"V = {value}" + " " * value),
+    ),
     "a_variable": stale("return int(os.environ['SCALE'])", lambda *_: None),
     "a_variable_in_a_copy": stale("return int(dict(os.environ)['SCALE'])", lambda *_: None),
     "a_variable_that_was_unset": stale("return int(os.getenv('LATER', 1))", lambda *_: None),
@@ -276,6 +285,14 @@ READS = {
     "the_path_of_its_script": reused("return pathlib.Path(__file__).resolve().is_file() + 0"),
     "an_unchanged_file_in_another_folder": READ_ELSEWHERE._replace(
         make=once(text_file("in.txt")), answer=1, runs=0
+    ),
+    "a_module_with_a_lazy_object": reused(
+        "import HERE; return 1",
+        module("""
+        class Lazy:
+            def __getattribute__(self, name): raise SystemError("not yet")
+        LAZY = Lazy()
+        """),
     ),
     "a_warning": reused("import warnings; warnings.warn('so its line is read'); return 1"),
     "temporary_files": reused(

@@ -5,6 +5,7 @@ import functools
 import operator
 import secrets
 import shutil
+from pathlib import Path
 
 import dask.array as da
 import dask.dataframe as dd
@@ -15,6 +16,7 @@ from distributed import Client
 
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.comm.script_end import process_name
+from elastic_mpi.engine.scheduler.resume import dependencies
 from elastic_mpi.engine.scheduler.resume.fingerprints import Fingerprints
 from elastic_mpi.engine.scheduler.resume.migration import Migration
 
@@ -316,3 +318,26 @@ async def test_a_collection_of_format_2_is_found_under_its_old_fingerprints(
         assert await pool.result(client.gather(futures)) == [8]
         assert pool.task(futures[0]).copy.label.fingerprint not in old
     assert len(gate.starts()) == 2
+
+
+async def test_the_lists_of_what_tasks_have_read_go_with_their_results(pool, tmp_path, monkeypatch):
+    def lists():
+        return sum(copy.label.kind == dependencies.KIND for copy in pool.store.copies)
+
+    def read(paths, _):
+        return sum(len(Path(path).read_text()) for path in paths)
+
+    monkeypatch.setattr(dependencies, "MIN_GARBAGE", 2)
+    resume = pool.scheduler.parts.resume
+    resume.retention.discard()
+    paths = [str(tmp_path / f"{n}.txt") for n in range(2 * dependencies.MAX_IN_A_LABEL)]
+    await pool.section("one")
+    for number in range(30):
+        for path in paths:
+            Path(path).write_text(str(number))
+        await leave(pool, lambda client, number=number: [client.submit(read, paths, number)])
+        for copy in list(resume.index.offers()):  # as if they had given way for room
+            resume.index.withdraw(copy)
+            pool.store.drop(copy)
+        await pool.advance(0.25)
+    assert 0 < lists() < 10

@@ -32,7 +32,6 @@ from elastic_mpi.engine.worker.observing.user_modules import is_users, user_modu
 # These read sources and list the folders of `sys.path`, which is no input of a task.
 _MACHINERY = (
     "importlib",
-    "_frozen_importlib",
     "pkgutil",
     "zipimport",
     "linecache",
@@ -70,7 +69,7 @@ class _Import:
         observer = self.observer if self._name in sys.modules else None
         if observer:
             with unobserved():
-                facts = observer.facts(is_finished=False)
+                facts = functools.partial(observer.facts, is_finished=False)
                 user_modules.add(self._name, facts, is_shared=self.is_shared)
         return observer is not None
 
@@ -179,10 +178,10 @@ def _on_open(observer: Observer, file: Any, _mode: object, flags: int) -> None:
         observer.opens(path, flags)
     elif not _thread.imports:
         observer.accounts_for(path)
-        if _caller() == "_frozen_importlib_external" and ".pyc." not in path:
+        if _caller() == "importlib._bootstrap_external" and ".pyc." not in path:
             # A module is executed from its file's path, and not by an import.
             is_cached = "__pycache__" in path
-            observer.looks_for(importlib.util.source_from_cache(path) if is_cached else path)
+            observer.executes(importlib.util.source_from_cache(path) if is_cached else path)
 
 
 def _on_look(observer: Observer, file: Any = None, *_: object, **options: Any) -> None:

@@ -123,6 +123,9 @@ class Observer:
     def looks_for(self, path: str) -> None:
         self.trace.note(path, Access.LOOKED_FOR)
 
+    def executes(self, source: str) -> None:
+        self.trace.note(source, Access.READ)
+
     def makes(self, path: str) -> None:
         self.trace.note(path, _MADE)
 

@@ -136,31 +136,31 @@ class ObservedAttempt:
 
     def report(self, *, is_finished: bool) -> TaskReport:
         """Say what the result or the checkpoint depends on. Call this where no observer listens."""
-        own = _facts_of(self.observer, is_finished=is_finished)
+        try:
+            facts, unused = self._conclude(is_finished=is_finished)
+        except Exception as error:  # The task's result is good, and only its reuse is lost.
+            facts, unused = {unknown(f"could not be observed ({error!r})")}, []
+        report: TaskReport = {"facts": [(int(subject), *rest) for subject, *rest in facts]}
+        if unused:
+            report["unused"] = unused
+        return report
+
+    def _conclude(self, *, is_finished: bool) -> tuple[set[Fact], list[str]]:
+        own = self.observer.facts(is_finished=is_finished)
         used = user_modules.used_by(self._words | self.observer.modules)
         others = [other for other in hooks.running() - {self.observer} if other.has_facts]
         if own or others:  # Another task may have filled a cache that this one has used.
-            of_others = (_facts_of(other, is_finished=False) for other in others)
+            of_others = (other.facts(is_finished=False) for other in others)
             user_modules.note_caching(used, functools.cache(lambda: own.union(*of_others)))
         loaded = user_modules.loaded_for(used)
         facts = own | self._facts | user_modules.remembered_by(used, loaded)
-        report: TaskReport = {"facts": [(int(subject), *rest) for subject, *rest in facts]}
-        if unused := user_modules.all_but(loaded):
-            report["unused"] = unused
-        return report
+        return facts, user_modules.all_but(loaded)
 
 
 def _accept_earlier_changes() -> None:
     """Keep a task's files from being blamed for what has changed in modules before it read any."""
     if not any(each.trace.paths or each.variables for each in hooks.running()):
         user_modules.accept_changes()
-
-
-def _facts_of(observer: Observer, *, is_finished: bool) -> set[Fact]:
-    try:
-        return observer.facts(is_finished=is_finished)
-    except Exception as error:  # The task's result is good, and only its reuse is lost.
-        return {unknown(f"could not be observed ({error!r})")}
 
 
 def _arguments_of(task: Any, inputs: Any) -> set[str]:

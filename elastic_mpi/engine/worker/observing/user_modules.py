@@ -7,6 +7,8 @@ only other tasks have imported, since a new worker would run it without that mod
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import os
 import re
@@ -29,6 +31,7 @@ _WORD = re.compile(rb"[A-Za-z_]\w*")
 _WORKER = "get_worker"  # Code that uses the worker has this word.
 _ANY_MODULE = frozenset({"__import__", "eval", "exec", "modules"})
 _CODE = (type, types.FunctionType, types.ModuleType, types.BuiltinFunctionType)
+_CACHED_FUNCTION = type(functools.cache(abs))
 _OUTPUTS = (Subject.OUTPUT, Subject.ADDITION)
 
 
@@ -52,15 +55,20 @@ class UserModuleRecords:
         """Take the modules that were imported unobserved, as a script's are before `initialize`."""
         for name, module, _ in own_modules():
             self._unobserved[name] = module
-            self.add(name, (), is_shared=True)
+            self.add(name, tuple, is_shared=True)
 
-    def add(self, name: str, facts: Iterable[Fact], *, is_shared: bool) -> None:
+    def add(self, name: str, facts: Callable[[], Iterable[Fact]], *, is_shared: bool) -> None:
         source = modules.loaded.get(name)
         words = frozenset(map(bytes.decode, _WORD.findall(source.data))) if source else _ANY_MODULE
-        holders = _holders_in(sys.modules[name])
-        of_import = _bounded(name, facts)
-        is_shared = is_shared or not source
-        self._modules[name] = _Module(is_shared, words, holders, _state_of(holders), of_import)
+        module = _Module(is_shared or not source, words, [], [], set())
+        self._modules[name] = module
+        try:
+            module.of_import = _bounded(name, facts())
+            holders = _holders_in(sys.modules[name])
+            module.state = _state_of(holders)
+            module.holders = holders
+        except Exception as error:  # The import has succeeded, and only the reuse is lost.
+            module.of_import.add(unknown(f"used {name}, which could not be observed ({error!r})"))
 
     def add_worker(self, worker: object) -> None:
         """Watch the attributes of the worker, where many tasks keep what they have loaded."""
@@ -154,7 +162,7 @@ def _holders_in(module: types.ModuleType) -> list[Any]:
         if issubclass(kind, dict | types.MappingProxyType | list | set | deque | types.CellType):
             holders[id(value)] = value
             queue += _contents_of(value) or ()
-        elif hasattr(kind, "cache_info"):
+        elif kind is _CACHED_FUNCTION:
             if getattr(value, "__module__", None) == module.__name__:
                 holders[id(value)] = value
         elif issubclass(kind, types.FunctionType):
@@ -162,8 +170,11 @@ def _holders_in(module: types.ModuleType) -> list[Any]:
                 queue += (vars(value), *(value.__defaults__ or ()), *(value.__closure__ or ()))
         elif issubclass(kind, staticmethod | classmethod):
             queue.append(value.__func__)
-        elif not issubclass(kind, type) or value.__module__ == module.__name__:
-            queue += [vars(value)] if kind.__dictoffset__ else []
+        elif issubclass(kind, type):
+            queue += [vars(value)] if value.__module__ == module.__name__ else []
+        else:
+            with contextlib.suppress(AttributeError):  # This does not wake a lazy proxy.
+                queue.append(object.__getattribute__(value, "__dict__"))
     return list(holders.values())
 
 
@@ -177,12 +188,12 @@ def _contents_of(holder: Any) -> list[Any] | None:
         return list(holder.values())
     # Python itself adds to a module's globals, for a warning or a submodule.
     items = holder.copy().items()
-    return [v for key, v in items if key[:2] != "__" and not isinstance(v, types.ModuleType)]
+    return [v for key, v in items if key[:2] != "__" and type(v) is not types.ModuleType]
 
 
 def _state_of(holders: list[Any]) -> list[object]:
     def state(holder: Any) -> object:
-        if hasattr(type(holder), "cache_info"):
+        if type(holder) is _CACHED_FUNCTION:
             return holder.cache_info().misses
         contents = _contents_of(holder)
         return len(holder) if contents is None else list(map(object.__hash__, contents))
