@@ -402,6 +402,29 @@ def test_resume_compares_what_a_script_imports_and_sets_before_initialize(pool, 
     assert runs == [(1, True), (1, False), (20, True), (60, True)]
 
 
+@pytest.mark.slow
+def test_cache_compares_what_a_module_has_read_before_initialize(pool, script):
+    (pool.folder / "config.py").write_text("import json; SCALE = json.load(open('scale.json'))")
+
+    def run(scale):
+        (pool.folder / "scale.json").write_text(str(scale))
+        job = script(
+            3,
+            """
+            import config
+            initialize(scheduler_file="scheduler.json", cache=True)
+            def task():
+                print("computes", flush=True)
+                return config.SCALE
+            print("answer", Client().submit(task).result(60), "and", flush=True)
+            """,
+        )
+        job.wait()
+        return int(re.search(r"answer (\d+)", job.output)[1]), "computes" in job.output
+
+    assert [run(1), run(1), run(2)] == [(1, True), (1, False), (2, True)]
+
+
 def test_initialize_takes_an_empty_dashboard_address(script):
     job = script(
         3,

@@ -1,6 +1,7 @@
 """Reuse when files change during a run, when tasks use different modules, and what it costs."""
 
 import json
+import os
 import sys
 import textwrap
 
@@ -163,3 +164,35 @@ def test_a_checkpoint_outlasts_later_outputs_but_not_the_loss_of_earlier_ones(po
     (pool.folder / "go-now").touch()
     pool.section("two", 1)
     assert ("from-the-start" in finish(pool, sweep(code))[1]) == (removed != "nothing")
+
+
+def test_a_package_that_is_upgraded_during_a_task_on_a_disk_whose_clock_is_behind(pool, sweep):
+    code = """
+        def task():
+            import library
+            note("imported")
+            wait_for("go")
+            return library.VERSION
+        futures = [client.submit(task)]
+    """
+
+    def install(version):
+        """As conda does, which links its files, so that only their old dates count."""
+        (cached := pool.folder / f"cached{version}").write_text(f"VERSION = {version}")
+        os.utime(cached, (1.7e9, 1.7e9))
+        (module := site / "library.py").unlink(missing_ok=True)
+        module.hardlink_to(cached)
+
+    (site := pool.folder / "site-packages").mkdir()
+    env = {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "1"}
+    install(1)
+    pool.coordinator("--resume")
+    section = pool.section("one", 1, env=env)
+    script = sweep(code)
+    wait_until(lambda: (pool.folder / "starts").read_text(), "the import")
+    install(2)
+    (pool.folder / "go-now").touch()
+    assert finish(pool, script)[0] == [1]
+    section.kill_all()
+    pool.section("two", 1, env=env)
+    assert finish(pool, sweep(code))[0] == [2]

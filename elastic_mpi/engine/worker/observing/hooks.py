@@ -359,9 +359,10 @@ def _set_imports_apart(site: Site) -> None:
                 return find_and_load(name, *args, **options)
         finally:
             _thread.imports = outer
-            if under_way.finish() and not outer:
+            is_users_module = under_way.finish()
+            if not outer:
                 with counters.uncounted():
-                    _tell(Observer.name_again)
+                    _tell(Observer.has_imported, is_users_module)
 
     machinery._find_and_load = load_apart
 

@@ -60,12 +60,19 @@ class Observer:
         self.trace.script = script
         self._survey = survey
         self._arguments = arguments
-        self.name_again()
+        self.trace.site.stamp_new_modules()
+        self._stamp_names()
         if not self.is_on_the_loop:
             self._meter.start(with_all_threads=bool(self.trace.folders))
 
-    def name_again(self) -> None:
-        """Stamp what the task names, which may be more after it has imported a module."""
+    def has_imported(self, is_users: bool) -> None:
+        """Hear that an import has ended. A module of the user's may name more files."""
+        if not self.is_on_the_loop:
+            self.trace.site.stamp_new_modules()
+        if is_users:
+            self._stamp_names()
+
+    def _stamp_names(self) -> None:
         texts = set(self._survey()) - self._texts
         self._texts |= texts
         if texts:

@@ -33,7 +33,8 @@ class Observing:
         scratch = os.path.join(os.path.abspath(worker.local_directory), "")
         own = tuple(os.path.join(os.path.abspath(path), "") for path in own)
         folders = Folders((*own, scratch))
-        self._site = Site(scratch, own, folders, threading.get_native_id())
+        loop_thread = threading.get_native_id()
+        self._site = Site(scratch, own, folders, loop_thread, sources.stamp_new_modules)
         self._is_installed = False
         self._functions: dict[tuple[bytes, int], names.Code] = {}
 

@@ -30,6 +30,8 @@ class Site(NamedTuple):
     own: tuple[str, ...]  # These files and folders are the pool's.
     folders: Folders
     loop_thread: int
+    # A package is stamped as soon as it is imported, so that a later upgrade counts as a change.
+    stamp_new_modules: Callable[[], None]
 
 
 class Trace:
