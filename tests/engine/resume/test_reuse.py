@@ -341,3 +341,24 @@ async def test_the_lists_of_what_tasks_have_read_go_with_their_results(pool, tmp
             pool.store.drop(copy)
         await pool.advance(0.25)
     assert 0 < lists() < 10
+
+
+@pytest.mark.pool(cache=True)
+async def test_a_held_value_from_before_an_edit_is_not_mixed_with_a_kept_result(pool, tmp_path):
+    def read(client):
+        return client.submit(Path.read_text, data)
+
+    def shout(client, text):
+        return client.submit(operator.add, client.submit(str.upper, text), "!")
+
+    (data := tmp_path / "data").write_text("old")
+    await pool.section("one")
+    async with connect(pool) as client:
+        assert await pool.result(shout(client, read(client))) == "OLD!"
+    await pool.until(lambda: not pool.scheduler.tasks, "their release")
+    data.write_text("new")
+    async with connect(pool) as client:
+        held = read(client)
+        assert await pool.result(held) == "new"
+        data.write_text("old")
+        assert await pool.result(shout(client, held)) == "NEW!"

@@ -45,7 +45,7 @@ class Dispatch:
         self._results = results
         self._placement = placement
         self._snapshots = snapshots
-        # To note what a result depends on costs calls to shared disks, so only --resume pays that.
+        # To note what a result depends on costs calls to shared disks, so only reuse pays that.
         self._is_resumable = state.settings.keep and state.settings.reuses
         # An attempt keeps its id under the next coordinator, so the ids of two must differ.
         self._first_run_id = (state.predecessor.generation if state.predecessor else 0) << 36

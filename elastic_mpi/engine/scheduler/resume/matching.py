@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from itertools import islice
 
+from distributed.scheduler import TaskState
+
 from elastic_mpi.core.resume.misses import may_be_random, without_token
-from elastic_mpi.core.resume.origins import Origin
+from elastic_mpi.core.resume.origins import Dependencies, Origin
 from elastic_mpi.core.resume.retention import SCRIPT
 from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
 from elastic_mpi.engine.scheduler.resume.fingerprints import FINAL
@@ -26,6 +28,7 @@ COMPARED = 64
 COMPARED_IN_CACHE = 1000
 _RANDOM = "their keys end in a random id, which makes each run's tasks new ones"
 _NO_DEPENDENCIES = "the note of the code that computed them was lost or discarded"
+Behind = dict[TaskState, Dependencies]
 
 
 class Matcher:
@@ -63,8 +66,9 @@ class Matcher:
         if self._migration:
             self._migration.migrate(tasks)
         found = {}
+        behind: Behind = {}
         for task in tasks:
-            if can_keep(task.ts) and (matches := self._match(script, task)):
+            if can_keep(task.ts) and (matches := self._match(script, task, behind)):
                 found[task] = matches
         return found
 
@@ -73,7 +77,7 @@ class Matcher:
         offers = self._index.with_fingerprint(match.origin.fingerprint)
         return [copy for copy, offer in offers.items() if self._is_free(offer)]
 
-    def _match(self, script: ScriptRecord, task: TaskRecord) -> list[Match]:
+    def _match(self, script: ScriptRecord, task: TaskRecord, behind: Behind) -> list[Match]:
         key = repr(task.key)
         stem = without_token(key)
         fingerprint = None
@@ -91,6 +95,8 @@ class Matcher:
             if is_random and FINAL not in key and copy.label.key != key:
                 objection = _RANDOM
             elif depends_on := self._lists.of_label(copy.label):
+                if of_inputs := self._origins.behind_values(task, behind):
+                    depends_on = self._lists.join([depends_on, of_inputs])
                 found.append(Match(copy, Origin(fingerprint, depends_on)))
             else:
                 objection = _NO_DEPENDENCIES

@@ -58,18 +58,33 @@ class Origins:
     def foresee(self, wanted: TaskRecord) -> str | None:
         """Return the fingerprint that a task would have if it were computed now."""
 
-        def has_value(ts: TaskState) -> bool:
-            return ts.state == "memory" or ts.run_spec is None
-
         def is_known(ts: TaskState) -> bool:
-            return has_value(ts) or self._tasks[ts] in self._foreseen
+            return _has_value(ts) or self._tasks[ts] in self._foreseen
 
         def known(ts: TaskState) -> str | None:
-            return self._fingerprint_of(ts) if has_value(ts) else self._foreseen[self._tasks[ts]]
+            return self._fingerprint_of(ts) if _has_value(ts) else self._foreseen[self._tasks[ts]]
 
         for ts in inputs_first(wanted.ts, is_known):
             self._foreseen[self._tasks[ts]] = self.fingerprints.of(ts, known)
         return known(wanted.ts)
+
+    def behind_values(
+        self, wanted: TaskRecord, known: dict[TaskState, Dependencies]
+    ) -> Dependencies:
+        """Return the dependencies of the values in memory that a task would be computed from.
+
+        Such a value may be from before an edit, and then differs from a kept result's input.
+        """
+
+        def is_done(ts: TaskState) -> bool:
+            return ts in known or _has_value(ts) or self._tasks[ts].copy is not None
+
+        for ts in inputs_first(wanted.ts, is_done):
+            origins = (self._tasks[dts].origin for dts in ts.dependencies if dts not in known)
+            of_values = [origin.dependencies for origin in origins if origin]
+            of_others = [known[dts] for dts in ts.dependencies if dts in known]
+            known[ts] = self._lists.join([*of_values, *of_others])
+        return known.get(wanted.ts, frozenset())
 
     def _fingerprint_of(self, ts: TaskState) -> str | None:
         origin = self._tasks[ts].origin
@@ -154,6 +169,10 @@ class Origins:
 def origin_of_scattered(key: Key, content: str | None) -> Origin | None:
     fingerprint = of_scattered(key, content)
     return Origin(fingerprint, content=content) if fingerprint else None
+
+
+def _has_value(ts: TaskState) -> bool:
+    return ts.state == "memory" or ts.run_spec is None
 
 
 def content_of(task: TaskRecord) -> str | None:
