@@ -25,11 +25,12 @@ GUEST_OF = "elastic-mpi-guest-of"  # A stock worker under a rank's Nanny gives `
 CALLER = "elastic-mpi-worker"
 # A caller gives the address of its own end.
 DIALS_FROM = "elastic-mpi-dials-from"
-# The names of the next three have the version in them. A client and a coordinator of different
+# The names of the next four have the version in them. A client and a coordinator of different
 # releases therefore see none of them, and treat each other as stock Dask.
 LINKS_PREFIX = "elastic-mpi-links"
 LINKS = f"{LINKS_PREFIX}-{VERSION}"  # A coordinator gives its `LinkOptions`.
 SCRIPT = f"elastic-mpi-script-{VERSION}"  # A script gives its name.
+CAMPAIGN = f"elastic-mpi-campaign-{VERSION}"  # A script that has been restarted gives the same.
 RESUMES = f"elastic-mpi-resumes-{VERSION}"  # A coordinator that reuses says where its files are.
 
 # This names three things about a snapshot of the user's modules: the message that brings one to the

@@ -43,6 +43,7 @@ class Command:
         *,
         in_row_dir: bool,
     ) -> None:
+        self._find = functools.lru_cache(1024)(_find_program)
         self.templates = _read_templates(templates)
         self._typed = _digest([words, launch_options, in_row_dir])
         self._templates = _digest([template[:2] for template in self.templates])
@@ -88,9 +89,7 @@ class Command:
     def program_of(self, number: int, values: Mapping[str, str]) -> str | None:
         """Find the program's absolute path, or return `None` if it is among the row's own files."""
         typed = placeholders.fill(self.words[0], {**values, ROW: str(number)}, self.names)
-        return (
-            None if f"{{{DIR}}}" in typed or f"{{{CHECKPOINTS}}}" in typed else _find_program(typed)
-        )
+        return None if f"{{{DIR}}}" in typed or f"{{{CHECKPOINTS}}}" in typed else self._find(typed)
 
     def fingerprint(self, number: int, values: Mapping[str, str]) -> Fingerprint:
         program = self.program_of(number, values)
@@ -134,7 +133,6 @@ def _first_line(path: str) -> bytes:
         return file.readline(256)
 
 
-@functools.lru_cache(1024)
 def _find_program(program: str) -> str:
     found = shutil.which(program)
     if found is None:

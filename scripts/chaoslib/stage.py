@@ -75,7 +75,7 @@ class Stage:
         self._needs_coordinator = False
         if self.client is None:
             argv = [sys.executable, "-m", "chaoslib.client", self.kind.seed, self.folder]
-            self.client = self.processes.start("client", argv)
+            self.client = self.processes.start("client", argv, {"ELASTIC_MPI_CAMPAIGN": "chaos"})
 
     def add_standby(self, name):
         self._has_standbys = True

@@ -10,6 +10,9 @@
 #SBATCH --no-requeue
 set -euo pipefail
 
+# This tells --resume that the scripts of all these jobs are one run.
+export ELASTIC_MPI_CAMPAIGN=${ELASTIC_MPI_CAMPAIGN:-job$SLURM_JOB_ID}
+
 # First of all, as a preemption may leave no time for it later.
 jobs_left=${JOBS_LEFT:-100}
 next=

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # These are details of a label.
+CAMPAIGN = "campaign"  # The restarts of its script in later jobs share this name.
 SCRIPT = "script"  # The copy counts as finished once this script has succeeded.
 INNER = "inner"  # No user has asked for this value to be computed.
 

@@ -91,6 +91,15 @@ def of_checkpoint(facts: Iterable[Fact]) -> set[Fact]:
     }
 
 
+def counts_at_a_restart(item: Module | Fact) -> bool:
+    """Return whether something is compared for a script that goes on in a later job.
+
+    One run would not have repeated its tasks for a doubt or for another job's variables, and a
+    campaign that did so might never end. Files count, as the script may have emptied its outputs.
+    """
+    return isinstance(item, Module) or item.subject not in (Subject.UNKNOWN, Subject.VARIABLE)
+
+
 def judge(fact: Fact, stamp: str) -> Freshness:
     """Compare a fact with the stamp that a worker gives its subject now."""
     if fact.subject == Subject.UNKNOWN:

@@ -114,6 +114,7 @@ class KeyedComm(TCP):
 
     def handshake_info(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         ours = {wire.SCRIPT: script_end.process_name(), wire.DIALS_FROM: self.local_address}
+        ours[wire.CAMPAIGN] = script_end.campaign_name()
         return {**super().handshake_info(*args, **kwargs), **ours}
 
     async def _greet(self, handshake: dict[str, Any]) -> Any:

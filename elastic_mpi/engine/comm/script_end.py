@@ -44,6 +44,11 @@ def process_name() -> str:
     return f"{_TOKEN}-{os.getpid()}"
 
 
+def campaign_name() -> str:
+    """Return the name that this script shares with its restarts in later jobs, if it has any."""
+    return os.environ.get("ELASTIC_MPI_CAMPAIGN", "")
+
+
 def follow(comm: Any) -> None:
     """Report to the pool behind `comm` at exit, if it asks for that.
 

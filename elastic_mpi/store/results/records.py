@@ -30,8 +30,8 @@ then give the number of the `run` that first stored it.
 A fingerprint has 48 hexadecimal digits: 8 for the function, 8 for the call, and 32 for the call
 with its key and inputs. The detail `basis` lists what the result was made from: code records by
 their keys, and facts as [subject, name, stamp, detail] (see `core/resume/validation.py`). `script`
-names the script whose success finishes the result. `mark` is the id of the task's graph, and `for`
-is the task's key if it has reused a copy that had another.
+names the script whose success finishes the result, and `campaign` all of its restarts. `mark` is
+the id of the task's graph, and `for` is the task's key if it has reused a copy that had another.
 
 In format 2 a basis has files as [name, size, time, and two more], and the kinds script and claim
 exist, which are now dropped. Format 1 has no basis, so its results are loaded but never reused.

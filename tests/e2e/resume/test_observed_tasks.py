@@ -196,3 +196,24 @@ def test_a_package_that_is_upgraded_during_a_task_on_a_disk_whose_clock_is_behin
     section.kill_all()
     pool.section("two", 1, env=env)
     assert finish(pool, sweep(code))[0] == [2]
+
+
+def test_a_restart_in_a_campaign_repeats_only_tasks_whose_files_have_changed(pool):
+    code = """
+        from distributed import Variable
+        Variable("shared").set(1)
+        futures = [client.submit(lambda: note("doubtful") + Variable("shared").get())]
+        futures.append(client.submit(lambda: note("writer") + open("out.txt", "w").write("x")))
+    """
+    (pool.folder / "sweep.py").write_text(PRELUDE + textwrap.dedent(code) + EPILOGUE)
+
+    def run(campaign):
+        (pool.folder / "starts").write_text("")
+        (pool.folder / "out.txt").unlink(missing_ok=True)
+        argv = [sys.executable, "sweep.py"]
+        return finish(pool, pool.processes.start("sweep", argv, {"ELASTIC_MPI_CAMPAIGN": campaign}))
+
+    pool.coordinator("--resume")
+    pool.section("one", 1)
+    both = ["doubtful", "writer"]
+    assert [run(campaign)[1] for campaign in "aab"] == [both, ["writer"], both]

@@ -294,6 +294,7 @@ READS = {
         LAZY = Lazy()
         """),
     ),
+    "the_id_of_its_job": reused("return len(os.environ['JOB_ID'])"),
     "a_warning": reused("import warnings; warnings.warn('so its line is read'); return 1"),
     "temporary_files": reused(
         """
@@ -563,6 +564,7 @@ def run_twice(pool, server, rows):
         (scratch := pool.folder / f"tmp{run}").mkdir()
         env = {"SCALE": str(run), "SERVER": server, "TMPDIR": str(scratch)}
         env |= {"PATH": f"{pool.folder}/bin:{os.environ['PATH']}", "DASK_MY__SCALE": str(run)}
+        env |= {"JOB_ID": str(run)}
         env |= {"LATER": "2"} if run == 2 else {}
         section = pool.section(f"run{run}", 1, env=env)
         sweep = pool.processes.run("sweep", [sys.executable, "sweep.py", run])

@@ -196,7 +196,9 @@ async def disturb(pool, rng, data, troubles, ends, local):
     ],
     indirect=["pool"],
 )
-async def test_a_serial_run_could_have_had_these_answers(pool, trouble, seed, tmp_path, local):
+async def test_a_serial_run_could_have_had_these_answers(
+    pool, trouble, seed, tmp_path, local, monkeypatch
+):
     rng, client, ends = random.Random(seed), pool.client, Ends()
     nodes, wanted = random_graph(rng)
     tables = [np.pad(np.full(rng.choice((1, 20_000)), n), (DRAWS, 0)) for n in SCATTERED]
@@ -235,5 +237,6 @@ async def test_a_serial_run_could_have_had_these_answers(pool, trouble, seed, tm
     await pool.emptied()
     await pool.advance(21 * ("new coordinator" in trouble))  # for the sections that never came
     await pool.kept(results=0)
-    await pool.store.flush(sync=True)
-    assert not pool.files
+    # A killed worker's thread lives on here, and its late file goes only with the next search.
+    monkeypatch.setattr("elastic_mpi.store.results.copies.SYNC_EVERY", 0.5)
+    await pool.until(lambda: not pool.files, "all files to be deleted")

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from elastic_mpi.core.results.cost import SMALL
-from elastic_mpi.core.resume.retention import INNER, SCRIPT, is_for_the_user
+from elastic_mpi.core.resume.retention import CAMPAIGN, INNER, SCRIPT, is_for_the_user
 from elastic_mpi.engine.carried import Carried
 from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
 from elastic_mpi.engine.scheduler.resume.index import CopyIndex, graph_id_on, key_on
@@ -87,7 +87,10 @@ class Retention:
         if not _is_the_users(task):
             return dataclasses.replace(label, fingerprint=None, meta={**label.meta, INNER: True})
         if label.fingerprint:
-            label.meta[SCRIPT] = self._scripts.owner_of(task).signature
+            script = self._scripts.owner_of(task)
+            label.meta[SCRIPT] = script.signature
+            if script.campaign:
+                label.meta[CAMPAIGN] = script.campaign
         return label
 
     def on_wanted(self, task: TaskRecord) -> None:

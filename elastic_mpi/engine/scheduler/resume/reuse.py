@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
-from elastic_mpi.core.resume.retention import SCRIPT
+from elastic_mpi.core.resume.retention import CAMPAIGN, SCRIPT
 from elastic_mpi.engine.scheduler.resume.matching import Matcher
 from elastic_mpi.engine.scheduler.resume.origins import CHECKSUM
 from elastic_mpi.engine.scheduler.resume.reports import ReuseReports
@@ -147,7 +147,12 @@ class Reuse:
         self, script: ScriptRecord, matches: list[Match], validation: Validation
     ) -> list[Match]:
         """Return the matches that still hold. A cache has use only for the newest of each kind."""
-        objections = {match: validation.objection(match.origin.dependencies) for match in matches}
+
+        def objection(match: Match) -> str | None:
+            is_restart = match.copy.label.meta.get(CAMPAIGN) == script.campaign
+            return validation.objection(match.origin.dependencies, is_restart=is_restart)
+
+        objections = {match: objection(match) for match in matches}
         valid = [match for match in matches if not objections[match]]
         values = [match for match in matches if match.copy.label.kind != CHECKSUM]
         if values and all(map(objections.get, values)):

@@ -63,7 +63,8 @@ class ScriptEnds:
     ) -> Any:
         if not client.startswith(wire.WORKER_CLIENT):
             await self.catch_up(NEW_CLIENT_TIMEOUT)  # The log is to ignore finished results too.
-            self._scripts.add_client(client, comm.remote_info.get(wire.SCRIPT))
+            script = self._scripts.add_client(client, comm.remote_info.get(wire.SCRIPT))
+            script.campaign = comm.remote_info.get(wire.CAMPAIGN, "")
         return await stock(comm, client=client, **message)
 
     async def _on_script_failed(self, process: str) -> str | None:

@@ -49,11 +49,12 @@ class Scripts:
         self._common_signature = secrets.token_hex(8)
         return self._common_signature
 
-    def add_client(self, client: str, process: str | None) -> None:
+    def add_client(self, client: str, process: str | None) -> ScriptRecord:
         script = self._by_process.get(process or client) or self._new_record(process or client)
         script.connected.add(client)
         self._by_process[script.process] = script
         self._by_client[client] = script
+        return script
 
     def _new_record(self, process: str | None) -> ScriptRecord:
         process = process or secrets.token_hex(8)

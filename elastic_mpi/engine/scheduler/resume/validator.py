@@ -5,14 +5,20 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 from typing import Any
 
 from distributed.scheduler import WorkerState
 
 from elastic_mpi.core.resume.origins import Dependencies, DependencyList, lists_in
-from elastic_mpi.core.resume.validation import Fact, Freshness, Module, objection
+from elastic_mpi.core.resume.validation import (
+    Fact,
+    Freshness,
+    Module,
+    counts_at_a_restart,
+    objection,
+)
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.state.pool import PoolState
 from elastic_mpi.engine.scheduler.state.scripts import ScriptRecord
@@ -25,6 +31,7 @@ QUIET_WAIT = 5.0
 POLL_INTERVAL = 0.05
 _NONE_CAN = "stock Dask workers cannot check what they were computed with"
 Findings = dict[Module | Fact, list[tuple[Freshness, str]]]
+Objections = dict[object, str | None]
 Answer = dict[str, Any]
 
 
@@ -34,18 +41,25 @@ class Validation:
     def __init__(self, lists: Iterable[DependencyList], findings: Findings | None) -> None:
         """Judge each list from the findings. A list must come after its parts."""
         self._is_unchecked = findings is None
-        self._objections: dict[object, str | None] = {}
-        for item, found in (findings or {}).items():
-            self._objections[item] = objection(item, found)
-        for each in lists:
-            own = "they were discarded" if each.is_void else self._first_objection(each.modules)
-            self._objections[each] = own or self._first_objection(each.parts)
+        lists = list(lists)
+        found = {item: objection(item, each) for item, each in (findings or {}).items()}
+        at_restart = {item: why for item, why in found.items() if counts_at_a_restart(item)}
+        self._objections = {False: _with_lists(found, lists), True: _with_lists(at_restart, lists)}
 
-    def objection(self, depends_on: Dependencies) -> str | None:
-        return _NONE_CAN if self._is_unchecked else self._first_objection(depends_on)
+    def objection(self, depends_on: Dependencies, *, is_restart: bool) -> str | None:
+        return _NONE_CAN if self._is_unchecked else _first(self._objections[is_restart], depends_on)
 
-    def _first_objection(self, items: Iterable[object]) -> str | None:
-        return min(filter(None, map(self._objections.get, items)), default=None)
+
+def _with_lists(found: Mapping[Any, str | None], lists: list[DependencyList]) -> Objections:
+    objections = dict(found)
+    for each in lists:
+        own = "they were discarded" if each.is_void else _first(objections, each.modules)
+        objections[each] = own or _first(objections, each.parts)
+    return objections
+
+
+def _first(objections: Objections, items: Iterable[object]) -> str | None:
+    return min(filter(None, map(objections.get, items)), default=None)
 
 
 class CacheValidator:

@@ -26,6 +26,7 @@ class ScriptRecord:
     process: str  # It calls itself so. A client that gives no such name is a process of its own.
     signature: str  # Labels and exit codes have this name, which scripts under `run` share.
     name: str = field(default_factory=lambda: secrets.token_hex(6))
+    campaign: str = ""  # Its restarts in later jobs have this name too.
     connected: set[str] = field(default_factory=set)  # These are its clients.
     modules: Mapping[str, str] = field(default_factory=dict)  # Its last snapshot has these digests.
     # Under --resume it has dropped these copies, in this order. They are offered when it leaves.

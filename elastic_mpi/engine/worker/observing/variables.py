@@ -14,7 +14,11 @@ from elastic_mpi.site.processes.environment import THREAD_COUNTS, is_job_variabl
 
 MAX_GUESSES = 100
 _KEY = re.compile(r"[\w-]+(\.[\w-]+)*")
-_TEMPORARY_FOLDERS = ("TMPDIR", "TEMP", "TMP")
+# These differ between the workers of one run, so no result can rightly depend on them.
+_OF_A_WORKER = re.compile(
+    r"TMPDIR|HOSTNAME|SLURMD_NODENAME|SLURM_(JOB_?|PROC|LOCAL|NODE)ID|(PBS_JOB|LSB_JOB|JOB_)ID"
+    r"|\w+_VISIBLE_DEVICES|(ELASTIC_MPI|OMPI_COMM_WORLD)_LOCAL_RANK"
+)
 _NAME = re.compile(r"[A-Z][A-Z0-9_]+")
 # Tasks and imports have set these, which a new worker would have with these values.
 _originals: dict[str, str | None] = {}
@@ -22,7 +26,7 @@ _originals: dict[str, str | None] = {}
 
 def _is_placement(name: str) -> bool:
     """Libraries look these up to learn where they run, so they count only if a task names them."""
-    return is_job_variable(name) or name in ("PATH", *THREAD_COUNTS)
+    return is_job_variable(name) or name in ("PATH", "TEMP", *THREAD_COUNTS)
 
 
 def note_change(name: str, *, by_a_task: bool) -> None:
@@ -80,7 +84,7 @@ class Variables:
 
     def add(self, names: Iterable[str]) -> None:
         for name in names:
-            if name not in self._stamps and name not in _TEMPORARY_FOLDERS:
+            if name not in self._stamps and not _OF_A_WORKER.fullmatch(name):
                 self._stamps[name] = stamp_of(name)
 
     def copy_all(self) -> None:
