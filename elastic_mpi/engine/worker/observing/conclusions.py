@@ -31,12 +31,16 @@ def conclude(
 ) -> set[Fact]:
     if not trace and reading.by_thread <= STRAY_BYTES:
         return set()
-    paths = _as_left(trace, is_finished=is_finished)
+    paths = _as_left(trace)
+    # The worker's other threads read a few bytes now and then.
+    read = max(reading.by_thread, reading.by_all - _SMALLEST_DATA_FILE)
     unseen = Unseen(
-        max(0, reading.by_all - trace.bytes_opened),
+        max(0, read - trace.bytes_opened),
         max(0, reading.written - sum(record.growth for record in paths.values())),
         trace.has_run_a_program,
     )
+    if not is_finished:
+        paths = {p: record for p, record in paths.items() if not _is_yet_unused(p, record, unseen)}
     facts = set(_facts_of_paths(trace, paths, unseen))
     listings = trace.listings.copy().items()
     facts.update(Fact(Subject.LISTING, os.fsencode(folder), stamp) for folder, stamp in listings)
@@ -57,14 +61,26 @@ def _relative(fact: Fact, start_folder: str) -> Fact:
     return fact._replace(name=b"." if fact.name == start else fact.name.removeprefix(start + b"/"))
 
 
-def _as_left(trace: Trace, *, is_finished: bool) -> Paths:
+def _as_left(trace: Trace) -> Paths:
     paths = trace.paths.copy()
     refreshed: set[str] = set()
     for path, record in paths.items():
         if trace.has_run_a_program:  # It may have written on another host.
             stamps.refresh_folders_of(path, refreshed)
         record.look_again(path)
-    return {p: record for p, record in paths.items() if is_finished or not record.is_a_mere_name}
+    return paths
+
+
+def _is_yet_unused(path: str, record: PathRecord, unseen: Unseen) -> bool:
+    """Return whether a file that an unfinished attempt names is likely its log or its output.
+
+    Only a binary file may have been mapped into memory, which no counter shows.
+    """
+    if record.access != Access.NAMED or record.has_changed:
+        return False
+    is_text = path.endswith(_TEXT) or not names.has_suffix(path)
+    is_unread = is_text and not (unseen.read or unseen.has_run_a_program)
+    return is_unread or record.before.stamp == stamps.MISSING
 
 
 def _facts_of_paths(trace: Trace, paths: Paths, unseen: Unseen) -> Iterator[Fact]:

@@ -190,6 +190,7 @@ class Observer:
         found = names.paths_among([path])
         for file in found.files | ({path} - found.folders):
             self.trace.name_file(file)
+            self.looks_for(file)
         for folder in found.folders:
             self.trace.name_folder(folder)
             self.trace.handed_over.add(self.trace.resolve(folder))

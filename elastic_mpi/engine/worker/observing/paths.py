@@ -77,10 +77,6 @@ class PathRecord:
         return self.before.stamp == self.after.stamp == stamp
 
     @property
-    def is_a_mere_name(self) -> bool:
-        return self.access == Access.NAMED and self.is_unchanged(MISSING)
-
-    @property
     def growth(self) -> int:
         """Return how many bytes Python has written to it, at most."""
         if Access.WRITTEN in self.access:
