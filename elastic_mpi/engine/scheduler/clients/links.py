@@ -109,6 +109,8 @@ class Links:
             return Status.dont_reply
         if session is None:
             session = Session(comm, client["client"], msgspec.convert(client["process"], Process))
+            if session.is_of_a_script:  # It may be the rerun of one that has just been killed.
+                self.give_up_the_dead()
             self._by_name[link] = session
             self._state.run_in_background(self._serve, link, session, client["versions"])
         watcher = CloseWatcher(comm)
