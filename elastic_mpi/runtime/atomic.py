@@ -48,6 +48,15 @@ def replace_text(path: Path, text: str) -> None:
     replace_bytes(Path(os.path.realpath(path)), text.encode(), mode=0o644)
 
 
+def sync_path(path: Path) -> None:
+    """Force the content of a file, or the names in a folder, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def remove_drafts(folder: Path, pattern: str) -> None:
     """Remove the drafts that killed processes left for the files that match a glob pattern."""
     for draft in folder.glob(f".{pattern}.{'[0-9a-f]' * 2 * _SUFFIX_BYTES}"):

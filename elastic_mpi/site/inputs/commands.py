@@ -55,8 +55,8 @@ def named_by(words: Iterable[str], folder: str = "", search_path: str | None = N
     # Without a shell, a word with spaces is other code, in which `x > data` names no output.
     has_a_shell = any(_SHELL.match(word) for word in words)
     for_a_shell = [word for word in words if has_a_shell or len(word.split()) == 1]
-    _note_text(named, " ".join(words), folder, is_for_a_shell=False)
-    _note_text(named, " ".join(for_a_shell), folder, is_for_a_shell=True)
+    _note_text(named, " ".join(words), folder)
+    _note_outputs(named, " ".join(for_a_shell), folder)
     parts = {part for word in words for part in (word, *words_in(word))}
     parts |= {os.path.expandvars(part) for part in parts if "$" in part}
     named.paths = {os.path.join(folder, os.path.expanduser(part)) for part in parts if part}
@@ -72,8 +72,9 @@ def named_by(words: Iterable[str], folder: str = "", search_path: str | None = N
     for script in scripts:  # The list grows meanwhile.
         if surveyed < MAX_SCRIPTS and (text := text_of_script(script)):
             surveyed += 1
-            is_for_a_shell = any(map(_SHELL.match, (script, text)))
-            _note_text(named, text, folder, is_for_a_shell=is_for_a_shell)
+            _note_text(named, text, folder)
+            if _SHELL.match(script) or _SHELL.match(text):
+                _note_outputs(named, text, folder)
             paths = _paths_named_in(text, {folder, os.path.dirname(script)})
             if not script.startswith(SYSTEM):
                 named.folders_in_scripts.update(filter(os.path.isdir, paths))
@@ -119,15 +120,15 @@ def text_of_script(path: str) -> str | None:
         return None
 
 
-def _note_text(named: Named, text: str, folder: str, *, is_for_a_shell: bool) -> None:
-    def paths(names: Iterable[str], folder: str) -> Iterator[str]:
-        return (os.path.join(folder, name) for name in names)
-
+def _note_text(named: Named, text: str, folder: str) -> None:
     named.variables |= variables_in(text)
-    named.patterns.update(paths(filter(_PATTERN.fullmatch, words_in(text)), glob.escape(folder)))
-    if is_for_a_shell:
-        named.outputs.update(paths(_OUTPUT.findall(text), folder))
-        named.logs.update(paths(_APPENDED.findall(text), folder))
+    patterns = filter(_PATTERN.fullmatch, words_in(text))
+    named.patterns.update(os.path.join(glob.escape(folder), word) for word in patterns)
+
+
+def _note_outputs(named: Named, text: str, folder: str) -> None:
+    named.outputs.update(os.path.join(folder, name) for name in _OUTPUT.findall(text))
+    named.logs.update(os.path.join(folder, name) for name in _APPENDED.findall(text))
 
 
 def _paths_named_in(text: str, folders: set[str]) -> set[str]:

@@ -12,6 +12,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from elastic_mpi.runtime.atomic import sync_path
 from elastic_mpi.store.folder import files_in
 
 _UNREAD = ".exit"
@@ -25,12 +26,8 @@ def open_for(state: Path, script: str) -> int:
     folder.mkdir(mode=0o700, exist_ok=True)
     path = folder / f"{script}{_UNREAD}"
     path.touch(mode=0o600)
-    for parent in (folder, folder.parent):
-        descriptor = os.open(parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    sync_path(folder)
+    sync_path(folder.parent)
     return os.open(path, os.O_WRONLY | os.O_SYNC)
 
 

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from elastic_mpi.runtime.atomic import file_time_beside
+from elastic_mpi.runtime.atomic import file_time_beside, sync_path
 from elastic_mpi.runtime.retries import Retries
 from elastic_mpi.store.folder import (
     OPEN_TIMEOUT,
@@ -144,7 +144,7 @@ class KeptStore:
         """Make what is written outlast a crash of the host, not only of the process."""
         for path in list(self._unsynced):
             with contextlib.suppress(FileNotFoundError):  # The user may have discarded it.
-                _fsync(path)
+                sync_path(path)
             self._unsynced.discard(path)
 
     def close(self) -> None:
@@ -305,7 +305,7 @@ class KeptStore:
                     moving.append((entry, records.encode(entry._serial, entry.label, frames)))
         self._write(moving)
         for path in {entry._segment.path for entry, _ in moving if entry._segment}:
-            _fsync(path)  # The copies must be safe before the originals go.
+            sync_path(path)  # The copies must be safe before the originals go.
         self._changed.add(segment)
         for entry in list(segment.live.values()):
             self._release(entry)
@@ -379,13 +379,5 @@ def _write_at(path: Path, offset: int, data: Iterable[Frame], *, create: bool) -
         with contextlib.suppress(OSError):
             os.ftruncate(descriptor, offset)
         raise
-    finally:
-        os.close(descriptor)
-
-
-def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
     finally:
         os.close(descriptor)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from elastic_mpi.core.results.listing import StoredResult, ValueId
+from elastic_mpi.core.resume.retention import INNER
 from elastic_mpi.store.folder import StateFolder, run_began_at, run_number
 from elastic_mpi.store.results import files, records, values
 from elastic_mpi.store.results.records import SERIAL_BITS, Damaged, Head, Label, Truncated
@@ -169,7 +170,7 @@ class KeptReader:
             time=meta.get("at") or self._began_at.get(run, 0.0),
             seconds=meta.get("took"),
             run=run,
-            inner=bool(meta.get("inner")),
+            inner=bool(meta.get(INNER)),
         )
 
 

@@ -37,7 +37,7 @@ class Losses:
     def _on_copy_lost(self, copy: Copy) -> None:
         task = self._keeper.owner_of(copy)
         if task is None:
-            self._resume.retention.on_lost(copy)
+            self._resume.retention.withdraw(copy)
             return
         self._keeper.on_copy_lost(task)
         if not self._keeper.stands_in_for(task):

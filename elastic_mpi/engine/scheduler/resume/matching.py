@@ -89,13 +89,14 @@ class Matcher:
         if not (fingerprint and candidates):
             return []
         is_random = may_be_random(key) and not self._index.has_hashed_token(stem)
+        of_inputs = self._origins.behind_values(task, behind)
         found = []
         objection = None
         for copy in candidates:
             if is_random and FINAL not in key and copy.label.key != key:
                 objection = _RANDOM
             elif depends_on := self._lists.of_label(copy.label):
-                if of_inputs := self._origins.behind_values(task, behind):
+                if of_inputs:
                     depends_on = self._lists.join([depends_on, of_inputs])
                 found.append(Match(copy, Origin(fingerprint, depends_on)))
             else:

@@ -10,6 +10,7 @@ from distributed.scheduler import TaskState
 
 from elastic_mpi.code import sources
 from elastic_mpi.core.resume.origins import Dependencies, DependencyList, Origin
+from elastic_mpi.core.resume.retention import INNER
 from elastic_mpi.core.resume.validation import Fact, unknown
 from elastic_mpi.engine import wire
 from elastic_mpi.engine.scheduler.resume.dependencies import DependencyStore
@@ -153,7 +154,7 @@ class Origins:
         # Scattered data is never offered, because a client scatters it again in any case.
         label = self.label("result", task, task.origin if task.ts.run_spec else None)
         if not task.ts.who_wants:
-            label.meta["inner"] = True
+            label.meta[INNER] = True
         if content := content_of(task):
             label.meta["content"] = content
         return label

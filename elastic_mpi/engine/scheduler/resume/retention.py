@@ -26,8 +26,6 @@ from elastic_mpi.store.results.copies import Copy
 from elastic_mpi.store.results.kept import Label
 from elastic_mpi.store.results.spares import Tier
 
-# Needless lists of dependencies are looked for after so many evictions, plus one for each copy.
-COLLECT_AFTER = 1000
 _SWEEP_PACKAGE = "elastic_mpi.sweep."  # `map` keeps its rows in a folder of its own.
 
 
@@ -51,10 +49,8 @@ class Retention:
         self.client_closes = Carried(False)  # Dask is releasing what a client has held to its end.
         self._retainers: dict[Copy, ScriptRecord] = {}
         self._leftovers: list[Copy] = []  # These wait for the exit codes to be read.
-        self._losses = 0
         self._is_ending = False
-        self._store.on_lost = self.on_lost  # `results` takes this over, and passes such copies on.
-        state.slow_jobs.add(self._collect_after_many_losses)
+        self._store.on_lost = self.withdraw  # `results` takes this over, and passes such copies on.
 
     # The coordinator begins
 
@@ -104,7 +100,7 @@ class Retention:
 
     def give(self, task: TaskRecord, copy: Copy) -> None:
         """Hand a stored copy to a task, and relabel it so that a successor finds it there."""
-        self._withdraw(copy)
+        self.withdraw(copy)
         self._index.remove(copy)
         self._store.unmark_spare(copy)
         key = repr(task.key)
@@ -148,10 +144,6 @@ class Retention:
             if not self._scripts.is_finished(copy):
                 self._sign_over(copy, script)
 
-    def on_lost(self, copy: Copy) -> None:
-        self._withdraw(copy)
-        self._losses += 1
-
     def _sign_over(self, copy: Copy, script: ScriptRecord) -> None:
         if copy.label.fingerprint and copy.label.meta.get(SCRIPT) != script.signature:
             self._store.relabel(copy, **{SCRIPT: script.signature})
@@ -173,7 +165,8 @@ class Retention:
         if self._settings.reuses and is_open and is_usable:
             self._index.offer(copy, dropped_by)
 
-    def _withdraw(self, copy: Copy) -> None:
+    def withdraw(self, copy: Copy) -> None:
+        """Stop retaining or offering a copy."""
         self._index.withdraw(copy)
         if script := self._retainers.pop(copy, None):
             del script.retained[copy]
@@ -188,13 +181,8 @@ class Retention:
 
     def _drop(self, copies: Iterable[Copy]) -> None:
         for copy in list(copies):
-            self._withdraw(copy)
+            self.withdraw(copy)
             self._store.drop(copy)
-
-    def _collect_after_many_losses(self) -> None:
-        if self._losses > COLLECT_AFTER + len(self._store.copies):
-            self._losses = 0
-            self._lists.collect()
 
     # A change of coordinator
 
@@ -259,7 +247,7 @@ class Retention:
 
     def _offer_retained(self, script: ScriptRecord, dropped_by: str | None) -> None:
         for copy in list(script.retained):
-            self._withdraw(copy)
+            self.withdraw(copy)
             self._offer(copy, dropped_by)
 
     def _left_by(self, signature: str) -> str | None:

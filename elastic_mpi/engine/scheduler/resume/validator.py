@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Collection, Iterable, Mapping
@@ -41,13 +42,19 @@ class Validation:
     def __init__(self, lists: Iterable[DependencyList], findings: Findings | None) -> None:
         """Judge each list from the findings. A list must come after its parts."""
         self._is_unchecked = findings is None
-        lists = list(lists)
-        found = {item: objection(item, each) for item, each in (findings or {}).items()}
-        at_restart = {item: why for item, why in found.items() if counts_at_a_restart(item)}
-        self._objections = {False: _with_lists(found, lists), True: _with_lists(at_restart, lists)}
+        self._lists = list(lists)
+        self._found = {item: objection(item, each) for item, each in (findings or {}).items()}
+        self._objections = _with_lists(self._found, self._lists)
+
+    @functools.cached_property
+    def _objections_at_a_restart(self) -> Objections:
+        found = {item: why for item, why in self._found.items() if counts_at_a_restart(item)}
+        return _with_lists(found, self._lists)
 
     def objection(self, depends_on: Dependencies, *, is_restart: bool) -> str | None:
-        return _NONE_CAN if self._is_unchecked else _first(self._objections[is_restart], depends_on)
+        if self._is_unchecked:
+            return _NONE_CAN
+        return _first(self._objections_at_a_restart if is_restart else self._objections, depends_on)
 
 
 def _with_lists(found: Mapping[Any, str | None], lists: list[DependencyList]) -> Objections:

@@ -44,8 +44,10 @@ def conclude(
     facts = set(_facts_of_paths(trace, paths, unseen))
     listings = trace.listings.copy().items()
     facts.update(Fact(Subject.LISTING, os.fsencode(folder), stamp) for folder, stamp in listings)
-    for folder, scan in _folders_of(trace, paths).items():
-        use = _use_of(folder, trace, paths, unseen, arguments())
+    folders = _folders_of(trace, paths)
+    own_texts = arguments() if folders else set()
+    for folder, scan in folders.items():
+        use = _use_of(folder, trace, paths, unseen, own_texts)
         use.has_written |= not is_finished  # Its outputs may be yet to come.
         facts.update(trace.site.folders.facts(folder, scan, use))
     if _has_read_a_nameless_file(trace, paths, reading):

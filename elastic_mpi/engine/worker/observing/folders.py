@@ -28,9 +28,8 @@ Files = dict[str, Status]
 @dataclass
 class Scan:
     files: Files | None  # This is None if the folder has too many.
-    first_date: int = (
-        -1
-    )  # No file was newer than this when the script's tasks first named the folder.
+    # No file was newer than this when the script's tasks first named the folder.
+    first_date: int = -1
     good_until: float = 0.0
 
 
@@ -75,8 +74,8 @@ class Folders:
     def facts(self, folder: str, scan: Scan, use: Use) -> Iterator[Fact]:
         before = scan.files
         if before is None:
-            why = f"may have read in {folder}, and names too many files to compare"
-            yield from [unknown(why)] if use.has_read_unseen else []
+            if use.has_read_unseen:
+                yield unknown(f"may have read in {folder}, and names too many files to compare")
             return
         shapes = {rules.shape_of(name, use.arguments) for name in use.seen}
         if use.is_the_start:

@@ -27,7 +27,7 @@ from distributed import Client, Queue, Variable
 from elastic_mpi.engine.worker.observing import counters, variables
 from elastic_mpi.engine.worker.observing.observer import Observer
 from elastic_mpi.engine.worker.observing.trace import Site
-from elastic_mpi.engine.worker.observing.user_modules import is_users, user_modules
+from elastic_mpi.engine.worker.observing.user_modules import is_own_module, user_modules
 
 # These read sources and list the folders of `sys.path`, which is no input of a task.
 _MACHINERY = (
@@ -61,7 +61,7 @@ class _Import:
     def observer(self) -> Observer | None:
         if self._observer is None:
             with Aside():
-                self._observer = Observer(self._site) if is_users(self._name) else None
+                self._observer = Observer(self._site) if is_own_module(self._name) else None
         return self._observer
 
     def finish(self) -> bool:

@@ -139,9 +139,11 @@ def paths_among(texts: Collection[str]) -> Names:
     _add(names, "", sorted(candidates))
     # A path is often put together, as in f"{folder}/table.nc" or Path(__file__).parent / "data".
     bases = names.folders | {os.path.dirname(file) for file in names.files if file.endswith(".py")}
-    for base in islice(sorted(bases - {"", os.sep, os.curdir}), MAX_BASES):
-        pieces = {name.lstrip(os.sep) for name in candidates} - {"", os.curdir, os.pardir}
-        _add(names, base, sorted(pieces))
+    bases -= {"", os.sep, os.curdir}
+    if bases:
+        pieces = sorted({name.lstrip(os.sep) for name in candidates} - {"", os.curdir, os.pardir})
+        for base in sorted(bases)[:MAX_BASES]:
+            _add(names, base, pieces)
     return names
 
 

@@ -107,7 +107,8 @@ def _facts_without_a_write(path: str, record: PathRecord, unseen: Unseen) -> Ite
         if record.access & (Access.LOOKED_FOR | Access.READ) and not record.has_changed:
             yield Fact(Subject.INPUT, name, record.before.stamp)
     elif record.before.stamp == SPECIAL:
-        yield from [unknown(f"read {path}, which is a pipe or a device")] if is_used else []
+        if is_used:
+            yield unknown(f"read {path}, which is a pipe or a device")
     elif path.endswith(".py") and not record.access & (Access.READ | Access.IN_COMMAND):
         yield presence(name, record.before.stamp)  # A task may resolve its script's `__file__`.
     elif not record.has_changed:

@@ -130,15 +130,17 @@ class UserModuleRecords:
         """Stamp a global as it was when it was first asked for, before tasks could change it."""
         if name not in self._stamps_of_globals:
             module, _, attribute = name.rpartition(".")
-            value = vars(self._unobserved.get(module, sys)).get(attribute, sys)
+            known = vars(self._unobserved[module]) if module in self._unobserved else {}
+            value = known.get(attribute)
             if isinstance(value, set | frozenset):
                 value = sorted(map(repr, value))
-            checksum = None if isinstance(value, _CODE) or callable(value) else checksum_of(value)
+            is_data = attribute in known and not (isinstance(value, _CODE) or callable(value))
+            checksum = checksum_of(value) if is_data else None
             self._stamps_of_globals[name] = "" if checksum is None else f"{checksum:x}"
         return self._stamps_of_globals[name]
 
 
-def is_users(name: str) -> bool:
+def is_own_module(name: str) -> bool:
     path = file_of(sys.modules.get(name))
     return path is not None and is_own_source(name, path)
 
