@@ -16,6 +16,8 @@ from typing import Any
 from dask._task_spec import DataNode, GraphNode, Task, TaskRef
 
 MAX_LENGTH = 4096
+FIRST_OF_A_SEQUENCE = 32
+FIRST_OF_OTHERS = 512  # An entry of a dictionary may have two parts.
 
 _NO_TEXT = frozenset({int, float, complex, bool, types.NoneType, bytearray, memoryview})
 _SEQUENCES = (list, tuple, set, frozenset)
@@ -37,10 +39,12 @@ def texts_in(
     parts_of_code: PartsOfCode | None = None,
     *,
     with_numbers: bool = False,
+    only_first_items: bool = False,
 ) -> Found:
     """Search at most `limit` values, the outer ones first.
 
     Functions, classes and modules are passed over, unless `parts_of_code` says what is in them.
+    `only_first_items` keeps one long container from using up the limit.
     """
     found = Found()
     queue = list(values)
@@ -60,8 +64,12 @@ def texts_in(
                 parts = parts_of_code(value) if parts_of_code else ()
             else:
                 parts = _parts_of(value)
+            if only_first_items:
+                parts = islice(
+                    parts, FIRST_OF_A_SEQUENCE if kind in _SEQUENCES else FIRST_OF_OTHERS
+                )
             with contextlib.suppress(RuntimeError):  # Another task is changing a shared input.
-                queue += islice(parts, limit + 1 - min(limit, len(queue)))
+                queue += islice(parts, max(0, limit + 1 - len(queue)))
     found.is_complete = len(queue) <= limit
     return found
 
@@ -83,8 +91,11 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return (value.value,) if issubclass(kind, DataNode) else ()
     if issubclass(kind, functools.partial):
         return (value.func, *value.args, *value.keywords.values())
-    if str(kind.__module__).startswith("xarray."):
+    module = str(kind.__module__)
+    if module.startswith("xarray."):
         return _parts_in_xarray(value)
+    if module.startswith("pandas.core.internals"):  # It leads only to arrays, which are not read.
+        return ()
     return () if issubclass(kind, _OPAQUE) else gc.get_referents(value)
 
 

@@ -24,7 +24,7 @@ from elastic_mpi.engine.wire import TaskReport
 FindLocal = Callable[[bytes], bytes | None]
 
 SEARCHED_BYTES = 2**20  # Only this much of each buffer is searched for paths.
-SEARCHED_VALUES = 200  # So many of the outer values are searched, if the whole is not read.
+SEARCHED_VALUES = 10_000  # At most so many values are searched, if the whole is not read.
 _ROWS_AT_ONCE = 2**14  # A longer column is read in parts, since reading it makes a copy.
 _PLAIN = SCALARS | {bytes, tuple, list, dict}
 
@@ -35,7 +35,9 @@ class _TooLarge(Exception):
 
 def inspect_shallowly(value: object, find_local: FindLocal) -> TaskReport:
     """Look for a local path near the top of a value, without pickling it."""
-    texts = () if type(value) in SCALARS else texts_in([value], SEARCHED_VALUES).texts
+    if type(value) in SCALARS:
+        return {}
+    texts = texts_in([value], SEARCHED_VALUES, only_first_items=True).texts
     paths = "\0".join(text for text in texts if os.sep in text)
     path = paths and find_local(paths.encode(errors="replace"))
     return {"local": path} if path else {}

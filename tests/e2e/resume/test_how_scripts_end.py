@@ -291,3 +291,17 @@ def test_discard_says_when_it_has_found_no_pool(pool):
     discard = pool.cli("discard")
     assert discard.code == 2 and "Check --scheduler-file" in discard.output
     assert not list(pool.folder.glob("scheduler.json*"))
+
+
+def test_a_rerun_does_not_wait_for_the_pool_to_notice_that_its_script_was_killed(pool, sweep):
+    def be_slow_to_notice(dask_scheduler):
+        """A killed process can seem alive as its connection closes, until the next look."""
+        links = dask_scheduler.parts.clients.links
+        dask_scheduler.parts.state.slow_jobs._jobs.remove(links.give_up_the_dead)
+        links._on_cut = lambda session, hung_up: setattr(session, "give_up_at", float("inf"))
+
+    start(pool)
+    with pool.client(1) as client:
+        client.run_on_scheduler(be_slow_to_notice)
+    assert sweep("open", "wait", number=signal.SIGKILL).computed == TASKS
+    assert sweep("open", "pass").computed == 0
